@@ -1,0 +1,73 @@
+from ._errors import LmloomError, SpecError
+from ._inference.generation import Generation
+from ._inference.scoring import Score
+from ._interfaces.batch import Batch, Layout, Loss
+from ._interfaces.blueprint import Blueprint
+from ._interfaces.callback import Callback, Progress
+from ._interfaces.data import Data, Document
+from ._interfaces.decoder import Decoder
+from ._interfaces.encoder import Encoder
+from ._interfaces.files import Source
+from ._interfaces.objective import Objective
+from ._interfaces.optimizer import Optimizer, Weight
+from ._interfaces.part import Part, learned, option
+from ._interfaces.preset import Preset, Statistics
+from ._interfaces.projection import Projection
+from ._interfaces.regularizer import Regularizer
+from ._interfaces.reports import report
+from ._interfaces.schedule import Schedule
+from ._interfaces.state import State
+from ._interfaces.tokenizer import Tokenizer
+from ._model import Model
+from ._network.network import Network
+from ._parts import describe, get, list_parts
+from ._registry.catalog import Registry
+from ._registry.discovery import hookimpl
+from ._runs import build, check, load, train
+from ._spec.schema import Spec
+from ._starter import init
+
+__all__ = [
+    "Batch",
+    "Blueprint",
+    "Callback",
+    "Data",
+    "Decoder",
+    "Document",
+    "Encoder",
+    "Generation",
+    "Layout",
+    "LmloomError",
+    "Loss",
+    "Model",
+    "Network",
+    "Objective",
+    "Optimizer",
+    "Part",
+    "Preset",
+    "Progress",
+    "Projection",
+    "Registry",
+    "Regularizer",
+    "Schedule",
+    "Score",
+    "Source",
+    "Spec",
+    "SpecError",
+    "State",
+    "Statistics",
+    "Tokenizer",
+    "Weight",
+    "build",
+    "check",
+    "describe",
+    "get",
+    "hookimpl",
+    "init",
+    "learned",
+    "list_parts",
+    "load",
+    "option",
+    "report",
+    "train",
+]

@@ -1,0 +1,38 @@
+"""Results on standard output, for people or as JSON."""
+
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lmloom._json import json_line
+
+
+def write(text: str) -> None:
+    """Text goes out as it is, with escapes for any characters that the terminal cannot take."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def write_json(value: Any) -> None:
+    write(json_line(value))
+
+
+def write_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+    write(textwrap.indent("".join(lines), indent))
+
+
+def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
+    rows = [
+        (name.replace("_", " "), _figure(value)) for name, value in figures.items() if value != 0
+    ]
+    write_columns(rows, indent)
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.4f}" if abs(value) < 1e6 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else "infinite" if value is None else str(value)

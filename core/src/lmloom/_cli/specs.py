@@ -1,0 +1,85 @@
+"""The commands that start from a spec."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import lmloom
+from lmloom._cli.options import AsJson, Overrides, RegistryFile
+from lmloom._cli.output import write, write_figures, write_json
+from lmloom._errors import LmloomError
+from lmloom._registry.catalog import DEFAULT
+from lmloom._spec.layers import parse_overrides
+
+DataFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The text to train on.")]
+
+
+def init(
+    spec: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.toml"),
+    data: DataFile = None,
+    preset: Annotated[str, typer.Option(metavar="NAME", help="The starting point.")] = DEFAULT,
+    as_json: AsJson = False,
+    registry: RegistryFile = None,
+) -> None:
+    """Write a first spec."""
+    path = lmloom.init(spec, data=data, preset=preset)
+    if as_json:
+        write_json({"spec": path})
+    else:
+        write(f"Wrote {path}. Next: lmloom train {shlex.quote(str(path))} --out runs/first\n")
+
+
+def check(
+    spec: Annotated[Path, typer.Argument(help="A TOML file.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    registry: RegistryFile = None,
+) -> None:
+    """Check a spec and its data, and print it with every default."""
+    from lmloom._spec.write import as_toml
+
+    report = lmloom.check(spec, overrides=parse_overrides(overrides or []))
+    if as_json:
+        write_json(report)
+    else:
+        sizes = f"{report['parameters']:,} parameters, {report['vocab_size']:,} symbols"
+        write(f"{as_toml(report['spec'])}\n# No problems found: {sizes}.\n")
+
+
+def train(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
+    spec: Annotated[Path | None, typer.Argument(help="A TOML file; or give --data.")] = None,
+    data: DataFile = None,
+    preset: Annotated[str | None, typer.Option(metavar="NAME", help="Fills in the rest.")] = None,
+    overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
+    as_json: AsJson = False,
+    registry: RegistryFile = None,
+) -> None:
+    """Train a model. Ctrl-C saves it for --resume."""
+    if spec is None and data is None:
+        raise LmloomError("give a spec, or a text file with --data")
+    from lmloom._training.interrupts import Interrupted
+
+    flags: dict[str, Any] = {"preset": preset, "data.train": data}
+    changes = {key: value for key, value in flags.items() if value} | parse_overrides(
+        overrides or []
+    )
+    try:
+        model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
+    except Interrupted as stop:
+        again = [word for word in context.obj if word not in ("--overwrite", "--resume")]
+        typer.echo(f"{stop} To go on:\n  lmloom {shlex.join(again)} --resume", err=True)
+        raise typer.Exit(130) from None
+    summary = model.summary
+    if as_json:
+        write_json(summary)
+    else:
+        write(f"Saved {out} after {summary['steps']:,} steps.\n")
+        if summary["validation"]:
+            write("The best checkpoint on the validation data:\n")
+            write_figures(summary["validation"], indent="  ")

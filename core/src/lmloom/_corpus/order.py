@@ -1,0 +1,116 @@
+"""The order of training data. A batch depends on the seed and the step alone, so resuming is exact.
+
+A stream is a ring: the EOS that ends its last document starts its first. So no window is short,
+even in a corpus that is shorter than the context.
+"""
+
+import abc
+import warnings
+
+import attrs
+import numpy as np
+import torch
+
+from lmloom._corpus.tokens import Ids, Tokens
+from lmloom._corpus.windows import Window, collate
+from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.state import Carry, State
+from lmloom._spec.schema import Spec
+
+# Scoring and generation start from BOS, which a stream of long documents hardly ever shows.
+# So BOS replaces the first input of some windows, until one window in this many has one.
+BOS_PERIOD = 16
+
+
+class Order(abc.ABC):
+    """Deals the `rows` of each step from `per_epoch` windows or examples."""
+
+    def __init__(self, tokens: Tokens, spec: Spec) -> None:
+        self.tokens, self.seed, self.bos = tokens, spec.seed, spec.tokenizer.bos
+        self.context = spec.model.context
+        self.rows = spec.train.batch_size * spec.train.accumulate
+        self._shuffled: tuple[int, Ids] | None = None
+
+    @property
+    def per_epoch(self) -> int:
+        return -(-len(self.tokens) // self.context)
+
+    @abc.abstractmethod
+    def batch(self, step: int, state: State) -> Batch:
+        """The batch of a step, given the state that the previous one has left."""
+
+    def _draw(self, step: int) -> tuple[Ids, Ids]:
+        """The epoch and the shuffled index of each row. A step may straddle epochs."""
+        epochs, places = np.divmod(step * self.rows + np.arange(self.rows), self.per_epoch)
+        indices = [self._permutation(e)[place] for e, place in zip(epochs, places, strict=True)]
+        return epochs, np.array(indices, np.int64)
+
+    def _permutation(self, epoch: int) -> Ids:
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            indices = np.arange(self.per_epoch, dtype=np.min_scalar_type(self.per_epoch))
+            np.random.default_rng([self.seed, epoch]).shuffle(indices)
+            self._shuffled = epoch, indices
+        return self._shuffled[1]
+
+    def _from_ring(self, starts: Ids, restart: Ids | np.bool_) -> Batch:
+        positions = (starts[:, None] + np.arange(-1, self.context)) % len(self.tokens)
+        rows = self.tokens.ids()[positions].astype(np.int64)
+        rows[:, 0] = np.where(restart, self.bos, rows[:, 0])
+        return Batch.from_ids(torch.from_numpy(rows))
+
+    def _restarts(self, turn: Ids | int) -> Ids:
+        """Whether each turn starts from BOS. The share that documents leave is spread evenly."""
+        share = max(1 / BOS_PERIOD - self.tokens.totals["documents"] / self.per_epoch, 0)
+        return np.floor((turn + 1) * share) > np.floor(turn * share)  # type: ignore[no-any-return]
+
+
+class Windows(Order):
+    """Windows of a stream in random order, with their edges somewhere else in each epoch."""
+
+    def batch(self, step: int, state: State) -> Batch:
+        epochs, indices = self._draw(step)
+        shifts = (epochs * 0.618034 % 1 * self.context).astype(np.int64)  # evenly spread
+        turns = step * self.rows + np.arange(self.rows)
+        return self._from_ring(indices * self.context + shifts, self._restarts(turns))
+
+
+class Lanes(Order):
+    """For truncated BPTT: each row reads on from where it stopped, evenly spaced round the ring."""
+
+    def batch(self, step: int, state: State) -> Batch:
+        starts = np.arange(self.rows) * len(self.tokens) // self.rows + step * self.context
+        restart = self._restarts(step)
+        return attrs.evolve(
+            self._from_ring(starts, restart), carry=Carry(None if restart else state)
+        )
+
+
+class Examples(Order):
+    """Whole documents in random order, each cut to the context."""
+
+    def __init__(self, tokens: Tokens, spec: Spec) -> None:
+        super().__init__(tokens, spec)
+        lengths = np.diff(tokens.edges())
+        if cut := np.count_nonzero(lengths > self.context):
+            warnings.warn(
+                f"{cut:,} of {len(lengths):,} training examples are cut to the context of "
+                f"{self.context} tokens. The longest has {lengths.max():,}; raise model.context "
+                "to train on all of them whole.",
+                stacklevel=1,
+            )
+
+    @property
+    def per_epoch(self) -> int:
+        return self.tokens.totals["documents"]
+
+    def batch(self, step: int, state: State) -> Batch:
+        ids, edges = self.tokens.ids(), self.tokens.edges()
+        documents = [(ids[edges[i] : edges[i + 1]], i) for i in self._draw(step)[1]]
+        windows = [Window(d, 0, min(len(d), self.context), owner=i) for d, i in documents]
+        return collate(windows, self.bos)
+
+
+def training_order(tokens: Tokens, spec: Spec) -> Order:
+    if spec.data and not spec.data.stream:
+        return Examples(tokens, spec)
+    return (Lanes if spec.encoder.recurrent else Windows)(tokens, spec)

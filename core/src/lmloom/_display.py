@@ -1,0 +1,43 @@
+"""What a person sees while waiting: bars on a terminal, and plain lines anywhere else."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+Update = Callable[[int, str], None]
+"""Moves a bar to the amount that is done, and sets the words beside it."""
+
+
+class Display:
+    """Writes to standard error, or nowhere if it is not `shown`."""
+
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=20),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn("left  {task.fields[words]}", markup=False),
+            console=self._console,
+            disable=not (shown and (self._console.is_interactive or self._console.is_jupyter)),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True, emoji=False)
+
+    @contextlib.contextmanager
+    def bar(self, name: str, total: int, done: int = 0) -> Iterator[Update]:
+        task = self._bars.add_task(name, total=total, completed=done, words="")
+        self._bars.start()
+        try:
+            yield lambda done, words: self._bars.update(task, completed=done, words=words)
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks and not self._bars.disable:
+                self._bars.stop()

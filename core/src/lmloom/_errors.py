@@ -1,0 +1,32 @@
+"""The errors that users can mend, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LmloomError(Exception):
+    """A mistake in what was asked for. The message gives the cause and the way out."""
+
+
+class SpecError(LmloomError):
+    """Everything that is wrong with one spec, each problem as "key: what was expected"."""
+
+    def __init__(self, source: str, problems: Iterable[str]) -> None:
+        self.source, self.problems = source, list(problems)
+        super().__init__(source, self.problems)
+
+    def __str__(self) -> str:
+        heading = f"{self.source} has {counted(len(self.problems), 'problem')}:"
+        return "\n  ".join([heading, *self.problems])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    choices = sorted(set(choices))
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."

@@ -1,0 +1,47 @@
+"""Contexts that grow by a token at a time, each encoded once where the encoder has a state."""
+
+import torch
+from torch import Tensor
+
+from lmloom._inference.reach import batch_tokens, half_window
+from lmloom._interfaces.state import State, map_state
+from lmloom._network.network import Network, inference
+
+
+class Cursor:
+    """Rows of one length, so that no encoder ever has to step over padding."""
+
+    def __init__(self, model: Network, ids: Tensor) -> None:
+        self.model = model
+        self.window = ids.to(model.device)  # [rows, time]
+        self.state: State = None
+        self.encoded = 0  # tokens of the window that the state stands for
+
+    def log_probs(self) -> Tensor:
+        """The distribution of each row's next token. Call it once between extensions."""
+        with inference(self.model):
+            hidden = self._recur() if self.model.spec.encoder.recurrent else self._attend()
+            return self.model.log_probs(hidden[:, -1])
+
+    def extend(self, ids: list[int], rows: list[int]) -> None:
+        """Go on with `rows` alone, each followed by its token in `ids`."""
+        if rows != list(range(len(self.window))):
+            self.window, self.state = map_state(lambda t: t[rows], (self.window, self.state))
+        self.window = torch.cat([self.window, self.window.new_tensor(ids)[:, None]], dim=1)
+
+    def _recur(self) -> Tensor:
+        for ids in self.window.split(batch_tokens(self.model), dim=1):
+            hidden, self.state = self.model.advance(ids, self.state)
+        self.window = self.window[:, :0]
+        return hidden
+
+    def _attend(self) -> Tensor:
+        if (excess := self.window.shape[1] - self.model.spec.model.context) > 0:
+            self.window, self.state = (
+                self.window[:, excess + -excess % half_window(self.model) :],
+                None,
+            )
+        start = 0 if self.state is None else self.encoded
+        hidden, self.state = self.model.advance(self.window[:, start:], self.state)
+        self.encoded = self.window.shape[1]
+        return hidden

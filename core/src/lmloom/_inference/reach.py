@@ -1,0 +1,33 @@
+"""How far back a model looks.
+
+A recurrent model sees everything before a token. Any other sees a window of `context` tokens.
+When a text outgrows it, scoring and generation both move the window on by half its length.
+"""
+
+from lmloom._corpus.windows import Sweep
+from lmloom._errors import LmloomError
+from lmloom._network.network import Network
+
+
+def batch_tokens(model: Network) -> int:
+    return 2048 if model.device.type == "cpu" else 32_768
+
+
+def half_window(model: Network) -> int:
+    return max(model.spec.model.context // 2, 1)
+
+
+def plan_sweep(model: Network, stride: int | None = None, context: int | None = None) -> Sweep:
+    """By default the model's whole reach, in windows that do not overlap."""
+    trained, size, bos = model.spec.model.context, batch_tokens(model), model.tokenizer.bos
+    for name, value in (("stride", stride), ("context", context)):
+        if value is not None and value < 1:
+            raise LmloomError(f"the {name} must be at least 1, got {value}")
+    if model.spec.encoder.recurrent and context is None:
+        return Sweep(context=size, stride=size, carry=True, bos=bos, batch_tokens=size)
+    context = context or trained
+    if context > trained and not model.spec.encoder.recurrent:
+        raise LmloomError(f"a context of {context} is longer than this model's {trained} tokens")
+    if stride and stride > context:
+        raise LmloomError(f"a stride of {stride} would skip tokens: the context is {context}")
+    return Sweep(context=context, stride=stride or context, carry=False, bos=bos, batch_tokens=size)

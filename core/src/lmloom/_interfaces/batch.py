@@ -1,0 +1,79 @@
+"""The records that carry data to a model and its loss back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import attrs
+import torch
+from torch import Tensor
+
+from lmloom._interfaces.state import Carry, map_state
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Layout:
+    """What an encoder may know about its inputs, besides their vectors.
+
+    `real` is [batch, time], or None when every position is. Padding is always on the right, and
+    no state is kept from a padded batch, so a causal encoder can ignore it.
+    """
+
+    real: Tensor | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Batch:
+    """Rows of tokens. The input at each position is in `ids`, the token after it in `targets`.
+
+    Both are [batch, time], as are the masks `real` and `scored`, where None means all. A prompt
+    is a prefix that is real but not scored. `extras` holds any other tensors with a row each.
+    """
+
+    ids: Tensor
+    targets: Tensor
+    real: Tensor | None = None
+    scored: Tensor | None = None
+    extras: Mapping[str, Tensor] = attrs.Factory(dict)
+    carry: Carry | None = None
+
+    @classmethod
+    def from_ids(cls, ids: Tensor) -> Self:
+        """Predict each token of `ids`, [batch, time + 1], from those before it."""
+        return cls(ids=ids[:, :-1], targets=ids[:, 1:])
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(real=self.real)
+
+    def pick(self, values: Tensor) -> Tensor:
+        """The scored positions of `values`: [batch, time, ...] becomes [scored, ...]."""
+        mask = self.real if self.scored is None else self.scored
+        return values.flatten(0, 1) if mask is None else values[mask]
+
+    def to(self, device: torch.device | str) -> Self:
+        return self._map(lambda tensor: tensor.to(device))
+
+    def split(self, parts: int) -> Iterator[Self]:
+        """The rows in at most `parts` batches, each with its own share of the carried state."""
+        size = -(-len(self.ids) // parts) or 1
+        for start in range(0, len(self.ids), size):
+            yield self._rows(slice(start, start + size))
+
+    def _rows(self, rows: slice) -> Self:
+        carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))
+        return attrs.evolve(self._map(lambda tensor: tensor[rows]), carry=carry)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        fields: dict[str, Any] = attrs.asdict(self, recurse=False)
+        return type(self)(**map_state(function, fields))
+
+
+class Loss(NamedTuple):
+    """A sum and the number of its terms, so that every token weighs the same in any batching."""
+
+    total: Tensor
+    terms: int
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / max(self.terms, 1)

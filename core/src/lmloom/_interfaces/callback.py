@@ -1,0 +1,45 @@
+"""Observers of a training run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from lmloom._interfaces.part import Part
+
+if TYPE_CHECKING:
+    from lmloom._network.network import Network
+
+
+@attrs.define(kw_only=True)
+class Progress:
+    """Where a run stands. The counts include what was done before a resume."""
+
+    model: Network
+    steps: int
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, Any]] = attrs.Factory(list)
+
+
+class Callback(Part):
+    """Hears what happens in training and changes nothing. Every method is optional."""
+
+    kind = "callback"
+
+    def on_start(self, progress: Progress) -> None:
+        """Before the first step, also on resuming."""
+
+    def on_step(self, progress: Progress) -> None:
+        """After each step."""
+
+    def on_evaluate(self, progress: Progress) -> None:
+        """After each validation, whose figures are in the last row of the history."""
+
+    def on_save(self, progress: Progress) -> None:
+        """After each checkpoint."""
+
+    def on_end(self, progress: Progress) -> None:
+        """When training stops, for whatever reason."""

@@ -1,0 +1,46 @@
+"""Readers turn files into documents. The core splits, tokenises, caches and shuffles them."""
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from lmloom._interfaces.files import Files, Source
+from lmloom._interfaces.part import Bounds, Part, option
+
+Document = str | Iterable[str]
+"""What an EOS ends. A long one comes as consecutive blocks, so that it is never held whole."""
+
+
+def _held_out(default: float, name: str) -> Files | float:
+    return attrs.field(
+        default=default,
+        converter=lambda value: value if isinstance(value, int | float) else Files.parse(value),
+        validator=Bounds(at_least=0, below=1),
+        metadata={"help": f"The {name} files, or the fraction to cut from the end of `train`."},
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Data(Part):
+    """Reads one file format. Implement `read`."""
+
+    kind = "data"
+
+    train: Files = attrs.field(
+        converter=Files.parse, metadata={"help": "A file, a folder, a glob, or a list of them."}
+    )
+    validation: Files | float = _held_out(0.1, "validation")
+    test: Files | float = _held_out(0.0, "test")
+    stream: bool = option(True, "Run documents on into each other; false makes each an example.")
+
+    def __attrs_post_init__(self) -> None:
+        if sum(cut for cut in (self.validation, self.test) if not isinstance(cut, Files)) >= 1:
+            raise ValueError("validation and test together leave nothing to train on")
+
+    @abc.abstractmethod
+    def read(self, sources: Sequence[Source]) -> Iterator[Document]:
+        """The documents of one split, the same on every call.
+
+        A split by fraction may fall inside a document that comes as blocks, never inside a string.
+        """

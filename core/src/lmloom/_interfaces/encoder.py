@@ -1,0 +1,43 @@
+"""Contexts to vectors."""
+
+import abc
+from typing import Literal
+
+from torch import nn
+
+from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.part import Part
+
+
+class Encoder(Part):
+    """Gives each position a vector. Implement `build`, and have an option or a property `width`.
+
+    The other attributes are declarations. Override them as class attributes or as options.
+    """
+
+    kind = "encoder"
+
+    width: int
+    """The size of the vectors that go in and come out."""
+
+    direction: Literal["causal", "prefix", "bidirectional"] = "causal"
+    """Which inputs an output may depend on. Causal means none later than its own."""
+
+    recurrent: bool = False
+    """The state sums up any length of text, and so is carried from one window to the next."""
+
+    any_input_width: bool = False
+    """Inputs may have another width than `width`, as one-hot vectors do: see the blueprint."""
+
+    @property
+    def output_width(self) -> int:
+        return self.width
+
+    @abc.abstractmethod
+    def build(self, blueprint: Blueprint) -> nn.Module:
+        """A module whose `forward(inputs, layout, state)` returns the outputs and the next state.
+
+        Inputs and outputs are [batch, time, width]. Unless the encoder is recurrent, the inputs
+        and those behind the state are at most `blueprint.context` long. A module with no state
+        returns None for it, and the core encodes the whole window again for each new token.
+        """

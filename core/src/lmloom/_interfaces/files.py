@@ -1,0 +1,108 @@
+"""Where data comes from: paths, globs and folders, or strings in memory."""
+
+import contextlib
+import glob
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self, TextIO
+
+import attrs
+
+from lmloom._errors import LmloomError
+
+
+@attrs.frozen
+class Source:
+    """One file, or one string that stands in for a file."""
+
+    name: str
+    text: str | None = attrs.field(default=None, repr=False)
+
+    @contextlib.contextmanager
+    def open(self, encoding: str | None = "utf-8-sig") -> Iterator[TextIO]:
+        """Read text with universal newlines, through gzip if the name ends in ".gz".
+
+        With `encoding=None` every byte is kept, those outside UTF-8 as lone surrogates.
+        """
+        newline = None if encoding else "\n"
+        if self.text is not None:
+            yield io.StringIO(self.text, newline)
+            return
+        errors = "strict" if encoding else "surrogateescape"
+        opener = gzip.open if self.name.lower().endswith(".gz") else open
+        try:
+            with opener(self.name, "rt", encoding=encoding or "utf-8", errors=errors,
+                        newline=newline) as file:  # fmt: skip
+                yield file
+        except UnicodeError as error:
+            raise LmloomError(
+                f"{self.name} is not {encoding} text ({getattr(error, 'reason', error)}). Set "
+                'data.encoding to its encoding, such as "cp1252" or "utf-16", or set '
+                "data.binary = true to take the bytes as they are."
+            ) from None
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise LmloomError(f"cannot read {self.name}: {reason}") from None
+
+    def blocks(self, encoding: str | None = "utf-8-sig") -> Iterator[str]:
+        """All of the text as one document, a little at a time."""
+        with self.open(encoding) as file:
+            while block := file.read(2**18):
+                yield block
+
+
+@attrs.frozen
+class Files:
+    """The value of `train`, `validation` or `test`. Nothing is looked for until `sources`."""
+
+    patterns: tuple[Path, ...] = ()
+    texts: tuple[str, ...] = attrs.field(default=(), repr=False)
+
+    @classmethod
+    def parse(cls, value: object, folder: Path = Path()) -> Self:
+        """Take a path or a list of them, relative to `folder`, or `{"text": strings}`."""
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, dict) and set(value) == {"text"}:
+            return cls(texts=tuple(_one_or_many(value["text"], str)))
+        names = _one_or_many(value, str, os.PathLike)
+        if not names or "" in names:
+            raise ValueError("no file is named")
+        return cls(tuple((folder / os.path.expanduser(name)).absolute() for name in names))
+
+    def sources(self) -> list[Source]:
+        if not self.patterns and not self.texts:
+            raise LmloomError("no text is given, and a run does not store text from memory")
+        files = [Source(str(path)) for pattern in self.patterns for path in _expand(pattern)]
+        return files + [Source(f"text[{i}]", text) for i, text in enumerate(self.texts)]
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.patterns)) or "the text in memory"
+
+
+def _one_or_many(value: object, *types: type) -> list[str]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, types) for item in items):
+        raise TypeError(f"expected a string or a list of strings, got {value!r}")
+    return items
+
+
+def _expand(pattern: Path) -> list[Path]:
+    """The files that a path, a folder or a glob names, in sorted order and none of them hidden."""
+    if pattern.is_file():
+        return [pattern]
+    if pattern.is_dir():
+        root, rest = pattern, Path("**/*")
+    elif pattern.exists():
+        raise LmloomError(f"{pattern} is not a regular file. Save the data to one first.")
+    else:  # Brackets in the part that exists are letters of a name, not a character class.
+        root = next(parent for parent in pattern.parents if parent.is_dir())
+        rest = pattern.relative_to(root)
+    matches = (root / name for name in glob.iglob(str(rest), root_dir=root, recursive=True))
+    if files := sorted(path for path in matches if path.is_file()):
+        return files
+    raise LmloomError(f"no file found at {pattern}")

@@ -1,0 +1,51 @@
+"""Gradients to updates."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from lmloom._interfaces.part import Part
+
+Role = Literal["embedding", "hidden", "output", "vector"]
+
+
+@attrs.frozen(eq=False)
+class Weight:
+    """A trainable parameter and its role: a lookup table, a hidden matrix, the output matrix
+    (also when it is tied to the embedding), or a vector such as a bias or a norm's gain."""
+
+    name: str
+    parameter: nn.Parameter
+    role: Role
+
+
+class Optimizer(Part):
+    """Chooses how each weight is updated. Implement `build`."""
+
+    kind = "optimizer"
+
+    scheduled: bool = True
+    """False declines the spec's schedule."""
+
+    @abc.abstractmethod
+    def build(self, weights: Sequence[Weight]) -> Sequence[torch.optim.Optimizer]:
+        """Torch optimizers that between them hold each parameter once."""
+
+    def step(
+        self, optimizers: Sequence[torch.optim.Optimizer], backward: Callable[[], Tensor]
+    ) -> None:
+        """One update. Each call of `backward` sets the batch's gradients and returns its loss."""
+        backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def evaluating(
+        self, optimizers: Sequence[torch.optim.Optimizer]
+    ) -> contextlib.AbstractContextManager[object]:
+        """Holds other weights, such as an average, in the model while it is validated and kept."""
+        return contextlib.nullcontext()

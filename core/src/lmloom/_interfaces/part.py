@@ -1,0 +1,91 @@
+"""A part is a frozen attrs class whose fields are its options."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+if TYPE_CHECKING:
+    from lmloom._spec.schema import Spec
+
+
+class Part(abc.ABC):
+    """Anything that a spec names by `type`. Subclass it directly to make a new kind of part."""
+
+    kind: ClassVar[str]
+
+    def conflicts(self, spec: Spec) -> Iterable[str]:
+        """The reasons why this part cannot work with the rest of `spec`. Any one refuses it."""
+        return ()
+
+
+@attrs.frozen
+class Bounds:
+    """An attrs validator for numbers that can also say what it wants."""
+
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+    def __call__(self, instance: object, field: attrs.Attribute[Any], value: object) -> None:
+        if isinstance(value, tuple | list):
+            for item in value:
+                self(instance, field, item)
+        elif isinstance(value, int | float) and not (
+            (self.at_least is None or value >= self.at_least)
+            and (self.above is None or value > self.above)
+            and (self.at_most is None or value <= self.at_most)
+            and (self.below is None or value < self.below)
+        ):
+            raise ValueError(f"'{field.name}' must be {self}: {value}")
+
+    def __str__(self) -> str:
+        given = attrs.asdict(self, filter=lambda _, bound: bound is not None)
+        return " and ".join(f"{name.replace('_', ' ')} {bound:g}" for name, bound in given.items())
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """An `attrs.field` with a line of help and, for numbers, bounds.
+
+    `default` is a value, `attrs.NOTHING` for a required option, or a function of the part
+    for a default that fits the options declared before it.
+    """
+    bounds = Bounds(at_least, above, at_most, below)
+    return attrs.field(
+        default=attrs.Factory(default, takes_self=True) if callable(default) else default,
+        validator=None if bounds == Bounds() else bounds,
+        metadata={"help": help},
+        kw_only=True,
+    )
+
+
+def learned(default: Any) -> Any:
+    """A field that `Tokenizer.fit` fills in. It is saved with the model, and is not an option."""
+    return attrs.field(default=default, metadata={"learned": True}, repr=False, kw_only=True)
+
+
+def options_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
+    """The fields that a spec may set, with their annotations evaluated."""
+    return {f.alias: f for f in _fields(cls) if not f.metadata.get("learned")}
+
+
+def learned_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
+    return {f.alias: f for f in _fields(cls) if f.metadata.get("learned")}
+
+
+def _fields(cls: type) -> list[Any]:
+    if not attrs.has(cls):
+        return []
+    return [field for field in attrs.fields(attrs.resolve_types(cls)) if field.init]

@@ -1,0 +1,32 @@
+"""Presets fill in what a spec leaves out, so that the core names no default part."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from lmloom._interfaces.part import Part
+
+
+@attrs.frozen(kw_only=True)
+class Statistics:
+    """The size of `data.train`, before any held-out fraction is cut from it."""
+
+    bytes: int
+    characters: int
+    documents: int
+
+
+class Preset(Part):
+    """A tuned starting point. Implement `fill`."""
+
+    kind = "preset"
+
+    @abc.abstractmethod
+    def fill(self, corpus: Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A partial spec, over which the user's own, `given`, will be laid.
+
+        `given` is not yet checked, so it may hold anything. The first call is for a nominal
+        corpus, which lets a wrong spec be refused before any data is read.
+        """

@@ -1,0 +1,37 @@
+"""Logits to the probability simplex."""
+
+import abc
+
+from torch import Tensor, nn
+
+from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.part import Part
+
+
+class Projection(Part):
+    """Turns logits into a distribution. Implement `log_probs`."""
+
+    kind = "projection"
+
+    @abc.abstractmethod
+    def log_probs(self, logits: Tensor) -> Tensor:
+        """Log-probabilities over the last dimension. An impossible symbol gets -inf."""
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The training loss of each row of `logits`, by default the cross-entropy.
+
+        `targets` holds an id for each row, or a distribution of the same shape as `logits`.
+        """
+        log_probs = self.log_probs(logits)
+        if targets.is_floating_point():
+            return -(targets * log_probs.masked_fill(targets == 0, 0)).sum(-1)
+        return -log_probs.gather(-1, targets[..., None])[..., 0]
+
+    def build(self, blueprint: Blueprint) -> nn.Module | None:
+        """For a projection with weights, a module that takes over the step to the logits.
+
+        Its `forward(hidden, head)` gets [rows, width] and the output layer as a function. A
+        learned temperature returns `head(hidden) / self.temperature`; a mixture of softmaxes
+        calls `head` for each component and returns the logarithm of the mixture.
+        """
+        return None

@@ -1,0 +1,45 @@
+"""Five places to discourage overfitting: activations, logits, targets, predictions and weights."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from lmloom._interfaces.optimizer import Weight
+from lmloom._interfaces.part import Part
+
+
+class Regularizer(Part):
+    """Override any of the methods. All but `build` act in training only."""
+
+    kind = "regularizer"
+
+    sites: tuple[str, ...] | None = None
+    """The names of the sites at which to `build`, or None for all that the model offers."""
+
+    def build(self, site: str, width: int) -> nn.Module | None:
+        """A module for one site, whose `forward(activations, layout)` keeps their shape.
+
+        Every model has the sites "embedding" and "output", and encoders add their own.
+        """
+        return None
+
+    def retarget(self, targets: Tensor, classes: int) -> Tensor:
+        """Other targets to train towards. Both are ids, [rows], or distributions over `classes`."""
+        return targets
+
+    def logit_penalty(self, logits: Tensor) -> Tensor:
+        """A term to add to the loss of each row of `logits`."""
+        raise NotImplementedError
+
+    def prediction_penalty(self, log_probs: Tensor) -> Tensor:
+        """A term to add to the loss of each row of the projection's `log_probs`."""
+        raise NotImplementedError
+
+    def weight_penalty(self, weights: Sequence[Weight]) -> Tensor:
+        """A term to add to the mean loss, once for each update."""
+        raise NotImplementedError
+
+
+def having(method: str, regularizers: Sequence[Regularizer]) -> list[Regularizer]:
+    """Those that override `method`, so that no run pays for a penalty which it does not use."""
+    return [r for r in regularizers if getattr(type(r), method) is not getattr(Regularizer, method)]

@@ -1,0 +1,62 @@
+"""Text to ids and back."""
+
+import abc
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from lmloom._interfaces.part import Part
+
+
+class Tokenizer(Part):
+    """Cuts text into symbols. Implement `vocabulary` and `tokenize`.
+
+    Text is always a `str`. A byte that is not valid UTF-8 arrives as the lone surrogate that
+    Python's "surrogateescape" error handler gives it.
+    """
+
+    kind = "tokenizer"
+
+    @property
+    @abc.abstractmethod
+    def vocabulary(self) -> Sequence[bytes]:
+        """The bytes that each id stands for. EOS is not among them."""
+
+    @abc.abstractmethod
+    def tokenize(self, text: str) -> Sequence[int]:
+        """The ids of `text`, with no BOS or EOS."""
+
+    def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
+        """`tokenize` for each text. Override it if a batch can be done faster."""
+        return map(self.tokenize, texts)
+
+    def fit(self, sample: Iterable[str]) -> Self:
+        """A copy whose `learned` fields are filled in from a sample of the training text."""
+        return self
+
+    @property
+    def size(self) -> int:
+        """The number of symbols that a model can emit, EOS included."""
+        return len(self.vocabulary) + 1
+
+    @property
+    def eos(self) -> int:
+        return len(self.vocabulary)
+
+    @property
+    def bos(self) -> int:
+        """The first input of every context. It is EOS, which starts a document in a stream."""
+        return self.eos
+
+    def encode(self, text: str | bytes) -> list[int]:
+        if isinstance(text, bytes):
+            text = text.decode(errors="surrogateescape")
+        return list(self.tokenize(text))
+
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        """The bytes that `ids` spell. EOS spells nothing."""
+        vocabulary, eos = self.vocabulary, self.eos
+        return b"".join(vocabulary[symbol] for symbol in ids if symbol != eos)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text that `ids` spell, with U+FFFD for bytes that are not valid UTF-8."""
+        return self.decode_bytes(ids).decode(errors="replace")

@@ -1,0 +1,141 @@
+"""A model as its user sees it: text in, figures and text out."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from lmloom._corpus.pieces import Piece, pieces
+from lmloom._corpus.splits import find_split
+from lmloom._corpus.tokens import Tokens, write_tokens
+from lmloom._display import Display
+from lmloom._errors import LmloomError
+from lmloom._inference.evaluation import evaluate
+from lmloom._inference.generation import Generation, Writer, make_decoder
+from lmloom._inference.reach import plan_sweep
+from lmloom._inference.scoring import Score, score
+from lmloom._interfaces.decoder import Decoder
+from lmloom._interfaces.files import Files
+from lmloom._network.network import Network
+from lmloom._registry.catalog import DEFAULT
+from lmloom._run.folder import BEST, RunFolder
+from lmloom._spec.schema import Spec
+
+PathLike = str | os.PathLike[str]
+
+
+class Model(Network):
+    """A language model: an `nn.Module` that maps a `Batch` to its `Loss`, and knows its text.
+
+    `history` has the rows of the run's metrics.jsonl.
+    """
+
+    def __init__(self, spec: Spec, fingerprints: Mapping[str, str]) -> None:
+        super().__init__(spec)
+        self.history: list[dict[str, Any]] = []
+        self._fingerprints = dict(fingerprints)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The `steps` trained, the number of `parameters`, and the best `validation` figures."""
+        best = [row for row in self.history if row.get("best")]
+        return {
+            "steps": self.history[-1]["step"] if self.history else 0,
+            "parameters": sum(parameter.numel() for parameter in self.parameters()),
+            "validation": best[-1]["validation"] if best else None,
+        }
+
+    def evaluate(
+        self,
+        files: PathLike | Sequence[PathLike] | Mapping[str, Any] | None = None,
+        *,
+        split: Literal["validation", "test"] = "validation",
+        stride: int | None = None,
+        context: int | None = None,
+        progress: bool = False,
+    ) -> dict[str, Any]:
+        """Figures on `files`, read as the run read its data, or else on one of the run's splits.
+
+        `files` is anything that `data.train` can be, `{"text": "..."}` included. Windows of
+        `context` tokens begin every `stride`, and by default do not overlap.
+        """
+        sweep = plan_sweep(self, stride, context)
+        text = self._own_split(split) if files is None else self._read(Files.parse(files))
+        with tempfile.TemporaryDirectory() as scratch:
+            write_tokens(text, self.tokenizer, Path(scratch))
+            if not (tokens := Tokens(Path(scratch))):
+                raise LmloomError(f"there is no text in {Files.parse(files)}")
+            with Display(progress).bar("evaluating", len(tokens)) as update:
+                return evaluate(self, tokens, sweep, lambda done: update(done, ""))
+
+    def _read(self, files: Files) -> Iterator[Piece]:
+        if self.spec.data:
+            return pieces(self.spec.data.read(files.sources()))
+        return pieces(source.blocks() for source in files.sources())
+
+    def _own_split(self, name: str) -> Iterator[Piece]:
+        if not self.spec.data or name not in self._fingerprints:
+            raise LmloomError(f"this model has no {name} split. Name a file to evaluate on.")
+        try:
+            split = find_split(self.spec.data, name)
+        except LmloomError as error:
+            raise LmloomError(
+                f"cannot read the {name} split: {error}. Name a file instead."
+            ) from None
+        if split is None or split.fingerprint != self._fingerprints[name]:
+            raise LmloomError(f"the {name} data has changed since training. Name a file instead.")
+        return split.pieces()
+
+    @overload
+    def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, text: Iterable[str], *, given: str = "", eos: bool = True) -> list[Score]: ...
+    def score(
+        self, text: str | Iterable[str], *, given: str = "", eos: bool = True
+    ) -> Score | list[Score]:
+        """The log-probability of a text, or of each of several, after BOS and the context `given`.
+
+        Without `eos` it is the probability of a prefix rather than of a whole string.
+        """
+        scores = score(self, [text] if isinstance(text, str) else list(text), given=given, eos=eos)
+        return scores[0] if isinstance(text, str) else scores
+
+    @overload
+    def generate(self, prompt: str = "", **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Iterable[str], **options: Any) -> list[Generation]: ...
+    def generate(
+        self, prompt: str | Iterable[str] = "", **options: Any
+    ) -> Generation | list[Generation]:
+        """Continue a prompt, or each of several, until EOS or `max_tokens` (200).
+
+        `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
+        own: by default `temperature`, where 0 is greedy, `top_k` and `top_p`.
+        """
+        texts = self._writer(**options).generate(
+            [prompt] if isinstance(prompt, str) else list(prompt)
+        )
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """The text of `generate`, piece by piece as it is written."""
+        return self._writer(**options).stream(prompt)
+
+    def _writer(
+        self,
+        max_tokens: int = 200,
+        seed: int | None = None,
+        decoder: Decoder | str = DEFAULT,
+        **options: Any,
+    ) -> Writer:
+        return Writer(self, make_decoder(decoder, options), max_tokens, seed)
+
+    def save(self, out: PathLike, *, overwrite: bool = False) -> None:
+        """Write the model as it is now to a folder that `lmloom.load` and every command open."""
+        run = RunFolder(out)
+        run.refuse_if_taken(replace=overwrite)
+        with run.locked():
+            run.begin(self.spec, self._fingerprints)
+            run.write_history(self.history)
+            run.save(BEST, self)

@@ -1,0 +1,1 @@
+"""The model as tensors: embedding, encoder, output layer and projection."""

@@ -1,0 +1,41 @@
+"""Named places in a model at which regularizers act on the activations."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from lmloom._errors import LmloomError, suggest
+from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.regularizer import Regularizer
+
+
+class Site(nn.ModuleList):
+    """The regularizers' modules at one place, in the order of the spec."""
+
+    def forward(self, activations: Tensor, layout: Layout) -> Tensor:
+        for module in self:
+            activations = module(activations, layout)
+        return activations
+
+
+class SiteBuilder:
+    """Builds each site that is asked for, and remembers the names."""
+
+    def __init__(self, regularizers: Sequence[Regularizer]) -> None:
+        self.regularizers = regularizers
+        self.offered: set[str] = set()
+
+    def __call__(self, name: str, width: int) -> Site:
+        self.offered.add(name)
+        here = (r for r in self.regularizers if r.sites is None or name in r.sites)
+        modules = (regularizer.build(name, width) for regularizer in here)
+        return Site(module for module in modules if module is not None)
+
+    def refuse_unknown_sites(self) -> None:
+        for index, regularizer in enumerate(self.regularizers):
+            for name in regularizer.sites or ():
+                if name not in self.offered:
+                    raise LmloomError(
+                        f'regularizer[{index}].sites: this model has no site "{name}". '
+                        + suggest(name, self.offered)
+                    )

@@ -1,0 +1,80 @@
+"""Checkpoints: weights under their plain names, and beside them any tree of other state."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor, nn
+
+from lmloom._errors import LmloomError
+
+_STATE = "state/"
+
+
+def write_checkpoint(path: Path, weights: Mapping[str, Tensor], state: Any) -> None:
+    """The tensors in `state` are stored as tensors, and the rest as JSON in the file's header."""
+    extra: dict[str, Tensor] = {}
+    header = {"state": json.dumps(_flatten(state, extra))}
+    tensors, storages = {}, set()
+    for name, tensor in {**weights, **extra}.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors shares none
+        storages.add(storage)
+    safetensors.torch.save_file(tensors, path, header)
+
+
+def read_weights(path: Path, model: nn.Module) -> None:
+    """Load every weight of `model`, or say which one the file gets wrong."""
+    wanted = model.state_dict()
+    with _opened(path) as file:
+        shapes = {k: file.get_slice(k).get_shape() for k in file.keys() if not k.startswith(_STATE)}  # noqa: SIM118
+        for name in sorted(wanted.keys() | shapes.keys()):
+            if name not in shapes:
+                raise LmloomError(f"{path} lacks the weight {name}")
+            if name not in wanted:
+                raise LmloomError(f"{path} has a weight {name}, which this model does not")
+            if shapes[name] != (shape := list(wanted[name].shape)):
+                raise LmloomError(f"{path}: {name} has shape {shapes[name]}, expected {shape}")
+        model.load_state_dict({name: file.get_tensor(name) for name in wanted})
+
+
+def read_state(path: Path) -> Any:
+    with _opened(path) as file:
+        return _rebuild(json.loads(file.metadata()["state"]), file)
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="pt")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise LmloomError(f"{path} is damaged: {error}") from None
+
+
+def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """JSON knows neither tuples nor number keys, so each container is tagged with its type."""
+    if isinstance(tree, Tensor):
+        name = f"{_STATE}{len(tensors)}"
+        tensors[name] = tree
+        return {"tensor": name}
+    if isinstance(tree, Mapping):
+        return {"dict": [[key, _flatten(value, tensors)] for key, value in tree.items()]}
+    if isinstance(tree, list | tuple):
+        return {"list" if isinstance(tree, list) else "tuple": [_flatten(v, tensors) for v in tree]}
+    return tree
+
+
+def _rebuild(tree: Any, file: Any) -> Any:
+    match tree:
+        case {"tensor": name}:
+            return file.get_tensor(name).clone()
+        case {"dict": pairs}:
+            return {key: _rebuild(value, file) for key, value in pairs}
+        case {"list": items}:
+            return [_rebuild(item, file) for item in items]
+        case {"tuple": items}:
+            return tuple(_rebuild(item, file) for item in items)
+    return tree

@@ -1,0 +1,88 @@
+"""A spec as written: a file or a dict, the files that it extends, and overrides on top."""
+
+import functools
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lmloom._errors import LmloomError, SpecError
+from lmloom._tables.origins import Layer, Origins
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_ALTERNATIVES = {"steps": "epochs", "epochs": "steps"}
+_PART_TABLES = ("data", "tokenizer", "encoder", "projection", "objective", "optimizer", "schedule")
+
+
+def read_layers(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Origins:
+    main = Layer("the spec", source) if isinstance(source, Mapping) else Layer.read(Path(source))
+    layers, seen = [main], set()
+    while (parent := layers[0].table.get("extends")) is not None:
+        if not isinstance(parent, str | os.PathLike):
+            raise SpecError(layers[0].label, ["extends: expected the path of one spec"])
+        path = layers[0].folder / parent
+        if path.resolve() in seen:
+            raise SpecError(layers[0].label, [f"extends: {path} ends up extending itself"])
+        seen.add(path.resolve())
+        layers.insert(0, Layer.read(path))
+    return Origins([*layers, Layer("--set", _nest(overrides or {}))], main)
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """Read each "key=value". The value is TOML where it can be, and otherwise a string."""
+    overrides = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            raise LmloomError(f'--set takes key=value, such as train.steps=500, not "{setting}"')
+        try:
+            overrides[key.strip()] = tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = value.strip()
+    return overrides
+
+
+def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Lay whole specs over each other, the last on top."""
+    combined: dict[str, Any] = functools.reduce(_merge, map(_spelled_out, tables), {})
+    combined.pop("extends", None)
+    return combined
+
+
+def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
+    """`encoder = "lstm"` is short for a table with that type."""
+    return {
+        key: {"type": value} if key in _PART_TABLES and isinstance(value, str) else value
+        for key, value in table.items()
+    }
+
+
+def _merge(lower: Any, upper: Any) -> Any:
+    """Tables merge key by key, unless the type changes. An override may index a list."""
+    if not isinstance(upper, Mapping):
+        return upper
+    if isinstance(lower, list) and upper and set(upper) <= set(range(len(lower))):
+        return [_merge(item, upper[i]) if i in upper else item for i, item in enumerate(lower)]
+    if not isinstance(lower, Mapping) or _changes_type(lower, upper):
+        return dict(upper)
+    kept = {key: value for key, value in lower.items() if _ALTERNATIVES.get(key) not in upper}
+    return kept | {key: _merge(lower.get(key), value) for key, value in upper.items()}
+
+
+def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
+    """Naming the plugin, as in "recurrent:lstm", changes nothing."""
+    names = {str(table["type"]).rpartition(":")[2] for table in (lower, upper) if "type" in table}
+    return len(names) > 1
+
+
+def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
+    """Turn {"regularizer[0].rate": 0.1} into {"regularizer": {0: {"rate": 0.1}}}."""
+    tables = []
+    for key, value in overrides.items():
+        for step in reversed(re.findall(r"[^.\[\]]+", key) or [key]):
+            value = {int(step) if step.isdecimal() else step: value}
+        tables.append(value)
+    return functools.reduce(_merge, map(_spelled_out, tables), {})

@@ -1,0 +1,102 @@
+"""Lays a user's spec over a preset's, and checks the result."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from lmloom._devices import pick_device
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.files import Files
+from lmloom._interfaces.part import Part
+from lmloom._interfaces.preset import Preset, Statistics
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
+from lmloom._spec.layers import combine
+from lmloom._spec.schema import Spec, parts_of
+from lmloom._tables.origins import Key, Layer, Origins
+from lmloom._tables.reader import FAILED, TableReader
+
+NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
+
+
+@attrs.frozen
+class Draft:
+    """A spec as written. `parts` are classes that it may name although no plugin offers them."""
+
+    origins: Origins
+    parts: Iterable[type[Part]] = ()
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return combine(layer.table for layer in self.origins.layers)
+
+    def preset(self, corpus: Statistics = NOMINAL) -> Layer:
+        """What the spec's preset proposes. Unless one is named, none needs to be installed."""
+        given = self.given
+        if "preset" not in given and not catalog().matches("preset", DEFAULT):
+            return Layer("no preset", {})
+        reader = TableReader(self.origins, self._find)
+        preset = reader.read(Preset, given.get("preset", DEFAULT), ("preset",))
+        self._refuse(reader)
+        return Layer(f'preset "{catalog().name_of(type(preset))}"', preset.fill(corpus, given))
+
+    def resolve(self, base: Layer, *, training: bool) -> Spec:
+        """The spec over `base`. For `training`, its files and its device must be there too."""
+        table = combine([base.table, self.given])
+        table.pop("preset", None)
+        if "data" not in self.given and not training:
+            table.pop("data", None)
+        origins = Origins([base, *self.origins.layers], self.origins.main)
+        reader = TableReader(origins, self._find)
+        spec: Spec = reader.read(Spec, table)
+        if spec is not FAILED:
+            for key, part in parts_of(spec):
+                for conflict in part.conflicts(spec):
+                    reader.fail(key, conflict)
+        if training:
+            for key, problem in _obstacles(table, origins):
+                reader.fail(key, problem)
+        self._refuse(reader)
+        return spec
+
+    def _find(self, kind: str, name: str) -> type[Part]:
+        for cls in self.parts:
+            if cls.kind == kind and name in (catalog().name_of(cls), f"python:{cls.__name__}"):
+                return cls
+        if name.startswith("python:"):
+            cls_name = name.removeprefix("python:")
+            raise LmloomError(f"no plugin supplies it. Use lmloom.load(..., parts=[{cls_name}]).")
+        return catalog().find(kind, name).load()
+
+    def _refuse(self, reader: TableReader) -> None:
+        if reader.problems:
+            raise SpecError(self.origins.main.label, reader.problems)
+
+
+def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
+    """What would stop training here. It reads the raw table, so a typo elsewhere hides nothing."""
+    for name in ("data", "optimizer"):
+        if table.get(name) is None:
+            yield (name,), "missing; training needs this table"
+    for split in ("train", "validation", "test"):
+        key = ("data", split)
+        try:
+            Files.parse(_peek(table, key), origins.of(key).folder).sources()
+        except LmloomError as error:
+            yield key, str(error)
+        except (TypeError, ValueError):
+            continue  # A fraction, or a value that the reader has already refused.
+    if isinstance(device := _peek(table, ("train", "device")), str):
+        try:
+            pick_device(device)
+        except LmloomError as error:
+            yield ("train", "device"), str(error)
+
+
+def _peek(table: Mapping[str, Any], key: tuple[str, str]) -> object:
+    section = table.get(key[0])
+    if isinstance(section, Data):
+        return getattr(section, key[1])
+    return section.get(key[1]) if isinstance(section, Mapping) else None

@@ -1,0 +1,90 @@
+"""The tables of a spec."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from lmloom._interfaces.callback import Callback
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.encoder import Encoder
+from lmloom._interfaces.objective import Objective
+from lmloom._interfaces.optimizer import Optimizer
+from lmloom._interfaces.part import Part, option, options_of
+from lmloom._interfaces.projection import Projection
+from lmloom._interfaces.regularizer import Regularizer
+from lmloom._interfaces.schedule import Schedule
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._tables.origins import Key
+
+
+@attrs.frozen
+class ModelOptions:
+    """What the core builds around the encoder."""
+
+    context: int = option(128, "Tokens in one window.", at_least=1)
+    embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
+    tie: bool = option(False, "Use the embedding as the output matrix too.")
+    bias: bool = option(True, "Add a bias to the logits, which starts as the unigram model.")
+    init: Literal["default", "normal", "uniform", "xavier", "kaiming", "orthogonal"] = option(
+        "default", "How every matrix starts. By default each part chooses for its own."
+    )
+    init_scale: float = option(0.02, 'Standard deviation of "normal" and "uniform".', above=0)
+
+
+@attrs.frozen
+class TrainOptions:
+    """How long to train, in what batches, and where."""
+
+    steps: int | None = option(None, "The length of the run in steps.", at_least=1)
+    epochs: float | None = option(None, "Its length in passes over the data instead.", above=0)
+    batch_size: int = option(16, "Windows or examples in one forward pass.", at_least=1)
+    accumulate: int = option(1, "Batches in one step.", at_least=1)
+    clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
+    eval_every: int | None = option(None, "Steps between validations.", at_least=1)
+    save_every: int | None = option(None, "Steps between checkpoints.", at_least=1)
+    patience: int | None = option(None, "Stop after so many validations with no gain.", at_least=1)
+    device: str = option("auto", 'A torch device; "auto" takes CUDA, then MPS, then the CPU.')
+    precision: Literal["auto", "float32", "bfloat16"] = option(
+        "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
+    )
+    compile: bool = option(False, "Run the encoder through torch.compile.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+
+    def total_steps(self, rows_per_epoch: int) -> int:
+        rows = (self.epochs or 1) * rows_per_epoch
+        return self.steps or math.ceil(rows / (self.batch_size * self.accumulate))
+
+
+@attrs.frozen(kw_only=True)
+class Spec:
+    """Every part and setting of one model. Only training needs `data` and `optimizer`."""
+
+    seed: int = option(0, "Seeds the weights, the data order and dropout.", at_least=0, below=2**63)
+    data: Data | None = None
+    tokenizer: Tokenizer
+    model: ModelOptions = ModelOptions()
+    encoder: Encoder
+    projection: Projection
+    objective: Objective
+    regularizer: tuple[Regularizer, ...] = ()
+    optimizer: Optimizer | None = None
+    schedule: Schedule | None = None
+    train: TrainOptions = TrainOptions()
+    callback: tuple[Callback, ...] = ()
+
+
+def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:
+    """Each part of a spec, those inside others included, with its key."""
+    if isinstance(value, Part):
+        yield key, value
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from parts_of(item, (*key, index))
+    elif isinstance(value, Part | Spec):
+        for name, field in options_of(type(value)).items():
+            yield from parts_of(getattr(value, field.name), (*key, name))

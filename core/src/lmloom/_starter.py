@@ -1,0 +1,50 @@
+"""A first spec to edit."""
+
+import os
+from pathlib import Path
+
+from lmloom._corpus.splits import survey
+from lmloom._errors import LmloomError
+from lmloom._model import PathLike
+from lmloom._registry.catalog import DEFAULT
+from lmloom._spec.layers import read_layers
+from lmloom._spec.resolve import Draft
+from lmloom._spec.write import as_toml
+
+
+def init(
+    path: PathLike = "model.toml", *, data: PathLike | None = None, preset: str = DEFAULT
+) -> Path:
+    """Write a short spec for `data`, with what the preset would choose beneath it as comments."""
+    path = Path(path)
+    draft = Draft(read_layers({"preset": preset, "data": {"train": data or "input.txt"}}))
+    choices = draft.preset()
+    if data is not None and (reader := draft.resolve(choices, training=True).data):
+        choices = draft.preset(survey(reader, reader.train).statistics)
+    rest = dict(choices.table)
+    reader_type = {key: value for key, value in rest.pop("data", {}).items() if key == "type"}
+    train = "input.txt" if data is None else _as_seen_from(path.parent, Path(data))
+    spec = as_toml({"preset": preset, "data": {**reader_type, "train": train}})
+    corpus = "a corpus of 1 MB" if data is None else "this corpus"
+    advice = f"For {corpus} the preset chooses the following. Uncomment what you want to change."
+    tables = "\n".join(_tables(name, value) for name, value in rest.items())
+    comments = "".join(
+        f"# {line}\n" if line else "\n" for line in [advice, "", *tables.splitlines()]
+    )
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(f"{spec}\n{comments}")
+    except OSError as error:
+        raise LmloomError(f"cannot create {path}: {error.strerror}") from None
+    return path
+
+
+def _as_seen_from(folder: Path, data: Path) -> str:
+    return (data if data.is_absolute() else Path(os.path.relpath(data, folder))).as_posix()
+
+
+def _tables(name: str, value: object) -> str:
+    """Lists as [[tables]], which unlike an inline array may stand anywhere in the file."""
+    if isinstance(value, list):
+        return "\n".join(f"[[{name}]]\n{as_toml(item)}" for item in value)
+    return as_toml({name: value})

@@ -1,0 +1,61 @@
+"""Where each value came from, which names it in an error and anchors it if it is a path."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from lmloom._errors import LmloomError
+
+Key = tuple[str | int, ...]
+"""The way to a value, such as ("regularizer", 0, "rate")."""
+
+
+@attrs.frozen
+class Layer:
+    """The values that one file, dict, preset or command line contributes."""
+
+    label: str
+    table: Mapping[Any, Any]
+    folder: Path = Path()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls(str(path), tomllib.loads(path.read_text("utf-8-sig")), path.parent)
+        except OSError as error:
+            raise LmloomError(f"cannot read {path}: {error.strerror}") from None
+        except UnicodeError:
+            raise LmloomError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise LmloomError(f"{path} is not valid TOML: {error}") from None
+
+    def depth(self, key: Key) -> int:
+        """How many steps of `key` this layer can follow."""
+        value: Any = self.table
+        for depth, step in enumerate(key):
+            if isinstance(value, list | tuple):
+                value = dict(enumerate(value))
+            if not isinstance(value, Mapping) or step not in value:
+                return depth
+            value = value[step]
+        return len(key)
+
+
+@attrs.frozen
+class Origins:
+    """Layers from the weakest to the strongest, and the one that an error's heading names."""
+
+    layers: Sequence[Layer]
+    main: Layer = attrs.field(default=attrs.Factory(lambda self: self.layers[-1], takes_self=True))
+
+    def of(self, key: Key) -> Layer:
+        return max(reversed(self.layers), key=lambda layer: layer.depth(key))
+
+    def place(self, key: Key) -> str:
+        """A key as users write it, and its layer unless that is the main one."""
+        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key)[1:]
+        layer = self.of(key)
+        return name if layer is self.main or not layer.depth(key) else f"{name} ({layer.label})"

@@ -1,0 +1,188 @@
+"""The training loop. Runs differ in their data and their objective, never in this."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import attrs
+
+from lmloom._corpus.order import Order
+from lmloom._corpus.tokens import Tokens
+from lmloom._devices import random_state, set_random_state
+from lmloom._display import Display
+from lmloom._errors import LmloomError
+from lmloom._inference.evaluation import evaluate
+from lmloom._inference.reach import plan_sweep
+from lmloom._interfaces.callback import Callback, Progress
+from lmloom._interfaces.state import State, map_state
+from lmloom._training.interrupts import Interrupted, deferred_signals
+from lmloom._training.keeper import Keeper
+from lmloom._training.update import Updater
+
+LOG_EVERY = 10  # steps
+
+
+@attrs.define(kw_only=True)
+class Loop:
+    progress: Progress
+    order: Order
+    updater: Updater
+    validation: Tokens | None
+    keeper: Keeper
+    callbacks: Sequence[Callback]
+    display: Display
+
+    criteria: list[float] = attrs.Factory(list)  # of each validation so far
+    validated: int = 0  # the step of the last one
+    carried: State = None
+    _clock: float = attrs.field(init=False, default=0.0)
+
+    def run(self) -> None:
+        """Train to the end, and leave the best weights in the model."""
+        progress, options = self.progress, self.progress.model.spec.train
+        self._clock = time.perf_counter()
+        progress.model.train()
+        self._announce("on_start")
+        try:
+            with deferred_signals() as stop:
+                self._validate_if_due(stop)  # One that an interruption has put off.
+                while not self._finished() and not stop.is_set():
+                    self._step()
+                    self._validate_if_due(stop)
+                    if self._due(options.save_every) and not self._finished():
+                        self._save()
+                self._save()
+        finally:
+            self._announce("on_end")
+        if not self._finished():
+            where = self.keeper.whereabouts()
+            raise Interrupted(f"Stopped at step {progress.step:,} of {progress.steps:,}. {where}")
+        self.keeper.restore_best(progress.model)
+        progress.model.zero_grad()
+        progress.model.eval()
+
+    def _step(self) -> None:
+        progress, model, updater = self.progress, self.progress.model, self.updater
+        if model.spec.schedule and updater.part.scheduled:
+            factor = model.spec.schedule.factor(progress.step, progress.steps, self.criteria)
+            updater.scale_rates(factor)
+        batch = self.order.batch(progress.step, self.carried)
+        progress.tokens += len(batch.pick(batch.targets))
+        batch = batch.to(model.device)
+        for prepared in model.spec.objective.prepare(model, batch, progress.step / progress.steps):
+            updater.update(prepared)
+        self.carried = batch.carry and batch.carry.after
+        progress.step += 1
+        self._read_clock()
+        if progress.step == 1 or self._due(LOG_EVERY) or self._due(model.spec.train.eval_every):
+            means = {"loss": 0.0} | updater.meter.take()
+            if not math.isfinite(means["loss"]):
+                self._diverged(f"the training loss is {means['loss']}")
+            self._log({**means, "lr": updater.groups[0]["lr"]})
+        self._announce("on_step")
+
+    def _validate_if_due(self, stop: threading.Event) -> None:
+        model = self.progress.model
+        if self.validated == self.progress.step or not self._due(model.spec.train.eval_every):
+            return
+        self._check_weights()
+        if not self.validated:
+            self._save()  # So a run that has best weights always has a checkpoint to resume from.
+        with (
+            self.updater.part.evaluating(self.updater.optimizers),
+            contextlib.suppress(Interrupted),
+        ):
+            figures, best = self._held_out(stop), True
+            if figures:
+                criterion = model.spec.objective.criterion(figures)
+                if math.isnan(criterion):
+                    self._diverged("the validation loss is nan")
+                self.criteria.append(criterion)
+                best = self._since_best() == 0
+            if best:
+                self.keeper.keep_best(model)
+            self.validated = self.progress.step
+            self._read_clock()
+            self._log({"validation": figures, "best": best})
+            self._announce("on_evaluate")
+
+    def _held_out(self, stop: threading.Event) -> dict[str, Any] | None:
+        if self.validation is None:
+            return None
+        with self.display.bar("validating", len(self.validation)) as update:
+
+            def tick(done: int) -> None:
+                if stop.is_set():
+                    raise Interrupted
+                update(done, "")
+
+            model = self.progress.model
+            return evaluate(model, self.validation, plan_sweep(model), tick)
+
+    def _since_best(self) -> int:
+        """Validations since the best. While every one is infinite, the newest counts as best."""
+        lowest = min(self.criteria, default=math.inf)
+        return 0 if lowest == math.inf else len(self.criteria) - 1 - self.criteria.index(lowest)
+
+    def _due(self, every: int | None) -> bool:
+        step = self.progress.step
+        return step == self.progress.steps or bool(every and step % every == 0)
+
+    def _finished(self) -> bool:
+        patience = self.progress.model.spec.train.patience
+        return self.validated >= self.progress.steps or self._since_best() >= (patience or math.inf)
+
+    def _save(self) -> None:
+        self._check_weights()
+        progress = self.progress
+        state = {
+            "progress": (progress.step, progress.tokens, progress.seconds, len(progress.history)),
+            "validation": (self.criteria, self.validated),
+            "carried": self.carried,
+            "updater": self.updater.state(),
+            "random": random_state(progress.model.device),
+        }
+        self.keeper.keep_latest(progress.model, state)
+        self._announce("on_save")
+
+    def restore(self, state: dict[str, Any], history: list[dict[str, Any]]) -> None:
+        """Take up what `_save` kept. Rows that were logged after it will be logged again."""
+        progress, device = self.progress, self.progress.model.device
+        progress.step, progress.tokens, progress.seconds, rows = state["progress"]
+        if progress.step > progress.steps:
+            raise LmloomError(
+                f"the run is at step {progress.step:,}, past the {progress.steps:,} asked for"
+            )
+        progress.history[:] = history[:rows]
+        self.criteria, self.validated = state["validation"]
+        self.carried = map_state(lambda tensor: tensor.to(device), state["carried"])
+        self.updater.restore(state["updater"])
+        set_random_state(state["random"], device)
+
+    def _check_weights(self) -> None:
+        for name, parameter in self.progress.model.named_parameters():
+            if not parameter.isfinite().all():
+                self._diverged(f"{name} is no longer finite")
+
+    def _diverged(self, symptom: str) -> NoReturn:
+        raise LmloomError(
+            f"training diverged: by step {self.progress.step:,} {symptom}. "
+            f"{self.keeper.whereabouts()} Try again with a lower optimizer.lr or train.clip."
+        )
+
+    def _read_clock(self) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self.progress.seconds += self._clock - before
+
+    def _log(self, figures: dict[str, Any]) -> None:
+        progress = self.progress
+        row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
+        progress.history.append(row | figures)
+        self.keeper.log(progress.history[-1])
+
+    def _announce(self, event: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self.progress)

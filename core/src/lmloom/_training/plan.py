@@ -1,0 +1,115 @@
+"""All that is settled before training: the full spec, the splits and the fitted tokenizer."""
+
+import math
+import warnings
+from collections.abc import Iterator
+
+import attrs
+
+from lmloom._corpus.cache import cached_tokens
+from lmloom._corpus.pieces import Piece, utf8
+from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey
+from lmloom._corpus.tokens import Tokens
+from lmloom._display import Display
+from lmloom._errors import LmloomError
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.files import Files
+from lmloom._interfaces.part import learned_of
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._run.folder import SPEC, TOKENIZER, RunFolder
+from lmloom._spec.resolve import Draft
+from lmloom._spec.schema import Spec, TrainOptions
+from lmloom._spec.write import as_table, differences, with_learned_state
+from lmloom._tables.origins import Layer
+from lmloom._tables.values import shown
+
+# What a resumed run may change. The data may move, since it is known by its fingerprint.
+_FREE_KEYS = {"callback", *(f"data.{name}" for name in SPLITS)} | {
+    f"train.{name}"
+    for name in ("steps", "epochs", "eval_every", "save_every", "patience", "device", "compile")
+}
+
+
+@attrs.frozen
+class Plan:
+    spec: Spec
+    splits: dict[str, Split]
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: split.fingerprint for name, split in self.splits.items()}
+
+    def tokens(self, name: str, display: Display) -> Tokens:
+        def watch(split: Split) -> Iterator[Piece]:
+            with display.bar(f"tokenising {name}", split.stop - split.start) as update:
+                done = 0
+                for count, piece in enumerate(split.pieces()):
+                    done += len(utf8(piece.text))
+                    if count % 64 == 0:
+                        update(done, "")
+                    yield piece
+
+        return cached_tokens(self.splits[name], self.spec.tokenizer, watch)
+
+
+def plan_new(draft: Draft, *, training: bool = True) -> Plan:
+    """The preset is asked twice, so that a wrong spec is refused before a large corpus is read."""
+    spec = draft.resolve(draft.preset(), training=training)
+    if spec.data is None:
+        if _unfitted(spec.tokenizer):
+            raise LmloomError(
+                f"{spec.tokenizer} has to be fitted. Give [data], or pass `tokenizer.fit(texts)`."
+            )
+        return Plan(spec, {})
+    corpus = survey(spec.data, spec.data.train)
+    spec = draft.resolve(draft.preset(corpus.statistics), training=training)
+    splits = _splits(spec.data, corpus)
+    if spec.train.patience and "validation" not in splits:
+        raise LmloomError("train.patience needs validation data, and data.validation is 0")
+    if _unfitted(spec.tokenizer):
+        spec = attrs.evolve(spec, tokenizer=spec.tokenizer.fit(splits["train"].sample()))
+    return Plan(spec, splits)
+
+
+def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
+    """The run's own spec stands in for the preset, which may choose otherwise by now."""
+    recorded, stored = run.manifest()["data"], Layer.read(run.path / SPEC)
+    base = {key: value for key, value in stored.table.items() if key != "callback"}
+    spec = draft.resolve(attrs.evolve(stored, table=base), training=True)
+    changes = [
+        f"{key} was {shown(old)} and is now {shown(new)}"
+        for key, old, new in differences(stored.table, as_table(spec))
+        if key not in _FREE_KEYS
+    ]
+    tokenizer = (
+        spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
+    )
+    plan = Plan(attrs.evolve(spec, tokenizer=tokenizer), _splits(spec.data))
+    changes += [
+        f"the {name} data is not the same" for name, *_ in differences(recorded, plan.fingerprints)
+    ]
+    if changes:
+        raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
+    return plan
+
+
+def with_intervals(options: TrainOptions, steps: int) -> TrainOptions:
+    """Unless told otherwise, validate and save five times, and at least every 1,000 steps."""
+    eval_every = options.eval_every or min(math.ceil(steps / 5), 1000)
+    return attrs.evolve(options, eval_every=eval_every, save_every=options.save_every or eval_every)
+
+
+def _splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]:
+    if data is None:
+        return {}
+    corpus = corpus or survey(data, data.train)
+    for name in SPLITS[1:]:
+        if isinstance(files := getattr(data, name), Files):
+            for source in set(files.sources()) & set(data.train.sources()):
+                warnings.warn(f"{source.name} is in both data.train and data.{name}", stacklevel=1)
+    return {name: split for name in SPLITS if (split := find_split(data, name, corpus))}
+
+
+def _unfitted(tokenizer: Tokenizer) -> bool:
+    fields = learned_of(type(tokenizer)).values()
+    return bool(fields) and all(getattr(tokenizer, field.name) == field.default for field in fields)

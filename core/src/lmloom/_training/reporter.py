@@ -1,0 +1,44 @@
+"""The progress bar, which is a callback like any other."""
+
+import contextlib
+from typing import Any
+
+from lmloom._display import Display
+from lmloom._interfaces.callback import Callback, Progress
+
+
+class Reporter(Callback):
+    """Shows the loss, the speed and the time left, and a line for each validation."""
+
+    def __init__(self, display: Display) -> None:
+        self.display = display
+        self.stack = contextlib.ExitStack()
+
+    def on_start(self, progress: Progress) -> None:
+        model = progress.model
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.display.say(
+            f"Training {parameters:,} parameters over {model.tokenizer.size:,} symbols "
+            f"on {model.device}, from step {progress.step:,} to {progress.steps:,}"
+        )
+        bar = self.display.bar("training", progress.steps, progress.step)
+        self.update = self.stack.enter_context(bar)
+
+    def on_step(self, progress: Progress) -> None:
+        self.update(progress.step, _pace(progress))
+
+    def on_evaluate(self, progress: Progress) -> None:
+        row, digits = progress.history[-1], len(f"{progress.steps:,}")
+        words = [f"step {progress.step:>{digits},}", _pace(progress)]
+        if figures := row["validation"]:
+            criterion = progress.model.spec.objective.criterion(figures)
+            words += [f"validation {criterion:.4f}", "best" * row["best"]]
+        self.display.say("  ".join(words).rstrip())
+
+    def on_end(self, progress: Progress) -> None:
+        self.stack.close()
+
+
+def _pace(progress: Progress) -> str:
+    row: dict[str, Any] = next(row for row in reversed(progress.history) if "loss" in row)
+    return f"loss {row['loss']:.4f}  {progress.tokens / progress.seconds:,.0f} tokens/s"

@@ -1,0 +1,86 @@
+"""Running text, from plain files or from one field of JSON Lines."""
+
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import attrs
+
+import lmloom
+
+
+@attrs.frozen(kw_only=True)
+class Text(lmloom.Data):
+    """Plain text, or JSON Lines when `field` is given. A name that ends in ".gz" is unpacked.
+
+    Blank lines separate paragraphs and are not documents. A document that is a line or a
+    paragraph loses its last line end, for which its EOS stands.
+    """
+
+    documents: Literal["file", "line", "paragraph"] = lmloom.option(
+        "file", 'What an EOS ends. In JSON Lines, "file" means each record.'
+    )
+    field: str | None = lmloom.option(None, "The key of the text in each JSON record.")
+    encoding: str = lmloom.option("utf-8-sig", "The files' encoding, by Python's name for it.")
+    binary: bool = lmloom.option(False, "Take the bytes as they are, line ends included.")
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f'there is no text encoding named "{self.encoding}"') from None
+        if self.binary and (self.field or self.encoding != "utf-8-sig"):
+            raise ValueError("binary data has neither an encoding nor a field")
+
+    def read(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Document]:
+        encoding = None if self.binary else self.encoding
+        for source in sources:
+            if self.field is not None:
+                yield from self._records(source, self.field)
+            elif source.name.lower().endswith((".jsonl", ".jsonl.gz")) and not self.binary:
+                raise lmloom.LmloomError(
+                    f"{source.name} is JSON Lines. Set data.field to the key that holds the text."
+                )
+            elif self.documents == "file":
+                yield source.blocks(encoding)
+            else:
+                with source.open(encoding) as lines:
+                    yield from self._divide(lines)
+
+    def _divide(self, lines: Iterable[str]) -> Iterator[str]:
+        gather = iter if self.documents == "line" else lambda run: ["".join(run)]
+        for blank, run in itertools.groupby(lines, key=str.isspace):
+            if not blank:
+                yield from (document.removesuffix("\n") for document in gather(run))
+
+    def _records(self, source: lmloom.Source, field: str) -> Iterator[str]:
+        with source.open(self.encoding) as lines:
+            for number, line in enumerate(lines, start=1):
+                if line.isspace():
+                    continue
+                try:
+                    text = _text_of(line, field)
+                except ValueError as error:
+                    raise lmloom.LmloomError(f"{source.name}, line {number}: {error}") from None
+                yield from (
+                    [text] if self.documents == "file" else self._divide(io.StringIO(text, None))
+                )
+
+
+def _text_of(line: str, field: str) -> str:
+    try:
+        record = json.loads(line)
+    except (json.JSONDecodeError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        raise ValueError("not a JSON object. With data.field, each line must be one whole record.")
+    if field not in record:
+        raise ValueError(f'no field "{field}". This record has: {", ".join(record) or "none"}.')
+    text = record[field]
+    if not isinstance(text, str):
+        raise ValueError(f'"{field}" should be a string, but is {json.dumps(text)[:40]}')
+    text.encode()  # JSON can escape half of a surrogate pair, which is not text.
+    return text

@@ -1,0 +1,42 @@
+"""Ancestral sampling."""
+
+import math
+
+import attrs
+import torch
+from torch import Tensor
+
+import lmloom
+from lmloom_decoding.greedy import Greedy
+
+
+@attrs.frozen
+class Sampling(lmloom.Decoder):
+    """Draws each token from the model's distribution, after temperature, top-k and then top-p.
+
+    They act on log-probabilities, so they mean the same for every projection, and a token that
+    the model rules out is never drawn.
+    """
+
+    temperature: float = lmloom.option(1.0, "Below 1 sharpens, and 0 is greedy.", at_least=0)
+    top_k: int | None = lmloom.option(None, "Keep so many likeliest tokens.", at_least=1)
+    top_p: float = lmloom.option(1.0, "Keep the fewest that sum to this.", above=0, at_most=1)
+
+    def choose(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
+        if self.temperature == 0:
+            return Greedy().choose(log_probs, generator)
+        return torch.multinomial(self.distribution(log_probs), 1, generator=generator)[:, 0]
+
+    def distribution(self, log_probs: Tensor) -> Tensor:
+        """The probabilities that `choose` draws from, at a temperature above 0."""
+        # With the best at 0, no temperature is small enough to turn every score into -inf.
+        gaps = log_probs - log_probs.amax(-1, keepdim=True)
+        scores = gaps / max(self.temperature, torch.finfo(gaps.dtype).tiny)
+        if self.top_k is None and self.top_p == 1:
+            return scores.softmax(-1)
+        ranked, order = scores.sort(dim=-1, descending=True, stable=True)
+        ranked, order = ranked[:, : self.top_k], order[:, : self.top_k]
+        if self.top_p < 1:
+            enough = ranked.softmax(-1).cumsum(-1)[:, :-1] >= self.top_p * (1 - 1e-6)  # rounding
+            ranked[:, 1:].masked_fill_(enough, -math.inf)
+        return torch.zeros_like(scores).scatter(-1, order, ranked.softmax(-1))

@@ -1,0 +1,91 @@
+"""Muon: momentum, with each matrix's update replaced by the nearest orthogonal matrix."""
+
+import collections
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+import lmloom
+from lmloom_optimizers.adamw import FusedAdamW
+from lmloom_optimizers.eager import EagerOptimizer
+
+
+@attrs.frozen
+class Muon(lmloom.Optimizer):
+    """Muon for the hidden matrices, and AdamW for the embedding, the output and the vectors.
+
+    AdamW's rates follow `lr` unless they are given, so one number scales the whole optimizer.
+    """
+
+    lr: float = lmloom.option(0.02, "The rate of the hidden matrices.", above=0)
+    embedding_lr: float = lmloom.option(lambda self: self.lr * 5, "By default 5 lr.", above=0)
+    output_lr: float = lmloom.option(
+        lambda self: self.lr / 5, "For the output matrix and vectors; by default lr / 5.", above=0
+    )
+    momentum: float = lmloom.option(0.9, "Nesterov momentum.", at_least=0, below=1)
+    weight_decay: float = lmloom.option(
+        0.0, "Shrinks matrices by their rate times this.", at_least=0
+    )
+    iterations: int = lmloom.option(4, "Newton-Schulz steps in each update.", at_least=1)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        def group(role: str, **settings: float) -> dict[str, object]:
+            return {"params": [each.parameter for each in weights if each.role == role], **settings}
+
+        hidden = group("hidden", lr=self.lr, momentum=self.momentum, iterations=self.iterations)
+        others = [
+            group("embedding", lr=self.embedding_lr),
+            group("output", lr=self.output_lr),
+            group("vector", lr=self.output_lr, weight_decay=0.0),
+        ]
+        decay = {"weight_decay": self.weight_decay}
+        return [
+            OrthogonalMomentum([hidden], decay),
+            FusedAdamW(others, {"betas": (0.8, 0.95), "eps": 1e-10, **decay}),
+        ]
+
+
+class OrthogonalMomentum(EagerOptimizer):
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = collections.defaultdict(list)  # Matrices of one shape go as one batch.
+            for p in group["params"]:
+                if p.grad is not None:
+                    by_shape[len(p), p.numel() // len(p)].append(p)
+            for (rows, columns), parameters in by_shape.items():
+                directions = torch.stack(
+                    [self._direction(p, group["momentum"]) for p in parameters]
+                )
+                updates = orthogonalise(directions, group["iterations"])
+                for p, update in zip(parameters, updates, strict=True):
+                    if group["weight_decay"]:
+                        p.mul_(1 - group["lr"] * group["weight_decay"])
+                    p.sub_(update.reshape_as(p), alpha=group["lr"] * max(rows / columns, 1) ** 0.5)
+
+    def _direction(self, parameter: Tensor, momentum: float) -> Tensor:
+        gradient, state = parameter.grad, self.state[parameter]
+        assert gradient is not None
+        if not state:
+            state["velocity"] = torch.zeros_like(parameter)
+        return gradient.lerp(state["velocity"].lerp_(gradient, 1 - momentum), momentum).flatten(1)
+
+
+def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
+    """Bring the singular values of each of [batch, rows, columns] near 1, and keep its vectors.
+
+    Each Newton-Schulz step applies a s + b s^3 + c s^5 to them, with Keller Jordan's coefficients.
+    Half precision is enough for that, but it is faster only on a GPU.
+    """
+    a, b, c = 3.4445, -4.7750, 2.0315
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
+        x = x.bfloat16()
+    for _ in range(iterations):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x

@@ -1,0 +1,12 @@
+"""Tokenizers for lmloom: byte-level BPE, bytes and characters."""
+
+import lmloom
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    registry.add("tokenizer", "bpe", "lmloom_tokenizers.bpe:BPE", "Byte-level byte-pair encoding")
+    registry.add("tokenizer", "byte", "lmloom_tokenizers.byte:Byte", "One symbol for each byte")
+    registry.add(
+        "tokenizer", "char", "lmloom_tokenizers.char:Char", "One symbol for each character"
+    )

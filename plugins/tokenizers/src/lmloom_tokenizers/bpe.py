@@ -1,0 +1,95 @@
+"""Byte-level BPE. The tokenizers library counts and merges; every byte is ours to account for."""
+
+import functools
+import json
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import attrs
+import tokenizers
+from tokenizers import models, pre_tokenizers, trainers
+
+import lmloom
+from lmloom_tokenizers.byte import BYTES, utf8
+
+# No merge crosses the edge of a word, a number, a run of punctuation or a run of spaces. Each has
+# a bounded length, because the trainer takes time quadratic in it.
+WORDS = r"[ ']?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
+
+# The library takes valid Unicode only, so bytes outside UTF-8 go round it as single symbols.
+_INVALID = re.compile("([\udc80-\udcff]+)")
+
+# It writes each byte as a visible character: itself if it is one, or else the next from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_TO_LETTERS = {byte: 0x100 + index for index, byte in enumerate(_HIDDEN)}
+_FROM_LETTERS = {letter: byte for byte, letter in _TO_LETTERS.items()}
+
+
+@attrs.frozen
+class BPE(lmloom.Tokenizer):
+    """Byte-level byte-pair encoding: from the 256 bytes, merge the commonest pair again and again.
+
+    There is no unknown token and no special one to spell: any bytes come back as they went in.
+    """
+
+    vocab_size: int = lmloom.option(4096, "Symbols at most, bytes and EOS included.", at_least=257)
+    merges: tuple[tuple[str, str], ...] = lmloom.learned(())
+
+    def fit(self, sample: Iterable[str]) -> Self:
+        engine = _engine(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=self.vocab_size - 1,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        engine.train_from_iterator([_INVALID.split(text)[::2] for text in sample], trainer)
+        merges = json.loads(engine.to_str())["model"]["merges"]
+        fitted = attrs.evolve(self, merges=tuple(map(tuple, merges)))
+        if fitted.size < self.vocab_size:
+            warnings.warn(
+                f"BPE ran out of pairs to merge: it has {fitted.size:,} symbols, "
+                f"not the {self.vocab_size:,} asked for",
+                stacklevel=1,
+            )
+        return fitted
+
+    @functools.cached_property
+    def _spellings(self) -> list[str]:
+        """Each symbol in the library's letters. Two merges may arrive at the same one."""
+        singles = (byte.decode("latin-1").translate(_TO_LETTERS) for byte in BYTES)
+        return list(dict.fromkeys([*singles, *map("".join, self.merges)]))
+
+    @functools.cached_property
+    def vocabulary(self) -> Sequence[bytes]:
+        return tuple(each.translate(_FROM_LETTERS).encode("latin-1") for each in self._spellings)
+
+    @functools.cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        ids = {spelling: index for index, spelling in enumerate(self._spellings)}
+        return _engine(models.BPE(ids, list(self.merges)))
+
+    def tokenize(self, text: str) -> Sequence[int]:
+        return next(iter(self.tokenize_many([text])))
+
+    def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
+        runs = [_INVALID.split(text) for text in texts]  # valid, invalid, valid, ...
+        encoded = iter(self._encoder.encode_batch_fast([run for each in runs for run in each[::2]]))
+        for each in runs:
+            ids = next(encoded).ids
+            for invalid in each[1::2]:
+                ids += [*utf8(invalid), *next(encoded).ids]
+            yield ids
+
+
+def _engine(model: models.BPE) -> tokenizers.Tokenizer:
+    engine = tokenizers.Tokenizer(model)
+    engine.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return engine

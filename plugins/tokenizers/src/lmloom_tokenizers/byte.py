@@ -1,0 +1,25 @@
+"""Bytes as symbols."""
+
+from collections.abc import Sequence
+
+import attrs
+
+import lmloom
+
+BYTES = tuple(bytes([value]) for value in range(256))
+
+
+def utf8(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+@attrs.frozen
+class Byte(lmloom.Tokenizer):
+    """One symbol for each byte, whose id is its value. It needs no fitting and loses nothing."""
+
+    @property
+    def vocabulary(self) -> Sequence[bytes]:
+        return BYTES
+
+    def tokenize(self, text: str) -> Sequence[int]:
+        return utf8(text)

@@ -1,0 +1,25 @@
+"""The transformer encoder for lmloom, with its attention and feed-forward as parts."""
+
+import lmloom
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    registry.add(
+        "encoder",
+        "transformer",
+        "lmloom_transformer.transformer:Transformer",
+        "A causal pre-norm transformer",
+    )
+    registry.add(
+        "attention",
+        "multi-head",
+        "lmloom_transformer.attention:MultiHead",
+        "Scaled dot-product attention with rotary positions",
+    )
+    registry.add(
+        "feed_forward",
+        "mlp",
+        "lmloom_transformer.feed_forward:MLP",
+        "Two linear maps and an activation",
+    )
