@@ -39,8 +39,9 @@ class Source:
                         newline=newline) as file:  # fmt: skip
                 yield file
         except UnicodeError as error:
+            name = str(encoding).removesuffix("-sig").upper()
             raise LmloomError(
-                f"{self.name} is not {encoding} text ({getattr(error, 'reason', error)}). Set "
+                f"{self.name} is not {name} text ({getattr(error, 'reason', error)}). Set "
                 'data.encoding to its encoding, such as "cp1252" or "utf-16", or set '
                 "data.binary = true to take the bytes as they are."
             ) from None

@@ -12,10 +12,12 @@ ChunkLoss = Callable[[Tensor, HeadFunction, slice], Tensor]
 """The summed loss of some rows, from their hidden states, the output layer and their place."""
 
 
+# Logits in a chunk: few enough for a CPU to reuse their memory, and enough to keep a GPU busy.
+_LOGITS = {"cpu": 2**21, "cuda": 2**27}
+
+
 def row_chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
-    """Small enough for a CPU to reuse the memory, and large enough to keep a GPU busy."""
-    logits = 2**21 if hidden.device.type == "cpu" else 2**27
-    rows = max(logits // vocab_size, 128)
+    rows = max(_LOGITS.get(hidden.device.type, 2**24) // vocab_size, 128)
     return [slice(start, start + rows) for start in range(0, max(len(hidden), 1), rows)]
 
 

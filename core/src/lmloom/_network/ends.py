@@ -43,7 +43,7 @@ def build_embedding(spec: Spec) -> nn.Embedding | OneHot:
     return embedding
 
 
-TIED_STD, FREE_STD = 0.02, 1.0
+TIED_STD, FREE_STD = 0.06, 0.3
 
 
 class Head(nn.Module):

@@ -31,6 +31,15 @@ def catalog() -> Catalog:
     """The installed parts, under the settings in $LMLOOM_REGISTRY or in ./registry.toml."""
     named = os.environ.get("LMLOOM_REGISTRY")
     path = Path(named or "registry.toml").absolute()
+    if (
+        not named
+        and path.exists()
+        and Path("manifest.json").exists()
+        and Path("spec.toml").exists()
+    ):
+        # Settings can name code to run, and a run folder may have come from anyone.
+        warnings.warn("registry.toml is ignored, because this is a run folder", stacklevel=1)
+        return _discover(None)
     return _discover(path if named or path.exists() else None)
 
 

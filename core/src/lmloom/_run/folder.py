@@ -124,7 +124,7 @@ class RunFolder:
             file.write(json_line(row))
 
     def save(self, name: str, model: nn.Module, state: Any = None) -> None:
-        self._replace(name, lambda draft: write_checkpoint(draft, model.state_dict(), state))
+        self._replace(name, lambda draft: write_checkpoint(draft, model, state))
 
     def _write_text(self, name: str, text: str) -> None:
         self._replace(name, lambda draft: draft.write_bytes(text.encode()))

@@ -14,12 +14,13 @@ from lmloom._errors import LmloomError
 _STATE = "state/"
 
 
-def write_checkpoint(path: Path, weights: Mapping[str, Tensor], state: Any) -> None:
+def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
     """The tensors in `state` are stored as tensors, and the rest as JSON in the file's header."""
     extra: dict[str, Tensor] = {}
     header = {"state": json.dumps(_flatten(state, extra))}
     tensors, storages = {}, set()
-    for name, tensor in {**weights, **extra}.items():
+    weights = {_plain(name): tensor for name, tensor in model.state_dict().items()}
+    for name, tensor in (weights | extra).items():
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors shares none
@@ -45,6 +46,11 @@ def read_weights(path: Path, model: nn.Module) -> None:
 def read_state(path: Path) -> Any:
     with _opened(path) as file:
         return _rebuild(json.loads(file.metadata()["state"]), file)
+
+
+def _plain(name: str) -> str:
+    """Without the step that `torch.compile` adds to the names inside a module which it wraps."""
+    return name.replace("_orig_mod.", "")
 
 
 def _opened(path: Path) -> Any:

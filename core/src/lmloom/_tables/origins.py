@@ -58,4 +58,5 @@ class Origins:
         """A key as users write it, and its layer unless that is the main one."""
         name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key)[1:]
         layer = self.of(key)
-        return name if layer is self.main or not layer.depth(key) else f"{name} ({layer.label})"
+        elsewhere = layer is not self.main and layer.depth(key) == len(key)
+        return f"{name} ({layer.label})" if elsewhere else name

@@ -40,7 +40,7 @@ class TableReader:
             return {name: self.read(item, each, (*key, name)) for name, each in value.items()}
         try:
             return strict_converter(self.origins.of(key).folder).structure(value, annotation)
-        except (*MISMATCH, AttributeError):
+        except MISMATCH:
             return self.fail(key, f"expected {expected(annotation, validator)}, got {shown(value)}")
 
     def fail(self, key: Key, problem: str) -> Any:
@@ -106,6 +106,8 @@ class TableReader:
             return self.fail(key, _complaint(error))
 
     def _option(self, field: attrs.Attribute[Any], value: Any, key: Key) -> Any:
+        if isinstance(field.default, Part) and isinstance(value, Mapping) and "type" not in value:
+            return self._instance(type(field.default), value, key)
         option = self.read(field.type or Any, value, key, field.validator)
         if option is FAILED or field.validator is None:
             return option

@@ -32,7 +32,7 @@ class Reporter(Callback):
         words = [f"step {progress.step:>{digits},}", _pace(progress)]
         if figures := row["validation"]:
             criterion = progress.model.spec.objective.criterion(figures)
-            words += [f"validation {criterion:.4f}", "best" * row["best"]]
+            words += [f"validation {criterion:#.5g}", "best" * row["best"]]
         self.display.say("  ".join(words).rstrip())
 
     def on_end(self, progress: Progress) -> None:
@@ -41,4 +41,4 @@ class Reporter(Callback):
 
 def _pace(progress: Progress) -> str:
     row: dict[str, Any] = next(row for row in reversed(progress.history) if "loss" in row)
-    return f"loss {row['loss']:.4f}  {progress.tokens / progress.seconds:,.0f} tokens/s"
+    return f"loss {row['loss']:#.5g}  {progress.tokens / progress.seconds:,.0f} tokens/s"

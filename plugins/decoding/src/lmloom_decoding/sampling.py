@@ -29,9 +29,9 @@ class Sampling(lmloom.Decoder):
 
     def distribution(self, log_probs: Tensor) -> Tensor:
         """The probabilities that `choose` draws from, at a temperature above 0."""
-        # With the best at 0, no temperature is small enough to turn every score into -inf.
-        gaps = log_probs - log_probs.amax(-1, keepdim=True)
-        scores = gaps / max(self.temperature, torch.finfo(gaps.dtype).tiny)
+        # With the best at 0 and a divisor that the type can hold, no score can become NaN.
+        gaps, limits = log_probs - log_probs.amax(-1, keepdim=True), torch.finfo(log_probs.dtype)
+        scores = gaps / min(max(self.temperature, limits.tiny), limits.max)
         if self.top_k is None and self.top_p == 1:
             return scores.softmax(-1)
         ranked, order = scores.sort(dim=-1, descending=True, stable=True)

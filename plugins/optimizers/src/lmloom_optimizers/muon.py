@@ -19,8 +19,8 @@ class Muon(lmloom.Optimizer):
     AdamW's rates follow `lr` unless they are given, so one number scales the whole optimizer.
     """
 
-    lr: float = lmloom.option(0.02, "The rate of the hidden matrices.", above=0)
-    embedding_lr: float = lmloom.option(lambda self: self.lr * 5, "By default 5 lr.", above=0)
+    lr: float = lmloom.option(0.03, "The rate of the hidden matrices.", above=0)
+    embedding_lr: float = lmloom.option(lambda self: self.lr, "By default lr.", above=0)
     output_lr: float = lmloom.option(
         lambda self: self.lr / 5, "For the output matrix and vectors; by default lr / 5.", above=0
     )

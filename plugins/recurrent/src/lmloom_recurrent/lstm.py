@@ -1,6 +1,7 @@
 """The LSTM: c = f * c + i * u, and h = o * tanh(c)."""
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 import lmloom
@@ -41,6 +42,9 @@ class Stack(nn.Module):
         for index, layer in enumerate(self.layers):  # x: [batch, time, width]
             if index:
                 x = self.sites[index - 1](x, layout)
-            x, (h, c) = layer(x, state and tuple(each[None] for each in state[index]))
+            # Rounding would pile up over the steps, so the recurrence keeps its own precision.
+            with torch.autocast(x.device.type, enabled=False):
+                before = state and tuple(each[None].contiguous() for each in state[index])
+                x, (h, c) = layer(x.to(layer.weight_ih_l0.dtype), before)
             after.append((h[0], c[0]))
         return x, after

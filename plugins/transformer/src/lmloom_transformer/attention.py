@@ -83,4 +83,6 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor, start: int) -> Tensor:
         span = slice(start, start + x.shape[1])  # x: [batch, time, heads, head width]
+        if x.shape[-1] % 2:  # The last feature has no partner, and stays as it is.
+            return torch.cat([self(x[..., :-1], start), x[..., -1:]], -1)
         return torch.addcmul(x * self.cos[span], x.roll(self.half_width, -1), self.sin[span])

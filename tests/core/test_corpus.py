@@ -1,0 +1,196 @@
+import collections
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lmloom
+from lmloom._corpus import pieces as pieces_module
+from lmloom._corpus import splits
+from lmloom._corpus.cache import cached_tokens
+from lmloom._corpus.order import training_order
+from lmloom._corpus.pieces import PIECE, pieces
+from lmloom._corpus.splits import SPLITS, find_split
+from support import ENCODERS, sentences, tiny, train
+
+Text, Byte = lmloom.get("data", "text"), lmloom.get("tokenizer", "byte")
+
+
+def split_texts(text, **options):
+    data = Text(train={"text": text}, **options)
+    found = (find_split(data, name) for name in SPLITS)
+    return [[piece.text for piece in split.pieces()] if split else [] for split in found]
+
+
+def tokens_of(text, tokenizer=None, **options):
+    split = find_split(Text(train={"text": text}, validation=0, **options), "train")
+    return cached_tokens(split, tokenizer or Byte())
+
+
+@given(st.lists(st.text("ab é\n.", max_size=30), max_size=8))
+def test_pieces_are_bounded_and_do_not_depend_on_the_blocks(blocks):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces_module, "PIECE", 7)
+        whole = list(pieces(["".join(blocks)]))
+        assert list(pieces([iter(blocks)])) == whole
+    assert "".join(piece.text for piece in whole) == "".join(blocks)
+    assert all(0 < len(piece.text) <= 7 for piece in whole)
+    assert [piece.last for piece in whole] == [piece is whole[-1] for piece in whole]
+
+
+def test_a_long_document_gets_the_ids_of_one_encoding():
+    text = sentences(4000).replace("\nthe cat", ".\n\n  the cat")
+    bpe = lmloom.get("tokenizer", "bpe")(vocab_size=280).fit([text])
+    tokens = tokens_of(text, bpe)
+    assert len(text) > 3 * PIECE
+    assert tokens.ids().tolist() == [*bpe.encode(text), bpe.eos]
+    assert tokens.totals["words"] == len(text.split()) + 1
+
+
+def test_a_word_longer_than_a_piece_counts_once():
+    assert tokens_of("a" * (3 * PIECE) + " b").totals["words"] == 2 + 1
+
+
+@given(st.text("aé語😀", min_size=40), st.sampled_from([0.1, 0.25]), st.sampled_from([0, 0.3]))
+def test_fractions_lose_and_repeat_nothing(text, validation, test):
+    parts = ["".join(each) for each in split_texts(text, validation=validation, test=test)]
+    assert "".join(parts) == text
+    assert abs(len(parts[1].encode()) - validation * len(text.encode())) <= 4
+
+
+def test_a_tenth_is_cut_where_nanogpt_cuts_tiny_shakespeare():
+    train_text, validation, _ = split_texts("x" * 1_115_394, validation=0.1)
+    assert (sum(map(len, train_text)), sum(map(len, validation))) == (1_003_854, 111_540)
+
+
+def test_a_fraction_never_cuts_a_line():
+    lines = [f"line {number}" for number in range(7)]
+    parts = split_texts("\n".join(lines), documents="line", validation=0.2, test=0.1)
+    assert parts == [lines[:4], lines[4:6], lines[6:]]
+
+
+def test_the_tokenizer_sees_training_text_only():
+    spec = tiny("a" * 80 + "b" * 10 + "c" * 10, data={"test": 0.1}, tokenizer={"type": "char"})
+    assert lmloom.build(spec).tokenizer.alphabet == "a"
+
+
+def test_the_sample_is_bounded_seeded_and_spread(monkeypatch):
+    monkeypatch.setattr(splits, "SAMPLE_BYTES", 2000)
+    text = "".join(f"{number:010}\n" for number in range(10_000))
+    split = find_split(Text(train={"text": text}, documents="line", validation=0), "train")
+    sample = [int(line) for line in split.sample()]
+    assert 150 < len(sample) < 250
+    assert min(sample) < 500 < 9500 < max(sample)
+    assert [int(line) for line in split.sample()] == sample
+
+
+class Wide(lmloom.Tokenizer):
+    vocabulary = [b"?"] * 119_999
+    calls = 0
+
+    def tokenize(self, text):
+        return [int(word) for word in text.split()]
+
+    def tokenize_many(self, texts):
+        self.calls += 1
+        return super().tokenize_many(texts)
+
+
+def test_ids_of_a_large_vocabulary_come_back_the_same():
+    assert tokens_of("0 65535 65536 119998", Wide()).ids().tolist() == [
+        0,
+        65535,
+        65536,
+        119998,
+        119999,
+    ]
+
+
+def test_an_id_out_of_range_is_refused():
+    with pytest.raises(lmloom.LmloomError, match="outside its 120000 symbols"):
+        tokens_of("120000", Wide())
+
+
+def test_text_is_tokenised_once_and_again_when_it_changes_or_is_damaged():
+    tokenizer = Wide()
+    first = tokens_of("1 2 3", tokenizer)
+    assert tokens_of("1 2 3", tokenizer).folder == first.folder
+    assert tokenizer.calls == 1
+    assert tokens_of("1 2 4", tokenizer).ids().tolist()[:3] == [1, 2, 4]
+    os.truncate(first.folder / "ids.bin", 4)
+    assert tokens_of("1 2 3", tokenizer).ids().tolist()[:3] == [1, 2, 3]
+
+
+def test_an_unwritable_cache_names_the_way_out(monkeypatch):
+    Path("a file").touch()
+    monkeypatch.setenv("LMLOOM_CACHE", "a file")
+    with pytest.raises(lmloom.LmloomError, match="Set LMLOOM_CACHE"):
+        tokens_of("some text")
+
+
+def order_of(text, **tables):
+    spec = lmloom.build(tiny(text, **tables)).spec
+    return training_order(tokens_of(text, documents=spec.data.documents), spec)
+
+
+def test_each_epoch_predicts_every_token_once_in_a_new_order():
+    text = "".join(map(chr, range(48, 48 + 63)))  # With EOS, 16 windows of 4.
+    order = order_of(text, model={"context": 4})
+    epochs = [
+        np.concatenate(
+            [order.batch(step, None).targets.flatten() for step in range(first, first + 4)]
+        )
+        for first in (0, 4)
+    ]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == [*text.encode(), 256]
+    assert not np.array_equal(*epochs)
+
+
+def test_lanes_read_on_from_where_they_stopped():
+    order = order_of(sentences(30), encoder=ENCODERS["lstm"])
+    first, second = order.batch(0, None), order.batch(1, "the state")
+    assert second.ids[:, 0].tolist() == first.targets[:, -1].tolist()
+    assert second.carry.before == "the state"
+
+
+@pytest.mark.parametrize(("documents", "extra"), [("file", 1 / 16), ("line", 0)])
+def test_bos_is_added_only_where_documents_do_not_supply_it(encoder, documents, extra):
+    order = order_of(sentences(2000), encoder=encoder, data={"documents": documents})
+    before = collections.Counter()
+    for step in range(160):
+        batch = order.batch(step, None)
+        before.update(
+            chr(t) for i, t in zip(batch.ids[:, 0], batch.targets[:, 0], strict=True) if i == 256
+        )
+    added = before.total() - before["t"]
+    assert added / 640 == pytest.approx(extra, abs=extra / 3)
+
+
+def test_a_corpus_shorter_than_the_context_trains(encoder):
+    model = train(tiny("short text", encoder=encoder, model={"context": 64}))
+    assert model.summary["validation"]["tokens"] == 2
+
+
+@pytest.mark.parametrize(("text", "documents"), [("a", "file"), ("a single line", "line")])
+def test_a_corpus_too_short_to_split_says_so_and_leaves_no_folder(text, documents):
+    with pytest.raises(lmloom.LmloomError, match=rf"too short.* {len(text)} bytes? in 1 document"):
+        train(tiny(text, data={"documents": documents}), "run")
+    assert not Path("run").exists()
+
+
+def test_long_examples_are_cut_counted_and_the_epoch_ends():
+    text = "short\n" * 5 + ("long " * 20 + "\n") * 7
+    spec = tiny(text, data={"documents": "line", "stream": False, "validation": 0})
+    with pytest.warns(UserWarning, match="7 of 12 training examples are cut"):
+        model = train(spec, overrides={"train.epochs": 1})
+    assert model.summary["steps"] == 3
+    assert model.history[-1]["tokens"] == 5 * 6 + 7 * 16
+
+
+def test_a_file_in_two_splits_is_pointed_out():
+    Path("a.txt").write_text(sentences(20))
+    with pytest.warns(UserWarning, match="in both data.train and data.validation"):
+        lmloom.check(tiny(data={"train": ".", "validation": "a.txt"}))

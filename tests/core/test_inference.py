@@ -1,0 +1,240 @@
+import math
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+from torch import nn
+
+import lmloom
+from lmloom._inference import reach
+from support import DROPOUT, ENCODERS, next_log_probs, scrambled, sentences, tiny, train
+
+TEXT = "A text of some fifty bytes, which outgrows a window"
+BOS = EOS = 256
+
+
+def brute_force(model, text, start_of):
+    """The log-probability of each token and EOS, each from a pass of its own."""
+    ids = [BOS, *text.encode(), EOS]
+    return [
+        next_log_probs(model, ids[start_of(t) : t + 1])[ids[t + 1]].item()
+        for t in range(len(ids) - 1)
+    ]
+
+
+def window_start(context, stride):
+    return lambda t: next(start for start in range(0, t + 1, stride) if t < start + context)
+
+
+@pytest.mark.parametrize(
+    ("context", "stride"), [(16, 16), (16, 1), (16, 5), (7, 7), (7, 3), (1, 1)]
+)
+def test_every_token_is_scored_once_at_any_stride(encoder, context, stride):
+    model = scrambled(tiny(encoder=encoder))
+    figures = model.evaluate({"text": TEXT}, context=context, stride=stride)
+    expected = brute_force(model, TEXT, window_start(context, stride))
+    assert figures["tokens"] == len(TEXT) + 1
+    assert figures["loss"] == pytest.approx(-sum(expected) / len(expected), rel=1e-5)
+
+
+def test_by_default_windows_do_not_overlap():
+    model = scrambled(tiny())
+    assert model.evaluate({"text": TEXT}) == model.evaluate({"text": TEXT}, context=16, stride=16)
+
+
+def test_a_recurrent_model_carries_its_state_through(monkeypatch):
+    monkeypatch.setattr(reach, "batch_tokens", lambda model: 8)
+    model = scrambled(tiny(encoder=ENCODERS["lstm"]))
+    expected = brute_force(model, TEXT, lambda t: 0)
+    assert model.evaluate({"text": TEXT})["loss"] == pytest.approx(-sum(expected) / 52, rel=1e-5)
+    scores = model.score([TEXT[20:], "", TEXT[20:]], given=TEXT[:20])
+    assert [scores[0].log_prob, scores[2].log_prob] == pytest.approx(
+        [sum(expected[20:])] * 2, rel=1e-5
+    )
+
+
+def test_figures_follow_their_definitions_on_chinese_text():
+    figures = scrambled(tiny(tokenizer="byte")).evaluate({"text": "天下 大勢"})
+    nats = figures["loss"] * 14
+    assert (figures["tokens"], figures["bytes"]) == (14, 13)
+    assert figures["perplexity"] == pytest.approx(math.exp(nats / 14))
+    assert figures["word_perplexity"] == pytest.approx(math.exp(nats / 3))
+    assert figures["bits_per_byte"] == pytest.approx(nats / 13 / math.log(2))
+
+
+def test_examples_are_evaluated_as_they_are_scored(encoder):
+    model = scrambled(tiny(encoder=encoder, data={"documents": "line", "stream": False}))
+    figures = model.evaluate({"text": "one\nand two\n\nthree\n"})
+    scores = model.score(["one", "and two", "three"])
+    assert figures["tokens"] == sum(score.tokens for score in scores) == 18
+    assert figures["loss"] * 18 == pytest.approx(-sum(map(float, scores)))
+
+
+def test_a_file_is_read_as_the_run_read_its_data():
+    Path("latin.txt").write_bytes("é\r\nè\r\n".encode("latin-1"))
+    model = scrambled(tiny(data={"encoding": "latin-1", "documents": "line"}))
+    assert model.evaluate("latin.txt") == model.evaluate({"text": ["é", "è"]})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stride": 17}, "would skip tokens"),
+        ({"stride": 0}, "at least 1"),
+        ({"context": 17}, "longer than this model's 16"),
+        ({"split": "test"}, "no test split"),
+        ({"files": {"text": ""}}, "no text"),
+    ],
+)
+def test_an_impossible_evaluation_is_refused(options, message):
+    with pytest.raises(lmloom.LmloomError, match=message):
+        lmloom.build(tiny()).evaluate(**options)
+
+
+def test_a_long_text_is_scored_in_windows_that_move_by_half():
+    model = scrambled(tiny())
+    expected = brute_force(model, TEXT, window_start(16, 8))
+    assert model.score(TEXT).log_prob == pytest.approx(sum(expected), rel=1e-5)
+    assert model.score(TEXT, eos=False).log_prob == pytest.approx(sum(expected[:-1]), rel=1e-5)
+    rest = model.score(TEXT[30:], given=TEXT[:30])
+    assert (rest.tokens, rest.log_prob) == (22, pytest.approx(sum(expected[30:]), rel=1e-5))
+
+
+def test_the_empty_text_is_eos_alone_and_the_empty_prefix_is_certain():
+    model = scrambled(tiny())
+    assert model.score("").log_prob == pytest.approx(next_log_probs(model, [BOS])[EOS].item())
+    assert (model.score("", eos=False).log_prob, model.score([])) == (0, [])
+
+
+class Stateless(lmloom.Encoder):
+    width = 8
+
+    def build(self, blueprint):
+        return RunningMean()
+
+
+class RunningMean(nn.Module):
+    def forward(self, x, layout, state):
+        return x + x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None], None
+
+
+@pytest.fixture(params=[*ENCODERS.values(), Stateless()], ids=[*ENCODERS, "stateless"])
+def any_model(request):
+    return scrambled(tiny(encoder=request.param, regularizer=DROPOUT))
+
+
+PROMPTS = ["seventeen tokens.", "a", "fiver", ""]
+
+
+def test_prompts_give_the_same_batched_and_alone(any_model):
+    scores = [any_model.score(prompt).log_prob for prompt in PROMPTS]
+    assert list(map(float, any_model.score(PROMPTS))) == pytest.approx(scores, rel=1e-5)
+    greedy = {"temperature": 0, "max_tokens": 12}
+    assert any_model.generate(PROMPTS, **greedy) == [
+        any_model.generate(p, **greedy) for p in PROMPTS
+    ]
+
+
+@attrs.define
+class Script(lmloom.Decoder):
+    """Writes the given ids, and keeps the log-probability that each had."""
+
+    ids: list[int]
+
+    def choose(self, log_probs, generator):
+        SEEN.append(log_probs[0, self.ids[len(SEEN)]].item())
+        return torch.tensor([self.ids[len(SEEN) - 1]])
+
+
+SEEN = []
+
+
+@pytest.fixture(autouse=True)
+def _forget():
+    SEEN.clear()
+
+
+@pytest.mark.parametrize("prompt", [0, 3, 29])
+def test_generation_far_past_the_window_uses_the_distribution_that_scores(any_model, prompt):
+    result = any_model.generate(TEXT[:prompt], decoder=Script([*TEXT[prompt:].encode(), EOS]))
+    assert (result.text, result.finish) == (TEXT[prompt:], "eos")
+    assert sum(SEEN) == pytest.approx(
+        any_model.score(result.text, given=TEXT[:prompt]).log_prob, rel=1e-5
+    )
+
+
+def test_cached_state_encodes_each_token_once(encoder):
+    model, lengths = scrambled(tiny(encoder=encoder)), []
+    model.encoder.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    model.generate("abc", decoder=Script([1] * 4), max_tokens=4)
+    assert lengths == [4, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("limit", "pieces"), [(6, ["a", "😀", "b"]), (3, ["a", "\ufffd"]), (0, [])]
+)
+def test_a_stream_never_splits_a_character_and_joins_to_the_whole(limit, pieces):
+    model, options = scrambled(tiny()), {"decoder": Script([*"a😀b".encode()]), "max_tokens": limit}
+    assert list(model.stream(**options)) == pieces
+    SEEN.clear()
+    whole = model.generate(**options)
+    assert (whole.text, whole.finish) == ("".join(pieces), "length")
+
+
+def test_samples_differ_and_a_seed_repeats_them():
+    model = scrambled(tiny())
+    samples = model.generate(["the"] * 70, seed=1, max_tokens=2)
+    assert len({sample.ids[:1] for sample in samples}) > 20
+    assert model.generate(["the"] * 70, seed=1, max_tokens=2) == samples
+    assert model.generate(["the"] * 70, seed=2, max_tokens=2) != samples
+    assert "".join(model.stream("the", seed=3)) == model.generate("the", seed=3).text
+
+
+def test_a_wrong_decoding_option_is_named():
+    with pytest.raises(lmloom.SpecError, match=r'(?s)top_p: expected.*Did you mean "temperature"'):
+        lmloom.build(tiny()).generate(top_p=2, temprature=1)
+
+
+def test_inference_uses_no_dropout_and_leaves_the_mode_alone():
+    model = scrambled(tiny(regularizer=DROPOUT))
+    expected = model.score(TEXT)
+    assert model.train().score(TEXT) == expected
+    next(model.stream())
+    assert all(module.training for module in model.modules())
+    assert torch.is_grad_enabled()
+
+
+def test_bos_does_no_harm_after_training_on_one_long_file(encoder):
+    encoder = {"type": encoder["type"], "width": 48, "layers": 1}
+    model = train(tiny(sentences(3000), encoder=encoder, train={"steps": 200, "batch_size": 8}))
+    assert model.score(" purrs\n", given="the cat", eos=False).log_prob > -0.5
+    assert model.generate("e dog", temperature=0, max_tokens=7).text == " barks\n"
+    # A text may start anywhere, so its first token is about as likely as it is common.
+    assert model.score("h", eos=False).log_prob == pytest.approx(math.log(1.5 / 13.75), abs=1.5)
+
+
+class NeverZ(lmloom.Projection):
+    def log_probs(self, logits):
+        return logits.index_fill(-1, torch.tensor(ord("z")), -math.inf).log_softmax(-1)
+
+
+def test_a_token_of_probability_zero_is_counted():
+    model = scrambled(tiny(projection=NeverZ()))
+    figures, score = model.evaluate({"text": "buzz"}), model.score("buzz")
+    assert (figures["perplexity"], figures["zero_probability_tokens"]) == (math.inf, 2)
+    assert (score.log_prob, score.zero_probability_tokens) == (-math.inf, 2)
+
+
+def test_the_best_checkpoint_follows_the_projections_own_loss():
+    class OwnLoss(NeverZ):
+        def loss(self, logits, targets):
+            return nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    model = train(
+        tiny(projection=OwnLoss(), data={"validation": {"text": "lazy quiz"}}, train={"steps": 50})
+    )
+    rows = [row["validation"] for row in model.history if "validation" in row]
+    assert (
+        model.summary["validation"] == min(rows, key=lambda row: row["projection_loss"]) != rows[-1]
+    )

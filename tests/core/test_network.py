@@ -1,0 +1,237 @@
+import itertools
+import math
+
+import attrs
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lmloom
+from lmloom._corpus.windows import Window, collate
+from lmloom._network import chunks
+from support import DROPOUT, ENCODERS, gradients, random_ids, scrambled, tiny, train
+
+Softmax = lmloom.get("projection", "softmax")
+
+
+def test_a_fresh_model_is_uniform():
+    figures = lmloom.build(tiny()).evaluate({"text": "any text at all"})
+    assert figures["perplexity"] == pytest.approx(257)
+
+
+def test_short_strings_and_long_prefixes_sum_to_one(encoder):
+    model = scrambled(
+        tiny("ab" * 20, encoder=encoder, tokenizer={"type": "char", "unseen": "error"})
+    )
+    strings = [["".join(s) for s in itertools.product("ab", repeat=n)] for n in range(5)]
+    scores = model.score(itertools.chain(*strings[:4])) + model.score(strings[4], eos=False)
+    assert sum(math.exp(score.log_prob) for score in scores) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_no_output_sees_the_future(encoder, training):
+    model = scrambled(tiny(encoder=encoder, regularizer=DROPOUT)).train(training)
+    ids = random_ids(3, 12)
+    outputs = []
+    for inputs in (ids, torch.cat([ids[:, :7], 255 - ids[:, 7:]], dim=1)):
+        torch.manual_seed(0)
+        outputs.append(model.log_probs(model.advance(inputs)[0]))
+    torch.testing.assert_close(outputs[0][:, :7], outputs[1][:, :7], rtol=0, atol=0)
+    assert not torch.allclose(outputs[0][:, 7], outputs[1][:, 7])
+
+
+def test_twelve_tokens_as_five_one_and_six_equal_one_pass(encoder):
+    model, ids = scrambled(tiny(encoder=encoder)), random_ids(2, 12)
+    state, outputs = None, []
+    for part in ids.split([5, 1, 6], dim=1):
+        hidden, state = model.advance(part, state)
+        outputs.append(hidden)
+    torch.testing.assert_close(torch.cat(outputs, dim=1), model.advance(ids)[0], atol=1e-5, rtol=0)
+
+
+def padded(*lengths):
+    rows = [torch.cat([random_ids(n - 1), torch.tensor([256])]).numpy() for n in lengths]
+    return collate([Window(row, 0, len(row)) for row in rows], bos=256)
+
+
+def test_padding_changes_nothing_and_a_real_eos_is_scored(encoder):
+    model, batch = scrambled(tiny(encoder=encoder)), padded(3, 9)
+    assert batch.targets[0, 2] == batch.targets[0, 3] == model.tokenizer.eos
+    together = model(batch)
+    assert together.terms == 12
+    torch.testing.assert_close(together.total, model(padded(3)).total + model(padded(9)).total)
+
+
+def test_a_batch_with_nothing_to_score_is_harmless(encoder):
+    model, batch = scrambled(tiny(encoder=encoder)).train(), padded(5, 5)
+    loss = model(attrs.evolve(batch, scored=torch.zeros(2, 5, dtype=torch.bool)))
+    loss.mean.backward()
+    assert (loss.mean.item(), loss.terms) == (0, 0)
+    assert not any(gradient.any() for gradient in gradients(model).values())
+
+
+class Mixture(Softmax):
+    """Two softmaxes, with weights of its own and two calls of the head."""
+
+    def build(self, blueprint):
+        return Components(blueprint.width)
+
+
+class Components(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.second, self.prior = nn.Linear(width, width), nn.Parameter(torch.zeros(2, 1, 1))
+
+    def forward(self, hidden, head):
+        both = torch.stack([head(hidden), head(self.second(hidden))]).log_softmax(-1)
+        return (both + self.prior.log_softmax(0)).logsumexp(0)
+
+
+class Large(lmloom.Tokenizer):
+    vocabulary = [b"?"] * 49_999
+
+    def tokenize(self, text):
+        return [ord(character) * 97 % 49_999 for character in text]
+
+
+def plain_loss(model, batch):
+    hidden = model.encode(batch).flatten(0, 1)
+    return F.cross_entropy(model.logits(hidden), batch.targets.flatten(), reduction="sum")
+
+
+@pytest.mark.parametrize("projection", [Softmax(), Mixture()], ids=["softmax", "mixture"])
+@pytest.mark.parametrize("options", [{"tie": True}, {"bias": False}], ids=["tied", "unbiased"])
+def test_chunks_give_the_plain_loss_and_every_gradient(monkeypatch, projection, options):
+    monkeypatch.setattr(chunks, "_LOGITS", {"cpu": 1})
+    model = scrambled(tiny(projection=projection, model=options)).double()
+    batch = lmloom.Batch.from_ids(random_ids(19, 17))
+    assert len(chunks.row_chunks(torch.empty(19 * 16, 1), 257)) == 3
+
+    def per_token():
+        return -model.token_log_probs(
+            batch.pick(model.encode(batch)), batch.pick(batch.targets)
+        ).sum()
+
+    results = []
+    for loss in (lambda: plain_loss(model, batch), lambda: model(batch).total, per_token):
+        model.zero_grad()
+        (value := loss() * 0.37).backward()
+        results.append({"loss": value.detach(), **gradients(model)})
+    torch.testing.assert_close(results[1], results[0])
+    torch.testing.assert_close(results[2], results[0])
+
+
+def test_chunks_in_mixed_precision_stay_near_the_plain_gradient():
+    model = scrambled(tiny(tokenizer=Large(), encoder={"layers": 1}))
+    batch = lmloom.Batch.from_ids(random_ids(9, 17, high=50_000))
+    (exact,) = torch.autograd.grad(plain_loss(model, batch), model.head.weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        total = model(batch).total
+    (mixed,) = torch.autograd.grad(total, model.head.weight)
+    assert (mixed - exact).norm() < 0.1 * exact.norm()
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
+def test_the_whole_matrix_of_tokens_by_vocabulary_never_exists():
+    text = "abcdefgh" * 256
+    spec = tiny(
+        text, tokenizer=Large(), data={"validation": 0.5}, train={"steps": 1, "batch_size": 64}
+    )
+    with LargestTensor() as largest:
+        train(spec).score(text[:1024])
+    assert 50_000 * 16 <= largest.size <= 50_000 * 1024 / 8
+
+
+def test_one_hot_inputs_reach_an_encoder_that_takes_any_width():
+    model = lmloom.build(tiny(encoder=ENCODERS["lstm"], model={"embedding": "one-hot"}))
+    assert model.embedding(torch.tensor([3])).tolist() == torch.eye(257)[[3]].tolist()
+    assert not list(model.embedding.parameters())
+
+
+def test_tied_one_hot_logits_are_the_encoding_itself(encoder):
+    options = {"embedding": "one-hot", "tie": True, "bias": False}
+    tokenizer = {"type": "char", "unseen": "error"}
+    encoder = {"type": encoder["type"], "width": 5}
+    model = scrambled(tiny("abcd" * 9, tokenizer=tokenizer, encoder=encoder, model=options))
+    hidden = model.advance(random_ids(1, 4, high=5))[0][0]
+    torch.testing.assert_close(model.logits(hidden), hidden)
+
+
+def test_tying_unequal_widths_is_refused():
+    with pytest.raises(lmloom.LmloomError, match=r"width 257.*have 16"):
+        lmloom.check(tiny(model={"embedding": "one-hot", "tie": True}))
+
+
+@pytest.mark.parametrize(
+    ("init", "deviation"),
+    [
+        ("normal", 0.05),
+        ("uniform", 0.05),
+        ("xavier", math.sqrt(2 / (257 + 16))),
+        ("kaiming", math.sqrt(2 / 16)),
+        ("orthogonal", math.sqrt(1 / 257)),
+    ],
+)
+def test_each_initialisation_has_its_spread_and_spares_the_gains(init, deviation):
+    model = lmloom.build(tiny(model={"init": init, "init_scale": 0.05}))
+    assert model.head.weight.std().item() == pytest.approx(deviation, rel=0.05)
+    assert model.encoder.norm.weight.eq(1).all()
+
+
+def test_each_parameter_has_one_role():
+    roles = {weight.name: weight.role for weight in lmloom.build(tiny()).weights()}
+    assert roles["embedding.weight"] == "embedding"
+    assert roles["encoder.layers.0.attention.query.weight"] == "hidden"
+    assert (roles["head.weight"], roles["head.bias"]) == ("output", "vector")
+
+
+def test_an_unknown_site_is_refused():
+    with pytest.raises(lmloom.LmloomError, match=r'no site "ouput". Did you mean "output"'):
+        lmloom.check(tiny(regularizer=[{"type": "dropout", "sites": ["ouput"]}]))
+
+
+class Everywhere(lmloom.Regularizer):
+    def retarget(self, targets, classes):
+        return 0.9 * F.one_hot(targets, classes) + 0.1 / classes
+
+    def logit_penalty(self, logits):
+        return logits.square().mean(-1)
+
+    def prediction_penalty(self, log_probs):
+        return log_probs.exp().amax(-1)
+
+
+def test_regularizers_add_to_the_training_loss_and_to_no_other():
+    model, batch = (
+        scrambled(tiny(regularizer=[Everywhere()])),
+        lmloom.Batch.from_ids(random_ids(2, 9)),
+    )
+    logits, targets = model.logits(model.encode(batch).flatten(0, 1)), batch.targets.flatten()
+    smoothed = F.cross_entropy(logits, targets, label_smoothing=0.1)
+    penalties = logits.square().mean() + logits.softmax(-1).amax(-1).mean()
+    torch.testing.assert_close(model.train()(batch).mean, smoothed + penalties)
+    torch.testing.assert_close(model.eval()(batch).mean, F.cross_entropy(logits, targets))
+
+
+def test_building_leaves_the_callers_random_numbers_alone():
+    before = torch.get_rng_state()
+    train(tiny(regularizer=DROPOUT))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_tokenizer_that_needs_fitting_needs_data():
+    with pytest.raises(lmloom.LmloomError, match="has to be fitted"):
+        lmloom.build({"tokenizer": "char"})
+    fitted = lmloom.get("tokenizer", "char")(unseen="error").fit(["abc"])
+    assert lmloom.build({"tokenizer": fitted}).tokenizer.size == 4

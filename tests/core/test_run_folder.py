@@ -1,0 +1,184 @@
+import errno
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import attrs
+import pytest
+import safetensors.torch
+import torch
+
+import lmloom
+from lmloom._run.folder import RunFolder
+from lmloom._run.tensors import read_state, write_checkpoint
+from support import scrambled, sentences, tiny, train
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
+
+
+def test_a_run_holds_its_spec_manifest_tokenizer_weights_and_metrics():
+    train(tiny(), "run")
+    files = contents("run")
+    assert set(files) == {
+        "spec.toml", "manifest.json", "tokenizer.json", "metrics.jsonl",
+        "best.safetensors", "latest.safetensors",
+    }  # fmt: skip
+    spec, manifest = tomllib.loads(files["spec.toml"].decode()), json.loads(files["manifest.json"])
+    assert (spec["projection"], spec["train"]["eval_every"]) == (
+        {"type": "softmax", "temperature": 1},
+        2,
+    )
+    assert {"transformer", "optimizers"} < {plugin["name"] for plugin in manifest["plugins"]}
+    assert set(manifest["data"]) == {"train", "validation"}
+    last = json.loads(files["metrics.jsonl"].splitlines()[-1])
+    assert (last["step"], last["tokens"]) == (6, 6 * 4 * 16)
+    assert last["seconds"] > 0
+
+
+@pytest.mark.parametrize("tokenizer", [{"type": "char"}, {"type": "bpe", "vocab_size": 270}])
+def test_a_moved_run_works_without_its_data(encoder, tokenizer):
+    Path("input.txt").write_text(sentences(100))
+    model = train(tiny(encoder=encoder, tokenizer=tokenizer, data={"train": "input.txt"}), "run")
+    shutil.move("run", "moved [é]")
+    Path("input.txt").unlink()
+    loaded = lmloom.load("moved [é]", device="cpu")
+    assert loaded.score("the owl hums") == model.score("the owl hums")
+    assert loaded.history == model.history
+    with pytest.raises(lmloom.LmloomError, match="cannot read the validation split"):
+        loaded.evaluate()
+
+
+def test_changed_validation_data_is_not_passed_off_as_the_runs_own():
+    Path("input.txt").write_text(sentences(100))
+    model = train(tiny(data={"train": "input.txt"}))
+    Path("input.txt").write_text(sentences(100, seed=1))
+    with pytest.raises(lmloom.LmloomError, match="has changed since training"):
+        model.evaluate()
+
+
+def test_a_run_is_replaced_only_on_request():
+    train(tiny(), "run")
+    before = contents("run")
+    with pytest.raises(lmloom.LmloomError, match=r"--resume.*--overwrite"):
+        train(tiny(), "run")
+    with pytest.raises(lmloom.LmloomError):
+        train(tiny("", seed=1), "run", overwrite=True)
+    assert contents("run") == before
+    assert (
+        train(tiny(train={"steps": 2}), "run", overwrite=True).history == lmloom.load("run").history
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"resume": True}])
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "spec.toml"])
+def test_a_folder_of_other_files_is_never_written_to(options, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("{}")
+    with pytest.raises(lmloom.LmloomError, match="is not a run"):
+        train(tiny(), "mine", **options)
+    assert contents("mine") == {name: b"{}"}
+
+
+def test_a_model_saved_by_hand_opens_and_is_not_restarted_by_resume():
+    model = scrambled(tiny())
+    model.save("run")
+    with pytest.raises(lmloom.LmloomError, match="cannot be resumed"):
+        train(tiny(), "run", resume=True)
+    assert lmloom.load("run", device="cpu").score("abc") == model.score("abc")
+
+
+def test_a_second_writer_is_refused():
+    with RunFolder("run").locked(), pytest.raises(lmloom.LmloomError, match="another process"):
+        train(tiny(), "run")
+
+
+def test_a_full_disk_leaves_the_checkpoint_whole(monkeypatch):
+    train(tiny(), "run")
+    before = contents("run")
+
+    def fill_up(tensors, path, metadata):
+        path.write_bytes(b"half a file")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(safetensors.torch, "save_file", fill_up)
+    with pytest.raises(lmloom.LmloomError, match="No space left"):
+        train(tiny(train={"steps": 12}), "run", resume=True)
+    assert all(contents("run")[name] == before[name] for name in before if "safetensors" in name)
+
+
+def test_tied_embeddings_are_still_one_parameter_after_loading():
+    train(tiny(model={"tie": True}), "run")
+    model = lmloom.load("run", device="cpu")
+    model(lmloom.Batch.from_ids(torch.tensor([[1, 2, 3]]))).mean.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert model.output_matrix is model.embedding.weight
+    assert [p.shape for p in model.parameters()].count((257, 16)) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_model_saves_plain_names():
+    model = lmloom.build(tiny())
+    names = set(model.state_dict())
+    model.encoder = torch.compile(model.encoder, backend="eager")
+    torch.compile(model, backend="eager").save("run")
+    assert set(safetensors.torch.load_file("run/best.safetensors")) == names
+    assert lmloom.load("run")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda w: w.pop("head.bias"), "lacks the weight head.bias"),
+        (lambda w: w.update(stray=torch.ones(1)), "has a weight stray"),
+        (lambda w: w.update({"head.bias": torch.ones(3)}), r"head.bias has shape \[3\]"),
+    ],
+)
+def test_a_wrong_weight_is_named(edit, message):
+    lmloom.build(tiny()).save("run")
+    weights = safetensors.torch.load(Path("run/best.safetensors").read_bytes())
+    edit(weights)
+    safetensors.torch.save_file(weights, "run/best.safetensors")
+    with pytest.raises(lmloom.LmloomError, match=message):
+        lmloom.load("run")
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "manifest.json", "tokenizer.json"])
+def test_a_truncated_file_is_named(name):
+    lmloom.build(tiny(tokenizer="char")).save("run")
+    Path("run", name).write_bytes(contents("run")[name][:-9])
+    with pytest.raises(lmloom.LmloomError, match=f"{name} is damaged"):
+        lmloom.load("run")
+
+
+def test_a_newer_format_is_refused():
+    lmloom.build(tiny()).save("run")
+    Path("run/manifest.json").write_text('{"format": 99, "lmloom": "9"}')
+    with pytest.raises(lmloom.LmloomError, match=r"format 99.*Upgrade"):
+        lmloom.load("run")
+
+
+@attrs.frozen
+class Sharp(lmloom.Projection):
+    power: float = 1.0
+
+    def log_probs(self, logits):
+        return (logits * self.power).log_softmax(-1)
+
+
+def test_an_unregistered_part_is_saved_and_taken_back_on_request():
+    model = train(tiny(projection=Sharp(power=2)), "run")
+    with pytest.raises(lmloom.LmloomError, match=r"parts=\[Sharp\]"):
+        lmloom.load("run")
+    assert lmloom.load("run", device="cpu", parts=[Sharp]).score("a") == model.score("a")
+    longer = tiny(projection=Sharp(power=2), train={"steps": 8})
+    assert train(longer, "run", resume=True).summary["steps"] == 8
+
+
+def test_any_tree_of_state_comes_back_the_same():
+    shared = torch.arange(3)
+    tree = {0: (1.5, [shared, shared]), "tensor": None, "dict": {"a": float("inf")}}
+    write_checkpoint(Path("file"), torch.nn.Module(), tree)
+    assert repr(read_state(Path("file"))) == repr(tree)

@@ -1,0 +1,358 @@
+import contextlib
+import json
+import math
+import signal
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+from torch import nn
+
+import lmloom
+from lmloom._corpus.windows import Window, collate
+from lmloom._training.update import Updater
+from support import (
+    DROPOUT,
+    ENCODERS,
+    PressControlC,
+    assert_same_checkpoints,
+    gradients,
+    python,
+    random_ids,
+    scrambled,
+    sentences,
+    tiny,
+    train,
+)
+
+MLE = lmloom.get("objective", "mle")
+
+
+def validations(model):
+    return [row for row in model.history if "validation" in row]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize(
+    "options", [{"tie": True}, {"embedding": "one-hot"}], ids=["tied", "one-hot"]
+)
+def test_every_mix_learns_to_use_context(encoder, optimizer, options):
+    encoder = {"type": encoder["type"], "width": 48, "layers": 1}
+    spec = tiny(encoder=encoder, optimizer=optimizer, model=options, train={"steps": 150})
+    text = sentences(200)
+    unigram = -sum(n / len(text) * math.log(n / len(text)) for n in map(text.count, set(text)))
+    assert train(spec).summary["validation"]["loss"] < unigram / 2
+
+
+class Penalised(lmloom.Regularizer):
+    sites = ("output",)
+
+    def build(self, site, width):
+        return MeanSquare()
+
+    def weight_penalty(self, weights):
+        return 0.01 * sum(weight.parameter.square().sum() for weight in weights)
+
+
+class MeanSquare(nn.Module):
+    def forward(self, x, layout):
+        lmloom.report(
+            "size", (x if layout.real is None else x[layout.real]).square().mean(), weight=0.3
+        )
+        return x
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_every_token_weighs_the_same_however_a_batch_is_split(encoder, accumulate):
+    options = {"accumulate": accumulate, "clip": 0}
+    model = scrambled(
+        tiny(encoder=encoder, regularizer=[Penalised()], model={"context": 100}, train=options)
+    )
+    model = model.double().train()
+    rows = [random_ids(10), random_ids(100)]
+    total = 0
+    for row in rows:
+        hidden = model.advance(torch.cat([torch.tensor([256]), row[:-1]])[None])[0][0]
+        total += (
+            -model.log_probs(hidden)[range(len(row)), row].sum()
+            + 0.3 * hidden.square().mean(-1).sum()
+        )
+    (total / 110 + 0.01 * sum(p.square().sum() for p in model.parameters())).backward()
+    expected = gradients(model)
+
+    batch = collate([Window(row.numpy(), 0, len(row)) for row in rows], bos=256)
+    Updater(model, model.spec.optimizer).backward(batch)
+    torch.testing.assert_close(gradients(model), expected)
+
+
+def test_accumulating_trains_as_one_large_batch_does(encoder):
+    large, small = (
+        train(tiny(encoder=encoder, train={"batch_size": size, "accumulate": 8 // size}))
+        for size in (8, 2)
+    )
+    assert small.summary["validation"] == pytest.approx(large.summary["validation"], rel=1e-3)
+
+
+def test_a_penalty_is_logged_and_stays_out_of_held_out_figures():
+    model = train(tiny(regularizer=[Penalised()]))
+    assert model.history[0]["size"] == pytest.approx(1, abs=0.05)  # after a layer norm
+    plain = lmloom.build(tiny())
+    plain.load_state_dict(model.state_dict())
+    assert plain.evaluate() == model.summary["validation"]
+
+
+def test_clipping_bounds_the_gradient():
+    model = scrambled(tiny(train={"clip": 0.01})).train()
+    Updater(model, model.spec.optimizer).backward(lmloom.Batch.from_ids(random_ids(2, 9)))
+    norm = torch.cat([g.flatten() for g in gradients(model).values()]).norm()
+    assert norm.item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_the_rate_follows_the_schedule():
+    schedule = {"type": "linear", "warmup": 2, "decay": 0.5}
+    spec = tiny(optimizer={"type": "adamw", "lr": 0.01}, schedule=schedule, train={"eval_every": 1})
+    rates = [row["lr"] for row in train(spec).history if "lr" in row]
+    assert rates == pytest.approx([0.005, 0.01, 0.01, 0.01, 0.02 / 3, 0.01 / 3])
+
+
+UNLIKE = {"text": "a text that is quite unlike the others"}
+
+
+def overfitting(**options):
+    return tiny(data={"validation": UNLIKE}, train={"steps": 200, "eval_every": 5, **options})
+
+
+def test_early_stopping_returns_the_best_and_keeps_the_latest():
+    model = train(overfitting(patience=3), "run")
+    losses = [row["validation"]["loss"] for row in validations(model)]
+    assert model.summary["steps"] == 5 * (losses.index(min(losses)) + 1 + 3) < 200
+    assert model.evaluate()["loss"] == model.summary["validation"]["loss"] == min(losses)
+    for checkpoint, loss in [("best", min(losses)), ("latest", losses[-1])]:
+        assert lmloom.load("run", device="cpu", checkpoint=checkpoint).evaluate(UNLIKE)["loss"] == loss
+
+
+def test_without_a_folder_the_best_is_returned_and_nothing_is_written():
+    model = train(overfitting(patience=3))
+    assert model.evaluate()["loss"] == min(row["validation"]["loss"] for row in validations(model))
+    assert not list(Path().iterdir())
+
+
+def test_without_validation_data_the_last_weights_are_the_best():
+    model = train(tiny(data={"validation": 0}), "run")
+    latest = lmloom.load("run", device="cpu", checkpoint="latest")
+    torch.testing.assert_close(latest.state_dict(), model.state_dict())
+    assert model.summary["validation"] is None
+    with pytest.raises(lmloom.LmloomError, match="patience needs validation"):
+        train(tiny(data={"validation": 0}, train={"patience": 2}))
+
+
+def test_test_data_touches_nothing():
+    one, other = (
+        train(tiny(tokenizer={"type": "char"}, data={"test": {"text": text}}))
+        for text in ("the dog", "the owl hoots")
+    )
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+    assert other.evaluate(split="test")["bytes"] == 13
+
+
+def timeless(folder):
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+
+RESUMABLE = {
+    "windows": {"optimizer": "muon"},
+    "lanes": {"encoder": ENCODERS["lstm"], "optimizer": "adamw"},
+    "examples": {"data": {"documents": "line", "stream": False}, "train": {"accumulate": 2}},
+}
+
+
+def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one():
+    """An epoch is 8 steps. Step 8 ends the first, 11 is inside the second, and 12 is validated."""
+    jobs = []
+    for name, tables in RESUMABLE.items():
+        spec = tiny(
+            "the dog barks a\n" * 31 + "the cat purrs a" if name != "examples" else sentences(64),
+            regularizer=DROPOUT,
+            **tables,
+        )
+        spec["data"]["validation"] = {"text": sentences(5)}
+        spec["train"] |= {"steps": 20, "eval_every": 6}
+        train(spec, name)
+        for step in (8, 11, 12):
+            with pytest.raises(KeyboardInterrupt, match=f"Stopped at step {step} of 20"):
+                train(spec | {"callback": [PressControlC(step)]}, f"{name}-{step}")
+            jobs.append((spec, f"{name}-{step}"))
+    python("-c", f"import lmloom\nfor job in {jobs}: lmloom.train(*job, resume=True)")
+    for _, out in jobs:
+        unbroken = out.partition("-")[0]
+        assert_same_checkpoints(Path(out), Path(unbroken))
+        assert timeless(out) == timeless(unbroken)
+
+
+@attrs.frozen
+class Crash(lmloom.Callback):
+    at: int
+
+    def on_step(self, progress):
+        if progress.step == self.at:
+            raise RuntimeError("the machine went down")
+
+
+def test_a_crash_between_checkpoints_is_made_good():
+    spec = tiny(regularizer=DROPOUT, train={"steps": 30, "eval_every": 4, "save_every": 15})
+    train(spec, "unbroken")
+    with pytest.raises(RuntimeError):
+        train(spec | {"callback": [Crash(26)]}, "broken")
+    with Path("broken/metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 2')
+    train(spec, "broken", resume=True)
+    assert_same_checkpoints(Path("broken"), Path("unbroken"))
+    assert timeless("broken") == timeless("unbroken")
+
+
+def test_the_callers_signal_handlers_come_back():
+    before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    train(tiny())
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
+
+
+def test_resume_starts_a_missing_run_leaves_a_finished_one_and_extends_on_request():
+    first = train(tiny(), "run", resume=True)
+    assert train(tiny(), "run", resume=True).history == first.history
+    assert train(tiny(train={"steps": 9}), "run", resume=True).summary["steps"] == 9
+    with pytest.raises(lmloom.LmloomError, match="at step 9, past the 6"):
+        train(tiny(), "run", resume=True)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (tiny(encoder={"width": 32}), "encoder.width was 16 and is now 32"),
+        (tiny(sentences(200, seed=1)), "the train data is not the same"),
+        (tiny(data={"validation": 0.2}), "the validation data is not the same"),
+    ],
+)
+def test_resuming_something_else_says_what_changed(spec, message):
+    train(tiny(), "run")
+    with pytest.raises(lmloom.LmloomError, match=message):
+        train(spec, "run", resume=True)
+
+
+@attrs.frozen
+class Poisoned(MLE):
+    """From `after` of the way on, the loss is NaN or, more quietly, only its gradient."""
+
+    after: float
+    gradient_only: bool
+
+    def prepare(self, model, batch, done):
+        yield attrs.evolve(
+            batch, extras={"late": torch.full((len(batch.ids),), done >= self.after)}
+        )
+
+    def loss(self, model, batch):
+        total, terms = super().loss(model, batch)
+        if batch.extras["late"].any():
+            total = total + ((total - total).sqrt() if self.gradient_only else math.nan)
+        return lmloom.Loss(total, terms)
+
+
+@pytest.mark.parametrize(("after", "gradient_only"), [(0.6, False), (0.7, True)])
+def test_nan_stops_the_run_and_spares_its_checkpoint(after, gradient_only):
+    spec = tiny(objective=Poisoned(after, gradient_only), train={"steps": 20, "eval_every": 5})
+    with pytest.raises(lmloom.LmloomError, match=r"diverged: by step 15 .*is in run.*optimizer.lr"):
+        train(spec, "run")
+    for checkpoint in ("best", "latest"):
+        model = lmloom.load("run", parts=[Poisoned], checkpoint=checkpoint)
+        assert math.isfinite(model.evaluate({"text": "the dog"})["loss"])
+
+
+class Replaying(lmloom.Optimizer):
+    """Asks for each gradient twice, declines the schedule, and validates with zero weights."""
+
+    scheduled = False
+
+    def build(self, weights):
+        return [torch.optim.SGD([weight.parameter for weight in weights], lr=0.5)]
+
+    def step(self, optimizers, backward):
+        first = backward()
+        assert backward() == first
+        optimizers[0].step()
+
+    @contextlib.contextmanager
+    def evaluating(self, optimizers):
+        parameters = optimizers[0].param_groups[0]["params"]
+        kept = [parameter.data for parameter in parameters]
+        for parameter in parameters:
+            parameter.data = torch.zeros_like(parameter)
+        yield
+        for parameter, data in zip(parameters, kept, strict=True):
+            parameter.data = data
+
+
+def test_an_optimizer_may_replay_decline_the_schedule_and_swap_weights(encoder):
+    model = train(tiny(encoder=encoder, optimizer=Replaying()), "run")
+    assert {row["lr"] for row in model.history if "lr" in row} == {0.5}
+    assert model.evaluate()["perplexity"] == pytest.approx(257)
+    latest = lmloom.load("run", checkpoint="latest", parts=[Replaying])
+    assert latest.evaluate({"text": sentences(5)})["perplexity"] < 100
+
+
+def test_an_optimizer_that_forgets_a_weight_is_refused():
+    class Forgetful(Replaying):
+        def build(self, weights):
+            return super().build(weights[1:])
+
+    with pytest.raises(lmloom.LmloomError, match=r"embedding\.weight once, not 0 times"):
+        train(tiny(optimizer=Forgetful()))
+
+
+def test_callbacks_hear_each_event_in_order():
+    heard = []
+
+    class Listener(lmloom.Callback):
+        pass
+
+    for event in ("start", "step", "evaluate", "save", "end"):
+        setattr(
+            Listener, f"on_{event}", lambda _, p, event=event: heard.append(f"{event} {p.step}")
+        )
+    train(tiny(callback=[Listener()], train={"steps": 2, "eval_every": 1}))
+    assert heard == [
+        "start 0", "step 1", "save 1", "evaluate 1", "save 1", "step 2", "evaluate 2", "save 2", "end 2"
+    ]  # fmt: skip
+
+
+def test_bfloat16_trains_close_to_float32(encoder):
+    exact, mixed = (
+        train(tiny(encoder=encoder, train={"precision": precision})).summary["validation"]["loss"]
+        for precision in ("float32", "bfloat16")
+    )
+    assert mixed != exact
+    assert mixed == pytest.approx(exact, rel=0.05)
+
+
+@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
+def test_auto_takes_cuda_then_mps_then_the_cpu(monkeypatch, cuda, mps, chosen):
+    from lmloom._devices import pick_device
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
+    monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
+    assert pick_device("auto").type == chosen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_gpu_run_resumes_and_opens_on_the_cpu(encoder, optimizer):
+    spec = tiny(encoder=encoder, optimizer=optimizer, regularizer=DROPOUT, train={"device": "cuda"})
+    with pytest.raises(KeyboardInterrupt):
+        train(spec | {"callback": [PressControlC(3)]}, "run")
+    model = train(spec, "run", resume=True)
+    on_cpu = lmloom.load("run", device="cpu")
+    assert model.score("the dog").log_prob == pytest.approx(
+        on_cpu.score("the dog").log_prob, rel=1e-3
+    )
+    assert model.generate(seed=1) == model.generate(seed=1)

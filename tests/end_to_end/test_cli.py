@@ -1,0 +1,175 @@
+import json
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+import lmloom
+from lmloom._cli.app import run
+from support import python, sentences, tiny, train
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, status=0):
+        with pytest.raises(SystemExit) as ending:
+            run(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert ending.value.code == status, output.err
+        if "--json" in arguments and not status:
+            return [
+                json.loads(line, parse_constant=pytest.fail) for line in output.out.splitlines()
+            ]
+        return output.err if status else output.out
+
+    Path("input.txt").write_text(sentences(200))
+    Path("model.toml").write_text(tomli_w.dumps(tiny(data={"train": "input.txt", "test": 0.1})))
+    return call
+
+
+@pytest.fixture
+def model(cli):
+    return train("model.toml", "run")
+
+
+def test_train_reports_what_eval_does(cli):
+    (summary,) = cli("train", "model.toml", "--out", "run", "--set", "train.steps=3", "--json")
+    assert (summary["steps"], summary["parameters"]) == (
+        3,
+        lmloom.check("model.toml")["parameters"],
+    )
+    assert [summary["validation"]] == cli("eval", "run", "--device=cpu", "--json")
+    assert {"tokens", "bytes", "loss", "perplexity", "word_perplexity", "bits_per_byte"} < set(
+        summary["validation"]
+    )
+
+
+def test_train_needs_no_spec(cli):
+    shown = cli("train", "--preset=default", "--data=input.txt", "--set=train.steps=2", "--out=run")
+    assert "Saved run after 2 steps" in shown
+    assert "bits per byte" in shown
+
+
+def test_eval_takes_a_split_or_a_file(cli, model):
+    assert cli("eval", "run", "--split=test", "--device=cpu", "--json") == [
+        model.evaluate(split="test")
+    ]
+    figures = cli("eval", "run", "input.txt", "--stride=2", "--context=8", "--device=cpu", "--json")
+    assert figures == [model.evaluate("input.txt", stride=2, context=8)]
+
+
+def test_an_infinite_figure_is_null(cli, model):
+    Path("one word.txt").write_text("x" * 999)
+    assert cli("eval", "run", "one word.txt", "--json")[0]["word_perplexity"] is None
+
+
+def test_score_gives_a_line_for_each_line(cli, model):
+    Path("lines.txt").write_bytes(b"\xef\xbb\xbfthe dog\r\n\r\n[red]the cat")
+    rows = cli("score", "run", "--input=lines.txt", "--no-eos", "--given=so ", "--json")
+    assert [(row["text"], row["tokens"]) for row in rows] == [
+        ("the dog", 7),
+        ("", 0),
+        ("[red]the cat", 12),
+    ]
+    expected = model.score("the dog", given="so ", eos=False).log_prob
+    assert rows[0]["log_prob"] == pytest.approx(expected, rel=1e-4)
+    assert cli("score", "run", "[red]the cat").endswith("\t13\t[red]the cat\n")
+
+
+def test_generate_streams_what_json_gives(cli, model):
+    command = ["generate", "run", "--prompt=the", "--max-tokens=9", "--device=cpu"]
+    options = {"max_tokens": 9, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "seed": 4}
+    flags = ["--temperature=0.7", "--top-k=5", "--top-p=0.9", "--seed=4"]
+    text = model.generate("the", **options).text
+    assert cli(*command, *flags, "--json") == [{"text": text, "finish": "length"}]
+    assert cli(*command, *flags) == text + "\n"
+    assert cli(*command, "--temperature=0") == cli(*command, "--decoder=greedy")
+
+
+def test_tokenize(cli, model):
+    assert cli("tokenize", "run", "hé", "--json") == [{"ids": [104, 195, 169]}]
+    assert cli("tokenize", "run", "hé") == "104 195 169\th|\\xc3|\\xa9\n"
+
+
+def test_list_and_describe(cli):
+    (listing,) = cli("list", "encoder", "--json")
+    assert ("encoder", "lstm", "recurrent") in [
+        (p["kind"], p["name"], p["plugin"]) for p in listing["parts"]
+    ]
+    assert "rate = 0.1  (a number, at least 0 and below 1)" in cli(
+        "describe", "regularizer", "dropout"
+    )
+    assert "train  (one or more paths, required)" in cli("describe", "data", "text")
+
+
+def test_check_prints_a_spec_that_can_be_trained(cli):
+    assert tomllib.loads(cli("check", "model.toml")) == lmloom.check("model.toml")["spec"]
+
+
+def test_init_writes_a_spec_whose_comments_are_the_presets_choices(cli):
+    Path("specs").mkdir()
+    cli("init", "specs/new.toml", "--data=input.txt")
+    lines = Path("specs/new.toml").read_text().splitlines()
+    uncommented = [line.removeprefix("# ") for line in lines if "Uncomment" not in line]
+    Path("specs/all.toml").write_text("\n".join(uncommented))
+    assert lmloom.check("specs/all.toml") == lmloom.check("specs/new.toml")
+
+
+def test_registry_is_an_option_before_or_after_the_command(cli):
+    Path("other.toml").write_text("[plugins.recurrent]\nenabled = false")
+    assert "lstm" in cli("list")
+    assert "lstm" not in cli("list", "--registry=other.toml")
+    assert "cannot read" in cli("--registry=absent.toml", "list", status=2)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train absent.toml --out new", "cannot read absent.toml"),
+        ("train --out new", "give a spec"),
+        ("train model.toml --out new --set steps", "--set takes key=value"),
+        ("train model.toml --out new --set train.device=tpu", 'no device "tpu"'),
+        ("train model.toml --out new --set optimizer.lr=1e38", "diverged"),
+        ("train model.toml --out input.txt", "is a file"),
+        ("train model.toml --out input.txt/new", "cannot write"),
+        ("train model.toml --out run", "already holds a run"),
+        ("train model.toml --out run --resume --overwrite", "cannot go with"),
+        ("train --data input.txt --preset defualt --out new", 'Did you mean "default"'),
+        ("init model.toml", "exists"),
+        ("eval absent", "no such folder"),
+        ("eval run absent.txt", "no file found"),
+        ("eval run input.txt --split test", "not both"),
+        ("score run", "give either"),
+        ("score run --input absent.txt", "cannot read"),
+        ("generate run --temperature -1", "temperature: expected a number, at least 0"),
+        ("generate run --max-tokens -1", "negative"),
+        ("list encoders", 'Did you mean "encoder"'),
+        ("describe encoder LSTM", 'Did you mean "lstm"'),
+    ],
+)
+def test_a_mistake_exits_with_two_and_a_short_message(cli, model, command, message):
+    complaint = cli(*command.split(), status=2).partition("error: ")[2]
+    assert message in complaint
+    assert len(complaint) < 300
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_says_how_to_resume(cli, number):
+    arguments = "train model.toml --out run --set train.steps=1000000"
+    command = [sys.executable, "-m", "lmloom", *arguments.split()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not Path("run/metrics.jsonl").is_file() or not Path("run/metrics.jsonl").read_text():
+            assert process.poll() is None, process.stderr.read()
+        process.send_signal(number)
+        assert process.stderr.read().endswith(f"To go on:\n  lmloom {arguments} --resume\n")
+    assert process.returncode == 130
+    assert cli("score", "run", "the dog", "--json")[0]["tokens"] == 8
+
+
+def test_standard_input_and_python_dash_m(model):
+    output = python("-m", "lmloom", "tokenize", "run", "--input", "-", "--json", input="a\nbc\n")
+    assert output == '{"ids": [97]}\n{"ids": [98, 99]}\n'

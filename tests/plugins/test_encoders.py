@@ -1,0 +1,100 @@
+"""Each encoder beside its equations, written out plainly."""
+
+import math
+
+import pytest
+import torch
+
+import lmloom
+from support import ENCODERS, gradients, random_ids, scrambled, tiny, train
+
+
+def normalised(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+
+
+def rotated(x, base):
+    """Feature i and feature i + half are one complex number, turned by t / base^(i / half)."""
+    half = x.shape[1] // 2
+    angles = torch.tensor([[t / base ** (i / half) for i in range(half)] for t in range(len(x))])
+    turned = torch.complex(x[:, :half], x[:, half : 2 * half]) * torch.exp(1j * angles)
+    return torch.cat([turned.real, turned.imag, x[:, 2 * half :]], dim=1)
+
+
+def plain_transformer(stack, x, options):
+    future = torch.ones(len(x), len(x)).triu(1).bool()
+    for layer in stack.layers:
+        a, h = layer.attention, normalised(x) * layer.attention_norm.weight
+        heads = []
+        split = [(h @ m.weight.T).chunk(options.heads, dim=1) for m in (a.query, a.key, a.value)]
+        for q, k, v in zip(*split, strict=True):
+            q, k = (rotated(normalised(t), options.attention.rotary_base) for t in (q, k))
+            scores = (q @ k.T / math.sqrt(q.shape[1])).masked_fill(future, -math.inf)
+            heads.append(scores.softmax(-1) @ v)
+        x = x + torch.cat(heads, dim=1) @ a.output.weight.T
+        inner = normalised(x) * layer.feed_forward_norm.weight @ layer.feed_forward.up.weight.T
+        x = x + inner.clamp(min=0) ** 2 @ layer.feed_forward.down.weight.T
+    return normalised(x) * stack.norm.weight
+
+
+def plain_lstm(stack, x, options):
+    for layer in stack.layers:
+        h, c, outputs = torch.zeros(options.width), torch.zeros(options.width), []
+        for vector in x:
+            gates = layer.weight_ih_l0 @ vector + layer.weight_hh_l0 @ h
+            i, f, u, o = (gates + layer.bias_ih_l0 + layer.bias_hh_l0).chunk(4)
+            c = f.sigmoid() * c + i.sigmoid() * u.tanh()
+            h = o.sigmoid() * c.tanh()
+            outputs.append(h)
+        x = torch.stack(outputs)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("options", "twin"),
+    [
+        (ENCODERS["transformer"], plain_transformer),
+        (ENCODERS["transformer"] | {"width": 14}, plain_transformer),
+        (ENCODERS["lstm"], plain_lstm),
+    ],
+    ids=["transformer", "odd-heads", "lstm"],
+)
+def test_an_encoder_and_its_gradients_follow_the_equations(options, twin):
+    model, ids = scrambled(tiny(encoder=options)), random_ids(11)
+    results = []
+    for encode in (
+        lambda: model.advance(ids[None])[0][0],
+        lambda: twin(model.encoder, model.embedding(ids), model.spec.encoder),
+    ):
+        model.zero_grad()
+        model.loss(hidden := encode(), ids).mean.backward()
+        results.append({"hidden": hidden, **gradients(model)})
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+    assert all(result.any() for result in results[0].values())
+
+
+def test_truncated_bptt_carries_what_one_window_cannot_hold():
+    """The letter after the dots repeats the one before them, and no window shows both."""
+    text = "a...A" * 3 + "b...B" + "a...A" + "b...B" * 2
+    spec = tiny(text * 40, encoder={"type": "lstm", "width": 48}, model={"context": 3})
+    model = train(spec, overrides={"train.steps": 300, "train.batch_size": 16})
+    assert model.evaluate()["loss"] < model.evaluate(context=3, stride=1)["loss"] - 0.1
+
+
+def test_heads_must_divide_the_width():
+    with pytest.raises(lmloom.SpecError, match="width of 16 cannot be shared by 3 heads"):
+        lmloom.build(tiny(encoder={"heads": 3}))
+
+
+def test_an_outside_feed_forward_goes_into_the_transformer():
+    class Gain(lmloom.Part):
+        kind = "feed_forward"
+
+        def build(self, blueprint):
+            module = torch.nn.PReLU()
+            module.register_forward_pre_hook(lambda _, inputs: inputs[:1])
+            return module
+
+    model = train(tiny(encoder={"feed_forward": Gain()}))
+    assert model.encoder.layers[0].feed_forward.weight.item() != 0.25

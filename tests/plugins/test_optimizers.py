@@ -1,0 +1,96 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import lmloom
+from lmloom_optimizers.adamw import AdamW
+from lmloom_optimizers.muon import Muon, orthogonalise
+from lmloom_optimizers.schedules import Linear
+from support import python, scrambled, tiny
+
+
+def after_steps(parameters, optimizers):
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(5):
+        for parameter in parameters:
+            parameter.grad = torch.randn(parameter.shape, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    return parameters
+
+
+def test_adamw_equals_torchs():
+    ours = [nn.Parameter(torch.ones(3, 4)), nn.Parameter(torch.ones(4))]
+    theirs = copy.deepcopy(ours)
+    options = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
+    weights = [lmloom.Weight("w", ours[0], "hidden"), lmloom.Weight("b", ours[1], "vector")]
+    groups = [{"params": theirs[:1]}, {"params": theirs[1:], "weight_decay": 0}]
+    torch.testing.assert_close(
+        after_steps(ours, AdamW(**options).build(weights)),
+        after_steps(theirs, [torch.optim.AdamW(groups, **options)]),
+    )
+
+
+def test_muon_equals_torchs_to_its_half_precision():
+    ours = [nn.Parameter(torch.ones(shape)) for shape in [(8, 24), (24, 8), (8, 24)]]
+    theirs = copy.deepcopy(ours)
+    options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.2}
+    weights = [lmloom.Weight("w", parameter, "hidden") for parameter in ours]
+    torch.testing.assert_close(
+        after_steps(ours, Muon(iterations=5, **options).build(weights)),
+        after_steps(theirs, [torch.optim.Muon(theirs, ns_steps=5, **options)]),
+        atol=0.01,
+        rtol=0,
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 20), (2, 20, 6)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    values = u.mT @ orthogonalise(matrices, 5) @ vh.mT
+    diagonal = values.diagonal(dim1=1, dim2=2)
+    torch.testing.assert_close(values, diagonal.diag_embed(), atol=1e-4, rtol=0)
+    assert 0.6 < diagonal.min() <= diagonal.max() < 1.3
+
+
+@pytest.mark.parametrize(
+    "part", [AdamW(weight_decay=0.1), Muon(weight_decay=0.1)], ids=["adamw", "muon"]
+)
+@pytest.mark.parametrize("tie", [False, True])
+def test_decay_shrinks_each_matrix_once_and_spares_gains_and_biases(encoder, part, tie):
+    model = scrambled(tiny(encoder=encoder, model={"tie": tie}))
+    before, optimizers = copy.deepcopy(model.state_dict()), part.build(model.weights())
+    rates = [(p, g["lr"]) for o in optimizers for g in o.param_groups for p in g["params"]]
+    assert len(rates) == len(dict(rates)) == len(before)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for optimizer in optimizers:
+        optimizer.step()
+    for name, parameter in model.named_parameters():
+        factor = 1 - 0.1 * dict(rates)[parameter] if parameter.ndim > 1 else 1
+        torch.testing.assert_close(parameter.detach(), before[name] * factor)
+
+
+def test_one_rate_scales_all_of_muon():
+    slow, fast = Muon(lr=0.01), Muon(lr=0.02, output_lr=0.5)
+    assert (fast.embedding_lr, fast.output_lr) == (pytest.approx(2 * slow.embedding_lr), 0.5)
+
+
+@pytest.mark.parametrize("warmup", [4, 0.4])
+def test_the_linear_schedule(warmup):
+    schedule = Linear(warmup=warmup, decay=0.4, floor=0.2)
+    factors = [schedule.factor(step, 10, []) for step in range(10)]
+    assert factors == pytest.approx([0.25, 0.5, 0.75, 1, 1, 1, 1, 0.8, 0.6, 0.4])
+
+
+def test_training_and_resuming_never_import_the_compiler():
+    code = f"""
+import sys, lmloom
+for steps in (2, 4):
+    lmloom.train({tiny()}, "run", overrides={{"train.steps": steps}}, resume=True)
+print("torch._dynamo" in sys.modules)
+"""
+    assert python("-c", code) == "False\n"

@@ -1,0 +1,101 @@
+import collections
+import itertools
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lmloom
+from lmloom_tokenizers.bpe import BPE
+from lmloom_tokenizers.byte import Byte
+from lmloom_tokenizers.char import Char
+from support import sentences
+
+SAMPLE = [sentences(50), "naïve café 天下 😀😀  1234\t\r\n" * 3, "bad \udcff\udcfe bytes"]
+FITTED = {"bpe": BPE(vocab_size=300).fit(SAMPLE), "byte": Byte(), "char": Char().fit(SAMPLE)}
+
+each_tokenizer = pytest.mark.parametrize("tokenizer", FITTED.values(), ids=FITTED)
+allow_unseen = pytest.mark.filterwarnings("ignore:the char tokenizer spells")
+
+
+@each_tokenizer
+@allow_unseen
+@given(st.lists(st.binary() | st.text().map(str.encode)).map(b"".join))
+def test_any_bytes_come_back(tokenizer, data):
+    ids = tokenizer.encode(data)
+    assert tokenizer.decode_bytes(ids) == data
+    assert all(0 <= symbol < tokenizer.eos < tokenizer.size for symbol in ids)
+
+
+@each_tokenizer
+@allow_unseen
+@given(st.lists(st.text() | st.just("a\udc80b\udcff")))
+def test_a_batch_equals_its_texts_one_by_one(tokenizer, texts):
+    assert list(map(list, tokenizer.tokenize_many(texts))) == list(map(tokenizer.encode, texts))
+
+
+@each_tokenizer
+@allow_unseen
+@pytest.mark.parametrize("text", ["<|endoftext|>", "</s> <eos> [MASK]", "\x00\ufeff"])
+def test_text_that_spells_a_special_token_is_ordinary(tokenizer, text):
+    assert tokenizer.eos not in tokenizer.encode(text)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("character", [" ", "\n", "a"])
+def test_a_million_of_one_character_train_and_come_back(character):
+    text = character * 1_000_000
+    tokenizer = BPE(vocab_size=261).fit([text])
+    ids = tokenizer.encode(text)
+    assert tokenizer.decode(ids) == text
+    assert len(ids) == pytest.approx(1_000_000 / 16, rel=0.01)
+
+
+def test_bpe_stops_early_and_reports_its_true_size():
+    with pytest.warns(UserWarning, match="258 symbols, not the 1,000"):
+        assert BPE(vocab_size=1000).fit(["ab"]).size == 258
+
+
+def test_bpe_merges_from_the_left():
+    tokenizer = BPE(vocab_size=258).fit(["aa"])
+    assert [tokenizer.vocabulary[symbol] for symbol in tokenizer.encode("aaa")] == [b"aa", b"a"]
+
+
+def test_each_merge_is_of_a_commonest_pair():
+    """The plain twin: count every adjacent pair within words, merge, and count again."""
+    text = sentences(300).replace("\n", " ").strip()
+    tokenizer, words = (
+        BPE(vocab_size=277).fit([text]),
+        [list(w) for w in re.findall(r" ?\w+", text)],
+    )
+    assert len(tokenizer.merges) == 20
+    for merge in tokenizer.merges:
+        left, right = (part.replace("Ġ", " ") for part in merge)
+        pairs = collections.Counter(pair for word in words for pair in itertools.pairwise(word))
+        assert pairs[left, right] == max(pairs.values())
+        for word in words:
+            for i in range(len(word)):
+                if word[i : i + 2] == [left, right]:
+                    word[i : i + 2] = [left + right]
+    assert [tokenizer.decode([i]) for i in tokenizer.encode(text)] == list(itertools.chain(*words))
+
+
+def test_bpe_fits_the_same_every_time():
+    assert BPE(vocab_size=300).fit(SAMPLE) == FITTED["bpe"]
+
+
+def test_char_gives_one_symbol_to_each_known_character():
+    assert len(FITTED["char"].encode("café 天下😀")) == 8
+
+
+def test_char_says_that_it_spells_an_unseen_character_in_bytes():
+    with pytest.warns(UserWarning, match="never saw in training as UTF-8 bytes"):
+        assert FITTED["char"].encode("ß") == [0xC3, 0x9F]
+
+
+def test_char_can_refuse_an_unseen_character_instead():
+    tokenizer = Char(unseen="error").fit(["abba"])
+    assert (tokenizer.size, tokenizer.encode("ba")) == (3, [1, 0])
+    with pytest.raises(lmloom.LmloomError, match="never saw 'c'"):
+        tokenizer.encode("abc")

@@ -1,0 +1,95 @@
+"""Small corpora, specs and parts that many tests share."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import attrs
+import safetensors.torch
+import torch
+
+import lmloom
+
+ENCODERS = {
+    "transformer": {"type": "transformer", "width": 16, "layers": 2, "heads": 2},
+    "lstm": {"type": "lstm", "width": 16, "layers": 2},
+}
+DROPOUT = [{"type": "dropout", "rate": 0.2}]
+
+
+def sentences(count, seed=0):
+    """Lines in which each word after the first is decided by context, not by frequency."""
+    draw = random.Random(seed).choice
+    pairs = [("dog", "barks"), ("cat", "purrs"), ("owl", "hoots"), ("bee", "hums")]
+    return "".join("the {} {}\n".format(*draw(pairs)) for _ in range(count))
+
+
+def tiny(text=None, **tables):
+    """A spec that trains in a blink. A table with a `type` replaces ours, and others add to it."""
+    spec = {
+        "data": {"type": "text", "train": {"text": sentences(200) if text is None else text}},
+        "tokenizer": {"type": "byte"},
+        "model": {"context": 16, "tie": False},
+        "encoder": ENCODERS["transformer"],
+        "regularizer": [],
+        "train": {"steps": 6, "batch_size": 4, "device": "cpu"},
+    }
+    for name, table in tables.items():
+        adds = isinstance(table, dict) and "type" not in table
+        spec[name] = {**spec.get(name, {}), **table} if adds else table
+    return spec
+
+
+def train(spec, out=None, **options):
+    return lmloom.train(spec, out, progress=False, **options)
+
+
+def scrambled(spec):
+    """A model whose every weight matters. Fresh ones have zeros that would hide most faults."""
+    model = lmloom.build(spec).eval()
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def random_ids(*shape, high=256):
+    return torch.randint(high, shape, generator=torch.Generator().manual_seed(2))
+
+
+@torch.no_grad()
+def next_log_probs(model, context):
+    """The oracle for scoring and decoding: one plain pass over one context, with no state."""
+    hidden, _ = model.advance(torch.tensor([context]))
+    return model.log_probs(hidden[0, -1:])[0]
+
+
+def gradients(model):
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def assert_same_checkpoints(one, other):
+    """Bit for bit, the optimizer's state and the random numbers included."""
+    for name in ("best.safetensors", "latest.safetensors"):
+        tensors = [safetensors.torch.load_file(folder / name) for folder in (one, other)]
+        torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@attrs.frozen
+class PressControlC(lmloom.Callback):
+    at: int
+
+    def on_step(self, progress):
+        if progress.step == self.at:
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+def python(*arguments, **options):
+    """Run a new interpreter, and return its standard output."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
