@@ -31,7 +31,7 @@ def tiny(text=None, **tables):
     spec = {
         "data": {"type": "text", "train": {"text": sentences(200) if text is None else text}},
         "tokenizer": {"type": "byte"},
-        "model": {"context": 16, "tie": False},
+        "model": {"context": 16, "bias": True},
         "encoder": ENCODERS["transformer"],
         "regularizer": [],
         "train": {"steps": 6, "batch_size": 4, "device": "cpu"},

@@ -129,7 +129,9 @@ def test_early_stopping_returns_the_best_and_keeps_the_latest():
     assert model.summary["steps"] == 5 * (losses.index(min(losses)) + 1 + 3) < 200
     assert model.evaluate()["loss"] == model.summary["validation"]["loss"] == min(losses)
     for checkpoint, loss in [("best", min(losses)), ("latest", losses[-1])]:
-        assert lmloom.load("run", device="cpu", checkpoint=checkpoint).evaluate(UNLIKE)["loss"] == loss
+        assert (
+            lmloom.load("run", device="cpu", checkpoint=checkpoint).evaluate(UNLIKE)["loss"] == loss
+        )
 
 
 def test_without_a_folder_the_best_is_returned_and_nothing_is_written():
@@ -169,7 +171,7 @@ RESUMABLE = {
 
 
 def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one():
-    """An epoch is 8 steps. Step 8 ends the first, 11 is inside the second, and 12 is validated."""
+    """Step 8 ends the first epoch, 11 is inside the second, and 12 is due for validation."""
     jobs = []
     for name, tables in RESUMABLE.items():
         spec = tiny(
@@ -322,8 +324,16 @@ def test_callbacks_hear_each_event_in_order():
         )
     train(tiny(callback=[Listener()], train={"steps": 2, "eval_every": 1}))
     assert heard == [
-        "start 0", "step 1", "save 1", "evaluate 1", "save 1", "step 2", "evaluate 2", "save 2", "end 2"
-    ]  # fmt: skip
+        "start 0",
+        "step 1",
+        "save 1",
+        "evaluate 1",
+        "save 1",
+        "step 2",
+        "evaluate 2",
+        "save 2",
+        "end 2",
+    ]
 
 
 def test_bfloat16_trains_close_to_float32(encoder):

@@ -88,7 +88,7 @@ class Model(Network):
         return split.pieces()
 
     @overload
-    def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...  # type: ignore[overload-overlap]
+    def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...
     @overload
     def score(self, text: Iterable[str], *, given: str = "", eos: bool = True) -> list[Score]: ...
     def score(

@@ -18,18 +18,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for name, command in {
-    "init": specs.init,
-    "check": specs.check,
-    "train": specs.train,
-    "eval": use.evaluate,
-    "score": use.score,
-    "generate": use.generate,
-    "tokenize": use.tokenize,
-    "list": parts.list_parts,
-    "describe": parts.describe,
-}.items():
-    app.command(name)(command)
+app.command("init")(specs.init)
+app.command("check")(specs.check)
+app.command("train")(specs.train)
+app.command("eval")(use.evaluate)
+app.command("score")(use.score)
+app.command("generate")(use.generate)
+app.command("tokenize")(use.tokenize)
+app.command("list")(parts.list_parts)
+app.command("describe")(parts.describe)
 
 
 @app.callback()

@@ -1,13 +1,19 @@
 """Settings for the whole process. The command may make them, and a library must not."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_process() -> None:
-    """Have glibc keep freed memory. Otherwise each step faults its temporaries in afresh."""
+    # Importing torch makes many lasting objects. Collecting among them, again and again and
+    # once more at exit, would add a quarter to the time of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    # Have glibc keep freed memory. Otherwise each step faults its temporaries in afresh.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

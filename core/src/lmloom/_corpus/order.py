@@ -10,6 +10,7 @@ import warnings
 import attrs
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lmloom._corpus.tokens import Ids, Tokens
 from lmloom._corpus.windows import Window, collate
@@ -52,16 +53,16 @@ class Order(abc.ABC):
             self._shuffled = epoch, indices
         return self._shuffled[1]
 
-    def _from_ring(self, starts: Ids, restart: Ids | np.bool_) -> Batch:
+    def _from_ring(self, starts: Ids, restart: NDArray[np.bool_]) -> Batch:
         positions = (starts[:, None] + np.arange(-1, self.context)) % len(self.tokens)
         rows = self.tokens.ids()[positions].astype(np.int64)
         rows[:, 0] = np.where(restart, self.bos, rows[:, 0])
         return Batch.from_ids(torch.from_numpy(rows))
 
-    def _restarts(self, turn: Ids | int) -> Ids:
+    def _restarts(self, turn: Ids | int) -> NDArray[np.bool_]:
         """Whether each turn starts from BOS. The share that documents leave is spread evenly."""
         share = max(1 / BOS_PERIOD - self.tokens.totals["documents"] / self.per_epoch, 0)
-        return np.floor((turn + 1) * share) > np.floor(turn * share)  # type: ignore[no-any-return]
+        return np.floor((turn + 1) * share) > np.floor(turn * share)
 
 
 class Windows(Order):

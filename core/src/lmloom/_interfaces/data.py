@@ -12,10 +12,14 @@ Document = str | Iterable[str]
 """What an EOS ends. A long one comes as consecutive blocks, so that it is never held whole."""
 
 
+def _files(value: object) -> Files:
+    return Files.parse(value)
+
+
 def _held_out(default: float, name: str) -> Files | float:
     return attrs.field(
         default=default,
-        converter=lambda value: value if isinstance(value, int | float) else Files.parse(value),
+        converter=lambda value: value if isinstance(value, int | float) else _files(value),
         validator=Bounds(at_least=0, below=1),
         metadata={"help": f"The {name} files, or the fraction to cut from the end of `train`."},
     )
@@ -28,7 +32,7 @@ class Data(Part):
     kind = "data"
 
     train: Files = attrs.field(
-        converter=Files.parse, metadata={"help": "A file, a folder, a glob, or a list of them."}
+        converter=_files, metadata={"help": "A file, a folder, a glob, or a list of them."}
     )
     validation: Files | float = _held_out(0.1, "validation")
     test: Files | float = _held_out(0.0, "test")

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self, TextIO
+from typing import Any, Self, TextIO
 
 import attrs
 
@@ -85,7 +85,7 @@ class Files:
         return ", ".join(map(str, self.patterns)) or "the text in memory"
 
 
-def _one_or_many(value: object, *types: type) -> list[str]:
+def _one_or_many(value: object, *types: type) -> list[Any]:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, types) for item in items):
         raise TypeError(f"expected a string or a list of strings, got {value!r}")

@@ -27,8 +27,8 @@ def chunked_loss(
     """The sum of `loss` over `hidden`, [rows, width]. `others` are any other weights it uses."""
     chunks = row_chunks(hidden, len(weight))
     if len(chunks) > 1 and torch.is_grad_enabled():
-        total: Tensor = _EarlyGradient.apply(loss, chunks, hidden, weight, bias, *others)
-        return total
+        differentiate: Callable[..., Tensor] = _EarlyGradient.apply
+        return differentiate(loss, chunks, hidden, weight, bias, *others)
     losses = [loss(hidden[rows], lambda h: F.linear(h, weight, bias), rows) for rows in chunks]
     return torch.stack(losses).sum()
 

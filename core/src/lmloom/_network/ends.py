@@ -39,11 +39,9 @@ def build_embedding(spec: Spec) -> nn.Embedding | OneHot:
         return OneHot(size)
     # Other encoders need a matrix to bring one-hot inputs to their width, which is this table.
     embedding = nn.Embedding(size, encoder.width)
-    nn.init.normal_(embedding.weight, std=TIED_STD if tie else FREE_STD)
+    # A tied table must start small, or each symbol begins by predicting itself.
+    nn.init.normal_(embedding.weight, std=0.6 / math.sqrt(width) if tie else 0.3)
     return embedding
-
-
-TIED_STD, FREE_STD = 0.06, 0.3
 
 
 class Head(nn.Module):

@@ -26,7 +26,7 @@ class ModelOptions:
     context: int = option(128, "Tokens in one window.", at_least=1)
     embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
     tie: bool = option(False, "Use the embedding as the output matrix too.")
-    bias: bool = option(True, "Add a bias to the logits, which starts as the unigram model.")
+    bias: bool = option(False, "Add a bias to the logits, which starts as the unigram model.")
     init: Literal["default", "normal", "uniform", "xavier", "kaiming", "orthogonal"] = option(
         "default", "How every matrix starts. By default each part chooses for its own."
     )

@@ -53,5 +53,5 @@ def learned_state(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def with_learned_state(tokenizer: Tokenizer, state: Mapping[str, Any]) -> Tokenizer:
     converter, fields = make_converter(), learned_of(type(tokenizer))
-    values = {key: converter.structure(state[key], f.type or Any) for key, f in fields.items()}  # type: ignore[arg-type]
+    values = {key: converter.structure(state[key], f.type or Any) for key, f in fields.items()}
     return attrs.evolve(tokenizer, **values) if values else tokenizer  # type: ignore[misc]

@@ -89,12 +89,16 @@ def strict_converter(folder: Path) -> cattrs.Converter:
         Path: lambda value: (folder / os.path.expanduser(value)).absolute(),
         Files: lambda value: Files.parse(value, folder),
     }
-    converter.register_structure_hook_func(lambda t: get_origin(t) in (tuple, list), sequence)
-    converter.register_structure_hook_func(lambda t: arms(t) != [t], union)
-    converter.register_structure_hook_func(lambda t: get_origin(t) is Literal, _literal)
+    converter.register_structure_hook_func(_is_one_of(tuple, list), sequence)
+    converter.register_structure_hook_func(_is_one_of(Union, types.UnionType), union)
+    converter.register_structure_hook_func(_is_one_of(Literal), _literal)
     for scalar in scalars:
         converter.register_structure_hook(scalar, lambda value, cls: scalars[cls](value))
     return converter
+
+
+def _is_one_of(*origins: object) -> Callable[[object], bool]:
+    return lambda annotation: get_origin(annotation) in origins
 
 
 def _checked(value: Any, wanted: Any) -> Any:

@@ -1,19 +1,65 @@
+"""The default preset. Its numbers were tuned on validation text in four scripts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import attrs
 
 import lmloom
 
+CONTEXT, BATCH_SIZE = 64, 16
+VALIDATION_BYTES = 200_000
+MOST_EPOCHS = 9
+
 
 @attrs.frozen
 class Default(lmloom.Preset):
-    def fill(self, corpus, given):
+    """A two-layer transformer over BPE, trained with Muon for about a minute on two cores.
+
+    A smaller corpus gets a smaller vocabulary, fewer steps and more dropout. A larger one gets
+    the same minute, so raise `train.steps` and the encoder's sizes to make use of it.
+    """
+
+    def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
+        # Scripts of three bytes to a character have thousands of them, and about one to a token.
+        dense = corpus.bytes > 2.5 * corpus.characters
+        vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
+        tokens = corpus.characters / (1.1 if dense else 2.4)
+
+        step_tokens = (
+            _number(given, "model", "context", CONTEXT)
+            * _number(given, "train", "batch_size", BATCH_SIZE)
+            * _number(given, "train", "accumulate", 1)
+        )
+        affordable = 550_000 if dense else 720_000  # tokens in the minute
+        steps = max(round(min(affordable, MOST_EPOCHS * tokens) / step_tokens), 50)
+        epochs = _number(given, "train", "steps", steps) * step_tokens / tokens
+        dropout = _dropout(_number(given, "train", "epochs", epochs))
+
+        heads = math.ceil(_number(given, "encoder", "heads", 1))
+        width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
+        validation = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
         return {
-            "data": {"type": "text"},
-            "tokenizer": {"type": "byte"},
-            "model": {"context": 64},
-            "encoder": {"type": "transformer"},
+            "data": {"type": "text", "validation": validation},
+            "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
+            "model": {"context": CONTEXT},
+            "encoder": {"type": "transformer", "width": width, "layers": 2},
             "projection": {"type": "softmax"},
             "objective": {"type": "mle"},
+            "regularizer": [{"type": "dropout", "rate": dropout}] if dropout else [],
             "optimizer": {"type": "muon"},
             "schedule": {"type": "linear"},
-            "train": {"steps": 300},
+            "train": {"steps": steps, "batch_size": BATCH_SIZE},
         }
+
+
+def _dropout(epochs: float) -> float:
+    """Only text that comes round again can be overfitted."""
+    return 0 if epochs < 2.5 else 0.1 if epochs < 8 else 0.2
+
+
+def _number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> float:
+    """The user's own value, if it is one that the spec could accept."""
+    value = given[table].get(key) if isinstance(given.get(table), Mapping) else None
+    return value if isinstance(value, int | float) and 1e-9 < value < 2**63 else otherwise

@@ -45,6 +45,6 @@ class Stack(nn.Module):
             # Rounding would pile up over the steps, so the recurrence keeps its own precision.
             with torch.autocast(x.device.type, enabled=False):
                 before = state and tuple(each[None].contiguous() for each in state[index])
-                x, (h, c) = layer(x.to(layer.weight_ih_l0.dtype), before)
+                x, (h, c) = layer(x.to(next(layer.parameters()).dtype), before)
             after.append((h[0], c[0]))
         return x, after

@@ -1,0 +1,41 @@
+import lzma
+import re
+
+import pytest
+
+import lmloom
+from support import python, train
+
+BOOKS = ["ar_michael_hart", "en_alice", "ru_captains_daughter", "zh_three_kingdoms_ch1-30"]
+
+
+def test_a_hand_written_loop_learns_and_generates(repository):
+    output = python(repository / "examples/own_loop.py")
+    before, after = map(float, re.findall(r"([\d.]+) bits per byte", output))
+    assert after < 0.7 * before
+    assert re.search(r"Called to .{20}", output, re.DOTALL)
+
+
+def test_the_shakespeare_example_reaches_its_loss(repository, public_data):
+    overrides = {"data.train": public_data / "tinyshakespeare/input.txt"}
+    figures = train(repository / "examples/shakespeare.toml", overrides=overrides).evaluate(
+        context=64
+    )
+    assert (figures["tokens"], figures["bytes"]) == (111_541, 111_540)
+    assert figures["loss"] <= 1.88
+
+
+def test_the_default_preset_beats_xz_on_a_short_essay(public_data):
+    path = public_data / "books/ar_michael_hart.txt"
+    figures, text = train({"data": {"train": path}}).summary["validation"], path.read_bytes()
+    whole, seen = (len(lzma.compress(each, preset=9)) for each in (text, text[: -figures["bytes"]]))
+    assert figures["bits_per_byte"] < 8 * (whole - seen) / figures["bytes"]
+
+
+@pytest.mark.parametrize("book", BOOKS)
+def test_bpe_shortens_a_book_and_gives_it_back(public_data, book):
+    content = (public_data / "books" / f"{book}.txt").read_bytes()
+    tokenizer = lmloom.get("tokenizer", "bpe")(vocab_size=1024).fit([content.decode()])
+    ids = tokenizer.encode(content)
+    assert tokenizer.decode_bytes(ids) == content
+    assert len(ids) < len(content) / 2

@@ -1,0 +1,49 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lmloom
+from lmloom_presets.default import Default
+from support import tiny
+
+
+def choices(size, given=None):
+    return Default().fill(lmloom.Statistics(bytes=size, characters=size, documents=1), given or {})
+
+
+def test_a_smaller_corpus_gets_less_of_everything_but_dropout():
+    small, large = choices(20_000), choices(2_000_000)
+    for table, key in [("tokenizer", "vocab_size"), ("encoder", "width"), ("train", "steps")]:
+        assert small[table][key] < large[table][key]
+    assert small["regularizer"]
+    assert not large["regularizer"]
+
+
+def test_a_huge_corpus_gets_the_same_minute_and_a_bounded_validation_split():
+    huge = choices(10**10)
+    assert huge["train"] == choices(2_000_000)["train"]
+    assert huge["data"]["validation"] * 10**10 == pytest.approx(200_000)
+
+
+def test_the_choices_fit_what_was_given():
+    steps = choices(10**6)["train"]["steps"]
+    assert choices(10**6, {"train": {"batch_size": 32}})["train"]["steps"] == pytest.approx(
+        steps / 2, abs=1
+    )
+    assert choices(10**6, {"train": {"epochs": 20}})["regularizer"]
+    spec = lmloom.check(tiny() | {"encoder": {"heads": 5}})["spec"]
+    assert spec["encoder"]["width"] == 100
+
+
+JUNK = st.none() | st.text(max_size=2) | st.integers() | st.floats() | st.lists(st.integers())
+TABLES = st.dictionaries(
+    st.sampled_from(["steps", "epochs", "heads", "context", "batch_size"]), JUNK
+)
+
+
+@given(
+    st.integers(1, 10**13),
+    st.dictionaries(st.sampled_from(["train", "model", "encoder"]), TABLES | JUNK),
+)
+def test_an_unchecked_spec_does_not_upset_it(size, tables):
+    assert choices(size, tables)["train"]["steps"] >= 50

@@ -1,0 +1,93 @@
+"""The bundle repeats what the core and the plugins declare, and each of them works as a wheel."""
+
+import json
+import os
+import sysconfig
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+import tomli_w
+from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+
+from support import python, sentences
+
+ROOT = Path(__file__).parents[1]
+PLUGINS = {path.parent.name: path.parent for path in ROOT.glob("plugins/*/pyproject.toml")}
+PACKAGES = {"core": ROOT / "core", **PLUGINS}
+
+
+def settings(folder, name="pyproject.toml"):
+    return tomllib.loads((folder / name).read_text())
+
+
+def project(folder):
+    return settings(folder)["project"]
+
+
+def test_the_bundle_repeats_every_entry_point_and_dependency():
+    bundle, core, points = project(ROOT), project(ROOT / "core"), {}
+    for folder in PLUGINS.values():
+        points |= project(folder)["entry-points"]["lmloom"]
+    needed = {each for folder in PACKAGES.values() for each in project(folder)["dependencies"]}
+    assert bundle["entry-points"]["lmloom"] == points
+    assert set(bundle["dependencies"]) == {n for n in needed if Requirement(n).name != "lmloom"}
+    assert (bundle["version"], bundle["scripts"]) == (core["version"] + "+all", core["scripts"])
+
+
+@pytest.mark.parametrize("name", sorted(PLUGINS))
+def test_a_plugin_installs_on_the_core_and_not_on_the_bundle(name):
+    requirements = map(Requirement, project(PLUGINS[name])["dependencies"])
+    (ours,) = (each for each in requirements if each.name.startswith("lmloom"))
+    assert (ours.name, project(PLUGINS[name])["name"]) == ("lmloom", f"lmloom-{name}")
+    assert project(ROOT / "core")["version"] in ours.specifier
+    assert project(ROOT)["version"] not in ours.specifier
+
+
+def test_every_plugin_is_in_the_registry_and_under_the_checks():
+    assert set(settings(ROOT, "registry.toml")["plugins"]) == set(PLUGINS)
+    tools, modules = settings(ROOT)["tool"], {f"lmloom_{name}" for name in PLUGINS}
+    forbidden, _, independent, _ = tools["importlinter"]["contracts"]
+    assert set(forbidden["forbidden_modules"]) == set(independent["modules"]) == modules
+    assert set(tools["mypy"]["packages"]) == {"lmloom", *modules}
+    assert set(tools["importlinter"]["root_packages"]) == {"lmloom", *modules}
+
+
+def wheel(folder):
+    (path,) = WheelBuilder(str(folder)).build(directory="dist", versions=["standard"])
+    return zipfile.ZipFile(path)
+
+
+def sources(*folders):
+    files = [(path, folder) for folder in folders for path in (folder / "src").rglob("*.*")]
+    return {p.relative_to(f / "src").as_posix() for p, f in files if p.suffix != ".pyc"}
+
+
+@pytest.mark.parametrize("name", ["bundle", *sorted(PACKAGES)])
+def test_a_wheel_holds_all_of_its_source_and_nothing_else(name):
+    with wheel(PACKAGES.get(name, ROOT)) as archive:
+        files = {file for file in archive.namelist() if ".dist-info/" not in file}
+    assert files == sources(*(PACKAGES.values() if name == "bundle" else [PACKAGES[name]]))
+
+
+def test_the_core_trains_with_hand_picked_plugins():
+    picked = ["data", "objectives", "optimizers", "projections", "recurrent", "tokenizers"]
+    for name in ["core", *picked]:
+        with wheel(PACKAGES[name]) as archive:
+            archive.extractall("site")
+    for installed in Path(sysconfig.get_path("purelib")).iterdir():
+        if "lmloom" not in installed.name and not Path("site", installed.name).exists():
+            Path("site", installed.name).symlink_to(installed)
+
+    def command(*arguments):
+        environment = os.environ | {"PYTHONPATH": "site"}
+        return json.loads(python("-S", "-m", "lmloom", *arguments, "--json", env=environment))
+
+    Path("input.txt").write_text(sentences(100))
+    parts = {"tokenizer": "char", "encoder": "lstm", "projection": "softmax", "objective": "mle"}
+    spec = {"data": {"type": "text", "train": "input.txt"}, "optimizer": "adamw", **parts}
+    Path("model.toml").write_text(tomli_w.dumps(spec))
+    assert {part["plugin"] for part in command("list")["parts"]} == set(picked)
+    assert command("train", "model.toml", "--out=run")["validation"]["perplexity"] < 257
