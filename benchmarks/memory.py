@@ -4,8 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import harness
 import numpy as np
+
+import harness
 
 
 def write_corpus(words: list[bytes], size: int, path: Path) -> None:

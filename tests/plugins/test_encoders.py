@@ -1,5 +1,6 @@
 """Each encoder beside its equations, written out plainly."""
 
+import itertools
 import math
 
 import pytest
@@ -74,12 +75,21 @@ def test_an_encoder_and_its_gradients_follow_the_equations(options, twin):
     assert all(result.any() for result in results[0].values())
 
 
-def test_truncated_bptt_carries_what_one_window_cannot_hold():
-    """The letter after the dots repeats the one before them, and no window shows both."""
-    text = "a...A" * 3 + "b...B" + "a...A" + "b...B" * 2
-    spec = tiny(text * 40, encoder={"type": "lstm", "width": 48}, model={"context": 3})
-    model = train(spec, overrides={"train.steps": 300, "train.batch_size": 16})
-    assert model.evaluate()["loss"] < model.evaluate(context=3, stride=1)["loss"] - 0.1
+def test_truncated_bptt_passes_the_state_on_without_its_gradient():
+    calls = []
+
+    class Watch(lmloom.Callback):
+        def on_start(self, progress):
+            progress.model.encoder.register_forward_hook(
+                lambda _, inputs, outputs: calls.append((inputs[2], outputs[1]))
+            )
+
+    train(tiny(encoder=ENCODERS["lstm"], data={"validation": 0}, callback=[Watch()]))
+    assert (len(calls), calls[0][0]) == (6, None)
+    for (_, left), (taken, _) in itertools.pairwise(calls):
+        torch.testing.assert_close(taken, left, rtol=0, atol=0)
+        assert left[0][0].requires_grad
+        assert not taken[0][0].requires_grad
 
 
 def test_heads_must_divide_the_width():

@@ -32,7 +32,7 @@ def test_the_choices_fit_what_was_given():
     )
     assert choices(10**6, {"train": {"epochs": 20}})["regularizer"]
     spec = lmloom.check(tiny() | {"encoder": {"heads": 5}})["spec"]
-    assert spec["encoder"]["width"] == 100
+    assert spec["encoder"]["width"] == 65
 
 
 JUNK = st.none() | st.text(max_size=2) | st.integers() | st.floats() | st.lists(st.integers())

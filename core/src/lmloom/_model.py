@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -23,6 +23,7 @@ from lmloom._run.folder import BEST, RunFolder
 from lmloom._spec.schema import Spec
 
 PathLike = str | os.PathLike[str]
+Texts = list[str] | tuple[str, ...] | Iterator[str]
 
 
 class Model(Network):
@@ -90,10 +91,8 @@ class Model(Network):
     @overload
     def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...
     @overload
-    def score(self, text: Iterable[str], *, given: str = "", eos: bool = True) -> list[Score]: ...
-    def score(
-        self, text: str | Iterable[str], *, given: str = "", eos: bool = True
-    ) -> Score | list[Score]:
+    def score(self, text: Texts, *, given: str = "", eos: bool = True) -> list[Score]: ...
+    def score(self, text: str | Texts, *, given: str = "", eos: bool = True) -> Score | list[Score]:
         """The log-probability of a text, or of each of several, after BOS and the context `given`.
 
         Without `eos` it is the probability of a prefix rather than of a whole string.
@@ -102,12 +101,10 @@ class Model(Network):
         return scores[0] if isinstance(text, str) else scores
 
     @overload
-    def generate(self, prompt: str = "", **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str = "", **options: Any) -> Generation: ...
     @overload
-    def generate(self, prompt: Iterable[str], **options: Any) -> list[Generation]: ...
-    def generate(
-        self, prompt: str | Iterable[str] = "", **options: Any
-    ) -> Generation | list[Generation]:
+    def generate(self, prompt: Texts, **options: Any) -> list[Generation]: ...
+    def generate(self, prompt: str | Texts = "", **options: Any) -> Generation | list[Generation]:
         """Continue a prompt, or each of several, until EOS or `max_tokens` (200).
 
         `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
