@@ -11,6 +11,7 @@ from torch import nn
 
 import lmloom
 from lmloom._corpus.windows import Window, collate
+from lmloom._training.keeper import FolderKeeper
 from lmloom._training.update import Updater
 from support import (
     DROPOUT,
@@ -214,6 +215,17 @@ def test_a_crash_between_checkpoints_is_made_good():
     assert timeless("broken") == timeless("unbroken")
 
 
+def test_a_crash_between_the_two_weight_files_is_made_good(monkeypatch):
+    spec = tiny(train={"eval_every": 6})
+    train(spec, "unbroken")
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderKeeper, "keep_best", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(spec, "broken")
+    train(spec, "broken", resume=True)
+    assert_same_checkpoints(Path("broken"), Path("unbroken"))
+
+
 def test_the_callers_signal_handlers_come_back():
     before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     train(tiny())
@@ -323,17 +335,8 @@ def test_callbacks_hear_each_event_in_order():
             Listener, f"on_{event}", lambda _, p, event=event: heard.append(f"{event} {p.step}")
         )
     train(tiny(callback=[Listener()], train={"steps": 2, "eval_every": 1}))
-    assert heard == [
-        "start 0",
-        "step 1",
-        "save 1",
-        "evaluate 1",
-        "save 1",
-        "step 2",
-        "evaluate 2",
-        "save 2",
-        "end 2",
-    ]
+    each_step = [f"{event} {step}" for step in (1, 2) for event in ("step", "evaluate", "save")]
+    assert heard == ["start 0", *each_step, "end 2"]
 
 
 def test_bfloat16_trains_close_to_float32(encoder):

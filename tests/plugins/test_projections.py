@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lmloom
 from lmloom_projections.softmax import Softmax
+from support import tiny
 
 LOGITS = st.lists(st.floats(-50, 50), min_size=2, max_size=8).map(
     lambda values: torch.tensor(values, dtype=torch.float64)
@@ -17,6 +19,13 @@ def test_softmax_by_hand():
     assert Softmax().log_probs(logits).exp().tolist() == pytest.approx([0.1, 0.9])
     assert Softmax(temperature=2).log_probs(logits).exp().tolist() == pytest.approx([0.25, 0.75])
     assert Softmax(temperature=1e9).log_probs(logits).exp().tolist() == pytest.approx([0.5, 0.5])
+
+
+def test_temperature_zero_is_one_hot_and_cannot_be_trained():
+    cold = Softmax(temperature=0)
+    assert cold.log_probs(torch.tensor([[1.0, 3, 3]])).exp().tolist() == [[0, 1, 0]]
+    with pytest.raises(lmloom.SpecError, match="no gradient"):
+        lmloom.check(tiny(projection=cold))
 
 
 @given(LOGITS, st.floats(0.1, 10), st.floats(-100, 100))

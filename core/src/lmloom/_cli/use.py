@@ -54,7 +54,7 @@ def score(
     as_json: AsJson = False,
     registry: RegistryFile = None,
 ) -> None:
-    """Print each text's log-probability in nats, and its number of tokens."""
+    """Print each text's log-probability and number of tokens."""
     lines, loaded = _texts(texts or [], input_file), lmloom.load(model, device=device)
     while group := list(itertools.islice(lines, _LINES_AT_ONCE)):
         for result in loaded.score(group, given=given, eos=not no_eos):

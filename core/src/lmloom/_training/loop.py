@@ -1,6 +1,5 @@
 """The training loop. Runs differ in their data and their objective, never in this."""
 
-import contextlib
 import math
 import threading
 import time
@@ -48,13 +47,14 @@ class Loop:
         self._announce("on_start")
         try:
             with deferred_signals() as stop:
-                self._validate_if_due(stop)  # One that an interruption has put off.
-                while not self._finished() and not stop.is_set():
-                    self._step()
+                while True:
                     self._validate_if_due(stop)
-                    if self._due(options.save_every) and not self._finished():
+                    over = self._finished() or stop.is_set()
+                    if over or self._at_best() or self._due(options.save_every):
                         self._save()
-                self._save()
+                    if over:
+                        break
+                    self._step()
         finally:
             self._announce("on_end")
         if not self._finished():
@@ -89,30 +89,26 @@ class Loop:
         if self.validated == self.progress.step or not self._due(model.spec.train.eval_every):
             return
         self._check_weights()
-        if not self.validated:
-            self._save()  # So a run that has best weights always has a checkpoint to resume from.
-        with (
-            self.updater.part.evaluating(self.updater.optimizers),
-            contextlib.suppress(Interrupted),
-        ):
-            figures, best = self._held_out(stop), True
-            if figures:
-                criterion = model.spec.objective.criterion(figures)
-                if math.isnan(criterion):
-                    self._diverged("the validation loss is nan")
-                self.criteria.append(criterion)
-                best = self._since_best() == 0
-            if best:
-                self.keeper.keep_best(model)
-            self.validated = self.progress.step
-            self._read_clock()
-            self._log({"validation": figures, "best": best})
-            self._announce("on_evaluate")
+        try:
+            figures = self._held_out(stop)
+        except Interrupted:
+            return  # It will still be due on resuming.
+        if figures:
+            self.criteria.append(model.spec.objective.criterion(figures))
+            if math.isnan(self.criteria[-1]):
+                self._diverged("the validation loss is nan")
+        self.validated = self.progress.step
+        self._read_clock()
+        self._log({"validation": figures, "best": self._since_best() == 0})
+        self._announce("on_evaluate")
 
     def _held_out(self, stop: threading.Event) -> dict[str, Any] | None:
         if self.validation is None:
             return None
-        with self.display.bar("validating", len(self.validation)) as update:
+        with (
+            self.updater.evaluating(),
+            self.display.bar("validating", len(self.validation)) as update,
+        ):
 
             def tick(done: int) -> None:
                 if stop.is_set():
@@ -127,9 +123,12 @@ class Loop:
         lowest = min(self.criteria, default=math.inf)
         return 0 if lowest == math.inf else len(self.criteria) - 1 - self.criteria.index(lowest)
 
+    def _at_best(self) -> bool:
+        return self.validated == self.progress.step > 0 and self._since_best() == 0
+
     def _due(self, every: int | None) -> bool:
         step = self.progress.step
-        return step == self.progress.steps or bool(every and step % every == 0)
+        return step == self.progress.steps or bool(step and every and step % every == 0)
 
     def _finished(self) -> bool:
         patience = self.progress.model.spec.train.patience
@@ -145,7 +144,11 @@ class Loop:
             "updater": self.updater.state(),
             "random": random_state(progress.model.device),
         }
+        # In this order, a crash between the two files is made good by resuming, which saves again.
         self.keeper.keep_latest(progress.model, state)
+        if self._at_best():
+            with self.updater.evaluating():
+                self.keeper.keep_best(progress.model)
         self._announce("on_save")
 
     def restore(self, state: dict[str, Any], history: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """From a batch to new weights."""
 
 import collections
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -57,6 +58,9 @@ class Updater:
 
     def update(self, batch: Batch) -> None:
         self.part.step(self.optimizers, lambda: self.backward(batch))
+
+    def evaluating(self) -> AbstractContextManager[object]:
+        return self.part.evaluating(self.optimizers)
 
     def backward(self, batch: Batch) -> Tensor:
         """Set the gradients, accumulated over the parts of `batch` and clipped."""

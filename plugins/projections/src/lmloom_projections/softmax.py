@@ -1,6 +1,10 @@
 """Softmax."""
 
+import math
+from collections.abc import Iterable
+
 import attrs
+import torch
 from torch import Tensor
 
 import lmloom
@@ -8,13 +12,19 @@ import lmloom
 
 @attrs.frozen
 class Softmax(lmloom.Projection):
-    """exp(x / temperature), normalised.
+    """exp(x / temperature), normalised. At 0, all on the largest logit, or the first of a tie.
 
     This temperature is part of the model, in training and evaluation too. The one that sharpens
-    a sample belongs to the decoder, where 0 means the likeliest token.
+    a sample belongs to the decoder.
     """
 
-    temperature: float = lmloom.option(1.0, "Divides the logits.", above=0)
+    temperature: float = lmloom.option(1.0, "Divides the logits.", at_least=0)
 
     def log_probs(self, logits: Tensor) -> Tensor:
+        if self.temperature == 0:
+            return torch.full_like(logits, -math.inf).scatter(-1, logits.argmax(-1, True), 0)
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if self.temperature == 0:
+            yield "at temperature 0 there is no gradient. Give it to `generate` instead."
