@@ -184,7 +184,8 @@ def test_tying_unequal_widths_is_refused():
     ],
 )
 def test_each_initialisation_has_its_spread_and_spares_the_gains(init, deviation):
-    model = lmloom.build(tiny(model={"init": init, "init_scale": 0.05}))
+    scale = {"init_scale": 0.05} if init in ("normal", "uniform") else {}
+    model = lmloom.build(tiny(model={"init": init, **scale}))
     assert model.head.weight.std().item() == pytest.approx(deviation, rel=0.05)
     assert model.encoder.norm.weight.eq(1).all()
 
@@ -235,3 +236,41 @@ def test_a_tokenizer_that_needs_fitting_needs_data():
         lmloom.build({"tokenizer": "char"})
     fitted = lmloom.get("tokenizer", "char")(unseen="error").fit(["abc"])
     assert lmloom.build({"tokenizer": fitted}).tokenizer.size == 4
+
+
+class Tempered(Softmax):
+    def build(self, blueprint):
+        return Temperature()
+
+
+class Temperature(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.t = nn.Parameter(torch.ones(()))
+
+    def forward(self, hidden, head):
+        lmloom.report("heat", self.t**2, weight=1)
+        return head(hidden) / self.t
+
+
+class PerToken(lmloom.Objective):
+    def loss(self, model, batch):
+        log_probs = model.token_log_probs(
+            batch.pick(model.encode(batch)), batch.pick(batch.targets)
+        )
+        return lmloom.Loss(-log_probs.sum(), len(log_probs))
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("objective", ["mle", PerToken()])
+def test_a_projections_penalty_does_not_depend_on_the_chunks(monkeypatch, objective, rows):
+    monkeypatch.setattr(chunks, "_LOGITS", {"cpu": 1})
+    model = lmloom.build(tiny(projection=Tempered(), objective=objective))  # Its logits are 0.
+    loss = model(lmloom.Batch.from_ids(random_ids(rows, 17))).mean
+    loss.backward()
+    assert (loss.item(), model.projection.t.grad.item()) == pytest.approx((math.log(257) + 1, 2))
+
+
+def test_rows_longer_than_the_context_are_refused():
+    with pytest.raises(lmloom.LmloomError, match=r"17 tokens do not fit in model\.context = 16"):
+        lmloom.build(tiny())(lmloom.Batch.from_ids(random_ids(1, 18)))

@@ -182,3 +182,47 @@ def test_any_tree_of_state_comes_back_the_same():
     tree = {0: (1.5, [shared, shared]), "tensor": None, "dict": {"a": float("inf")}}
     write_checkpoint(Path("file"), torch.nn.Module(), tree)
     assert repr(read_state(Path("file"))) == repr(tree)
+
+
+class ByHand(Sharp):
+    def __init__(self, exponent):
+        super().__init__(power=exponent)
+
+
+@attrs.frozen
+class Capped(Sharp):
+    cap: float | None = 1.0
+
+
+@pytest.mark.parametrize(("part", "message"), [(Capped(cap=None), "no None"), (ByHand(2), "attrs")])
+def test_a_part_that_would_reload_as_another_is_not_saved(part, message):
+    with pytest.raises(lmloom.LmloomError, match=message):
+        train(tiny(projection=part), "run")
+    assert not Path("run").exists()
+
+
+def test_a_run_opens_without_the_parts_that_only_trained_it():
+    class Halved(lmloom.Schedule):
+        def factor(self, step, steps, losses):
+            return 0.5
+
+    model = train(tiny(schedule=Halved(), callback=[lmloom.Callback()]), "run")
+    assert lmloom.load("run", device="cpu").score("a") == model.score("a")
+
+
+def test_overwriting_spares_the_old_run_until_the_new_has_a_checkpoint():
+    class Faulty(lmloom.Callback):
+        def on_step(self, progress):
+            raise RuntimeError
+
+    train(tiny(), "run")
+    before = contents("run")
+    with pytest.raises(RuntimeError):
+        train(tiny(seed=1, callback=[Faulty()]), "run", overwrite=True)
+    assert contents("run") == before
+
+
+def test_a_run_inside_its_data_folder_is_not_data():
+    Path("input.txt").write_text(sentences(100))
+    model = train(tiny(data={"train": "."}), "run")
+    assert train({}, "run", resume=True).evaluate() == model.summary["validation"]

@@ -1,9 +1,11 @@
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
 import pytest
 import tomli_w
+import torch
 
 import lmloom
 from lmloom._spec.layers import parse_overrides
@@ -174,8 +176,9 @@ def test_an_override_reaches_into_a_list(key):
     assert [each["rate"] for each in spec["regularizer"]] == [0.4, 0.1]
 
 
-def test_an_override_past_the_end_of_a_list_is_refused():
-    assert "no such entry" in problems(tiny(), "regularizer[0].rate=0.4")[0]
+def test_an_override_past_the_end_of_a_list_adds_an_entry_which_needs_a_type():
+    assert problems(tiny(), "regularizer[0].rate=0.4")[0].startswith("regularizer[0].type: ")
+    assert len(resolved(tiny(), "regularizer[0].type=dropout")["regularizer"]) == 1
 
 
 def test_epochs_replace_inherited_steps_but_cannot_stand_beside_them():
@@ -225,3 +228,51 @@ def test_parts_that_cannot_work_together_are_refused():
 def test_a_part_of_the_wrong_kind_is_refused():
     softmax = lmloom.get("projection", "softmax")()
     assert problems(tiny(encoder=softmax)) == ['encoder: Softmax is not a part of kind "encoder"']
+
+
+def test_an_override_changes_one_option_of_a_part_object():
+    lstm, dropout = lmloom.get("encoder", "lstm"), lmloom.get("regularizer", "dropout")
+    spec = tiny(encoder=lstm(width=24), regularizer=[dropout(sites=("output",))])
+    spec = resolved(spec, "encoder.layers=3", "regularizer[0].rate=.5")
+    assert spec["encoder"] == {"type": "lstm", "width": 24, "layers": 3}
+    assert spec["regularizer"] == [{"type": "dropout", "rate": 0.5, "sites": ["output"]}]
+    assert (
+        resolved(tiny(encoder=lstm(width=24)), "encoder.type=transformer")["encoder"]["width"] != 24
+    )
+
+
+def test_a_part_object_is_checked_as_its_table_would_be():
+    (problem,) = problems(tiny(tokenizer=lmloom.get("tokenizer", "char")(unseen="byte")))
+    assert problem == 'tokenizer.unseen: expected one of "bytes", "error", got "byte"'
+
+
+def test_a_class_stands_for_its_defaults_and_python_only_options_pass():
+    @attrs.frozen
+    class Shaped(lmloom.Projection):
+        shape: Callable = abs
+
+        def log_probs(self, logits):
+            return self.shape(logits).log_softmax(-1)
+
+    assert lmloom.build(tiny(projection=Shaped)).spec.projection == Shaped()
+    assert (
+        lmloom.build(tiny(projection=Shaped(shape=torch.tanh))).spec.projection.shape is torch.tanh
+    )
+
+
+def test_slips_in_a_new_part_are_refused():
+    class NoLog(lmloom.Projection):
+        def log_probs(self, logits):
+            return logits.softmax(-1)
+
+    class Misspelt(lmloom.Regularizer):
+        def logits_penalty(self, logits):
+            return logits.square().sum(-1)
+
+    assert "would do nothing" in problems(tiny(regularizer=[Misspelt()]))[0]
+    with pytest.raises(lmloom.LmloomError, match="must give log-probabilities"):
+        lmloom.check(tiny(projection=NoLog()))
+
+
+def test_a_scale_that_would_be_ignored_is_refused():
+    assert "init_scale needs init" in problems(tiny(model={"init_scale": 1}))[0]

@@ -369,3 +369,14 @@ def test_a_gpu_run_resumes_and_opens_on_the_cpu(encoder, optimizer):
         on_cpu.score("the dog").log_prob, rel=1e-3
     )
     assert model.generate(seed=1) == model.generate(seed=1)
+
+
+def test_an_interrupted_run_without_a_folder_hands_over_its_model():
+    with pytest.raises(lmloom.Interrupted) as stop:
+        train(tiny(callback=[PressControlC(3)]))
+    assert stop.value.model.evaluate()["perplexity"] < 257
+
+
+def test_an_extended_run_validates_at_the_pace_of_its_new_length():
+    train(tiny(), "run")
+    assert train(tiny(train={"steps": 50}), "run", resume=True).spec.train.eval_every == 10

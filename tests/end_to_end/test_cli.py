@@ -157,7 +157,7 @@ def test_a_mistake_exits_with_two_and_a_short_message(cli, model, command, messa
     assert len(complaint) < 300
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_says_how_to_resume(cli, number):
     arguments = "train model.toml --out run --set train.steps=1000000"
     command = [sys.executable, "-m", "lmloom", *arguments.split()]
@@ -173,3 +173,21 @@ def test_a_signal_saves_and_says_how_to_resume(cli, number):
 def test_standard_input_and_python_dash_m(model):
     output = python("-m", "lmloom", "tokenize", "run", "--input", "-", "--json", input="a\nbc\n")
     assert output == '{"ids": [97]}\n{"ids": [98, 99]}\n'
+
+
+def test_training_goes_on_when_nobody_reads_its_progress(cli):
+    command = [sys.executable, "-m", "lmloom", "train", "model.toml", "--out=run"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert lmloom.load("run").summary["steps"] == 6
+
+
+def test_init_takes_what_the_reader_needs(cli):
+    Path("in.jsonl").write_text(
+        json.dumps({"body": "a few words"}) + "\n" + json.dumps({"body": "b"})
+    )
+    cli("init", "new.toml", "--data=in.jsonl", "--set=data.field=body")
+    assert tomllib.loads(Path("new.toml").read_text())["data"] == {
+        "train": "in.jsonl",
+        "field": "body",
+    }

@@ -96,3 +96,14 @@ def test_lists_globs_and_folders_give_sorted_visible_files():
 def test_a_bad_corpus_gives_the_cause(content, name, options, message):
     with pytest.raises(lmloom.LmloomError, match=message):
         lmloom.check(tiny(data={"train": saved(content, name), **options}))
+
+
+def test_a_file_that_is_named_twice_is_read_once():
+    saved("b", "deep/b.txt")
+    assert read([saved("a"), "*.txt", "deep/../input.txt"]) == ["a"]
+
+
+@pytest.mark.parametrize("text", ["two\nlines", "word " * 99])
+def test_text_in_place_of_a_path_is_told_the_way(text):
+    with pytest.raises(lmloom.LmloomError, match="For the text itself"):
+        read(text)

@@ -75,8 +75,9 @@ def test_decay_shrinks_each_matrix_once_and_spares_gains_and_biases(encoder, par
 
 
 def test_one_rate_scales_all_of_muon():
-    slow, fast = Muon(lr=0.01), Muon(lr=0.02, output_lr=0.5)
-    assert (fast.embedding_lr, fast.output_lr) == (pytest.approx(2 * slow.embedding_lr), 0.5)
+    optimizers = Muon(lr=0.01, embedding_scale=3).build(lmloom.build(tiny()).weights())
+    rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
+    assert rates == pytest.approx([0.01, 0.03, 0.002, 0.002])
 
 
 @pytest.mark.parametrize("warmup", [4, 0.4])

@@ -15,8 +15,7 @@ def test_a_smaller_corpus_gets_less_of_everything_but_dropout():
     small, large = choices(20_000), choices(2_000_000)
     for table, key in [("tokenizer", "vocab_size"), ("encoder", "width"), ("train", "steps")]:
         assert small[table][key] < large[table][key]
-    assert small["regularizer"]
-    assert not large["regularizer"]
+    assert small["regularizer"][0]["rate"] > large["regularizer"][0]["rate"] == 0
 
 
 def test_a_huge_corpus_gets_the_same_minute_and_a_bounded_validation_split():
@@ -30,7 +29,7 @@ def test_the_choices_fit_what_was_given():
     assert choices(10**6, {"train": {"batch_size": 32}})["train"]["steps"] == pytest.approx(
         steps / 2, abs=1
     )
-    assert choices(10**6, {"train": {"epochs": 20}})["regularizer"]
+    assert choices(10**6, {"train": {"epochs": 20}})["regularizer"][0]["rate"] > 0
     spec = lmloom.check(tiny() | {"encoder": {"heads": 5}})["spec"]
     assert spec["encoder"]["width"] == 65
 
@@ -47,3 +46,15 @@ TABLES = st.dictionaries(
 )
 def test_an_unchecked_spec_does_not_upset_it(size, tables):
     assert choices(size, tables)["train"]["steps"] >= 50
+
+
+def test_short_examples_get_more_steps_than_full_windows():
+    corpus = lmloom.Statistics(bytes=100_000, characters=100_000, documents=3000)
+    examples, stream = (Default().fill(corpus, {"data": {"stream": s}}) for s in (False, True))
+    assert examples["train"]["steps"] > 3 * stream["train"]["steps"]
+
+
+def test_its_dropout_can_be_overridden_whatever_the_corpus():
+    spec = {"data": {"train": {"text": "some text " * 30}}, "tokenizer": "byte"}
+    checked = lmloom.check(spec, overrides={"regularizer[0].rate": 0.3})
+    assert checked["spec"]["regularizer"][0]["rate"] == 0.3

@@ -1,4 +1,4 @@
-from ._errors import LmloomError, SpecError
+from ._errors import Interrupted, LmloomError, SpecError
 from ._inference.generation import Generation
 from ._inference.scoring import Score
 from ._interfaces.batch import Batch, Layout, Loss
@@ -36,6 +36,7 @@ __all__ = [
     "Document",
     "Encoder",
     "Generation",
+    "Interrupted",
     "Layout",
     "LmloomError",
     "Loss",

@@ -10,11 +10,16 @@ Update = Callable[[int, str], None]
 """Moves a bar to the amount that is done, and sets the words beside it."""
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit, but the work matters more than the word of it.
+
+
 class Display:
     """Writes to standard error, or nowhere if it is not `shown`."""
 
     def __init__(self, shown: bool) -> None:
-        self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+        self._console = _Console(stderr=True, quiet=not shown, markup=False, highlight=False)
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=20),
@@ -29,7 +34,8 @@ class Display:
         )
 
     def say(self, line: str) -> None:
-        self._console.print(line, soft_wrap=True, emoji=False)
+        with contextlib.suppress(OSError):  # The terminal may have hung up.
+            self._console.print(line, soft_wrap=True, emoji=False)
 
     @contextlib.contextmanager
     def bar(self, name: str, total: int, done: int = 0) -> Iterator[Update]:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class LmloomError(Exception):
@@ -18,6 +19,14 @@ class SpecError(LmloomError):
     def __str__(self) -> str:
         heading = f"{self.source} has {counted(len(self.problems), 'problem')}:"
         return "\n  ".join([heading, *self.problems])
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was told to stop. `model` is the model as it then stood."""
+
+    def __init__(self, message: str = "", model: Any = None) -> None:
+        super().__init__(message)
+        self.model = model
 
 
 def counted(number: int, noun: str) -> str:

@@ -19,7 +19,7 @@ from lmloom._interfaces.decoder import Decoder
 from lmloom._interfaces.files import Files
 from lmloom._network.network import Network
 from lmloom._registry.catalog import DEFAULT
-from lmloom._run.folder import BEST, RunFolder
+from lmloom._run.folder import BEST, RunFolder, describe_run
 from lmloom._spec.schema import Spec
 
 PathLike = str | os.PathLike[str]
@@ -132,7 +132,7 @@ class Model(Network):
         """Write the model as it is now to a folder that `lmloom.load` and every command open."""
         run = RunFolder(out)
         run.refuse_if_taken(replace=overwrite)
+        description = describe_run(self.spec, self._fingerprints)
         with run.locked():
-            run.begin(self.spec, self._fingerprints)
-            run.write_history(self.history)
+            run.begin(description, self.history)
             run.save(BEST, self)

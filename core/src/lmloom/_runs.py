@@ -14,7 +14,8 @@ from lmloom._errors import LmloomError
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.part import Part
 from lmloom._model import Model, PathLike
-from lmloom._run.folder import BEST, LATEST, SPEC, TOKENIZER, RunFolder
+from lmloom._registry.discovery import catalog
+from lmloom._run.folder import BEST, LATEST, SPEC, TOKENIZER, RunFolder, describe_run
 from lmloom._run.tensors import read_state, read_weights
 from lmloom._spec.layers import SpecSource, read_layers
 from lmloom._spec.resolve import Draft
@@ -85,23 +86,24 @@ def train(
         model.to(device)
         if full.train.compile:
             model.encoder.compile()
+        keeper = run and FolderKeeper(run, describe_run(full, plan.fingerprints), model.history)
         loop = Loop(
             progress=Progress(model=model, steps=steps, history=model.history),
             order=order,
             updater=Updater(model, full.optimizer),
             validation=validation,
-            keeper=FolderKeeper(run) if run else Keeper(),
+            keeper=keeper or Keeper(),
             callbacks=[Reporter(display), *full.callback],
             display=display,
         )
-        if run:
+        if run and keeper:
             stack.enter_context(run.locked())
             run.refuse_if_taken(replace=replace)  # Another may have come meanwhile.
             if resumed:
                 read_weights(run.path / LATEST, model)
                 loop.restore(read_state(run.path / LATEST), run.history())
-            run.begin(full, plan.fingerprints, keep=bool(resumed))
-            run.write_history(model.history)
+            if resumed or not run.has_weights:
+                keeper.begin(resumed=bool(resumed))
         loop.run()
     return model
 
@@ -116,16 +118,27 @@ def load(
     """Open a run folder, in evaluation mode. `parts` are its classes that no plugin supplies."""
     run = RunFolder(model)
     manifest, target = run.manifest(), pick_device(device)
+    if checkpoint not in ("best", "latest"):
+        raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
     names = [name for name in (BEST, LATEST) if run.has(name)]
     if not names:
         raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
-    draft = Draft(Origins([Layer.read(run.path / SPEC)]), tuple(parts))
+    stored = Layer.read(run.path / SPEC)
+    needed = {key: value for key, value in stored.table.items() if _loadable(key, value)}
+    draft = Draft(Origins([attrs.evolve(stored, table=needed)]), tuple(parts))
     spec = draft.resolve(Layer("no preset", {}), training=False)
     tokenizer = with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
     loaded = _new_model(attrs.evolve(spec, tokenizer=tokenizer), manifest["data"])
     read_weights(run.path / names[0 if checkpoint == "best" else -1], loaded)
     loaded.history = run.history()
     return loaded.to(target).eval()
+
+
+def _loadable(key: str, table: Any) -> bool:
+    """A model can be used without the parts that only served to train it."""
+    if key in ("optimizer", "schedule") and isinstance(table, dict):
+        return bool(catalog().matches(key, table.get("type", "")))
+    return key != "callback"
 
 
 def _new_model(spec: Spec, fingerprints: Mapping[str, str]) -> Model:

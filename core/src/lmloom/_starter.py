@@ -1,7 +1,9 @@
 """A first spec to edit."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lmloom._corpus.splits import survey
 from lmloom._errors import LmloomError
@@ -13,27 +15,31 @@ from lmloom._spec.write import as_toml
 
 
 def init(
-    path: PathLike = "model.toml", *, data: PathLike | None = None, preset: str = DEFAULT
+    path: PathLike = "model.toml",
+    *,
+    data: PathLike | None = None,
+    preset: str = DEFAULT,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write a short spec for `data`, with what the preset would choose beneath it as comments."""
     path = Path(path)
-    draft = Draft(read_layers({"preset": preset, "data": {"train": data or "input.txt"}}))
-    choices = draft.preset()
+    draft = Draft(
+        read_layers({"preset": preset, "data": {"train": data or "input.txt"}}, overrides)
+    )
+    choices, corpus = draft.preset(), "a corpus of 1 MB"
     if data is not None and (reader := draft.resolve(choices, training=True).data):
-        choices = draft.preset(survey(reader, reader.train).statistics)
-    rest = dict(choices.table)
-    reader_type = {key: value for key, value in rest.pop("data", {}).items() if key == "type"}
-    train = "input.txt" if data is None else _as_seen_from(path.parent, Path(data))
-    spec = as_toml({"preset": preset, "data": {**reader_type, "train": train}})
-    corpus = "a corpus of 1 MB" if data is None else "this corpus"
+        choices, corpus = draft.preset(survey(reader, reader.train).statistics), "this corpus"
+    spec = draft.given
+    if data is not None:
+        spec["data"]["train"] = _as_seen_from(path.parent, Path(data))
     advice = f"For {corpus} the preset chooses the following. Uncomment what you want to change."
-    tables = "\n".join(_tables(name, value) for name, value in rest.items())
+    tables = "\n".join(_tables(*entry) for entry in choices.table.items() if entry[0] not in spec)
     comments = "".join(
         f"# {line}\n" if line else "\n" for line in [advice, "", *tables.splitlines()]
     )
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(f"{spec}\n{comments}")
+            file.write(f"{as_toml(spec)}\n{comments}")
     except OSError as error:
         raise LmloomError(f"cannot create {path}: {error.strerror}") from None
     return path

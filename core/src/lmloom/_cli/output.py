@@ -35,4 +35,4 @@ def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
 def _figure(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.4f}" if abs(value) < 1e6 else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else "infinite" if value is None else str(value)
+    return f"{value:,}" if isinstance(value, int) else "inf" if value is None else str(value)

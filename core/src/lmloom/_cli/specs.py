@@ -2,29 +2,28 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import lmloom
 from lmloom._cli.options import AsJson, Overrides, RegistryFile
 from lmloom._cli.output import write, write_figures, write_json
-from lmloom._errors import LmloomError
+from lmloom._errors import Interrupted, LmloomError
 from lmloom._registry.catalog import DEFAULT
 from lmloom._spec.layers import parse_overrides
-
-DataFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The text to train on.")]
 
 
 def init(
     spec: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.toml"),
-    data: DataFile = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The text to train on.")] = None,
     preset: Annotated[str, typer.Option(metavar="NAME", help="The starting point.")] = DEFAULT,
+    overrides: Overrides = None,
     as_json: AsJson = False,
     registry: RegistryFile = None,
 ) -> None:
     """Write a first spec."""
-    path = lmloom.init(spec, data=data, preset=preset)
+    path = lmloom.init(spec, data=data, preset=preset, overrides=parse_overrides(overrides or []))
     if as_json:
         write_json({"spec": path})
     else:
@@ -52,7 +51,9 @@ def train(
     context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
     spec: Annotated[Path | None, typer.Argument(help="A TOML file; or give --data.")] = None,
-    data: DataFile = None,
+    data: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Text; repeatable.")
+    ] = None,
     preset: Annotated[str | None, typer.Option(metavar="NAME", help="Fills in the rest.")] = None,
     overrides: Overrides = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
@@ -61,14 +62,10 @@ def train(
     registry: RegistryFile = None,
 ) -> None:
     """Train a model. Ctrl-C saves it for --resume."""
-    if spec is None and data is None:
+    if not (spec or data or resume):
         raise LmloomError("give a spec, or a text file with --data")
-    from lmloom._training.interrupts import Interrupted
-
-    flags: dict[str, Any] = {"preset": preset, "data.train": data}
-    changes = {key: value for key, value in flags.items() if value} | parse_overrides(
-        overrides or []
-    )
+    flags = {key: value for key, value in {"preset": preset, "data.train": data}.items() if value}
+    changes = flags | parse_overrides(overrides or [])
     try:
         model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
     except Interrupted as stop:

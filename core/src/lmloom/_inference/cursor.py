@@ -1,5 +1,7 @@
 """Contexts that grow by a token at a time, each encoded once where the encoder has a state."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -36,11 +38,10 @@ class Cursor:
         return hidden
 
     def _attend(self) -> Tensor:
-        if (excess := self.window.shape[1] - self.model.spec.model.context) > 0:
-            self.window, self.state = (
-                self.window[:, excess + -excess % half_window(self.model) :],
-                None,
-            )
+        excess, half = self.window.shape[1] - self.model.spec.model.context, half_window(self.model)
+        if excess > 0:
+            moves = math.ceil(excess / half)
+            self.window, self.state = self.window[:, moves * half :], None
         start = 0 if self.state is None else self.encoded
         hidden, self.state = self.model.advance(self.window[:, start:], self.state)
         self.encoded = self.window.shape[1]

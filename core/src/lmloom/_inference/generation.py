@@ -10,7 +10,6 @@ import torch
 from lmloom._errors import LmloomError, SpecError
 from lmloom._inference.cursor import Cursor
 from lmloom._interfaces.decoder import Decoder
-from lmloom._interfaces.part import options_of
 from lmloom._network.network import Network
 from lmloom._registry.discovery import catalog
 from lmloom._tables.origins import Layer, Origins
@@ -34,17 +33,11 @@ class Generation:
 
 def make_decoder(decoder: Decoder | str, options: Mapping[str, Any]) -> Decoder:
     """A decoder by name or as an object, with `options` checked and set."""
-    if isinstance(decoder, str):
-        cls = catalog().find("decoder", decoder).load()
-    else:
-        cls = type(decoder)
-        options = {key: getattr(decoder, f.name) for key, f in options_of(cls).items()} | {
-            **options
-        }
-    reader = TableReader(Origins([Layer("", options)]), lambda kind, name: cls)
-    made: Decoder = reader.read(Decoder, {**options, "type": cls.__name__})
+    named = catalog().find("decoder", decoder).load() if isinstance(decoder, str) else decoder
+    reader = TableReader(Origins([Layer("", options)]))
+    made: Decoder = reader.read(Decoder, {**options, "type": named})
     if reader.problems:
-        raise SpecError(f'decoder "{catalog().name_of(cls)}"', reader.problems)
+        raise SpecError("the decoder", reader.problems)
     return made
 
 

@@ -78,7 +78,9 @@ class Files:
     def sources(self) -> list[Source]:
         if not self.patterns and not self.texts:
             raise LmloomError("no text is given, and a run does not store text from memory")
-        files = [Source(str(path)) for pattern in self.patterns for path in _expand(pattern)]
+        # A file that is named twice is read once. Its copy could end up among the held-out text.
+        paths = (os.path.abspath(path) for pattern in self.patterns for path in _expand(pattern))
+        files = [Source(path) for path in dict.fromkeys(paths)]
         return files + [Source(f"text[{i}]", text) for i, text in enumerate(self.texts)]
 
     def __str__(self) -> str:
@@ -92,8 +94,14 @@ def _one_or_many(value: object, *types: type) -> list[Any]:
     return items
 
 
+def is_run_folder(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file() and (folder / "spec.toml").is_file()
+
+
 def _expand(pattern: Path) -> list[Path]:
-    """The files that a path, a folder or a glob names, in sorted order and none of them hidden."""
+    """The files that a path, a folder or a glob names, sorted, without hidden files or runs."""
+    if "\n" in str(pattern) or max(len(os.fsencode(part)) for part in pattern.parts) > 255:
+        raise LmloomError('a string names a file. For the text itself, give {"text": string}.')
     if pattern.is_file():
         return [pattern]
     if pattern.is_dir():
@@ -104,6 +112,8 @@ def _expand(pattern: Path) -> list[Path]:
         root = next(parent for parent in pattern.parents if parent.is_dir())
         rest = pattern.relative_to(root)
     matches = (root / name for name in glob.iglob(str(rest), root_dir=root, recursive=True))
-    if files := sorted(path for path in matches if path.is_file()):
+    if files := sorted(
+        path for path in matches if path.is_file() and not is_run_folder(path.parent)
+    ):
         return files
     raise LmloomError(f"no file found at {pattern}")

@@ -81,6 +81,10 @@ def options_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
     return {f.alias: f for f in _fields(cls) if not f.metadata.get("learned")}
 
 
+def values_of(part: object) -> dict[str, Any]:
+    return {key: getattr(part, field.name) for key, field in options_of(type(part)).items()}
+
+
 def learned_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
     return {f.alias: f for f in _fields(cls) if f.metadata.get("learned")}
 

@@ -1,11 +1,19 @@
 """Five places to discourage overfitting: activations, logits, targets, predictions and weights."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from lmloom._interfaces.optimizer import Weight
 from lmloom._interfaces.part import Part
+
+if TYPE_CHECKING:
+    from lmloom._spec.schema import Spec
+
+_METHODS = ("build", "retarget", "logit_penalty", "prediction_penalty", "weight_penalty")
 
 
 class Regularizer(Part):
@@ -38,6 +46,10 @@ class Regularizer(Part):
     def weight_penalty(self, weights: Sequence[Weight]) -> Tensor:
         """A term to add to the mean loss, once for each update."""
         raise NotImplementedError
+
+    def conflicts(self, spec: Spec) -> Iterable[str]:
+        if not any(having(method, [self]) for method in _METHODS):
+            yield f"{type(self).__name__} would do nothing. Override one of {', '.join(_METHODS)}."
 
 
 def having(method: str, regularizers: Sequence[Regularizer]) -> list[Regularizer]:

@@ -14,7 +14,7 @@ class Report(NamedTuple):
     weight: float
 
 
-_listeners: ContextVar[tuple[list[Report], ...]] = ContextVar("listeners", default=())
+_heard: ContextVar[list[Report] | None] = ContextVar("heard", default=None)
 
 
 def report(name: str, value: Tensor, *, weight: float = 0.0) -> None:
@@ -22,15 +22,23 @@ def report(name: str, value: Tensor, *, weight: float = 0.0) -> None:
 
     A penalty adds `weight * value` to the mean training loss, and never to a held-out figure.
     """
-    for reports in _listeners.get():
+    if (reports := _heard.get()) is not None:
         reports.append(Report(name, value, weight))
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[list[Report]]:
+def listening(pass_on: float = 0.0) -> Iterator[list[Report]]:
+    """Collect the reports made in a block. Outer blocks hear them too, their weights scaled."""
     reports: list[Report] = []
-    token = _listeners.set((*_listeners.get(), reports))
+    token = _heard.set(reports)
     try:
         yield reports
     finally:
-        _listeners.reset(token)
+        _heard.reset(token)
+    for name, value, weight in reports:
+        report(name, value, weight=weight * pass_on)
+
+
+def penalised(total: Tensor, reports: list[Report], terms: int) -> Tensor:
+    """A summed loss of so many terms, with the penalties among `reports`."""
+    return sum((weight * value * terms for _, value, weight in reports if weight), total)

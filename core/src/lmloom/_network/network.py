@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch, Layout, Loss
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.optimizer import Role, Weight
 from lmloom._interfaces.regularizer import having
-from lmloom._interfaces.reports import listening
+from lmloom._interfaces.reports import listening, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._network.chunks import HeadFunction, chunked_loss, row_chunks
@@ -44,15 +45,14 @@ class Network(nn.Module):
         self.projection = spec.projection.build(after)
         self.objective = spec.objective.build(after)
         site.refuse_unknown_sites()
+        _refuse_if_unnormalised(spec)
         reinitialise(self, spec.model)
 
     def forward(self, batch: Batch) -> Loss:
         """The objective's loss. In training mode it includes the penalties that modules report."""
         with listening() as reports:
             total, terms = self.spec.objective.loss(self, batch)
-        if self.training:
-            total = sum((r.weight * r.value * terms for r in reports if r.weight), total)
-        return Loss(total, terms)
+        return Loss(penalised(total, reports, terms) if self.training else total, terms)
 
     def encode(self, batch: Batch) -> Tensor:
         """The hidden state at each position of a batch: [batch, time, width]."""
@@ -65,7 +65,9 @@ class Network(nn.Module):
         self, ids: Tensor, state: State = None, layout: Layout | None = None
     ) -> tuple[Tensor, State]:
         """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
-        layout = layout or Layout()
+        layout, context = layout or Layout(), self.spec.model.context
+        if ids.shape[1] > context and not self.spec.encoder.recurrent:
+            raise LmloomError(f"{ids.shape[1]} tokens do not fit in model.context = {context}")
         inputs = self.embedding_site(self.embedding(ids), layout)
         outputs, state = self.encoder(inputs, layout, state)
         return self.output_site(outputs, layout), state
@@ -82,8 +84,9 @@ class Network(nn.Module):
     def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The log-probability of each row's target, [rows], in chunks and differentiable."""
 
-        def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            return self.log_probs(hidden).gather(-1, targets[:, None])[:, 0]
+        def chunk(part: Tensor, targets: Tensor) -> Tensor:
+            with listening(pass_on=len(part) / max(len(hidden), 1)):
+                return self.log_probs(part).gather(-1, targets[:, None])[:, 0]
 
         pairs = [(hidden[rows], targets[rows]) for rows in row_chunks(hidden, self.tokenizer.size)]
         if len(pairs) > 1 and torch.is_grad_enabled():
@@ -94,7 +97,9 @@ class Network(nn.Module):
         """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training."""
 
         def chunk(hidden: Tensor, head: HeadFunction, rows: slice) -> Tensor:
-            return self._row_losses(self._logits(hidden, head), targets[rows]).sum()
+            with listening() as reports:
+                total = self._summed_loss(self._logits(hidden, head), targets[rows])
+            return penalised(total, reports, len(hidden)) if self.training else total
 
         own = self.projection.parameters() if self.projection else ()
         others = [parameter for parameter in own if parameter.requires_grad]
@@ -105,17 +110,17 @@ class Network(nn.Module):
         logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
-    def _row_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         projection = self.spec.projection
         regularizers = self.spec.regularizer if self.training else ()
         for regularizer in regularizers:
             targets = regularizer.retarget(targets, logits.shape[-1])
-        losses = projection.loss(logits, targets)
+        total = projection.loss(logits, targets).sum()
         for regularizer in having("logit_penalty", regularizers):
-            losses = losses + regularizer.logit_penalty(logits)
+            total = total + regularizer.logit_penalty(logits).sum()
         for regularizer in having("prediction_penalty", regularizers):
-            losses = losses + regularizer.prediction_penalty(projection.log_probs(logits))
-        return losses
+            total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
+        return total
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -140,6 +145,16 @@ class Network(nn.Module):
             for name, p in self.named_parameters()
             if p.requires_grad
         ]
+
+
+def _refuse_if_unnormalised(spec: Spec) -> None:
+    """A projection that forgets its logarithm would train, and report wonderful figures."""
+    logits = torch.linspace(-1, 1, spec.tokenizer.size)[None]
+    if abs((total := spec.projection.log_probs(logits).exp().sum().item()) - 1) > 1e-3:
+        raise LmloomError(
+            f"{type(spec.projection).__name__}.log_probs must give log-probabilities, but their "
+            f"exponentials sum to {total:g}"
+        )
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import pluggy
 from packaging.specifiers import SpecifierSet
 
 from lmloom._errors import SpecError
+from lmloom._interfaces.files import is_run_folder
 from lmloom._registry.catalog import Catalog, Entry, Plugin, Registry
 from lmloom._registry.settings import PluginSettings, Settings, read_settings
 
@@ -31,12 +32,7 @@ def catalog() -> Catalog:
     """The installed parts, under the settings in $LMLOOM_REGISTRY or in ./registry.toml."""
     named = os.environ.get("LMLOOM_REGISTRY")
     path = Path(named or "registry.toml").absolute()
-    if (
-        not named
-        and path.exists()
-        and Path("manifest.json").exists()
-        and Path("spec.toml").exists()
-    ):
+    if not named and path.exists() and is_run_folder(path.parent):
         # Settings can name code to run, and a run folder may have come from anyone.
         warnings.warn("registry.toml is ignored, because this is a run folder", stacklevel=1)
         return _discover(None)

@@ -19,7 +19,7 @@ from lmloom._json import json_line
 from lmloom._registry.discovery import catalog
 from lmloom._run.tensors import write_checkpoint
 from lmloom._spec.schema import Spec, parts_of
-from lmloom._spec.write import as_table, as_toml, learned_state
+from lmloom._spec.write import as_table, as_toml, learned_state, refuse_if_unwritable
 
 FORMAT = 1
 
@@ -28,9 +28,44 @@ BEST, LATEST = "best.safetensors", "latest.safetensors"
 _LOCK, _DRAFT = ".lock", ".draft"
 
 
+Rows = Sequence[Mapping[str, Any]]
+
+
+def describe_run(spec: Spec, data: Mapping[str, str]) -> dict[str, str]:
+    """The text of the files that say what a run is. `data` has each split's fingerprint."""
+    # A callback changes nothing, so one that no spec could name need not be saved.
+    named = tuple(each for each in spec.callback if catalog().entry_for(type(each)))
+    spec = attrs.evolve(spec, callback=named)
+    plugins = set()
+    for _, part in parts_of(spec):
+        refuse_if_unwritable(part)
+        if entry := catalog().entry_for(type(part)):
+            plugins.add(entry.plugin)
+    manifest = {
+        "format": FORMAT,
+        "lmloom": importlib.metadata.version("lmloom"),
+        "torch": torch.__version__,
+        "plugins": [attrs.asdict(each) for each in sorted(plugins, key=lambda each: each.name)],
+        "data": dict(data),
+    }
+    return {
+        MANIFEST: json.dumps(manifest, indent=2) + "\n",
+        SPEC: as_toml(as_table(spec)),
+        TOKENIZER: json.dumps(learned_state(spec.tokenizer)) + "\n",
+    }
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser()
+
+
 @attrs.frozen
 class RunFolder:
-    path: Path = attrs.field(converter=Path)
+    path: Path = attrs.field(converter=_expanded)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.has(BEST) or self.has(LATEST)
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
@@ -67,7 +102,7 @@ class RunFolder:
             raise LmloomError(f"{self.path} is a file. A run needs a folder.")
         if not self._is_run() and any(not p.name.startswith(".") for p in self.path.glob("*")):
             raise LmloomError(f"{self.path} holds files and is not a run. Choose another folder.")
-        if not replace and (self.has(BEST) or self.has(LATEST)):
+        if self.has_weights and not replace:
             resume = "Continue it with --resume" if self.has(LATEST) else "It cannot be resumed"
             raise LmloomError(
                 f"{self.path} already holds a run. {resume}. Otherwise replace it with "
@@ -94,30 +129,13 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, spec: Spec, data: Mapping[str, str], *, keep: bool = False) -> None:
-        """Write what describes the run. `data` has each split's fingerprint."""
-        entries = (catalog().entry_for(type(part)) for _, part in parts_of(spec))
-        plugins = sorted({entry.plugin for entry in entries if entry}, key=lambda p: p.name)
-        manifest = {
-            "format": FORMAT,
-            "lmloom": importlib.metadata.version("lmloom"),
-            "torch": torch.__version__,
-            "plugins": [attrs.asdict(plugin) for plugin in plugins],
-            "data": dict(data),
-        }
-        texts = {
-            MANIFEST: json.dumps(manifest, indent=2) + "\n",
-            SPEC: as_toml(as_table(spec)),
-            TOKENIZER: json.dumps(learned_state(spec.tokenizer)) + "\n",
-        }
+    def begin(self, description: Mapping[str, str], history: Rows, *, keep: bool = False) -> None:
+        """Write the files of `describe_run` and the metrics. Weights go, unless told to `keep`."""
         with self._writing():
-            for name in () if keep else (BEST, LATEST, METRICS):
+            for name in () if keep else (BEST, LATEST):
                 (self.path / name).unlink(missing_ok=True)
-        for name, text in texts.items():
+        for name, text in {**description, METRICS: "".join(map(json_line, history))}.items():
             self._write_text(name, text)
-
-    def write_history(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._write_text(METRICS, "".join(map(json_line, rows)))
 
     def log(self, row: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:

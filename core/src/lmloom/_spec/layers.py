@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.part import Part
 from lmloom._tables.origins import Layer, Origins
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -41,7 +42,8 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
         try:
             overrides[key.strip()] = tomllib.loads(f"value = {value}")["value"]
         except tomllib.TOMLDecodeError:
-            overrides[key.strip()] = value.strip()
+            bare_fraction = re.fullmatch(r"\.\d+", value)
+            overrides[key.strip()] = float(value) if bare_fraction else value.strip()
     return overrides
 
 
@@ -64,8 +66,10 @@ def _merge(lower: Any, upper: Any) -> Any:
     """Tables merge key by key, unless the type changes. An override may index a list."""
     if not isinstance(upper, Mapping):
         return upper
-    if isinstance(lower, list) and upper and set(upper) <= set(range(len(lower))):
-        return [_merge(item, upper[i]) if i in upper else item for i, item in enumerate(lower)]
+    if isinstance(lower, Part):
+        lower = {"type": lower}
+    if isinstance(lower, list | tuple) and all(isinstance(index, int) for index in upper):
+        return list(_merge(dict(enumerate(lower)), upper).values())
     if not isinstance(lower, Mapping) or _changes_type(lower, upper):
         return dict(upper)
     kept = {key: value for key, value in lower.items() if _ALTERNATIVES.get(key) not in upper}

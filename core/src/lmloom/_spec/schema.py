@@ -32,6 +32,11 @@ class ModelOptions:
     )
     init_scale: float = option(0.02, 'Standard deviation of "normal" and "uniform".', above=0)
 
+    def __attrs_post_init__(self) -> None:
+        unchanged = self.init_scale == attrs.fields(ModelOptions).init_scale.default
+        if not unchanged and self.init not in ("normal", "uniform"):
+            raise ValueError('init_scale needs init = "normal" or "uniform"')
+
 
 @attrs.frozen
 class TrainOptions:

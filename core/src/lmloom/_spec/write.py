@@ -1,5 +1,6 @@
 """Parts and specs as plain tables, which read back to equal objects."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from cattrs.preconf.json import make_converter
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.files import Files
-from lmloom._interfaces.part import Part, learned_of, options_of
+from lmloom._interfaces.part import Part, learned_of, options_of, values_of
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
 
@@ -22,8 +23,8 @@ def as_table(value: Any) -> Any:
         return {"text": []} if not paths else paths if paths[1:] else paths[0]
     if isinstance(value, Part) or attrs.has(type(value)):
         name = {"type": catalog().name_of(type(value))} if isinstance(value, Part) else {}
-        options = {key: getattr(value, f.name) for key, f in options_of(type(value)).items()}
-        return name | {key: as_table(each) for key, each in options.items() if each is not None}
+        given = {key: each for key, each in values_of(value).items() if each is not None}
+        return name | {key: as_table(each) for key, each in given.items()}
     if isinstance(value, tuple | list):
         return [as_table(item) for item in value]
     return str(value) if isinstance(value, Path) else value
@@ -34,6 +35,22 @@ def as_toml(table: Mapping[str, Any]) -> str:
         return tomli_w.dumps(table)
     except TypeError as error:
         raise LmloomError(f"an option of this spec cannot be saved: {error}") from None
+
+
+def refuse_if_unwritable(part: Part) -> None:
+    """A part that would come back from its table as something else must not be saved."""
+    cls = type(part)
+    if set(inspect.signature(cls).parameters) - {*options_of(cls), *learned_of(cls)}:
+        raise LmloomError(
+            f"the options of {cls.__name__} cannot be saved. Make it an @attrs.frozen class, "
+            "with a field for each."
+        )
+    for key, field in options_of(cls).items():
+        if getattr(part, field.name) is None and field.default is not None:
+            raise LmloomError(
+                f"{cls.__name__}({key}=None) cannot be saved, as TOML has no None. Make None its "
+                "default, or use another value."
+            )
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -11,7 +11,7 @@ import attrs
 
 from lmloom._errors import LmloomError, suggest
 from lmloom._interfaces.files import Files
-from lmloom._interfaces.part import Bounds, Part, options_of
+from lmloom._interfaces.part import Bounds, Part, options_of, values_of
 from lmloom._tables.origins import Key, Origins
 from lmloom._tables.values import MISMATCH, arms, expected, shown, strict_converter
 
@@ -54,26 +54,31 @@ class TableReader:
         return tuple(self._table(cls, item, (*key, index)) for index, item in enumerate(items))
 
     def _table(self, cls: type, value: Any, key: Key) -> Any:
-        if isinstance(value, Part if issubclass(cls, Part) else cls):
-            return value if self._implements(type(value), cls, key) else FAILED
-        if isinstance(value, str) and issubclass(cls, Part):
+        if issubclass(cls, Part) and isinstance(value, str | type | Part):
             value = {"type": value}
         if not isinstance(value, Mapping):
             return self.fail(key, f"expected {expected(cls)}, got {shown(value)}")
-        if issubclass(cls, Part):
-            cls = self._part_class(cls, value.get("type"), (*key, "type"))
-            value = {name: option for name, option in value.items() if name != "type"}
-        return FAILED if cls is FAILED else self._instance(cls, value, key)
+        return (self._part if issubclass(cls, Part) else self._instance)(cls, value, key)
 
-    def _part_class(self, interface: type[Part], name: object, key: Key) -> Any:
-        if not isinstance(name, str) or self.find_part is None:
-            kind = interface.kind
-            return self.fail(key, f"expected a name that `lmloom list {kind}` shows")
-        try:
-            cls = self.find_part(interface.kind, name)
-        except LmloomError as error:
-            return self.fail(key, str(error))
-        return cls if self._implements(cls, interface, key) else FAILED
+    def _part(self, interface: type, table: Mapping[Any, Any], key: Key) -> Any:
+        """From Python, `type` may be a class, or a part whose options the other keys change."""
+        options = dict(table)
+        named = options.pop("type", None)
+        if isinstance(named, str) and self.find_part:
+            try:
+                named = self.find_part(interface.kind, named)  # type: ignore[attr-defined]
+            except LmloomError as error:
+                return self.fail((*key, "type"), str(error))
+        if not isinstance(named, type | Part):
+            return self.fail((*key, "type"), f"expected {expected(interface)}")
+        cls = named if isinstance(named, type) else type(named)
+        if not self._implements(cls, interface, key):
+            return FAILED
+        if isinstance(named, type):
+            return self._instance(cls, options, key)
+        if options:
+            return self._instance(cls, values_of(named) | options, key)
+        return FAILED if self._values(cls, values_of(named), key) is FAILED else named
 
     def _implements(self, cls: type, interface: type, key: Key) -> bool:
         """A part names its kind, so that it need not import the plugin which made that kind up."""
@@ -88,6 +93,13 @@ class TableReader:
         return False
 
     def _instance(self, cls: type, table: Mapping[Any, Any], key: Key) -> Any:
+        values = self._values(cls, table, key)
+        try:
+            return FAILED if values is FAILED else cls(**values)
+        except (ValueError, LmloomError) as error:
+            return self.fail(key, _complaint(error))
+
+    def _values(self, cls: type, table: Mapping[Any, Any], key: Key) -> Any:
         fields, before = options_of(cls), len(self.problems)
         values = {}
         for name, value in table.items():
@@ -98,16 +110,11 @@ class TableReader:
         for name, field in fields.items():
             if name not in table and field.default is attrs.NOTHING:
                 self.fail((*key, name), f"missing; expected {expected(field.type)}")
-        if len(self.problems) > before:
-            return FAILED
-        try:
-            return cls(**values)
-        except (ValueError, LmloomError) as error:
-            return self.fail(key, _complaint(error))
+        return FAILED if len(self.problems) > before else values
 
     def _option(self, field: attrs.Attribute[Any], value: Any, key: Key) -> Any:
         if isinstance(field.default, Part) and isinstance(value, Mapping) and "type" not in value:
-            return self._instance(type(field.default), value, key)
+            value = {"type": field.default, **value}
         option = self.read(field.type or Any, value, key, field.validator)
         if option is FAILED or field.validator is None:
             return option

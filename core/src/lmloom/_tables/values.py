@@ -49,7 +49,7 @@ def expected(annotation: Any, validator: object = None) -> str:
     if annotation in (int, float) and isinstance(validator, Bounds):
         return f"{_NOUNS[annotation]}, {validator}"
     if hasattr(annotation, "kind"):
-        return f"a table with a type from `lmloom list {annotation.kind}`"
+        return f"a part that `lmloom list {annotation.kind}` shows"
     return _NOUNS.get(annotation, "a table")
 
 
@@ -62,7 +62,11 @@ def shown(value: object) -> str:
 @functools.cache
 def strict_converter(folder: Path) -> cattrs.Converter:
     """Raises one of `MISMATCH` for a value of the wrong type. Paths are relative to `folder`."""
-    converter = cattrs.Converter(forbid_extra_keys=True, detailed_validation=False)
+    converter = cattrs.Converter(
+        forbid_extra_keys=True,
+        detailed_validation=False,
+        structure_fallback_factory=lambda _: lambda value, _: value,  # types that only Python has
+    )
 
     def sequence(value: Any, annotation: Any) -> Any:
         items, values = get_args(annotation), _checked(value, list | tuple)

@@ -1,13 +1,9 @@
-"""Ctrl-C and SIGTERM wait for the end of the step, where the run can be saved whole."""
+"""Ctrl-C, SIGTERM and a hang-up wait for the end of the step, where the run can be saved whole."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-
-
-class Interrupted(KeyboardInterrupt):
-    """Training was told to stop, and has saved what it could."""
 
 
 @contextlib.contextmanager
@@ -21,7 +17,8 @@ def deferred_signals() -> Iterator[threading.Event]:
         asked.set()
 
     main = threading.current_thread() is threading.main_thread()  # Only it may set handlers.
-    numbers = [signal.SIGINT, signal.SIGTERM] if main else []
+    wanted = (number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP"))
+    numbers = [number for number in wanted if main and signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield asked

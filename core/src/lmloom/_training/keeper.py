@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lmloom._run.folder import BEST, LATEST, RunFolder
+from lmloom._run.folder import BEST, LATEST, Rows, RunFolder
 from lmloom._run.tensors import read_weights
 
 
@@ -26,17 +26,27 @@ class Keeper:
         model.load_state_dict(self._best)
 
     def whereabouts(self) -> str:
-        return "Nothing is saved, as the run has no folder."
+        return "The run has no folder, so nothing is saved."
 
 
 class FolderKeeper(Keeper):
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
+    """A run that it replaces stays as it is until there is a checkpoint to put in its place."""
+
+    def __init__(self, run: RunFolder, description: Mapping[str, str], history: Rows) -> None:
+        self.run, self.description, self.history = run, description, history
+        self.begun = False
+
+    def begin(self, *, resumed: bool = False) -> None:
+        self.run.begin(self.description, self.history, keep=resumed)
+        self.begun = True
 
     def log(self, row: Mapping[str, Any]) -> None:
-        self.run.log(row)
+        if self.begun:
+            self.run.log(row)
 
     def keep_latest(self, model: nn.Module, state: Any) -> None:
+        if not self.begun:
+            self.begin()
         self.run.save(LATEST, model, state)
 
     def keep_best(self, model: nn.Module) -> None:
@@ -46,6 +56,8 @@ class FolderKeeper(Keeper):
         read_weights(self.run.path / BEST, model)
 
     def whereabouts(self) -> str:
-        if self.run.has(BEST) or self.run.has(LATEST):
+        if not self.begun:
+            return f"The earlier run in {self.run.path} is untouched."
+        if self.run.has_weights:
             return f"The last good checkpoint is in {self.run.path}."
         return "No checkpoint had been saved yet."

@@ -12,12 +12,12 @@ from lmloom._corpus.order import Order
 from lmloom._corpus.tokens import Tokens
 from lmloom._devices import random_state, set_random_state
 from lmloom._display import Display
-from lmloom._errors import LmloomError
+from lmloom._errors import Interrupted, LmloomError
 from lmloom._inference.evaluation import evaluate
 from lmloom._inference.reach import plan_sweep
 from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.state import State, map_state
-from lmloom._training.interrupts import Interrupted, deferred_signals
+from lmloom._training.interrupts import deferred_signals
 from lmloom._training.keeper import Keeper
 from lmloom._training.update import Updater
 
@@ -58,8 +58,10 @@ class Loop:
         finally:
             self._announce("on_end")
         if not self._finished():
-            where = self.keeper.whereabouts()
-            raise Interrupted(f"Stopped at step {progress.step:,} of {progress.steps:,}. {where}")
+            where = f"step {progress.step:,} of {progress.steps:,}. {self.keeper.whereabouts()}"
+            raise Interrupted(f"Stopped at {where}", progress.model)
+        if progress.step < progress.steps:
+            self.display.say(f"Stopped early: train.patience = {options.patience} has run out")
         self.keeper.restore_best(progress.model)
         progress.model.zero_grad()
         progress.model.eval()
@@ -80,7 +82,8 @@ class Loop:
         if progress.step == 1 or self._due(LOG_EVERY) or self._due(model.spec.train.eval_every):
             means = {"loss": 0.0} | updater.meter.take()
             if not math.isfinite(means["loss"]):
-                self._diverged(f"the training loss is {means['loss']}")
+                ruled_out = ", as when a target has probability 0" * math.isinf(means["loss"])
+                self._diverged(f"the training loss is {means['loss']}{ruled_out}")
             self._log({**means, "lr": updater.groups[0]["lr"]})
         self._announce("on_step")
 

@@ -75,6 +75,7 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
     recorded, stored = run.manifest()["data"], Layer.read(run.path / SPEC)
     base = {key: value for key, value in stored.table.items() if key != "callback"}
+    base["train"] = {k: v for k, v in base.get("train", {}).items() if not k.endswith("_every")}
     spec = draft.resolve(attrs.evolve(stored, table=base), training=True)
     changes = [
         f"{key} was {shown(old)} and is now {shown(new)}"

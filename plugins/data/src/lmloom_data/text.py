@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -40,7 +41,7 @@ class Text(lmloom.Data):
         for source in sources:
             if self.field is not None:
                 yield from self._records(source, self.field)
-            elif source.name.lower().endswith((".jsonl", ".jsonl.gz")) and not self.binary:
+            elif re.search(r"(?i)\.(jsonl|ndjson)(\.gz)?$", source.name) and not self.binary:
                 raise lmloom.LmloomError(
                     f"{source.name} is JSON Lines. Set data.field to the key that holds the text."
                 )

@@ -20,3 +20,4 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "lmloom_optimizers.schedules:Linear",
         "Warm up, hold, then decay in a straight line",
     )
+    registry.add("schedule", "constant", "lmloom_optimizers.schedules:Constant", "No change")

@@ -16,14 +16,12 @@ from lmloom_optimizers.eager import EagerOptimizer
 class Muon(lmloom.Optimizer):
     """Muon for the hidden matrices, and AdamW for the embedding, the output and the vectors.
 
-    AdamW's rates follow `lr` unless they are given, so one number scales the whole optimizer.
+    AdamW's rates are multiples of `lr`, so one number scales the whole optimizer.
     """
 
     lr: float = lmloom.option(0.03, "The rate of the hidden matrices.", above=0)
-    embedding_lr: float = lmloom.option(lambda self: self.lr, "By default lr.", above=0)
-    output_lr: float = lmloom.option(
-        lambda self: self.lr / 5, "For the output matrix and vectors; by default lr / 5.", above=0
-    )
+    embedding_scale: float = lmloom.option(1.0, "The embedding's rate over lr.", above=0)
+    output_scale: float = lmloom.option(0.2, "That of the output matrix and vectors.", above=0)
     momentum: float = lmloom.option(0.9, "Nesterov momentum.", at_least=0, below=1)
     weight_decay: float = lmloom.option(
         0.0, "Shrinks matrices by their rate times this.", at_least=0
@@ -36,9 +34,9 @@ class Muon(lmloom.Optimizer):
 
         hidden = group("hidden", lr=self.lr, momentum=self.momentum, iterations=self.iterations)
         others = [
-            group("embedding", lr=self.embedding_lr),
-            group("output", lr=self.output_lr),
-            group("vector", lr=self.output_lr, weight_decay=0.0),
+            group("embedding", lr=self.lr * self.embedding_scale),
+            group("output", lr=self.lr * self.output_scale),
+            group("vector", lr=self.lr * self.output_scale, weight_decay=0.0),
         ]
         decay = {"weight_decay": self.weight_decay}
         return [

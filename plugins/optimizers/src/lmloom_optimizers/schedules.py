@@ -8,6 +8,14 @@ import lmloom
 
 
 @attrs.frozen
+class Constant(lmloom.Schedule):
+    """The optimizer's own rate throughout."""
+
+    def factor(self, step: int, steps: int, losses: Sequence[float]) -> float:
+        return 1.0
+
+
+@attrs.frozen
 class Linear(lmloom.Schedule):
     """Rises to the full rate, holds it, and falls in a straight line over the end of the run."""
 

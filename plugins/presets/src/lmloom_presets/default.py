@@ -11,6 +11,7 @@ import lmloom
 CONTEXT, BATCH_SIZE = 64, 16
 VALIDATION_BYTES = 200_000
 MOST_EPOCHS = 9
+FEWEST_STEPS, MOST_STEPS = 50, 1500  # Even a step over a few tokens takes its time.
 
 
 @attrs.frozen
@@ -27,13 +28,14 @@ class Default(lmloom.Preset):
         vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
         tokens = corpus.characters / (1.1 if dense else 2.4)
 
-        step_tokens = (
-            _number(given, "model", "context", CONTEXT)
-            * _number(given, "train", "batch_size", BATCH_SIZE)
-            * _number(given, "train", "accumulate", 1)
-        )
+        row = _number(given, "model", "context", CONTEXT)
+        if _value(given, "data", "stream") is False:  # Each row holds one document.
+            row = min(row, tokens / corpus.documents + 1)
+        rows = _number(given, "train", "batch_size", BATCH_SIZE)
+        step_tokens = row * rows * _number(given, "train", "accumulate", 1)
         affordable = 550_000 if dense else 720_000  # tokens in the minute
-        steps = max(round(min(affordable, MOST_EPOCHS * tokens) / step_tokens), 50)
+        steps = round(min(affordable, MOST_EPOCHS * tokens) / step_tokens)
+        steps = min(max(steps, FEWEST_STEPS), MOST_STEPS)
         epochs = _number(given, "train", "steps", steps) * step_tokens / tokens
         dropout = _dropout(_number(given, "train", "epochs", epochs))
 
@@ -47,7 +49,7 @@ class Default(lmloom.Preset):
             "encoder": {"type": "transformer", "width": width, "layers": 2},
             "projection": {"type": "softmax"},
             "objective": {"type": "mle"},
-            "regularizer": [{"type": "dropout", "rate": dropout}] if dropout else [],
+            "regularizer": [{"type": "dropout", "rate": dropout}],
             "optimizer": {"type": "muon"},
             "schedule": {"type": "linear"},
             "train": {"steps": steps, "batch_size": BATCH_SIZE},
@@ -56,10 +58,15 @@ class Default(lmloom.Preset):
 
 def _dropout(epochs: float) -> float:
     """Only text that comes round again can be overfitted."""
-    return 0 if epochs < 2.5 else 0.1 if epochs < 8 else 0.2
+    return 0.0 if epochs < 2.5 else 0.1 if epochs < 8 else 0.2
+
+
+def _value(given: Mapping[str, Any], table: str, key: str) -> object:
+    section = given.get(table)
+    return section.get(key) if isinstance(section, Mapping) else getattr(section, key, None)
 
 
 def _number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> float:
     """The user's own value, if it is one that the spec could accept."""
-    value = given[table].get(key) if isinstance(given.get(table), Mapping) else None
+    value = _value(given, table, key)
     return value if isinstance(value, int | float) and 1e-9 < value < 2**63 else otherwise
