@@ -177,7 +177,7 @@ def test_an_override_reaches_into_a_list(key):
 
 
 def test_an_override_past_the_end_of_a_list_adds_an_entry_which_needs_a_type():
-    assert problems(tiny(), "regularizer[0].rate=0.4")[0].startswith("regularizer[0].type: ")
+    assert "regularizer[0] (--set): needs a type" in problems(tiny(), "regularizer[0].rate=0.4")[0]
     assert len(resolved(tiny(), "regularizer[0].type=dropout")["regularizer"]) == 1
 
 

@@ -63,7 +63,8 @@ class TableReader:
     def _part(self, interface: type, table: Mapping[Any, Any], key: Key) -> Any:
         """From Python, `type` may be a class, or a part whose options the other keys change."""
         options = dict(table)
-        named = options.pop("type", None)
+        if (named := options.pop("type", None)) is None:
+            return self.fail(key, f"needs a type, to name {expected(interface)}")
         if isinstance(named, str) and self.find_part:
             try:
                 named = self.find_part(interface.kind, named)  # type: ignore[attr-defined]
