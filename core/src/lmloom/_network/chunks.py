@@ -53,19 +53,22 @@ class _EarlyGradient(torch.autograd.Function):
         head = _AccumulatingHead(weight, bias)
         hidden_gradient = torch.empty_like(hidden)
         other_gradients = [torch.zeros_like(other) for other in others]
-        losses = []
+        total = None
         for rows in chunks:
             with torch.enable_grad():
                 chunk = hidden[rows].detach().requires_grad_()
-                losses.append(loss(chunk, head, rows))
-            gradients = torch.autograd.grad(losses[-1], [chunk, *others], materialize_grads=True)
+                value = loss(chunk, head, rows)
+            gradients = torch.autograd.grad(value, [chunk, *others], materialize_grads=True)
             hidden_gradient[rows] = gradients[0]
-            for total, gradient in zip(other_gradients, gradients[1:], strict=True):
-                total += gradient
+            for so_far, gradient in zip(other_gradients, gradients[1:], strict=True):
+                so_far += gradient
+            total = value.detach() if total is None else total.add_(value)
+            # Whatever outlives a chunk, however small, can keep malloc from reusing its logits.
+            del chunk, value, gradients
         ctx.save_for_backward(
             hidden_gradient, head.weight_gradient, head.bias_gradient, *other_gradients
         )
-        return torch.stack(losses).sum()
+        return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -45,7 +45,7 @@ class Default(lmloom.Preset):
         return {
             "data": {"type": "text", "validation": validation},
             "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
-            "model": {"context": CONTEXT},
+            "model": {"context": CONTEXT, "bias": True},
             "encoder": {"type": "transformer", "width": width, "layers": 2},
             "projection": {"type": "softmax"},
             "objective": {"type": "mle"},
