@@ -10,7 +10,7 @@ import torch
 import lmloom
 from lmloom_objectives.mle import MLE
 from lmloom_projections.softmax import Softmax
-from lmloom_recurrent.lstm import LSTM
+from lmloom_recurrent.encoders import LSTM
 from lmloom_regularizers.dropout import Dropout
 from lmloom_tokenizers.bpe import BPE
 

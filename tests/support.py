@@ -1,5 +1,7 @@
 """Small corpora, specs and parts that many tests share."""
 
+import collections
+import math
 import os
 import random
 import signal
@@ -14,7 +16,13 @@ import lmloom
 
 ENCODERS = {
     "transformer": {"type": "transformer", "width": 16, "layers": 2, "heads": 2},
+    "learned": {"type": "transformer", "width": 16, "layers": 1, "positions": "learned"},
+    "gru": {"type": "gru", "width": 16, "layers": 2},
     "lstm": {"type": "lstm", "width": 16, "layers": 2},
+}
+MASKED = {
+    "objective": "mlm",
+    "encoder": {"type": "transformer", "width": 16, "heads": 2, "direction": "bidirectional"},
 }
 DROPOUT = [{"type": "dropout", "rate": 0.2}]
 
@@ -46,12 +54,17 @@ def train(spec, out=None, **options):
     return lmloom.train(spec, out, progress=False, **options)
 
 
+def unigram_loss(ids):
+    """What a model that ignores its context gets at best, in nats per token."""
+    return -sum(n / len(ids) * math.log(n / len(ids)) for n in collections.Counter(ids).values())
+
+
 def scrambled(spec):
     """A model whose every weight matters. Fresh ones have zeros that would hide most faults."""
     model = lmloom.build(spec).eval()
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in (weight.parameter for weight in model.weights()):
             parameter += 0.3 * torch.randn(parameter.shape, generator=generator)
     return model
 
@@ -68,7 +81,11 @@ def next_log_probs(model, context):
 
 
 def gradients(model):
-    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+    return {
+        name: parameter.grad.clone()
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
 
 
 def assert_same_checkpoints(one, other):

@@ -238,3 +238,19 @@ def test_the_best_checkpoint_follows_the_projections_own_loss():
     assert (
         model.summary["validation"] == min(rows, key=lambda row: row["projection_loss"]) != rows[-1]
     )
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces", "finish"),
+    [
+        ("abc", ["x", "a", "abd"], "stop"),
+        (["da", "d"], ["x", "a", "a", "b"], "stop"),
+        ("cab", ["x", "a", "a", "b", "d", "a", "b", "ca"], "eos"),
+    ],
+)
+def test_a_stream_holds_back_what_may_become_a_stop_string(stop, pieces, finish):
+    model, options = scrambled(tiny()), {"decoder": Script([*b"xaabdabca", EOS]), "stop": stop}
+    assert list(model.stream(**options)) == pieces
+    SEEN.clear()
+    whole = model.generate(**options)
+    assert (whole.text, whole.finish) == ("".join(pieces), finish)

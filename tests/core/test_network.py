@@ -31,8 +31,9 @@ def test_short_strings_and_long_prefixes_sum_to_one(encoder):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_no_output_sees_the_future(encoder, training):
-    model = scrambled(tiny(encoder=encoder, regularizer=DROPOUT)).train(training)
+@pytest.mark.parametrize("regularizer", [part["name"] for part in lmloom.list_parts("regularizer")])
+def test_no_output_sees_the_future(encoder, regularizer, training):
+    model = scrambled(tiny(encoder=encoder, regularizer=[regularizer])).train(training)
     ids = random_ids(3, 12)
     outputs = []
     for inputs in (ids, torch.cat([ids[:, :7], 255 - ids[:, 7:]], dim=1)):

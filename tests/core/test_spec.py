@@ -217,10 +217,7 @@ def test_an_unreadable_spec_gives_the_cause(content, message):
 
 
 def test_parts_that_cannot_work_together_are_refused():
-    class BothWays(lmloom.get("encoder", "transformer")):
-        direction = "bidirectional"
-
-    (problem,) = problems(tiny(encoder=BothWays()))
+    (problem,) = problems(tiny(encoder={"direction": "bidirectional"}))
     assert problem.startswith("objective")
     assert "sees the next token" in problem
 
@@ -235,7 +232,9 @@ def test_an_override_changes_one_option_of_a_part_object():
     spec = tiny(encoder=lstm(width=24), regularizer=[dropout(sites=("output",))])
     spec = resolved(spec, "encoder.layers=3", "regularizer[0].rate=.5")
     assert spec["encoder"] == {"type": "lstm", "width": 24, "layers": 3}
-    assert spec["regularizer"] == [{"type": "dropout", "rate": 0.5, "sites": ["output"]}]
+    assert spec["regularizer"] == [
+        {"type": "dropout", "rate": 0.5, "sites": ["output"], "across_time": False}
+    ]
     assert (
         resolved(tiny(encoder=lstm(width=24)), "encoder.type=transformer")["encoder"]["width"] != 24
     )

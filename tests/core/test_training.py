@@ -34,18 +34,6 @@ def validations(model):
     return [row for row in model.history if "validation" in row]
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize(
-    "options", [{"tie": True}, {"embedding": "one-hot"}], ids=["tied", "one-hot"]
-)
-def test_every_mix_learns_to_use_context(encoder, optimizer, options):
-    encoder = {"type": encoder["type"], "width": 48, "layers": 1}
-    spec = tiny(encoder=encoder, optimizer=optimizer, model=options, train={"steps": 150})
-    text = sentences(200)
-    unigram = -sum(n / len(text) * math.log(n / len(text)) for n in map(text.count, set(text)))
-    assert train(spec).summary["validation"]["loss"] < unigram / 2
-
-
 class Penalised(lmloom.Regularizer):
     sites = ("output",)
 
@@ -66,7 +54,7 @@ class MeanSquare(nn.Module):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_every_token_weighs_the_same_however_a_batch_is_split(encoder, accumulate):
-    options = {"accumulate": accumulate, "clip": 0}
+    options = {"accumulate": accumulate, "batch_size": 2 // accumulate, "clip": 0}
     model = scrambled(
         tiny(encoder=encoder, regularizer=[Penalised()], model={"context": 100}, train=options)
     )

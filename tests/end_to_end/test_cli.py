@@ -121,8 +121,8 @@ def test_init_writes_a_spec_whose_comments_are_the_presets_choices(cli):
 
 def test_registry_is_an_option_before_or_after_the_command(cli):
     Path("other.toml").write_text("[plugins.recurrent]\nenabled = false")
-    assert "lstm" in cli("list")
-    assert "lstm" not in cli("list", "--registry=other.toml")
+    assert "gru" in cli("list")
+    assert "gru" not in cli("list", "--registry=other.toml")
     assert "cannot read" in cli("--registry=absent.toml", "list", status=2)
 
 

@@ -1,6 +1,7 @@
 """The documentation's examples, run as printed but for a few steps only."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -56,3 +57,18 @@ def test_the_plugin_trains(blocks):
 def test_the_spec_page_has_every_key(repository, table):
     rows = re.findall(r"^\| (`.*?) \|", (repository / "docs/specs.md").read_text(), re.MULTILINE)
     assert set(options_of(table)) <= set(re.findall(r"`(\w+)`", "".join(rows)))
+
+
+def test_the_reference_of_parts_is_current(repository):
+    lines = runpy.run_path(str(repository / "docs/make_parts.py"))["lines"]
+    assert (repository / "docs/parts.md").read_text(encoding="utf-8") == "\n".join(lines())
+
+
+def test_each_methods_line_is_a_valid_spec(repository, blocks):
+    page = (repository / "docs/methods.md").read_text(encoding="utf-8")
+    lines = re.findall(r"`(\w+ = [^`]*)`", page)
+    lmloom.build({"data": {"train": "other.txt"}}).save("runs/teacher")
+    assert len(lines) > 30
+    for line in lines:
+        Path("model.toml").write_text(f'{line}\n[data]\ntrain = "other.txt"')
+        assert lmloom.check("model.toml")["parameters"] > 0

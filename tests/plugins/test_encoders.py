@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lmloom
-from support import ENCODERS, gradients, random_ids, scrambled, tiny, train
+from support import ENCODERS, MASKED, gradients, random_ids, scrambled, tiny, train
 
 
 def normalised(x):
@@ -23,14 +23,26 @@ def rotated(x, base):
     return torch.cat([turned.real, turned.imag, x[:, 2 * half :]], dim=1)
 
 
+def wave(t, i, width):
+    return (math.cos if i % 2 else math.sin)(t / 10_000 ** ((i - i % 2) / width))
+
+
 def plain_transformer(stack, x, options):
-    future = torch.ones(len(x), len(x)).triu(1).bool()
+    future = torch.ones(len(x), len(x)).triu(1).bool() & (options.direction == "causal")
+    if options.positions == "learned":
+        x = x + stack.positions.table.weight[: len(x)]
+    if options.positions == "sinusoidal":
+        x = x + torch.tensor(
+            [[wave(t, i, options.width) for i in range(options.width)] for t in range(len(x))]
+        )
     for layer in stack.layers:
         a, h = layer.attention, normalised(x) * layer.attention_norm.weight
         heads = []
         split = [(h @ m.weight.T).chunk(options.heads, dim=1) for m in (a.query, a.key, a.value)]
         for q, k, v in zip(*split, strict=True):
-            q, k = (rotated(normalised(t), options.attention.rotary_base) for t in (q, k))
+            q, k = normalised(q), normalised(k)
+            if options.positions == "rotary":
+                q, k = (rotated(each, options.attention.rotary_base) for each in (q, k))
             scores = (q @ k.T / math.sqrt(q.shape[1])).masked_fill(future, -math.inf)
             heads.append(scores.softmax(-1) @ v)
         x = x + torch.cat(heads, dim=1) @ a.output.weight.T
@@ -39,30 +51,44 @@ def plain_transformer(stack, x, options):
     return normalised(x) * stack.norm.weight
 
 
-def plain_lstm(stack, x, options):
+def plain_recurrent(stack, x, options):
     for layer in stack.layers:
         h, c, outputs = torch.zeros(options.width), torch.zeros(options.width), []
         for vector in x:
-            gates = layer.weight_ih_l0 @ vector + layer.weight_hh_l0 @ h
-            i, f, u, o = (gates + layer.bias_ih_l0 + layer.bias_hh_l0).chunk(4)
-            c = f.sigmoid() * c + i.sigmoid() * u.tanh()
-            h = o.sigmoid() * c.tanh()
+            new = layer.weight_ih_l0 @ vector + layer.bias_ih_l0
+            old = layer.weight_hh_l0 @ h + layer.bias_hh_l0
+            match type(options).__name__:
+                case "RNN":
+                    h = getattr(torch, options.activation)(new + old)
+                case "GRU":
+                    r, z, _ = (new + old).sigmoid().chunk(3)
+                    h = z * h + (1 - z) * (new.chunk(3)[2] + r * old.chunk(3)[2]).tanh()
+                case "LSTM":
+                    i, f, u, o = (new + old).chunk(4)
+                    c = f.sigmoid() * c + i.sigmoid() * u.tanh()
+                    h = o.sigmoid() * c.tanh()
             outputs.append(h)
         x = torch.stack(outputs)
     return x
 
 
-@pytest.mark.parametrize(
-    ("options", "twin"),
-    [
-        (ENCODERS["transformer"], plain_transformer),
-        (ENCODERS["transformer"] | {"width": 14}, plain_transformer),
-        (ENCODERS["lstm"], plain_lstm),
-    ],
-    ids=["transformer", "odd-heads", "lstm"],
-)
-def test_an_encoder_and_its_gradients_follow_the_equations(options, twin):
-    model, ids = scrambled(tiny(encoder=options)), random_ids(11)
+TWINS = {
+    "rotary": {},
+    "odd-heads": {"encoder": {"width": 14}},
+    "learned": {"encoder": {"positions": "learned"}},
+    "sinusoidal": {"encoder": {"positions": "sinusoidal"}, "model": {"init": "xavier"}},
+    "bidirectional": MASKED,
+    "tanh": {"encoder": {"type": "rnn", "width": 16, "layers": 2}},
+    "relu": {"encoder": {"type": "rnn", "width": 16, "activation": "relu"}},
+    "gru": {"encoder": ENCODERS["gru"]},
+    "lstm": {"encoder": ENCODERS["lstm"]},
+}
+
+
+@pytest.mark.parametrize("tables", TWINS.values(), ids=TWINS)
+def test_an_encoder_and_its_gradients_follow_the_equations(tables):
+    model, ids = scrambled(tiny(**tables)), random_ids(11)
+    twin = plain_recurrent if model.spec.encoder.recurrent else plain_transformer
     results = []
     for encode in (
         lambda: model.advance(ids[None])[0][0],
@@ -70,9 +96,10 @@ def test_an_encoder_and_its_gradients_follow_the_equations(options, twin):
     ):
         model.zero_grad()
         model.loss(hidden := encode(), ids).mean.backward()
-        results.append({"hidden": hidden, **gradients(model)})
+        used = {name: value for name, value in gradients(model).items() if "mask" not in name}
+        results.append({"hidden": hidden, **used})
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
-    assert all(result.any() for result in results[0].values())
+    assert all(value.any() for value in results[0].values())
 
 
 def test_truncated_bptt_passes_the_state_on_without_its_gradient():

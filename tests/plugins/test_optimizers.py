@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 import lmloom
-from lmloom_optimizers.adamw import AdamW
+from lmloom_optimizers.adaptive import Adam, AdamW, RMSprop
+from lmloom_optimizers.descent import SGD
 from lmloom_optimizers.muon import Muon, orthogonalise
-from lmloom_optimizers.schedules import Linear
-from support import python, scrambled, tiny
+from lmloom_optimizers.schedules import Constant, Cosine, Linear, OnPlateau
+from support import python, scrambled, tiny, train
 
 
 def after_steps(parameters, optimizers):
@@ -95,3 +96,46 @@ for steps in (2, 4):
 print("torch._dynamo" in sys.modules)
 """
     assert python("-c", code) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [
+        (SGD(lr=0.1, momentum=0), -0.1 * (1 + 3)),
+        (SGD(lr=0.1, momentum=0.5), -0.1 * (1 + 3.5)),
+        (RMSprop(lr=0.1, alpha=0.75), -0.1 * (1 / 0.25**0.5 + 3 / (0.1875 + 2.25) ** 0.5)),
+        (Adam(lr=0.1, betas=(0.5, 0.5)), -0.1 * (1 + (1.75 / 0.75) / (4.75 / 0.75) ** 0.5)),
+    ],
+)
+def test_two_steps_by_hand(part, expected):
+    parameter = nn.Parameter(torch.zeros(1))
+    (optimizer,) = part.build([lmloom.Weight("w", parameter, "hidden")])
+    for gradient in (1.0, 3.0):
+        parameter.grad = torch.tensor([gradient])
+        optimizer.step()
+    assert parameter.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_step_of_gd_follows_the_gradient_of_all_the_data():
+    lines = ["a", "bb", "a third", "dddd", "the fifth"]
+    data = {"documents": "line", "stream": False, "validation": 0}
+    options = {"steps": 1, "batch_size": 2, "clip": 0}
+    spec = tiny("\n".join(lines), data=data, optimizer={"type": "gd", "lr": 0.5}, train=options)
+    spec["model"]["bias"] = False
+    fresh = lmloom.build(spec)
+    losses = [
+        fresh(lmloom.Batch.from_ids(torch.tensor([[256, *line.encode(), 256]]))) for line in lines
+    ]
+    (sum(loss.total for loss in losses) / sum(loss.terms for loss in losses)).backward()
+    torch.testing.assert_close(train(spec).head.weight, -0.5 * fresh.head.weight.grad)
+    assert train(spec, overrides={"train.epochs": 3}).summary["steps"] == 3
+
+
+def test_the_other_schedules():
+    def factors(schedule, losses=()):
+        return [schedule.factor(step, 4, losses) for step in range(4)]
+
+    assert factors(Constant(warmup=2)) == [0.5, 1, 1, 1]
+    assert factors(Cosine(floor=0.2)) == pytest.approx([1, 0.8828, 0.6, 0.3172], abs=1e-4)
+    assert factors(OnPlateau(cut=0.5), [3, 2, 2, 1, 1.5])[0] == 0.25
+    assert factors(OnPlateau(cut=0.5, patience=2), [3, 4, 2, 4, 4, 4])[0] == 0.5

@@ -1,10 +1,13 @@
+import math
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom_presets.default import Default
-from support import tiny
+from lmloom_presets.presets import Default
+from support import sentences, tiny, train, unigram_loss
 
 
 def choices(size, given=None):
@@ -58,3 +61,15 @@ def test_its_dropout_can_be_overridden_whatever_the_corpus():
     spec = {"data": {"train": {"text": "some text " * 30}}, "tokenizer": "byte"}
     checked = lmloom.check(spec, overrides={"regularizer[0].rate": 0.3})
     assert checked["spec"]["regularizer"][0]["rate"] == 0.3
+
+
+@pytest.mark.filterwarnings("ignore:BPE ran out")
+@pytest.mark.parametrize("preset", [part["name"] for part in lmloom.list_parts("preset")])
+def test_every_preset_learns_from_data_alone(preset):
+    Path("input.txt").write_text(sentences(300))
+    model = train(lmloom.init(data="input.txt", preset=preset))
+    figures, unigram = (
+        model.summary["validation"],
+        unigram_loss(model.tokenizer.encode(sentences(300))),
+    )
+    assert math.log(figures.get("epsilon_perplexity") or math.exp(figures["loss"])) < 0.8 * unigram

@@ -10,7 +10,8 @@ import lmloom
 from lmloom_tokenizers.bpe import BPE
 from lmloom_tokenizers.byte import Byte
 from lmloom_tokenizers.char import Char
-from support import sentences
+from lmloom_tokenizers.word import Word
+from support import sentences, tiny, train
 
 SAMPLE = [sentences(50), "naïve café 天下 😀😀  1234\t\r\n" * 3, "bad \udcff\udcfe bytes"]
 FITTED = {"bpe": BPE(vocab_size=300).fit(SAMPLE), "byte": Byte(), "char": Char().fit(SAMPLE)}
@@ -99,3 +100,32 @@ def test_char_can_refuse_an_unseen_character_instead():
     assert (tokenizer.size, tokenizer.encode("ba")) == (3, [1, 0])
     with pytest.raises(lmloom.LmloomError, match="never saw 'c'"):
         tokenizer.encode("abc")
+
+
+@pytest.mark.parametrize("limit", [{"vocab_size": 5}, {"min_count": 2}])
+def test_word_keeps_the_commonest_and_spells_the_rest_as_unknown(limit):
+    tokenizer = Word(**limit).fit(["the dog\nthe  cat <unk>\nthe dog"])
+    assert tokenizer.size == 5
+    assert tokenizer.decode(tokenizer.encode("the\tcat \n dog <unk>")) == "the <unk>\ndog <unk>"
+
+
+def test_a_word_model_counts_its_unknown_tokens_and_spaces_its_text():
+    model = train(tiny(tokenizer="word", data={"documents": "line"}, train={"steps": 60}))
+    assert model.evaluate({"text": "the yak barks loudly"})["unknown_tokens"] == 2
+    assert model.generate("the dog", temperature=0).text == " barks"
+
+
+def test_word_gives_the_penn_treebanks_usual_vocabulary(public_data):
+    data = {"train": public_data / "ptb/ptb.train.txt", "documents": "line", "validation": 0}
+    model = lmloom.build(tiny(data=data, tokenizer="word", encoder={"layers": 1}))
+    figures = model.evaluate(public_data / "ptb/ptb.valid.txt")
+    assert (model.tokenizer.size, figures["tokens"]) == (10_000, 73_760)
+    assert figures["perplexity"] == figures["word_perplexity"] == pytest.approx(10_000, rel=1e-4)
+
+
+def test_a_spec_borrows_another_runs_tokenizer():
+    lender = train(tiny(tokenizer={"type": "bpe", "vocab_size": 270}), "lender")
+    spec = tiny("quite another text " * 9) | {"tokenizer": {"from": "lender"}}
+    assert train(spec, "run").tokenizer == lmloom.load("run").tokenizer == lender.tokenizer
+    with pytest.raises(lmloom.SpecError, match=r"tokenizer\.from: .*no other key"):
+        lmloom.check(spec, overrides={"tokenizer.vocab_size": 300})

@@ -1,9 +1,11 @@
 from ._errors import Interrupted, LmloomError, SpecError
+from ._inference.frontier import Frontier, Hypothesis
 from ._inference.generation import Generation
 from ._inference.scoring import Score
 from ._interfaces.batch import Batch, Layout, Loss
 from ._interfaces.blueprint import Blueprint
 from ._interfaces.callback import Callback, Progress
+from ._interfaces.command import Command
 from ._interfaces.data import Data, Document
 from ._interfaces.decoder import Decoder
 from ._interfaces.encoder import Encoder
@@ -31,11 +33,14 @@ __all__ = [
     "Batch",
     "Blueprint",
     "Callback",
+    "Command",
     "Data",
     "Decoder",
     "Document",
     "Encoder",
+    "Frontier",
     "Generation",
+    "Hypothesis",
     "Interrupted",
     "Layout",
     "LmloomError",

@@ -12,13 +12,12 @@ from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError
 from lmloom._inference.evaluation import evaluate
-from lmloom._inference.generation import Generation, Writer, make_decoder
+from lmloom._inference.frontier import Frontier
+from lmloom._inference.generation import Generation, Writer
 from lmloom._inference.reach import plan_sweep
 from lmloom._inference.scoring import Score, score
-from lmloom._interfaces.decoder import Decoder
 from lmloom._interfaces.files import Files
 from lmloom._network.network import Network
-from lmloom._registry.catalog import DEFAULT
 from lmloom._run.folder import BEST, RunFolder, describe_run
 from lmloom._spec.schema import Spec
 
@@ -54,12 +53,14 @@ class Model(Network):
         split: Literal["validation", "test"] = "validation",
         stride: int | None = None,
         context: int | None = None,
+        pseudo_perplexity: bool = False,
         progress: bool = False,
     ) -> dict[str, Any]:
         """Figures on `files`, read as the run read its data, or else on one of the run's splits.
 
         `files` is anything that `data.train` can be, `{"text": "..."}` included. Windows of
-        `context` tokens begin every `stride`, and by default do not overlap.
+        `context` tokens begin every `stride`, and by default do not overlap. A masked
+        model's `pseudo_perplexity` takes a pass for each token.
         """
         sweep = plan_sweep(self, stride, context)
         text = self._own_split(split) if files is None else self._read(Files.parse(files))
@@ -68,7 +69,9 @@ class Model(Network):
             if not (tokens := Tokens(Path(scratch))):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
             with Display(progress).bar("evaluating", len(tokens)) as update:
-                return evaluate(self, tokens, sweep, lambda done: update(done, ""))
+                return evaluate(
+                    self, tokens, sweep, lambda done: update(done, ""), pseudo_perplexity
+                )
 
     def _read(self, files: Files) -> Iterator[Piece]:
         if self.spec.data:
@@ -105,28 +108,21 @@ class Model(Network):
     @overload
     def generate(self, prompt: Texts, **options: Any) -> list[Generation]: ...
     def generate(self, prompt: str | Texts = "", **options: Any) -> Generation | list[Generation]:
-        """Continue a prompt, or each of several, until EOS or `max_tokens` (200).
+        """Continue a prompt, or each of several, until EOS, a `stop` string or `max_tokens` (200).
 
         `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
         own: by default `temperature`, where 0 is greedy, `top_k` and `top_p`.
         """
-        texts = self._writer(**options).generate(
-            [prompt] if isinstance(prompt, str) else list(prompt)
-        )
+        texts = Writer(self, **options).generate([prompt] if isinstance(prompt, str) else [*prompt])
         return texts[0] if isinstance(prompt, str) else texts
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """The text of `generate`, piece by piece as it is written."""
-        return self._writer(**options).stream(prompt)
+        return Writer(self, **options).stream(prompt)
 
-    def _writer(
-        self,
-        max_tokens: int = 200,
-        seed: int | None = None,
-        decoder: Decoder | str = DEFAULT,
-        **options: Any,
-    ) -> Writer:
-        return Writer(self, make_decoder(decoder, options), max_tokens, seed)
+    def frontier(self, prompts: Sequence[str], max_tokens: int) -> Frontier:
+        """The start of a search of your own over continuations, with cached state."""
+        return Frontier(self, [self.tokenizer.encode(each) for each in prompts], max_tokens, ())
 
     def save(self, out: PathLike, *, overwrite: bool = False) -> None:
         """Write the model as it is now to a folder that `lmloom.load` and every command open."""

@@ -1,6 +1,7 @@
 """The ways to a model: build one, train one, or load one."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ import torch
 from lmloom._corpus.order import training_order
 from lmloom._devices import pick_device, seeded
 from lmloom._display import Display
-from lmloom._errors import LmloomError
+from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.part import Part
 from lmloom._model import Model, PathLike
@@ -31,16 +32,17 @@ from lmloom._training.update import Updater
 
 def build(spec: SpecSource, *, overrides: Mapping[str, Any] | None = None) -> Model:
     """An untrained model on the CPU. `[data]` is needed only to fit a tokenizer or a preset."""
-    plan = plan_new(Draft(read_layers(spec, overrides)), training=False)
+    plan = plan_new(_draft(spec, overrides), training=False)
     return _new_model(plan.spec, plan.fingerprints)
 
 
 def check(spec: SpecSource, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Raise what `train` would about a spec and its data, or return the spec in full, and sizes."""
-    plan = plan_new(Draft(read_layers(spec, overrides)))
+    plan = plan_new(_draft(spec, overrides))
     for split in plan.splits.values():
         next(split.pieces())  # An empty one is refused.
     model = _new_model(plan.spec, plan.fingerprints)
+    plan.spec.objective.set_up(model)
     return {
         "spec": as_table(plan.spec),
         "parameters": model.summary["parameters"],
@@ -64,7 +66,7 @@ def train(
     """
     if resume and (overwrite or out is None):
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
-    draft, display = Draft(read_layers(spec, overrides)), Display(progress)
+    draft, display = _draft(spec, overrides), Display(progress)
     run = None if out is None else RunFolder(out)
     resumed = run if run and resume and run.has(LATEST) else None
     replace = overwrite or bool(resumed)
@@ -75,7 +77,7 @@ def train(
     tokens = plan.tokens("train", display)
     validation = plan.tokens("validation", display) if "validation" in plan.splits else None
     order = training_order(tokens, plan.spec)
-    steps = plan.spec.train.total_steps(order.per_epoch)
+    steps = plan.spec.train.total_steps(order.per_epoch / order.rows)
     full = attrs.evolve(plan.spec, train=with_intervals(plan.spec.train, steps))
     assert full.optimizer  # A spec for training is refused without one.
 
@@ -83,7 +85,7 @@ def train(
     with seeded(full.seed, device), contextlib.ExitStack() as stack:
         model = Model(full, plan.fingerprints)
         model.head.start_as_unigram(tokens.frequencies)
-        model.to(device)
+        full.objective.set_up(model.to(device))
         if full.train.compile:
             model.encoder.compile()
         keeper = run and FolderKeeper(run, describe_run(full, plan.fingerprints), model.history)
@@ -132,6 +134,22 @@ def load(
     read_weights(run.path / names[0 if checkpoint == "best" else -1], loaded)
     loaded.history = run.history()
     return loaded.to(target).eval()
+
+
+def _draft(spec: SpecSource, overrides: Mapping[str, Any] | None) -> Draft:
+    """The spec as written, with the fitted tokenizer itself where `tokenizer.from` names a run."""
+    draft = Draft(read_layers(spec, overrides))
+    table, origins, key = draft.given.get("tokenizer"), draft.origins, ("tokenizer", "from")
+    if not isinstance(table, Mapping) or "from" not in table:
+        return draft
+    try:
+        if not isinstance(table["from"], str | os.PathLike) or len(table) > 1:
+            raise LmloomError("expected the path of a run, and no other key beside it")
+        tokenizer = load(origins.of(key).folder / table["from"], device="cpu").tokenizer
+    except LmloomError as error:
+        raise SpecError(origins.main.label, [f"{origins.place(key)}: {error}"]) from None
+    borrowed = Layer("tokenizer.from", {"tokenizer": tokenizer})
+    return Draft(Origins([*origins.layers, borrowed], origins.main))
 
 
 def _loadable(key: str, table: Any) -> bool:

@@ -1,46 +1,74 @@
 """The entry point, which turns a user's mistake into a short message and exit status 2."""
 
+import argparse
+import os
 import sys
 import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
+import lmloom
 from lmloom._cli import parts, specs, use
-from lmloom._cli.options import RegistryFile
 from lmloom._cli.process import tune_process
 from lmloom._errors import LmloomError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-app.command("init")(specs.init)
-app.command("check")(specs.check)
-app.command("train")(specs.train)
-app.command("eval")(use.evaluate)
-app.command("score")(use.score)
-app.command("generate")(use.generate)
-app.command("tokenize")(use.tokenize)
-app.command("list")(parts.list_parts)
-app.command("describe")(parts.describe)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "init": specs.init,
+    "check": specs.check,
+    "train": specs.train,
+    "eval": use.evaluate,
+    "score": use.score,
+    "generate": use.generate,
+    "tokenize": use.tokenize,
+    "list": parts.list_parts,
+    "describe": parts.describe,
+}
+_REGISTRY_HELP = "Plugin settings instead of $LMLOOM_REGISTRY or ./registry.toml; goes anywhere."
 
 
-@app.callback()
-def lmloom(registry: RegistryFile = None) -> None:
+def _root(registry: Annotated[str, typer.Option(metavar="FILE", help=_REGISTRY_HELP)] = "") -> None:
     """Assemble a language model from plugins, train it and put it to use."""
+
+
+def _application() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, function in _COMMANDS.items():
+        app.command(name)(function)
+    for name in (part["name"] for part in lmloom.list_parts() if part["kind"] == "command"):
+        if name not in _COMMANDS:
+            app.command(name)(lmloom.get("command", name)().run)
+    return app
+
+
+def _take_registry(arguments: list[str]) -> list[str]:
+    """It decides which commands there are, so it is read before they are."""
+    parser = argparse.ArgumentParser("lmloom", add_help=False, allow_abbrev=False)
+    parser.add_argument("--registry")
+    options, rest = parser.parse_known_args(arguments)
+    if options.registry:
+        os.environ["LMLOOM_REGISTRY"] = options.registry
+    return rest
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    typer.echo(f"warning: {message}", err=True)
 
 
 def run(arguments: list[str]) -> None:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: typer.echo(
-                f"warning: {message}", err=True
-            )
-            app(arguments, prog_name="lmloom", obj=arguments)
+            warnings.showwarning = _show_warning
+            rest = _take_registry(arguments)
+            _application()(rest, prog_name="lmloom", obj=arguments)
     except LmloomError as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import lmloom
-from lmloom._cli.options import AsJson, RegistryFile
+from lmloom._cli.options import AsJson
 from lmloom._cli.output import write, write_columns, write_json
 from lmloom._tables.values import shown
 
@@ -13,7 +13,6 @@ from lmloom._tables.values import shown
 def list_parts(
     kind: Annotated[str | None, typer.Argument(help="Such as encoder or optimizer.")] = None,
     as_json: AsJson = False,
-    registry: RegistryFile = None,
 ) -> None:
     """List the installed parts."""
     parts = lmloom.list_parts(kind)
@@ -30,7 +29,6 @@ def describe(
     kind: Annotated[str, typer.Argument(help="Such as encoder.")],
     name: Annotated[str, typer.Argument(help="Such as lstm.")],
     as_json: AsJson = False,
-    registry: RegistryFile = None,
 ) -> None:
     """Explain a part and its options."""
     part = lmloom.describe(kind, name)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lmloom
-from lmloom._cli.options import AsJson, Overrides, RegistryFile
+from lmloom._cli.options import AsJson, Overrides
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._errors import Interrupted, LmloomError
 from lmloom._registry.catalog import DEFAULT
@@ -20,7 +20,6 @@ def init(
     preset: Annotated[str, typer.Option(metavar="NAME", help="The starting point.")] = DEFAULT,
     overrides: Overrides = None,
     as_json: AsJson = False,
-    registry: RegistryFile = None,
 ) -> None:
     """Write a first spec."""
     path = lmloom.init(spec, data=data, preset=preset, overrides=parse_overrides(overrides or []))
@@ -34,7 +33,6 @@ def check(
     spec: Annotated[Path, typer.Argument(help="A TOML file.")],
     overrides: Overrides = None,
     as_json: AsJson = False,
-    registry: RegistryFile = None,
 ) -> None:
     """Check a spec and its data, and print it with every default."""
     from lmloom._spec.write import as_toml
@@ -59,7 +57,6 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
     as_json: AsJson = False,
-    registry: RegistryFile = None,
 ) -> None:
     """Train a model. Ctrl-C saves it for --resume."""
     if not (spec or data or resume):

@@ -49,7 +49,10 @@ def collate(windows: Sequence[Window], bos: int) -> Batch:
         Batch.from_ids(torch.from_numpy(rows)),
         real=None if real.all() else real,
         scored=None if scored.all() else scored,
-        extras={"owner": torch.tensor([window.owner for window in windows])},
+        extras={
+            "owner": torch.tensor([window.owner for window in windows]),
+            "start": torch.tensor([window.start for window in windows]),
+        },
     )
 
 

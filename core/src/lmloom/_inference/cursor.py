@@ -20,7 +20,7 @@ class Cursor:
         self.encoded = 0  # tokens of the window that the state stands for
 
     def log_probs(self) -> Tensor:
-        """The distribution of each row's next token. Call it once between extensions."""
+        """The distribution of each row's next token. Call it once after extending."""
         with inference(self.model):
             hidden = self._recur() if self.model.spec.encoder.recurrent else self._attend()
             return self.model.log_probs(hidden[:, -1])

@@ -7,22 +7,36 @@ from typing import Any
 
 from lmloom._corpus.tokens import Tokens
 from lmloom._corpus.windows import Passage, Sweep
+from lmloom._errors import LmloomError
+from lmloom._interfaces.objective import perplexity
 from lmloom._network.network import Network, inference
 
 
 def evaluate(
-    model: Network, tokens: Tokens, sweep: Sweep, tick: Callable[[int], None]
+    model: Network, tokens: Tokens, sweep: Sweep, tick: Callable[[int], None], pseudo: bool = False
 ) -> dict[str, Any]:
-    """The objective's figures, always in full precision. `tick` hears how many tokens are done."""
+    """The figures, always in full precision. `tick` hears how many tokens are done."""
     ids, data, objective = tokens.ids(), model.spec.data, model.spec.objective
+    if pseudo and not objective.masked:
+        raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
     edges = (0, len(ids)) if data is None or data.stream else tokens.edges()
     passages = (Passage(ids[start:stop]) for start, stop in itertools.pairwise(edges))
     sums: dict[str, float] = collections.defaultdict(float)
     done = 0
     with inference(model):
         for batch in sweep.batches(passages):
-            for name, value in objective.measure(model, batch.to(model.device)).items():
-                sums[name] += float(value)
             done += len(batch.pick(batch.targets))
+            batch = batch.to(model.device)
+            for name, value in objective.measure(model, batch).items():
+                sums[name] += float(value)
+            if pseudo:
+                sums["pseudo_nats"] -= float(objective.token_log_probs(model, batch).sum())
             tick(done)
-    return objective.figures({**tokens.totals, **sums})
+    figures = objective.figures({**tokens.totals, **sums})
+    if pseudo:
+        figures["pseudo_perplexity"] = perplexity(sums["pseudo_nats"] / len(tokens))
+    if "rows" in sums:
+        figures |= model.spec.projection.figures(sums)
+    if (unknown := model.tokenizer.unknown) is not None:
+        figures["unknown_tokens"] = tokens.frequencies[unknown]
+    return figures

@@ -26,7 +26,8 @@ class Batch:
     """Rows of tokens. The input at each position is in `ids`, the token after it in `targets`.
 
     Both are [batch, time], as are the masks `real` and `scored`, where None means all. A prompt
-    is a prefix that is real but not scored. `extras` holds any other tensors with a row each.
+    is a prefix that is real but not scored. `extras` holds any other tensors with a row each:
+    held-out rows have the number of their text as "owner", and their place in it as "start".
     """
 
     ids: Tensor
@@ -53,9 +54,8 @@ class Batch:
     def to(self, device: torch.device | str) -> Self:
         return self._map(lambda tensor: tensor.to(device))
 
-    def split(self, parts: int) -> Iterator[Self]:
-        """The rows in at most `parts` batches, each with its own share of the carried state."""
-        size = -(-len(self.ids) // parts) or 1
+    def split(self, size: int) -> Iterator[Self]:
+        """Batches of at most `size` rows, each with its own share of the carried state."""
         for start in range(0, len(self.ids), size):
             yield self._rows(slice(start, start + size))
 

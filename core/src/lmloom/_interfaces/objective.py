@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from lmloom._interfaces.batch import Batch, Loss
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.part import Part
-from lmloom._interfaces.projection import Projection
 
 if TYPE_CHECKING:
     from lmloom._network.network import Network
@@ -27,6 +26,13 @@ class Objective(Part):
     """
 
     kind = "objective"
+
+    masked: bool = False
+    """It predicts hidden tokens from both sides, so its model gives strings no probability.
+
+    The model then takes `tokenizer.mask` as an input, and batches are a token short of the context,
+    which leaves room to encode a row's first input together with all of its targets.
+    """
 
     @abc.abstractmethod
     def loss(self, model: Network, batch: Batch) -> Loss:
@@ -43,39 +49,37 @@ class Objective(Part):
         """Weights of the objective's own, which `loss` finds at `model.objective`."""
         return None
 
+    def set_up(self, model: Network) -> None:
+        """Before training, get what it needs, such as a teacher, or raise `LmloomError`."""
+
     def conflicts(self, spec: Spec) -> Iterable[str]:
         if spec.encoder.direction == "bidirectional":
             yield "a bidirectional encoder sees the next token, so it cannot learn to predict it"
 
+    def token_log_probs(self, model: Network, batch: Batch) -> Tensor:
+        """What `score` adds up: a log-probability for each scored token, as `batch.pick` orders."""
+        return model.token_log_probs(batch.pick(model.encode(batch)), batch.pick(batch.targets))
+
     def measure(self, model: Network, batch: Batch) -> dict[str, Tensor]:
         """Sums over one held-out batch. The core adds them up for `figures`."""
-        hidden, targets = batch.pick(model.encode(batch)), batch.pick(batch.targets)
-        log_probs = model.token_log_probs(hidden, targets)
-        sums = {"nats": -log_probs.sum(), "zeros": log_probs.isneginf().sum()}
-        if type(model.spec.projection).loss is not Projection.loss:
-            sums["projection_loss"] = model.loss(hidden, targets).total
-        return sums
+        return model.measure(batch.pick(model.encode(batch)), batch.pick(batch.targets))
 
     def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
         """What `eval` reports, from the sums and the text's `tokens`, `words` and `bytes`."""
         nats, tokens = totals["nats"], totals["tokens"]
-        figures = {
+        return {
             "tokens": tokens,
             "bytes": totals["bytes"],
             "loss": nats / tokens,
-            "perplexity": _exp(nats / tokens),
-            "word_perplexity": _exp(nats / totals["words"]),
+            "perplexity": perplexity(nats / tokens),
+            "word_perplexity": perplexity(nats / totals["words"]),
             "bits_per_byte": nats / math.log(2) / totals["bytes"],
-            "zero_probability_tokens": round(totals["zeros"]),
         }
-        if "projection_loss" in totals:
-            figures["projection_loss"] = totals["projection_loss"] / tokens
-        return figures
 
     def criterion(self, figures: Mapping[str, Any]) -> float:
         """The figure whose lowest value picks the best checkpoint and stops training early."""
         return float(figures.get("projection_loss", figures["loss"]))
 
 
-def _exp(power: float) -> float:
-    return math.inf if power > math.log(sys.float_info.max) else math.exp(power)
+def perplexity(loss: float) -> float:
+    return math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)

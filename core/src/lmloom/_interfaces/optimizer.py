@@ -7,7 +7,7 @@ from typing import Literal
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmloom._interfaces.part import Part
 
@@ -20,7 +20,7 @@ class Weight:
     (also when it is tied to the embedding), or a vector such as a bias or a norm's gain."""
 
     name: str
-    parameter: nn.Parameter
+    parameter: Tensor
     role: Role
 
 
@@ -31,6 +31,9 @@ class Optimizer(Part):
 
     scheduled: bool = True
     """False declines the spec's schedule."""
+
+    full_batch: bool = False
+    """True makes each step one pass over all of the training data, accumulated in batches."""
 
     @abc.abstractmethod
     def build(self, weights: Sequence[Weight]) -> Sequence[torch.optim.Optimizer]:

@@ -1,6 +1,8 @@
 """Logits to the probability simplex."""
 
 import abc
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,6 +28,26 @@ class Projection(Part):
         if targets.is_floating_point():
             return -(targets * log_probs.masked_fill(targets == 0, 0)).sum(-1)
         return -log_probs.gather(-1, targets[..., None])[..., 0]
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether `loss` is something other than the cross-entropy."""
+        return type(self).loss is not Projection.loss
+
+    def measure(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Sums over some held-out rows and their target ids. The core adds them up."""
+        right = self.log_probs(logits).gather(-1, targets[:, None])
+        sums = {"nats": -right.sum(), "zeros": right.isneginf().sum()}
+        if self.has_own_loss:
+            sums["projection_loss"] = self.loss(logits, targets).sum()
+        return sums
+
+    def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
+        """What `eval` reports beside the objective's figures, from the sums over `rows` rows."""
+        figures: dict[str, Any] = {"zero_probability_tokens": round(totals["zeros"])}
+        if self.has_own_loss:
+            figures["projection_loss"] = totals["projection_loss"] / totals["rows"]
+        return figures
 
     def build(self, blueprint: Blueprint) -> nn.Module | None:
         """For a projection with weights, a module that takes over the step to the logits.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from lmloom._interfaces.part import Part
 if TYPE_CHECKING:
     from lmloom._spec.schema import Spec
 
-_METHODS = ("build", "retarget", "logit_penalty", "prediction_penalty", "weight_penalty")
+_METHODS = ("build", "retarget", "logit_penalty", "prediction_penalty", "weight_penalty", "perturb")
 
 
 class Regularizer(Part):
@@ -45,6 +45,10 @@ class Regularizer(Part):
 
     def weight_penalty(self, weights: Sequence[Weight]) -> Tensor:
         """A term to add to the mean loss, once for each update."""
+        raise NotImplementedError
+
+    def perturb(self, weights: Sequence[Weight]) -> Mapping[str, Tensor]:
+        """Tensors to use for one pass in place of some of the encoder's `weights`, by name."""
         raise NotImplementedError
 
     def conflicts(self, spec: Spec) -> Iterable[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -21,8 +22,9 @@ def report(name: str, value: Tensor, *, weight: float = 0.0) -> None:
     """From a `forward`, log a scalar that is a mean over the batch. With `weight` it is a penalty.
 
     A penalty adds `weight * value` to the mean training loss, and never to a held-out figure.
+    A pass without gradients, such as a teacher's, reports nothing.
     """
-    if (reports := _heard.get()) is not None:
+    if (reports := _heard.get()) is not None and torch.is_grad_enabled():
         reports.append(Report(name, value, weight))
 
 

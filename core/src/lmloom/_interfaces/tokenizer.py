@@ -47,6 +47,16 @@ class Tokenizer(Part):
         """The first input of every context. It is EOS, which starts a document in a stream."""
         return self.eos
 
+    @property
+    def mask(self) -> int:
+        """The input that hides a token from a masked model. It is no symbol, and has no logit."""
+        return self.size
+
+    @property
+    def unknown(self) -> int | None:
+        """The id that stands for any text outside the vocabulary, if some text is."""
+        return None
+
     def encode(self, text: str | bytes) -> list[int]:
         if isinstance(text, bytes):
             text = text.decode(errors="surrogateescape")

@@ -53,7 +53,7 @@ class _EarlyGradient(torch.autograd.Function):
         head = _AccumulatingHead(weight, bias)
         hidden_gradient = torch.empty_like(hidden)
         other_gradients = [torch.zeros_like(other) for other in others]
-        total = None
+        total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         for rows in chunks:
             with torch.enable_grad():
                 chunk = hidden[rows].detach().requires_grad_()
@@ -62,7 +62,7 @@ class _EarlyGradient(torch.autograd.Function):
             hidden_gradient[rows] = gradients[0]
             for so_far, gradient in zip(other_gradients, gradients[1:], strict=True):
                 so_far += gradient
-            total = value.detach() if total is None else total.add_(value)
+            total += value
             # Whatever outlives a chunk, however small, can keep malloc from reusing its logits.
             del chunk, value, gradients
         ctx.save_for_backward(

@@ -44,6 +44,13 @@ def build_embedding(spec: Spec) -> nn.Embedding | OneHot:
     return embedding
 
 
+def build_mask(width: int) -> nn.Embedding:
+    """The mask's vector is apart from the table, so that a tied output matrix has no row for it."""
+    mask = nn.Embedding(1, width)
+    nn.init.normal_(mask.weight, std=0.1)
+    return mask
+
+
 class Head(nn.Module):
     """The output layer. A tied one has no matrix of its own, so there is one copy to save."""
 

@@ -1,12 +1,13 @@
 """The locally normalised model: p(next symbol | context) = projection(E · enc(context))."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from lmloom._errors import LmloomError
@@ -18,9 +19,11 @@ from lmloom._interfaces.reports import listening, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._network.chunks import HeadFunction, chunked_loss, row_chunks
-from lmloom._network.ends import Head, build_embedding, reinitialise
+from lmloom._network.ends import Head, build_embedding, build_mask, reinitialise
 from lmloom._network.sites import SiteBuilder
 from lmloom._spec.schema import Spec
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network(nn.Module):
@@ -37,6 +40,7 @@ class Network(nn.Module):
             vocab_size=spec.tokenizer.size,
             site=site,
         )
+        self.mask_embedding = build_mask(before.width) if spec.objective.masked else None
         after = attrs.evolve(before, width=spec.encoder.output_width)
         self.embedding_site = site("embedding", before.width)
         self.encoder = spec.encoder.build(before)
@@ -68,9 +72,28 @@ class Network(nn.Module):
         layout, context = layout or Layout(), self.spec.model.context
         if ids.shape[1] > context and not self.spec.encoder.recurrent:
             raise LmloomError(f"{ids.shape[1]} tokens do not fit in model.context = {context}")
-        inputs = self.embedding_site(self.embedding(ids), layout)
-        outputs, state = self.encoder(inputs, layout, state)
+        inputs = self.embedding_site(self._embed(ids), layout)
+        outputs, state = self._encoder()(inputs, layout, state)
         return self.output_site(outputs, layout), state
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if self.mask_embedding is None:
+            vectors: Tensor = self.embedding(ids)
+            return vectors
+        masks = ids == self.tokenizer.mask
+        vectors = self.embedding(ids.masked_fill(masks, 0))
+        return torch.where(masks[..., None], self.mask_embedding.weight, vectors)
+
+    def _encoder(self) -> Callable[..., tuple[Tensor, State]]:
+        """The encoder, with any weights that regularizers swap in for this pass."""
+        if not (regularizers := having("perturb", self.spec.regularizer if self.training else ())):
+            return self.encoder
+        own = {w.name: w for w in self.weights() if w.name.startswith("encoder.")}
+        for regularizer in regularizers:
+            for name, tensor in regularizer.perturb(list(own.values())).items():
+                own[name] = attrs.evolve(own[name], parameter=tensor)
+        swapped = {name.removeprefix("encoder."): weight.parameter for name, weight in own.items()}
+        return lambda *arguments: functional_call(self.encoder, swapped, arguments)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
@@ -81,24 +104,49 @@ class Network(nn.Module):
         logits = self.logits(hidden.reshape(-1, hidden.shape[-1]))
         return self.spec.projection.log_probs(logits.unflatten(0, hidden.shape[:-1] or (1,)))
 
+    def map_logits(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Join `function(logits, rows)` over chunks of `hidden`, [rows, width]. Differentiable."""
+
+        def chunk(rows: slice) -> Tensor:
+            with listening(pass_on=len(hidden[rows]) / max(len(hidden), 1)):
+                return function(self.logits(hidden[rows]), rows)
+
+        chunks = row_chunks(hidden, self.tokenizer.size)
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            return torch.cat([checkpoint(chunk, rows, use_reentrant=False) for rows in chunks])
+        return torch.cat([chunk(rows) for rows in chunks])
+
     def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The log-probability of each row's target, [rows], in chunks and differentiable."""
+        """The log-probability of each row's target, [rows]."""
+        log_probs = self.spec.projection.log_probs
+        return self.map_logits(
+            hidden, lambda logits, rows: log_probs(logits).gather(-1, targets[rows, None])[:, 0]
+        )
 
-        def chunk(part: Tensor, targets: Tensor) -> Tensor:
-            with listening(pass_on=len(part) / max(len(hidden), 1)):
-                return self.log_probs(part).gather(-1, targets[:, None])[:, 0]
+    def measure(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """The projection's held-out sums over `hidden`, [rows, width], and the number of rows."""
+        chunks, measure = row_chunks(hidden, self.tokenizer.size), self.spec.projection.measure
+        parts = [measure(self.logits(hidden[rows]), targets[rows]) for rows in chunks]
+        sums = {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+        return sums | {"rows": torch.tensor(len(hidden))}
 
-        pairs = [(hidden[rows], targets[rows]) for rows in row_chunks(hidden, self.tokenizer.size)]
-        if len(pairs) > 1 and torch.is_grad_enabled():
-            return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs])
-        return torch.cat([chunk(*pair) for pair in pairs])
+    def loss(
+        self,
+        hidden: Tensor,
+        targets: Tensor | Callable[[slice], Tensor],
+        criterion: Criterion | None = None,
+    ) -> Loss:
+        """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training.
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> Loss:
-        """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training."""
+        `targets` may be a function that gives them for a slice of the rows, as a teacher's
+        distributions must be. `criterion(logits, targets)` replaces the projection's loss.
+        """
+        targets_of = targets if callable(targets) else targets.__getitem__
+        criterion = criterion or self.spec.projection.loss
 
         def chunk(hidden: Tensor, head: HeadFunction, rows: slice) -> Tensor:
             with listening() as reports:
-                total = self._summed_loss(self._logits(hidden, head), targets[rows])
+                total = self._summed_loss(self._logits(hidden, head), targets_of(rows), criterion)
             return penalised(total, reports, len(hidden)) if self.training else total
 
         own = self.projection.parameters() if self.projection else ()
@@ -110,12 +158,12 @@ class Network(nn.Module):
         logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
-    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _summed_loss(self, logits: Tensor, targets: Tensor, criterion: Criterion) -> Tensor:
         projection = self.spec.projection
         regularizers = self.spec.regularizer if self.training else ()
         for regularizer in regularizers:
             targets = regularizer.retarget(targets, logits.shape[-1])
-        total = projection.loss(logits, targets).sum()
+        total = criterion(logits, targets).sum()
         for regularizer in having("logit_penalty", regularizers):
             total = total + regularizer.logit_penalty(logits).sum()
         for regularizer in having("prediction_penalty", regularizers):

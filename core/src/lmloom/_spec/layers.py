@@ -70,7 +70,7 @@ def _merge(lower: Any, upper: Any) -> Any:
         lower = {"type": lower}
     if isinstance(lower, list | tuple) and all(isinstance(index, int) for index in upper):
         return list(_merge(dict(enumerate(lower)), upper).values())
-    if not isinstance(lower, Mapping) or _changes_type(lower, upper):
+    if not isinstance(lower, Mapping) or _changes_type(lower, upper) or _borrows(lower, upper):
         return dict(upper)
     kept = {key: value for key, value in lower.items() if _ALTERNATIVES.get(key) not in upper}
     return kept | {key: _merge(lower.get(key), value) for key, value in upper.items()}
@@ -80,6 +80,11 @@ def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
     """Naming the plugin, as in "recurrent:lstm", changes nothing."""
     names = {str(table["type"]).rpartition(":")[2] for table in (lower, upper) if "type" in table}
     return len(names) > 1
+
+
+def _borrows(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
+    """`from` names a part as `type` does, so either replaces a table that has the other."""
+    return ("from" in upper and "type" in lower) or ("type" in upper and "from" in lower)
 
 
 def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:

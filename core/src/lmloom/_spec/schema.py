@@ -60,9 +60,8 @@ class TrainOptions:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
 
-    def total_steps(self, rows_per_epoch: int) -> int:
-        rows = (self.epochs or 1) * rows_per_epoch
-        return self.steps or math.ceil(rows / (self.batch_size * self.accumulate))
+    def total_steps(self, steps_per_epoch: float) -> int:
+        return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
 
 
 @attrs.frozen(kw_only=True)

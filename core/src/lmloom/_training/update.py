@@ -67,7 +67,7 @@ class Updater:
         parameters = [weight.parameter for weight in self.weights]
         for parameter in parameters:
             parameter.grad = None
-        parts = list(batch.split(self.options.accumulate))
+        parts = list(batch.split(self.options.batch_size))
         losses = [self._accumulate(part) for part in parts]
         loss = Loss(torch.stack([each.total for each in losses]).sum(), sum(n for _, n in losses))
         if gradients := [p.grad for p in parameters if p.grad is not None]:

@@ -1,4 +1,4 @@
-"""Decoders for lmloom: greedy and sampling."""
+"""Decoders for lmloom: greedy, sampling and beam search."""
 
 import lmloom
 
@@ -12,4 +12,7 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "lmloom_decoding.sampling:Sampling",
         "Sampling with temperature, top-k and top-p",
         default=True,
+    )
+    registry.add(
+        "decoder", "beam", "lmloom_decoding.beam:Beam", "Beam search with a length penalty"
     )

@@ -8,3 +8,13 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "objective", "mle", "lmloom_objectives.mle:MLE", "Maximum likelihood of the next token"
     )
+    registry.add(
+        "objective", "kl", "lmloom_objectives.kl:KL", "KL divergence from the data or a teacher"
+    )
+    registry.add("objective", "mlm", "lmloom_objectives.mlm:MLM", "Masked language modelling")
+    registry.add(
+        "objective",
+        "scheduled-sampling",
+        "lmloom_objectives.scheduled_sampling:ScheduledSampling",
+        "Likelihood after some of the model's own tokens",
+    )

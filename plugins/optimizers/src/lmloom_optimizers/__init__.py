@@ -6,7 +6,7 @@ import lmloom
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
-        "optimizer", "adamw", "lmloom_optimizers.adamw:AdamW", "Adam with decoupled weight decay"
+        "optimizer", "adamw", "lmloom_optimizers.adaptive:AdamW", "Adam with decoupled weight decay"
     )
     registry.add(
         "optimizer",
@@ -21,3 +21,30 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "Warm up, hold, then decay in a straight line",
     )
     registry.add("schedule", "constant", "lmloom_optimizers.schedules:Constant", "No change")
+    registry.add(
+        "optimizer", "gd", "lmloom_optimizers.descent:GD", "Gradient descent on the full batch"
+    )
+    registry.add(
+        "optimizer",
+        "sgd",
+        "lmloom_optimizers.descent:SGD",
+        "Stochastic gradient descent with momentum",
+    )
+    registry.add(
+        "optimizer",
+        "rmsprop",
+        "lmloom_optimizers.adaptive:RMSprop",
+        "Steps scaled by the gradient's running size",
+    )
+    registry.add(
+        "optimizer", "adam", "lmloom_optimizers.adaptive:Adam", "Momentum joined with RMSprop"
+    )
+    registry.add(
+        "schedule", "cosine", "lmloom_optimizers.schedules:Cosine", "Warm up, then half a cosine"
+    )
+    registry.add(
+        "schedule",
+        "on-plateau",
+        "lmloom_optimizers.schedules:OnPlateau",
+        "Cut the rate when validation stalls",
+    )

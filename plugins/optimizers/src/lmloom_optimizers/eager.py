@@ -1,6 +1,8 @@
-"""A base for torch optimizers that starts at once."""
+"""torch optimizers that start at once."""
 
+import functools
 import inspect
+from collections.abc import Callable
 
 import torch
 
@@ -15,3 +17,10 @@ class EagerOptimizer(torch.optim.Optimizer):
     add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
     state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
     load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+@functools.cache
+def eager(cls: type[torch.optim.Optimizer]) -> Callable[..., torch.optim.Optimizer]:
+    """One of torch's own optimizers, with the same arithmetic and no guards."""
+    step = torch.no_grad()(inspect.unwrap(cls.step))
+    return type(cls.__name__, (EagerOptimizer, cls), {"step": step})

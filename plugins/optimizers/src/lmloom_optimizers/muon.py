@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import lmloom
-from lmloom_optimizers.adamw import FusedAdamW
-from lmloom_optimizers.eager import EagerOptimizer
+from lmloom_optimizers.eager import EagerOptimizer, eager
 
 
 @attrs.frozen
@@ -41,7 +40,7 @@ class Muon(lmloom.Optimizer):
         decay = {"weight_decay": self.weight_decay}
         return [
             OrthogonalMomentum([hidden], decay),
-            FusedAdamW(others, {"betas": (0.8, 0.95), "eps": 1e-10, **decay}),
+            eager(torch.optim.AdamW)(others, betas=(0.8, 0.95), eps=1e-10, fused=True, **decay),
         ]
 
 

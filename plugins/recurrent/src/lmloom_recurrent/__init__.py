@@ -6,8 +6,7 @@ import lmloom
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
-        "encoder",
-        "lstm",
-        "lmloom_recurrent.lstm:LSTM",
-        "Long short-term memory, with truncated BPTT",
+        "encoder", "rnn", "lmloom_recurrent.encoders:RNN", "An Elman network, tanh or ReLU"
     )
+    registry.add("encoder", "gru", "lmloom_recurrent.encoders:GRU", "Gated recurrent units")
+    registry.add("encoder", "lstm", "lmloom_recurrent.encoders:LSTM", "Long short-term memory")

@@ -1,4 +1,4 @@
-"""Tokenizers for lmloom: byte-level BPE, bytes and characters."""
+"""Tokenizers for lmloom: byte-level BPE, bytes, characters and words."""
 
 import lmloom
 
@@ -9,4 +9,7 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add("tokenizer", "byte", "lmloom_tokenizers.byte:Byte", "One symbol for each byte")
     registry.add(
         "tokenizer", "char", "lmloom_tokenizers.char:Char", "One symbol for each character"
+    )
+    registry.add(
+        "tokenizer", "word", "lmloom_tokenizers.word:Word", "One symbol for each common word"
     )

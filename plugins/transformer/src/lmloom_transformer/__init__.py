@@ -9,13 +9,13 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "encoder",
         "transformer",
         "lmloom_transformer.transformer:Transformer",
-        "A causal pre-norm transformer",
+        "A pre-norm transformer",
     )
     registry.add(
         "attention",
         "multi-head",
         "lmloom_transformer.attention:MultiHead",
-        "Scaled dot-product attention with rotary positions",
+        "Scaled dot-product attention in several heads",
     )
     registry.add(
         "feed_forward",

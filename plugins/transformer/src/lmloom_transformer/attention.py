@@ -1,6 +1,9 @@
-"""Attention: softmax(Q K^T / sqrt(d)) V in each head, over the positions up to the query's own."""
+"""Attention: softmax(Q K^T / sqrt(d)) V in each head."""
+
+from __future__ import annotations
 
 import abc
+from typing import TYPE_CHECKING
 
 import attrs
 import torch
@@ -8,6 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lmloom
+from lmloom_transformer.positions import Rotary
+
+if TYPE_CHECKING:
+    from lmloom_transformer.transformer import Transformer
 
 Cache = tuple[Tensor, Tensor]  # keys and values, each [batch, heads, time, head width]
 
@@ -18,51 +25,56 @@ class Attention(lmloom.Part):
     kind = "attention"
 
     @abc.abstractmethod
-    def build(self, blueprint: lmloom.Blueprint, heads: int) -> nn.Module:
-        """A module like an encoder's: `forward(inputs, layout, state)` gives outputs and state."""
+    def build(self, blueprint: lmloom.Blueprint, transformer: Transformer) -> nn.Module:
+        """A module like an encoder's: `forward(inputs, layout, state)` gives outputs and state.
+
+        It honours the transformer's `heads` and `direction`, and `positions` if they are rotary.
+        """
 
 
 @attrs.frozen
 class MultiHead(Attention):
-    """Scaled dot-product attention in several heads, with rotary positions."""
+    """Scaled dot-product attention in several heads."""
 
     rotary_base: float = lmloom.option(10_000.0, "Sets the slowest rotation.", above=1)
     qk_norm: bool = lmloom.option(True, "Normalise queries and keys, which allows higher rates.")
 
-    def build(self, blueprint: lmloom.Blueprint, heads: int) -> nn.Module:
-        return SelfAttention(self, blueprint, heads)
+    def build(self, blueprint: lmloom.Blueprint, transformer: Transformer) -> nn.Module:
+        return SelfAttention(self, blueprint, transformer)
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, options: MultiHead, blueprint: lmloom.Blueprint, heads: int) -> None:
+    def __init__(self, options: MultiHead, blueprint: lmloom.Blueprint, host: Transformer) -> None:
         super().__init__()
         width = blueprint.width
-        self.heads, self.qk_norm = heads, options.qk_norm
+        self.heads, self.causal = host.heads, host.direction == "causal"
+        self.qk_norm = options.qk_norm
         self.query, self.key, self.value, self.output = (
             nn.Linear(width, width, bias=False) for _ in range(4)
         )
         nn.init.zeros_(self.output.weight)
-        self.rotary = Rotary(width // heads, blueprint.context, options.rotary_base)
+        self.rotary = None
+        if host.positions == "rotary":
+            self.rotary = Rotary(width // host.heads, blueprint.context, options.rotary_base)
 
     def forward(
         self, x: Tensor, layout: lmloom.Layout, cache: Cache | None
-    ) -> tuple[Tensor, Cache]:
-        past = cache[0].shape[2] if cache else 0
-        q, k, v = (  # each [batch, time, heads, head width]
-            linear(x).unflatten(-1, (self.heads, -1))
-            for linear in (self.query, self.key, self.value)
-        )
+    ) -> tuple[Tensor, Cache | None]:
+        by_head = (self.heads, -1)  # q, k and v: [batch, time, heads, head width]
+        q, k, v = (m(x).unflatten(-1, by_head) for m in (self.query, self.key, self.value))
         if self.qk_norm:
             q, k = F.layer_norm(q, q.shape[-1:]), F.layer_norm(k, k.shape[-1:])
-        q, k, v = (
-            t.to(v.dtype).transpose(1, 2) for t in (self.rotary(q, past), self.rotary(k, past), v)
-        )
+        if self.rotary:
+            past = cache[0].shape[2] if cache else 0
+            q, k = self.rotary(q, past), self.rotary(k, past)
+        q, k, v = (each.to(v.dtype).transpose(1, 2) for each in (q, k, v))
         if cache:
             k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
-        return self.output(_attend(q, k, v).transpose(1, 2).flatten(2)), (k, v)
+        mixed = _look_back(q, k, v) if self.causal else _look_round(q, k, v, layout.real)
+        return self.output(mixed.transpose(1, 2).flatten(2)), (k, v) if self.causal else None
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _look_back(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     if queries in (1, keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1)
@@ -71,18 +83,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
 
 
-class Rotary(nn.Module):
-    """Turns each pair of features (i, i + half) by an angle that grows with the position."""
-
-    def __init__(self, width: int, context: int, base: float) -> None:
-        super().__init__()
-        self.half_width = half = width // 2
-        angles = torch.arange(context)[:, None, None] * base ** -(torch.arange(half) / half)
-        self.cos = nn.Buffer(torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
-        self.sin = nn.Buffer(torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
-
-    def forward(self, x: Tensor, start: int) -> Tensor:
-        span = slice(start, start + x.shape[1])  # x: [batch, time, heads, head width]
-        if x.shape[-1] % 2:  # The last feature has no partner, and stays as it is.
-            return torch.cat([self(x[..., :-1], start), x[..., -1:]], -1)
-        return torch.addcmul(x * self.cos[span], x.roll(self.half_width, -1), self.sin[span])
+def _look_round(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
+    visible = None if real is None else real[:, None, None]
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)

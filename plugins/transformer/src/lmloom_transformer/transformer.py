@@ -6,12 +6,15 @@ no biases, and the matrices that write to the stream start at zero, so each laye
 identity.
 """
 
+from typing import Literal
+
 import attrs
 from torch import Tensor, nn
 
 import lmloom
 from lmloom_transformer.attention import Attention, MultiHead
 from lmloom_transformer.feed_forward import MLP, FeedForward
+from lmloom_transformer.positions import Absolute
 
 
 def _fitting_heads(options: "Transformer") -> int:
@@ -21,7 +24,7 @@ def _fitting_heads(options: "Transformer") -> int:
 
 @attrs.frozen
 class Transformer(lmloom.Encoder):
-    """A causal pre-norm transformer.
+    """A pre-norm transformer, causal or bidirectional.
 
     Regularizers find the site "hidden" on all that a layer adds to the residual stream.
     """
@@ -29,6 +32,12 @@ class Transformer(lmloom.Encoder):
     width: int = lmloom.option(128, "Size of the residual stream.", at_least=1)
     layers: int = lmloom.option(2, "Layers of attention and feed-forward.", at_least=1)
     heads: int = lmloom.option(_fitting_heads, "Attention heads; fits the width.", at_least=1)
+    direction: Literal["causal", "bidirectional"] = lmloom.option(
+        "causal", "Whether a position sees later ones too, as masked models need."
+    )
+    positions: Literal["rotary", "learned", "sinusoidal"] = lmloom.option(
+        "rotary", "Rotary turns queries and keys; the others add a vector to each input."
+    )
     attention: Attention = lmloom.option(MultiHead(), "How positions exchange information.")
     feed_forward: FeedForward = lmloom.option(MLP(), "What happens at each position alone.")
 
@@ -43,24 +52,30 @@ class Transformer(lmloom.Encoder):
 class Stack(nn.Module):
     def __init__(self, options: Transformer, blueprint: lmloom.Blueprint) -> None:
         super().__init__()
+        self.positions = None
+        if options.positions != "rotary":
+            self.positions = Absolute(blueprint, learned=options.positions == "learned")
         self.layers = nn.ModuleList(Layer(options, blueprint) for _ in range(options.layers))
         self.norm = nn.LayerNorm(options.width, bias=False)
 
     def forward(
         self, x: Tensor, layout: lmloom.Layout, state: lmloom.State
     ) -> tuple[Tensor, lmloom.State]:
+        length, caches = state or (None, [None] * len(self.layers))  # x: [batch, time, width]
+        if self.positions:
+            x, length = self.positions(x, length)
         after = []
-        for layer, cache in zip(self.layers, state or [None] * len(self.layers), strict=True):
-            x, cache = layer(x, layout, cache)  # x: [batch, time, width]
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x, cache = layer(x, layout, cache)
             after.append(cache)
-        return self.norm(x), None if any(cache is None for cache in after) else after
+        return self.norm(x), None if any(cache is None for cache in after) else (length, after)
 
 
 class Layer(nn.Module):
     def __init__(self, options: Transformer, blueprint: lmloom.Blueprint) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(options.width, bias=False)
-        self.attention = options.attention.build(blueprint, options.heads)
+        self.attention = options.attention.build(blueprint, options)
         self.attention_site = blueprint.site("hidden", options.width)
         self.feed_forward_norm = nn.LayerNorm(options.width, bias=False)
         self.feed_forward = options.feed_forward.build(blueprint)

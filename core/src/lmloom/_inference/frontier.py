@@ -1,0 +1,134 @@
+"""The continuations that a decoder is working on, for several prompts at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import attrs
+import torch
+from torch import Tensor
+
+from lmloom._errors import LmloomError
+from lmloom._inference.cursor import Cursor
+from lmloom._network.network import Network
+
+Finish = Literal["eos", "stop", "length"]
+
+_LOOK_BACK = 4  # tokens that can change how the next is spelled, as by a space between words
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Hypothesis:
+    """A continuation of prompt number `prompt`: its `parent`, and one more token.
+
+    `length` and `log_prob` cover the new tokens, an EOS included. `finish` is None if it can grow.
+    """
+
+    prompt: int
+    length: int = 0
+    log_prob: float = 0.0
+    finish: Finish | None = None
+    parent: Hypothesis | None = attrs.field(default=None, repr=False)
+    recent: tuple[int, ...] = ()  # the last few tokens
+    piece: bytes = b""  # what the last one spells
+    tail: bytes = b""  # as much of the text's end as could begin a stop string
+
+    def lineage(self, since: int = 0) -> list[Hypothesis]:
+        """The hypotheses longer than `since` that led to this one, ending with it."""
+        line, step = [], self
+        while step.length > since and step.parent:
+            line.append(step)
+            step = step.parent
+        return line[::-1]
+
+    def spelled(self, since: int = 0) -> bytes:
+        return b"".join(step.piece for step in self.lineage(since))
+
+
+class Frontier:
+    """In each round a decoder calls `log_probs`, then `extend`, then `advance`.
+
+    All rows are at one position. A longer prompt reads on unseen while shorter ones write, and
+    becomes `live` when they reach its end.
+    """
+
+    def __init__(
+        self, model: Network, prompts: Sequence[list[int]], max_tokens: int, stop: Sequence[bytes]
+    ) -> None:
+        if model.spec.objective.masked:
+            raise LmloomError(
+                "a masked model defines no probability over strings, so it cannot generate. "
+                "Use `fill` to have it predict a word."
+            )
+        self.max_tokens = max_tokens
+        self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
+        self._position = min(map(len, prompts))
+        starts = [[model.tokenizer.bos, *prompt[: self._position]] for prompt in prompts]
+        self._cursor = Cursor(model, torch.tensor(starts))
+        roots = [Hypothesis(prompt=i, recent=tuple(p[-_LOOK_BACK:])) for i, p in enumerate(prompts)]
+        self._rows = roots if max_tokens else []
+
+    @property
+    def live(self) -> list[Hypothesis]:
+        """The hypotheses that want a next token. When there are none, the search is over."""
+        return [row for row in self._rows if not self._reading(row)]
+
+    def log_probs(self) -> Tensor:
+        """The next token's distribution after each of `live`: [hypotheses, vocabulary]."""
+        writing = [index for index, row in enumerate(self._rows) if not self._reading(row)]
+        self._log_probs = self._cursor.log_probs()[writing]
+        return self._log_probs
+
+    def extend(self, rows: Iterable[int], ids: Iterable[int]) -> list[Hypothesis]:
+        """What each of `live[rows]` would be with its token from `ids`. Nothing changes yet."""
+        rows, ids, live = list(rows), list(ids), self.live
+        steps = zip(rows, ids, self._log_probs[rows, ids].tolist(), strict=True)
+        return [self._child(live[row], symbol, log_prob) for row, symbol, log_prob in steps]
+
+    def advance(self, hypotheses: Iterable[Hypothesis]) -> None:
+        """Go on with the unfinished among these extensions, and drop the others."""
+        index = {row: number for number, row in enumerate(self._rows)}
+        moves = [
+            (index[h.parent], h.recent[-1], h) for h in hypotheses if h.parent and not h.finish
+        ]
+        for row in filter(self._reading, self._rows):
+            moves.append((index[row], self._prompts[row.prompt][self._position], row))
+        moves.sort(key=lambda move: move[0])
+        self._cursor.extend([symbol for _, symbol, _ in moves], [number for number, _, _ in moves])
+        self._rows, self._position = [row for _, _, row in moves], self._position + 1
+        while self._rows and not self.live:
+            ids = [self._prompts[row.prompt][self._position] for row in self._rows]
+            self._cursor.extend(ids, list(range(len(ids))))
+            self._position += 1
+
+    def _reading(self, row: Hypothesis) -> bool:
+        return self._position < len(self._prompts[row.prompt])
+
+    def _child(self, parent: Hypothesis, symbol: int, log_prob: float) -> Hypothesis:
+        decode, recent = self._tokenizer.decode_bytes, (*parent.recent, symbol)
+        piece = decode(recent)[len(decode(parent.recent)) :]
+        tail = parent.tail + piece
+        finish: Finish | None = None
+        if symbol == self._tokenizer.eos:
+            finish = "eos"
+        elif any(stop in tail for stop in self._stop):
+            finish = "stop"
+        elif parent.length + 1 == self.max_tokens:
+            finish = "length"
+        return Hypothesis(
+            prompt=parent.prompt,
+            length=parent.length + 1,
+            log_prob=parent.log_prob + log_prob,
+            finish=finish,
+            parent=parent,
+            recent=recent[-_LOOK_BACK:],
+            piece=piece,
+            tail=_unsettled(tail, self._stop),
+        )
+
+
+def _unsettled(text: bytes, stops: Sequence[bytes]) -> bytes:
+    """The longest end of `text` that a stop string starts with."""
+    starts = (stop[:size] for stop in stops for size in range(1, len(stop)))
+    return max((start for start in starts if text.endswith(start)), key=len, default=b"")

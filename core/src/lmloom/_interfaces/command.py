@@ -1,0 +1,16 @@
+"""Subcommands of `lmloom`."""
+
+import abc
+from typing import Any
+
+from lmloom._interfaces.part import Part
+
+
+class Command(Part):
+    """Adds `lmloom NAME`. Implement `run`, and import torch inside it, for `--help` loads this."""
+
+    kind = "command"
+
+    @abc.abstractmethod
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        """Do the work. typer makes the command line and its help from the signature."""

@@ -1,0 +1,99 @@
+"""Masked language modelling."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import lmloom
+from lmloom_objectives.mle import MLE
+
+_TOKENS_AT_ONCE = 4096
+
+
+@attrs.frozen
+class MLM(MLE):
+    """Predicts hidden tokens from both sides. The encoder must be bidirectional.
+
+    Each batch draws its own: 80% of them become the mask, 10% a random symbol and 10% stay. On
+    held-out text all become the mask, and which they are depends on their place alone.
+    """
+
+    masked = True
+
+    rate: float = lmloom.option(0.15, "The share of tokens to predict.", above=0, at_most=1)
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if spec.encoder.direction != "bidirectional":
+            yield 'a masked model looks both ways. It needs encoder.direction = "bidirectional".'
+        if spec.model.context < 2:
+            yield "a masked model needs a context of at least 2"
+
+    def prepare(
+        self, model: lmloom.Network, batch: lmloom.Batch, done: float
+    ) -> Iterable[lmloom.Batch]:
+        whole, scorable = _whole(batch)
+        chance, fate = torch.rand(2, *whole.ids.shape, device=whole.ids.device)
+        chosen = scorable & (chance < self.rate)
+        strays = torch.randint_like(whole.ids, model.tokenizer.size)
+        ids = whole.ids.masked_fill(chosen & (fate < 0.8), model.tokenizer.mask)
+        yield attrs.evolve(
+            whole, ids=torch.where(chosen & (fate >= 0.9), strays, ids), scored=chosen
+        )
+
+    def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
+        if "whole" not in batch.extras:  # from a user's own loop
+            (batch,) = self.prepare(model, batch, 0)
+        return super().loss(model, batch)
+
+    def measure(self, model: lmloom.Network, batch: lmloom.Batch) -> dict[str, Tensor]:
+        whole, scorable = _whole(batch)
+        places = batch.extras["start"][:, None] + torch.arange(-1, batch.ids.shape[1]).to(whole.ids)
+        chosen = scorable & (_scatter(batch.extras["owner"][:, None], places) < self.rate)
+        whole = attrs.evolve(whole, ids=whole.ids.masked_fill(chosen, model.tokenizer.mask))
+        hidden, targets = model.encode(whole)[chosen], whole.targets[chosen]
+        log_probs = model.spec.projection.log_probs
+        guesses = model.map_logits(hidden, lambda logits, _: log_probs(logits).argmax(-1))
+        return model.measure(hidden, targets) | {"right": (guesses == targets).sum()}
+
+    def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
+        return {
+            "tokens": totals["tokens"],
+            "bytes": totals["bytes"],
+            "masked_tokens": round(totals["rows"]),
+            "loss": totals["nats"] / totals["rows"],
+            "accuracy": totals["right"] / totals["rows"],
+        }
+
+    def token_log_probs(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
+        """Each token given all the others, from a copy of its row in which it alone is masked."""
+        whole, scorable = _whole(batch)
+        results = []
+        for group in scorable.nonzero().split(max(_TOKENS_AT_ONCE // whole.ids.shape[1], 1)):
+            rows, places = group.T
+            ids = whole.ids[rows].scatter(1, places[:, None], model.tokenizer.mask)
+            layout = lmloom.Layout(real=None if whole.real is None else whole.real[rows])
+            hidden = model.advance(ids, layout=layout)[0][range(len(ids)), places]
+            results.append(model.token_log_probs(hidden, whole.ids[rows, places]))
+        return torch.cat(results)
+
+
+def _whole(batch: lmloom.Batch) -> tuple[lmloom.Batch, Tensor]:
+    """Each row's first input and all its targets as one sequence, and which may be predicted."""
+    ids = torch.cat([batch.ids[:, :1], batch.targets], dim=1)
+    real = None if batch.real is None else F.pad(batch.real, (1, 0), value=True)
+    scorable = batch.real if batch.scored is None else batch.scored
+    scorable = torch.ones_like(batch.ids, dtype=torch.bool) if scorable is None else scorable
+    extras = {**batch.extras, "whole": ids.new_ones(len(ids))}
+    return lmloom.Batch(ids=ids, targets=ids, real=real, extras=extras), F.pad(scorable, (1, 0))
+
+
+def _scatter(owners: Tensor, places: Tensor) -> Tensor:
+    """A number in [0, 1) for each place that looks random. The very first is 0, so is chosen."""
+    bits = (owners * 1_000_003 + places) % 2**31
+    for multiplier in (0x45D9F3B, 0x2C1B3C6D, 0x297A2D39):
+        bits = (bits ^ (bits >> 15)) * multiplier % 2**31
+    return bits / 2**31

@@ -1,0 +1,49 @@
+"""Optimizers that scale each weight's step by the size of its recent gradients."""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+
+import lmloom
+from lmloom_optimizers.eager import eager
+
+
+@attrs.frozen
+class RMSprop(lmloom.Optimizer):
+    """Divides the gradient by the root of its running mean square."""
+
+    lr: float = lmloom.option(2e-3, "The learning rate.", above=0)
+    alpha: float = lmloom.option(0.99, "How slowly the mean square moves.", at_least=0, below=1)
+    eps: float = lmloom.option(1e-8, "Keeps the divisor from zero.", above=0)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        return [eager(torch.optim.RMSprop)([w.parameter for w in weights], **attrs.asdict(self))]
+
+
+@attrs.frozen
+class Adam(lmloom.Optimizer):
+    """Momentum joined with RMSprop, both corrected for their start at zero."""
+
+    lr: float = lmloom.option(5e-3, "The learning rate.", above=0)
+    betas: tuple[float, float] = lmloom.option(
+        (0.9, 0.99), "How slowly the mean and the square of the gradient move.", at_least=0, below=1
+    )
+    eps: float = lmloom.option(1e-8, "Keeps the divisor from zero.", above=0)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        parameters = [weight.parameter for weight in weights]
+        return [eager(torch.optim.Adam)(parameters, **attrs.asdict(self), fused=True)]
+
+
+@attrs.frozen
+class AdamW(Adam):
+    """Adam with decoupled weight decay, which spares biases and the gains of norms."""
+
+    weight_decay: float = lmloom.option(0.1, "Shrinks matrices by lr times this.", at_least=0)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        matrices = [weight.parameter for weight in weights if weight.role != "vector"]
+        vectors = [weight.parameter for weight in weights if weight.role == "vector"]
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        return [eager(torch.optim.AdamW)(groups, **attrs.asdict(self), fused=True)]

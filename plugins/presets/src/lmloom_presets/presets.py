@@ -1,0 +1,128 @@
+"""The presets. Their numbers were tuned on validation text in four scripts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+import lmloom
+
+CONTEXT, BATCH_SIZE = 64, 16
+VALIDATION_BYTES = 200_000
+FEWEST_STEPS, MOST_STEPS = 50, 1500  # Even a step over a few tokens takes its time.
+
+
+@attrs.frozen
+class Default(lmloom.Preset):
+    """A two-layer transformer over BPE, trained with Muon for about a minute on two cores.
+
+    A smaller corpus gets a smaller vocabulary, fewer steps and more dropout. A larger one gets
+    the same minute, so raise `train.steps` and the encoder's sizes to make use of it.
+    """
+
+    most_epochs: ClassVar[float] = 9
+    minutes: ClassVar[float] = 1
+    """The budget, in multiples of the tokens that the default takes in its minute."""
+
+    def tables(self, width: int) -> dict[str, Any]:
+        """What a variant puts in place of the default's tables, given the default's width."""
+        return {}
+
+    def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
+        # Scripts of three bytes to a character have thousands of them, and about one to a token.
+        dense = corpus.bytes > 2.5 * corpus.characters
+        vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
+        tokens = corpus.characters / (1.1 if dense else 2.4)
+
+        row = _number(given, "model", "context", CONTEXT)
+        if _value(given, "data", "stream") is False:  # Each row holds one document.
+            row = min(row, tokens / corpus.documents + 1)
+        rows = _number(given, "train", "batch_size", BATCH_SIZE)
+        step_tokens = row * rows * _number(given, "train", "accumulate", 1)
+        if _named(given, "optimizer") == "gd":  # Each step is an epoch.
+            step_tokens = tokens
+        affordable = self.minutes * (550_000 if dense else 720_000)  # tokens
+        steps = round(min(affordable, self.most_epochs * tokens) / step_tokens)
+        steps = min(max(steps, FEWEST_STEPS), round(self.minutes * MOST_STEPS))
+        epochs = _number(given, "train", "steps", steps) * step_tokens / tokens
+        dropout = _dropout(_number(given, "train", "epochs", epochs) / self.most_epochs)
+
+        heads = math.ceil(_number(given, "encoder", "heads", 1))
+        width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
+        direction = "bidirectional" if _named(given, "objective") == "mlm" else "causal"
+        validation = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
+        return {
+            "data": {"type": "text", "validation": validation},
+            "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
+            "model": {"context": CONTEXT, "bias": True},
+            "encoder": {"type": "transformer", "width": width, "layers": 2, "direction": direction},
+            "projection": {"type": "softmax"},
+            "objective": {"type": "mle"},
+            "regularizer": [{"type": "dropout", "rate": dropout}],
+            "optimizer": {"type": "muon"},
+            "schedule": {"type": "linear"},
+            "train": {"steps": steps, "batch_size": BATCH_SIZE},
+        } | self.tables(width)
+
+
+@attrs.frozen
+class Transformer(Default):
+    """A four-layer transformer that reads three times as much as the default's."""
+
+    minutes = 3
+
+    def tables(self, width: int) -> dict[str, Any]:
+        return {"encoder": {"type": "transformer", "width": width, "layers": 4}}
+
+
+@attrs.frozen
+class LSTM(Default):
+    """A one-layer LSTM over BPE, with its state carried between windows."""
+
+    def tables(self, width: int) -> dict[str, Any]:
+        return {
+            "encoder": {"type": "lstm", "width": 2 * width, "layers": 1},
+            "optimizer": {"type": "muon", "output_scale": 0.5},
+        }
+
+
+@attrs.frozen
+class Masked(Default):
+    """A bidirectional transformer trained with `mlm`. It learns from few of the tokens that it
+    reads, so it reads four times as many."""
+
+    most_epochs = 60
+    minutes = 4
+
+    def tables(self, width: int) -> dict[str, Any]:
+        encoder = {"type": "transformer", "width": width, "layers": 2, "direction": "bidirectional"}
+        return {"encoder": encoder, "objective": {"type": "mlm"}}
+
+
+@attrs.frozen
+class Sparse(Default):
+    """The default's transformer with 1.5-entmax, whose samples never stray into the tail."""
+
+    def tables(self, width: int) -> dict[str, Any]:
+        return {"projection": {"type": "entmax"}}
+
+
+def _dropout(repetition: float) -> float:
+    """Only text that comes round again can be overfitted. 1 is the most epochs a preset takes."""
+    return 0.0 if repetition < 0.28 else 0.1 if repetition < 0.88 else 0.2
+
+
+def _named(given: Mapping[str, Any], table: str) -> object:
+    return _value(given, table, "type")
+
+
+def _value(given: Mapping[str, Any], table: str, key: str) -> object:
+    section = given.get(table)
+    return section.get(key) if isinstance(section, Mapping) else getattr(section, key, None)
+
+
+def _number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> float:
+    """The user's own value, if it is one that the spec could accept."""
+    value = _value(given, table, key)
+    return value if isinstance(value, int | float) and 1e-9 < value < 2**63 else otherwise

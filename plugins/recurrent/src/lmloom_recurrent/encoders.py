@@ -1,0 +1,87 @@
+"""Encoders that update a state: h = f(h, x).
+
+On a stream they train by truncated BPTT: the state goes on from one window to the next, and the
+gradient stops at the edge. Regularizers find the site "hidden" between the layers.
+"""
+
+import abc
+from typing import Literal
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import lmloom
+
+LayerState = tuple[Tensor, ...]  # h, and an LSTM's c, each [batch, width]
+
+
+@attrs.frozen
+class Recurrent(lmloom.Encoder):
+    recurrent = True
+    any_input_width = True
+
+    width: int = lmloom.option(256, "Size of the state.", at_least=1)
+    layers: int = lmloom.option(1, "Layers, each reading the outputs of the last.", at_least=1)
+
+    @abc.abstractmethod
+    def layer(self, input_width: int) -> nn.RNNBase: ...
+
+    def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
+        return Stack(self, blueprint)
+
+
+@attrs.frozen
+class RNN(Recurrent):
+    """An Elman network: h = activation(W h + U x + b). With ReLU its state is unbounded."""
+
+    activation: Literal["tanh", "relu"] = lmloom.option("tanh", "The nonlinearity.")
+
+    def layer(self, input_width: int) -> nn.RNNBase:
+        return nn.RNN(input_width, self.width, nonlinearity=self.activation, batch_first=True)
+
+
+@attrs.frozen
+class GRU(Recurrent):
+    """Gated recurrent units: h = z * h + (1 - z) * n, where a gate resets h for the candidate n."""
+
+    def layer(self, input_width: int) -> nn.RNNBase:
+        return nn.GRU(input_width, self.width, batch_first=True)
+
+
+@attrs.frozen
+class LSTM(Recurrent):
+    """Long short-term memory: c = f * c + i * u, and h = o * tanh(c)."""
+
+    def layer(self, input_width: int) -> nn.RNNBase:
+        return nn.LSTM(input_width, self.width, batch_first=True)
+
+
+class Stack(nn.Module):
+    def __init__(self, options: Recurrent, blueprint: lmloom.Blueprint) -> None:
+        super().__init__()
+        later = [options.width] * (options.layers - 1)
+        self.layers = nn.ModuleList(map(options.layer, [blueprint.width, *later]))
+        self.sites = nn.ModuleList(blueprint.site("hidden", width) for width in later)
+
+    def forward(
+        self, x: Tensor, layout: lmloom.Layout, state: list[LayerState] | None
+    ) -> tuple[Tensor, list[LayerState]]:
+        after = []
+        for index, layer in enumerate(self.layers):  # x: [batch, time, width]
+            if index:
+                x = self.sites[index - 1](x, layout)
+            x, layer_state = _recur(layer, x, state[index] if state else ())
+            after.append(layer_state)
+        return x, after
+
+
+def _recur(layer: nn.Module, x: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
+    """torch wants [layers, batch, width]: a pair of them for an LSTM, and otherwise one."""
+    paired = isinstance(layer, nn.LSTM)
+    before = tuple(each[None].contiguous() for each in state)
+    # Rounding would pile up over the steps, so the recurrence keeps its own precision.
+    with torch.autocast(x.device.type, enabled=False):
+        x = x.to(next(layer.parameters()).dtype)
+        x, after = layer(x, None if not before else before if paired else before[0])
+    return x, tuple(each[0] for each in (after if paired else [after]))

@@ -1,0 +1,113 @@
+"""Any part with any other: each pair of registered parts meets in some mix, with default options.
+
+The cover comes from the registry, so a new part joins it unasked.
+"""
+
+import itertools
+import math
+import random
+
+import pytest
+
+import lmloom
+from lmloom._interfaces.part import options_of
+from support import sentences, train, unigram_loss
+
+KINDS = [
+    "tokenizer",
+    "encoder",
+    "projection",
+    "objective",
+    "regularizer",
+    "optimizer",
+    "schedule",
+    "decoder",
+]
+TEXT = sentences(64)
+
+AXES = {kind: [{"type": part["name"]} for part in lmloom.list_parts(kind)] for kind in KINDS}
+AXES["encoder"].remove({"type": "transformer"})  # The preset would choose its direction.
+AXES["encoder"] += [
+    {"type": "rnn", "activation": "relu"},
+    {"type": "transformer", "direction": "causal"},
+    {"type": "transformer", "direction": "causal", "positions": "sinusoidal"},
+    {"type": "transformer", "direction": "bidirectional"},
+]
+AXES["model"] = [{}, {"tie": True}, {"embedding": "one-hot"}]
+
+
+def refusal(mix):
+    """The reason for which a mix, or a part of one, must be refused."""
+    if "objective" in mix and "encoder" in mix:
+        masked = lmloom.get("objective", mix["objective"]["type"]).masked
+        if masked != (mix["encoder"].get("direction") == "bidirectional"):
+            return "looks both ways" if masked else "sees the next token"
+    return None
+
+
+def pairwise_cover():
+    """Each pair in a mix that can train, found greedily, and one mix for each pair that cannot."""
+
+    def tables(choice):
+        return {kind: AXES[kind][index] for kind, index in choice}
+
+    def pairs(choice):
+        return set(itertools.combinations(choice, 2))
+
+    def around(pair):
+        return tuple(({k: draw(len(AXES[k])) for k in AXES} | dict(pair)).items())
+
+    draw = random.Random(0).randrange
+    values = [(kind, index) for kind in AXES for index in range(len(AXES[kind]))]
+    wanted = {pair for pair in pairs(values) if pair[0][0] != pair[1][0]}
+    impossible = sorted(pair for pair in wanted if refusal(tables(pair)))
+    mixes = [around(pair) for pair in impossible]
+    wanted -= set(impossible)
+    while wanted:
+        tries = (around(min(wanted)) for _ in range(500))
+        valid = (each for each in tries if not refusal(tables(each)))
+        mixes.append(max(valid, key=lambda each: len(pairs(each) & wanted)))
+        wanted -= pairs(mixes[-1])
+    return list(map(tables, mixes))
+
+
+def name(mix):
+    return "-".join(str(value) for table in mix.values() for value in table.values())
+
+
+@pytest.mark.filterwarnings("ignore:BPE ran out")
+@pytest.mark.parametrize("mix", pairwise_cover(), ids=name)
+def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
+    *tables, decoder = ((kind, mix[kind]) for kind in KINDS)
+    sizes = {"width": 32, "layers": 1}
+    known = options_of(lmloom.get("encoder", mix["encoder"]["type"]))
+    spec = dict(tables) | {
+        "data": {"train": {"text": TEXT}, "validation": {"text": sentences(64, seed=1)}},
+        "encoder": mix["encoder"] | {key: size for key, size in sizes.items() if key in known},
+        "model": {"context": 16, **mix["model"]},
+        "train": {
+            "steps": 300 if mix["objective"]["type"] == "mlm" else 150,
+            "batch_size": 16,
+            "device": "cpu",
+        },
+    }
+    if reason := refusal(mix):
+        with pytest.raises(lmloom.SpecError, match=reason):
+            train(spec)
+        return
+
+    model = train(spec, "run")
+    figures, ids = model.summary["validation"], model.tokenizer.encode(TEXT)
+    loss = (
+        math.log(figures["epsilon_perplexity"])
+        if "epsilon_perplexity" in figures
+        else figures["loss"]
+    )
+    assert loss < 0.8 * unigram_loss(ids)
+
+    loaded = lmloom.load("run", device="cpu")
+    assert loaded.score("the dog barks\n", eos=False) == model.score("the dog barks\n", eos=False)
+    if not model.spec.objective.masked:
+        options = {"decoder": decoder[1]["type"], "max_tokens": 5, "seed": 0}
+        assert loaded.generate("the", **options) == model.generate("the", **options)
+        assert loaded.generate("the", **options).text
