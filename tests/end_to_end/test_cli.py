@@ -159,9 +159,12 @@ def test_a_mistake_exits_with_two_and_a_short_message(cli, model, command, messa
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_says_how_to_resume(cli, number):
-    arguments = "train model.toml --out run --set train.steps=1000000"
+    arguments = "train model.toml --out run --set train.steps=5000"
     command = [sys.executable, "-m", "lmloom", *arguments.split()]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    inherited = signal.signal(number, signal.SIG_DFL)  # Under nohup, a child would ignore it too.
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    signal.signal(number, inherited)
+    with process:
         while not Path("run/metrics.jsonl").is_file() or not Path("run/metrics.jsonl").read_text():
             assert process.poll() is None, process.stderr.read()
         process.send_signal(number)

@@ -16,9 +16,11 @@ def deferred_signals() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         asked.set()
 
-    main = threading.current_thread() is threading.main_thread()  # Only it may set handlers.
-    wanted = (number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP"))
-    numbers = [number for number in wanted if main and signal.getsignal(number) != signal.SIG_IGN]
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []  # Only the main thread may set handlers.
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield asked
