@@ -21,7 +21,7 @@ from ._interfaces.schedule import Schedule
 from ._interfaces.state import State
 from ._interfaces.tokenizer import Tokenizer
 from ._model import Model
-from ._network.network import Network
+from ._network.network import Network, inference
 from ._parts import describe, get, list_parts
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl
@@ -69,6 +69,7 @@ __all__ = [
     "describe",
     "get",
     "hookimpl",
+    "inference",
     "init",
     "learned",
     "list_parts",

@@ -28,7 +28,7 @@ class Order(abc.ABC):
 
     def __init__(self, tokens: Tokens, spec: Spec) -> None:
         self.tokens, self.seed, self.bos = tokens, spec.seed, spec.tokenizer.bos
-        self.context = spec.model.context - spec.objective.masked
+        self.context = spec.targets_in(spec.model.context)
         self.rows = spec.train.batch_size * spec.train.accumulate
         if spec.optimizer and spec.optimizer.full_batch:
             self.rows = self.per_epoch

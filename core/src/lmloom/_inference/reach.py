@@ -28,7 +28,7 @@ def plan_sweep(model: Network, stride: int | None = None, context: int | None = 
     context = context or trained
     if context > trained and not model.spec.encoder.recurrent:
         raise LmloomError(f"a context of {context} is longer than this model's {trained} tokens")
-    context -= model.spec.objective.masked
+    context = model.spec.targets_in(context)
     if (stride or 1) > context:
         raise LmloomError(f"a stride of {stride or 1} would skip tokens: a window scores {context}")
     return Sweep(context=context, stride=stride or context, carry=False, bos=bos, batch_tokens=size)

@@ -46,10 +46,16 @@ class Batch:
     def layout(self) -> Layout:
         return Layout(real=self.real)
 
+    @property
+    def scored_mask(self) -> Tensor:
+        """Which targets count, [batch, time], and never None."""
+        mask = self.real if self.scored is None else self.scored
+        return torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask
+
     def pick(self, values: Tensor) -> Tensor:
         """The scored positions of `values`: [batch, time, ...] becomes [scored, ...]."""
-        mask = self.real if self.scored is None else self.scored
-        return values.flatten(0, 1) if mask is None else values[mask]
+        everything = self.real is None and self.scored is None  # A GPU need not wait to count.
+        return values.flatten(0, 1) if everything else values[self.scored_mask]
 
     def to(self, device: torch.device | str) -> Self:
         return self._map(lambda tensor: tensor.to(device))

@@ -22,10 +22,14 @@ def row_chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
 
 
 def chunked_loss(
-    loss: ChunkLoss, hidden: Tensor, weight: Tensor, bias: Tensor | None, others: Sequence[Tensor]
+    loss: ChunkLoss,
+    chunks: list[slice],
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    others: Sequence[Tensor],
 ) -> Tensor:
     """The sum of `loss` over `hidden`, [rows, width]. `others` are any other weights it uses."""
-    chunks = row_chunks(hidden, len(weight))
     if len(chunks) > 1 and torch.is_grad_enabled():
         differentiate: Callable[..., Tensor] = _EarlyGradient.apply
         return differentiate(loss, chunks, hidden, weight, bias, *others)

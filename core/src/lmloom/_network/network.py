@@ -111,7 +111,7 @@ class Network(nn.Module):
             with listening(pass_on=len(hidden[rows]) / max(len(hidden), 1)):
                 return function(self.logits(hidden[rows]), rows)
 
-        chunks = row_chunks(hidden, self.tokenizer.size)
+        chunks = self._chunks(hidden)
         if len(chunks) > 1 and torch.is_grad_enabled():
             return torch.cat([checkpoint(chunk, rows, use_reentrant=False) for rows in chunks])
         return torch.cat([chunk(rows) for rows in chunks])
@@ -123,10 +123,23 @@ class Network(nn.Module):
             hidden, lambda logits, rows: log_probs(logits).gather(-1, targets[rows, None])[:, 0]
         )
 
-    def measure(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """The projection's held-out sums over `hidden`, [rows, width], and the number of rows."""
-        chunks, measure = row_chunks(hidden, self.tokenizer.size), self.spec.projection.measure
-        parts = [measure(self.logits(hidden[rows]), targets[rows]) for rows in chunks]
+    def measure(
+        self, hidden: Tensor, targets: Tensor, *, accuracy: bool = False
+    ) -> dict[str, Tensor]:
+        """The projection's held-out sums over `hidden`, [rows, width], and the number of "rows".
+
+        With `accuracy`, "right" counts the rows whose target is the likeliest symbol.
+        """
+        projection = self.spec.projection
+
+        def chunk(rows: slice) -> dict[str, Tensor]:
+            logits = self.logits(hidden[rows])
+            sums = projection.measure(logits, targets[rows])
+            if accuracy:
+                sums["right"] = (projection.log_probs(logits).argmax(-1) == targets[rows]).sum()
+            return sums
+
+        parts = [chunk(rows) for rows in self._chunks(hidden)]
         sums = {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
         return sums | {"rows": torch.tensor(len(hidden))}
 
@@ -151,8 +164,12 @@ class Network(nn.Module):
 
         own = self.projection.parameters() if self.projection else ()
         others = [parameter for parameter in own if parameter.requires_grad]
-        total = chunked_loss(chunk, hidden, self.output_matrix, self.head.bias, others)
+        chunks = self._chunks(hidden)
+        total = chunked_loss(chunk, chunks, hidden, self.output_matrix, self.head.bias, others)
         return Loss(total, len(hidden))
+
+    def _chunks(self, hidden: Tensor) -> list[slice]:
+        return row_chunks(hidden, self.tokenizer.size)
 
     def _logits(self, hidden: Tensor, head: HeadFunction) -> Tensor:
         logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)

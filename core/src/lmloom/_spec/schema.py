@@ -81,6 +81,10 @@ class Spec:
     train: TrainOptions = TrainOptions()
     callback: tuple[Callback, ...] = ()
 
+    def targets_in(self, window: int) -> int:
+        """The targets in a window of so many tokens. A masked one holds its first input too."""
+        return window - self.objective.masked
+
 
 def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:
     """Each part of a spec, those inside others included, with its key."""

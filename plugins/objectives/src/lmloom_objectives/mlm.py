@@ -14,6 +14,10 @@ from lmloom_objectives.mle import MLE
 _TOKENS_AT_ONCE = 4096
 
 
+class Cloze(lmloom.Batch):
+    """A batch whose targets stand at the places of its inputs, not one later."""
+
+
 @attrs.frozen
 class MLM(MLE):
     """Predicts hidden tokens from both sides. The encoder must be bidirectional.
@@ -45,7 +49,7 @@ class MLM(MLE):
         )
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
-        if "whole" not in batch.extras:  # from a user's own loop
+        if not isinstance(batch, Cloze):  # from a user's own loop
             (batch,) = self.prepare(model, batch, 0)
         return super().loss(model, batch)
 
@@ -54,10 +58,7 @@ class MLM(MLE):
         places = batch.extras["start"][:, None] + torch.arange(-1, batch.ids.shape[1]).to(whole.ids)
         chosen = scorable & (_scatter(batch.extras["owner"][:, None], places) < self.rate)
         whole = attrs.evolve(whole, ids=whole.ids.masked_fill(chosen, model.tokenizer.mask))
-        hidden, targets = model.encode(whole)[chosen], whole.targets[chosen]
-        log_probs = model.spec.projection.log_probs
-        guesses = model.map_logits(hidden, lambda logits, _: log_probs(logits).argmax(-1))
-        return model.measure(hidden, targets) | {"right": (guesses == targets).sum()}
+        return model.measure(model.encode(whole)[chosen], whole.targets[chosen], accuracy=True)
 
     def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
         return {
@@ -85,10 +86,8 @@ def _whole(batch: lmloom.Batch) -> tuple[lmloom.Batch, Tensor]:
     """Each row's first input and all its targets as one sequence, and which may be predicted."""
     ids = torch.cat([batch.ids[:, :1], batch.targets], dim=1)
     real = None if batch.real is None else F.pad(batch.real, (1, 0), value=True)
-    scorable = batch.real if batch.scored is None else batch.scored
-    scorable = torch.ones_like(batch.ids, dtype=torch.bool) if scorable is None else scorable
-    extras = {**batch.extras, "whole": ids.new_ones(len(ids))}
-    return lmloom.Batch(ids=ids, targets=ids, real=real, extras=extras), F.pad(scorable, (1, 0))
+    whole = Cloze(ids=ids, targets=ids, real=real, extras=batch.extras)
+    return whole, F.pad(batch.scored_mask, (1, 0))
 
 
 def _scatter(owners: Tensor, places: Tensor) -> Tensor:

@@ -22,6 +22,12 @@ class Muon(lmloom.Optimizer):
     embedding_scale: float = lmloom.option(1.0, "The embedding's rate over lr.", above=0)
     output_scale: float = lmloom.option(0.2, "That of the output matrix and vectors.", above=0)
     momentum: float = lmloom.option(0.9, "Nesterov momentum.", at_least=0, below=1)
+    betas: tuple[float, float] = lmloom.option(
+        (0.8, 0.95),
+        "AdamW's. Rare words need a second beta near 1, or it forgets them between uses.",
+        at_least=0,
+        below=1,
+    )
     weight_decay: float = lmloom.option(
         0.0, "Shrinks matrices by their rate times this.", at_least=0
     )
@@ -40,7 +46,7 @@ class Muon(lmloom.Optimizer):
         decay = {"weight_decay": self.weight_decay}
         return [
             OrthogonalMomentum([hidden], decay),
-            eager(torch.optim.AdamW)(others, betas=(0.8, 0.95), eps=1e-10, fused=True, **decay),
+            eager(torch.optim.AdamW)(others, betas=self.betas, eps=1e-10, fused=True, **decay),
         ]
 
 

@@ -40,12 +40,16 @@ class Entmax(lmloom.Projection):
         return _loss(_rows(logits), targets, self.alpha).view(logits.shape[:-1])
 
     def measure(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        p = self.log_probs(logits).exp()
-        right, entr = p.gather(-1, targets[:, None])[:, 0], torch.special.entr
+        log_probs, entr = self.log_probs(logits), torch.special.entr
+        nats = -log_probs.gather(-1, targets[:, None])[:, 0]
+        p, right = log_probs.exp(), (-nats).exp()
         smoothed = (right + self.epsilon) / (1 + self.epsilon * p.shape[-1])
         # Of the divergence from the one-hot, the wrong symbols' terms sum to (1 - right) ln 2 / 2.
         divergence = entr((1 + right) / 2) - entr(right) / 2 + (1 - right) * math.log(2) / 2
-        return super().measure(logits, targets) | {
+        return {
+            "nats": nats.sum(),
+            "zeros": nats.isinf().sum(),
+            "projection_loss": self.loss(logits, targets).sum(),
             "epsilon_nats": -smoothed.log().sum(),
             "sparsemax_score": (right + (1 - p.square().sum(-1)) / 2).sum(),
             "jensen_shannon": divergence.sum(),

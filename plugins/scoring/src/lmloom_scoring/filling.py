@@ -39,16 +39,12 @@ def fill(
         raise lmloom.LmloomError("ask for at least one candidate, and let none be empty")
     before, _, after = text.partition(GAP)
     words = list(dict.fromkeys(candidates or ()))
-    training = model.training
-    try:
-        with torch.no_grad():
-            if model.eval().spec.objective.masked:
-                found = _from_both_sides(model, before, after, words, top, eos)
-            else:
-                words = words or likeliest_words(model, before, max(top, SHORTLIST))
-                found = _from_the_left(model, before, after, words, eos)
-    finally:
-        model.train(training)
+    with lmloom.inference(model):
+        if model.spec.objective.masked:
+            found = _from_both_sides(model, before, after, words, top, eos)
+        else:
+            words = words or likeliest_words(model, before, max(top, SHORTLIST))
+            found = _from_the_left(model, before, after, words, eos)
     return sorted(found, key=lambda each: -each.probability)[: None if candidates else top]
 
 
@@ -80,8 +76,9 @@ def _from_both_sides(
     probabilities = _at_first_mask(model, left, 1, right).exp()
     found: dict[str, float] = {}
     for symbol in probabilities.argsort(descending=True).tolist():
-        word = tokenizer.decode([symbol]).strip()
-        if word and len(found) < top and probabilities[symbol] > 0:
+        if len(found) == top or probabilities[symbol] == 0:
+            break
+        if word := tokenizer.decode([symbol]).strip():
             found.setdefault(word, probabilities[symbol].item())
     return [Candidate(text=word, probability=p) for word, p in found.items()]
 
