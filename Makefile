@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/lmloom generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --temperature 0.7 --seed 1
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check

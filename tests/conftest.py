@@ -1,11 +1,14 @@
+import json
 import os
 from pathlib import Path
 
 import hypothesis
 import pytest
+import tomli_w
 import torch
 
-from support import ENCODERS
+from lmloom._cli.app import run
+from support import ENCODERS, sentences, tiny
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -34,6 +37,24 @@ def _own_cache(tmp_path_factory):
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LMLOOM_REGISTRY", "")
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, status=0):
+        with pytest.raises(SystemExit) as ending:
+            run(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert ending.value.code == status, output.err
+        if "--json" in arguments and not status:
+            return [
+                json.loads(line, parse_constant=pytest.fail) for line in output.out.splitlines()
+            ]
+        return output.err if status > 1 else output.out
+
+    Path("input.txt").write_text(sentences(200))
+    Path("model.toml").write_text(tomli_w.dumps(tiny(data={"train": "input.txt", "test": 0.1})))
+    return call
 
 
 @pytest.fixture(params=ENCODERS)

@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import attrs
 import safetensors.torch
@@ -110,3 +111,30 @@ def python(*arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+TAYLOR = '''
+import attrs
+import lmloom
+
+
+@attrs.frozen
+class Series(lmloom.Projection):
+    """The first three terms of exp, normalised."""
+
+    gain: float = attrs.field(default=1.0, validator=attrs.validators.gt(0))
+
+    def log_probs(self, logits):
+        terms = (1 + (self.gain * logits + 1) ** 2) / 2
+        return (terms / terms.sum(-1, keepdim=True)).log()
+
+
+@lmloom.hookimpl
+def lmloom_register(registry):
+    registry.add("projection", NAME, Series)
+'''
+
+
+def project(settings="", code=TAYLOR, name="series"):
+    Path("parts.py").write_text(code.replace("NAME", repr(name)))
+    Path("registry.toml").write_text(f'[plugins.mine]\nmodule = "parts.py"\n{settings}')

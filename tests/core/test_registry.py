@@ -1,36 +1,11 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 import lmloom
-from support import python, tiny, train
-
-TAYLOR = '''
-import attrs
-import lmloom
-
-
-@attrs.frozen
-class Series(lmloom.Projection):
-    """The first three terms of exp, normalised."""
-
-    gain: float = attrs.field(default=1.0, validator=attrs.validators.gt(0))
-
-    def log_probs(self, logits):
-        terms = (1 + (self.gain * logits + 1) ** 2) / 2
-        return (terms / terms.sum(-1, keepdim=True)).log()
-
-
-@lmloom.hookimpl
-def lmloom_register(registry):
-    registry.add("projection", NAME, Series)
-'''
-
-
-def project(settings="", code=TAYLOR, name="series"):
-    Path("parts.py").write_text(code.replace("NAME", repr(name)))
-    Path("registry.toml").write_text(f'[plugins.mine]\nmodule = "parts.py"\n{settings}')
+from support import TAYLOR, project, python, tiny, train
 
 
 def test_a_one_file_plugin_trains_reloads_and_generates(encoder):
@@ -69,6 +44,12 @@ def test_prefer_settles_a_clash_and_the_run_remembers_how():
         "import not_installed_anywhere",
         TAYLOR + "    raise RuntimeError",
         TAYLOR.replace("lmloom_register", "lmloom_regster"),
+        TAYLOR.replace("@lmloom.hookimpl", ""),
+        TAYLOR.replace("(registry)", "(register)"),
+        TAYLOR + '    registry.add("encoder", "wrong", Series)',
+        TAYLOR + '    registry.add("encoder", "wrong", Series())',
+        TAYLOR + '    registry.add("encoder", None, "a:B")',
+        TAYLOR + '    registry.add("projection", NAME, Series)',
     ],
 )
 def test_a_broken_plugin_costs_a_warning_and_its_own_parts(code):
@@ -77,6 +58,44 @@ def test_a_broken_plugin_costs_a_warning_and_its_own_parts(code):
         names = [part["name"] for part in lmloom.list_parts("projection")]
     assert "softmax" in names
     assert "series" not in names
+    (mine,) = (each for each in lmloom.list_plugins() if each["name"] == "mine")
+    assert (mine["state"], mine["parts"]) == ("failed", [])
+    assert mine["error"].partition(":")[0] in mine["traceback"]
+
+
+@pytest.mark.parametrize(
+    "target", ["absent:Softmax", "exits:Softmax", "json:Softmax", "lmloom_recurrent.encoders:LSTM"]
+)
+def test_a_broken_part_that_is_named_by_a_string_fails_only_where_it_is_used(monkeypatch, target):
+    Path("exits.py").write_text("raise SystemExit(1)")
+    monkeypatch.syspath_prepend(".")
+    project(code=TAYLOR + f'    registry.add("projection", "broken", "{target}")')
+    assert train(tiny(), "run").history
+    with pytest.raises(lmloom.SpecError, match='cannot load projection "broken"'):
+        train(tiny(projection="broken"))
+    with pytest.warns(UserWarning, match='cannot load projection "broken"'):
+        assert '"series"' in json.dumps(lmloom.schema())
+
+
+def test_a_plugin_may_subclass_anothers_part_as_it_is_imported(capsys):
+    base = 'lmloom.get("projection", "softmax")'
+    project(code='print("noise")' + TAYLOR.replace("lmloom.Projection", base))
+    assert issubclass(lmloom.get("projection", "series"), lmloom.get("projection", "softmax"))
+    assert capsys.readouterr() == ("", "noise\n")
+
+
+def test_settings_that_are_edited_take_effect_and_keep_the_classes():
+    project(name="softmax")
+    mine = lmloom.get("projection", "mine:softmax")
+    project("[prefer]\nprojection.softmax = 'mine'", name="softmax")  # without quotes
+    os.utime("registry.toml", ns=(1, 1))
+    assert lmloom.get("projection", "softmax") is mine
+
+
+def test_a_preference_that_cannot_be_met_is_an_error():
+    project('[prefer]\n"projection.softmax" = "mien"')
+    with pytest.raises(lmloom.LmloomError, match='from "mien", which supplies none'):
+        lmloom.get("projection", "softmax")
 
 
 def test_a_disabled_plugin_is_never_imported():

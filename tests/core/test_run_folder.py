@@ -31,7 +31,7 @@ def test_a_run_holds_its_spec_manifest_tokenizer_weights_and_metrics():
         {"type": "softmax", "temperature": 1},
         2,
     )
-    assert {"transformer", "optimizers"} < {plugin["name"] for plugin in manifest["plugins"]}
+    assert {"transformer", "optimizers"} < {part["plugin"] for part in manifest["parts"]}
     assert set(manifest["data"]) == {"train", "validation"}
     last = json.loads(files["metrics.jsonl"].splitlines()[-1])
     assert (last["step"], last["tokens"]) == (6, 6 * 4 * 16)

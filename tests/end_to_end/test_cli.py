@@ -6,29 +6,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import tomli_w
 
 import lmloom
-from lmloom._cli.app import run
-from support import python, sentences, tiny, train
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        with pytest.raises(SystemExit) as ending:
-            run(list(map(str, arguments)))
-        output = capsys.readouterr()
-        assert ending.value.code == status, output.err
-        if "--json" in arguments and not status:
-            return [
-                json.loads(line, parse_constant=pytest.fail) for line in output.out.splitlines()
-            ]
-        return output.err if status else output.out
-
-    Path("input.txt").write_text(sentences(200))
-    Path("model.toml").write_text(tomli_w.dumps(tiny(data={"train": "input.txt", "test": 0.1})))
-    return call
+from support import python, train
 
 
 @pytest.fixture

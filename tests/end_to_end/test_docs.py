@@ -10,17 +10,17 @@ import pytest
 import lmloom
 from lmloom._cli.app import run
 from lmloom._interfaces.part import options_of
+from lmloom._laws.cases import BENCHES
 from lmloom._spec.schema import ModelOptions, TrainOptions
 from support import tiny, train
 
 
 @pytest.fixture
-def blocks(repository, monkeypatch):
+def blocks(repository):
     from pydoc_data.topics import topics
 
     Path("input.txt").write_text(topics["specialnames"], encoding="utf-8")
     Path("other.txt").write_text(topics["assert"], encoding="utf-8")
-    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
 
     def of(page, language):
         return re.findall(rf"```{language}\n(.*?)```", (repository / page).read_text(), re.DOTALL)
@@ -29,7 +29,8 @@ def blocks(repository, monkeypatch):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md"])
-def test_the_commands_and_the_python_run(blocks, page):
+def test_the_commands_and_the_python_run(blocks, page, monkeypatch):
+    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
     commands = re.findall(r"^lmloom (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
     assert commands
     for command in commands:
@@ -46,11 +47,31 @@ def test_the_first_spec_is_valid(blocks, page):
     assert lmloom.check("model.toml")["parameters"] > 0
 
 
-def test_the_plugin_trains(blocks):
-    Path("noise.py").write_text(blocks("docs/architecture.md", "python")[0])
-    Path("registry.toml").write_text('[plugins.noise]\nmodule = "noise.py"')
-    noisy, plain = train(tiny(regularizer=["noise"])), train(tiny())
-    assert noisy.history[-2]["loss"] != plain.history[-2]["loss"]
+@pytest.mark.parametrize("kind", BENCHES)
+def test_the_part_on_each_interfaces_page_keeps_its_laws(blocks, kind):
+    names = {}
+    exec(blocks(f"docs/plugins/{kind}.md", "python")[0], names)
+    (part,) = (each for each in names.values() if getattr(each, "kind", None) == kind)
+    assert {
+        str(each) for each in lmloom.testing.check_laws(part) if each.state != "passed"
+    } == set()
+
+
+def test_the_other_kinds_of_part_work(blocks, capsys):
+    more = '    registry.add("gate", "sigmoid", Sigmoid)\n'
+    more += '    registry.add("projection", "gated", Gated)\n'
+    Path("parts.py").write_text(more.join(blocks("docs/plugins/others.md", "python")))
+    Path("registry.toml").write_text('[plugins.mine]\nmodule = "parts.py"')
+    projection, callback = {"type": "gated", "gate": "sigmoid"}, [{"type": "sampler"}]
+    model = train(tiny(projection=projection, callback=callback), "models/a")
+    assert model.generate("The", max_tokens=20, seed=0).text in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        run(["size", "shelf:a"])
+    assert int(capsys.readouterr().out) == model.summary["parameters"]
+    student = tiny(objective={"type": "kl", "teacher": "shelf:a"})
+    student["tokenizer"] = {"from": "shelf:a"}
+    assert train(student, "student").spec.objective.teacher == "shelf:a"
+    assert {each.state for each in lmloom.testing.check_laws("mine")} == {"passed"}
 
 
 @pytest.mark.parametrize("table", [ModelOptions, TrainOptions, lmloom.get("data", "text")])
@@ -59,9 +80,9 @@ def test_the_spec_page_has_every_key(repository, table):
     assert set(options_of(table)) <= set(re.findall(r"`(\w+)`", "".join(rows)))
 
 
-def test_the_reference_of_parts_is_current(repository):
-    lines = runpy.run_path(str(repository / "docs/make_parts.py"))["lines"]
-    assert (repository / "docs/parts.md").read_text(encoding="utf-8") == "\n".join(lines())
+def test_the_generated_pages_are_current(repository):
+    for path, text in runpy.run_path(str(repository / "docs/generate.py"))["pages"]():
+        assert path.read_text(encoding="utf-8") == text
 
 
 def test_each_methods_line_is_a_valid_spec(repository, blocks):

@@ -1,3 +1,4 @@
+from . import testing
 from ._errors import Interrupted, LmloomError, SpecError
 from ._inference.frontier import Frontier, Hypothesis
 from ._inference.generation import Generation
@@ -10,6 +11,7 @@ from ._interfaces.data import Data, Document
 from ._interfaces.decoder import Decoder
 from ._interfaces.encoder import Encoder
 from ._interfaces.files import Source
+from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
 from ._interfaces.optimizer import Optimizer, Weight
 from ._interfaces.part import Part, learned, option
@@ -22,10 +24,11 @@ from ._interfaces.state import State
 from ._interfaces.tokenizer import Tokenizer
 from ._model import Model
 from ._network.network import Network, inference
-from ._parts import describe, get, list_parts
+from ._parts import describe, get, list_parts, list_plugins, schema
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl
 from ._runs import build, check, load, train
+from ._scaffold.writer import new_plugin
 from ._spec.schema import Spec
 from ._starter import init
 
@@ -46,6 +49,8 @@ __all__ = [
     "LmloomError",
     "Loss",
     "Model",
+    "ModelName",
+    "ModelSource",
     "Network",
     "Objective",
     "Optimizer",
@@ -73,8 +78,12 @@ __all__ = [
     "init",
     "learned",
     "list_parts",
+    "list_plugins",
     "load",
+    "new_plugin",
     "option",
     "report",
+    "schema",
+    "testing",
     "train",
 ]

@@ -1,4 +1,4 @@
-"""Questions about the installed parts."""
+"""Questions about the installed parts. Listing them must be quick, so the rest imports late."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import attrs
 
 from lmloom._interfaces.part import Part, options_of
 from lmloom._registry.discovery import catalog
-from lmloom._spec.write import as_table
 from lmloom._tables.values import expected
 
 
@@ -28,6 +27,30 @@ def list_parts(kind: str | None = None) -> list[dict[str, str]]:
     ]
 
 
+def list_plugins() -> list[dict[str, Any]]:
+    """Each plugin's `name`, `version`, `distribution`, `origin` and `state`, and its `parts`.
+
+    The state is "loaded", "disabled" or "failed", which comes with an `error` and a `traceback`.
+    """
+    known = catalog()
+    return [
+        {
+            "name": plugin.name,
+            "version": plugin.version,
+            "distribution": plugin.distribution,
+            "origin": plugin.origin and str(getattr(plugin.origin, "value", plugin.origin)),
+            "editable": plugin.editable,
+            "state": plugin.state,
+            "parts": [
+                {"kind": e.kind, "name": e.name} for e in known.entries if e.plugin is plugin
+            ],
+            "error": plugin.error,
+            "traceback": plugin.traceback,
+        }
+        for plugin in known.plugins
+    ]
+
+
 def describe(kind: str, name: str) -> dict[str, Any]:
     """A part's `description`, and the `name`, `expects`, `default` and `help` of its `options`."""
     cls, entry = get(kind, name), catalog().find(kind, name)
@@ -40,7 +63,16 @@ def describe(kind: str, name: str) -> dict[str, Any]:
     }
 
 
+def schema() -> dict[str, Any]:
+    """A JSON Schema of specs for the installed parts."""
+    from lmloom._spec.json_schema import SchemaWriter
+
+    return SchemaWriter(catalog()).spec()
+
+
 def describe_options(cls: type[Part] | type) -> list[dict[str, Any]]:
+    from lmloom._spec.write import as_table
+
     fields = options_of(cls)
     required = {name for name, field in fields.items() if field.default is attrs.NOTHING}
     # A default may follow from the other options, and then only an instance knows it.

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -13,6 +13,7 @@ from lmloom._devices import pick_device, seeded
 from lmloom._display import Display
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.callback import Progress
+from lmloom._interfaces.model_source import ModelName, ModelSource
 from lmloom._interfaces.part import Part
 from lmloom._model import Model, PathLike
 from lmloom._registry.discovery import catalog
@@ -117,46 +118,64 @@ def load(
     checkpoint: Literal["best", "latest"] = "best",
     parts: Iterable[type[Part]] = (),
 ) -> Model:
-    """Open a run folder, in evaluation mode. `parts` are its classes that no plugin supplies."""
-    run = RunFolder(model)
-    manifest, target = run.manifest(), pick_device(device)
+    """Open a run folder or "source:name", in evaluation mode.
+
+    `parts` are a run's classes that no plugin supplies.
+    """
+    target = pick_device(device)
     if checkpoint not in ("best", "latest"):
         raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
+    source, name = ModelName.parse(model).parts
+    if source:
+        return _source(source).open(name).to(target).eval()
+    return _open(RunFolder(model), checkpoint, tuple(parts)).to(target).eval()
+
+
+def _source(name: str) -> ModelSource:
+    source = catalog().find(ModelSource.kind, name).load()()
+    assert isinstance(source, ModelSource)
+    return source
+
+
+def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]]) -> Model:
+    manifest, provenance = run.manifest(), run.provenance()
     names = [name for name in (BEST, LATEST) if run.has(name)]
     if not names:
         raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
     stored = Layer.read(run.path / SPEC)
-    needed = {key: value for key, value in stored.table.items() if _loadable(key, value)}
-    draft = Draft(Origins([attrs.evolve(stored, table=needed)]), tuple(parts))
-    spec = draft.resolve(Layer("no preset", {}), training=False)
+
+    def resolved(*without: str) -> Spec:
+        table = {key: value for key, value in stored.table.items() if key not in without}
+        draft = Draft(Origins([attrs.evolve(stored, table=table)]), parts, provenance)
+        return draft.resolve(Layer("no preset", {}), training=False)
+
+    try:
+        spec = resolved("callback")
+    except SpecError:  # A model can be used without the parts that only served to train it.
+        spec = resolved("callback", "optimizer", "schedule")
+    run.warn_of_changed_plugins(spec)
     tokenizer = with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
     loaded = _new_model(attrs.evolve(spec, tokenizer=tokenizer), manifest["data"])
     read_weights(run.path / names[0 if checkpoint == "best" else -1], loaded)
     loaded.history = run.history()
-    return loaded.to(target).eval()
+    return loaded
 
 
 def _draft(spec: SpecSource, overrides: Mapping[str, Any] | None) -> Draft:
-    """The spec as written, with the fitted tokenizer itself where `tokenizer.from` names a run."""
+    """The spec as written, with the fitted tokenizer where `tokenizer.from` names a model."""
     draft = Draft(read_layers(spec, overrides))
     table, origins, key = draft.given.get("tokenizer"), draft.origins, ("tokenizer", "from")
     if not isinstance(table, Mapping) or "from" not in table:
         return draft
     try:
         if not isinstance(table["from"], str | os.PathLike) or len(table) > 1:
-            raise LmloomError("expected the path of a run, and no other key beside it")
-        tokenizer = load(origins.of(key).folder / table["from"], device="cpu").tokenizer
+            raise LmloomError("expected the name of a model, and no other key beside it")
+        name = ModelName.parse(table["from"], origins.of(key).folder)
+        tokenizer = load(name, device="cpu").tokenizer
     except LmloomError as error:
         raise SpecError(origins.main.label, [f"{origins.place(key)}: {error}"]) from None
     borrowed = Layer("tokenizer.from", {"tokenizer": tokenizer})
     return Draft(Origins([*origins.layers, borrowed], origins.main))
-
-
-def _loadable(key: str, table: Any) -> bool:
-    """A model can be used without the parts that only served to train it."""
-    if key in ("optimizer", "schedule") and isinstance(table, dict):
-        return bool(catalog().matches(key, table.get("type", "")))
-    return key != "callback"
 
 
 def _new_model(spec: Spec, fingerprints: Mapping[str, str]) -> Model:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import lmloom
-from lmloom._cli import parts, specs, use
+from lmloom._cli import parts, plugins, specs, use
 from lmloom._cli.process import tune_process
 from lmloom._errors import LmloomError
 
@@ -24,6 +24,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "tokenize": use.tokenize,
     "list": parts.list_parts,
     "describe": parts.describe,
+    "schema": parts.schema,
 }
 _REGISTRY_HELP = "Plugin settings instead of $LMLOOM_REGISTRY or ./registry.toml; goes anywhere."
 
@@ -32,7 +33,7 @@ def _root(registry: Annotated[str, typer.Option(metavar="FILE", help=_REGISTRY_H
     """Assemble a language model from plugins, train it and put it to use."""
 
 
-def _application() -> typer.Typer:
+def _application(command: str) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -43,10 +44,26 @@ def _application() -> typer.Typer:
     )
     for name, function in _COMMANDS.items():
         app.command(name)(function)
-    for name in (part["name"] for part in lmloom.list_parts() if part["kind"] == "command"):
-        if name not in _COMMANDS:
-            app.command(name)(lmloom.get("command", name)().run)
+    app.add_typer(plugins.app, name="plugin")
+    if command not in (own := [*_COMMANDS, "plugin"]):
+        offered = {p["name"]: p["summary"] for p in _installed(command) if p["kind"] == "command"}
+        for name in sorted(offered.keys() - own):
+            if name == command:
+                app.command(name)(lmloom.get("command", name)().run)
+            else:  # It is only to be listed, and importing it could be slow, or fail.
+                app.command(name, help=offered[name])(lambda: None)
     return app
+
+
+def _installed(command: str) -> list[dict[str, str]]:
+    """The help is shown even where registry.toml is wrong."""
+    try:
+        return lmloom.list_parts()
+    except LmloomError as error:
+        if command:
+            raise
+        warnings.warn(str(error), stacklevel=1)
+        return []
 
 
 def _take_registry(arguments: list[str]) -> list[str]:
@@ -68,7 +85,8 @@ def run(arguments: list[str]) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             rest = _take_registry(arguments)
-            _application()(rest, prog_name="lmloom", obj=arguments)
+            command = next((word for word in rest if not word.startswith("-")), "")
+            _application(command)(rest, prog_name="lmloom", obj=arguments)
     except LmloomError as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """The commands about installed parts."""
 
+import json
 from typing import Annotated
 
 import typer
@@ -41,3 +42,8 @@ def describe(
         note = ", required" if option["required"] else ""
         write(f"\n{option['name']}{default}  ({option['expects']}{note})\n")
         write(f"    {option['help']}\n" if option["help"] else "")
+
+
+def schema(as_json: Annotated[bool, typer.Option("--json", help="On one line.")] = False) -> None:
+    """Print a JSON Schema of specs, for completion in editors."""
+    write(json.dumps(lmloom.schema(), indent=None if as_json else 2) + "\n")

@@ -7,7 +7,7 @@ from lmloom._interfaces.part import Part
 
 
 class Command(Part):
-    """Adds `lmloom NAME`. Implement `run`, and import torch inside it, for `--help` loads this."""
+    """Adds `lmloom NAME`. Implement `run`. The summary that it is registered with lists it."""
 
     kind = "command"
 

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 import attrs
 
@@ -41,6 +42,10 @@ class Data(Part):
     def __attrs_post_init__(self) -> None:
         if sum(cut for cut in (self.validation, self.test) if not isinstance(cut, Files)) >= 1:
             raise ValueError("validation and test together leave nothing to train on")
+
+    @classmethod
+    def law_examples(cls) -> Iterable[Self]:
+        return [cls(train="input.txt")]
 
     @abc.abstractmethod
     def read(self, sources: Sequence[Source]) -> Iterator[Document]:

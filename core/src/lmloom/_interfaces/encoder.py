@@ -1,12 +1,19 @@
 """Contexts to vectors."""
 
+from __future__ import annotations
+
 import abc
-from typing import Literal
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.part import Part
+
+if TYPE_CHECKING:
+    from lmloom._spec.schema import Spec
 
 
 class Encoder(Part):
@@ -41,3 +48,11 @@ class Encoder(Part):
         and those behind the state are at most `blueprint.context` long. A module with no state
         returns None for it, and the core encodes the whole window again for each new token.
         """
+
+    def bound(self, module: nn.Module) -> float:
+        """What the norm of an output of `module`, as built and trained, can never exceed."""
+        return math.inf
+
+    def conflicts(self, spec: Spec) -> Iterable[str]:
+        if not hasattr(self, "width"):
+            yield f"{type(self).__name__} needs an option or a property `width`"

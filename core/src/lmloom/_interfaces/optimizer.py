@@ -36,13 +36,18 @@ class Optimizer(Part):
     """True makes each step one pass over all of the training data, accumulated in batches."""
 
     @abc.abstractmethod
-    def build(self, weights: Sequence[Weight]) -> Sequence[torch.optim.Optimizer]:
-        """Torch optimizers that between them hold each parameter once."""
+    def build(
+        self, weights: Sequence[Weight]
+    ) -> torch.optim.Optimizer | Sequence[torch.optim.Optimizer]:
+        """A torch optimizer, or several that between them hold each parameter once."""
 
     def step(
         self, optimizers: Sequence[torch.optim.Optimizer], backward: Callable[[], Tensor]
     ) -> None:
-        """One update. Each call of `backward` sets the batch's gradients and returns its loss."""
+        """One update. Each call of `backward` sets the batch's gradients and returns its loss.
+
+        A further call replays the batch at the weights as they then are, with the same dropout.
+        """
         backward()
         for optimizer in optimizers:
             optimizer.step()

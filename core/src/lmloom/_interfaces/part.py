@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
@@ -20,6 +20,19 @@ class Part(abc.ABC):
     def conflicts(self, spec: Spec) -> Iterable[str]:
         """The reasons why this part cannot work with the rest of `spec`. Any one refuses it."""
         return ()
+
+    @classmethod
+    def law_examples(cls) -> Iterable[Self]:
+        """The instances to check the laws on, each also with every flag or choice changed."""
+        return [cls()]
+
+    def law_spec(self) -> Mapping[str, Any]:
+        """Tables of a spec that this part needs around it when its laws are checked."""
+        return {}
+
+    def law_exemptions(self) -> Mapping[str, str]:
+        """The laws that this part cannot keep, by name, each with the reason."""
+        return {}
 
 
 @attrs.frozen

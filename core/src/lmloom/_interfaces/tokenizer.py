@@ -16,6 +16,9 @@ class Tokenizer(Part):
 
     kind = "tokenizer"
 
+    lossless: bool = False
+    """The claim that `decode_bytes` gives back exactly the bytes that were encoded."""
+
     @property
     @abc.abstractmethod
     def vocabulary(self) -> Sequence[bytes]:

@@ -1,24 +1,20 @@
 """The parts that plugins offer."""
 
+import contextlib
 import inspect
 import pkgutil
-from collections.abc import Iterable, Mapping
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
 from lmloom._errors import LmloomError, suggest
 from lmloom._interfaces.part import Part
+from lmloom._registry.plugin import Plugin
 
 DEFAULT = "default"
-
-
-@attrs.frozen
-class Plugin:
-    """A plugin's entry-point name, and its distribution unless it is a single file."""
-
-    name: str
-    distribution: str | None = None
-    version: str | None = None
+NAME = r"\w[\w.-]*"
 
 
 @attrs.frozen
@@ -31,25 +27,43 @@ class Entry:
     plugin: Plugin
 
     @property
-    def qualified_name(self) -> str:
-        return f"{self.plugin.name}:{self.name}"
+    def qualifiers(self) -> list[str]:
+        """What may stand before a colon and the name. Two plugins can differ only in the second."""
+        return list(filter(None, [self.plugin.name, self.plugin.distribution]))
+
+    def answers_to(self, name: str) -> bool:
+        qualifier, _, bare = name.rpartition(":")
+        named = bare == self.name or (self.default and bare == DEFAULT)
+        return named and qualifier in ("", *self.qualifiers)
 
     def load(self) -> type[Part]:
+        if not isinstance(self.target, str):
+            return self.target
         try:
-            cls = pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
-        except (ImportError, AttributeError) as error:
+            with contextlib.redirect_stdout(sys.stderr):
+                return _of_kind(pkgutil.resolve_name(self.target), self.kind)
+        except (Exception, SystemExit) as error:
             raise LmloomError(
-                f'cannot load {self.kind} "{self.qualified_name}": {error}'
+                f'cannot load {self.kind} "{self.name}" from {self.target}: {error!r}. '
+                f"`lmloom plugin check {self.plugin.name}` shows where."
             ) from error
-        if not (isinstance(cls, type) and issubclass(cls, Part)):
-            raise LmloomError(f'{self.kind} "{self.qualified_name}" is not an lmloom.Part')
-        return cls
 
     def offers(self, cls: type) -> bool:
         """Whether this is the entry for `cls`, found without importing other packages' parts."""
-        if isinstance(self.target, str) and not self.target.endswith(f":{cls.__qualname__}"):
+        if isinstance(self.target, str) and self.target.rpartition(":")[2] != cls.__qualname__:
             return False
-        return self.load() is cls
+        try:
+            return self.load() is cls
+        except LmloomError:
+            return False
+
+
+def _of_kind(cls: object, kind: str) -> type[Part]:
+    if not (isinstance(cls, type) and issubclass(cls, Part)):
+        raise TypeError(f"expected a subclass of lmloom.Part, got {cls!r}")
+    if (own := getattr(cls, "kind", None)) != kind:
+        raise TypeError(f'{cls.__name__} is registered as a "{kind}", but its kind is "{own}"')
+    return cls
 
 
 @attrs.define
@@ -72,17 +86,27 @@ class Registry:
 
         With `default` it also answers to the name "default".
         """
-        if not summary and not isinstance(part, str):
-            summary = inspect.cleandoc(part.__doc__ or "").partition("\n")[0]
+        for word in (kind, name):
+            if not re.fullmatch(NAME, word):
+                raise ValueError(f'"{word}" must be letters, digits, "-", "_" and "."')
+        if not isinstance(summary, str):
+            raise TypeError(f'the summary of "{name}" must be a string')
+        if any((entry.kind, entry.name) == (kind, name) for entry in self._entries):
+            raise ValueError(f'{kind} "{name}" is added twice')
+        if not isinstance(part, str):
+            text = inspect.cleandoc(_of_kind(part, kind).__doc__ or "")
+            summary = summary or text.partition("\n")[0]
         self._entries.append(Entry(kind, name, part, summary, default, self._plugin))
 
 
 class Catalog:
     """Every offered part, in an order that does not depend on how the plugins were installed."""
 
-    def __init__(self, entries: Iterable[Entry], prefer: Mapping[str, str]) -> None:
-        self.entries = sorted(entries, key=lambda e: (e.kind, e.name, e.plugin.name))
-        self.prefer = prefer
+    def __init__(
+        self, plugins: Sequence[Plugin], entries: Iterable[Entry], prefer: Mapping[str, str]
+    ) -> None:
+        self.plugins, self.prefer = plugins, prefer
+        self.entries = sorted(entries, key=lambda e: (e.kind, e.name, e.qualifiers))
 
     def of_kind(self, kind: str) -> list[Entry]:
         if entries := [entry for entry in self.entries if entry.kind == kind]:
@@ -93,29 +117,28 @@ class Catalog:
         )
 
     def matches(self, kind: str, name: str) -> list[Entry]:
-        return [
-            entry
-            for entry in self.entries
-            if entry.kind == kind
-            and (name in (entry.name, entry.qualified_name) or (entry.default and name == DEFAULT))
-        ]
+        return [entry for entry in self.entries if entry.kind == kind and entry.answers_to(name)]
 
     def find(self, kind: str, name: str) -> Entry:
         """The part called "name" or "plugin:name"."""
-        matches = self.matches(kind, name)
-        if not matches:
+        if not (matches := self.matches(kind, name)):
             names = [entry.name for entry in self.entries if entry.kind == kind]
             advice = suggest(name, names) if names else "Install a plugin that supplies one."
             raise LmloomError(f'no {kind} named "{name}". {advice}')
-        preferred = [e for e in matches if e.plugin.name == self.prefer.get(f"{kind}.{name}")]
-        first, *rivals = preferred or matches
-        if rivals:
-            plugins = " and ".join(entry.plugin.name for entry in matches)
+        preferred = self.prefer.get(f"{kind}.{name}")
+        if preferred and not (matches := self.matches(kind, f"{preferred}:{name}")):
             raise LmloomError(
-                f'{plugins} each supply {kind} "{name}". Write "{first.qualified_name}", or put '
-                f'"{kind}.{name}" = "{first.plugin.name}" under [prefer] in registry.toml.'
+                f'registry.toml prefers {kind} "{name}" from "{preferred}", which supplies none. '
+                "See `lmloom plugin list`."
             )
-        return first
+        if matches[1:]:
+            owners = [self._owner(entry) for entry in matches]
+            raise LmloomError(
+                f'{" and ".join(owners)} each supply {kind} "{name}". Write "{owners[0]}:'
+                f'{matches[0].name}", or put "{kind}.{name}" = "{owners[0]}" under [prefer] in '
+                "registry.toml."
+            )
+        return matches[0]
 
     def entry_for(self, cls: type) -> Entry | None:
         return next((entry for entry in self.entries if entry.offers(cls)), None)
@@ -123,8 +146,12 @@ class Catalog:
     def name_of(self, cls: type) -> str:
         """What a spec's `type` calls `cls`. A class that was never registered has its own name."""
         entry = self.entry_for(cls)
-        if entry is None:
-            return f"python:{cls.__name__}"
-        return (
-            entry.qualified_name if self.matches(entry.kind, entry.name) != [entry] else entry.name
-        )
+        return self.unique_name(entry) if entry else f"python:{cls.__name__}"
+
+    def unique_name(self, entry: Entry) -> str:
+        alone = self.matches(entry.kind, entry.name) == [entry]
+        return entry.name if alone else f"{self._owner(entry)}:{entry.name}"
+
+    def _owner(self, entry: Entry) -> str:
+        alone = self.matches(entry.kind, f"{entry.plugin.name}:{entry.name}") == [entry]
+        return entry.qualifiers[0 if alone else -1]

@@ -1,22 +1,23 @@
 """Loads plugins one by one, so that a broken plugin costs only its own parts."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
 import os
-import shlex
 import sys
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import pluggy
-from packaging.specifiers import SpecifierSet
 
-from lmloom._errors import SpecError
+from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.files import is_run_folder
-from lmloom._registry.catalog import Catalog, Entry, Plugin, Registry
-from lmloom._registry.settings import PluginSettings, Settings, read_settings
+from lmloom._registry.catalog import Catalog, Entry, Registry
+from lmloom._registry.plugin import Plugin
+from lmloom._registry.settings import Settings, read_settings
 
 hookimpl = pluggy.HookimplMarker("lmloom")
 hookspec = pluggy.HookspecMarker("lmloom")
@@ -29,73 +30,93 @@ class Hooks:
 
 
 def catalog() -> Catalog:
-    """The installed parts, under the settings in $LMLOOM_REGISTRY or in ./registry.toml."""
-    named = os.environ.get("LMLOOM_REGISTRY")
-    path = Path(named or "registry.toml").absolute()
-    if not named and path.exists() and is_run_folder(path.parent):
-        # Settings can name code to run, and a run folder may have come from anyone.
+    """The installed parts, under the settings in $LMLOOM_REGISTRY or in ./registry.toml.
+
+    A plugin may ask for it while being imported, to subclass another's part. It then gets the
+    parts of all the others.
+    """
+    path = _settings_file()
+    settings, offers = _discover(path, path.stat().st_mtime_ns if path and path.exists() else 0)
+    for plugin in offers:
+        if plugin.state == "waiting":
+            offers[plugin] = _register(plugin)
+    entries = (entry for offer in offers.values() for entry in offer)
+    return Catalog(list(offers), entries, settings.preferences)
+
+
+def _settings_file() -> Path | None:
+    if named := os.environ.get("LMLOOM_REGISTRY"):
+        return Path(named).absolute()
+    if not (path := Path("registry.toml").absolute()).exists():
+        return None
+    if is_run_folder(path.parent):  # Settings can name code, and a run may come from anyone.
         warnings.warn("registry.toml is ignored, because this is a run folder", stacklevel=1)
-        return _discover(None)
-    return _discover(path if named or path.exists() else None)
+        return None
+    return path
 
 
 @functools.cache
-def _discover(path: Path | None) -> Catalog:
+def _discover(path: Path | None, modified: int) -> tuple[Settings, dict[Plugin, list[Entry]]]:
+    """The settings, and room for each plugin's entries. Nothing is imported yet."""
     settings = read_settings(path) if path else Settings()
-    loaders = dict(_candidates(settings))
-    if path and (problems := list(_unmet(settings, list(loaders), path.parent))):
+    files = {name: wanted.module for name, wanted in settings.plugins.items() if wanted.module}
+    points = importlib.metadata.entry_points(group="lmloom")
+    plugins = [Plugin(point.name, point) for point in points if point.name not in files]
+    plugins += [Plugin(name, file) for name, file in files.items()]
+    if path and (problems := list(settings.unmet(plugins, path.parent))):
         raise SpecError(str(path), problems)
-    entries = [entry for plugin, load in loaders.items() for entry in _register(plugin, load)]
-    return Catalog(entries, settings.prefer)
+    plugins += [Plugin(name, None) for name in settings.plugins.keys() - {p.name for p in plugins}]
+    for plugin in plugins:
+        if plugin.name in settings.plugins and not settings.plugins[plugin.name].enabled:
+            plugin.state = "disabled"
+    return settings, {p: [] for p in sorted(plugins, key=lambda p: (p.name, p.distribution or ""))}
 
 
-def _candidates(settings: Settings) -> Iterator[tuple[Plugin, Callable[[], object]]]:
-    """Each enabled plugin, with a function that imports it."""
-    for point in sorted(importlib.metadata.entry_points(group="lmloom"), key=lambda p: p.name):
-        wanted = settings.plugins.get(point.name, PluginSettings())
-        if point.dist and wanted.enabled and not wanted.module:
-            yield Plugin(point.name, point.dist.name, point.dist.version), point.load
-    for name, wanted in settings.plugins.items():
-        if wanted.enabled and wanted.module:
-            yield Plugin(name), functools.partial(_import_file, name, wanted.module)
+def _register(plugin: Plugin) -> list[Entry]:
+    """A plugin's entries. It has a manager to itself: one raising hook aborts a shared call."""
+    manager = pluggy.PluginManager("lmloom")
+    manager.add_hookspecs(Hooks)
+    entries: list[Entry] = []
+    plugin.state = "loading"
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # What it prints must not get into JSON.
+            module = _import(plugin)
+            if getattr(getattr(module, "__spec__", None), "_initializing", False):
+                plugin.state = "waiting"  # It is the one that asks, and has not come to its hook.
+                return []
+            manager.register(module, plugin.name)
+            manager.check_pending()
+            if not manager.hook.lmloom_register.get_hookimpls():
+                raise LmloomError("it has no function lmloom_register under @lmloom.hookimpl")
+            manager.hook.lmloom_register(registry=Registry(plugin, entries))
+    except (Exception, SystemExit) as error:
+        plugin.state, plugin.traceback = "failed", traceback.format_exc()
+        plugin.error = f"{type(error).__name__}: {error}"
+        advice = "`lmloom plugin list --traceback` shows where"
+        warnings.warn(
+            f'plugin "{plugin.name}" is left out ({advice}): {plugin.error}', stacklevel=1
+        )
+        return []
+    except KeyboardInterrupt:
+        plugin.state = "waiting"
+        raise
+    plugin.state = "loaded"
+    return entries
 
 
-def _unmet(settings: Settings, plugins: list[Plugin], folder: Path) -> Iterator[str]:
-    versions = {plugin.name: plugin.version or "0" for plugin in plugins}
-    for name, wanted in settings.plugins.items():
-        if not wanted.enabled:
-            continue
-        source = wanted.source or f"lmloom-{name}{wanted.version}"
-        source = str(folder / source) if (folder / source).exists() else source
-        install = f"Run: pip install {shlex.quote(source)}"
-        if wanted.module:
-            if not wanted.module.is_file():
-                yield f"plugins.{name}.module: no file found at {wanted.module}"
-        elif name not in versions:
-            yield f"plugins.{name}: not installed. {install}"
-        elif not SpecifierSet(wanted.version).contains(versions[name], prereleases=True):
-            yield f"plugins.{name}: {versions[name]} is installed, not {wanted.version}. {install}"
+def _import(plugin: Plugin) -> object:
+    assert plugin.origin  # One that is nowhere is either disabled or an error in the settings.
+    if isinstance(plugin.origin, Path):
+        return _import_file(plugin.name, plugin.origin)
+    return plugin.origin.load()
 
 
-def _import_file(name: str, path: Path) -> object:
+@functools.cache
+def _import_file(name: str, path: Path) -> ModuleType:
+    """Once in a process, like any import, so that its classes stay the same ones."""
     spec = importlib.util.spec_from_file_location(f"lmloom_file_{name}", path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _register(plugin: Plugin, load: Callable[[], object]) -> list[Entry]:
-    """A plugin's entries. It has a manager to itself: one raising hook aborts a shared call."""
-    manager = pluggy.PluginManager("lmloom")
-    manager.add_hookspecs(Hooks)
-    entries: list[Entry] = []
-    try:
-        manager.register(load(), plugin.name)
-        manager.check_pending()
-        manager.hook.lmloom_register(registry=Registry(plugin, entries))
-    except (Exception, SystemExit) as error:
-        warnings.warn(f'plugin "{plugin.name}" is left out: {error!r}', stacklevel=1)
-        return []
-    return entries

@@ -16,7 +16,9 @@ from torch import nn
 
 from lmloom._errors import LmloomError
 from lmloom._json import json_line
+from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
+from lmloom._registry.provenance import Provenance, warn_of_changes
 from lmloom._run.tensors import write_checkpoint
 from lmloom._spec.schema import Spec, parts_of
 from lmloom._spec.write import as_table, as_toml, learned_state, refuse_if_unwritable
@@ -36,16 +38,13 @@ def describe_run(spec: Spec, data: Mapping[str, str]) -> dict[str, str]:
     # A callback changes nothing, so one that no spec could name need not be saved.
     named = tuple(each for each in spec.callback if catalog().entry_for(type(each)))
     spec = attrs.evolve(spec, callback=named)
-    plugins = set()
     for _, part in parts_of(spec):
         refuse_if_unwritable(part)
-        if entry := catalog().entry_for(type(part)):
-            plugins.add(entry.plugin)
     manifest = {
         "format": FORMAT,
         "lmloom": importlib.metadata.version("lmloom"),
         "torch": torch.__version__,
-        "plugins": [attrs.asdict(each) for each in sorted(plugins, key=lambda each: each.name)],
+        "parts": [attrs.asdict(Provenance.of(entry)) for entry in _entries(spec)],
         "data": dict(data),
     }
     return {
@@ -53,6 +52,12 @@ def describe_run(spec: Spec, data: Mapping[str, str]) -> dict[str, str]:
         SPEC: as_toml(as_table(spec)),
         TOKENIZER: json.dumps(learned_state(spec.tokenizer)) + "\n",
     }
+
+
+def _entries(spec: Spec) -> list[Entry]:
+    known = catalog()
+    entries = (known.entry_for(type(part)) for _, part in parts_of(spec))
+    return list(dict.fromkeys(filter(None, entries)))
 
 
 def _expanded(path: str | os.PathLike[str]) -> Path:
@@ -81,6 +86,16 @@ class RunFolder:
                 f"{FORMAT}. Upgrade lmloom."
             )
         return manifest
+
+    def provenance(self) -> list[Provenance]:
+        try:
+            return [Provenance(**record) for record in self.manifest()["parts"]]
+        except (KeyError, TypeError, ValueError) as error:
+            raise LmloomError(f"{self.path / MANIFEST} is damaged: {error.args[0]}") from None
+
+    def warn_of_changed_plugins(self, spec: Spec) -> None:
+        """Callbacks leave no mark on a model, so theirs may change."""
+        warn_of_changes(self.path, self.provenance(), _entries(attrs.evolve(spec, callback=())))
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:

@@ -1,6 +1,6 @@
 """Lays a user's spec over a preset's, and checks the result."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -13,6 +13,7 @@ from lmloom._interfaces.part import Part
 from lmloom._interfaces.preset import Preset, Statistics
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
+from lmloom._registry.provenance import Provenance
 from lmloom._spec.layers import combine
 from lmloom._spec.schema import Spec, parts_of
 from lmloom._tables.origins import Key, Layer, Origins
@@ -23,23 +24,32 @@ NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
 
 @attrs.frozen
 class Draft:
-    """A spec as written. `parts` are classes that it may name although no plugin offers them."""
+    """A spec as written. `parts` are classes that it may name although no plugin offers them.
+
+    For a run's spec, `provenance` says which plugins its names meant.
+    """
 
     origins: Origins
-    parts: Iterable[type[Part]] = ()
+    parts: Sequence[type[Part]] = ()
+    provenance: Sequence[Provenance] = ()
 
     @property
     def given(self) -> dict[str, Any]:
         return combine(layer.table for layer in self.origins.layers)
+
+    def read(self, interface: type, key: str) -> Any:
+        """The one part at `key`, or the default of its kind."""
+        reader = TableReader(self.origins, self._find)
+        part = reader.read(interface, self.given.get(key, DEFAULT), (key,))
+        self._refuse(reader)
+        return part
 
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
         given = self.given
         if "preset" not in given and not catalog().matches("preset", DEFAULT):
             return Layer("no preset", {})
-        reader = TableReader(self.origins, self._find)
-        preset = reader.read(Preset, given.get("preset", DEFAULT), ("preset",))
-        self._refuse(reader)
+        preset = self.read(Preset, "preset")
         return Layer(f'preset "{catalog().name_of(type(preset))}"', preset.fill(corpus, given))
 
     def resolve(self, base: Layer, *, training: bool) -> Spec:
@@ -52,6 +62,10 @@ class Draft:
         reader = TableReader(origins, self._find)
         spec: Spec = reader.read(Spec, table)
         if spec is not FAILED:
+            if spec.optimizer and not spec.optimizer.scheduled:
+                if self.given.get("schedule"):
+                    reader.fail(("schedule",), "this optimizer sets its own rates, and takes none")
+                spec = attrs.evolve(spec, schedule=None)
             for key, part in parts_of(spec):
                 for conflict in part.conflicts(spec):
                     reader.fail(key, conflict)
@@ -62,13 +76,17 @@ class Draft:
         return spec
 
     def _find(self, kind: str, name: str) -> type[Part]:
+        known = catalog()
         for cls in self.parts:
-            if cls.kind == kind and name in (catalog().name_of(cls), f"python:{cls.__name__}"):
+            if cls.kind == kind and name in (known.name_of(cls), f"python:{cls.__name__}"):
                 return cls
         if name.startswith("python:"):
             cls_name = name.removeprefix("python:")
             raise LmloomError(f"no plugin supplies it. Use lmloom.load(..., parts=[{cls_name}]).")
-        return catalog().find(kind, name).load()
+        for record in self.provenance:
+            if record.covers(kind, name):
+                return record.find(known, name).load()
+        return known.find(kind, name).load()
 
     def _refuse(self, reader: TableReader) -> None:
         if reader.problems:

@@ -11,6 +11,7 @@ from cattrs.preconf.json import make_converter
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.files import Files
+from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Part, learned_of, options_of, values_of
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
@@ -27,7 +28,7 @@ def as_table(value: Any) -> Any:
         return name | {key: as_table(each) for key, each in given.items()}
     if isinstance(value, tuple | list):
         return [as_table(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, Path | ModelName) else value
 
 
 def as_toml(table: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import cattrs
 
 from lmloom._interfaces.files import Files
+from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Bounds
 
 MISMATCH = (TypeError, ValueError)
@@ -24,6 +25,7 @@ _NOUNS: dict[Any, str] = {
     str: "a string",
     Path: "a path",
     Files: "one or more paths",
+    ModelName: 'a run folder or "source:name"',
 }
 
 
@@ -92,6 +94,7 @@ def strict_converter(folder: Path) -> cattrs.Converter:
         str: lambda value: _checked(value, str),
         Path: lambda value: (folder / os.path.expanduser(value)).absolute(),
         Files: lambda value: Files.parse(value, folder),
+        ModelName: lambda value: ModelName.parse(value, folder),
     }
     converter.register_structure_hook_func(_is_one_of(tuple, list), sequence)
     converter.register_structure_hook_func(_is_one_of(Union, types.UnionType), union)

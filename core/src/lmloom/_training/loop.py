@@ -68,7 +68,7 @@ class Loop:
 
     def _step(self) -> None:
         progress, model, updater = self.progress, self.progress.model, self.updater
-        if model.spec.schedule and updater.part.scheduled:
+        if model.spec.schedule:
             factor = model.spec.schedule.factor(progress.step, progress.steps, self.criteria)
             updater.scale_rates(factor)
         batch = self.order.batch(progress.step, self.carried)

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import attrs
 
@@ -11,16 +12,16 @@ from lmloom._corpus.pieces import Piece, utf8
 from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey
 from lmloom._corpus.tokens import Tokens
 from lmloom._display import Display
-from lmloom._errors import LmloomError
+from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.files import Files
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._run.folder import SPEC, TOKENIZER, RunFolder
 from lmloom._spec.resolve import Draft
-from lmloom._spec.schema import Spec, TrainOptions
+from lmloom._spec.schema import Spec, TrainOptions, parts_of
 from lmloom._spec.write import as_table, differences, with_learned_state
-from lmloom._tables.origins import Layer
+from lmloom._tables.origins import Layer, Origins
 from lmloom._tables.values import shown
 
 # What a resumed run may change. The data may move, since it is known by its fingerprint.
@@ -76,10 +77,15 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     recorded, stored = run.manifest()["data"], Layer.read(run.path / SPEC)
     base = {key: value for key, value in stored.table.items() if key != "callback"}
     base["train"] = {k: v for k, v in base.get("train", {}).items() if not k.endswith("_every")}
-    spec = draft.resolve(attrs.evolve(stored, table=base), training=True)
+    stored, draft = (
+        attrs.evolve(stored, table=base),
+        attrs.evolve(draft, provenance=run.provenance()),
+    )
+    spec = draft.resolve(stored, training=True)
+    run.warn_of_changed_plugins(spec)
     changes = [
         f"{key} was {shown(old)} and is now {shown(new)}"
-        for key, old, new in differences(stored.table, as_table(spec))
+        for key, old, new in differences(_as_read_now(stored, draft, spec), as_table(spec))
         if key not in _FREE_KEYS
     ]
     tokenizer = (
@@ -92,6 +98,16 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     if changes:
         raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
     return plan
+
+
+def _as_read_now(stored: Layer, draft: Draft, spec: Spec) -> Mapping[str, Any]:
+    """A run's spec with any options that its parts have gained, under their present names."""
+    own = Draft(Origins([stored]), [type(part) for _, part in parts_of(spec)], draft.provenance)
+    try:
+        table: Mapping[str, Any] = as_table(own.resolve(Layer("no preset", {}), training=False))
+    except SpecError:
+        return stored.table  # It names a part that `spec` has replaced.
+    return table
 
 
 def with_intervals(options: TrainOptions, steps: int) -> TrainOptions:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmloom._devices import autocast
+from lmloom._devices import autocast, random_state, set_random_state
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch, Loss
 from lmloom._interfaces.optimizer import Optimizer
@@ -38,7 +38,8 @@ class Updater:
     def __init__(self, model: Network, part: Optimizer) -> None:
         self.model, self.part, self.options = model, part, model.spec.train
         self.weights = model.weights()
-        self.optimizers = part.build(self.weights)
+        built = part.build(self.weights)
+        self.optimizers = [built] if isinstance(built, torch.optim.Optimizer) else list(built)
         self.rates = [group["lr"] for group in self.groups]
         self.meter = Meter()
         held = collections.Counter(p for group in self.groups for p in group["params"])
@@ -57,18 +58,26 @@ class Updater:
             group["lr"] = rate * factor
 
     def update(self, batch: Batch) -> None:
-        self.part.step(self.optimizers, lambda: self.backward(batch))
+        """One step. Only its first pass is logged, and any replay draws the same random numbers."""
+        device, meters = batch.ids.device, iter([self.meter])
+        start = random_state(device)
+
+        def backward() -> Tensor:
+            set_random_state(start, device)
+            return self.backward(batch, next(meters, Meter()))
+
+        self.part.step(self.optimizers, backward)
 
     def evaluating(self) -> AbstractContextManager[object]:
         return self.part.evaluating(self.optimizers)
 
-    def backward(self, batch: Batch) -> Tensor:
+    def backward(self, batch: Batch, meter: Meter) -> Tensor:
         """Set the gradients, accumulated over the parts of `batch` and clipped."""
         parameters = [weight.parameter for weight in self.weights]
         for parameter in parameters:
             parameter.grad = None
         parts = list(batch.split(self.options.batch_size))
-        losses = [self._accumulate(part) for part in parts]
+        losses = [self._accumulate(part, meter) for part in parts]
         loss = Loss(torch.stack([each.total for each in losses]).sum(), sum(n for _, n in losses))
         if gradients := [p.grad for p in parameters if p.grad is not None]:
             torch._foreach_div_(gradients, max(loss.terms, 1))
@@ -81,14 +90,14 @@ class Updater:
             batch.carry.after = map_state(lambda *rows: torch.cat(rows).detach(), *states)
         return loss.mean
 
-    def _accumulate(self, batch: Batch) -> Loss:
+    def _accumulate(self, batch: Batch, meter: Meter) -> Loss:
         with autocast(batch.ids.device, self.options.precision), listening() as reports:
             total, terms = self.model(batch)
         if total.requires_grad:
             total.backward()
-        self.meter.add("loss", total, terms)
+        meter.add("loss", total, terms)
         for name, value, _ in reports:
-            self.meter.add(name, value * terms, terms)
+            meter.add(name, value * terms, terms)
         return Loss(total.detach(), terms)
 
     def state(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """KL divergence from the data, and distillation."""
 
 import functools
-from pathlib import Path
 
 import attrs
 import torch
@@ -20,7 +19,7 @@ class KL(MLE):
     projection has a loss of its own uses that. A recurrent teacher starts afresh in each window.
     """
 
-    teacher: Path | None = lmloom.option(None, "A run with the same vocabulary.")
+    teacher: lmloom.ModelName | None = lmloom.option(None, "A model with the same vocabulary.")
     temperature: float = lmloom.option(1.0, "Divides both models' logits.", above=0)
     label_weight: float = lmloom.option(0.0, "The true tokens' share.", at_least=0, at_most=1)
     reverse: bool = lmloom.option(False, "KL(student, teacher), which seeks a mode.")

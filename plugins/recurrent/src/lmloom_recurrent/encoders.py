@@ -5,6 +5,7 @@ gradient stops at the edge. Regularizers find the site "hidden" between the laye
 """
 
 import abc
+import math
 from typing import Literal
 
 import attrs
@@ -30,6 +31,9 @@ class Recurrent(lmloom.Encoder):
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Stack(self, blueprint)
 
+    def bound(self, module: nn.Module) -> float:
+        return math.sqrt(self.width)  # Each feature lies between -1 and 1.
+
 
 @attrs.frozen
 class RNN(Recurrent):
@@ -39,6 +43,9 @@ class RNN(Recurrent):
 
     def layer(self, input_width: int) -> nn.RNNBase:
         return nn.RNN(input_width, self.width, nonlinearity=self.activation, batch_first=True)
+
+    def bound(self, module: nn.Module) -> float:
+        return math.inf if self.activation == "relu" else super().bound(module)
 
 
 @attrs.frozen

@@ -5,4 +5,4 @@ import lmloom
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add("command", "fill", "lmloom_scoring.commands:Fill", "Fill the gap in a sentence")
+    registry.add("command", "fill", "lmloom_scoring.commands:Fill", "Fill the [MASK] in a text")

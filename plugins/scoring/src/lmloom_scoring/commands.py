@@ -14,7 +14,7 @@ class Fill(lmloom.Command):
 
     def run(
         self,
-        model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder.")],
+        model: Annotated[str, typer.Argument(metavar="MODEL", help='A run, or "source:name".')],
         text: Annotated[str, typer.Argument(help="With [MASK] for the gap.")],
         candidates: Annotated[str | None, typer.Option(metavar="A,B", help="Rank these.")] = None,
         top: Annotated[int, typer.Option(help="How many to show, without --candidates.")] = 5,

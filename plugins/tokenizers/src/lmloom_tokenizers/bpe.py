@@ -35,6 +35,8 @@ class BPE(lmloom.Tokenizer):
     There is no unknown token and no special one to spell: any bytes come back as they went in.
     """
 
+    lossless = True
+
     vocab_size: int = lmloom.option(4096, "Symbols at most, bytes and EOS included.", at_least=257)
     merges: tuple[tuple[str, str], ...] = lmloom.learned(())
 

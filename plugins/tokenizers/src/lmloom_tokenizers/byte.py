@@ -17,6 +17,8 @@ def utf8(text: str) -> bytes:
 class Byte(lmloom.Tokenizer):
     """One symbol for each byte, whose id is its value. It needs no fitting and loses nothing."""
 
+    lossless = True
+
     @property
     def vocabulary(self) -> Sequence[bytes]:
         return BYTES

@@ -20,6 +20,8 @@ class Char(lmloom.Tokenizer):
     `unseen = "error"` there are the characters alone, and any other text is refused.
     """
 
+    lossless = True
+
     unseen: Literal["bytes", "error"] = lmloom.option("bytes", "What becomes of a new character.")
     alphabet: str = lmloom.learned("")
 

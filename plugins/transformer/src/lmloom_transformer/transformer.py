@@ -6,6 +6,7 @@ no biases, and the matrices that write to the stream start at zero, so each laye
 identity.
 """
 
+import math
 from typing import Literal
 
 import attrs
@@ -47,6 +48,9 @@ class Transformer(lmloom.Encoder):
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Stack(self, blueprint)
+
+    def bound(self, module: nn.Module) -> float:
+        return math.sqrt(self.width) * module.get_parameter("norm.weight").abs().max().item()
 
 
 class Stack(nn.Module):

@@ -1,0 +1,1 @@
+"""The executable contract: what `plugin check` and `lmloom.testing` hold each part to."""

@@ -1,0 +1,144 @@
+"""The laws of any part that trains, and a small model to try it in."""
+
+import contextlib
+import copy
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmloom._corpus.windows import Window, collate
+from lmloom._devices import pick_device
+from lmloom._errors import SpecError
+from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.callback import Callback, Progress
+from lmloom._laws.law import law, require, require_same
+from lmloom._laws.parts import Bench
+from lmloom._laws.stand_ins import CONTEXT, TEXT, stand_ins
+from lmloom._laws.strays import refusing_strays
+from lmloom._model import Model
+from lmloom._run.folder import BEST, LATEST
+from lmloom._run.tensors import read_weights
+from lmloom._runs import build, load, train
+from lmloom._spec.layers import combine
+from lmloom._spec.schema import parts_of
+from lmloom._training.update import Updater
+
+
+class Crash(Callback):
+    """Ends a run one step after its first checkpoint."""
+
+    def on_step(self, progress: Progress) -> None:
+        if progress.step == 3:
+            raise InterruptedError
+
+
+@attrs.define
+class ModelBench(Bench):
+    def surroundings(self) -> dict[str, Any]:
+        """What this kind of part needs changed in the stand-ins."""
+        return {}
+
+    def spec(self, **tables: Any) -> dict[str, Any]:
+        """Each has its own copy of the part, so that nothing can hide there between runs."""
+        needs = [part.law_spec() for _, part in parts_of(self.part)]
+        around = combine([stand_ins(), self.surroundings(), *needs, tables])
+        return around | {self.part.kind: copy.deepcopy(self.part)}
+
+    def refused(self) -> bool:
+        try:
+            build(self.spec())
+        except SpecError:
+            return True
+        except Exception:
+            pass  # The laws will show it.
+        return False
+
+    def model(self, **tables: Any) -> Model:
+        """In evaluation mode, with noise on every weight. Fresh zeros would hide most faults."""
+        model, generator = build(self.spec(**tables)).eval(), torch.Generator().manual_seed(0)
+        for parameter in (weight.parameter.detach() for weight in model.weights()):
+            scale = (parameter[0].numel() if parameter.ndim > 1 else 25) ** -0.5
+            parameter += scale * torch.randn(parameter.shape, generator=generator)
+        model.spec.objective.set_up(model)
+        return model
+
+    def batch(self, model: Model) -> Batch:
+        """Rows of different lengths, one of them with a prompt."""
+        ids = np.array(model.tokenizer.encode(TEXT))
+        spans = [(0, CONTEXT - 1, 0), (20, 29, 0), (7, 20, 11), (30, 31, 0), (33, 35, 0)]
+        return collate([Window(ids, *span) for span in spans], model.tokenizer.bos)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder for runs, which takes their token cache too."""
+        with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, LMLOOM_CACHE=name):
+            yield Path(name)
+
+    def require_plain_held_out_loss(self, model: Model) -> None:
+        text, tokenizer = TEXT[: CONTEXT - 2], model.tokenizer
+        ids = torch.tensor([tokenizer.bos, *tokenizer.encode(text), tokenizer.eos])
+        log_probs = model.log_probs(model.advance(ids[None, :-1])[0][0])
+        plain = -log_probs.gather(-1, ids[1:, None]).mean()
+        if "perplexity" in (figures := model.evaluate({"text": text})):
+            story = f"the held-out loss of {text!r}, beside its cross-entropy"
+            require_same(story, plain, torch.tensor(figures["loss"]))
+
+    @law("tensors made without `device=`, or kept outside nn.Parameter and nn.Buffer")
+    def device(self) -> None:
+        """It takes a training step wherever the model is moved."""
+        device = pick_device("auto")
+        self._step(self.model().to(device))
+        if device.type == "cpu":
+            model = self.model()
+            model.spec.objective.set_up(model.to("meta"))
+            ids = torch.zeros(2, CONTEXT, dtype=torch.long, device="meta")
+            with refusing_strays():
+                for batch in model.spec.objective.prepare(model, Batch.from_ids(ids), 0.5):
+                    model.train()(batch)
+
+    @law("in-place sums of tensors of two types, and fixed dtypes")
+    def precision(self) -> None:
+        """It takes a training step in bfloat16 autocast, and the weights stay finite."""
+        self._step(self.model(train={"precision": "bfloat16"}).to(pick_device("auto")))
+
+    def _step(self, model: Model) -> None:
+        assert model.spec.optimizer
+        updater, batch = Updater(model.train(), model.spec.optimizer), self.batch(model)
+        for prepared in model.spec.objective.prepare(model, batch.to(model.device), 0.5):
+            updater.update(prepared)
+        for name, parameter in model.named_parameters():
+            require(parameter.isfinite().all(), f"after one step, {name} is not finite")
+
+    @law("state outside parameters, buffers and `optimizer.state`, or randomness not from torch")
+    def resumes(self) -> None:
+        """A run that is stopped and resumed ends bit for bit as an unbroken one, and reloads."""
+        options = {"eval_every": 2}
+        with self.scratch() as folder:
+            unbroken = train(self.spec(train=options), folder / "unbroken", progress=False)
+            with contextlib.suppress(InterruptedError):
+                train(self.spec(train=options, callback=Crash()), folder / "run", progress=False)
+            train(self.spec(train=options), folder / "run", resume=True, progress=False)
+            parts = [type(part) for _, part in parts_of(unbroken.spec)]
+            model = load(folder / "unbroken", device="cpu", parts=parts)
+            before, after = (torch.tensor(m.score(TEXT[:9]).log_prob) for m in (unbroken, model))
+            require_same(f"the score of {TEXT[:9]!r} after reloading", before, after)
+            for file in (LATEST, BEST):
+                expected, found = (
+                    _weights(folder / run / file, model) for run in ("unbroken", "run")
+                )
+                for name in expected:
+                    story = f"{name} at step 4, when resumed from step 2"
+                    require_same(story, expected[name], found[name], 0)
+
+
+def _weights(path: Path, model: Model) -> dict[str, Tensor]:
+    read_weights(path, model)
+    return copy.deepcopy(model.state_dict())

@@ -1,0 +1,53 @@
+"""One plugin: where it comes from, and how loading it went."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+
+@attrs.define(eq=False)
+class Plugin:
+    """`origin` is the entry point of a distribution, a single file, or None if there is neither."""
+
+    name: str
+    origin: importlib.metadata.EntryPoint | Path | None
+    state: Literal["waiting", "loading", "loaded", "failed", "disabled"] = "waiting"
+    error: str | None = None
+    traceback: str | None = None
+
+    distribution: str | None = attrs.field(init=False, default=None)
+    version: str | None = attrs.field(init=False, default=None)
+
+    def __attrs_post_init__(self) -> None:
+        if installed := getattr(self.origin, "dist", None):
+            metadata = installed.metadata
+            self.distribution, self.version = metadata["Name"], metadata["Version"]
+
+    @property
+    def editable(self) -> bool:
+        """Whether its code can change without a new version."""
+        if not (installed := getattr(self.origin, "dist", None)):
+            return isinstance(self.origin, Path)
+        source = json.loads(installed.read_text("direct_url.json") or "{}")
+        return bool(source.get("dir_info", {}).get("editable"))
+
+    def source_hash(self) -> str:
+        """Of its Python files, wherever they lie and whatever their line ends."""
+        digest = hashlib.sha256()
+        for path in self._sources():
+            digest.update(b"\n".join(path.read_bytes().splitlines()) + b"\0")
+        return digest.hexdigest()
+
+    def _sources(self) -> list[Path]:
+        if not isinstance(self.origin, importlib.metadata.EntryPoint):
+            return [self.origin] if self.origin else []
+        package = importlib.util.find_spec(self.origin.module.partition(".")[0])
+        assert package  # The plugin has been imported.
+        if folders := package.submodule_search_locations:
+            return [path for folder in folders for path in sorted(Path(folder).rglob("[!.]*.py"))]
+        return [Path(str(package.origin))]

@@ -1,0 +1,1 @@
+"""A new plugin, ready to install."""

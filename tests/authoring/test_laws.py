@@ -1,0 +1,269 @@
+"""Our own parts keep the laws, and each law catches a part that is wrong in its way."""
+
+import math
+import random
+import re
+from typing import Literal
+
+import attrs
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lmloom
+from lmloom._laws.cases import BENCHES, cases
+
+test_our_own_parts = lmloom.testing.law_tests(*(each["name"] for each in lmloom.list_plugins()))
+
+Byte = lmloom.get("tokenizer", "byte")
+MLE = lmloom.get("objective", "mle")
+Softmax = lmloom.get("projection", "softmax")
+
+
+def part(base, **members):
+    """A subclass of `base`, with nothing wrong but what `members` bring."""
+    return attrs.frozen(type("Wrong", (base,), {"__doc__": "Wrong on purpose.", **members}))()
+
+
+class Applying(nn.Module):
+    """One linear map, a count of its calls that is saved nowhere, and a `forward` from outside."""
+
+    def __init__(self, width, function):
+        super().__init__()
+        self.linear, self.function, self.calls = nn.Linear(width, width), function, 0
+
+    def forward(self, *arguments):
+        self.calls += self.training
+        return self.function(self, *arguments)
+
+
+def encoder(outputs, state=lambda y: None, **members):
+    def forward(module, x, layout, before):
+        return (y := outputs(module, module.linear(x))), state(y)
+
+    return part(lmloom.Encoder, width=8, build=lambda _, b: Applying(8, forward), **members)
+
+
+def regularizer(outputs):
+    def build(self, site, width):
+        return Applying(width, lambda module, x, layout: outputs(module, x))
+
+    return part(lmloom.Regularizer, build=build)
+
+
+def projection(log_probs):
+    return part(lmloom.Projection, log_probs=lambda self, z: log_probs(z))
+
+
+def objective(change):
+    return part(MLE, loss=lambda *a: lmloom.Loss(*change(*MLE.loss(*a))))
+
+
+def optimizer(make, **members):
+    return part(lmloom.Optimizer, build=lambda _, weights: make(weights), **members)
+
+
+def sgd(weights, **options):
+    return torch.optim.SGD([weight.parameter for weight in weights], **{"lr": 0.1} | options)
+
+
+@attrs.frozen
+class Doubling(Softmax):
+    """Its converter acts again each time that the option is read."""
+
+    gain: float = attrs.field(default=1.0, converter=lambda gain: 2 * gain)
+
+
+@attrs.frozen
+class Undocumented(Softmax):
+    pass
+
+
+@attrs.frozen
+class Forgetful(Byte):
+    """What it learns is an option, so fitting leaves nothing to save."""
+
+    shift: int = 0
+
+    def fit(self, sample):
+        return attrs.evolve(self, shift=1)
+
+    def tokenize(self, text):
+        return [(byte + self.shift) % 256 for byte in super().tokenize(text)]
+
+
+class Unsaved(torch.optim.SGD):
+    """Counts its steps outside `state`."""
+
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        for _ in range(self.steps):
+            super().step()
+
+
+def shrink_in_place(self, weights):
+    for weight in weights:
+        weight.parameter.data *= 0.9
+    return {}
+
+
+def measure_with_a_penalty(self, model, batch):
+    sums = MLE.measure(self, model, batch)
+    return sums | {"nats": sums["nats"] + 0.1 * sums["rows"]}
+
+
+def in_float32(module, x):
+    return torch.zeros(x.shape, device=x.device).index_add(0, torch.arange(len(x)).to(x.device), x)
+
+
+def centre_the_rows(module, hidden, head):
+    return head(module.linear(hidden - hidden.mean(0)))
+
+
+def rooted(z):
+    return (z + z.abs().sqrt()).log_softmax(-1)
+
+
+WRONG = [
+    ("documented", Undocumented(), "no docstring"),
+    ("options", Doubling(), "gain = 2.0 comes back as 4.0"),
+    ("ids", part(Byte, tokenize=lambda _, text: list(map(ord, text))), "'日本' gives 26085"),
+    ("ids", part(Byte, tokenize=lambda _, text: [256] * len(text)), "'a' gives 256"),
+    ("deterministic", part(Byte, tokenize=lambda *_: [random.randrange(99)] * 2), "gives"),
+    ("deterministic", part(Byte, tokenize_many=lambda _, all: [[1]] * len(all)), "in a batch"),
+    ("reloads", Forgetful(), r"'a' gives \[98\], but once reloaded it has \[97\]"),
+    ("round-trip", part(Byte, tokenize=lambda _, t: t.lower().encode()), "b'A' comes back as b'a'"),
+    ("device", encoder(lambda m, x: x + torch.ones(8)), r"add gets a tensor of shape \[8\]"),
+    ("precision", encoder(in_float32), "(?s)same scalar type.*test_laws.py"),
+    ("resumes", encoder(lambda m, x: x * (1 + m.calls * m.training)), "when resumed from step 2"),
+    ("shapes", encoder(lambda m, x: x.transpose(0, 1)), r"\[16, 3, 8\], not \[3, 16, 8\]"),
+    ("shapes", encoder(lambda m, x: x, state=lambda y: y[None, :, -1]), "the state has"),
+    ("causal", encoder(lambda m, x: x - x.mean(1, keepdim=True)), "in evaluation"),
+    ("causal", encoder(lambda m, x: x + m.training * x.flip(1)), "in training"),
+    ("deterministic", encoder(lambda m, x: F.dropout(x)), "a second pass"),
+    ("rows", encoder(lambda m, x: x - x.mean(0)), "row 0 in a batch of 3"),
+    ("padding", encoder(lambda m, x: x + x.flip(1), direction="bidirectional"), "5 tokens padded"),
+    ("stepping", encoder(lambda m, x: x.cumsum(1), state=lambda y: y[:, -1]), "state of 5 tokens"),
+    ("stepping", encoder(lambda m, x: x, recurrent=True), "returns no state"),
+    ("bound", encoder(lambda m, x: x.tanh(), bound=lambda *_: 1.0), "the bound is 1"),
+    ("gradients", encoder(lambda m, x: x.round()), "gets no gradient"),
+    ("simplex", projection(lambda z: z.softmax(-1)), "which sum to"),
+    ("simplex", projection(lambda z: (z.exp() / z.exp().sum(-1, True)).log()), "sum to nan"),
+    ("rows", projection(lambda z: (z / z.std()).log_softmax(-1)), "log_probs of 4 rows"),
+    ("shapes", projection(lambda z: z.log_softmax(1)), r"logits of \[2, 3, 129\]"),
+    ("finite-gradients", projection(rooted), r"at logits \[0, 0,.*nan"),
+    ("gradcheck", projection(lambda z: z - z.logsumexp(-1, True).detach()), "beside its slope"),
+    ("chunks", part(Softmax, build=lambda _, b: Applying(b.width, centre_the_rows)), "in chunks"),
+    ("sums", objective(lambda total, terms: (total / terms, terms)), "the batch's total"),
+    ("sums", objective(lambda total, terms: (total, 1)), r"\[1, 1, 1, 1, 1\] terms, the batch 1"),
+    ("empty", objective(lambda total, terms: (total / terms * terms, terms)), "its loss is nan"),
+    ("learns", objective(lambda total, terms: (-total, terms)), "it went from 4.86 to"),
+    ("held-out", part(MLE, measure=measure_with_a_penalty), "beside its cross-entropy"),
+    ("causal", regularizer(lambda m, x: x - m.training * x.mean((0, 1))), "in training"),
+    ("deterministic", regularizer(lambda m, x: x + torch.randn_like(x)), "a second pass"),
+    ("rows", regularizer(lambda m, x: x / x.norm(dim=0)), "in a batch of 3"),
+    ("padding", regularizer(lambda m, x: x / x.shape[1]), "padded"),
+    ("held-out", part(lmloom.Regularizer, perturb=shrink_in_place), "with no update"),
+    ("descends", optimizer(lambda weights: sgd(weights, maximize=True)), "it went from"),
+    ("covers", optimizer(lambda weights: [sgd(weights), sgd(weights[:1])]), "once, not 2 times"),
+    ("covers", optimizer(lambda weights: sgd(weights[1:])), "once, not 0 times"),
+    ("covers", optimizer(lambda weights: sgd(weights, lr=0)), "is the same after 3 steps"),
+    ("resumes", optimizer(lambda ws: Unsaved([w.parameter for w in ws])), "when resumed"),
+]
+
+
+def outcome(subject, law):
+    return next(case for case in cases(subject) if case.law.name == law).run()
+
+
+@pytest.mark.parametrize(
+    ("law", "wrong", "words"), WRONG, ids=[f"{part.kind}-{law}" for law, part, _ in WRONG]
+)
+def test_a_law_catches_a_wrong_part(law, wrong, words):
+    found = outcome(wrong, law)
+    assert found.state == "failed"
+    assert re.search(words, found.detail), found.detail
+    assert all(each in str(found) for each in (law, found.statement, found.look_at))
+
+
+def test_every_law_has_a_wrong_part():
+    def law_of(kind, name):
+        return next(law for law in BENCHES[kind].laws() if law.name == name)
+
+    every = {law for bench in BENCHES.values() for law in bench.laws()}
+    assert {law_of(wrong.kind, name) for name, wrong, _ in WRONG} == every
+
+
+def taylor(z):
+    terms = 1 + z + z * z / 2
+    return terms.log() - terms.sum(-1, keepdim=True).log()
+
+
+@pytest.mark.parametrize(
+    "valid",
+    [
+        projection(taylor),  # not shift-invariant
+        part(Byte, lossless=False, tokenize=lambda _, text: text.lower().encode("ascii", "ignore")),
+        encoder(lambda m, x: x.cumsum(1).tanh(), bound=lambda *_: math.sqrt(8)),  # with no state
+        encoder(lambda m, x: x + torch.arange(8).to(x.device) + torch.tensor(1.0)),
+    ],
+)
+def test_an_unusual_part_that_is_right_passes(valid):
+    assert [str(each) for each in lmloom.testing.check_laws(valid) if each.state != "passed"] == []
+
+
+def test_an_exemption_needs_a_law_and_a_reason():
+    def exempt(**exemptions):
+        return encoder(lambda m, x: x.round(), law_exemptions=lambda _: exemptions)
+
+    found = outcome(exempt(gradients="A reservoir is never trained."), "gradients")
+    assert (found.state, found.detail) == ("exempt", "A reservoir is never trained.")
+    assert "gives no reason" in outcome(exempt(gradients=" "), "loads").detail
+    assert 'Did you mean "gradients"' in outcome(exempt(gradient="Why."), "loads").detail
+
+
+@attrs.frozen
+class Peeking(lmloom.Part):
+    """A feed-forward that is right by default."""
+
+    kind = "feed_forward"
+    look: Literal["here", "ahead"] = "here"
+
+    def build(self, blueprint):
+        shift = -(self.look == "ahead")
+        return Applying(blueprint.width, lambda m, x, layout: m.linear(x).roll(shift, 1))
+
+
+def test_each_choice_is_tried_and_a_new_kind_answers_to_its_hosts_laws():
+    causal = [case.run() for case in cases(Peeking) if case.law.name == "causal"]
+    failed = [each.part for each in causal if each.state == "failed"]
+    assert failed == ["feed_forward Peeking in transformer look=ahead"]
+    assert len(causal) > 2
+
+
+def test_a_part_says_which_options_and_surroundings_it_needs():
+    @attrs.frozen(kw_only=True)
+    class Needy(Softmax):
+        """It has no default, and wants a tied model."""
+
+        gain: float
+
+        def conflicts(self, spec):
+            return [] if spec.model.tie else ["needs model.tie"]
+
+    class Provided(Needy):
+        """It says so."""
+
+        @classmethod
+        def law_examples(cls):
+            return [cls(gain=2.0)]
+
+        def law_spec(self):
+            return {"model": {"tie": True}}
+
+    assert "law_examples" in str(outcome(Needy, "loads"))
+    assert "needs model.tie" in outcome(Needy(gain=2.0), "chunks").detail
+    assert outcome(Provided, "chunks").state == "passed"

@@ -1,0 +1,119 @@
+"""A run remembers which plugins made it."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import lmloom
+from lmloom._registry import discovery
+from support import TAYLOR, project, tiny, train
+
+
+@pytest.fixture
+def install(monkeypatch, request):
+    """Puts a distribution of one module on the path, as pip would."""
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def do(distribution, version="1.0", *, plugin="mine", part="series", editable=False):
+        module = f"{distribution}_{abs(hash(request.node.name))}"
+        Path(f"{module}.py").write_text(TAYLOR.replace("NAME", repr(part)))
+        (info := Path(f"{distribution}-0.dist-info")).mkdir(exist_ok=True)
+        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
+        (info / "entry_points.txt").write_text(f"[lmloom]\n{plugin} = {module}\n")
+        (info / "direct_url.json").write_text(json.dumps({"dir_info": {"editable": editable}}))
+        monkeypatch.syspath_prepend(Path.cwd())  # It forgets the folder's listing.
+        discovery._discover.cache_clear()
+        return Path(f"{module}.py")
+
+    yield do
+    discovery._discover.cache_clear()
+
+
+def settings(text):
+    Path("registry.toml").write_text(text)
+    discovery._discover.cache_clear()
+
+
+def record(run="run", kind="projection"):
+    parts = json.loads(Path(run, "manifest.json").read_text())["parts"]
+    return next(part for part in parts if part["kind"] == kind)
+
+
+def test_a_run_records_each_parts_distribution_and_warns_of_another_version(install):
+    install("acme", "1.0")
+    train(tiny(projection="series"), "run")
+    assert record() == {
+        "kind": "projection", "name": "series", "plugin": "mine",
+        "distribution": "acme", "version": "1.0", "file": None, "source_hash": None,
+    }  # fmt: skip
+    lmloom.load("run")
+    install("acme", "1.1")
+    with pytest.warns(UserWarning, match='"mine" was version 1.0 and is now 1.1'):
+        lmloom.load("run")
+
+
+@pytest.mark.parametrize("packaged", [False, True])
+def test_an_edited_source_warns_on_opening_and_on_resuming(install, packaged):
+    source = install("acme", editable=True) if packaged else project() or Path("parts.py")
+    train(tiny(projection="series"), "run")
+    source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n"))
+    lmloom.load("run")  # Line ends are no change.
+    source.write_text(source.read_text() + "# edited")
+    with pytest.warns(UserWarning, match='the source of "mine" has been edited'):
+        lmloom.load("run")
+    with pytest.warns(UserWarning, match='the source of "mine" has been edited'):
+        train(tiny(projection="series", train={"steps": 8}), "run", resume=True)
+
+
+def test_a_missing_plugin_says_what_to_install(install):
+    install("acme", "1.2")
+    train(tiny(projection="series"), "run")
+    settings("[plugins.mine]\nenabled = false")
+    with pytest.raises(lmloom.LmloomError, match=r'plugin "mine". registry.toml disables it'):
+        lmloom.load("run")
+    os.remove("acme-0.dist-info/entry_points.txt")
+    settings("")
+    with pytest.raises(lmloom.LmloomError, match=r"Run: pip install acme==1.2$"):
+        lmloom.load("run")
+
+
+def test_a_missing_file_is_named_and_its_package_can_take_its_place(install):
+    project()
+    model = train(tiny(projection="series"), "run")
+    settings("")
+    with pytest.raises(lmloom.LmloomError, match=r'module = "parts.py" under \[plugins.mine\]'):
+        lmloom.load("run")
+    install("acme", plugin="packaged")
+    with pytest.warns(UserWarning, match='"packaged" supplies projection "series" in place of'):
+        assert lmloom.load("run", device="cpu").score("a") == model.score("a")
+
+
+@pytest.mark.parametrize("prefer", ["", '[prefer]\n"projection.softmax" = "mine"'])
+def test_a_later_rival_changes_nothing_for_a_run(install, prefer):
+    model = train(tiny(projection="softmax"), "run")
+    install("acme", part="softmax")
+    settings(prefer)
+    assert lmloom.load("run", device="cpu").score("a") == model.score("a")
+    resumed = train(tiny(projection="softmax", train={"steps": 8}), "run", resume=True)
+    assert resumed.spec.projection == model.spec.projection
+    with pytest.raises(lmloom.LmloomError, match="projection"):
+        train(tiny(projection="mine:softmax"), "run", resume=True)
+
+
+def test_two_plugins_of_one_name_are_told_apart_by_their_distributions(install):
+    second, first = install("zeta"), install("acme")
+    with pytest.raises(lmloom.LmloomError, match=r'acme and zeta each.*Write "acme:series"'):
+        lmloom.get("projection", "series")
+    assert lmloom.get("projection", "acme:series").__module__ == first.stem
+    train(tiny(projection="zeta:series"), "run")
+    assert type(lmloom.load("run").spec.projection).__module__ == second.stem
+
+
+def test_a_manifest_cannot_put_words_into_the_command():
+    train(tiny(), "run")
+    path = Path("run/manifest.json")
+    path.write_text(path.read_text().replace('"distribution": "', '"distribution": "--index-url '))
+    with pytest.raises(lmloom.LmloomError, match="damaged"):
+        lmloom.load("run")
