@@ -1,0 +1,18 @@
+"""Six research ideas as lmloom parts."""
+
+import lmloom
+
+PARTS = [
+    ("encoder", "gated-conv", "gated_conv:GatedConv", "Causal convolutions with gates"),
+    ("feed_forward", "experts", "experts:Experts", "Each token visits a few of many networks"),
+    ("projection", "mixture", "mixture:Mixture", "A mixture of softmaxes"),
+    ("objective", "multi-token", "multi_token:MultiToken", "Predicts several tokens ahead"),
+    ("regularizer", "z-loss", "z_loss:ZLoss", "Keeps the softmax's normaliser near 1"),
+    ("optimizer", "schedule-free", "schedule_free:ScheduleFree", "AdamW, averaged, with no decay"),
+]
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    for kind, name, place, summary in PARTS:
+        registry.add(kind, name, f"lmloom_ideas.{place}", summary)

@@ -1,0 +1,97 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import lmloom
+from lmloom_ideas.experts import Experts, imbalance
+from lmloom_ideas.gated_conv import GatedConv
+from lmloom_ideas.mixture import Mixer
+from lmloom_ideas.multi_token import MultiToken
+from lmloom_ideas.schedule_free import ScheduleFree
+from lmloom_ideas.z_loss import ZLoss
+
+test_laws = lmloom.testing.law_tests("ideas")
+
+BLUEPRINT = lmloom.Blueprint(width=4, context=8, vocab_size=5, site=lambda *_: lambda x, _: x)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def test_gated_conv_equals_a_sum_over_each_window():
+    stack = GatedConv(width=4, layers=1, kernel=3).build(BLUEPRINT)
+    (layer,), x = stack.layers, torch.randn(5, 4)
+    outputs, _ = stack(x[None], lmloom.Layout(), None)
+    for t in range(5):
+        taps = (layer.conv.weight[..., 2 - k] @ layer.norm(x[t - k]) for k in range(min(t + 1, 3)))
+        value, gate = (layer.conv.bias + sum(taps)).chunk(2)
+        assert_close(outputs[0, t], stack.norm(x[t] + value * gate.sigmoid()))
+
+
+def test_experts_equal_routing_one_token_at_a_time():
+    module, x = Experts().build(BLUEPRINT).eval(), torch.randn(2, 3, 4)
+    outputs = module(x, lmloom.Layout())
+    for token, output in zip(x.flatten(0, 1), outputs.flatten(0, 1), strict=True):
+        probs = module.router(token).softmax(0)
+        assert_close(output, sum(probs[n] * module.experts[n](token) for n in probs.argsort()[-2:]))
+
+
+def test_imbalance_by_hand():
+    probs = torch.tensor([[0.9, 0.1], [0.7, 0.3], [0.6, 0.4], [0.2, 0.8]])
+    assert imbalance(probs, probs.argmax(-1)).item() == pytest.approx(2 * (0.75 * 0.6 + 0.25 * 0.4))
+
+
+def test_padding_is_left_out_of_the_penalty(monkeypatch):
+    reports = []
+    monkeypatch.setattr(lmloom, "report", lambda name, value, weight: reports.append(value))
+    module, x = Experts().build(BLUEPRINT), torch.randn(1, 6, 4)
+    module(x, lmloom.Layout(real=torch.arange(6)[None] < 2))
+    module(x[:, :2], lmloom.Layout())
+    assert_close(*reports)
+
+
+def test_mixture_equals_a_weighted_sum_of_probabilities():
+    mixer, head, hidden = Mixer(width=4, components=3), nn.Linear(4, 5), torch.randn(4)
+    pairs = zip(mixer.prior(hidden).softmax(0), mixer.views(hidden).chunk(3), strict=True)
+    plain = sum(share * head(view.tanh()).softmax(0) for share, view in pairs)
+    assert_close(mixer(hidden[None], head)[0].exp(), plain)
+
+
+def test_multi_token_pairs_each_position_with_later_scored_targets():
+    objective = MultiToken(tokens=3, weight=0.5)
+    model = lmloom.build(
+        {"data": {"train": {"text": "abc" * 99}}, "tokenizer": "byte", "objective": objective}
+    ).eval()
+    for weight in model.weights():
+        nn.init.normal_(weight.parameter, std=0.2)
+    ids, targets = torch.tensor([[1, 2, 3, 4]]), torch.tensor([[2, 3, 4, 5]])
+    batch = lmloom.Batch(ids=ids, targets=targets, scored=targets < 5)
+    h = model.encode(batch)[0]
+    second, third = (h + head(h) for head in model.objective)
+    near = model.token_log_probs(h[:3], torch.tensor([2, 3, 4]))
+    far = model.token_log_probs(torch.cat([second[:2], third[:1]]), torch.tensor([3, 4, 4]))
+    loss = objective.loss(model, batch)
+    assert loss.terms == 3
+    assert_close(loss.total, -near.sum() - 0.5 * far.sum())
+
+
+def test_z_loss_by_hand():
+    logits = torch.tensor([[1.0, 3.0], [0.25, 0.75]]).log()
+    assert_close(ZLoss(strength=2).logit_penalty(logits), torch.tensor([2 * math.log(4) ** 2, 0]))
+
+
+def test_schedule_free_by_hand():
+    """Under a constant gradient z goes -1, -2, -3. So x is -2, and y is 0.9 x + 0.1 z."""
+    part, y = ScheduleFree(lr=1, warmup=1), nn.Parameter(torch.zeros(()))
+    optimizer = part.build([lmloom.Weight("y", y, "vector")])
+    for _ in range(3):
+        y.grad = torch.tensor(5.0)
+        optimizer.step()
+    with part.evaluating([optimizer]):
+        assert y.item() == pytest.approx(-2)
+    assert y.item() == pytest.approx(-2.1)

@@ -1,0 +1,58 @@
+"""examples/ideas, as a package that pip builds and installs."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lmloom
+from support import PressControlC, assert_same_checkpoints, python, train, unigram_loss
+
+IDEAS = ["experts", "gated-conv", "mixture", "multi-token", "schedule-free", "z-loss"]
+
+
+@pytest.fixture(scope="module")
+def site(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    python("-m", "pip", "install", *offline, "--target", folder, repository / "examples/ideas")
+    return folder
+
+
+@pytest.fixture
+def specs(site, repository, cli, monkeypatch):
+    """The example specs, beside the text that `cli` writes, with the package installed."""
+    monkeypatch.syspath_prepend(site)
+    for spec in (repository / "examples/ideas/specs").glob("*.toml"):
+        shutil.copy(spec, ".")
+
+
+def test_its_own_tests_pass(site, repository):
+    shutil.copytree(repository / "examples/ideas/tests", "tests")
+    report = python("-m", "pytest", "-v", "tests", env=os.environ | {"PYTHONPATH": str(site)})
+    assert all(f" {idea}-documented] PASSED" in report for idea in IDEAS)
+    assert "skipped" not in report
+
+
+@pytest.mark.parametrize("idea", IDEAS)
+def test_a_spec_learns_resumes_and_generates(idea, specs, cli):
+    spec, short = f"{idea}.toml", {"train.steps": 40, "train.batch_size": 4}
+    whole = train(spec, "whole", overrides=short)
+    assert whole.evaluate()["loss"] < unigram_loss(Path("input.txt").read_bytes()) / 2
+    assert f'type = "{idea}"' in Path("whole/spec.toml").read_text()
+
+    with pytest.raises(lmloom.Interrupted):
+        train(spec, "broken", overrides=short | {"callback": [PressControlC(at=13)]})
+    cli("train", "--out", "broken", "--resume")
+    assert_same_checkpoints(Path("whole"), Path("broken"))
+
+    greedy = ["--temperature", 0, "--max-tokens", 3, "--json"]
+    assert cli("generate", "broken", "--prompt", "the dog ba", *greedy)[0]["text"] == "rks"
+
+
+def test_gated_conv_works_with_sparsemax_and_beam_search(specs, cli):
+    changes = ["--set", "projection=sparsemax", "--set", "train.steps=40"]
+    cli("train", "gated-conv.toml", "--out", "run", *changes)
+    beam = ["--decoder", "beam", "--max-tokens", 6, "--json"]
+    assert cli("generate", "run", "--prompt", "the owl ", *beam)[0]["text"] == "hoots\n"
