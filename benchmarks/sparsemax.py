@@ -1,8 +1,6 @@
 """The sparsemax loss, forward and backward on 512 x 50,257 logits, beside the entmax package."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 
 import entmax
@@ -15,10 +13,8 @@ import lmloom
 ROUNDS = 5
 
 
-def seconds(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> float:
-    start = time.perf_counter()
+def both_ways(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> None:
     torch.autograd.grad(loss(logits, targets).sum(), logits)
-    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -32,8 +28,8 @@ def main() -> None:
             for k in (8, 16, 32, 64, 128)
         },
     }
-    rounds = [[seconds(loss, logits, targets) for loss in losses.values()] for _ in range(ROUNDS)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    jobs = (functools.partial(both_ways, loss, logits, targets) for loss in losses.values())
+    medians = harness.medians(ROUNDS, *jobs)
     print(harness.machine())
     for name, median in zip(losses, medians, strict=True):
         print(f"{name:14} {median:.3f} s  {median / medians[0]:.1f} times ours")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
+from lmloom._registry import discovery
 from support import PressControlC, assert_same_checkpoints, python, train, unigram_loss
 
 IDEAS = ["experts", "gated-conv", "mixture", "multi-token", "schedule-free", "z-loss"]
@@ -26,6 +27,9 @@ def specs(site, repository, cli, monkeypatch):
     monkeypatch.syspath_prepend(site)
     for spec in (repository / "examples/ideas/specs").glob("*.toml"):
         shutil.copy(spec, ".")
+    discovery._discover.cache_clear()
+    yield
+    discovery._discover.cache_clear()
 
 
 def test_its_own_tests_pass(site, repository):

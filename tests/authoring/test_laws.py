@@ -115,6 +115,15 @@ def measure_with_a_penalty(self, model, batch):
     return sums | {"nats": sums["nats"] + 0.1 * sums["rows"]}
 
 
+def two_ahead(self, model, batch):
+    return model.loss(batch.pick(model.encode(batch)), batch.pick(batch.targets.roll(-1, 1)))
+
+
+def penalising_all(module, x):
+    lmloom.report("size", x.square().mean(), weight=0.1)
+    return x
+
+
 def in_float32(module, x):
     return torch.zeros(x.shape, device=x.device).index_add(0, torch.arange(len(x)).to(x.device), x)
 
@@ -160,6 +169,9 @@ WRONG = [
     ("sums", objective(lambda total, terms: (total / terms, terms)), "the batch's total"),
     ("sums", objective(lambda total, terms: (total, 1)), r"\[1, 1, 1, 1, 1\] terms, the batch 1"),
     ("empty", objective(lambda total, terms: (total / terms * terms, terms)), "its loss is nan"),
+    ("padding", part(MLE, loss=two_ahead), "with other ids in the padding"),
+    ("gradients", part(MLE, build=lambda _, b: nn.Linear(2, 2)), "objective.weight gets no"),
+    ("penalties", encoder(penalising_all), "its penalties, with other ids"),
     ("learns", objective(lambda total, terms: (-total, terms)), "it went from 4.86 to"),
     ("held-out", part(MLE, measure=measure_with_a_penalty), "beside its cross-entropy"),
     ("causal", regularizer(lambda m, x: x - m.training * x.mean((0, 1))), "in training"),
@@ -212,7 +224,16 @@ def taylor(z):
     ],
 )
 def test_an_unusual_part_that_is_right_passes(valid):
-    assert [str(each) for each in lmloom.testing.check_laws(valid) if each.state != "passed"] == []
+    assert {each.state for each in lmloom.testing.law_outcomes(valid)} == {"passed"}
+
+
+def test_check_laws_raises_and_says_one_fault_once():
+    lmloom.testing.check_laws(projection(taylor))
+    with pytest.raises(AssertionError, match="Wrong does not implement build") as raised:
+        lmloom.testing.check_laws(part(lmloom.Part, kind="feed_forward"))
+    assert str(raised.value).count("breaks the law") <= 2
+    with pytest.raises(AssertionError, match='Did you mean "feed_forward"'):
+        lmloom.testing.check_laws(part(lmloom.Part, kind="feedforward"))
 
 
 def test_an_exemption_needs_a_law_and_a_reason():

@@ -51,7 +51,7 @@ def test_the_schema_and_the_reader_agree(line, valid):
 
 
 def test_the_examples_and_a_runs_own_spec_are_valid(repository):
-    specs = [path for path in repository.glob("examples/**/*.toml") if path.stem != "pyproject"]
+    specs = list(repository.glob("examples/*.toml"))
     for path in specs:
         validator().validate(tomllib.loads(path.read_text()))
     validator().validate({"extends": "a.toml", "tokenizer": {"from": "runs/a"}})

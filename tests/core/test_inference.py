@@ -8,7 +8,7 @@ from torch import nn
 
 import lmloom
 from lmloom._inference import reach
-from support import DROPOUT, ENCODERS, next_log_probs, scrambled, sentences, tiny, train
+from support import DROPOUT, ENCODERS, MASKED, next_log_probs, scrambled, sentences, tiny, train
 
 TEXT = "A text of some fifty bytes, which outgrows a window"
 BOS = EOS = 256
@@ -254,3 +254,29 @@ def test_a_stream_holds_back_what_may_become_a_stop_string(stop, pieces, finish)
     SEEN.clear()
     whole = model.generate(**options)
     assert (whole.text, whole.finish) == ("".join(pieces), finish)
+
+
+def test_per_token_scores_and_the_next_distribution_equal_plain_passes(encoder):
+    model = scrambled(tiny(encoder=encoder))
+    short, long = model.score(["ab", "the dog barks"], given="x")
+    for score in (short, long):
+        ids = [256, *b"x", *score.text.encode(), 256]
+        expected = [next_log_probs(model, ids[:i])[ids[i]].item() for i in range(2, len(ids))]
+        assert list(score.ids) == ids[2:]
+        assert list(score.log_probs) == pytest.approx(expected, abs=1e-4)
+    expected = torch.stack([next_log_probs(model, [256, *text]) for text in (b"the", b"")])
+    torch.testing.assert_close(model.next_log_probs(["the", ""]), expected)
+    far = "the dog barks " * 5  # past the context, by the rule of `score`
+    last = model.score(far + "t", eos=False).log_probs[-1]
+    assert model.next_log_probs(far)[ord("t")].item() == pytest.approx(last, abs=1e-4)
+
+
+@pytest.mark.parametrize("tables", [{}, {"encoder": ENCODERS["lstm"]}, MASKED])
+def test_encodings_are_those_of_one_pass(tables):
+    model, texts = scrambled(tiny(**tables)), ["the dog barks.", "", "a"]
+    every, lasts = model.encodings(texts), model.encodings(texts, last=True)
+    for text, found, last in zip(texts, every, lasts, strict=True):
+        ids = [256, *text.encode(), *[256] * (tables is MASKED)]
+        expected = model.advance(torch.tensor([ids]))[0][0]
+        torch.testing.assert_close((found, last), (expected, expected[-1]))
+    assert len(model.encodings("x" * 99)) == 100 + (tables is MASKED)

@@ -275,3 +275,17 @@ def test_a_projections_penalty_does_not_depend_on_the_chunks(monkeypatch, object
 def test_rows_longer_than_the_context_are_refused():
     with pytest.raises(lmloom.LmloomError, match=r"17 tokens do not fit in model\.context = 16"):
         lmloom.build(tiny())(lmloom.Batch.from_ids(random_ids(1, 18)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch):
+    monkeypatch.setattr("lmloom._network.linear._onednn_is_faster", lambda: True)
+    wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
+    model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    plain = model.log_probs(model.advance(ids)[0])
+    with torch.no_grad(), torch.profiler.profile(acc_events=True) as profile:
+        tuned = model.log_probs(model.advance(ids)[0])
+    assert sum(each.name == "mkldnn::_linear_pointwise" for each in profile.events()) == 7
+    torch.testing.assert_close(tuned, plain, rtol=0, atol=1e-4)

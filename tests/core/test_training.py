@@ -1,4 +1,3 @@
-import contextlib
 import json
 import math
 import signal
@@ -284,15 +283,8 @@ class Replaying(lmloom.Optimizer):
         assert backward() == first
         optimizers[0].step()
 
-    @contextlib.contextmanager
-    def evaluating(self, optimizers):
-        parameters = optimizers[0].param_groups[0]["params"]
-        kept = [parameter.data for parameter in parameters]
-        for parameter in parameters:
-            parameter.data = torch.zeros_like(parameter)
-        yield
-        for parameter, data in zip(parameters, kept, strict=True):
-            parameter.data = data
+    def kept_weights(self, optimizers):
+        return {p: torch.zeros_like(p) for p in optimizers[0].param_groups[0]["params"]}
 
 
 def test_an_optimizer_may_replay_decline_the_schedule_and_swap_weights(encoder):

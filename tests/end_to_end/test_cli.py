@@ -174,3 +174,18 @@ def test_init_takes_what_the_reader_needs(cli):
         "train": "in.jsonl",
         "field": "body",
     }
+
+
+def test_several_prompts_several_samples_and_each_tokens_score(cli):
+    cli("train", "model.toml", "--out", "run")
+    Path("prompts.txt").write_bytes(b"the dog\r\n\r\nthe owl hoots\r\n")
+    options = ["generate", "run", "--max-tokens", 8, "--json"]
+    rows = cli(*options, "--input", "prompts.txt", "--temperature", 0)
+    prompts = [row.pop("prompt") for row in rows]
+    assert prompts == ["the dog", "", "the owl hoots"]
+    assert rows == [cli(*options, "--prompt", each, "--temperature", 0)[0] for each in prompts]
+    (row,) = cli(*options, "--samples", 8, "--seed", 1)
+    assert len({sample["text"][0] for sample in row["samples"]}) > 2
+    (row,) = cli("score", "run", "ab", "--per-token", "--json")
+    assert [(t["id"], t["text"]) for t in row["per_token"]] == [(97, "a"), (98, "b"), (256, "")]
+    assert sum(token["log_prob"] for token in row["per_token"]) == pytest.approx(row["log_prob"])

@@ -11,7 +11,7 @@ import lmloom
 from lmloom._cli.app import run
 from lmloom._interfaces.part import options_of
 from lmloom._laws.cases import BENCHES
-from lmloom._spec.schema import ModelOptions, TrainOptions
+from lmloom._spec.schema import HeadOptions, ModelOptions, TrainOptions
 from support import tiny, train
 
 
@@ -53,7 +53,7 @@ def test_the_part_on_each_interfaces_page_keeps_its_laws(blocks, kind):
     exec(blocks(f"docs/plugins/{kind}.md", "python")[0], names)
     (part,) = (each for each in names.values() if getattr(each, "kind", None) == kind)
     assert {
-        str(each) for each in lmloom.testing.check_laws(part) if each.state != "passed"
+        str(each) for each in lmloom.testing.law_outcomes(part) if each.state != "passed"
     } == set()
 
 
@@ -71,10 +71,12 @@ def test_the_other_kinds_of_part_work(blocks, capsys):
     student = tiny(objective={"type": "kl", "teacher": "shelf:a"})
     student["tokenizer"] = {"from": "shelf:a"}
     assert train(student, "student").spec.objective.teacher == "shelf:a"
-    assert {each.state for each in lmloom.testing.check_laws("mine")} == {"passed"}
+    assert {each.state for each in lmloom.testing.law_outcomes("mine")} == {"passed"}
 
 
-@pytest.mark.parametrize("table", [ModelOptions, TrainOptions, lmloom.get("data", "text")])
+@pytest.mark.parametrize(
+    "table", [ModelOptions, HeadOptions, TrainOptions, lmloom.get("data", "text")]
+)
 def test_the_spec_page_has_every_key(repository, table):
     rows = re.findall(r"^\| (`.*?) \|", (repository / "docs/specs.md").read_text(), re.MULTILINE)
     assert set(options_of(table)) <= set(re.findall(r"`(\w+)`", "".join(rows)))

@@ -26,11 +26,14 @@ KINDS = [
 TEXT = sentences(64)
 
 AXES = {kind: [{"type": part["name"]} for part in lmloom.list_parts(kind)] for kind in KINDS}
+AXES["tokenizer"].remove({"type": "hf"})  # It needs a model's name, or else its own example.
+AXES["tokenizer"].append({"type": next(iter(lmloom.get("tokenizer", "hf").law_examples()))})
 AXES["encoder"].remove({"type": "transformer"})  # The preset would choose its direction.
 AXES["encoder"] += [
     {"type": "rnn", "activation": "relu"},
     {"type": "transformer", "direction": "causal"},
     {"type": "transformer", "direction": "causal", "positions": "sinusoidal"},
+    {"type": "transformer", "direction": "causal", "norm": "rms", "norm_position": "post"},
     {"type": "transformer", "direction": "bidirectional"},
 ]
 AXES["model"] = [{}, {"tie": True}, {"embedding": "one-hot"}]

@@ -1,4 +1,4 @@
-from . import testing
+from . import cli, testing
 from ._errors import Interrupted, LmloomError, SpecError
 from ._inference.frontier import Frontier, Hypothesis
 from ._inference.generation import Generation
@@ -10,6 +10,7 @@ from ._interfaces.command import Command
 from ._interfaces.data import Data, Document
 from ._interfaces.decoder import Decoder
 from ._interfaces.encoder import Encoder
+from ._interfaces.evaluator import Evaluator
 from ._interfaces.files import Source
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
@@ -17,19 +18,22 @@ from ._interfaces.optimizer import Optimizer, Weight
 from ._interfaces.part import Part, learned, option
 from ._interfaces.preset import Preset, Statistics
 from ._interfaces.projection import Projection
+from ._interfaces.records import Record, records
 from ._interfaces.regularizer import Regularizer
 from ._interfaces.reports import report
 from ._interfaces.schedule import Schedule
 from ._interfaces.state import State
 from ._interfaces.tokenizer import Tokenizer
+from ._loading import load, load_tokenizer
 from ._model import Model
 from ._network.network import Network, inference
 from ._parts import describe, get, list_parts, list_plugins, schema
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl
-from ._runs import build, check, load, train
+from ._runs import build, check, train
 from ._scaffold.writer import new_plugin
 from ._spec.schema import Spec
+from ._spec.write import as_table
 from ._starter import init
 
 __all__ = [
@@ -41,6 +45,7 @@ __all__ = [
     "Decoder",
     "Document",
     "Encoder",
+    "Evaluator",
     "Frontier",
     "Generation",
     "Hypothesis",
@@ -58,6 +63,7 @@ __all__ = [
     "Preset",
     "Progress",
     "Projection",
+    "Record",
     "Registry",
     "Regularizer",
     "Schedule",
@@ -69,8 +75,10 @@ __all__ = [
     "Statistics",
     "Tokenizer",
     "Weight",
+    "as_table",
     "build",
     "check",
+    "cli",
     "describe",
     "get",
     "hookimpl",
@@ -80,8 +88,10 @@ __all__ = [
     "list_parts",
     "list_plugins",
     "load",
+    "load_tokenizer",
     "new_plugin",
     "option",
+    "records",
     "report",
     "schema",
     "testing",

@@ -6,18 +6,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import torch
+from torch import Tensor
+
 from lmloom._corpus.pieces import Piece, pieces
 from lmloom._corpus.splits import find_split
 from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError
-from lmloom._inference.evaluation import evaluate
-from lmloom._inference.frontier import Frontier
+from lmloom._inference.evaluation import evaluate, evaluator_for
+from lmloom._inference.frontier import Frontier, refuse_if_masked
 from lmloom._inference.generation import Generation, Writer
 from lmloom._inference.reach import plan_sweep
-from lmloom._inference.scoring import Score, score
-from lmloom._interfaces.files import Files
-from lmloom._network.network import Network
+from lmloom._inference.scoring import Score, encodings, score
+from lmloom._interfaces.files import Files, Source
+from lmloom._network.network import Network, inference
 from lmloom._run.folder import BEST, RunFolder, describe_run
 from lmloom._spec.schema import Spec
 
@@ -60,10 +63,16 @@ class Model(Network):
 
         `files` is anything that `data.train` can be, `{"text": "..."}` included. Windows of
         `context` tokens begin every `stride`, and by default do not overlap. A masked
-        model's `pseudo_perplexity` takes a pass for each token.
+        model's `pseudo_perplexity` takes a pass for each token. Files that an `Evaluator`
+        recognises, such as minimal pairs, get its figures instead.
         """
+        sources = [] if files is None else Files.parse(files).sources()
+        if evaluator := evaluator_for(sources):
+            if stride or context or pseudo_perplexity:
+                raise LmloomError(f"{sources[0].name} is not plain text, and takes no options")
+            return evaluator.evaluate(self, sources)
         sweep = plan_sweep(self, stride, context)
-        text = self._own_split(split) if files is None else self._read(Files.parse(files))
+        text = self._own_split(split) if files is None else self._read(sources)
         with tempfile.TemporaryDirectory() as scratch:
             write_tokens(text, self.tokenizer, Path(scratch))
             if not (tokens := Tokens(Path(scratch))):
@@ -73,10 +82,10 @@ class Model(Network):
                     self, tokens, sweep, lambda done: update(done, ""), pseudo_perplexity
                 )
 
-    def _read(self, files: Files) -> Iterator[Piece]:
+    def _read(self, sources: Sequence[Source]) -> Iterator[Piece]:
         if self.spec.data:
-            return pieces(self.spec.data.read(files.sources()))
-        return pieces(source.blocks() for source in files.sources())
+            return pieces(self.spec.data.read(sources))
+        return pieces(source.blocks() for source in sources)
 
     def _own_split(self, name: str) -> Iterator[Piece]:
         if not self.spec.data or name not in self._fingerprints:
@@ -102,6 +111,28 @@ class Model(Network):
         """
         scores = score(self, [text] if isinstance(text, str) else list(text), given=given, eos=eos)
         return scores[0] if isinstance(text, str) else scores
+
+    @overload
+    def encodings(self, text: str, *, last: bool = False) -> Tensor: ...
+    @overload
+    def encodings(self, text: Texts, *, last: bool = False) -> list[Tensor]: ...
+    def encodings(self, text: str | Texts, *, last: bool = False) -> Tensor | list[Tensor]:
+        """The encoder's vectors for a text, or for each of several, on the CPU.
+
+        They are [1 + tokens, width], from BOS on, and a masked model has one more for EOS. With
+        `last` there is the last alone, [width].
+        """
+        found = encodings(self, [text] if isinstance(text, str) else list(text), last=last)
+        return found[0] if isinstance(text, str) else found
+
+    def next_log_probs(self, context: str | Texts = "") -> Tensor:
+        """The next symbol's distribution, on the CPU: [vocabulary], or a row for each context."""
+        refuse_if_masked(self)
+        hidden = self.encodings(context, last=True)
+        with inference(self):
+            rows = hidden if isinstance(hidden, Tensor) else torch.stack(hidden)
+            log_probs = self.log_probs(rows.to(self.device)).cpu()
+        return log_probs[0] if isinstance(context, str) else log_probs
 
     @overload
     def generate(self, prompt: str = "", **options: Any) -> Generation: ...

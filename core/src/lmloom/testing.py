@@ -6,19 +6,32 @@ In a plugin's tests, one line makes a pytest case of each law for each of its pa
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
-from lmloom._laws.cases import Case, Outcome, Subject, cases
+from lmloom._interfaces.reports import Report, listening
+from lmloom._laws.cases import Case, Outcome, Subject, cases, distinct
 
-__all__ = ["Outcome", "check_laws", "law_tests"]
+__all__ = ["Outcome", "check_laws", "law_outcomes", "law_tests", "reports"]
 
 
-def check_laws(subject: Subject) -> Iterator[Outcome]:
-    """Check the parts of a plugin, given by name, or one part, given as a class or an object."""
+def check_laws(subject: Subject) -> None:
+    """Raise `AssertionError` if a plugin, given by name, or a part, or its class, breaks a law."""
+    if failures := [each for each in law_outcomes(subject) if each.state == "failed"]:
+        raise AssertionError("\n\n".join(map(str, distinct(failures))))
+
+
+def law_outcomes(subject: Subject) -> Iterator[Outcome]:
+    """The outcome of each law, as it is checked."""
     return (case.run() for case in cases(subject))
 
 
+def reports() -> AbstractContextManager[list[Report]]:
+    """Collects the `name`, `value` and `weight` of each `lmloom.report` in a block."""
+    return listening()
+
+
 def law_tests(*subjects: Subject) -> Callable[[Case], None]:
-    """A pytest function with a case for each outcome of `check_laws`. An exemption is a skip."""
+    """A pytest function with a case for each law of each part. An exemption is a skip."""
     import pytest
 
     every = [case for subject in subjects for case in cases(subject)]

@@ -15,7 +15,7 @@ from lmloom_ideas.z_loss import ZLoss
 
 test_laws = lmloom.testing.law_tests("ideas")
 
-BLUEPRINT = lmloom.Blueprint(width=4, context=8, vocab_size=5, site=lambda *_: lambda x, _: x)
+BLUEPRINT = lmloom.Blueprint(width=4, context=8, vocab_size=5)
 
 
 @pytest.fixture(autouse=True)
@@ -46,13 +46,12 @@ def test_imbalance_by_hand():
     assert imbalance(probs, probs.argmax(-1)).item() == pytest.approx(2 * (0.75 * 0.6 + 0.25 * 0.4))
 
 
-def test_padding_is_left_out_of_the_penalty(monkeypatch):
-    reports = []
-    monkeypatch.setattr(lmloom, "report", lambda name, value, weight: reports.append(value))
+def test_padding_is_left_out_of_the_penalty():
     module, x = Experts().build(BLUEPRINT), torch.randn(1, 6, 4)
-    module(x, lmloom.Layout(real=torch.arange(6)[None] < 2))
-    module(x[:, :2], lmloom.Layout())
-    assert_close(*reports)
+    with lmloom.testing.reports() as reports:
+        module(x, lmloom.Layout(real=torch.arange(6)[None] < 2))
+        module(x[:, :2], lmloom.Layout())
+    assert_close(reports[0].value, reports[1].value)
 
 
 def test_mixture_equals_a_weighted_sum_of_probabilities():
@@ -92,6 +91,5 @@ def test_schedule_free_by_hand():
     for _ in range(3):
         y.grad = torch.tensor(5.0)
         optimizer.step()
-    with part.evaluating([optimizer]):
-        assert y.item() == pytest.approx(-2)
+    assert part.kept_weights([optimizer])[y].item() == pytest.approx(-2)
     assert y.item() == pytest.approx(-2.1)

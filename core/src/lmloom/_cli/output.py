@@ -26,10 +26,17 @@ def write_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 
 def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
+    """A count of 0 is left out. A table of figures comes last, under its name."""
+    tables = {name: value for name, value in figures.items() if isinstance(value, Mapping)}
     rows = [
-        (name.replace("_", " "), _figure(value)) for name, value in figures.items() if value != 0
+        (name.replace("_", " "), _figure(value))
+        for name, value in figures.items()
+        if name not in tables and not (isinstance(value, int) and value == 0)
     ]
     write_columns(rows, indent)
+    for name, table in tables.items():
+        write(f"{indent}{name.replace('_', ' ')}\n")
+        write_figures(table, indent + "  ")
 
 
 def _figure(value: Any) -> str:

@@ -50,8 +50,10 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Hold a plugin's parts to their laws. Exits with 1 if one fails."""
+    from lmloom._laws.cases import distinct
+
     outcomes = []
-    for part, group in itertools.groupby(lmloom.testing.check_laws(plugin), lambda each: each.part):
+    for part, group in itertools.groupby(lmloom.testing.law_outcomes(plugin), lambda o: o.part):
         outcomes += (found := list(group))
         if as_json:
             continue
@@ -59,11 +61,14 @@ def check(
             line = f"{part} keeps: {', '.join(passed)}"
             write(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False) + "\n")
         write("".join(f"{each}\n" for each in found if each.state == "exempt"))
-        write("".join(f"\n{each}\n\n" for each in found if each.state == "failed"))
     counts = collections.Counter(each.state for each in outcomes)
     if as_json:
         write_json({"passed": not counts["failed"], "laws": list(map(attrs.asdict, outcomes))})
     else:
+        failures = list(distinct(each for each in outcomes if each.state == "failed"))
+        write("".join(f"\n{each}\n" for each in failures) + "\n" * bool(failures))
+        if repeats := counts["failed"] - len(failures):
+            write(f"Not shown: {counted(repeats, 'failure')} with the same counter-examples.\n")
         tally = ", ".join(f"{count} {state}" for state, count in counts.most_common())
         write(f"{counted(len(outcomes), 'check')}: {tally}.\n")
     raise typer.Exit(1 if counts["failed"] else 0)

@@ -22,6 +22,7 @@ InputFile = Annotated[
 ]
 
 _LINES_AT_ONCE = 1024
+_RULE = "-" * 8  # after each of several texts, which may hold line ends
 
 
 def evaluate(
@@ -38,7 +39,7 @@ def evaluate(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model on held-out text."""
+    """Measure a model on held-out text, or on minimal pairs."""
     if file and split:
         raise LmloomError("give a FILE or --split, not both")
     figures = lmloom.load(model, device=device).evaluate(
@@ -58,6 +59,7 @@ def score(
     input_file: InputFile = None,
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
     no_eos: Annotated[bool, typer.Option("--no-eos", help="Score each text as a prefix.")] = False,
+    per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -65,17 +67,28 @@ def score(
     lines, loaded = _texts(texts or [], input_file), lmloom.load(model, device=device)
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
-    while group := list(itertools.islice(lines, _LINES_AT_ONCE)):
+    for group in _groups(lines):
         for result in loaded.score(group, given=given, eos=not no_eos):
+            row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
+            if per_token:
+                row["per_token"] = [
+                    {"id": i, "text": _symbol(loaded.tokenizer, i), "log_prob": log_prob}
+                    for i, log_prob in zip(result.ids, result.log_probs, strict=True)
+                ]
             if as_json:
-                write_json(attrs.asdict(result))
-            else:
-                write(f"{result.log_prob:.4f}\t{result.tokens}\t{result.text}\n")
+                write_json(row)
+                continue
+            write(f"{result.log_prob:.4f}\t{result.tokens}\t{result.text}\n")
+            for token in row.get("per_token", ()):
+                name = "EOS" if token["id"] == loaded.tokenizer.eos else repr(token["text"])
+                write(f"  {token['log_prob']:8.4f}\t{name}\n")
 
 
 def generate(
     model: ModelName,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
+    input_file: InputFile = None,
+    samples: Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")] = 1,
     max_tokens: Annotated[int, typer.Option(help="Stop here unless EOS comes first.")] = 200,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Or here; repeatable.")
@@ -92,19 +105,32 @@ def generate(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt."""
+    """Continue a prompt, or each line of a file."""
+    if prompt and input_file:
+        raise LmloomError("give either --prompt or --input FILE")
     flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     options: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     options |= {"max_tokens": max_tokens, "seed": seed, "decoder": decoder, "stop": stop or ()}
     options |= parse_overrides(settings or [])
+    prompts = iter([prompt]) if input_file is None else _lines(input_file)
     loaded = lmloom.load(model, device=device)
-    if as_json:
-        result = loaded.generate(prompt, **options)
-        write_json({"text": result.text, "finish": result.finish})
+    if not (as_json or input_file or samples > 1):
+        stream = loaded.stream(prompt, **options)
+        for piece in itertools.chain([prompt] if sys.stdout.isatty() else [], stream, ["\n"]):
+            write(piece)
         return
-    stream = loaded.stream(prompt, **options)
-    for piece in itertools.chain([prompt] if sys.stdout.isatty() else [], stream, ["\n"]):
-        write(piece)
+    for number, group in enumerate(_groups(prompts)):
+        options["seed"] = None if seed is None else seed + number
+        results = iter(loaded.generate([p for p in group for _ in range(samples)], **options))
+        for each in group:
+            rows = [
+                {"text": r.text, "finish": r.finish} for r in itertools.islice(results, samples)
+            ]
+            if as_json:
+                asked = {"prompt": each} if input_file else {}
+                write_json(asked | rows[0] | ({"samples": rows} if rows[1:] else {}))
+            else:
+                write("".join(f"{each}{row['text']}\n{_RULE}\n" for row in rows))
 
 
 def tokenize(
@@ -115,13 +141,22 @@ def tokenize(
 ) -> None:
     """Print the ids of a text, and the symbols that they stand for."""
     lines = _texts([] if text is None else [text], input_file)
-    tokenizer = lmloom.load(model, device="cpu").tokenizer
+    tokenizer = lmloom.load_tokenizer(model)
     for ids in map(tokenizer.encode, lines):
         if as_json:
             write_json({"ids": ids})
         else:
-            symbols = (tokenizer.decode_bytes([i]).decode(errors="backslashreplace") for i in ids)
+            symbols = (_symbol(tokenizer, i) for i in ids)
             write(f"{' '.join(map(str, ids))}\t{'|'.join(symbols)}\n")
+
+
+def _symbol(tokenizer: "lmloom.Tokenizer", number: int) -> str:
+    spelling = b"" if number == tokenizer.eos else tokenizer.vocabulary[number]
+    return spelling.decode(errors="backslashreplace")
+
+
+def _groups(lines: Iterator[str]) -> Iterator[list[str]]:
+    return iter(lambda: list(itertools.islice(lines, _LINES_AT_ONCE)), [])
 
 
 def _texts(arguments: list[str], file: str | None) -> Iterator[str]:

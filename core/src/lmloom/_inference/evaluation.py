@@ -2,14 +2,18 @@
 
 import collections
 import itertools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lmloom._corpus.tokens import Tokens
 from lmloom._corpus.windows import Passage, Sweep
 from lmloom._errors import LmloomError
+from lmloom._interfaces.evaluator import Evaluator
+from lmloom._interfaces.files import Source
 from lmloom._interfaces.objective import perplexity
 from lmloom._network.network import Network, inference
+from lmloom._registry.discovery import catalog
 
 
 def evaluate(
@@ -40,3 +44,16 @@ def evaluate(
     if (unknown := model.tokenizer.unknown) is not None:
         figures["unknown_tokens"] = tokens.frequencies[unknown]
     return figures
+
+
+def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
+    """The one that recognises the first of some files. One that is broken costs a warning."""
+    for entry in catalog().entries if sources else ():
+        try:
+            part = entry.load()() if entry.kind == Evaluator.kind else None
+        except LmloomError as error:
+            warnings.warn(str(error), stacklevel=1)
+            continue
+        if isinstance(part, Evaluator) and part.recognises(sources[0]):
+            return part
+    return None

@@ -46,6 +46,14 @@ class Hypothesis:
         return b"".join(step.piece for step in self.lineage(since))
 
 
+def refuse_if_masked(model: Network) -> None:
+    if model.spec.objective.masked:
+        raise LmloomError(
+            "a masked model defines no probability over strings, so it cannot generate. "
+            "Use `fill` to have it predict a word."
+        )
+
+
 class Frontier:
     """In each round a decoder calls `log_probs`, then `extend`, then `advance`.
 
@@ -56,11 +64,7 @@ class Frontier:
     def __init__(
         self, model: Network, prompts: Sequence[list[int]], max_tokens: int, stop: Sequence[bytes]
     ) -> None:
-        if model.spec.objective.masked:
-            raise LmloomError(
-                "a masked model defines no probability over strings, so it cannot generate. "
-                "Use `fill` to have it predict a word."
-            )
+        refuse_if_masked(model)
         self.max_tokens = max_tokens
         self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
         self._position = min(map(len, prompts))

@@ -38,7 +38,7 @@ def make_decoder(decoder: Decoder | str, options: Mapping[str, Any]) -> Decoder:
     reader = TableReader(Origins([Layer("", options)]))
     made: Decoder = reader.read(Decoder, {**options, "type": named})
     if reader.problems:
-        raise SpecError("the decoder", reader.problems)
+        raise SpecError(f"the decoder {getattr(named, '__name__', named)}".lower(), reader.problems)
     return made
 
 

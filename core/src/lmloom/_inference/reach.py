@@ -10,7 +10,10 @@ from lmloom._network.network import Network
 
 
 def batch_tokens(model: Network) -> int:
-    return 2048 if model.device.type == "cpu" else 32_768
+    """On a CPU, few enough that a layer's temporaries reuse their memory."""
+    return (
+        min(2**19 // model.spec.encoder.width + 1, 2048) if model.device.type == "cpu" else 32_768
+    )
 
 
 def half_window(model: Network) -> int:

@@ -1,13 +1,15 @@
-"""The probability of a text."""
+"""What a model makes of given texts: their probabilities, and their encodings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 import torch
+from torch import Tensor
 
-from lmloom._corpus.windows import Passage
+from lmloom._corpus.windows import Passage, Sweep
 from lmloom._inference.reach import half_window, plan_sweep
+from lmloom._interfaces.batch import Batch
 from lmloom._network.network import Network, inference
 
 
@@ -15,7 +17,8 @@ from lmloom._network.network import Network, inference
 class Score:
     """`log_prob` is in nats, over `tokens` tokens. `float(score)` gives it too.
 
-    With `pseudo` it is a masked model's pseudo-log-likelihood, which is not a probability.
+    It is the sum of `log_probs`, one for each of `ids`. With `pseudo` it is a masked model's
+    pseudo-log-likelihood, which is not a probability.
     """
 
     text: str
@@ -23,6 +26,8 @@ class Score:
     log_prob: float
     zero_probability_tokens: int
     pseudo: bool
+    ids: tuple[int, ...] = attrs.field(repr=False)
+    log_probs: tuple[float, ...] = attrs.field(repr=False)
 
     def __float__(self) -> float:
         return self.log_prob
@@ -35,23 +40,48 @@ def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> lis
         Passage(np.array([*prefix, *ids, *suffix], np.int64), len(prefix))
         for ids in tokenizer.tokenize_many(texts)
     ]
-    sums = torch.zeros(len(texts), dtype=torch.float64)
-    zeros = torch.zeros(len(texts), dtype=torch.int64)
-    with inference(model):
-        for batch in plan_sweep(model, stride=half_window(model)).batches(passages):
-            owners = batch.pick(batch.extras["owner"][:, None].expand_as(batch.ids))
-            log_probs = objective.token_log_probs(model, batch.to(model.device)).cpu()
-            sums.index_add_(0, owners, log_probs.double())
-            zeros.index_add_(0, owners, log_probs.isneginf().long())
+    sweep = plan_sweep(model, stride=half_window(model))
+    results = _by_passage(model, sweep, passages, lambda b: objective.token_log_probs(model, b))
     return [
         Score(
             text=text,
-            tokens=len(ids) - len(prefix),
-            log_prob=total,
-            zero_probability_tokens=n,
+            tokens=len(log_probs),
+            log_prob=sum(log_probs, 0.0),
+            zero_probability_tokens=log_probs.count(-np.inf),
             pseudo=objective.masked,
+            ids=tuple(ids[len(prefix) :].tolist()),
+            log_probs=log_probs,
         )
-        for text, (ids, _), total, n in zip(
-            texts, passages, sums.tolist(), zeros.tolist(), strict=True
+        for text, (ids, _), log_probs in zip(
+            texts, passages, (tuple(each.tolist()) for each in results), strict=True
         )
     ]
+
+
+def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tensor]:
+    """For BOS and each token, or the `last` of them. A masked model's texts end in EOS too."""
+    sweep, eos = plan_sweep(model, stride=half_window(model)), model.tokenizer.eos
+    if masked := model.spec.objective.masked:
+        sweep = attrs.evolve(sweep, context=model.spec.model.context)
+    inputs = ([*ids, *[eos] * masked] for ids in model.tokenizer.tokenize_many(texts))
+    # The last input needs a target to stand before, and any will do.
+    passages = [Passage(np.array([*ids, eos], np.int64), len(ids) * last) for ids in inputs]
+    results = _by_passage(model, sweep, passages, lambda batch: batch.pick(model.encode(batch)))
+    return [each[0] if last else each for each in results]
+
+
+def _by_passage(
+    model: Network, sweep: Sweep, passages: Sequence[Passage], function: Callable[[Batch], Tensor]
+) -> Sequence[Tensor]:
+    """`function` gives a row for each scored position of a batch. They come back in text order."""
+    counts = [len(tokens) - given for tokens, given in passages]
+    firsts = torch.tensor(np.cumsum(counts) - [len(tokens) for tokens, _ in passages])
+    results = torch.empty(0)
+    with inference(model):
+        for batch in sweep.batches(passages):
+            values = function(batch.to(model.device))
+            if not len(results):
+                results = values.new_empty(sum(counts), *values.shape[1:])
+            starts = firsts[batch.extras["owner"]] + batch.extras["start"]
+            results[batch.pick(starts[:, None] + torch.arange(batch.ids.shape[1]))] = values
+    return list(results.cpu().split(counts))

@@ -20,6 +20,10 @@ class Layout:
 
     real: Tensor | None = None
 
+    def pick(self, values: Tensor) -> Tensor:
+        """The real positions of `values`: [batch, time, ...] becomes [real, ...]."""
+        return values.flatten(0, 1) if self.real is None else values[self.real]
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class Batch:

@@ -3,7 +3,18 @@
 from collections.abc import Callable
 
 import attrs
-from torch import nn
+from torch import Tensor, nn
+
+from lmloom._interfaces.batch import Layout
+
+
+class Site(nn.ModuleList):
+    """The regularizers' modules at one place, in the order of the spec."""
+
+    def forward(self, activations: Tensor, layout: Layout) -> Tensor:
+        for module in self:
+            activations = module(activations, layout)
+        return activations
 
 
 @attrs.frozen(kw_only=True)
@@ -17,4 +28,4 @@ class Blueprint:
     width: int
     context: int
     vocab_size: int
-    site: Callable[[str, int], nn.Module]
+    site: Callable[[str, int], nn.Module] = lambda name, width: Site()

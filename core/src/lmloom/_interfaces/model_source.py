@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from lmloom._interfaces.part import Part
+from lmloom._interfaces.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from lmloom._model import Model
@@ -22,6 +23,10 @@ class ModelSource(Part):
     @abc.abstractmethod
     def open(self, name: str) -> Model:
         """The model called `name`, which is what follows the colon. Raise `LmloomError` if none."""
+
+    def tokenizer(self, name: str) -> Tokenizer:
+        """That model's tokenizer. Override it if one can be had without the weights."""
+        return self.open(name).tokenizer
 
 
 class ModelName(str):

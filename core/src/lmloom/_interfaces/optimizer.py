@@ -1,8 +1,7 @@
 """Gradients to updates."""
 
 import abc
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import attrs
@@ -52,8 +51,6 @@ class Optimizer(Part):
         for optimizer in optimizers:
             optimizer.step()
 
-    def evaluating(
-        self, optimizers: Sequence[torch.optim.Optimizer]
-    ) -> contextlib.AbstractContextManager[object]:
-        """Holds other weights, such as an average, in the model while it is validated and kept."""
-        return contextlib.nullcontext()
+    def kept_weights(self, optimizers: Sequence[torch.optim.Optimizer]) -> Mapping[Tensor, Tensor]:
+        """By parameter, other values to validate and to keep as the model, such as an average."""
+        return {}

@@ -90,8 +90,8 @@ def learned(default: Any) -> Any:
 
 
 def options_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
-    """The fields that a spec may set, with their annotations evaluated."""
-    return {f.alias: f for f in _fields(cls) if not f.metadata.get("learned")}
+    """The fields that a spec may set, with their annotations evaluated. `from_` is "from"."""
+    return {f.alias.removesuffix("_"): f for f in _fields(cls) if not f.metadata.get("learned")}
 
 
 def values_of(part: object) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.batch import Batch, Layout
+from lmloom._interfaces.reports import listening
 from lmloom._laws.law import law, require_same
 from lmloom._laws.models import ModelBench
 from lmloom._laws.stand_ins import CONTEXT
@@ -65,3 +66,14 @@ class ActivationBench(ModelBench):
             padded, alone = model.advance(ids, None, layout)[0], model.advance(ids[:, :length])[0]
             story = f"[time, feature] of {length} tokens padded to {CONTEXT}"
             require_same(story, alone[0], padded[0, :length])
+
+    @law("the values given to `lmloom.report`, which should come from `layout.pick`")
+    def penalties(self) -> None:
+        """Padding changes no penalty that it reports."""
+
+        def penalties(model: Model, batch: Batch) -> Tensor:
+            with listening() as reports:
+                model.encode(batch)
+            return torch.tensor([each.value.item() for each in reports if each.weight])
+
+        self.require_blindness_to_padding("its penalties", penalties)

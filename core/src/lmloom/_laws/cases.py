@@ -1,10 +1,11 @@
 """From a plugin to its cases: each part, with each flag and choice, under each law."""
 
 import contextlib
+import difflib
 import textwrap
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -57,6 +58,15 @@ class Outcome:
         return f'{self.part} breaks the law "{self.law}"\n{textwrap.indent(body, "  ")}'
 
 
+def distinct(failures: Iterable[Outcome]) -> Iterator[Outcome]:
+    """One fault may break many laws in one way, and then the first says it all."""
+    seen = set()
+    for failure in failures:
+        if failure.detail not in seen:
+            seen.add(failure.detail)
+            yield failure
+
+
 @attrs.frozen
 class Case:
     label: str
@@ -105,6 +115,12 @@ def loads(error: BaseException) -> None:
     raise error
 
 
+@law("the last lines of that traceback")
+def registers(error: BaseException) -> None:
+    """It can be imported, and its hook adds its parts."""
+    raise error
+
+
 def cases(subject: Subject) -> list[Case]:
     if not isinstance(subject, str):
         name = (subject if isinstance(subject, type) else type(subject)).__name__
@@ -117,7 +133,7 @@ def cases(subject: Subject) -> list[Case]:
             advice = suggest(subject, [plugin.name for plugin in known.plugins])
         raise LmloomError(f'no plugin named "{subject}" is installed or in registry.toml. {advice}')
     found = [
-        Case(f"plugin {p.name}", loads, Violation(p.traceback)) for p in plugins if p.traceback
+        Case(f"plugin {p.name}", registers, Violation(p.traceback)) for p in plugins if p.traceback
     ]
     for entry in (entry for entry in known.entries if entry.plugin in plugins):
         found += _of_part(f"{entry.kind} {entry.name}", entry)
@@ -144,7 +160,9 @@ def _of_part(label: str, subject: Entry | Part | type[Part]) -> list[Case]:
 def _of_example(label: str, example: Part) -> Iterator[Case]:
     trials = [("", example), *_variations(example)]
     benches = [(note, part, _bench(part)) for note, part in trials]
-    for host, option in _hosts(example.kind):  # Its kind has no laws, so it answers to theirs.
+    if not (hosts := list(_hosts(example.kind))):
+        _refuse_misspelt(example.kind)
+    for host, option in hosts:  # Its kind has no laws, so it answers to theirs.
         name = f" in {catalog().name_of(type(host))}"
         hosted = [(note, part, attrs.evolve(host, **{option: part})) for note, part in trials]  # type: ignore[misc]
         hosted += [(note, example, other) for note, other in _variations(hosted[0][2])]
@@ -160,6 +178,14 @@ def _of_example(label: str, example: Part) -> Iterator[Case]:
                 yield Case(label + note, each, bench, exemptions.get(each.name))
 
 
+def _refuse_misspelt(kind: str) -> None:
+    """A kind that no part takes may be a new one, unless it is nearly one that there is."""
+    others = {entry.kind for entry in catalog().entries} - {kind}
+    for near in difflib.get_close_matches(kind, others, n=1, cutoff=0.9):
+        taken = near in BENCHES or any(_hosts(near))
+        require(kind in BENCHES or not taken, f'no part takes a "{kind}". Did you mean "{near}"?')
+
+
 def _bench(part: Part) -> Bench:
     return BENCHES.get(part.kind, Bench)(part)
 
@@ -171,13 +197,14 @@ def _variations(part: Part) -> Iterator[tuple[str, Part]]:
         for value in (False, True) if field.type is bool else choices:
             if value != values_of(part)[name]:
                 with contextlib.suppress(ValueError, LmloomError):
-                    yield f" {name}={str(value).lower()}", attrs.evolve(part, **{name: value})  # type: ignore[misc]
+                    changed = attrs.evolve(part, **{str(field.alias): value})  # type: ignore[misc]
+                    yield f" {name}={str(value).lower()}", changed
 
 
 def _hosts(kind: str) -> Iterator[tuple[Part, str]]:
     """Each part with laws that takes this kind as an option, and the name of the option."""
     for entry in catalog().entries if kind not in BENCHES else ():
         with contextlib.suppress(Exception):  # Another's fault is not this plugin's.
-            for name, field in options_of(entry.load()).items() if entry.kind in BENCHES else ():
+            for field in options_of(entry.load()).values() if entry.kind in BENCHES else ():
                 if any(getattr(arm, "kind", None) == kind for arm in arms(field.type)):
-                    yield next(iter(entry.load().law_examples())), name
+                    yield next(iter(entry.load().law_examples())), str(field.alias)

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from lmloom._interfaces.batch import Batch, Layout
+from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.encoder import Encoder
 from lmloom._interfaces.state import map_state
 from lmloom._laws.activations import ActivationBench
@@ -68,11 +68,4 @@ class EncoderBench(ActivationBench):
     @law("a module that is never called, `detach`, and steps with no slope such as argmax")
     def gradients(self) -> None:
         """Every parameter gets a gradient, and it is finite."""
-        model = self.model().train()
-        for _ in range(4):  # Some weights serve few tokens.
-            model(Batch.from_ids(self.ids(model, 8, CONTEXT + 1))).total.backward()
-        for weight in model.weights():
-            gradient = weight.parameter.grad
-            require(gradient is not None and gradient.any(), f"{weight.name} gets no gradient")
-            assert gradient is not None
-            require(gradient.isfinite().all(), f"the gradient of {weight.name} is not finite")
+        self.require_gradients()

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,10 +23,11 @@ from lmloom._laws.law import law, require, require_same
 from lmloom._laws.parts import Bench
 from lmloom._laws.stand_ins import CONTEXT, TEXT, stand_ins
 from lmloom._laws.strays import refusing_strays
+from lmloom._loading import load
 from lmloom._model import Model
 from lmloom._run.folder import BEST, LATEST
 from lmloom._run.tensors import read_weights
-from lmloom._runs import build, load, train
+from lmloom._runs import build, train
 from lmloom._spec.layers import combine
 from lmloom._spec.schema import parts_of
 from lmloom._training.update import Updater
@@ -90,6 +91,33 @@ class ModelBench(Bench):
         if "perplexity" in (figures := model.evaluate({"text": text})):
             story = f"the held-out loss of {text!r}, beside its cross-entropy"
             require_same(story, plain, torch.tensor(figures["loss"]))
+
+    def require_gradients(self) -> None:
+        model = self.model().train()
+        for _ in range(4):  # Some weights serve few tokens.
+            batch = Batch.from_ids(torch.randint(model.tokenizer.size, (8, CONTEXT)))
+            for prepared in model.spec.objective.prepare(model, batch, 0.5):
+                model(prepared).total.backward()
+        for weight in model.weights():
+            gradient = weight.parameter.grad
+            require(gradient is not None and gradient.any(), f"{weight.name} gets no gradient")
+            assert gradient is not None
+            require(gradient.isfinite().all(), f"the gradient of {weight.name} is not finite")
+
+    def require_blindness_to_padding(
+        self, story: str, result: Callable[[Model, Batch], Tensor]
+    ) -> None:
+        """In training, whatever ids the padding holds."""
+
+        def padded_with(symbol: int) -> Tensor:
+            model = self.model().train()
+            batch = self.batch(model)
+            assert batch.real is not None
+            ids, targets = (each.where(batch.real, symbol) for each in (batch.ids, batch.targets))
+            torch.manual_seed(0)
+            return result(model, attrs.evolve(batch, ids=ids, targets=targets))
+
+        require_same(f"{story}, with other ids in the padding", padded_with(1), padded_with(2))
 
     @law("tensors made without `device=`, or kept outside nn.Parameter and nn.Buffer")
     def device(self) -> None:

@@ -4,10 +4,13 @@ from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
+from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.objective import Objective
 from lmloom._laws.law import law, require, require_same
 from lmloom._laws.models import ModelBench
+from lmloom._model import Model
 from lmloom._runs import build, train
 
 
@@ -49,6 +52,22 @@ class ObjectiveBench(ModelBench):
         for name, parameter in model.named_parameters():
             finite = parameter.grad is None or parameter.grad.isfinite().all()
             require(finite, f"the gradient of {name} is not finite")
+
+    @law("targets that are shifted without `batch.scored_mask`")
+    def padding(self) -> None:
+        """What the padding holds changes nothing."""
+
+        def totals(model: Model, batch: Batch) -> Tensor:
+            return torch.stack(
+                [model(b).total for b in model.spec.objective.prepare(model, batch, 0.5)]
+            )
+
+        self.require_blindness_to_padding("the loss", totals)
+
+    @law("the module from `build`, which `loss` must use, and any `detach`")
+    def gradients(self) -> None:
+        """Its loss gives every parameter a gradient, and it is finite."""
+        self.require_gradients()
 
     @law("the sign of the loss, and whether each hidden state meets its own target")
     def learns(self) -> None:

@@ -44,20 +44,42 @@ def build_embedding(spec: Spec) -> nn.Embedding | OneHot:
     return embedding
 
 
-def build_mask(width: int) -> nn.Embedding:
-    """The mask's vector is apart from the table, so that a tied output matrix has no row for it."""
+def build_mask(spec: Spec, width: int) -> nn.Embedding | None:
+    """The vector of a mask that is no symbol. It is apart, so a tied matrix has no row for it."""
+    if not spec.objective.masked or spec.tokenizer.mask < spec.tokenizer.size:
+        return None
     mask = nn.Embedding(1, width)
     nn.init.normal_(mask.weight, std=0.1)
     return mask
 
 
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu-tanh": lambda: nn.GELU("tanh"),
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+}
+
+
 class Head(nn.Module):
     """The output layer. A tied one has no matrix of its own, so there is one copy to save."""
 
-    def __init__(self, size: int, width: int, options: ModelOptions) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.weight = None if options.tie else nn.Parameter(torch.zeros(size, width))
-        self.bias = nn.Parameter(torch.zeros(size)) if options.bias else None
+        options, size, width = spec.head, spec.tokenizer.size, spec.encoder.output_width
+        self.transform = nn.Sequential()
+        self.weight = self.bias = None
+        if options.outputs == "none":
+            return
+        if activation := _ACTIVATIONS.get(options.transform):
+            self.transform.add_module("linear", nn.Linear(width, width))
+            self.transform.add_module("activation", activation())
+        if options.norm:
+            self.transform.add_module("norm", nn.LayerNorm(width, options.norm_eps))
+        if not spec.model.tie:
+            self.weight = nn.init.zeros_(nn.Parameter(torch.empty(size, width)))
+        if spec.model.bias:
+            self.bias = nn.Parameter(torch.zeros(size))
 
     @torch.no_grad()
     def start_as_unigram(self, frequencies: Sequence[int]) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +19,7 @@ from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._network.chunks import HeadFunction, chunked_loss, row_chunks
 from lmloom._network.ends import Head, build_embedding, build_mask, reinitialise
+from lmloom._network.linear import linear, speed_up
 from lmloom._network.sites import SiteBuilder
 from lmloom._spec.schema import Spec
 
@@ -40,17 +40,18 @@ class Network(nn.Module):
             vocab_size=spec.tokenizer.size,
             site=site,
         )
-        self.mask_embedding = build_mask(before.width) if spec.objective.masked else None
+        self.mask_embedding = build_mask(spec, before.width)
         after = attrs.evolve(before, width=spec.encoder.output_width)
         self.embedding_site = site("embedding", before.width)
         self.encoder = spec.encoder.build(before)
         self.output_site = site("output", after.width)
-        self.head = Head(after.vocab_size, after.width, spec.model)
+        self.head = Head(spec)
         self.projection = spec.projection.build(after)
         self.objective = spec.objective.build(after)
         site.refuse_unknown_sites()
         _refuse_if_unnormalised(spec)
         reinitialise(self, spec.model)
+        speed_up(self)
 
     def forward(self, batch: Batch) -> Loss:
         """The objective's loss. In training mode it includes the penalties that modules report."""
@@ -97,7 +98,8 @@ class Network(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
-        return self._logits(hidden, lambda h: F.linear(h, self.output_matrix, self.head.bias))
+        hidden = self.head.transform(hidden)
+        return self._logits(hidden, lambda h: linear(h, self.output_matrix, self.head.bias))
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """The distribution of the next symbol after each hidden state, [..., width], whole."""
@@ -164,7 +166,7 @@ class Network(nn.Module):
 
         own = self.projection.parameters() if self.projection else ()
         others = [parameter for parameter in own if parameter.requires_grad]
-        chunks = self._chunks(hidden)
+        chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
         total = chunked_loss(chunk, chunks, hidden, self.output_matrix, self.head.bias, others)
         return Loss(total, len(hidden))
 
@@ -194,6 +196,11 @@ class Network(nn.Module):
     @property
     def output_matrix(self) -> Tensor:
         """E, [vocabulary, width]."""
+        if self.spec.head.outputs == "none":
+            raise LmloomError(
+                "this model is an encoder with no head, so it predicts no tokens. Use its "
+                "`encodings`, or train a head on it with model.from."
+            )
         return self.embedding.weight if self.head.weight is None else self.head.weight
 
     @property
@@ -204,7 +211,8 @@ class Network(nn.Module):
         """Each trainable parameter once, with its role."""
         tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
         roles: dict[Tensor, Role] = {table.weight: "embedding" for table in tables}
-        roles[self.output_matrix] = "output"
+        if self.spec.head.outputs != "none":
+            roles[self.output_matrix] = "output"
         return [
             Weight(name, p, roles.get(p, "hidden" if p.ndim > 1 else "vector"))
             for name, p in self.named_parameters()

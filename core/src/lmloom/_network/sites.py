@@ -2,20 +2,9 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
-
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.blueprint import Site
 from lmloom._interfaces.regularizer import Regularizer
-
-
-class Site(nn.ModuleList):
-    """The regularizers' modules at one place, in the order of the spec."""
-
-    def forward(self, activations: Tensor, layout: Layout) -> Tensor:
-        for module in self:
-            activations = module(activations, layout)
-        return activations
 
 
 class SiteBuilder:

@@ -10,6 +10,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
+from lmloom._network.weights import fill_weights
 
 _STATE = "state/"
 
@@ -30,17 +31,19 @@ def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
 
 def read_weights(path: Path, model: nn.Module) -> None:
     """Load every weight of `model`, or say which one the file gets wrong."""
-    wanted = model.state_dict()
     with _opened(path) as file:
-        shapes = {k: file.get_slice(k).get_shape() for k in file.keys() if not k.startswith(_STATE)}  # noqa: SIM118
-        for name in sorted(wanted.keys() | shapes.keys()):
-            if name not in shapes:
-                raise LmloomError(f"{path} lacks the weight {name}")
-            if name not in wanted:
-                raise LmloomError(f"{path} has a weight {name}, which this model does not")
-            if shapes[name] != (shape := list(wanted[name].shape)):
-                raise LmloomError(f"{path}: {name} has shape {shapes[name]}, expected {shape}")
-        model.load_state_dict({name: file.get_tensor(name) for name in wanted})
+        names = {name for name in file.keys() if not name.startswith(_STATE)}  # noqa: SIM118
+    for name in sorted(names ^ model.state_dict().keys()):
+        if name in names:
+            raise LmloomError(f"{path} has a weight {name}, which this model does not")
+        raise LmloomError(f"{path} lacks the weight {name}")
+
+    def read(name: str) -> Tensor:
+        with _opened(path) as file:  # An open file keeps all that was read from it in memory.
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+    fill_weights(model, read, path)
 
 
 def read_state(path: Path) -> Any:

@@ -98,6 +98,8 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
     for name in ("data", "optimizer"):
         if table.get(name) is None:
             yield (name,), "missing; training needs this table"
+    if _peek(table, ("head", "outputs")) == "none":
+        yield ("head", "outputs"), "a model needs a head to train"
     for split in ("train", "validation", "test"):
         key = ("data", split)
         try:

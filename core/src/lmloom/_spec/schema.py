@@ -9,6 +9,7 @@ import attrs
 from lmloom._interfaces.callback import Callback
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.encoder import Encoder
+from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._interfaces.part import Part, option, options_of
@@ -23,6 +24,7 @@ from lmloom._tables.origins import Key
 class ModelOptions:
     """What the core builds around the encoder."""
 
+    from_: ModelName | None = option(None, "The model whose parts and weights to start from.")
     context: int = option(128, "Tokens in one window.", at_least=1)
     embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
     tie: bool = option(False, "Use the embedding as the output matrix too.")
@@ -36,6 +38,18 @@ class ModelOptions:
         unchanged = self.init_scale == attrs.fields(ModelOptions).init_scale.default
         if not unchanged and self.init not in ("normal", "uniform"):
             raise ValueError('init_scale needs init = "normal" or "uniform"')
+
+
+@attrs.frozen
+class HeadOptions:
+    """What lies between the encoder and the logits."""
+
+    outputs: Literal["tokens", "none"] = option("tokens", "With none, the model only encodes.")
+    transform: Literal["none", "gelu", "gelu-tanh", "relu", "tanh"] = option(
+        "none", "A square layer with this activation, before the output matrix."
+    )
+    norm: bool = option(False, "A layer norm after it.")
+    norm_eps: float = option(1e-5, "Added to the variance in that norm.", above=0)
 
 
 @attrs.frozen
@@ -73,6 +87,7 @@ class Spec:
     tokenizer: Tokenizer
     model: ModelOptions = ModelOptions()
     encoder: Encoder
+    head: HeadOptions = HeadOptions()
     projection: Projection
     objective: Objective
     regularizer: tuple[Regularizer, ...] = ()

@@ -18,7 +18,7 @@ from lmloom._registry.discovery import catalog
 
 
 def as_table(value: Any) -> Any:
-    """Every option but those that are None. Text in memory is data, so it is left out."""
+    """A spec or a part as a spec file has it, without text in memory or options that are None."""
     if isinstance(value, Files):
         paths = [str(pattern) for pattern in value.patterns]
         return {"text": []} if not paths else paths if paths[1:] else paths[0]
@@ -41,7 +41,8 @@ def as_toml(table: Mapping[str, Any]) -> str:
 def refuse_if_unwritable(part: Part) -> None:
     """A part that would come back from its table as something else must not be saved."""
     cls = type(part)
-    if set(inspect.signature(cls).parameters) - {*options_of(cls), *learned_of(cls)}:
+    fields = (options_of(cls) | learned_of(cls)).values()
+    if set(inspect.signature(cls).parameters) - {field.alias for field in fields}:
         raise LmloomError(
             f"the options of {cls.__name__} cannot be saved. Make it an @attrs.frozen class, "
             "with a field for each."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, get_args, get_origin
@@ -86,9 +85,8 @@ class TableReader:
         kind = getattr(interface, "kind", None)
         if getattr(cls, "kind", None) != kind:
             self.fail(key, f'{cls.__name__} is not a part of kind "{kind}"')
-        elif inspect.isabstract(cls):
-            missing = ", ".join(sorted(cls.__abstractmethods__))  # type: ignore[attr-defined]
-            self.fail(key, f"{cls.__name__} does not implement {missing}")
+        elif missing := _unimplemented(cls, interface):
+            self.fail(key, f"{cls.__name__} does not implement {', '.join(sorted(missing))}")
         else:
             return True
         return False
@@ -105,7 +103,7 @@ class TableReader:
         values = {}
         for name, value in table.items():
             if name in fields:
-                values[name] = self._option(fields[name], value, (*key, name))
+                values[fields[name].alias] = self._option(fields[name], value, (*key, name))
             else:
                 self.fail((*key, name), f"unknown key. {suggest(str(name), fields)}")
         for name, field in fields.items():
@@ -129,6 +127,11 @@ class TableReader:
                 return self.fail(key, f"expected {wanted}, got {shown(value)}")
             return self.fail(key, _complaint(error).removeprefix(f"'{field.name}' "))
         return option
+
+
+def _unimplemented(cls: Any, interface: Any) -> set[str]:
+    absent = {name for name in interface.__abstractmethods__ if not hasattr(cls, name)}
+    return absent | set(cls.__abstractmethods__)
 
 
 def _is_table(annotation: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -15,6 +16,7 @@ from lmloom._display import Display
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.files import Files
+from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._run.folder import SPEC, TOKENIZER, RunFolder
@@ -86,7 +88,7 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     changes = [
         f"{key} was {shown(old)} and is now {shown(new)}"
         for key, old, new in differences(_as_read_now(stored, draft, spec), as_table(spec))
-        if key not in _FREE_KEYS
+        if key not in _FREE_KEYS and not (key == "model.from" and _leaf(old) == _leaf(new))
     ]
     tokenizer = (
         spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
@@ -98,6 +100,11 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     if changes:
         raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
     return plan
+
+
+def _leaf(name: object) -> str:
+    """The model that a run started from may have moved or gone, as the run has its weights."""
+    return Path(ModelName(name).parts[1]).name
 
 
 def _as_read_now(stored: Layer, draft: Draft, spec: Spec) -> Mapping[str, Any]:

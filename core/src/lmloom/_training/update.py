@@ -1,7 +1,8 @@
 """From a batch to new weights."""
 
 import collections
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -68,8 +69,16 @@ class Updater:
 
         self.part.step(self.optimizers, backward)
 
-    def evaluating(self) -> AbstractContextManager[object]:
-        return self.part.evaluating(self.optimizers)
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The model holds the weights that the optimizer wants kept, and then its own again."""
+        kept = self.part.kept_weights(self.optimizers)
+        training = {parameter: parameter.detach().clone() for parameter in kept}
+        try:
+            _assign(kept)
+            yield
+        finally:
+            _assign(training)
 
     def backward(self, batch: Batch, meter: Meter) -> Tensor:
         """Set the gradients, accumulated over the parts of `batch` and clipped."""
@@ -108,3 +117,9 @@ class Updater:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
         self.meter.sums = state["sums"]
+
+
+@torch.no_grad()
+def _assign(values: Mapping[Tensor, Tensor]) -> None:
+    for parameter, value in values.items():
+        parameter.copy_(value)

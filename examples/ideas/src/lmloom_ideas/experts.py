@@ -43,8 +43,7 @@ class Routed(nn.Module):
         probs = self.router(x).softmax(-1)
         gates, chosen = probs.topk(self.options.active)
         if self.training:
-            real = slice(None) if layout.real is None else layout.real
-            penalty = imbalance(probs[real], chosen[real])
+            penalty = imbalance(layout.pick(probs), layout.pick(chosen))
             lmloom.report("balance", penalty, weight=self.options.balance)
         mixed = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):

@@ -1,9 +1,9 @@
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
 import lmloom
 
@@ -27,17 +27,8 @@ class ScheduleFree(lmloom.Optimizer):
     def build(self, weights: Sequence[lmloom.Weight]) -> torch.optim.Optimizer:
         return Averager([weight.parameter for weight in weights], attrs.asdict(self))
 
-    @contextmanager
-    def evaluating(self, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
-        state = optimizers[0].state
-        training = {y: y.detach().clone() for y in state}
-        try:
-            for y in training:
-                y.detach().copy_(state[y]["x"])
-            yield
-        finally:
-            for y, saved in training.items():
-                y.detach().copy_(saved)
+    def kept_weights(self, optimizers: Sequence[torch.optim.Optimizer]) -> dict[Tensor, Tensor]:
+        return {y: state["x"] for y, state in optimizers[0].state.items()}
 
 
 class Averager(torch.optim.Optimizer):

@@ -1,7 +1,10 @@
+from collections.abc import Iterable
+
 import attrs
 from torch import Tensor
 
 import lmloom
+from lmloom_ideas.mixture import Mixture
 
 
 @attrs.frozen
@@ -15,3 +18,7 @@ class ZLoss(lmloom.Regularizer):
 
     def logit_penalty(self, logits: Tensor) -> Tensor:
         return self.strength * logits.logsumexp(-1).square()
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if isinstance(spec.projection, Mixture):
+            yield "a mixture's logits are already normalised, so z-loss would do nothing"

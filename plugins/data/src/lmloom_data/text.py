@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -58,30 +57,6 @@ class Text(lmloom.Data):
                 yield from (document.removesuffix("\n") for document in gather(run))
 
     def _records(self, source: lmloom.Source, field: str) -> Iterator[str]:
-        with source.open(self.encoding) as lines:
-            for number, line in enumerate(lines, start=1):
-                if line.isspace():
-                    continue
-                try:
-                    text = _text_of(line, field)
-                except ValueError as error:
-                    raise lmloom.LmloomError(f"{source.name}, line {number}: {error}") from None
-                yield from (
-                    [text] if self.documents == "file" else self._divide(io.StringIO(text, None))
-                )
-
-
-def _text_of(line: str, field: str) -> str:
-    try:
-        record = json.loads(line)
-    except (json.JSONDecodeError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        raise ValueError("not a JSON object. With data.field, each line must be one whole record.")
-    if field not in record:
-        raise ValueError(f'no field "{field}". This record has: {", ".join(record) or "none"}.')
-    text = record[field]
-    if not isinstance(text, str):
-        raise ValueError(f'"{field}" should be a string, but is {json.dumps(text)[:40]}')
-    text.encode()  # JSON can escape half of a surrogate pair, which is not text.
-    return text
+        for record in lmloom.records(source, self.encoding):
+            text = record.text(field)
+            yield from [text] if self.documents == "file" else self._divide(io.StringIO(text, None))

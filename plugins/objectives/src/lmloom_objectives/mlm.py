@@ -32,7 +32,7 @@ class MLM(MLE):
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         if spec.encoder.direction != "bidirectional":
-            yield 'a masked model looks both ways. It needs encoder.direction = "bidirectional".'
+            yield 'a masked model looks both ways. Its encoder needs direction = "bidirectional".'
         if spec.model.context < 2:
             yield "a masked model needs a context of at least 2"
 

@@ -24,3 +24,6 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "preset", "sparse", "lmloom_presets.presets:Sparse", "The default, with 1.5-entmax"
     )
+    registry.add(
+        "preset", "llama", "lmloom_presets.presets:Llama", "The default's size, ready to export"
+    )

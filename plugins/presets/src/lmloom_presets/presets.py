@@ -18,7 +18,8 @@ class Default(lmloom.Preset):
     """A two-layer transformer over BPE, trained with Muon for about a minute on two cores.
 
     A smaller corpus gets a smaller vocabulary, fewer steps and more dropout. A larger one gets
-    the same minute, so raise `train.steps` and the encoder's sizes to make use of it.
+    the same minute, so raise `train.steps` and the encoder's sizes to make use of it. Beside
+    `model.from` it fine-tunes instead: about one pass with AdamW, at a rate that fits the width.
     """
 
     most_epochs: ClassVar[float] = 9
@@ -30,6 +31,12 @@ class Default(lmloom.Preset):
         return {}
 
     def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
+        held_out = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
+        plan = _fine_tuning if _value(given, "model", "from") else self._from_scratch
+        shared = {"data": {"type": "text", "validation": held_out}, "schedule": {"type": "linear"}}
+        return shared | plan(corpus, given)
+
+    def _from_scratch(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
         # Scripts of three bytes to a character have thousands of them, and about one to a token.
         dense = corpus.bytes > 2.5 * corpus.characters
         vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
@@ -51,9 +58,7 @@ class Default(lmloom.Preset):
         heads = math.ceil(_number(given, "encoder", "heads", 1))
         width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
         direction = "bidirectional" if _named(given, "objective") == "mlm" else "causal"
-        validation = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
         return {
-            "data": {"type": "text", "validation": validation},
             "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
             "model": {"context": CONTEXT, "bias": True},
             "encoder": {"type": "transformer", "width": width, "layers": 2, "direction": direction},
@@ -61,7 +66,6 @@ class Default(lmloom.Preset):
             "objective": {"type": "mle"},
             "regularizer": [{"type": "dropout", "rate": dropout}],
             "optimizer": {"type": "muon"},
-            "schedule": {"type": "linear"},
             "train": {"steps": steps, "batch_size": BATCH_SIZE},
         } | self.tables(width)
 
@@ -106,6 +110,37 @@ class Sparse(Default):
 
     def tables(self, width: int) -> dict[str, Any]:
         return {"projection": {"type": "entmax"}}
+
+
+@attrs.frozen
+class Llama(Default):
+    """The default's size in Llama's architecture, so that `export` can write it."""
+
+    def tables(self, width: int) -> dict[str, Any]:
+        encoder = {
+            "type": "transformer",
+            "width": width,
+            "layers": 2,
+            "norm": "rms",
+            "attention": {"qk_norm": False},
+            "feed_forward": {"activation": "silu", "gated": True, "expansion": 3},
+        }
+        return {"model": {"context": CONTEXT}, "encoder": encoder}
+
+
+def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The model brings its own parts, which `given` holds by now."""
+    row = _number(given, "model", "context", CONTEXT)
+    if _value(given, "data", "stream") is False:
+        row = min(row, corpus.bytes / 4 / corpus.documents + 1)
+    rows = max(round(CONTEXT * BATCH_SIZE / row), 1)
+    step_tokens = row * _number(given, "train", "batch_size", rows)
+    steps = round(corpus.bytes / 4 / step_tokens / _number(given, "train", "accumulate", 1))
+    rate = float(f"{0.08 / _number(given, 'encoder', 'width', 768):.1g}")
+    return {
+        "optimizer": {"type": "adamw", "lr": rate},
+        "train": {"steps": min(max(steps, 20), MOST_STEPS), "batch_size": rows},
+    }
 
 
 def _dropout(repetition: float) -> float:

@@ -1,12 +1,13 @@
 """The command line. It imports no torch until a command runs."""
 
-import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import attrs
 import typer
 
 import lmloom
+from lmloom import cli
 
 
 class Fill(lmloom.Command):
@@ -14,13 +15,13 @@ class Fill(lmloom.Command):
 
     def run(
         self,
-        model: Annotated[str, typer.Argument(metavar="MODEL", help='A run, or "source:name".')],
+        model: cli.ModelName,
         text: Annotated[str, typer.Argument(help="With [MASK] for the gap.")],
         candidates: Annotated[str | None, typer.Option(metavar="A,B", help="Rank these.")] = None,
         top: Annotated[int, typer.Option(help="How many to show, without --candidates.")] = 5,
         no_eos: Annotated[bool, typer.Option("--no-eos", help="The text may go on.")] = False,
-        device: Annotated[str, typer.Option(help="A torch device.")] = "auto",
-        as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+        device: cli.Device = "auto",
+        as_json: cli.AsJson = False,
     ) -> None:
         """Fill the [MASK] in a text."""
         from lmloom_scoring.filling import fill
@@ -28,6 +29,48 @@ class Fill(lmloom.Command):
         words = None if candidates is None else [word.strip() for word in candidates.split(",")]
         found = fill(lmloom.load(model, device=device), text, words, top=top, eos=not no_eos)
         if as_json:
-            typer.echo(json.dumps({"candidates": [attrs.asdict(each) for each in found]}))
+            cli.write_json({"candidates": [attrs.asdict(each) for each in found]})
         else:
-            typer.echo("\n".join(f"{each.probability:.4f}\t{each.text}" for each in found))
+            cli.write("".join(f"{each.probability:.4f}\t{each.text}\n" for each in found))
+
+
+class Rescore(lmloom.Command):
+    """`lmloom rescore MODEL NBEST` picks by a recogniser's score and the model's."""
+
+    def run(
+        self,
+        model: cli.ModelName,
+        nbest: Annotated[Path, typer.Argument(help="JSON Lines: id, hyps, and perhaps ref.")],
+        weight: Annotated[float | None, typer.Option(help="The model's; 0.5 by default.")] = None,
+        tune: Annotated[
+            Path | None, typer.Option(metavar="FILE", help="Choose the weight on these lists.")
+        ] = None,
+        case: Annotated[
+            Literal["auto", "keep", "lower", "sentence"],
+            typer.Option(help="The letter case in which the model reads them."),
+        ] = "auto",
+        eos: Annotated[bool, typer.Option("--eos", help="Score each text's end too.")] = False,
+        summary: Annotated[bool, typer.Option("--summary", help="Only the figures.")] = False,
+        device: cli.Device = "auto",
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Pick from a speech recogniser's n-best lists."""
+        from lmloom_scoring.rescoring import rescore
+
+        loaded = lmloom.load(model, device=device)
+        result = rescore(loaded, nbest, weight=weight, tune=tune, case=case, eos=eos)
+        if summary:
+            figures = attrs.asdict(result, filter=lambda f, v: f.name != "picks" and v is not None)
+            (cli.write_json if as_json else cli.write_figures)(figures)
+            return
+        for pick in result.picks:
+            if as_json:
+                cli.write_json(pick)
+            else:
+                cli.write(f"{pick['id']}\t{pick['text']}\n")
+        note = f"Weight {result.weight:g}, --case {result.case}."
+        if result.wer_before is not None:
+            note += (
+                f" Word error rate: {result.wer_before:.2%} before, {result.wer_after:.2%} after."
+            )
+        typer.echo(note, err=True)

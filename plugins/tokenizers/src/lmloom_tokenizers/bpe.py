@@ -9,7 +9,7 @@ from typing import Self
 
 import attrs
 import tokenizers
-from tokenizers import models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 import lmloom
 from lmloom_tokenizers.byte import BYTES, utf8
@@ -73,6 +73,9 @@ class BPE(lmloom.Tokenizer):
         ids = {spelling: index for index, spelling in enumerate(self._spellings)}
         return _engine(models.BPE(ids, list(self.merges)))
 
+    def tokenizer_json(self) -> str:
+        return str(self._encoder.to_str())
+
     def tokenize(self, text: str) -> Sequence[int]:
         return next(iter(self.tokenize_many([text])))
 
@@ -88,6 +91,7 @@ class BPE(lmloom.Tokenizer):
 
 def _engine(model: models.BPE) -> tokenizers.Tokenizer:
     engine = tokenizers.Tokenizer(model)
+    engine.decoder = decoders.ByteLevel()
     engine.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 import lmloom
+from lmloom_tokenizers import portable
 
 BYTES = tuple(bytes([value]) for value in range(256))
 
@@ -22,6 +23,9 @@ class Byte(lmloom.Tokenizer):
     @property
     def vocabulary(self) -> Sequence[bytes]:
         return BYTES
+
+    def tokenizer_json(self) -> str:
+        return portable.by_character(self.vocabulary)
 
     def tokenize(self, text: str) -> Sequence[int]:
         return utf8(text)

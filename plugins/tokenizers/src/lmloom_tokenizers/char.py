@@ -8,6 +8,7 @@ from typing import Literal, Self
 import attrs
 
 import lmloom
+from lmloom_tokenizers import portable
 from lmloom_tokenizers.byte import BYTES, utf8
 
 
@@ -40,6 +41,9 @@ class Char(lmloom.Tokenizer):
     def _ids(self) -> dict[str, int]:
         ids = {symbol: index for index, symbol in enumerate(self.vocabulary)}
         return {character: ids[utf8(character)] for character in self.alphabet}
+
+    def tokenizer_json(self) -> str:
+        return portable.by_character(self.vocabulary)
 
     def tokenize(self, text: str) -> Sequence[int]:
         ids = self._ids

@@ -9,6 +9,7 @@ from typing import Self
 import attrs
 
 import lmloom
+from lmloom_tokenizers import portable
 from lmloom_tokenizers.byte import utf8
 
 _WORDS = re.compile(r"\S+|\n")
@@ -54,6 +55,9 @@ class Word(lmloom.Tokenizer):
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.words)}
+
+    def tokenizer_json(self) -> str:
+        return portable.by_word(self.vocabulary, _WORDS.pattern, self.unknown_word)
 
     def tokenize(self, text: str) -> Sequence[int]:
         ids, unknown = self._ids, self.unknown

@@ -9,7 +9,7 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "encoder",
         "transformer",
         "lmloom_transformer.transformer:Transformer",
-        "A pre-norm transformer",
+        "A transformer, causal or bidirectional",
     )
     registry.add(
         "attention",

@@ -38,6 +38,10 @@ class MultiHead(Attention):
 
     rotary_base: float = lmloom.option(10_000.0, "Sets the slowest rotation.", above=1)
     qk_norm: bool = lmloom.option(True, "Normalise queries and keys, which allows higher rates.")
+    kv_heads: int | None = lmloom.option(
+        None, "Fewer heads of keys and values, each shared by a group of queries.", at_least=1
+    )
+    bias: bool = lmloom.option(False, "The four linear maps add a bias.")
 
     def build(self, blueprint: lmloom.Blueprint, transformer: Transformer) -> nn.Module:
         return SelfAttention(self, blueprint, transformer)
@@ -46,21 +50,24 @@ class MultiHead(Attention):
 class SelfAttention(nn.Module):
     def __init__(self, options: MultiHead, blueprint: lmloom.Blueprint, host: Transformer) -> None:
         super().__init__()
-        width = blueprint.width
-        self.heads, self.causal = host.heads, host.direction == "causal"
-        self.qk_norm = options.qk_norm
+        width, self.head_width = blueprint.width, blueprint.width // host.heads
+        if host.heads % (kv_heads := options.kv_heads or host.heads):
+            raise lmloom.LmloomError(f"kv_heads = {kv_heads} does not divide {host.heads} heads")
+        self.causal, self.qk_norm = host.direction == "causal", options.qk_norm
+        shared = kv_heads * self.head_width
         self.query, self.key, self.value, self.output = (
-            nn.Linear(width, width, bias=False) for _ in range(4)
+            nn.Linear(width, size, options.bias) for size in (width, shared, shared, width)
         )
-        nn.init.zeros_(self.output.weight)
+        for parameter in self.output.parameters():
+            nn.init.zeros_(parameter)
         self.rotary = None
         if host.positions == "rotary":
-            self.rotary = Rotary(width // host.heads, blueprint.context, options.rotary_base)
+            self.rotary = Rotary(self.head_width, blueprint.context, options.rotary_base)
 
     def forward(
         self, x: Tensor, layout: lmloom.Layout, cache: Cache | None
     ) -> tuple[Tensor, Cache | None]:
-        by_head = (self.heads, -1)  # q, k and v: [batch, time, heads, head width]
+        by_head = (-1, self.head_width)  # q, k and v: [batch, time, heads, head width]
         q, k, v = (m(x).unflatten(-1, by_head) for m in (self.query, self.key, self.value))
         if self.qk_norm:
             q, k = F.layer_norm(q, q.shape[-1:]), F.layer_norm(k, k.shape[-1:])
@@ -77,12 +84,17 @@ class SelfAttention(nn.Module):
 def _look_back(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     if queries in (1, keys):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1)
+        return _attend(q, k, v, None, causal=queries > 1)
     # `is_causal` would align the first query with the first key, but these queries come last.
-    visible = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+    return _attend(q, k, v, q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries))
 
 
 def _look_round(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
-    visible = None if real is None else real[:, None, None]
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+    return _attend(q, k, v, None if real is None else real[:, None, None])
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, causal: bool = False
+) -> Tensor:
+    grouped = k.shape[1] < q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=grouped)

@@ -14,6 +14,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "squared-relu": lambda x: (positive := F.relu(x)) * positive,
     "relu": F.relu,
     "gelu": F.gelu,
+    "gelu-tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
 }
 
 
@@ -32,9 +34,11 @@ class MLP(FeedForward):
     """Two linear maps with an activation between them."""
 
     expansion: float = lmloom.option(4.0, "The inner width, as a multiple of the outer.", above=0)
-    activation: Literal["squared-relu", "relu", "gelu"] = lmloom.option(
+    activation: Literal["squared-relu", "relu", "gelu", "gelu-tanh", "silu"] = lmloom.option(
         "squared-relu", "The function between the maps."
     )
+    gated: bool = lmloom.option(False, "The activation gates a third map; with silu, SwiGLU.")
+    bias: bool = lmloom.option(False, "The maps add a bias.")
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Perceptron(self, blueprint.width)
@@ -45,10 +49,14 @@ class Perceptron(nn.Module):
         super().__init__()
         inner = max(round(options.expansion * width), 1)
         self.activation = options.activation
-        self.up = nn.Linear(width, inner, bias=False)
-        self.down = nn.Linear(inner, width, bias=False)
-        nn.init.zeros_(self.down.weight)
+        self.up = nn.Linear(width, inner, options.bias)
+        self.gate = nn.Linear(width, inner, options.bias) if options.gated else None
+        self.down = nn.Linear(inner, width, options.bias)
+        for parameter in self.down.parameters():
+            nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor, layout: lmloom.Layout) -> Tensor:
-        outputs: Tensor = self.down(ACTIVATIONS[self.activation](self.up(x)))
+        activation, inner = ACTIVATIONS[self.activation], self.up(x)
+        inner = activation(self.gate(x)) * inner if self.gate else activation(inner)
+        outputs: Tensor = self.down(inner)
         return outputs

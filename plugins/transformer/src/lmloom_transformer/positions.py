@@ -51,10 +51,8 @@ class Rotary(nn.Module):
         self.sin = nn.Buffer(torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
 
     def forward(self, x: Tensor, start: int) -> Tensor:
-        span, width = (
-            slice(start, start + x.shape[1]),
-            x.shape[-1],
-        )  # x: [batch, time, heads, width]
+        _, time, _, width = x.shape  # [batch, time, heads, width]
+        span = slice(start, start + time)
         if width % 2:  # The last feature has no partner, and stays as it is.
             return torch.cat([self(x[..., :-1], start), x[..., -1:]], -1)
         return torch.addcmul(x * self.cos[span], x.roll(width // 2, -1), self.sin[span])

@@ -1,12 +1,12 @@
 """The transformer.
 
-Each layer adds attention and then a feed-forward to the residual stream, with a layer norm before
-each and one after the last. Both are parts, so another plugin's can take their place. There are
-no biases, and the matrices that write to the stream start at zero, so each layer starts as the
-identity.
+Each layer adds attention and then a feed-forward to the residual stream. Both are parts, so
+another plugin's can take their place. The matrices that write to the stream start at zero, so
+each layer starts as the identity.
 """
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import attrs
@@ -25,7 +25,7 @@ def _fitting_heads(options: "Transformer") -> int:
 
 @attrs.frozen
 class Transformer(lmloom.Encoder):
-    """A pre-norm transformer, causal or bidirectional.
+    """A transformer, causal or bidirectional.
 
     Regularizers find the site "hidden" on all that a layer adds to the residual stream.
     """
@@ -39,28 +39,49 @@ class Transformer(lmloom.Encoder):
     positions: Literal["rotary", "learned", "sinusoidal"] = lmloom.option(
         "rotary", "Rotary turns queries and keys; the others add a vector to each input."
     )
+    segments: int = lmloom.option(0, "Learned vectors for the texts of a pair.", at_least=0)
+    norm: Literal["layer", "rms"] = lmloom.option("layer", "An RMS norm subtracts no mean.")
+    norm_position: Literal["pre", "post"] = lmloom.option(
+        "pre", "Before each block and after the last, or on the inputs and after each block."
+    )
+    norm_bias: bool = lmloom.option(False, "A layer norm adds a bias.")
+    norm_eps: float = lmloom.option(1e-5, "Added to the variance in each norm.", above=0)
     attention: Attention = lmloom.option(MultiHead(), "How positions exchange information.")
     feed_forward: FeedForward = lmloom.option(MLP(), "What happens at each position alone.")
 
     def __attrs_post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"a width of {self.width} cannot be shared by {self.heads} heads")
+        if self.norm == "rms" and self.norm_bias:
+            raise ValueError("an RMS norm has no bias")
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Stack(self, blueprint)
 
     def bound(self, module: nn.Module) -> float:
-        return math.sqrt(self.width) * module.get_parameter("norm.weight").abs().max().item()
+        post = self.norm_position == "post"
+        last = f"layers.{self.layers - 1}.feed_forward_norm" if post else "norm"
+        gain, *bias = module.get_submodule(last).parameters()
+        return math.sqrt(self.width) * gain.abs().max().item() + sum(b.norm().item() for b in bias)
+
+
+def _norm(options: Transformer) -> nn.Module:
+    if options.norm == "rms":
+        return nn.RMSNorm(options.width, options.norm_eps)
+    return nn.LayerNorm(options.width, options.norm_eps, bias=options.norm_bias)
 
 
 class Stack(nn.Module):
     def __init__(self, options: Transformer, blueprint: lmloom.Blueprint) -> None:
         super().__init__()
-        self.positions = None
+        self.positions = self.segments = None
         if options.positions != "rotary":
             self.positions = Absolute(blueprint, learned=options.positions == "learned")
+        if options.segments:
+            self.segments = nn.Embedding(options.segments, options.width)
+            nn.init.zeros_(self.segments.weight)
         self.layers = nn.ModuleList(Layer(options, blueprint) for _ in range(options.layers))
-        self.norm = nn.LayerNorm(options.width, bias=False)
+        self.norm, self.post = _norm(options), options.norm_position == "post"
 
     def forward(
         self, x: Tensor, layout: lmloom.Layout, state: lmloom.State
@@ -68,27 +89,39 @@ class Stack(nn.Module):
         length, caches = state or (None, [None] * len(self.layers))  # x: [batch, time, width]
         if self.positions:
             x, length = self.positions(x, length)
+        if self.segments:
+            x = x + self.segments.weight[0]
+        if self.post:
+            x = self.norm(x)
         after = []
         for layer, cache in zip(self.layers, caches, strict=True):
             x, cache = layer(x, layout, cache)
             after.append(cache)
-        return self.norm(x), None if any(cache is None for cache in after) else (length, after)
+        stateless = any(cache is None for cache in after)
+        return x if self.post else self.norm(x), None if stateless else (length, after)
 
 
 class Layer(nn.Module):
     def __init__(self, options: Transformer, blueprint: lmloom.Blueprint) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(options.width, bias=False)
+        self.post = options.norm_position == "post"
+        self.attention_norm = _norm(options)
         self.attention = options.attention.build(blueprint, options)
         self.attention_site = blueprint.site("hidden", options.width)
-        self.feed_forward_norm = nn.LayerNorm(options.width, bias=False)
+        self.feed_forward_norm = _norm(options)
         self.feed_forward = options.feed_forward.build(blueprint)
         self.feed_forward_site = blueprint.site("hidden", options.width)
 
     def forward(
         self, x: Tensor, layout: lmloom.Layout, cache: lmloom.State
     ) -> tuple[Tensor, lmloom.State]:
-        attended, cache = self.attention(self.attention_norm(x), layout, cache)
-        x = x + self.attention_site(attended, layout)
-        x = x + self.feed_forward_site(self.feed_forward(self.feed_forward_norm(x), layout), layout)
-        return x, cache
+        attended, cache = self.attention(self._read(x, self.attention_norm), layout, cache)
+        x = self._write(x + self.attention_site(attended, layout), self.attention_norm)
+        fed = self.feed_forward(self._read(x, self.feed_forward_norm), layout)
+        return self._write(x + self.feed_forward_site(fed, layout), self.feed_forward_norm), cache
+
+    def _read(self, stream: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
+        return stream if self.post else norm(stream)
+
+    def _write(self, stream: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
+        return norm(stream) if self.post else stream

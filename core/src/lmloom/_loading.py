@@ -1,0 +1,88 @@
+"""Opens a model: a run folder, or "source:name"."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import attrs
+import torch
+
+from lmloom._devices import pick_device, seeded
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.model_source import ModelName, ModelSource
+from lmloom._interfaces.part import Part
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._model import Model, PathLike
+from lmloom._network.weights import Uninitialised
+from lmloom._registry.discovery import catalog
+from lmloom._run.folder import BEST, LATEST, SPEC, TOKENIZER, RunFolder
+from lmloom._run.tensors import read_weights
+from lmloom._spec.resolve import Draft
+from lmloom._spec.schema import Spec
+from lmloom._spec.write import with_learned_state
+from lmloom._tables.origins import Layer, Origins
+
+
+def load(
+    model: PathLike,
+    *,
+    device: str | torch.device = "auto",
+    checkpoint: Literal["best", "latest"] = "best",
+    parts: Iterable[type[Part]] = (),
+) -> Model:
+    """Open a run folder or "source:name", in evaluation mode.
+
+    `parts` are a run's classes that no plugin supplies.
+    """
+    target = pick_device(device)
+    if checkpoint not in ("best", "latest"):
+        raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
+    source, name = ModelName.parse(model).parts
+    if source:
+        return _source(source).open(name).to(target).eval()
+    return _open(RunFolder(model), checkpoint, tuple(parts)).to(target).eval()
+
+
+def load_tokenizer(model: PathLike) -> Tokenizer:
+    """A model's tokenizer, without its weights."""
+    source, name = ModelName.parse(model).parts
+    return _source(source).tokenizer(name) if source else _spec(RunFolder(model), ()).tokenizer
+
+
+def blank_model(spec: Spec, fingerprints: Mapping[str, str]) -> Model:
+    """One whose weights are all about to be read."""
+    with seeded(spec.seed, torch.device("cpu")), Uninitialised():
+        return Model(spec, fingerprints)
+
+
+def _source(name: str) -> ModelSource:
+    source = catalog().find(ModelSource.kind, name).load()()
+    assert isinstance(source, ModelSource)
+    return source
+
+
+def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]]) -> Model:
+    fingerprints = run.manifest()["data"]
+    if not (names := [name for name in (BEST, LATEST) if run.has(name)]):
+        raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
+    model = blank_model(_spec(run, parts), fingerprints)
+    read_weights(run.path / names[0 if checkpoint == "best" else -1], model)
+    model.history = run.history()
+    return model
+
+
+def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
+    provenance, stored = run.provenance(), Layer.read(run.path / SPEC)
+
+    def resolved(*without: str) -> Spec:
+        table = {key: value for key, value in stored.table.items() if key not in without}
+        draft = Draft(Origins([attrs.evolve(stored, table=table)]), parts, provenance)
+        return draft.resolve(Layer("no preset", {}), training=False)
+
+    try:
+        spec = resolved("callback")
+    except SpecError:  # A model can be used without the parts that only served to train it.
+        spec = resolved("callback", "optimizer", "schedule")
+    run.warn_of_changed_plugins(spec)
+    return attrs.evolve(
+        spec, tokenizer=with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
+    )

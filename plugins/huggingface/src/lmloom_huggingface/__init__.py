@@ -1,0 +1,25 @@
+"""Opens Hugging Face models as lmloom parts, and exports lmloom models to transformers."""
+
+import lmloom
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    registry.add(
+        "model_source",
+        "hf",
+        "lmloom_huggingface.source:Hub",
+        "A model on the Hugging Face Hub, or a folder in its format",
+    )
+    registry.add(
+        "tokenizer",
+        "hf",
+        "lmloom_huggingface.tokenizer:Pretrained",
+        "The tokenizer of a Hugging Face model",
+    )
+    registry.add(
+        "command",
+        "export",
+        "lmloom_huggingface.commands:Export",
+        "Write a folder that transformers loads",
+    )

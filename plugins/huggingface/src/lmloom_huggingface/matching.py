@@ -1,0 +1,78 @@
+"""Which family can express a model, or else what stands in the way.
+
+A model's options go to a config and back. Whatever comes back changed, that family cannot hold.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import lmloom
+from lmloom_huggingface.configs import Options, config_of, options_of
+from lmloom_huggingface.families import FAMILIES, HEADS, INNER, KV_HEADS, SEGMENTS, WIDTH, Family
+from lmloom_huggingface.portable import PortableTokenizer
+
+
+def match(model: lmloom.Model) -> tuple[Family, dict[str, Any], PortableTokenizer]:
+    """The family, its config and the tokenizer, or an error about the family that comes nearest."""
+    table, masked = lmloom.as_table(model.spec), model.spec.objective.masked
+    options = dict(_dotted(table))
+    if not hasattr(model.tokenizer, "tokenizer_json"):
+        name = options["tokenizer.type"]
+        raise lmloom.LmloomError(f'cannot export: the tokenizer "{name}" has no tokenizer_json')
+    tokenizer = PortableTokenizer(model.tokenizer, masked=masked)
+    if options.get(KV_HEADS, 0) == options.get(HEADS):
+        del options[KV_HEADS]
+    obstacles = {}
+    for family in FAMILIES.values():
+        if family.masked == masked and (tokenizer.pad == 1 or not family.after_padding):
+            widened = _widened(family, options)
+            config = config_of(family, widened, tokenizer.pad if masked else None)
+            found = [*_differences(widened, options_of(family, config)), *_others(model, options)]
+            if not found:
+                return family, config, tokenizer
+            obstacles[family.class_name] = found
+    nearest = min(obstacles, key=lambda name: len(obstacles[name]))
+    heading = f"cannot export: no family in transformers is like it. The nearest, {nearest}, needs:"
+    raise lmloom.LmloomError("\n  ".join([heading, *obstacles[nearest]]))
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _widened(family: Family, options: Options) -> Options:
+    """A bias or a segment can be zero, and a table of positions can hold sinusoids."""
+    wider = {key: True for key, value in family.options.items() if "bias" in key and value}
+    for _, _, names in family.settings:
+        wider.pop(names, None)
+    if options.get("encoder.positions") == "sinusoidal":
+        options = options | {"encoder.positions": "learned"}
+    if any(setting.options == SEGMENTS for setting in family.settings):
+        options = options | {SEGMENTS: options.get(SEGMENTS) or 1}
+    return options | wider
+
+
+def _differences(ours: Options, theirs: Options) -> Iterator[str]:
+    """The options of a part that is of the wrong type are beside the point."""
+    wrong: list[str] = ["head."] * (ours["head.outputs"] == "none")
+    for key in sorted(theirs, key=lambda key: (key.count("."), not key.endswith(".type"))):
+        if key == INNER or key.startswith(tuple(wrong)) or ours.get(key) == theirs[key]:
+            continue
+        if key.endswith(".type"):
+            wrong.append(key.removesuffix("type"))
+        wanted = f"no {key}" if theirs[key] is None else f"{key} = {json.dumps(theirs[key])}"
+        yield f"{wanted}, not {json.dumps(ours.get(key))}"
+
+
+def _others(model: lmloom.Model, options: Options) -> Iterator[str]:
+    for index, regularizer in enumerate(model.spec.regularizer):
+        name = lmloom.as_table(regularizer)["type"]
+        if name != "dropout" and type(regularizer).build is not lmloom.Regularizer.build:
+            yield f'no regularizer[{index}], as "{name}" is part of the trained model'
+    if options.get("encoder.positions") == "rotary" and options[WIDTH] // options[HEADS] % 2:
+        yield f"an even {WIDTH} / {HEADS}"

@@ -1,0 +1,59 @@
+"""Any of our tokenizers as the two files that transformers reads."""
+
+from typing import Any
+
+import tokenizers
+from tokenizers import processors
+
+import lmloom
+from lmloom_huggingface.tokenizer import Pretrained
+
+
+class PortableTokenizer:
+    """The tokenizer's own `tokenizer_json`, and special tokens for any ids that it leaves out."""
+
+    def __init__(self, tokenizer: lmloom.Tokenizer, *, masked: bool) -> None:
+        self.engine = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json())  # type: ignore[attr-defined]
+        roles: dict[str, int | None] = {
+            "eos": tokenizer.eos,
+            "bos": tokenizer.bos,
+            "unk": tokenizer.unknown,
+        }
+        roles |= (
+            {"mask": tokenizer.mask, "cls": tokenizer.bos, "sep": tokenizer.eos} if masked else {}
+        )
+        self.size = max(tokenizer.size, (tokenizer.mask + 1) * masked)
+        self.tokens = {role: self._token(role, i) for role, i in roles.items() if i is not None}
+        pads = filter(None, (t.content for t in self._special() if t.content in ("[PAD]", "<pad>")))
+        self.tokens["pad"] = next(pads, self.tokens["eos"])
+        self.pad = self.engine.token_to_id(self.tokens["pad"])
+        self.chat_template = getattr(tokenizer, "chat_template", "")
+        if not isinstance(tokenizer, Pretrained):  # Ours have seen BOS before every text.
+            eos = self.tokens["eos"]
+            self.engine.post_processor = processors.TemplateProcessing(
+                [eos, "$A", *[eos] * masked], special_tokens=[(eos, tokenizer.eos)]
+            )
+
+    def _special(self) -> list[tokenizers.AddedToken]:
+        return [token for token in self.engine.get_added_tokens_decoder().values() if token.special]
+
+    def _token(self, role: str, number: int) -> str:
+        if self.engine.id_to_token(number) is None:
+            name = "[MASK]" if role == "mask" else "<|endoftext|>"
+            while self.engine.token_to_id(name) is not None:  # It was a word of the corpus.
+                name += "_"
+            self.engine.add_special_tokens([name])
+        if not isinstance(token := self.engine.id_to_token(number), str):
+            raise lmloom.LmloomError(f"the tokenizer has unused ids below its {role}, {number}")
+        return token
+
+    def settings(self, context: int, *, segments: bool) -> dict[str, Any]:
+        """The content of tokenizer_config.json."""
+        return {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": context,
+            "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            **{f"{role}_token": token for role, token in self.tokens.items()},
+            **({"chat_template": self.chat_template} if self.chat_template else {}),
+        }

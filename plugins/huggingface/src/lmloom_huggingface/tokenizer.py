@@ -1,0 +1,180 @@
+"""A pretrained tokenizer as a part."""
+
+import functools
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+import lmloom
+from lmloom_huggingface.definitions import read_engine
+from lmloom_huggingface.repository import Repository
+
+_NOT_TEXT = re.compile("[\ud800-\udfff]")  # what stands for a byte outside UTF-8
+
+# A byte-level vocabulary spells 188 bytes as themselves, and the rest in order from U+0100.
+_LETTERS = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
+_TO_BYTES = dict(zip(_LETTERS[188:], sorted(set(range(256)) - set(_LETTERS)), strict=True))
+
+
+@attrs.frozen
+class Pretrained(lmloom.Tokenizer):
+    """The tokenizer of a Hugging Face model, with the model's own BOS, EOS and mask.
+
+    Text that spells a special token is ordinary text. A character that it drops costs a warning.
+    """
+
+    name: str = lmloom.option(attrs.NOTHING, "A hub name, or a folder.")
+    definition: str = lmloom.learned("")
+    numbers: dict[str, int] = lmloom.learned(None)  # the size, and the ids that have a role
+    chat_template: str = lmloom.learned("")  # kept for export alone
+
+    @classmethod
+    def law_examples(cls) -> Iterable[Self]:
+        engine = tokenizers.Tokenizer(models.BPE({chr(c): i for i, c in enumerate(_LETTERS)}, []))
+        engine.pre_tokenizer, engine.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        engine.add_special_tokens(["<|endoftext|>"])
+        numbers = {"size": 257, "bos": 256, "eos": 256}
+        return [cls(name="example", definition=engine.to_str(), numbers=numbers)]
+
+    def fit(self, sample: Iterable[str]) -> Self:
+        """It learns nothing from the text. It reads the model's files, which a run then keeps."""
+        if self.definition:
+            return self
+        with Repository(self.name) as repository:
+            return self.read(repository, repository.json("config.json", required=True))
+
+    def read(self, repository: Repository, config: Mapping[str, Any]) -> Self:
+        settings = repository.json("tokenizer_config.json")
+        engine = read_engine(repository, settings)
+        numbers = {"size": config.get("vocab_size") or engine.get_vocab_size()}
+        numbers |= _roles(engine, config, settings)
+        if "eos" not in numbers:
+            raise lmloom.LmloomError(
+                "config.json has no eos_token_id, and the tokenizer adds no EOS"
+            )
+        added = engine.get_added_tokens_decoder()
+        ordinary = [i for i, token in added.items() if not token.special]
+        ordinary.append(engine.get_vocab_size(with_added_tokens=False) - 1)
+        if (top := max(*ordinary, numbers["bos"], numbers["eos"])) >= numbers["size"]:
+            raise lmloom.LmloomError(f"it uses the id {top}, but vocab_size is {numbers['size']}")
+        template = settings.get("chat_template")
+        if (
+            config.get("model_type") == "llama"
+            and not template
+            and (path := repository.find("chat_template.jinja"))
+        ):
+            template = path.read_text("utf-8")
+        template = template if isinstance(template, str) else ""
+        return attrs.evolve(
+            self, definition=engine.to_str(), numbers=numbers, chat_template=template
+        )
+
+    def tokenizer_json(self) -> str:
+        return self.definition
+
+    @property
+    def size(self) -> int:
+        return self.numbers["size"]
+
+    @property
+    def eos(self) -> int:
+        return self.numbers["eos"]
+
+    @property
+    def bos(self) -> int:
+        return self.numbers["bos"]
+
+    @property
+    def mask(self) -> int:
+        return min(self.numbers.get("mask", self.size), self.size)
+
+    @property
+    def unknown(self) -> int | None:
+        return self.numbers.get("unknown")
+
+    @functools.cached_property
+    def _engine(self) -> tokenizers.Tokenizer:
+        engine = tokenizers.Tokenizer.from_str(self.definition)
+        engine.encode_special_tokens = True
+        return engine
+
+    @functools.cached_property
+    def vocabulary(self) -> Sequence[bytes]:
+        """It has every id. Special ones spell nothing, but for the unknown token."""
+        added = self._engine.get_added_tokens_decoder()
+        return tuple(
+            b"" if i in added and added[i].special and i != self.unknown else self._spelling(i)
+            for i in range(self.size)
+        )
+
+    def _spelling(self, symbol: int) -> bytes:
+        token, decoder = self._engine.id_to_token(symbol) or "", self._engine.decoder
+        if isinstance(decoder, decoders.ByteLevel):
+            try:
+                return token.translate(_TO_BYTES).encode("latin-1")
+            except UnicodeError:  # An added token is written as it is.
+                return token.encode()
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        return str(decoder.decode(["a", token])[1:] if decoder else f" {token}").encode()
+
+    @functools.cached_property
+    def _prefix(self) -> bytes:
+        """The space that some tokenizers put before a text."""
+        return b" " * super().decode_bytes(self._ids(["a"])[0]).startswith(b" ")
+
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        return super().decode_bytes(ids).removeprefix(self._prefix)
+
+    def tokenize(self, text: str) -> Sequence[int]:
+        return next(iter(self.tokenize_many([text])))
+
+    def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
+        for character in filter(self._drops, sorted(set().union(*texts))):
+            what = "bytes outside UTF-8" if _NOT_TEXT.match(character) else ascii(character)
+            warnings.warn(f"the tokenizer of hf:{self.name} drops {what}", stacklevel=1)
+        return self._ids([_NOT_TEXT.sub("", text) for text in texts])
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return [e.ids for e in self._engine.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @functools.cached_property
+    def _verdicts(self) -> dict[str, bool]:
+        return {}
+
+    def _drops(self, character: str) -> bool:
+        """Whether it has no token for a character, or for one of the character's bytes."""
+        if character not in self._verdicts:
+            engine = self._engine
+            if _NOT_TEXT.match(character):
+                dropped = True
+            elif isinstance(engine.decoder, decoders.ByteLevel):
+                ((letters, _),) = pre_tokenizers.ByteLevel(False).pre_tokenize_str(character)
+                dropped = None in map(engine.token_to_id, letters)
+            else:
+                dropped = not (character.isspace() or self._ids([character])[0])
+            self._verdicts[character] = dropped
+        return self._verdicts[character]
+
+
+def _roles(
+    engine: tokenizers.Tokenizer, config: Mapping[str, Any], settings: Mapping[str, Any]
+) -> dict[str, int]:
+    """BOS and EOS are what the tokenizer puts round a text, or else what the config says."""
+    frame = engine.encode("").ids
+    bos, eos = frame if len(frame) == 2 else map(config.get, ("bos_token_id", "eos_token_id"))
+    eos = next(iter(eos), None) if isinstance(eos, list) else eos
+    special = {t.content: i for i, t in engine.get_added_tokens_decoder().items() if t.special}
+    masks = (str(settings.get("mask_token")), "[MASK]", "<mask>")
+    roles = {
+        "bos": eos if bos is None else bos,
+        "eos": eos,
+        "mask": next((special[name] for name in masks if name in special), None),
+        "unknown": engine.token_to_id(getattr(engine.model, "unk_token", None) or ""),
+    }
+    return {role: number for role, number in roles.items() if isinstance(number, int)}

@@ -1,0 +1,42 @@
+"""Minimal pairs: does a model prefer the acceptable sentence?"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lmloom
+
+GOOD, BAD = "sentence_good", "sentence_bad"
+
+
+class MinimalPairs(lmloom.Evaluator):
+    """Gives `eval` the accuracy on JSON Lines with `sentence_good` and `sentence_bad`, as in BLiMP.
+
+    A pair is right if the good sentence has the higher score. A tie is wrong.
+    """
+
+    def recognises(self, source: lmloom.Source) -> bool:
+        with source.open(encoding=None) as file:
+            start = file.read(2**14).lower().replace("\0", "")  # UTF-16 is to be refused by name.
+        return f'"{GOOD}"' in start and "{" in start.partition('"')[0]
+
+    def evaluate(self, model: lmloom.Model, sources: Sequence[lmloom.Source]) -> dict[str, Any]:
+        files = {s: [(r.text(GOOD), r.text(BAD)) for r in lmloom.records(s)] for s in sources}
+        verdicts = {source: _verdicts(model, pairs) for source, pairs in files.items() if pairs}
+        every = [verdict for each in verdicts.values() for verdict in each]
+        figures: dict[str, Any] = {"pairs": len(every), "accuracy": sum(every) / len(every)}
+        if len(verdicts) > 1:
+            names = [Path(source.name).stem for source in verdicts]
+            names = names if len(set(names)) == len(names) else [each.name for each in verdicts]
+            shares = (sum(each) / len(each) for each in verdicts.values())
+            figures["by_file"] = dict(zip(names, shares, strict=True))
+        return figures
+
+
+def _verdicts(model: lmloom.Model, pairs: list[tuple[str, str]]) -> list[bool]:
+    """A masked model has always seen its EOS, and does not do without."""
+    texts = list(dict.fromkeys(text for pair in pairs for text in pair))
+    scores = {
+        each.text: each.log_prob for each in model.score(texts, eos=model.spec.objective.masked)
+    }
+    return [scores[good] > scores[bad] for good, bad in pairs]

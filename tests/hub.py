@@ -1,0 +1,83 @@
+"""Tiny random models of each family, as transformers saves them, and ways to compare with it."""
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from tokenizers import implementations
+
+import lmloom
+from support import sentences
+
+TEXTS = ["the dog barks", "Café  naïve,   1234 🙂!\n\n  The owl", "a"]
+SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"intermediate_size": 40, "max_position_embeddings": 64}
+FAMILIES = {
+    "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 64},
+    "llama": SIZES | {"num_key_value_heads": 2, "rope_theta": 500.0},
+    "bert": SIZES,
+    "roberta": SIZES | {"type_vocab_size": 1, "layer_norm_eps": 1e-3},
+    "distilbert": {"dim": 24, "n_layers": 2, "n_heads": 4, "hidden_dim": 40},
+}
+CAUSAL = ("gpt2", "llama")
+
+
+def auto(masked):
+    return transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+
+
+def trained_tokenizer(family):
+    corpus = [sentences(20), *TEXTS]
+    if family in ("bert", "distilbert"):
+        built = implementations.BertWordPieceTokenizer()
+        built.train_from_iterator(corpus, 90, min_frequency=1, show_progress=False)
+        return implementations.BertWordPieceTokenizer(built.get_vocab())
+    built = implementations.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<mask>"]
+    built.train_from_iterator(corpus, 290, show_progress=False, special_tokens=special)
+    if family == "roberta":
+        built.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    return built
+
+
+def save_random(family, folder="hub", *, cls=None, shard="1GB", **settings):
+    """Returns the model. Noise on every weight lets no bias or gain go unnoticed."""
+    tokenizer = trained_tokenizer(family)
+    ends = {"bos_token_id": 0, "eos_token_id": 2} if family in CAUSAL else {}
+    settings = {"vocab_size": tokenizer.get_vocab_size()} | FAMILIES[family] | ends | settings
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings)
+    model = (cls or auto(family not in CAUSAL)).from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=shard)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    return model
+
+
+def framed(model, text):
+    tokenizer = model.tokenizer
+    return [tokenizer.bos, *tokenizer.encode(text), *[tokenizer.eos] * model.spec.objective.masked]
+
+
+@torch.no_grad()
+def assert_same_outputs(ours, theirs, tolerance=1e-4, texts=TEXTS):
+    """Ours in one padded batch and alone, against theirs alone."""
+    rows = [torch.tensor(framed(ours, text)) for text in texts]
+    padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    real = torch.arange(padded.shape[1]) < torch.tensor([[len(row)] for row in rows])
+    together = ours.advance(padded, layout=lmloom.Layout(real=real))[0]
+    for row, hidden in zip(rows, together, strict=True):
+        expected = theirs(row[None])[0][0]
+        for found in (hidden[: len(row)], ours.advance(row[None])[0][0]):
+            found = found if ours.spec.head.outputs == "none" else ours.logits(found)
+            torch.testing.assert_close(found, expected[:, : found.shape[1]], rtol=0, atol=tolerance)
+
+
+def public_model(name):
+    try:
+        return lmloom.load(f"hf:{name}", device="cpu")
+    except lmloom.LmloomError as error:
+        if "cache" not in str(error):
+            raise
+        pytest.skip(f"needs the Hugging Face Hub: {error}")

@@ -1,0 +1,304 @@
+"""Opening models, against transformers."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, normalizers
+
+import lmloom
+from hub import (
+    CAUSAL,
+    FAMILIES,
+    TEXTS,
+    assert_same_outputs,
+    framed,
+    save_random,
+    trained_tokenizer,
+)
+from lmloom_scoring.filling import fill
+from support import sentences, train
+
+
+def load(folder="hub"):
+    return lmloom.load(f"hf:{folder}", device="cpu")
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def edit_tensors(change):
+    tensors = safetensors.torch.load_file("hub/model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in change(tensors).items()}
+    safetensors.torch.save_file(tensors, "hub/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in FAMILIES),
+        *((family, {"tie_word_embeddings": family == "llama"}) for family in FAMILIES),
+        ("gpt2", {"n_inner": 31, "activation_function": "relu2", "layer_norm_epsilon": 0.1}),
+        ("gpt2", {"vocab_size": 320}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"shard": "20KB"}),
+        ("bert", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
+        ("roberta", {"hidden_act": "relu"}),
+        ("distilbert", {"activation": "relu", "sinusoidal_pos_embds": True}),
+    ],
+    ids=str,
+)
+def test_logits_equal_those_of_transformers(family, settings):
+    theirs = save_random(family, **settings)
+    assert_same_outputs(load(), theirs)
+
+
+def test_grouped_heads_agree_over_300_tokens_and_step_by_step():
+    theirs = save_random("llama", max_position_embeddings=400)
+    ours = load()
+    assert_same_outputs(ours, theirs, texts=["x" * 299])
+    ids = torch.tensor([framed(ours, "the dog")])
+    expected = theirs.generate(ids, max_new_tokens=20, do_sample=False)[0, ids.shape[1] :]
+    assert list(ours.generate("the dog", max_tokens=20, temperature=0).ids) == expected.tolist()
+
+
+def test_half_precision_weights_are_widened():
+    theirs = save_random("llama")
+    edit_tensors(lambda tensors: {name: t.bfloat16() for name, t in tensors.items()})
+    for parameter in theirs.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    assert_same_outputs(load(), theirs)
+
+
+def test_old_names_and_a_bare_vocab_txt_load():
+    theirs, words = save_random("bert"), json.loads(Path("hub/tokenizer.json").read_text())
+    expected = [load().tokenizer.encode(text) for text in TEXTS]
+    old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+    for new in old:
+        edit_tensors(lambda ts, new=new: {k.replace(new, old[new]): t for k, t in ts.items()})
+    Path("hub/tokenizer.json").unlink()
+    vocabulary = words["model"]["vocab"]
+    Path("hub/vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)), "utf-8")
+    assert [load().tokenizer.encode(text) for text in TEXTS] == expected
+    assert_same_outputs(load(), theirs)
+
+
+def test_vocab_json_and_merges_do_for_a_tokenizer():
+    save_random("gpt2")
+    expected = load().tokenizer
+    Path("hub/tokenizer.json").unlink()
+    trained_tokenizer("gpt2").save_model("hub")
+    assert load().tokenizer.vocabulary == expected.vocabulary
+    assert load().tokenizer.encode(TEXTS[1]) == expected.encode(TEXTS[1])
+
+
+def test_an_encoder_without_a_head_encodes_and_can_be_given_one():
+    theirs = save_random("bert", cls=transformers.AutoModel)
+    ours = load()
+    expected = theirs(torch.tensor([framed(ours, TEXTS[0])])).last_hidden_state[0]
+    torch.testing.assert_close(ours.encodings(TEXTS[0]), expected)
+    for use in (lambda: ours.score("a"), lambda: fill(ours, "the [MASK]")):
+        with pytest.raises(lmloom.LmloomError, match="no head"):
+            use()
+    spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(50)}}}
+    with pytest.warns(UserWarning, match=r"start afresh: head\.bias, head\.transform"):
+        assert fill(train(spec, overrides={"train.steps": 2}), "the [MASK]")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tokenizer_is_the_files_own_but_never_pads_cuts_or_reads_special_tokens(family):
+    save_random(family)
+    oracle = tokenizers.Tokenizer.from_file("hub/tokenizer.json")
+    texts = [*TEXTS, "the dog " * 30]
+    expected = [oracle.encode(text, add_special_tokens=False).ids for text in texts]
+    oracle.enable_padding(length=16)
+    oracle.enable_truncation(16)
+    oracle.save("hub/tokenizer.json")
+    ours = lmloom.load_tokenizer("hf:hub")
+    assert list(ours.tokenize_many(texts)) == expected
+    assert not {ours.bos, ours.eos, ours.mask} & {*ours.encode("<s></s><mask>[CLS][SEP][MASK]")}
+    assert ours.decode([ours.bos, *expected[0], ours.eos]) == TEXTS[0]
+    if family in CAUSAL:
+        assert ours.decode(expected[1]) == TEXTS[1]
+
+
+def test_a_sentencepiece_vocabulary_spells_spaces_and_bytes():
+    save_random("llama")
+    symbols = ["<s>", "<unk>", "</s>", "▁", "a", "▁a", "<0xC3>", "<0xA9>"]
+    ids = {symbol: number for number, symbol in enumerate(symbols)}
+    engine = tokenizers.Tokenizer(models.BPE(ids, [("▁", "a")], byte_fallback=True))
+    engine.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    engine.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    engine.save("hub/tokenizer.json")
+    tokenizer = load().tokenizer
+    assert tokenizer.encode("a aé") == [5, 5, 6, 7]
+    assert tokenizer.decode([5, 5, 6, 7]) == "a aé"
+
+
+def test_dropped_characters_are_named():
+    save_random("gpt2")
+    definition = json.loads(Path("hub/tokenizer.json").read_text())
+    definition["model"]["vocab"]["unused"] = definition["model"]["vocab"].pop("Ą")  # the byte 4
+    Path("hub/tokenizer.json").write_text(json.dumps(definition))
+    save_random("bert", "bert")
+    for folder, text, name in [
+        ("hub", "a\x04", r"'\\x04'"),
+        ("hub", b"a\xff", "bytes outside UTF-8"),
+        ("bert", "a\u200b", r"'\\u200b'"),
+    ]:
+        with pytest.warns(UserWarning, match=f"drops {name}"):
+            assert len(load(folder).tokenizer.encode(text)) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt2", {"model_type": "mamba"}, 'model_type = "mamba", is not one of bert, '),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights = false"),
+        ("gpt2", {"activation_function": "mish"}, 'activation_function = "mish"'),
+        ("gpt2", {"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ("gpt2", {"n_layer": 1}, r"a tensor transformer\.h\.1\..*no use for"),
+        ("gpt2", {"n_layer": 3}, r"lack the tensor transformer\.h\.2\."),
+        ("gpt2", {"n_inner": 50}, r"feed_forward.* has shape \[96, 24\], expected \[50, 24\]"),
+        ("gpt2", {"n_embd": "wide"}, 'n_embd = "wide"'),
+        ("gpt2", {"eos_token_id": 50256}, "uses the id 50256"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, 'rope_type = "llama3"'),
+        ("llama", {"head_dim": 8}, "head_dim = 8"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("bert", {"is_decoder": True}, "is_decoder = true"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_honoured_is_named(family, changes, message):
+    save_random(family)
+    edit_json("hub/config.json", **changes)
+    with pytest.raises(lmloom.LmloomError, match=f"hf:.*hub: .*{message}"):
+        load()
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_damaged_or_missing_file_is_named(file):
+    save_random("gpt2")
+    Path("hub", file).write_text("{")
+    with pytest.raises(lmloom.LmloomError, match="damaged"):
+        load()
+    Path("hub", file).rename("hub/pytorch_model.bin")
+    with pytest.raises(lmloom.LmloomError, match=f"has no {file}"):
+        load()
+
+
+def test_a_masked_model_must_have_the_head_that_it_claims():
+    save_random("bert")
+    edit_tensors(lambda tensors: {k: t for k, t in tensors.items() if "transform" not in k})
+    with pytest.raises(lmloom.LmloomError, match=r"lack the tensor cls\.predictions\.transform"):
+        load()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_made_from_one_is_self_contained(family):
+    save_random(family)
+    spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(200)}}}
+    before = load().evaluate({"text": sentences(20, seed=1)})["loss"]
+    model = train(spec | {"train": {"steps": 10, "device": "cpu"}}, "run")
+    assert model.evaluate({"text": sentences(20, seed=1)})["loss"] < before
+    Path("hub").rename("gone")
+    assert lmloom.load("run", device="cpu").score(TEXTS) == model.score(TEXTS)
+    assert train(spec | {"train": {"steps": 12}}, "run", resume=True).summary["steps"] == 12
+
+
+def test_it_can_teach_and_lend_its_tokenizer():
+    save_random("gpt2")
+    student = train(
+        {
+            "data": {"train": {"text": sentences(100)}},
+            "tokenizer": {"from": "hf:hub"},
+            "encoder": {"type": "lstm", "width": 16},
+            "objective": {"type": "kl", "teacher": "hf:hub"},
+            "train": {"steps": 30, "device": "cpu"},
+        },
+        "run",
+    )
+    losses = [row["loss"] for row in student.history if "loss" in row]
+    assert losses[-1] < losses[0] / 2
+    assert lmloom.check("run/spec.toml", overrides={"data.train": {"text": sentences(99)}})
+
+
+COMMIT = "a" * 40
+
+
+class FakeHub(http.server.BaseHTTPRequestHandler):
+    """Serves the folder "hub" as our/model, at the tag v1."""
+
+    def do_HEAD(self):
+        _, owner, name, _, revision, file = (self.path.split("/") + [""] * 3)[:6]
+        path, code = Path("hub", file), None
+        if (owner, name) != ("our", "model"):
+            code = "RepoNotFound"
+        elif revision not in ("v1", COMMIT):
+            code = "RevisionNotFound"
+        elif not path.exists():
+            code = "EntryNotFound"
+        body = b"" if code else path.read_bytes()
+        self.send_response(404 if code else 200)
+        tag = f'"{hashlib.sha1(body).hexdigest()}"'
+        headers = {"X-Error-Code": code or "", "X-Repo-Commit": COMMIT, "ETag": tag}
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, value)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+SCRIPT = """
+import sys, lmloom
+for name in sys.argv[1:]:
+    try:
+        print(lmloom.load(name, device="cpu").score("a").log_prob)
+    except lmloom.LmloomError as error:
+        print(error)
+"""
+
+
+def test_the_hub_with_its_revisions_cache_and_offline_mode():
+    save_random("gpt2")
+    expected = pytest.approx(load().score("a").log_prob)
+    with http.server.HTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        home = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": "home"}
+        home |= {"HF_HUB_CACHE": "home/hub", "NO_PROXY": "127.0.0.1", "HF_TOKEN": ""}
+
+        def answers(offline, *names):
+            env = os.environ | home | {"HF_HUB_OFFLINE": offline}
+            command = [sys.executable, "-c", SCRIPT, *names]
+            return subprocess.run(command, env=env, capture_output=True, text=True).stdout
+
+        found = answers("0", "hf:our/model@v1", "hf:our/model@v2", "hf:our/other").splitlines()
+        server.shutdown()
+    assert float(found[0]) == expected
+    assert 'no revision "v2"' in found[1]
+    assert "no such model" in found[2]
+    cached, uncached = answers("1", "hf:our/model@v1", "hf:our/other").splitlines()
+    assert float(cached) == expected
+    assert "offline mode is on" in uncached
