@@ -124,6 +124,10 @@ def penalising_all(module, x):
     return x
 
 
+def past_the_prefix(module, x, layout, state):
+    return module.linear(x) + x[:, : layout.prefix.max() + 1].sum(1, keepdim=True), None
+
+
 def in_float32(module, x):
     return torch.zeros(x.shape, device=x.device).index_add(0, torch.arange(len(x)).to(x.device), x)
 
@@ -157,6 +161,11 @@ WRONG = [
     ("padding", encoder(lambda m, x: x + x.flip(1), direction="bidirectional"), "5 tokens padded"),
     ("stepping", encoder(lambda m, x: x.cumsum(1), state=lambda y: y[:, -1]), "state of 5 tokens"),
     ("stepping", encoder(lambda m, x: x, recurrent=True), "returns no state"),
+    (
+        "prefix",
+        part(lmloom.Encoder, width=8, build=lambda _, b: Applying(8, past_the_prefix)),
+        "of 4",
+    ),
     ("bound", encoder(lambda m, x: x.tanh(), bound=lambda *_: 1.0), "the bound is 1"),
     ("gradients", encoder(lambda m, x: x.round()), "gets no gradient"),
     ("simplex", projection(lambda z: z.softmax(-1)), "which sum to"),

@@ -13,6 +13,7 @@ from lmloom._interfaces.part import options_of
 from lmloom._laws.cases import BENCHES
 from lmloom._spec.schema import HeadOptions, ModelOptions, TrainOptions
 from support import tiny, train
+from tasks import reviews
 
 
 @pytest.fixture
@@ -45,6 +46,19 @@ def test_the_commands_and_the_python_run(blocks, page, monkeypatch):
 def test_the_first_spec_is_valid(blocks, page):
     Path("model.toml").write_text(blocks(page, "toml")[0])
     assert lmloom.check("model.toml")["parameters"] > 0
+
+
+def test_the_tasks_page_runs(blocks, cli):
+    lmloom.build(tiny(model={"context": 32})).save("base")
+    Path("reviews.csv").write_text(reviews(40))
+    Path("more.txt").write_text("so fine")
+    first, _, student = blocks("docs/tasks.md", "toml")
+    Path("model.toml").write_text(re.sub('"hf:.*"', '"base"', first))
+    for command in blocks("docs/tasks.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(command)[1:])
+    exec(blocks("docs/tasks.md", "python")[0], {"lmloom": lmloom})
+    Path("student.toml").write_text(student)
+    assert lmloom.check("student.toml")["spec"]["head"]["labels"] == ["bad", "good"]
 
 
 @pytest.mark.parametrize("kind", BENCHES)

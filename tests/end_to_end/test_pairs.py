@@ -12,6 +12,7 @@ import pytest
 import lmloom
 from lmloom._interfaces.part import options_of
 from support import sentences, train, unigram_loss
+from tasks import task
 
 KINDS = [
     "tokenizer",
@@ -34,13 +35,22 @@ AXES["encoder"] += [
     {"type": "transformer", "direction": "causal"},
     {"type": "transformer", "direction": "causal", "positions": "sinusoidal"},
     {"type": "transformer", "direction": "causal", "norm": "rms", "norm_position": "post"},
+    {"type": "transformer", "direction": "prefix"},
     {"type": "transformer", "direction": "bidirectional"},
 ]
 AXES["model"] = [{}, {"tie": True}, {"embedding": "one-hot"}]
 
 
+def reader(objective):
+    """Of the data that it learns from, unless that is running text."""
+    outputs = lmloom.get("objective", objective["type"]).outputs
+    return {"labels": "table", "tags": "conll"}.get(outputs[0])
+
+
 def refusal(mix):
     """The reason for which a mix, or a part of one, must be refused."""
+    if "objective" in mix and reader(mix["objective"]):
+        return "cannot be the output matrix" if mix.get("model") == {"tie": True} else None
     if "objective" in mix and "encoder" in mix:
         masked = lmloom.get("objective", mix["objective"]["type"]).masked
         if masked != (mix["encoder"].get("direction") == "bidirectional"):
@@ -94,12 +104,19 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
             "device": "cpu",
         },
     }
+    if labelled := reader(mix["objective"]):
+        spec |= {"data": task(labelled)["data"], "model": {"context": 32, **mix["model"]}}
+        spec["train"]["steps"] = 60
     if reason := refusal(mix):
         with pytest.raises(lmloom.SpecError, match=reason):
             train(spec)
         return
 
     model = train(spec, "run")
+    if labelled:  # The commonest label is right half of the time.
+        assert model.summary["validation"]["accuracy"] > 0.8
+        assert lmloom.load("run", device="cpu").predict("Ada") == model.predict("Ada")
+        return
     figures, ids = model.summary["validation"], model.tokenizer.encode(TEXT)
     loss = (
         math.log(figures["epsilon_perplexity"])

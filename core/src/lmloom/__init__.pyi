@@ -11,6 +11,7 @@ from ._interfaces.data import Data, Document
 from ._interfaces.decoder import Decoder
 from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
+from ._interfaces.example import Example, ExampleData
 from ._interfaces.files import Source
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
@@ -23,6 +24,7 @@ from ._interfaces.regularizer import Regularizer
 from ._interfaces.reports import report
 from ._interfaces.schedule import Schedule
 from ._interfaces.state import State
+from ._interfaces.task import Task
 from ._interfaces.tokenizer import Tokenizer
 from ._loading import load, load_tokenizer
 from ._model import Model
@@ -46,6 +48,8 @@ __all__ = [
     "Document",
     "Encoder",
     "Evaluator",
+    "Example",
+    "ExampleData",
     "Frontier",
     "Generation",
     "Hypothesis",
@@ -73,6 +77,7 @@ __all__ = [
     "SpecError",
     "State",
     "Statistics",
+    "Task",
     "Tokenizer",
     "Weight",
     "as_table",

@@ -1,4 +1,4 @@
-"""What a spec takes from other models, with `model.from` and `tokenizer.from`."""
+"""What a spec takes from its kind of data, and from other models with `from`."""
 
 import contextlib
 import os
@@ -6,18 +6,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.model_source import ModelName
 from lmloom._loading import load, load_tokenizer
 from lmloom._model import Model
+from lmloom._spec.layers import combine
 from lmloom._spec.resolve import Draft
 from lmloom._spec.write import as_table
 from lmloom._tables.origins import Layer, Origins
 
-_INHERITED = ("model", "encoder", "head", "projection", "objective", "regularizer")
+_INHERITED = ("model", "encoder", "head", "projection", "objective", "task", "regularizer")
 
 
 def with_base(draft: Draft) -> tuple[Draft, Model | None]:
     """The spec over that of the model which `model.from` names, and that model."""
+    draft = _with_implied(draft)
     with _named(draft, "model") as name:
         if name is None:
             return with_tokenizer(draft), None
@@ -25,7 +28,7 @@ def with_base(draft: Draft) -> tuple[Draft, Model | None]:
         own, theirs = draft.given.get("tokenizer", {}), as_table(base.tokenizer)
         if not (isinstance(own, Mapping) and all(theirs.get(key) == own[key] for key in own)):
             raise LmloomError("its weights fit its own tokenizer only. Leave [tokenizer] out.")
-    beneath = Layer("model.from", _bequest(base))
+    beneath = Layer("model.from", _bequest(base, draft))
     above = Layer("model.from", {"tokenizer": base.tokenizer})
     return Draft(Origins([beneath, *draft.origins.layers, above], draft.origins.main)), base
 
@@ -41,9 +44,30 @@ def with_tokenizer(draft: Draft) -> Draft:
     return Draft(Origins([*draft.origins.layers, borrowed], draft.origins.main))
 
 
-def _bequest(base: Model) -> dict[str, Any]:
+def _with_implied(draft: Draft) -> Draft:
+    reader = draft.class_at("data")
+    if not (reader and issubclass(reader, ExampleData)):
+        return draft
+    table = combine([{"head": {"outputs": reader.outputs}}, reader.implies])
+    implied = Layer("implied by data.type", table)
+    return Draft(Origins([implied, *draft.origins.layers], draft.origins.main))
+
+
+def _bequest(base: Model, draft: Draft) -> dict[str, Any]:
+    """Its head serves the same outputs only, and its labels yield to those of new data."""
     table = {key: value for key, value in as_table(base.spec).items() if key in _INHERITED}
-    table["head"].pop("outputs")  # One without a head needs one to train.
+    table["model"].pop("freeze", None)
+    given, theirs = draft.given, base.spec.head.outputs
+    if theirs == "none":  # It needs a head to train.
+        theirs = table["head"]["outputs"] = "tokens"
+    if "data" in given:
+        head = given.get("head")
+        del table["head"]["labels"]
+        if theirs != (head.get("outputs", "tokens") if isinstance(head, Mapping) else "tokens"):
+            del table["head"], table["objective"]
+        if draft.class_at("task") is not type(base.spec.task):
+            table.pop("task", None)
+            del table["model"]["end_prompt"]
     return table
 
 

@@ -6,22 +6,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import attrs
 import torch
 from torch import Tensor
 
-from lmloom._corpus.pieces import Piece, pieces
-from lmloom._corpus.splits import find_split
+from lmloom._corpus.examples import ExampleSet
+from lmloom._corpus.pieces import pieces
+from lmloom._corpus.splits import Split, find_split
 from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError
 from lmloom._inference.evaluation import evaluate, evaluator_for
-from lmloom._inference.frontier import Frontier, refuse_if_masked
+from lmloom._inference.examples import evaluate_examples, label_logits
+from lmloom._inference.frontier import Frontier, refuse_unless_generative
 from lmloom._inference.generation import Generation, Writer
-from lmloom._inference.reach import plan_sweep
+from lmloom._inference.reach import plan_sweep, refuse_if_labelled
 from lmloom._inference.scoring import Score, encodings, score
-from lmloom._interfaces.files import Files, Source
+from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.files import Files
+from lmloom._interfaces.task import Input
 from lmloom._network.network import Network, inference
 from lmloom._run.folder import BEST, RunFolder, describe_run
+from lmloom._spec.resolve import adjusted
 from lmloom._spec.schema import Spec
 
 PathLike = str | os.PathLike[str]
@@ -57,6 +64,7 @@ class Model(Network):
         stride: int | None = None,
         context: int | None = None,
         pseudo_perplexity: bool = False,
+        overrides: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> dict[str, Any]:
         """Figures on `files`, read as the run read its data, or else on one of the run's splits.
@@ -64,30 +72,38 @@ class Model(Network):
         `files` is anything that `data.train` can be, `{"text": "..."}` included. Windows of
         `context` tokens begin every `stride`, and by default do not overlap. A masked
         model's `pseudo_perplexity` takes a pass for each token. Files that an `Evaluator`
-        recognises, such as minimal pairs, get its figures instead.
+        recognises, such as minimal pairs, get its figures instead. `overrides` may change the
+        tables `data` and `task`: `{"data.text": "sentence"}`.
         """
         sources = [] if files is None else Files.parse(files).sources()
-        if evaluator := evaluator_for(sources):
-            if stride or context or pseudo_perplexity:
-                raise LmloomError(f"{sources[0].name} is not plain text, and takes no options")
+        data, task = adjusted(self.spec, overrides)
+        evaluator, bar = evaluator_for(sources), Display(progress).bar
+        if (evaluator or isinstance(data, ExampleData)) and (
+            stride or context or pseudo_perplexity
+        ):
+            raise LmloomError("this is not plain text, and takes no options for windows")
+        if evaluator:
             return evaluator.evaluate(self, sources)
+        if isinstance(data, ExampleData):
+            found = data.examples(sources) if sources else self._own_split(split).examples()
+            if not (examples := ExampleSet(list(found), self.spec)):
+                raise LmloomError(f"there are no examples in {Files.parse(files)}")
+            with bar("evaluating", len(examples)) as update:
+                return evaluate_examples(self, examples, task, lambda done: update(done, ""))
+        refuse_if_labelled(self)
         sweep = plan_sweep(self, stride, context)
-        text = self._own_split(split) if files is None else self._read(sources)
+        documents = data.read(sources) if data else (source.blocks() for source in sources)
+        text = pieces(documents) if sources else self._own_split(split).pieces()
         with tempfile.TemporaryDirectory() as scratch:
             write_tokens(text, self.tokenizer, Path(scratch))
             if not (tokens := Tokens(Path(scratch))):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
-            with Display(progress).bar("evaluating", len(tokens)) as update:
+            with bar("evaluating", len(tokens)) as update:
                 return evaluate(
                     self, tokens, sweep, lambda done: update(done, ""), pseudo_perplexity
                 )
 
-    def _read(self, sources: Sequence[Source]) -> Iterator[Piece]:
-        if self.spec.data:
-            return pieces(self.spec.data.read(sources))
-        return pieces(source.blocks() for source in sources)
-
-    def _own_split(self, name: str) -> Iterator[Piece]:
+    def _own_split(self, name: str) -> Split:
         if not self.spec.data or name not in self._fingerprints:
             raise LmloomError(f"this model has no {name} split. Name a file to evaluate on.")
         try:
@@ -98,7 +114,34 @@ class Model(Network):
             ) from None
         if split is None or split.fingerprint != self._fingerprints[name]:
             raise LmloomError(f"the {name} data has changed since training. Name a file instead.")
-        return split.pieces()
+        return split
+
+    @overload
+    def predict(self, text: Input, **options: Any) -> dict[str, Any]: ...
+    @overload
+    def predict(self, text: list[Input] | Iterator[Input], **options: Any) -> list[Any]: ...
+    def predict(self, text: Input | list[Input] | Iterator[Input], **options: Any) -> Any:
+        """The task's answer for a text, for a pair in a tuple, or for each in a list.
+
+        `options` change those of the task.
+        """
+        _, task = adjusted(self.spec, {f"task.{key}": value for key, value in options.items()})
+        if task is None:
+            raise LmloomError("this model has no task. Use `generate`, `score` or `fill`.")
+        single = isinstance(text, str | tuple)
+        answers = task.predict(self, [text] if isinstance(text, str | tuple) else list(text))
+        return answers[0] if single else answers
+
+    def label_logits(self, examples: Sequence[Example]) -> list[Tensor]:
+        """[targets, labels] for each example, on the CPU: one row, or a row for each word."""
+        framed = ExampleSet([attrs.evolve(each, targets=()) for each in examples], self.spec)
+        return list(label_logits(self, framed).split(framed.counts))
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        """Some examples as training would have them, for a loop of your own."""
+        framed = ExampleSet(examples, self.spec)
+        framed.notes += self.spec.objective.annotate(self, examples)
+        return framed.batch(range(len(framed.rows))).to(self.device)
 
     @overload
     def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...
@@ -119,15 +162,15 @@ class Model(Network):
     def encodings(self, text: str | Texts, *, last: bool = False) -> Tensor | list[Tensor]:
         """The encoder's vectors for a text, or for each of several, on the CPU.
 
-        They are [1 + tokens, width], from BOS on, and a masked model has one more for EOS. With
-        `last` there is the last alone, [width].
+        They are [1 + tokens, width], from BOS on, with one more for EOS if a model reads one.
+        With `last` there is the last alone, [width].
         """
         found = encodings(self, [text] if isinstance(text, str) else list(text), last=last)
         return found[0] if isinstance(text, str) else found
 
     def next_log_probs(self, context: str | Texts = "") -> Tensor:
         """The next symbol's distribution, on the CPU: [vocabulary], or a row for each context."""
-        refuse_if_masked(self)
+        refuse_unless_generative(self)
         hidden = self.encodings(context, last=True)
         with inference(self):
             rows = hidden if isinstance(hidden, Tensor) else torch.stack(hidden)

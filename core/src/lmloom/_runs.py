@@ -1,18 +1,21 @@
 """The ways from a spec to a model: build one, check one, or train one."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import torch
 
+from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.order import training_order
 from lmloom._devices import pick_device, seeded
 from lmloom._display import Display
 from lmloom._errors import LmloomError
 from lmloom._inheritance import with_base, with_tokenizer
 from lmloom._interfaces.callback import Progress
+from lmloom._interfaces.example import ExampleData
 from lmloom._loading import blank_model
 from lmloom._model import Model, PathLike
 from lmloom._network.weights import WeightReader, fill_weights, take_over
@@ -51,8 +54,10 @@ def check(spec: SpecSource, *, overrides: Mapping[str, Any] | None = None) -> di
     """Raise what `train` would about a spec and its data, or return the spec in full, and sizes."""
     draft, base = with_base(Draft(read_layers(spec, overrides)))
     plan = plan_new(draft)
-    for split in plan.splits.values():
+    for name, split in plan.splits.items():
         next(split.pieces())  # An empty one is refused.
+        if isinstance(split.data, ExampleData):
+            plan.examples(name)
     model = _new_model(plan, base)
     plan.spec.objective.set_up(model)
     return {
@@ -87,9 +92,9 @@ def train(
     draft, base = (with_tokenizer(draft), None) if resumed else with_base(draft)
     plan = plan_resumed(draft, resumed) if resumed else plan_new(draft)
 
-    tokens = plan.tokens("train", display)
-    validation = plan.tokens("validation", display) if "validation" in plan.splits else None
-    order = training_order(tokens, plan.spec)
+    data = plan.data("train", display)
+    validation = plan.data("validation", display) if "validation" in plan.splits else None
+    order = training_order(data, plan.spec)
     steps = plan.spec.train.total_steps(order.per_epoch / order.rows)
     full = attrs.evolve(plan.spec, train=with_intervals(plan.spec.train, steps))
     assert full.optimizer  # A spec for training is refused without one.
@@ -97,11 +102,15 @@ def train(
     device = pick_device(full.train.device)
     with seeded(full.seed, device), contextlib.ExitStack() as stack:
         model = Model(full, plan.fingerprints)
-        model.head.start_as_unigram(tokens.frequencies)
+        model.head.start_as_unigram(data.frequencies)
         if base:
             take_over(model, base)
             del base
         full.objective.set_up(model.to(device))
+        if isinstance(data, ExampleSet):
+            with display.bar("annotating", len(data.examples)) as update:
+                annotate = functools.partial(full.objective.annotate, model)
+                data.annotate(annotate, lambda done: update(done, ""))
         if full.train.compile:
             model.encoder.compile()
         keeper = run and FolderKeeper(run, describe_run(full, plan.fingerprints), model.history)

@@ -1,6 +1,20 @@
 """For plugins' commands: the arguments and the output of lmloom's own, so that all agree."""
 
-from lmloom._cli.options import AsJson, Device, ModelName
+from lmloom._cli.inputs import in_groups, read_texts
+from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Texts
 from lmloom._cli.output import write, write_figures, write_json
+from lmloom._spec.layers import parse_overrides
 
-__all__ = ["AsJson", "Device", "ModelName", "write", "write_figures", "write_json"]
+__all__ = [
+    "AsJson",
+    "Device",
+    "InputFile",
+    "ModelName",
+    "Texts",
+    "in_groups",
+    "parse_overrides",
+    "read_texts",
+    "write",
+    "write_figures",
+    "write_json",
+]

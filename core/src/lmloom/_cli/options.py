@@ -11,3 +11,8 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one value of the spec; repeatable."),
 ]
+Texts = Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")]
+InputFile = Annotated[
+    str | None,
+    typer.Option("--input", metavar="FILE", help='UTF-8, a text per line; "-" is standard input.'),
+]

@@ -36,7 +36,20 @@ def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
     write_columns(rows, indent)
     for name, table in tables.items():
         write(f"{indent}{name.replace('_', ' ')}\n")
-        write_figures(table, indent + "  ")
+        (_write_grid if _is_grid(table) else write_figures)(table, indent + "  ")
+
+
+def _is_grid(table: Mapping[str, Any]) -> bool:
+    """Whether it is rows of single figures, all under the same names."""
+    rows = list(table.values())
+    if not rows or not all(isinstance(row, Mapping) and [*row] == [*rows[0]] for row in rows):
+        return False
+    return not any(isinstance(value, Mapping) for row in rows for value in row.values())
+
+
+def _write_grid(table: Mapping[str, Any], indent: str) -> None:
+    rows = [[name, *map(_figure, row.values())] for name, row in table.items()]
+    write_columns([["", *next(iter(table.values()))], *rows], indent)
 
 
 def _figure(value: Any) -> str:

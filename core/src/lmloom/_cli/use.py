@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,24 +9,21 @@ import attrs
 import typer
 
 import lmloom
-from lmloom._cli.options import AsJson, Device, ModelName
+from lmloom._cli.inputs import in_groups, read_texts
+from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Texts
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import DEFAULT
 from lmloom._spec.layers import parse_overrides
 
-InputFile = Annotated[
-    str | None,
-    typer.Option("--input", metavar="FILE", help='UTF-8, a text per line; "-" is standard input.'),
-]
-
-_LINES_AT_ONCE = 1024
 _RULE = "-" * 8  # after each of several texts, which may hold line ends
 
 
 def evaluate(
     model: ModelName,
-    file: Annotated[Path | None, typer.Argument(help="By default, a split of the run.")] = None,
+    file: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="Or a split of the run.")
+    ] = None,
     split: Annotated[
         Literal["validation", "test"] | None, typer.Option(help="Which split.")
     ] = None,
@@ -36,18 +32,23 @@ def evaluate(
     pseudo: Annotated[
         bool, typer.Option("--pseudo-perplexity", help="Of a masked model; slow.")
     ] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A key of [data] or [task]."),
+    ] = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model on held-out text, or on minimal pairs."""
+    """Measure a model on held-out text, on examples, or on minimal pairs."""
     if file and split:
         raise LmloomError("give a FILE or --split, not both")
     figures = lmloom.load(model, device=device).evaluate(
-        file,
+        file or None,
         split=split or "validation",
         stride=stride,
         context=context,
         pseudo_perplexity=pseudo,
+        overrides=parse_overrides(settings or []),
         progress=True,
     )
     (write_json if as_json else write_figures)(figures)
@@ -55,7 +56,7 @@ def evaluate(
 
 def score(
     model: ModelName,
-    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")] = None,
+    texts: Texts = None,
     input_file: InputFile = None,
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
     no_eos: Annotated[bool, typer.Option("--no-eos", help="Score each text as a prefix.")] = False,
@@ -64,10 +65,10 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Print each text's log-probability and number of tokens."""
-    lines, loaded = _texts(texts or [], input_file), lmloom.load(model, device=device)
+    lines, loaded = read_texts(texts or [], input_file), lmloom.load(model, device=device)
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
-    for group in _groups(lines):
+    for group in in_groups(lines):
         for result in loaded.score(group, given=given, eos=not no_eos):
             row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
             if per_token:
@@ -112,14 +113,14 @@ def generate(
     options: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     options |= {"max_tokens": max_tokens, "seed": seed, "decoder": decoder, "stop": stop or ()}
     options |= parse_overrides(settings or [])
-    prompts = iter([prompt]) if input_file is None else _lines(input_file)
+    prompts = iter([prompt]) if input_file is None else read_texts([], input_file)
     loaded = lmloom.load(model, device=device)
     if not (as_json or input_file or samples > 1):
         stream = loaded.stream(prompt, **options)
         for piece in itertools.chain([prompt] if sys.stdout.isatty() else [], stream, ["\n"]):
             write(piece)
         return
-    for number, group in enumerate(_groups(prompts)):
+    for number, group in enumerate(in_groups(prompts)):
         options["seed"] = None if seed is None else seed + number
         results = iter(loaded.generate([p for p in group for _ in range(samples)], **options))
         for each in group:
@@ -140,7 +141,7 @@ def tokenize(
     as_json: AsJson = False,
 ) -> None:
     """Print the ids of a text, and the symbols that they stand for."""
-    lines = _texts([] if text is None else [text], input_file)
+    lines = read_texts([] if text is None else [text], input_file)
     tokenizer = lmloom.load_tokenizer(model)
     for ids in map(tokenizer.encode, lines):
         if as_json:
@@ -153,24 +154,3 @@ def tokenize(
 def _symbol(tokenizer: "lmloom.Tokenizer", number: int) -> str:
     spelling = b"" if number == tokenizer.eos else tokenizer.vocabulary[number]
     return spelling.decode(errors="backslashreplace")
-
-
-def _groups(lines: Iterator[str]) -> Iterator[list[str]]:
-    return iter(lambda: list(itertools.islice(lines, _LINES_AT_ONCE)), [])
-
-
-def _texts(arguments: list[str], file: str | None) -> Iterator[str]:
-    if bool(arguments) == (file is not None):
-        raise LmloomError("give either TEXT or --input FILE")
-    return iter(arguments) if file is None else _lines(file)
-
-
-def _lines(file: str) -> Iterator[str]:
-    try:
-        with open(0 if file == "-" else file, encoding="utf-8-sig", closefd=file != "-") as lines:
-            for line in lines:
-                yield line.removesuffix("\n")
-    except OSError as error:
-        raise LmloomError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeError:
-        raise LmloomError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None

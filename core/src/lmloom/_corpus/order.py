@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.tokens import Ids, Tokens
 from lmloom._corpus.windows import Window, collate
 from lmloom._interfaces.batch import Batch
@@ -22,21 +23,19 @@ from lmloom._spec.schema import Spec
 # So BOS replaces the first input of some windows, until one window in this many has one.
 BOS_PERIOD = 16
 
+# Examples are sorted by length within so many batches: little padding, and still a random order.
+POOL = 32
+
 
 class Order(abc.ABC):
-    """Deals the `rows` of each step from `per_epoch` windows or examples."""
+    """Deals the `rows` of each step from `per_epoch` windows or examples of some `lengths`."""
 
-    def __init__(self, tokens: Tokens, spec: Spec) -> None:
-        self.tokens, self.seed, self.bos = tokens, spec.seed, spec.tokenizer.bos
-        self.context = spec.targets_in(spec.model.context)
+    def __init__(self, spec: Spec, per_epoch: int, lengths: Ids | None = None) -> None:
+        self.seed, self.per_epoch, self.lengths = spec.seed, per_epoch, lengths
         self.rows = spec.train.batch_size * spec.train.accumulate
         if spec.optimizer and spec.optimizer.full_batch:
-            self.rows = self.per_epoch
+            self.rows = per_epoch
         self._shuffled: tuple[int, Ids] | None = None
-
-    @property
-    def per_epoch(self) -> int:
-        return -(-len(self.tokens) // self.context)
 
     @abc.abstractmethod
     def batch(self, step: int, state: State) -> Batch:
@@ -51,9 +50,23 @@ class Order(abc.ABC):
     def _permutation(self, epoch: int) -> Ids:
         if self._shuffled is None or self._shuffled[0] != epoch:
             indices = np.arange(self.per_epoch, dtype=np.min_scalar_type(self.per_epoch))
-            np.random.default_rng([self.seed, epoch]).shuffle(indices)
+            (generator := np.random.default_rng([self.seed, epoch])).shuffle(indices)
+            if self.lengths is not None:
+                rest = indices[-epoch * self.per_epoch % self.rows :]  # from the first whole step
+                steps = rest[: len(rest) - len(rest) % self.rows].reshape(-1, self.rows)
+                for start in range(0, len(steps), POOL):
+                    pool = steps[start : start + POOL].reshape(-1)
+                    pool[:] = pool[np.argsort(self.lengths[pool], kind="stable")]
+                generator.shuffle(steps)
             self._shuffled = epoch, indices
         return self._shuffled[1]
+
+
+class Stream(Order):
+    def __init__(self, tokens: Tokens, spec: Spec) -> None:
+        self.tokens, self.bos = tokens, spec.tokenizer.bos
+        self.context = spec.targets_in(spec.model.context)
+        super().__init__(spec, -(-len(tokens) // self.context))
 
     def _from_ring(self, starts: Ids, restart: NDArray[np.bool_]) -> Batch:
         positions = (starts[:, None] + np.arange(-1, self.context)) % len(self.tokens)
@@ -67,7 +80,7 @@ class Order(abc.ABC):
         return np.floor((turn + 1) * share) > np.floor(turn * share)
 
 
-class Windows(Order):
+class Windows(Stream):
     """Windows of a stream in random order, with their edges somewhere else in each epoch."""
 
     def batch(self, step: int, state: State) -> Batch:
@@ -77,7 +90,7 @@ class Windows(Order):
         return self._from_ring(indices * self.context + shifts, self._restarts(turns))
 
 
-class Lanes(Order):
+class Lanes(Stream):
     """For truncated BPTT: each row reads on from where it stopped, evenly spaced round the ring."""
 
     def batch(self, step: int, state: State) -> Batch:
@@ -88,12 +101,14 @@ class Lanes(Order):
         )
 
 
-class Examples(Order):
+class Documents(Order):
     """Whole documents in random order, each cut to the context."""
 
     def __init__(self, tokens: Tokens, spec: Spec) -> None:
-        super().__init__(tokens, spec)
+        self.tokens, self.bos = tokens, spec.tokenizer.bos
+        self.context = spec.targets_in(spec.model.context)
         lengths = np.diff(tokens.edges())
+        super().__init__(spec, len(lengths), lengths)
         if cut := np.count_nonzero(lengths > self.context):
             warnings.warn(
                 f"{cut:,} of {len(lengths):,} training examples are cut to the context of "
@@ -102,10 +117,6 @@ class Examples(Order):
                 stacklevel=1,
             )
 
-    @property
-    def per_epoch(self) -> int:
-        return self.tokens.totals["documents"]
-
     def batch(self, step: int, state: State) -> Batch:
         ids, edges = self.tokens.ids(), self.tokens.edges()
         documents = [(ids[edges[i] : edges[i + 1]], i) for i in self._draw(step)[1]]
@@ -113,7 +124,18 @@ class Examples(Order):
         return collate(windows, self.bos)
 
 
-def training_order(tokens: Tokens, spec: Spec) -> Order:
+class Examples(Order):
+    def __init__(self, examples: ExampleSet, spec: Spec) -> None:
+        super().__init__(spec, len(examples.rows), examples.lengths)
+        self.examples = examples
+
+    def batch(self, step: int, state: State) -> Batch:
+        return self.examples.batch(self._draw(step)[1].tolist())
+
+
+def training_order(data: Tokens | ExampleSet, spec: Spec) -> Order:
+    if isinstance(data, ExampleSet):
+        return Examples(data, spec)
     if spec.data and not spec.data.stream:
-        return Examples(tokens, spec)
-    return (Lanes if spec.encoder.recurrent else Windows)(tokens, spec)
+        return Documents(data, spec)
+    return (Lanes if spec.encoder.recurrent else Windows)(data, spec)

@@ -2,9 +2,10 @@
 
 import codecs
 import hashlib
+import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
 import attrs
@@ -12,7 +13,8 @@ import attrs
 from lmloom._corpus.pieces import Piece, pieces, utf8
 from lmloom._errors import LmloomError, counted
 from lmloom._interfaces.data import Data, Document
-from lmloom._interfaces.files import Files
+from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.preset import Statistics
 
 SPLITS = ("train", "validation", "test")
@@ -34,6 +36,8 @@ def survey(data: Data, files: Files) -> Survey:
         encoded = utf8(text)
         size, characters, documents = size + len(encoded), characters + len(text), documents + last
         digest.update(encoded + b"%d,%d;" % (len(encoded), last))
+    for example in data.examples(files.sources()) if isinstance(data, ExampleData) else ():
+        digest.update(ascii((example.texts, example.targets)).encode())
     if not size:
         raise LmloomError(f"there is no text in {files}")
     statistics = Statistics(bytes=size, characters=characters, documents=documents)
@@ -69,6 +73,14 @@ class Split:
                 "text or held-out files, or set data.validation = 0."
             )
 
+    def examples(self) -> list[Example]:
+        """Each goes where its text ends."""
+        assert isinstance(self.data, ExampleData)
+        next(self.pieces())  # An empty split is refused.
+        examples = list(self.data.examples(self.files.sources()))
+        ends = itertools.accumulate(len(utf8(self.data.text_of(each))) for each in examples)
+        return [e for e, end in zip(examples, ends, strict=True) if self.start < end <= self.stop]
+
     def sample(self) -> Iterator[str]:
         """All of a small split, or pieces from throughout a large one.
 
@@ -95,6 +107,18 @@ def find_split(data: Data, name: str, train: Survey | None = None) -> Split | No
     ]
     index = SPLITS.index(name)
     return Split(name, data, data.train, whole, edges[index], edges[index + 1])
+
+
+class Lines(Data):
+    def read(self, sources: Sequence[Source]) -> Iterator[str]:
+        for source in sources:
+            with source.open() as lines:
+                yield from filter(None, map(str.strip, lines))
+
+
+def unlabelled_split(files: Files) -> Split:
+    whole = survey(lines := Lines(train=files), files)
+    return Split("unlabelled", lines, files, whole, 0, whole.statistics.bytes)
 
 
 @attrs.define

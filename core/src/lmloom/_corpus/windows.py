@@ -16,10 +16,14 @@ _POOL = 2048  # windows sorted by length at once
 
 
 class Passage(NamedTuple):
-    """Tokens to predict after a BOS. The first `given` of them are context and are not scored."""
+    """Tokens to predict after a BOS. The first `given` of them are context and are not scored.
+
+    The first `prefix` inputs, BOS among them, are a prompt that an encoder may read both ways.
+    """
 
     tokens: Ids
     given: int = 0
+    prefix: int = 0
 
 
 class Window(NamedTuple):
@@ -30,6 +34,7 @@ class Window(NamedTuple):
     stop: int
     scored_from: int = 0
     owner: int = 0
+    prefix: int = 0
 
     @property
     def length(self) -> int:
@@ -45,10 +50,12 @@ def collate(windows: Sequence[Window], bos: int) -> Batch:
     position = torch.arange(longest)
     real = position < torch.tensor([[window.length] for window in windows])
     scored = real & (position >= torch.tensor([[w.scored_from - w.start] for w in windows]))
+    prefix = torch.tensor([max(window.prefix - window.start, 0) for window in windows])
     return attrs.evolve(
         Batch.from_ids(torch.from_numpy(rows)),
         real=None if real.all() else real,
         scored=None if scored.all() else scored,
+        prefix=prefix if any(window.prefix for window in windows) else None,
         extras={
             "owner": torch.tensor([window.owner for window in windows]),
             "start": torch.tensor([window.start for window in windows]),
@@ -86,7 +93,8 @@ class Sweep:
         while done < len(passage.tokens):
             stop = min(start + self.context, len(passage.tokens))
             if stop > passage.given or self.carry:
-                yield Window(passage.tokens, start, stop, max(done, passage.given), owner)
+                scored_from = max(done, passage.given)
+                yield Window(passage.tokens, start, stop, scored_from, owner, passage.prefix)
             start, done = start + self.stride, stop
 
     def _chained(self, window: Window) -> bool:

@@ -3,12 +3,13 @@
 import collections
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lmloom._corpus.tokens import Tokens
 from lmloom._corpus.windows import Passage, Sweep
 from lmloom._errors import LmloomError
+from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.evaluator import Evaluator
 from lmloom._interfaces.files import Source
 from lmloom._interfaces.objective import perplexity
@@ -19,16 +20,30 @@ from lmloom._registry.discovery import catalog
 def evaluate(
     model: Network, tokens: Tokens, sweep: Sweep, tick: Callable[[int], None], pseudo: bool = False
 ) -> dict[str, Any]:
-    """The figures, always in full precision. `tick` hears how many tokens are done."""
-    ids, data, objective = tokens.ids(), model.spec.data, model.spec.objective
-    if pseudo and not objective.masked:
+    """The figures of running text. `tick` hears how many tokens are done."""
+    ids, data = tokens.ids(), model.spec.data
+    if pseudo and not model.spec.objective.masked:
         raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
     edges = (0, len(ids)) if data is None or data.stream else tokens.edges()
     passages = (Passage(ids[start:stop]) for start, stop in itertools.pairwise(edges))
+    figures = measure(model, sweep.batches(passages), tokens.totals, tick, pseudo)
+    if (unknown := model.tokenizer.unknown) is not None:
+        figures["unknown_tokens"] = tokens.frequencies[unknown]
+    return figures
+
+
+def measure(
+    model: Network,
+    batches: Iterable[Batch],
+    totals: Mapping[str, int],
+    tick: Callable[[int], None],
+    pseudo: bool = False,
+) -> dict[str, Any]:
+    """The objective's figures and the projection's, always in full precision."""
+    objective, done = model.spec.objective, 0
     sums: dict[str, float] = collections.defaultdict(float)
-    done = 0
     with inference(model):
-        for batch in sweep.batches(passages):
+        for batch in batches:
             done += len(batch.pick(batch.targets))
             batch = batch.to(model.device)
             for name, value in objective.measure(model, batch).items():
@@ -36,14 +51,10 @@ def evaluate(
             if pseudo:
                 sums["pseudo_nats"] -= float(objective.token_log_probs(model, batch).sum())
             tick(done)
-    figures = objective.figures({**tokens.totals, **sums})
+    figures = objective.figures({**totals, **sums})
     if pseudo:
-        figures["pseudo_perplexity"] = perplexity(sums["pseudo_nats"] / len(tokens))
-    if "rows" in sums:
-        figures |= model.spec.projection.figures(sums)
-    if (unknown := model.tokenizer.unknown) is not None:
-        figures["unknown_tokens"] = tokens.frequencies[unknown]
-    return figures
+        figures["pseudo_perplexity"] = perplexity(sums["pseudo_nats"] / totals["tokens"])
+    return figures | (model.spec.projection.figures(sums) if "rows" in sums else {})
 
 
 def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lmloom._errors import LmloomError
 from lmloom._inference.cursor import Cursor
+from lmloom._inference.reach import refuse_if_labelled
 from lmloom._network.network import Network
 
 Finish = Literal["eos", "stop", "length"]
@@ -46,7 +47,8 @@ class Hypothesis:
         return b"".join(step.piece for step in self.lineage(since))
 
 
-def refuse_if_masked(model: Network) -> None:
+def refuse_unless_generative(model: Network) -> None:
+    refuse_if_labelled(model)
     if model.spec.objective.masked:
         raise LmloomError(
             "a masked model defines no probability over strings, so it cannot generate. "
@@ -64,13 +66,18 @@ class Frontier:
     def __init__(
         self, model: Network, prompts: Sequence[list[int]], max_tokens: int, stop: Sequence[bytes]
     ) -> None:
-        refuse_if_masked(model)
+        refuse_unless_generative(model)
+        prompts = [model.spec.as_prompt(prompt) for prompt in prompts]
         self.max_tokens = max_tokens
         self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
         self._position = min(map(len, prompts))
         starts = [[model.tokenizer.bos, *prompt[: self._position]] for prompt in prompts]
-        self._cursor = Cursor(model, torch.tensor(starts))
-        roots = [Hypothesis(prompt=i, recent=tuple(p[-_LOOK_BACK:])) for i, p in enumerate(prompts)]
+        self._cursor = Cursor(model, torch.tensor(starts), [len(p) + 1 for p in prompts])
+        look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
+        roots = [
+            Hypothesis(prompt=i, recent=tuple(p[max(len(p) - look_back, 0) :]))
+            for i, p in enumerate(prompts)
+        ]
         self._rows = roots if max_tokens else []
 
     @property

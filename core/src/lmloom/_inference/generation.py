@@ -1,6 +1,7 @@
 """New text, all at once or as it comes."""
 
 import codecs
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -67,10 +68,8 @@ class Writer:
 
     def generate(self, prompts: Sequence[str]) -> list[Generation]:
         encoded = [self.model.tokenizer.encode(prompt) for prompt in prompts]
-        by_length = sorted(range(len(prompts)), key=lambda i: len(encoded[i]))
         answers = [Hypothesis(prompt=0)] * len(prompts)
-        for start in range(0, len(prompts), _ROWS):
-            group = by_length[start : start + _ROWS]
+        for group in self._groups([len(ids) for ids in encoded]):
             for hypothesis in self._search([encoded[i] for i in group]):
                 answers[group[hypothesis.prompt]] = hypothesis
         return [
@@ -92,6 +91,14 @@ class Writer:
             settled = self._before_stop(new.removesuffix(held))
             if text := characters.decode(settled, final=bool(hypothesis.finish)):
                 yield text
+
+    def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
+        """A prompt that is read both ways is encoded in one pass only beside those as long."""
+        exact = self.model.spec.encoder.direction == "prefix"
+        by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
+        for _, run in itertools.groupby(by_length, key=lambda i: exact and lengths[i]):
+            while group := list(itertools.islice(run, _ROWS)):
+                yield group
 
     def _search(self, prompts: list[list[int]]) -> Iterator[Hypothesis]:
         frontier = Frontier(self.model, prompts, self.max_tokens, self.stop)

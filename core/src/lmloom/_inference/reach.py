@@ -9,6 +9,13 @@ from lmloom._errors import LmloomError
 from lmloom._network.network import Network
 
 
+def refuse_if_labelled(model: Network) -> None:
+    if model.spec.head.labels:
+        raise LmloomError(
+            f"this model predicts {model.spec.head.outputs}, not text. Use `predict`."
+        )
+
+
 def batch_tokens(model: Network) -> int:
     """On a CPU, few enough that a layer's temporaries reuse their memory."""
     return (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lmloom._corpus.windows import Passage, Sweep
-from lmloom._inference.reach import half_window, plan_sweep
+from lmloom._inference.reach import half_window, plan_sweep, refuse_if_labelled
 from lmloom._interfaces.batch import Batch
 from lmloom._network.network import Network, inference
 
@@ -35,9 +35,10 @@ class Score:
 
 def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> list[Score]:
     tokenizer, objective = model.tokenizer, model.spec.objective
-    prefix, suffix = tokenizer.encode(given), [tokenizer.eos] * eos
+    refuse_if_labelled(model)
+    prefix, suffix = model.spec.as_prompt(tokenizer.encode(given)), [tokenizer.eos] * eos
     passages = [
-        Passage(np.array([*prefix, *ids, *suffix], np.int64), len(prefix))
+        Passage(np.array([*prefix, *ids, *suffix], np.int64), len(prefix), _inputs(prefix))
         for ids in tokenizer.tokenize_many(texts)
     ]
     sweep = plan_sweep(model, stride=half_window(model))
@@ -52,30 +53,39 @@ def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> lis
             ids=tuple(ids[len(prefix) :].tolist()),
             log_probs=log_probs,
         )
-        for text, (ids, _), log_probs in zip(
+        for text, (ids, *_), log_probs in zip(
             texts, passages, (tuple(each.tolist()) for each in results), strict=True
         )
     ]
 
 
 def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tensor]:
-    """For BOS and each token, or the `last` of them. A masked model's texts end in EOS too."""
-    sweep, eos = plan_sweep(model, stride=half_window(model)), model.tokenizer.eos
-    if masked := model.spec.objective.masked:
-        sweep = attrs.evolve(sweep, context=model.spec.model.context)
-    inputs = ([*ids, *[eos] * masked] for ids in model.tokenizer.tokenize_many(texts))
+    """For BOS and each token, or the `last` of them. A bidirectional encoder's end in EOS too."""
+    spec, eos = model.spec, model.tokenizer.eos
+    sweep = plan_sweep(model, stride=half_window(model))
+    if both_ways := spec.encoder.direction == "bidirectional":
+        sweep = attrs.evolve(sweep, context=spec.model.context)
+    encoded = model.tokenizer.tokenize_many(texts)
+    inputs = ([*ids, eos] if both_ways else spec.as_prompt(ids) for ids in encoded)
     # The last input needs a target to stand before, and any will do.
-    passages = [Passage(np.array([*ids, eos], np.int64), len(ids) * last) for ids in inputs]
-    results = _by_passage(model, sweep, passages, lambda batch: batch.pick(model.encode(batch)))
+    passages = [
+        Passage(np.array([*ids, eos], np.int64), len(ids) * last, len(ids) + 1) for ids in inputs
+    ]
+    results = _by_passage(model, sweep, passages, lambda b: b.pick(model.encode(b, pool=False)))
     return [each[0] if last else each for each in results]
+
+
+def _inputs(prompt: Sequence[int]) -> int:
+    """With BOS. Running text has no prompt."""
+    return len(prompt) + 1 if prompt else 0
 
 
 def _by_passage(
     model: Network, sweep: Sweep, passages: Sequence[Passage], function: Callable[[Batch], Tensor]
 ) -> Sequence[Tensor]:
     """`function` gives a row for each scored position of a batch. They come back in text order."""
-    counts = [len(tokens) - given for tokens, given in passages]
-    firsts = torch.tensor(np.cumsum(counts) - [len(tokens) for tokens, _ in passages])
+    counts = [len(tokens) - given for tokens, given, _ in passages]
+    firsts = torch.tensor(np.cumsum(counts) - [len(tokens) for tokens, *_ in passages])
     results = torch.empty(0)
     with inference(model):
         for batch in sweep.batches(passages):

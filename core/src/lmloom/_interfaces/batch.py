@@ -16,9 +16,13 @@ class Layout:
 
     `real` is [batch, time], or None when every position is. Padding is always on the right, and
     no state is kept from a padded batch, so a causal encoder can ignore it.
+
+    `prefix` is [batch]: how many of these inputs belong to a context, or to the first of two
+    texts. It is None in running text.
     """
 
     real: Tensor | None = None
+    prefix: Tensor | None = None
 
     def pick(self, values: Tensor) -> Tensor:
         """The real positions of `values`: [batch, time, ...] becomes [real, ...]."""
@@ -30,14 +34,18 @@ class Batch:
     """Rows of tokens. The input at each position is in `ids`, the token after it in `targets`.
 
     Both are [batch, time], as are the masks `real` and `scored`, where None means all. A prompt
-    is a prefix that is real but not scored. `extras` holds any other tensors with a row each:
-    held-out rows have the number of their text as "owner", and their place in it as "start".
+    is real but not scored, and `prefix` has its length, as in `Layout`. If the head has labels,
+    the scored `targets` are those, or -1 in an unlabelled example.
+
+    `extras` holds any other tensors with a row each: held-out rows have the number of their text
+    as "owner", and their place in it as "start".
     """
 
     ids: Tensor
     targets: Tensor
     real: Tensor | None = None
     scored: Tensor | None = None
+    prefix: Tensor | None = None
     extras: Mapping[str, Tensor] = attrs.Factory(dict)
     carry: Carry | None = None
 
@@ -48,7 +56,7 @@ class Batch:
 
     @property
     def layout(self) -> Layout:
-        return Layout(real=self.real)
+        return Layout(real=self.real, prefix=self.prefix)
 
     @property
     def scored_mask(self) -> Tensor:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 
+from lmloom._errors import LmloomError, counted
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.part import Part
 
@@ -28,7 +29,10 @@ class Encoder(Part):
     """The size of the vectors that go in and come out."""
 
     direction: Literal["causal", "prefix", "bidirectional"] = "causal"
-    """Which inputs an output may depend on. Causal means none later than its own."""
+    """Which inputs an output may depend on. Causal means none later than its own.
+
+    With "prefix", it may depend on all of the first `layout.prefix` inputs too.
+    """
 
     recurrent: bool = False
     """The state sums up any length of text, and so is carried from one window to the next."""
@@ -52,6 +56,13 @@ class Encoder(Part):
     def bound(self, module: nn.Module) -> float:
         """What the norm of an output of `module`, as built and trained, can never exceed."""
         return math.inf
+
+    def lower_weights(self, module: nn.Module, layers: int) -> Iterable[nn.Parameter]:
+        """What `model.freeze = layers` freezes. By default, the first of `module.layers`."""
+        stack = list(getattr(module, "layers", ()))
+        if layers > len(stack):
+            raise LmloomError(f"model.freeze: the encoder has {counted(len(stack), 'layer')}")
+        return nn.ModuleList(stack[:layers]).parameters()
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
         if not hasattr(self, "width"):

@@ -22,6 +22,11 @@ class Source:
     name: str
     text: str | None = attrs.field(default=None, repr=False)
 
+    @property
+    def suffix(self) -> str:
+        """In lower case, and without any ".gz"."""
+        return Path(self.name.lower().removesuffix(".gz")).suffix
+
     @contextlib.contextmanager
     def open(self, encoding: str | None = "utf-8-sig") -> Iterator[TextIO]:
         """Read text with universal newlines, through gzip if the name ends in ".gz".
@@ -41,9 +46,9 @@ class Source:
         except UnicodeError as error:
             name = str(encoding).removesuffix("-sig").upper()
             raise LmloomError(
-                f"{self.name} is not {name} text ({getattr(error, 'reason', error)}). Set "
-                'data.encoding to its encoding, such as "cp1252" or "utf-16", or set '
-                "data.binary = true to take the bytes as they are."
+                f"{self.name} is not {name} text ({getattr(error, 'reason', error)}). Save it as "
+                """UTF-8. A spec's data may instead have a data.encoding, such as "cp1252" or """
+                '"utf-16", and its plain text may be taken as bytes with data.binary = true.'
             ) from None
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or error

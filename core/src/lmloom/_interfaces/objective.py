@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from lmloom._interfaces.batch import Batch, Loss
 from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.example import Example
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
@@ -34,6 +35,14 @@ class Objective(Part):
     which leaves room to encode a row's first input together with all of its targets.
     """
 
+    outputs: tuple[str, ...] = ("tokens",)
+    """The values of `head.outputs` that it can train."""
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether `annotate` supplies targets, so that examples may go without their own."""
+        return False
+
     @abc.abstractmethod
     def loss(self, model: Network, batch: Batch) -> Loss:
         """The summed loss and its number of terms, never a mean."""
@@ -52,8 +61,16 @@ class Objective(Part):
     def set_up(self, model: Network) -> None:
         """Before training, get what it needs, such as a teacher, or raise `LmloomError`."""
 
+    def annotate(self, model: Network, examples: Sequence[Example]) -> Sequence[Tensor]:
+        """Work to do once for each training example, such as asking a teacher.
+
+        Each tensor has a row for each target of its example. `loss` finds them at
+        `batch.pick(batch.extras["notes"])`.
+        """
+        return []
+
     def conflicts(self, spec: Spec) -> Iterable[str]:
-        if spec.encoder.direction == "bidirectional":
+        if spec.encoder.direction == "bidirectional" and spec.head.outputs == "tokens":
             yield "a bidirectional encoder sees the next token, so it cannot learn to predict it"
 
     def token_log_probs(self, model: Network, batch: Batch) -> Tensor:

@@ -51,6 +51,11 @@ class Tokenizer(Part):
         return self.eos
 
     @property
+    def separator(self) -> Sequence[int]:
+        """The inputs between the two texts of a pair."""
+        return [self.eos]
+
+    @property
     def mask(self) -> int:
         """The input that hides a token from a masked model. It is no symbol, and has no logit."""
         return self.size

@@ -16,7 +16,7 @@ from lmloom._model import Model
 class ActivationBench(ModelBench):
     @property
     def is_causal(self) -> bool:
-        return getattr(self.part, "direction", "causal") == "causal"
+        return getattr(self.part, "direction", "causal") != "bidirectional"
 
     def ids(self, model: Model, rows: int = 3, time: int = CONTEXT) -> Tensor:
         return torch.randint(model.tokenizer.size, (rows, time))
@@ -26,7 +26,7 @@ class ActivationBench(ModelBench):
         applies=lambda bench: bench.is_causal,
     )
     def causal(self) -> None:
-        """If causal, no output depends on a later token, in training or in evaluation."""
+        """Unless bidirectional, no output in running text sees a later token, in either mode."""
 
         def outputs(ids: Tensor, training: bool) -> Tensor:
             torch.manual_seed(0)

@@ -54,6 +54,22 @@ class EncoderBench(ActivationBench):
             ids, whole, state = map_state(lambda tensor: tensor[[1, 2, 0]], (ids, whole, state))
             start += size
 
+    @law("how `layout.prefix` enters the mask", applies=lambda bench: bench.is_causal)
+    def prefix(self) -> None:
+        """Unless bidirectional, it sees no later token beyond each row's own prefix."""
+        model, lengths = self.model(), [4, 9, 1]
+        ids, layout = self.ids(model), Layout(prefix=torch.tensor(lengths))
+        whole = model.advance(ids, None, layout)[0]
+        for row, length in enumerate(lengths):
+            for end in (length, length + 2):
+                alone = model.advance(
+                    ids[row, None, :end], None, Layout(prefix=torch.tensor([length]))
+                )
+                story = (
+                    f"[time, feature] of {end} tokens with a prefix of {length}, when more follow"
+                )
+                require_same(story, alone[0][0], whole[row, :end])
+
     @law("`bound`, and the last step of `forward`")
     def bound(self) -> None:
         """No output is longer than the `bound` that it claims."""

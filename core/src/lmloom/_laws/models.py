@@ -19,6 +19,7 @@ from lmloom._devices import pick_device
 from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.callback import Callback, Progress
+from lmloom._interfaces.example import Example
 from lmloom._laws.law import law, require, require_same
 from lmloom._laws.parts import Bench
 from lmloom._laws.stand_ins import CONTEXT, TEXT, stand_ins
@@ -75,7 +76,8 @@ class ModelBench(Bench):
         """Rows of different lengths, one of them with a prompt."""
         ids = np.array(model.tokenizer.encode(TEXT))
         spans = [(0, CONTEXT - 1, 0), (20, 29, 0), (7, 20, 11), (30, 31, 0), (33, 35, 0)]
-        return collate([Window(ids, *span) for span in spans], model.tokenizer.bos)
+        batch = collate([Window(ids, *span) for span in spans], model.tokenizer.bos)
+        return attrs.evolve(batch, targets=batch.targets % model.spec.classes)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -96,6 +98,7 @@ class ModelBench(Bench):
         model = self.model().train()
         for _ in range(4):  # Some weights serve few tokens.
             batch = Batch.from_ids(torch.randint(model.tokenizer.size, (8, CONTEXT)))
+            batch = attrs.evolve(batch, targets=batch.targets % model.spec.classes)
             for prepared in model.spec.objective.prepare(model, batch, 0.5):
                 model(prepared).total.backward()
         for weight in model.weights():
@@ -156,7 +159,7 @@ class ModelBench(Bench):
             train(self.spec(train=options), folder / "run", resume=True, progress=False)
             parts = [type(part) for _, part in parts_of(unbroken.spec)]
             model = load(folder / "unbroken", device="cpu", parts=parts)
-            before, after = (torch.tensor(m.score(TEXT[:9]).log_prob) for m in (unbroken, model))
+            before, after = (_scores(each, TEXT[:9]) for each in (unbroken, model))
             require_same(f"the score of {TEXT[:9]!r} after reloading", before, after)
             for file in (LATEST, BEST):
                 expected, found = (
@@ -165,6 +168,12 @@ class ModelBench(Bench):
                 for name in expected:
                     story = f"{name} at step 4, when resumed from step 2"
                     require_same(story, expected[name], found[name], 0)
+
+
+def _scores(model: Model, text: str) -> Tensor:
+    if model.spec.head.labels:
+        return model.label_logits([Example((text,))])[0]
+    return torch.tensor(model.score(text).log_prob)
 
 
 def _weights(path: Path, model: Model) -> dict[str, Tensor]:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.files import Files
 from lmloom._interfaces.objective import Objective
 from lmloom._laws.law import law, require, require_same
 from lmloom._laws.models import ModelBench
+from lmloom._laws.stand_ins import ANIMALS, TEXT, Labelled, Tagged
 from lmloom._model import Model
 from lmloom._runs import build, train
 
@@ -20,7 +22,11 @@ class ObjectiveBench(ModelBench):
 
     def surroundings(self) -> dict[str, Any]:
         direction = "bidirectional" if self.part.masked else "causal"
-        return {"encoder": {"direction": direction}, "optimizer": {"lr": 0.02}}
+        tables: dict[str, Any] = {"encoder": {"direction": direction}, "optimizer": {"lr": 0.02}}
+        if reader := {"labels": Labelled, "tags": Tagged}.get(self.part.outputs[0]):
+            files = dict.fromkeys(("train", "validation"), Files(texts=(TEXT,)))
+            tables |= {"data": {"type": reader, **files}, "head": {"labels": ANIMALS}}
+        return tables
 
     @law("a mean in place of a sum, and random draws in `loss`, which belong in `prepare`")
     def sums(self) -> None:
@@ -78,7 +84,10 @@ class ObjectiveBench(ModelBench):
         after = self.part.criterion(model.summary["validation"])
         require(after < before - abs(before) / 10, f"it went from {before:.4g} to {after:.4g}")
 
-    @law("`measure` and `figures`", applies=lambda bench: not bench.part.masked)
+    @law(
+        "`measure` and `figures`",
+        applies=lambda b: not b.part.masked and b.part.outputs[0] == "tokens",
+    )
     def held_out(self) -> None:
         """The loss beside a perplexity is the plain cross-entropy, with no other term."""
         self.require_plain_held_out_loss(self.model())

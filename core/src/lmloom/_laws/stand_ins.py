@@ -25,6 +25,28 @@ class Whole(lmloom.Data):
         return (source.blocks() for source in sources)
 
 
+ANIMALS = ("bee", "cat", "dog", "owl")
+
+
+class Labelled(lmloom.ExampleData):
+    """Each line has the label of its animal."""
+
+    outputs = "labels"
+
+    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
+        return (lmloom.Example((line,), (line[4:7],)) for line in TEXT.splitlines())
+
+
+class Tagged(lmloom.ExampleData):
+    """The animal and its sound have the tag of the animal."""
+
+    outputs = "tags"
+
+    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
+        for _, animal, sound in map(str.split, TEXT.splitlines()):
+            yield lmloom.Example((animal, sound), (animal, animal))
+
+
 class ASCII(lmloom.Tokenizer):
     vocabulary = tuple(bytes([code]) for code in range(128))
 

@@ -66,11 +66,13 @@ class Head(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        options, size, width = spec.head, spec.tokenizer.size, spec.encoder.output_width
+        options, size, width = spec.head, spec.classes, spec.encoder.output_width
         self.transform = nn.Sequential()
         self.weight = self.bias = None
         if options.outputs == "none":
             return
+        if options.outputs != "tokens" and not options.labels:
+            raise LmloomError("head.labels: give them, or [data] to find them in")
         if activation := _ACTIVATIONS.get(options.transform):
             self.transform.add_module("linear", nn.Linear(width, width))
             self.transform.add_module("activation", activation())

@@ -14,7 +14,7 @@ _LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more th
 
 @functools.cache
 def _onednn_is_faster() -> bool:
-    processor = torch.cpu.get_capabilities()
+    processor = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     amd = processor.get("sse4a") and processor.get("avx512_f")
     return bool(amd and torch.backends.mkldnn.is_available())
 

@@ -41,7 +41,7 @@ class Network(nn.Module):
             site=site,
         )
         self.mask_embedding = build_mask(spec, before.width)
-        after = attrs.evolve(before, width=spec.encoder.output_width)
+        after = attrs.evolve(before, width=spec.encoder.output_width, vocab_size=spec.classes)
         self.embedding_site = site("embedding", before.width)
         self.encoder = spec.encoder.build(before)
         self.output_site = site("output", after.width)
@@ -52,6 +52,19 @@ class Network(nn.Module):
         _refuse_if_unnormalised(spec)
         reinitialise(self, spec.model)
         speed_up(self)
+        self._freeze(spec.model.freeze)
+
+    def _freeze(self, layers: int | str | None) -> None:
+        if layers is None:
+            return
+        below = nn.ModuleList([self.embedding, self.embedding_site, self.mask_embedding])  # type: ignore[list-item]
+        lower = self.encoder.parameters()
+        if isinstance(layers, int):
+            lower = iter(self.spec.encoder.lower_weights(self.encoder, layers))
+        for parameter in (*below.parameters(), *lower):
+            parameter.requires_grad = False
+        if not self.weights():
+            raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")
 
     def forward(self, batch: Batch) -> Loss:
         """The objective's loss. In training mode it includes the penalties that modules report."""
@@ -59,11 +72,19 @@ class Network(nn.Module):
             total, terms = self.spec.objective.loss(self, batch)
         return Loss(penalised(total, reports, terms) if self.training else total, terms)
 
-    def encode(self, batch: Batch) -> Tensor:
-        """The hidden state at each position of a batch: [batch, time, width]."""
+    def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
+        """What the head reads at each position of a batch: [batch, time, width].
+
+        That is the hidden state, unless the head reads the mean and `pool` is left on.
+        """
         hidden, state = self.advance(batch.ids, batch.carry and batch.carry.before, batch.layout)
         if batch.carry:
             batch.carry.after = state
+        if pool and (self.spec.head.outputs, self.spec.head.reads) == ("labels", "mean"):
+            real = (torch.ones_like(batch.ids).bool() if batch.real is None else batch.real)[
+                ..., None
+            ]
+            return (hidden.where(real, 0).sum(1, True) / real.sum(1, True)).expand(hidden.shape)
         return hidden
 
     def advance(
@@ -171,7 +192,7 @@ class Network(nn.Module):
         return Loss(total, len(hidden))
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
-        return row_chunks(hidden, self.tokenizer.size)
+        return row_chunks(hidden, self.spec.classes)
 
     def _logits(self, hidden: Tensor, head: HeadFunction) -> Tensor:
         logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)

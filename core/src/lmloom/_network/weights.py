@@ -46,6 +46,10 @@ def take_over(model: Network, base: Network) -> None:
     ours, theirs = model.state_dict(), base.state_dict()
     if base.spec.model.tie and "head.weight" in ours:
         theirs["head.weight"] = theirs["embedding.weight"]
+    if not model.spec.objective.masked:
+        theirs.pop("mask_embedding.weight", None)
+    if model.spec.head.labels or base.spec.head.labels:
+        theirs = {k: v for k, v in theirs.items() if not k.startswith("head.")} | _head(model, base)
     shorter, longer = model.spec.model.context, base.spec.model.context
 
     def read(name: str) -> Tensor:
@@ -61,6 +65,21 @@ def take_over(model: Network, base: Network) -> None:
     ):
         if names:
             warnings.warn(f"{origin}: {fate}: {_patterns(names)}", stacklevel=1)
+
+
+def _head(model: Network, base: Network) -> dict[str, Tensor]:
+    """A head for other outputs starts afresh. For the same, each label keeps its row by name."""
+    ours, theirs = ({f"head.{k}": v for k, v in m.head.state_dict().items()} for m in (model, base))
+    if model.spec.head.outputs != base.spec.head.outputs:
+        return ours
+    rows = {label.casefold(): row for row, label in enumerate(base.spec.head.labels)}
+    rows |= {label: row for row, label in enumerate(base.spec.head.labels)}
+    for name in {"head.weight", "head.bias"} & ours.keys() & theirs.keys():
+        for row, label in enumerate(model.spec.head.labels):
+            if (old := rows.get(label, rows.get(label.casefold()))) is not None:
+                ours[name][row] = theirs[name][old]
+        theirs[name] = ours[name]
+    return theirs
 
 
 def _copy(source: Tensor, target: Tensor, label: str) -> None:

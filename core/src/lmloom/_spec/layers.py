@@ -15,7 +15,9 @@ from lmloom._tables.origins import Layer, Origins
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _ALTERNATIVES = {"steps": "epochs", "epochs": "steps"}
-_PART_TABLES = ("data", "tokenizer", "encoder", "projection", "objective", "optimizer", "schedule")
+_PART_TABLES = (
+    "data", "tokenizer", "encoder", "projection", "objective", "task", "optimizer", "schedule",
+)  # fmt: skip
 
 
 def read_layers(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Origins:

@@ -11,11 +11,12 @@ from lmloom._interfaces.data import Data
 from lmloom._interfaces.files import Files
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.preset import Preset, Statistics
+from lmloom._interfaces.task import Task
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
-from lmloom._spec.layers import combine
-from lmloom._spec.schema import Spec, parts_of
+from lmloom._spec.layers import combine, read_layers
+from lmloom._spec.schema import Spec
 from lmloom._tables.origins import Key, Layer, Origins
 from lmloom._tables.reader import FAILED, TableReader
 
@@ -44,6 +45,16 @@ class Draft:
         self._refuse(reader)
         return part
 
+    def class_at(self, key: str) -> type | None:
+        """The class of the part at `key`, if one is named and can be found."""
+        table = self.given.get(key)
+        named = table.get("type") if isinstance(table, Mapping) else table
+        try:
+            named = self._find(key, named) if isinstance(named, str) else named
+        except LmloomError:
+            return None  # `resolve` will say so, among all else.
+        return None if named is None else named if isinstance(named, type) else type(named)
+
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
         given = self.given
@@ -66,9 +77,8 @@ class Draft:
                 if self.given.get("schedule"):
                     reader.fail(("schedule",), "this optimizer sets its own rates, and takes none")
                 spec = attrs.evolve(spec, schedule=None)
-            for key, part in parts_of(spec):
-                for conflict in part.conflicts(spec):
-                    reader.fail(key, conflict)
+            for key, conflict in spec.conflicts():
+                reader.fail(key, conflict)
         if training:
             for key, problem in _obstacles(table, origins):
                 reader.fail(key, problem)
@@ -93,6 +103,19 @@ class Draft:
             raise SpecError(self.origins.main.label, reader.problems)
 
 
+def adjusted(spec: Spec, overrides: Mapping[str, Any] | None) -> tuple[Data | None, Task | None]:
+    """A finished model's reader and task, with `overrides`. A task knows a reader to stand in."""
+    data: Any = spec.data or (spec.task and {"type": spec.task.reader, "train": {"text": []}})
+    if not overrides and not isinstance(data, dict):
+        return spec.data, spec.task
+    own = {key: value for key, value in {"data": data, "task": spec.task}.items() if value}
+    for key in overrides or ():
+        if key.partition(".")[0] not in own:
+            raise LmloomError(f"cannot set {key}: only the model's data and task can change here")
+    draft = Draft(read_layers(own, overrides))
+    return data and draft.read(Data, "data"), spec.task and draft.read(Task, "task")
+
+
 def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
     """What would stop training here. It reads the raw table, so a typo elsewhere hides nothing."""
     for name in ("data", "optimizer"):
@@ -100,7 +123,7 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
             yield (name,), "missing; training needs this table"
     if _peek(table, ("head", "outputs")) == "none":
         yield ("head", "outputs"), "a model needs a head to train"
-    for split in ("train", "validation", "test"):
+    for split in ("train", "validation", "test", "unlabelled"):
         key = ("data", split)
         try:
             Files.parse(_peek(table, key), origins.of(key).folder).sources()
@@ -118,5 +141,5 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
 def _peek(table: Mapping[str, Any], key: tuple[str, str]) -> object:
     section = table.get(key[0])
     if isinstance(section, Data):
-        return getattr(section, key[1])
+        return getattr(section, key[1], None)
     return section.get(key[1]) if isinstance(section, Mapping) else None

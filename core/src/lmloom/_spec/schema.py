@@ -1,14 +1,16 @@
 """The tables of a spec."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import attrs
 
+from lmloom._errors import suggest
 from lmloom._interfaces.callback import Callback
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.encoder import Encoder
+from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Optimizer
@@ -16,6 +18,7 @@ from lmloom._interfaces.part import Part, option, options_of
 from lmloom._interfaces.projection import Projection
 from lmloom._interfaces.regularizer import Regularizer
 from lmloom._interfaces.schedule import Schedule
+from lmloom._interfaces.task import Task
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._tables.origins import Key
 
@@ -25,7 +28,11 @@ class ModelOptions:
     """What the core builds around the encoder."""
 
     from_: ModelName | None = option(None, "The model whose parts and weights to start from.")
+    freeze: int | Literal["all"] | None = option(
+        None, "Leave the embedding and so many lower layers as they are.", at_least=0
+    )
     context: int = option(128, "Tokens in one window.", at_least=1)
+    end_prompt: bool = option(False, "An EOS ends each prompt, in training and afterwards.")
     embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
     tie: bool = option(False, "Use the embedding as the output matrix too.")
     bias: bool = option(False, "Add a bias to the logits, which starts as the unigram model.")
@@ -44,12 +51,24 @@ class ModelOptions:
 class HeadOptions:
     """What lies between the encoder and the logits."""
 
-    outputs: Literal["tokens", "none"] = option("tokens", "With none, the model only encodes.")
+    outputs: Literal["tokens", "labels", "tags", "none"] = option(
+        "tokens", "The next token, a label for the text, or a tag for each word; as the data has."
+    )
+    labels: tuple[str, ...] = option((), "Their names. By default, those in `data.train`.")
+    reads: Literal["mean", "first", "last"] = option("mean", "The positions that decide a label.")
     transform: Literal["none", "gelu", "gelu-tanh", "relu", "tanh"] = option(
         "none", "A square layer with this activation, before the output matrix."
     )
     norm: bool = option(False, "A layer norm after it.")
     norm_eps: float = option(1e-5, "Added to the variance in that norm.", above=0)
+
+    def __attrs_post_init__(self) -> None:
+        if self.labels and self.outputs not in ("labels", "tags"):
+            raise ValueError('labels need outputs = "labels" or "tags"')
+        if self.reads != "mean" and self.outputs != "labels":
+            raise ValueError('reads needs outputs = "labels"')
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("labels must differ")
 
 
 @attrs.frozen
@@ -64,6 +83,9 @@ class TrainOptions:
     eval_every: int | None = option(None, "Steps between validations.", at_least=1)
     save_every: int | None = option(None, "Steps between checkpoints.", at_least=1)
     patience: int | None = option(None, "Stop after so many validations with no gain.", at_least=1)
+    metric: str | None = option(
+        None, 'The figure that picks the best checkpoint: "loss", or one of the task\'s.'
+    )
     device: str = option("auto", 'A torch device; "auto" takes CUDA, then MPS, then the CPU.')
     precision: Literal["auto", "float32", "bfloat16"] = option(
         "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
@@ -90,11 +112,48 @@ class Spec:
     head: HeadOptions = HeadOptions()
     projection: Projection
     objective: Objective
+    task: Task | None = None
     regularizer: tuple[Regularizer, ...] = ()
     optimizer: Optimizer | None = None
     schedule: Schedule | None = None
     train: TrainOptions = TrainOptions()
     callback: tuple[Callback, ...] = ()
+
+    @property
+    def classes(self) -> int:
+        """The number of logits at one position."""
+        return len(self.head.labels) or self.tokenizer.size
+
+    @property
+    def metric(self) -> str:
+        return self.train.metric or (self.task.metrics(self)[0] if self.task else "loss")
+
+    def as_prompt(self, ids: Sequence[int]) -> list[int]:
+        return [*ids, *[self.tokenizer.eos] * (self.model.end_prompt and len(ids) > 0)]
+
+    def conflicts(self) -> Iterator[tuple[Key, str]]:
+        """Each reason why its tables cannot work together."""
+        for key, part in parts_of(self):
+            yield from ((key, conflict) for conflict in part.conflicts(self))
+        outputs, text = self.head.outputs, self.data and not isinstance(self.data, ExampleData)
+        if outputs not in (*self.objective.outputs, "none"):
+            yield (
+                ("objective",),
+                f"it predicts {' or '.join(self.objective.outputs)}, not {outputs}",
+            )
+        if text and (outputs in ("labels", "tags") or self.task):
+            yield ("data",), "a task needs examples. Text for a teacher goes in data.unlabelled."
+        if outputs in ("labels", "tags") and self.model.tie:
+            yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
+        if self.head.reads == "first" and self.encoder.direction == "causal":
+            yield ("head", "reads"), "the first position of a causal encoder has seen nothing"
+        if self.metric not in (
+            metrics := ["loss", *(self.task.metrics(self) if self.task else ())]
+        ):
+            yield (
+                ("train", "metric"),
+                f'there is no "{self.metric}". {suggest(self.metric, metrics)}',
+            )
 
     def targets_in(self, window: int) -> int:
         """The targets in a window of so many tokens. A masked one holds its first input too."""

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 
 import attrs
 
+from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.order import Order
 from lmloom._corpus.tokens import Tokens
 from lmloom._devices import random_state, set_random_state
 from lmloom._display import Display
 from lmloom._errors import Interrupted, LmloomError
-from lmloom._inference.evaluation import evaluate
-from lmloom._inference.reach import plan_sweep
 from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.state import State, map_state
 from lmloom._training.interrupts import deferred_signals
 from lmloom._training.keeper import Keeper
 from lmloom._training.update import Updater
+from lmloom._training.validation import criterion, validate
 
 LOG_EVERY = 10  # steps
 
@@ -29,7 +29,7 @@ class Loop:
     progress: Progress
     order: Order
     updater: Updater
-    validation: Tokens | None
+    validation: Tokens | ExampleSet | None
     keeper: Keeper
     callbacks: Sequence[Callback]
     display: Display
@@ -97,7 +97,7 @@ class Loop:
         except Interrupted:
             return  # It will still be due on resuming.
         if figures:
-            self.criteria.append(model.spec.objective.criterion(figures))
+            self.criteria.append(criterion(model.spec, figures))
             if math.isnan(self.criteria[-1]):
                 self._diverged("the validation loss is nan")
         self.validated = self.progress.step
@@ -118,8 +118,7 @@ class Loop:
                     raise Interrupted
                 update(done, "")
 
-            model = self.progress.model
-            return evaluate(model, self.validation, plan_sweep(model), tick)
+            return validate(self.progress.model, self.validation, tick)
 
     def _since_best(self) -> int:
         """Validations since the best. While every one is infinite, the newest counts as best."""

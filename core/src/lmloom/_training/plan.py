@@ -1,5 +1,6 @@
 """All that is settled before training: the full spec, the splits and the fitted tokenizer."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,12 +10,15 @@ from typing import Any
 import attrs
 
 from lmloom._corpus.cache import cached_tokens
+from lmloom._corpus.examples import ExampleSet
+from lmloom._corpus.labels import find_labels
 from lmloom._corpus.pieces import Piece, utf8
-from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey
+from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey, unlabelled_split
 from lmloom._corpus.tokens import Tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
+from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.files import Files
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import learned_of
@@ -27,7 +31,7 @@ from lmloom._tables.origins import Layer, Origins
 from lmloom._tables.values import shown
 
 # What a resumed run may change. The data may move, since it is known by its fingerprint.
-_FREE_KEYS = {"callback", *(f"data.{name}" for name in SPLITS)} | {
+_FREE_KEYS = {"callback", *(f"data.{name}" for name in (*SPLITS, "unlabelled"))} | {
     f"train.{name}"
     for name in ("steps", "epochs", "eval_every", "save_every", "patience", "device", "compile")
 }
@@ -41,6 +45,17 @@ class Plan:
     @property
     def fingerprints(self) -> dict[str, str]:
         return {name: split.fingerprint for name, split in self.splits.items()}
+
+    def data(self, name: str, display: Display) -> Tokens | ExampleSet:
+        examples = isinstance(self.spec.data, ExampleData)
+        return self.examples(name) if examples else self.tokens(name, display)
+
+    def examples(self, name: str) -> ExampleSet:
+        spec, examples = self.spec, self.splits[name].examples()
+        if name == "train" and spec.task and (more := self.splits.get("unlabelled")):
+            lines = more.data.read(more.files.sources())
+            examples += [spec.task.example(spec, str(line)) for line in lines]
+        return ExampleSet(examples, spec)
 
     def tokens(self, name: str, display: Display) -> Tokens:
         def watch(split: Split) -> Iterator[Piece]:
@@ -67,10 +82,17 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
     corpus = survey(spec.data, spec.data.train)
     spec = draft.resolve(draft.preset(corpus.statistics), training=training)
     splits = _splits(spec.data, corpus)
-    if spec.train.patience and "validation" not in splits:
-        raise LmloomError("train.patience needs validation data, and data.validation is 0")
+    for key in ("patience", "metric"):
+        if getattr(spec.train, key) and "validation" not in splits:
+            raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
     if _unfitted(spec.tokenizer):
-        spec = attrs.evolve(spec, tokenizer=spec.tokenizer.fit(splits["train"].sample()))
+        samples = (splits[name].sample() for name in ("train", "unlabelled") if name in splits)
+        spec = attrs.evolve(spec, tokenizer=spec.tokenizer.fit(itertools.chain(*samples)))
+    if isinstance(data := spec.data, ExampleData) and data.outputs != "tokens":
+        found = spec.head.labels or data.labels(find_labels(data.examples(data.train.sources())))
+        spec = attrs.evolve(spec, head=attrs.evolve(spec.head, labels=tuple(found)))
+        if conflicts := [f"{draft.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
+            raise SpecError(draft.origins.main.label, conflicts)
     return Plan(spec, splits)
 
 
@@ -131,7 +153,10 @@ def _splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]
         if isinstance(files := getattr(data, name), Files):
             for source in set(files.sources()) & set(data.train.sources()):
                 warnings.warn(f"{source.name} is in both data.train and data.{name}", stacklevel=1)
-    return {name: split for name in SPLITS if (split := find_split(data, name, corpus))}
+    splits = {name: split for name in SPLITS if (split := find_split(data, name, corpus))}
+    if isinstance(data, ExampleData) and data.unlabelled:
+        splits["unlabelled"] = unlabelled_split(data.unlabelled)
+    return splits
 
 
 def _unfitted(tokenizer: Tokenizer) -> bool:

@@ -16,9 +16,10 @@ class Reporter(Callback):
 
     def on_start(self, progress: Progress) -> None:
         model = progress.model
-        parameters = sum(parameter.numel() for parameter in model.parameters())
+        parameters = sum(weight.parameter.numel() for weight in model.weights())
+        classes = model.spec.head.outputs if model.spec.head.labels else "symbols"
         self.display.say(
-            f"Training {parameters:,} parameters over {model.tokenizer.size:,} symbols "
+            f"Training {parameters:,} parameters over {model.spec.classes:,} {classes} "
             f"on {model.device}, from step {progress.step:,} to {progress.steps:,}"
         )
         bar = self.display.bar("training", progress.steps, progress.step)
@@ -31,8 +32,11 @@ class Reporter(Callback):
         row, digits = progress.history[-1], len(f"{progress.steps:,}")
         words = [f"step {progress.step:>{digits},}", _pace(progress)]
         if figures := row["validation"]:
-            criterion = progress.model.spec.objective.criterion(figures)
-            words += [f"validation {criterion:#.5g}", "best" * row["best"]]
+            spec = progress.model.spec
+            words.append(f"validation {spec.objective.criterion(figures):#.5g}")
+            if spec.metric != "loss":
+                words.append(f"{spec.metric} {figures[spec.metric]:#.4g}")
+            words.append("best" * row["best"])
         self.display.say("  ".join(words).rstrip())
 
     def on_end(self, progress: Progress) -> None:
@@ -41,4 +45,5 @@ class Reporter(Callback):
 
 def _pace(progress: Progress) -> str:
     row: dict[str, Any] = next(row for row in reversed(progress.history) if "loss" in row)
-    return f"loss {row['loss']:#.5g}  {progress.tokens / progress.seconds:,.0f} tokens/s"
+    unit = progress.model.spec.head.outputs
+    return f"loss {row['loss']:#.5g}  {progress.tokens / progress.seconds:,.0f} {unit}/s"

@@ -8,3 +8,10 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "data", "text", "lmloom_data.text:Text", "Plain text or JSON Lines, gzipped or not"
     )
+    registry.add(
+        "data", "table", "lmloom_data.table:Table", "Labelled texts in CSV, TSV or JSON Lines"
+    )
+    registry.add("data", "conll", "lmloom_data.conll:CoNLL", "Tagged words in CoNLL or CoNLL-U")
+    registry.add(
+        "data", "pairs", "lmloom_data.pairs:Pairs", "Sources and targets, or prompts and answers"
+    )

@@ -1,37 +1,33 @@
-"""Running text, from plain files or from one field of JSON Lines."""
+"""Running text, from plain files or from one field of some records."""
 
 import io
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import attrs
 
 import lmloom
+from lmloom_data.encoding import encoding_option
 
 
 @attrs.frozen(kw_only=True)
 class Text(lmloom.Data):
-    """Plain text, or JSON Lines when `field` is given. A name that ends in ".gz" is unpacked.
+    """Plain text, or one `field` of JSON Lines, CSV or TSV. A name that ends in ".gz" is unpacked.
 
     Blank lines separate paragraphs and are not documents. A document that is a line or a
     paragraph loses its last line end, for which its EOS stands.
     """
 
     documents: Literal["file", "line", "paragraph"] = lmloom.option(
-        "file", 'What an EOS ends. In JSON Lines, "file" means each record.'
+        "file", 'What an EOS ends. With `field`, "file" means each record.'
     )
-    field: str | None = lmloom.option(None, "The key of the text in each JSON record.")
-    encoding: str = lmloom.option("utf-8-sig", "The files' encoding, by Python's name for it.")
+    field: str | None = lmloom.option(None, "The key or the column that holds the text.")
+    encoding: str = encoding_option()
     binary: bool = lmloom.option(False, "Take the bytes as they are, line ends included.")
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise ValueError(f'there is no text encoding named "{self.encoding}"') from None
         if self.binary and (self.field or self.encoding != "utf-8-sig"):
             raise ValueError("binary data has neither an encoding nor a field")
 
@@ -40,7 +36,7 @@ class Text(lmloom.Data):
         for source in sources:
             if self.field is not None:
                 yield from self._records(source, self.field)
-            elif re.search(r"(?i)\.(jsonl|ndjson)(\.gz)?$", source.name) and not self.binary:
+            elif source.suffix in (".jsonl", ".ndjson") and not self.binary:
                 raise lmloom.LmloomError(
                     f"{source.name} is JSON Lines. Set data.field to the key that holds the text."
                 )
@@ -57,6 +53,6 @@ class Text(lmloom.Data):
                 yield from (document.removesuffix("\n") for document in gather(run))
 
     def _records(self, source: lmloom.Source, field: str) -> Iterator[str]:
-        for record in lmloom.records(source, self.encoding):
+        for record in lmloom.records(source, self.encoding, columns={field: "data.field"}):
             text = record.text(field)
             yield from [text] if self.documents == "file" else self._divide(io.StringIO(text, None))

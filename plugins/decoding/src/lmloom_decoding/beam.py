@@ -24,6 +24,9 @@ class Beam(Greedy):
     length_penalty: float = lmloom.option(
         1.0, "0 favours short answers, 1 takes the mean.", at_least=0
     )
+    exhaustive: bool = lmloom.option(
+        True, "False ends sooner, when no live one leads as it stands."
+    )
 
     def search(
         self, frontier: lmloom.Frontier, generator: torch.Generator | None
@@ -59,4 +62,6 @@ class Beam(Greedy):
 
     def _hope(self, hypothesis: lmloom.Hypothesis, frontier: lmloom.Frontier) -> float:
         """Its rank if it grew to the limit with certain tokens only."""
+        if not self.exhaustive:
+            return self._rank(hypothesis)
         return hypothesis.log_prob / math.pow(frontier.max_tokens, self.length_penalty)

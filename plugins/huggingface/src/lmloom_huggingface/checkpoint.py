@@ -15,7 +15,7 @@ from lmloom_huggingface.repository import Repository
 
 WEIGHTS = "model.safetensors"
 
-# Buffers that are no weights, and the heads of tasks other than predicting tokens.
+# Buffers that are no weights, and heads that may have been left beside the model's own.
 _IGNORED = re.compile(
     r"\.(attn\.bias|masked_bias|inv_freq|position_ids|token_type_ids)$"
     r"|(^|\.)(pooler|seq_relationship|classifier|pre_classifier|qa_outputs)\."

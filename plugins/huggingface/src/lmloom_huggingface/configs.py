@@ -7,11 +7,13 @@ from typing import Any
 import lmloom
 from lmloom_huggingface.families import (
     ACTIVATION,
+    CLASSIFIER,
     CONTEXT,
     FAMILIES,
     HEADS,
     INNER,
     KV_HEADS,
+    TAGGER,
     WIDTH,
     Family,
 )
@@ -34,7 +36,10 @@ _NEVER = ("auto_map", "quantization_config", "pruned_heads", "add_cross_attentio
 
 def family_of(config: Mapping[str, Any]) -> Family:
     if family := FAMILIES.get(str(config.get("model_type"))):
-        return family
+        classes = str(config.get("architectures"))
+        return family.predicting(
+            "labels" if CLASSIFIER in classes else "tags" * (TAGGER.suffix in classes)
+        )
     raise lmloom.LmloomError(
         f"its architecture, model_type = {json.dumps(config.get('model_type'))}, is not one of "
         f"{', '.join(sorted(FAMILIES))}"
@@ -68,6 +73,17 @@ def options_of(family: Family, config: Mapping[str, Any]) -> Options:
     return options
 
 
+def labels_of(config: Mapping[str, Any]) -> list[str]:
+    """A head that scores each label apart, or gives a number, has no distribution over labels."""
+    if config.get("problem_type") not in (None, "single_label_classification"):
+        raise _unimplemented("problem_type", config["problem_type"])
+    names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    numbers = [str(number) for number in range(len(names))]
+    if not isinstance(names, dict) or len(names) < 2 or names.keys() != set(numbers):
+        raise _unimplemented("id2label", names)
+    return [str(names[number]) for number in numbers]
+
+
 def config_of(family: Family, options: Options, pad: int | None) -> dict[str, Any]:
     """The nearest config. Where `options` has no value for a setting, it is the default."""
     config: dict[str, Any] = {"model_type": family.model_type, "pad_token_id": pad}
@@ -77,6 +93,9 @@ def config_of(family: Family, options: Options, pad: int | None) -> dict[str, An
     values[ACTIVATION] = theirs.get(options.get(ACTIVATION, ""))
     if INNER in options:
         values[INNER] = max(round(options[INNER] * options[WIDTH]), 1)
+    if labels := options.get("head.labels"):
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: number for number, label in enumerate(labels)}
     for key, default, names in family.settings:
         value = values.get(names.split()[0])
         config[key] = default if value is None else value

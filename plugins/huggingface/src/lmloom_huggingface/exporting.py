@@ -62,10 +62,7 @@ def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool =
 
 
 def _class_name(family: Family, model: lmloom.Model) -> str:
-    if model.spec.head.outputs == "none":
-        return f"{family.class_name}Model"
-    causal = "LMHeadModel" if family.model_type == "gpt2" else "ForCausalLM"
-    return family.class_name + ("ForMaskedLM" if family.masked else causal)
+    return family.class_name + ("Model" if model.spec.head.outputs == "none" else family.suffix)
 
 
 def _completed(model: lmloom.Model, options: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -79,7 +76,7 @@ def _completed(model: lmloom.Model, options: Mapping[str, Any]) -> dict[str, Ten
     if options[SEGMENTS]:
         weights.setdefault("encoder.segments.weight", torch.zeros(1, model.spec.encoder.width))
     if options["model.bias"] and model.spec.head.outputs != "none":
-        weights.setdefault("head.bias", torch.zeros(model.tokenizer.size))
+        weights.setdefault("head.bias", torch.zeros(model.spec.classes))
     biased = {"norm.": "encoder.norm_bias", ".attention.": ATTENTION_BIAS, "forward.": MLP_BIAS}
     for name in [name for name in weights if name.endswith(".weight")]:
         if any(part in name and options[option] for part, option in biased.items()):

@@ -14,6 +14,14 @@ class Setting(NamedTuple):
     options: str  # separated by spaces
 
 
+class LabelHead(NamedTuple):
+    """The end of its class's name, the spec keys that it sets, and its modules' names."""
+
+    suffix: str
+    options: Mapping[str, Any]
+    names: Mapping[str, str]
+
+
 @attrs.frozen(kw_only=True)
 class Family:
     """`options` are the same in all of its models, and `only` has the settings that must be so.
@@ -33,12 +41,33 @@ class Family:
     layers: str
     layer: Mapping[str, str]
     head: Mapping[str, str]
+    classifier: LabelHead
+    suffix: str = "ForMaskedLM"
     transposed: bool = False  # The matrices of its layers are [inputs, outputs].
     after_padding: bool = False  # Its positions are counted from pad_token_id + 1.
 
     @property
     def masked(self) -> bool:
         return bool(self.options["encoder.direction"] == "bidirectional")
+
+    def predicting(self, outputs: str) -> "Family":
+        """The family with the head for those outputs."""
+        if not (head := {"labels": self.classifier, "tags": TAGGER}.get(outputs)):
+            return self
+        plain = {"head.outputs": outputs, "head.norm": False, "model.bias": True, TIE: False}
+        settings = (
+            s._replace(options=" ".join(o for o in s.options.split() if not o.startswith("head.")))
+            for s in self.settings
+            if s.options != TIE
+        )
+        kept = {key: value for key, value in self.options.items() if not key.startswith("head.")}
+        return attrs.evolve(
+            self,
+            options={**kept, **plain, TRANSFORM: "none", **head.options},
+            settings=tuple(settings),
+            head=head.names,
+            suffix=head.suffix,
+        )
 
 
 WIDTH, LAYERS, HEADS = "encoder.width", "encoder.layers", "encoder.heads"
@@ -76,6 +105,16 @@ _MASKED = _CAUSAL | {
     TRANSFORM: "gelu",
 }
 
+CLASSIFIER = "ForSequenceClassification"
+TAGGER = LabelHead("ForTokenClassification", {}, {"head": "classifier"})
+_AT_THE_END = LabelHead(CLASSIFIER, {"head.reads": "last", "model.bias": False}, {"head": "score"})
+
+
+def _at_the_start(activation: str, transform: str, output: str = "classifier") -> LabelHead:
+    options = {"head.reads": "first", TRANSFORM: activation}
+    return LabelHead(CLASSIFIER, options, {"head.transform.linear": transform, "head": output})
+
+
 GPT2 = Family(
     model_type="gpt2",
     class_name="GPT2",
@@ -106,6 +145,8 @@ GPT2 = Family(
         "feed_forward.down": "mlp.c_proj",
     },
     head={"head": "lm_head"},
+    classifier=_AT_THE_END,
+    suffix="LMHeadModel",
     transposed=True,
 )
 
@@ -150,6 +191,8 @@ LLAMA = Family(
         "feed_forward.down": "mlp.down_proj",
     },
     head={"head": "lm_head"},
+    classifier=_AT_THE_END,
+    suffix="ForCausalLM",
 )
 
 _EMBEDDINGS = {
@@ -195,6 +238,7 @@ BERT = Family(
         "head": "cls.predictions.decoder",
         "head.bias": "cls.predictions.decoder.bias cls.predictions.bias",
     },
+    classifier=_at_the_start("tanh", "bert.pooler.dense"),
 )
 
 ROBERTA = attrs.evolve(
@@ -209,6 +253,7 @@ ROBERTA = attrs.evolve(
         "head": "lm_head.decoder",
         "head.bias": "lm_head.decoder.bias lm_head.bias",
     },
+    classifier=_at_the_start("tanh", "classifier.dense", "classifier.out_proj"),
     after_padding=True,
 )
 
@@ -245,6 +290,7 @@ DISTILBERT = Family(
         "head.transform.norm": "vocab_layer_norm",
         "head": "vocab_projector",
     },
+    classifier=_at_the_start("relu", "pre_classifier"),
 )
 
 FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, DISTILBERT, ROBERTA, BERT)}

@@ -15,19 +15,21 @@ from lmloom_huggingface.portable import PortableTokenizer
 
 def match(model: lmloom.Model) -> tuple[Family, dict[str, Any], PortableTokenizer]:
     """The family, its config and the tokenizer, or an error about the family that comes nearest."""
-    table, masked = lmloom.as_table(model.spec), model.spec.objective.masked
-    options = dict(_dotted(table))
+    options = dict(_dotted(lmloom.as_table(model.spec)))
+    masked, outputs = model.spec.encoder.direction == "bidirectional", model.spec.head.outputs
     if not hasattr(model.tokenizer, "tokenizer_json"):
         name = options["tokenizer.type"]
         raise lmloom.LmloomError(f'cannot export: the tokenizer "{name}" has no tokenizer_json')
-    tokenizer = PortableTokenizer(model.tokenizer, masked=masked)
+    tokenizer = PortableTokenizer(model.spec)
     if options.get(KV_HEADS, 0) == options.get(HEADS):
         del options[KV_HEADS]
     obstacles = {}
-    for family in FAMILIES.values():
+    for family in (each.predicting(outputs) for each in FAMILIES.values()):
         if family.masked == masked and (tokenizer.pad == 1 or not family.after_padding):
             widened = _widened(family, options)
-            config = config_of(family, widened, tokenizer.pad if masked else None)
+            config = config_of(
+                family, widened, tokenizer.pad if masked or outputs == "labels" else None
+            )
             found = [*_differences(widened, options_of(family, config)), *_others(model, options)]
             if not found:
                 return family, config, tokenizer
@@ -74,5 +76,7 @@ def _others(model: lmloom.Model, options: Options) -> Iterator[str]:
         name = lmloom.as_table(regularizer)["type"]
         if name != "dropout" and type(regularizer).build is not lmloom.Regularizer.build:
             yield f'no regularizer[{index}], as "{name}" is part of the trained model'
+    if options["model.end_prompt"]:
+        yield "model.end_prompt = false, not true"
     if options.get("encoder.positions") == "rotary" and options[WIDTH] // options[HEADS] % 2:
         yield f"an even {WIDTH} / {HEADS}"

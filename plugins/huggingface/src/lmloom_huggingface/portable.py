@@ -12,26 +12,30 @@ from lmloom_huggingface.tokenizer import Pretrained
 class PortableTokenizer:
     """The tokenizer's own `tokenizer_json`, and special tokens for any ids that it leaves out."""
 
-    def __init__(self, tokenizer: lmloom.Tokenizer, *, masked: bool) -> None:
+    def __init__(self, spec: lmloom.Spec) -> None:
+        tokenizer, masked = spec.tokenizer, spec.objective.masked
+        both_ways = spec.encoder.direction == "bidirectional"
         self.engine = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json())  # type: ignore[attr-defined]
         roles: dict[str, int | None] = {
             "eos": tokenizer.eos,
             "bos": tokenizer.bos,
             "unk": tokenizer.unknown,
         }
-        roles |= (
-            {"mask": tokenizer.mask, "cls": tokenizer.bos, "sep": tokenizer.eos} if masked else {}
-        )
+        roles |= {"cls": tokenizer.bos, "sep": tokenizer.eos} if both_ways else {}
+        roles |= {"mask": tokenizer.mask} if masked else {}
         self.size = max(tokenizer.size, (tokenizer.mask + 1) * masked)
         self.tokens = {role: self._token(role, i) for role, i in roles.items() if i is not None}
         pads = filter(None, (t.content for t in self._special() if t.content in ("[PAD]", "<pad>")))
         self.tokens["pad"] = next(pads, self.tokens["eos"])
         self.pad = self.engine.token_to_id(self.tokens["pad"])
         self.chat_template = getattr(tokenizer, "chat_template", "")
-        if not isinstance(tokenizer, Pretrained):  # Ours have seen BOS before every text.
-            eos = self.tokens["eos"]
+        theirs = isinstance(tokenizer, Pretrained) and (both_ways or not spec.head.labels)
+        if not theirs:  # The model has seen BOS before every text.
+            bos, eos = self.tokens["bos"], self.tokens["eos"]
             self.engine.post_processor = processors.TemplateProcessing(
-                [eos, "$A", *[eos] * masked], special_tokens=[(eos, tokenizer.eos)]
+                [bos, "$A", *[eos] * both_ways],
+                [bos, "$A", eos, "$B:1", *[f"{eos}:1"] * both_ways],
+                special_tokens=list({bos: tokenizer.bos, eos: tokenizer.eos}.items()),
             )
 
     def _special(self) -> list[tokenizers.AddedToken]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import lmloom
 from lmloom_huggingface.checkpoint import Checkpoint
-from lmloom_huggingface.configs import Options, family_of, first_position, options_of
+from lmloom_huggingface.configs import Options, family_of, first_position, labels_of, options_of
 from lmloom_huggingface.families import TIE, Family
 from lmloom_huggingface.repository import Repository
 from lmloom_huggingface.tensors import Place, place_of
@@ -33,7 +33,11 @@ class Hub(lmloom.ModelSource):
                 place = _place(family, weight, first_position(family, config))
                 return place.extract(checkpoint.read(place.names))
 
-            options |= _head(family, config, options, checkpoint) | _training(family, config)
+            options |= _training(family, config)
+            if "head.outputs" in options:
+                options |= _task(options["head.outputs"], config, tokenizer)
+            else:
+                options |= _head(family, config, options, checkpoint)
             model = lmloom.build({**_nested(options), "tokenizer": tokenizer}, weights=read)
             checkpoint.refuse_leftovers()
         return model
@@ -59,6 +63,17 @@ def _head(
     if options[TIE] and output[0] in checkpoint:
         return {TIE: checkpoint.read(output).equal(checkpoint.read(embedding))}
     return {}
+
+
+def _task(outputs: str, config: Mapping[str, Any], tokenizer: Pretrained) -> Options:
+    if not tokenizer.starts_with_bos:
+        raise lmloom.LmloomError(
+            f"it gives {outputs} to texts without a BOS, and ours all have one"
+        )
+    name = "classification" if outputs == "labels" else "tagging"
+    # Its tags may be IOB1, where an entity need not begin with B.
+    task = {"type": name} | ({"well_formed": False} if outputs == "tags" else {})
+    return {"head.labels": labels_of(config), "objective": name, "task": task}
 
 
 def _training(family: Family, config: Mapping[str, Any]) -> Options:

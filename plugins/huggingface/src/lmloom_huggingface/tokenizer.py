@@ -89,6 +89,16 @@ class Pretrained(lmloom.Tokenizer):
     def bos(self) -> int:
         return self.numbers["bos"]
 
+    @functools.cached_property
+    def separator(self) -> Sequence[int]:
+        frame = self._engine.encode("", "").ids
+        return frame[1:-1] or [self.eos]
+
+    @property
+    def starts_with_bos(self) -> bool:
+        """Whether transformers, too, puts it before each text."""
+        return bool(self._engine.encode("").ids[:1] == [self.bos])
+
     @property
     def mask(self) -> int:
         return min(self.numbers.get("mask", self.size), self.size)

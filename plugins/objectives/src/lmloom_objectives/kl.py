@@ -1,6 +1,8 @@
 """KL divergence from the data, and distillation."""
 
 import functools
+import json
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -17,11 +19,15 @@ class KL(MLE):
     From the data it differs from the cross-entropy by a constant, and trains exactly as `mle` does.
     From a teacher it is taken at the temperature and multiplied by its square. A student whose
     projection has a loss of its own uses that. A recurrent teacher starts afresh in each window.
+
+    A teacher of labels or tags is asked once about each example, and may have any tokenizer.
     """
 
-    teacher: lmloom.ModelName | None = lmloom.option(None, "A model with the same vocabulary.")
+    outputs = ("tokens", "labels", "tags")
+
+    teacher: lmloom.ModelName | None = lmloom.option(None, "A model with the same outputs.")
     temperature: float = lmloom.option(1.0, "Divides both models' logits.", above=0)
-    label_weight: float = lmloom.option(0.0, "The true tokens' share.", at_least=0, at_most=1)
+    label_weight: float = lmloom.option(0.0, "The true targets' share.", at_least=0, at_most=1)
     reverse: bool = lmloom.option(False, "KL(student, teacher), which seeks a mode.")
 
     def __attrs_post_init__(self) -> None:
@@ -32,43 +38,75 @@ class KL(MLE):
     def _teacher(self) -> lmloom.Model | None:
         return lmloom.load(self.teacher, device="cpu") if self.teacher else None
 
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher)
+
     def set_up(self, model: lmloom.Network) -> None:
-        if (teacher := self._teacher) and (reason := self._mismatch(teacher, model)):
+        if (teacher := self._teacher) and (reason := self._mismatch(teacher.spec, model.spec)):
             raise lmloom.LmloomError(f"objective.teacher: {self.teacher} {reason}")
 
-    def _mismatch(self, teacher: lmloom.Model, student: lmloom.Network) -> str | None:
+    def _mismatch(self, teacher: lmloom.Spec, student: lmloom.Spec) -> str | None:
+        if teacher.head.outputs != student.head.outputs:
+            return f"predicts {teacher.head.outputs}, and the student {student.head.outputs}"
+        if self.reverse and any(each.projection.has_own_loss for each in (teacher, student)):
+            return "or the student is sparse, which the reverse divergence cannot take"
+        if labels := teacher.head.labels:
+            if sorted(_folded(labels)) == sorted(_folded(student.head.labels)):
+                return None
+            return (
+                f"has other labels than the student's {', '.join(student.head.labels)}. If the "
+                f"data's are among them, set head.labels = {json.dumps(labels)}."
+            )
         theirs, ours = teacher.tokenizer, student.tokenizer
-        reach, needed = teacher.spec.model.context, student.spec.model.context
+        reach, needed = teacher.model.context, student.model.context
         if (list(theirs.vocabulary), theirs.eos) != (list(ours.vocabulary), ours.eos):
             return (
                 f"has another vocabulary: {theirs} with {theirs.size:,} symbols, where the student "
                 f'has {ours} with {ours.size:,}. Set tokenizer.from = "{self.teacher}".'
             )
-        if teacher.spec.objective.masked:
+        if teacher.objective.masked:
             return "is a masked model, which has no distribution of the next token"
-        if reach < needed and not teacher.spec.encoder.recurrent:
+        if reach < needed and not teacher.encoder.recurrent:
             return f"has a context of {reach}. Set model.context to that or less, not {needed}."
-        if self.reverse and any(m.spec.projection.has_own_loss for m in (teacher, student)):
-            return "or the student is sparse, which the reverse divergence cannot take"
+        if student.task and teacher.model.end_prompt != student.model.end_prompt:
+            return f"reads prompts with model.end_prompt = {json.dumps(teacher.model.end_prompt)}"
         return None
+
+    def annotate(self, model: lmloom.Network, examples: Sequence[lmloom.Example]) -> list[Tensor]:
+        if not ((teacher := self._teacher) and (labels := teacher.spec.head.labels)):
+            return []
+        order = [
+            labels.index(label) if label in labels else _folded(labels).index(label.casefold())
+            for label in model.spec.head.labels
+        ]
+        answers = teacher.to(model.device).label_logits(examples)
+        return [self._advice(teacher, logits)[:, order] for logits in answers]
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
         if not (teacher := self._teacher):
             return super().loss(model, batch)
-        with torch.no_grad():
-            known = batch.pick(teacher.to(model.device).encode(attrs.evolve(batch, carry=None)))
-
-        @torch.no_grad()
-        def advice(rows: slice) -> Tensor:
-            logits = teacher.logits(known[rows]) / self.temperature
-            return teacher.spec.projection.log_probs(logits).exp()
-
-        hidden = batch.pick(model.encode(batch))
+        advice: Tensor | Callable[[slice], Tensor]
+        if model.spec.head.labels:
+            advice = batch.pick(batch.extras["notes"])
+        else:
+            advice = self._next_tokens(teacher.to(model.device), batch)
+        hidden, targets = batch.pick(model.encode(batch)), batch.pick(batch.targets)
         divergence = functools.partial(self._divergence, model.spec.projection)
         total = (1 - self.label_weight) * model.loss(hidden, advice, divergence).total
         if self.label_weight:
-            total += self.label_weight * model.loss(hidden, batch.pick(batch.targets)).total
+            known = targets >= 0
+            total += self.label_weight * model.loss(hidden[known], targets[known]).total
         return lmloom.Loss(total, len(hidden))
+
+    @torch.no_grad()
+    def _next_tokens(self, teacher: lmloom.Model, batch: lmloom.Batch) -> Callable[[slice], Tensor]:
+        """A few rows at a time, as all of them would take too much memory."""
+        hidden = batch.pick(teacher.encode(attrs.evolve(batch, carry=None)))
+        return torch.no_grad()(lambda rows: self._advice(teacher, teacher.logits(hidden[rows])))
+
+    def _advice(self, teacher: lmloom.Model, logits: Tensor) -> Tensor:
+        return teacher.spec.projection.log_probs(logits / self.temperature).exp()
 
     def _divergence(self, projection: lmloom.Projection, logits: Tensor, q: Tensor) -> Tensor:
         logits = logits / self.temperature
@@ -83,3 +121,7 @@ class KL(MLE):
         else:
             divergence = projection.loss(logits, q) - torch.special.entr(q).sum(-1)
         return divergence * self.temperature**2
+
+
+def _folded(labels: Sequence[str]) -> list[str]:
+    return [label.casefold() for label in labels]

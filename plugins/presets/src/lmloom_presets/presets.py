@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import attrs
 
 import lmloom
+from lmloom_presets.given import named, number, value
+from lmloom_presets.tasks import for_task
 
 CONTEXT, BATCH_SIZE = 64, 16
 VALIDATION_BYTES = 200_000
@@ -20,6 +22,7 @@ class Default(lmloom.Preset):
     A smaller corpus gets a smaller vocabulary, fewer steps and more dropout. A larger one gets
     the same minute, so raise `train.steps` and the encoder's sizes to make use of it. Beside
     `model.from` it fine-tunes instead: about one pass with AdamW, at a rate that fits the width.
+    With a task it takes several passes over the examples, however long that is.
     """
 
     most_epochs: ClassVar[float] = 9
@@ -32,9 +35,10 @@ class Default(lmloom.Preset):
 
     def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
         held_out = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
-        plan = _fine_tuning if _value(given, "model", "from") else self._from_scratch
+        plan = _fine_tuning if value(given, "model", "from") else self._from_scratch
         shared = {"data": {"type": "text", "validation": held_out}, "schedule": {"type": "linear"}}
-        return shared | plan(corpus, given)
+        tables = shared | plan(corpus, given)
+        return for_task(tables, corpus, given) if "task" in given else tables
 
     def _from_scratch(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
         # Scripts of three bytes to a character have thousands of them, and about one to a token.
@@ -42,22 +46,22 @@ class Default(lmloom.Preset):
         vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
         tokens = corpus.characters / (1.1 if dense else 2.4)
 
-        row = _number(given, "model", "context", CONTEXT)
-        if _value(given, "data", "stream") is False:  # Each row holds one document.
+        row = number(given, "model", "context", CONTEXT)
+        if value(given, "data", "stream") is False:  # Each row holds one document.
             row = min(row, tokens / corpus.documents + 1)
-        rows = _number(given, "train", "batch_size", BATCH_SIZE)
-        step_tokens = row * rows * _number(given, "train", "accumulate", 1)
-        if _named(given, "optimizer") == "gd":  # Each step is an epoch.
+        rows = number(given, "train", "batch_size", BATCH_SIZE)
+        step_tokens = row * rows * number(given, "train", "accumulate", 1)
+        if named(given, "optimizer") == "gd":  # Each step is an epoch.
             step_tokens = tokens
         affordable = self.minutes * (550_000 if dense else 720_000)  # tokens
         steps = round(min(affordable, self.most_epochs * tokens) / step_tokens)
         steps = min(max(steps, FEWEST_STEPS), round(self.minutes * MOST_STEPS))
-        epochs = _number(given, "train", "steps", steps) * step_tokens / tokens
-        dropout = _dropout(_number(given, "train", "epochs", epochs) / self.most_epochs)
+        epochs = number(given, "train", "steps", steps) * step_tokens / tokens
+        dropout = _dropout(number(given, "train", "epochs", epochs) / self.most_epochs)
 
-        heads = math.ceil(_number(given, "encoder", "heads", 1))
+        heads = math.ceil(number(given, "encoder", "heads", 1))
         width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
-        direction = "bidirectional" if _named(given, "objective") == "mlm" else "causal"
+        direction = "bidirectional" if named(given, "objective") == "mlm" else "causal"
         return {
             "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
             "model": {"context": CONTEXT, "bias": True},
@@ -130,14 +134,15 @@ class Llama(Default):
 
 def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
     """The model brings its own parts, which `given` holds by now."""
-    row = _number(given, "model", "context", CONTEXT)
-    if _value(given, "data", "stream") is False:
+    row = number(given, "model", "context", CONTEXT)
+    if value(given, "data", "stream") is False:
         row = min(row, corpus.bytes / 4 / corpus.documents + 1)
     rows = max(round(CONTEXT * BATCH_SIZE / row), 1)
-    step_tokens = row * _number(given, "train", "batch_size", rows)
-    steps = round(corpus.bytes / 4 / step_tokens / _number(given, "train", "accumulate", 1))
-    rate = float(f"{0.08 / _number(given, 'encoder', 'width', 768):.1g}")
+    step_tokens = row * number(given, "train", "batch_size", rows)
+    steps = round(corpus.bytes / 4 / step_tokens / number(given, "train", "accumulate", 1))
+    rate = float(f"{0.08 / number(given, 'encoder', 'width', 768):.1g}")
     return {
+        "objective": "mlm" if value(given, "encoder", "direction") == "bidirectional" else "mle",
         "optimizer": {"type": "adamw", "lr": rate},
         "train": {"steps": min(max(steps, 20), MOST_STEPS), "batch_size": rows},
     }
@@ -146,18 +151,3 @@ def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[st
 def _dropout(repetition: float) -> float:
     """Only text that comes round again can be overfitted. 1 is the most epochs a preset takes."""
     return 0.0 if repetition < 0.28 else 0.1 if repetition < 0.88 else 0.2
-
-
-def _named(given: Mapping[str, Any], table: str) -> object:
-    return _value(given, table, "type")
-
-
-def _value(given: Mapping[str, Any], table: str, key: str) -> object:
-    section = given.get(table)
-    return section.get(key) if isinstance(section, Mapping) else getattr(section, key, None)
-
-
-def _number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> float:
-    """The user's own value, if it is one that the spec could accept."""
-    value = _value(given, table, key)
-    return value if isinstance(value, int | float) and 1e-9 < value < 2**63 else otherwise

@@ -53,7 +53,7 @@ class SelfAttention(nn.Module):
         width, self.head_width = blueprint.width, blueprint.width // host.heads
         if host.heads % (kv_heads := options.kv_heads or host.heads):
             raise lmloom.LmloomError(f"kv_heads = {kv_heads} does not divide {host.heads} heads")
-        self.causal, self.qk_norm = host.direction == "causal", options.qk_norm
+        self.direction, self.qk_norm = host.direction, options.qk_norm
         shared = kv_heads * self.head_width
         self.query, self.key, self.value, self.output = (
             nn.Linear(width, size, options.bias) for size in (width, shared, shared, width)
@@ -77,16 +77,25 @@ class SelfAttention(nn.Module):
         q, k, v = (each.to(v.dtype).transpose(1, 2) for each in (q, k, v))
         if cache:
             k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
-        mixed = _look_back(q, k, v) if self.causal else _look_round(q, k, v, layout.real)
-        return self.output(mixed.transpose(1, 2).flatten(2)), (k, v) if self.causal else None
+        if self.direction == "bidirectional":
+            mixed, cache = _look_round(q, k, v, layout.real), None
+        else:
+            prefix = layout.prefix if self.direction == "prefix" else None
+            mixed, cache = _look_back(q, k, v, prefix), (k, v)
+        return self.output(mixed.transpose(1, 2).flatten(2)), cache
 
 
-def _look_back(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _look_back(q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+    """Each query sees the keys up to its own, and those of the first `prefix` queries."""
     queries, keys = q.shape[2], k.shape[2]
-    if queries in (1, keys):
+    if queries == 1 or (queries == keys and prefix is None):
         return _attend(q, k, v, None, causal=queries > 1)
     # `is_causal` would align the first query with the first key, but these queries come last.
-    return _attend(q, k, v, q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries))
+    visible = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    if prefix is not None:
+        places = torch.arange(queries - keys, queries, device=q.device)
+        visible = visible | (places < prefix[:, None, None, None])
+    return _attend(q, k, v, visible)
 
 
 def _look_round(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:

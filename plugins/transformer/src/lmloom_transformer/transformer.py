@@ -6,10 +6,11 @@ each layer starts as the identity.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 import lmloom
@@ -25,7 +26,7 @@ def _fitting_heads(options: "Transformer") -> int:
 
 @attrs.frozen
 class Transformer(lmloom.Encoder):
-    """A transformer, causal or bidirectional.
+    """A transformer that looks back, both ways, or both ways within a prompt.
 
     Regularizers find the site "hidden" on all that a layer adds to the residual stream.
     """
@@ -33,13 +34,13 @@ class Transformer(lmloom.Encoder):
     width: int = lmloom.option(128, "Size of the residual stream.", at_least=1)
     layers: int = lmloom.option(2, "Layers of attention and feed-forward.", at_least=1)
     heads: int = lmloom.option(_fitting_heads, "Attention heads; fits the width.", at_least=1)
-    direction: Literal["causal", "bidirectional"] = lmloom.option(
-        "causal", "Whether a position sees later ones too, as masked models need."
+    direction: Literal["causal", "prefix", "bidirectional"] = lmloom.option(
+        "causal", "Where a position sees later ones too: nowhere, within a prompt, or everywhere."
     )
     positions: Literal["rotary", "learned", "sinusoidal"] = lmloom.option(
         "rotary", "Rotary turns queries and keys; the others add a vector to each input."
     )
-    segments: int = lmloom.option(0, "Learned vectors for the texts of a pair.", at_least=0)
+    segments: int = lmloom.option(0, "2 learns a vector for each text of a pair.", at_least=0)
     norm: Literal["layer", "rms"] = lmloom.option("layer", "An RMS norm subtracts no mean.")
     norm_position: Literal["pre", "post"] = lmloom.option(
         "pre", "Before each block and after the last, or on the inputs and after each block."
@@ -57,6 +58,11 @@ class Transformer(lmloom.Encoder):
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Stack(self, blueprint)
+
+    def lower_weights(self, module: nn.Module, layers: int) -> Iterable[nn.Parameter]:
+        above = ("layers.", "norm.") if self.norm_position == "pre" else "layers."
+        yield from (p for name, p in module.named_parameters() if not name.startswith(above))
+        yield from super().lower_weights(module, layers)
 
     def bound(self, module: nn.Module) -> float:
         post = self.norm_position == "post"
@@ -90,7 +96,7 @@ class Stack(nn.Module):
         if self.positions:
             x, length = self.positions(x, length)
         if self.segments:
-            x = x + self.segments.weight[0]
+            x = x + self._segment(x, layout.prefix, self.segments.weight)
         if self.post:
             x = self.norm(x)
         after = []
@@ -99,6 +105,12 @@ class Stack(nn.Module):
             after.append(cache)
         stateless = any(cache is None for cache in after)
         return x if self.post else self.norm(x), None if stateless else (length, after)
+
+    def _segment(self, x: Tensor, prefix: Tensor | None, vectors: Tensor) -> Tensor:
+        if prefix is None or len(vectors) == 1:
+            return vectors[0]
+        first = torch.arange(x.shape[1], device=x.device) < prefix[:, None]
+        return torch.where(first[..., None], vectors[0], vectors[1])
 
 
 class Layer(nn.Module):

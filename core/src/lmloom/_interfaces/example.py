@@ -1,0 +1,82 @@
+"""Data that comes as examples, each with its own right answer."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import attrs
+
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.files import Files, Source
+
+if TYPE_CHECKING:
+    from lmloom._spec.schema import Spec
+
+
+@attrs.frozen
+class Example:
+    """One text or a pair, and its label; words, and a tag for each; or a context and its answer.
+
+    An example to predict has no `targets`. `lines` says where each target stands in `file`.
+    """
+
+    texts: tuple[str, ...]
+    targets: tuple[str, ...] = ()
+    file: str = attrs.field(default="", eq=False, kw_only=True)
+    lines: tuple[int, ...] = attrs.field(default=(), eq=False, kw_only=True)
+
+    def place(self, target: int = 0) -> str:
+        return f"{self.file}, line {self.lines[target]}" if self.lines else str(self.texts)[:60]
+
+
+@attrs.frozen(kw_only=True)
+class ExampleData(Data):
+    """Reads a format of examples. Implement `examples`, and say what their `outputs` are."""
+
+    outputs: ClassVar[Literal["tokens", "labels", "tags"]]
+
+    implies: ClassVar[Mapping[str, Any]] = {}
+    """Tables that such data calls for, such as its task. They yield to the user's own alone."""
+
+    stream: bool = attrs.field(default=False, init=False, repr=False)
+    unlabelled: Files | None = attrs.field(
+        default=None,
+        converter=lambda value: None if value is None else Files.parse(value),
+        metadata={"help": "More to train on, a text per line, for a teacher to label."},
+    )
+
+    @abc.abstractmethod
+    def examples(self, sources: Sequence[Source]) -> Iterator[Example]:
+        """Those of one split, the same on every call."""
+
+    @property
+    def paired(self) -> bool:
+        """Whether each label belongs to two texts."""
+        return False
+
+    def inputs(self, source: Source) -> Iterator[tuple[str, ...]] | None:
+        """The texts that `predict` should find in a file, or None if each line is one."""
+        return None
+
+    def labels(self, found: Sequence[str]) -> Sequence[str]:
+        """The labels of a new head, given those in the training files."""
+        return found
+
+    def read(self, sources: Sequence[Source]) -> Iterator[str]:
+        return map(self.text_of, self.examples(sources))
+
+    def text_of(self, example: Example) -> str:
+        """What a tokenizer is fitted on, and what a split by fraction weighs."""
+        if self.outputs == "tags":
+            return "".join(f" {word}" for word in example.texts)
+        return "\n".join(example.texts + example.targets * (self.outputs == "tokens"))
+
+    def conflicts(self, spec: Spec) -> Iterable[str]:
+        if spec.head.outputs != self.outputs:
+            yield f'it has {self.outputs} to predict, and head.outputs is "{spec.head.outputs}"'
+        if spec.objective.masked:
+            yield 'a masked model learns from running text. Read it with type = "text".'
+        if self.unlabelled and not (spec.objective.has_teacher and spec.task):
+            yield "`unlabelled` needs a task, and an objective with a teacher"

@@ -1,0 +1,54 @@
+"""Texts or pairs of texts, each with a label."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+
+import attrs
+
+import lmloom
+from lmloom_data.columns import Columns, filled
+
+
+@attrs.frozen(kw_only=True)
+class Table(Columns):
+    """Labelled texts or pairs in CSV, TSV or JSON Lines, whatever the file's name.
+
+    Columns are found by name, in any letter case. Lines above the header are a title.
+    """
+
+    outputs = "labels"
+    implies = {  # noqa: RUF012
+        "model": {"tie": False, "bias": True},
+        "objective": "classification",
+        "task": "classification",
+    }
+
+    text: str | tuple[str, str] = lmloom.option(
+        lambda self: "text" if self.header else "1", "The column of the text, or the two of a pair."
+    )
+    label: str = lmloom.option(
+        lambda self: "label" if self.header else str(len(self.given) + 1), "That of the label."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if len({name.casefold() for name in (*self.given, self.label)}) < 2 + self.paired:
+            raise ValueError("each text and the label need a column of their own")
+
+    @property
+    def paired(self) -> bool:
+        return not isinstance(self.text, str)
+
+    @property
+    def given(self) -> Mapping[str, str]:
+        return dict.fromkeys([self.text] if isinstance(self.text, str) else self.text, "data.text")
+
+    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
+        for source in sources:
+            for record in self.records(source, {**self.given, self.label: "data.label"}):
+                texts = tuple(filled(record, name).strip() for name in self.given)
+                value = record.get(self.label)  # JSON may have a number, true or false.
+                label = json.dumps(value) if isinstance(value, int) else filled(record, self.label)
+                yield lmloom.Example(
+                    texts, (label.strip(),), file=source.name, lines=(record.line,)
+                )

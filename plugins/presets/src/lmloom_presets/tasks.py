@@ -1,0 +1,55 @@
+"""What every preset does otherwise when the data is examples."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import lmloom
+from lmloom_presets.given import number, value
+
+BATCH_SIZE, CONTEXT = 32, 256
+FEWEST_STEPS = 100
+
+
+def for_task(
+    tables: dict[str, Any], corpus: lmloom.Statistics, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`tables` are what the preset would choose for running text."""
+    outputs, pretrained = value(given, "head", "outputs"), value(given, "model", "from")
+    per_epoch = corpus.documents / number(given, "train", "batch_size", BATCH_SIZE)
+    steps = math.ceil(
+        (3 if pretrained else 4) * per_epoch / number(given, "train", "accumulate", 1)
+    )
+    return (
+        tables
+        | (_pretrained(outputs, given) if pretrained else _from_scratch(outputs, tables, corpus))
+        | {"train": {"steps": max(steps, FEWEST_STEPS), "batch_size": BATCH_SIZE}}
+        | {"schedule": {"type": "linear", "warmup": 0.1, "decay": 0.9}}
+    )
+
+
+def _pretrained(outputs: object, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The head is as transformers has it, so that the model exports."""
+    causal = value(given, "encoder", "direction") in (None, "causal")
+    rate = (0.08 if outputs == "tags" else 0.04) / number(given, "encoder", "width", 768)
+    tables: dict[str, Any] = {"optimizer": {"type": "adamw", "lr": float(f"{rate:.1g}")}}
+    if outputs == "labels":
+        tables["head"] = {"reads": "last"} if causal else {"reads": "first", "transform": "tanh"}
+    if outputs == "tokens":  # To a model of running text, an EOS says to forget what came before.
+        tables["model"] = {"end_prompt": not causal}
+    return tables
+
+
+def _from_scratch(
+    outputs: object, tables: Mapping[str, Any], corpus: lmloom.Statistics
+) -> dict[str, Any]:
+    encoder, answers = tables["encoder"], outputs == "tokens"
+    if encoder["type"] == "transformer":
+        encoder = encoder | {"direction": "prefix" if answers else "bidirectional"}
+    return {
+        "tokenizer": {"type": "bpe", "vocab_size": min(4096, 257 + corpus.bytes // 150)},
+        "model": tables["model"] | {"context": CONTEXT, "end_prompt": answers},
+        "encoder": encoder,
+        "regularizer": [{"type": "dropout", "rate": 0.1 if answers else 0.2}],
+        "optimizer": {"type": "muon", "lr": 0.01, "embedding_scale": 3},
+    }

@@ -1,0 +1,18 @@
+"""Tagging, classification and translation with lmloom models."""
+
+import lmloom
+
+_PARTS = [
+    ("objective", "classification", "objectives:Classification", "A label for a text or a pair"),
+    ("objective", "tagging", "objectives:Tagging", "A tag for each word"),
+    ("task", "classification", "classification:Classification", "Labels, accuracy and macro F1"),
+    ("task", "tagging", "tagging:Tagging", "Entities and their F1, or plain tags"),
+    ("task", "translation", "translation:Translation", "Text by beam search, BLEU and chrF"),
+    ("command", "predict", "commands:Predict", "Label, tag or translate texts"),
+]
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_transfer.{place}", summary)

@@ -1,0 +1,70 @@
+"""One label for a text or a pair."""
+
+import collections
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+import lmloom
+from lmloom_transfer.matches import by_label, true_labels
+
+_LARGEST_GRID = 100  # labels; past that, a confusion table has only the cells that are not 0
+
+
+@attrs.frozen
+class Classification(lmloom.Task):
+    """Gives each text or pair its likeliest label. On one line, a tab separates a pair.
+
+    `f1` is the mean over the labels that are true or predicted. A row of `confusion` is a true
+    label, and a column a predicted one.
+    """
+
+    reader = "table"
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if spec.head.outputs != "labels":
+            yield f'it needs labels, and head.outputs is "{spec.head.outputs}"'
+
+    def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
+        return "accuracy", "f1"
+
+    def example(self, spec: lmloom.Spec, text: str | tuple[str, ...]) -> lmloom.Example:
+        """A model that was not trained here may be for either."""
+        paired = getattr(spec.data, "paired", None)
+        if isinstance(text, str):
+            text = (text,) if paired is False else tuple(text.split("\t"))
+        if len(text) not in {True: (2,), False: (1,), None: (1, 2)}[paired]:
+            wanted = "a pair of texts, with a tab between them" if paired else "one text at a time"
+            raise lmloom.LmloomError(f"this model labels {wanted}, and got {str(text)[:70]}")
+        return lmloom.Example(tuple(each.strip() for each in text))
+
+    def predict(
+        self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
+    ) -> list[dict[str, Any]]:
+        labels, answers = model.spec.head.labels, []
+        for logits in model.label_logits([self.example(model.spec, each) for each in inputs]):
+            (chances,) = model.spec.projection.log_probs(logits).exp()
+            probabilities = dict(zip(labels, chances.tolist(), strict=True))
+            answers.append({"label": labels[chances.argmax()], "probabilities": probabilities})
+        return answers
+
+    def figures(
+        self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]
+    ) -> dict[str, Any]:
+        labels = model.spec.head.labels
+        true = [label for (label,) in true_labels(model.spec, examples)]
+        found = [labels[row.argmax()] for row in log_probs]
+        each = by_label(*({(label, i) for i, label in enumerate(side)} for side in (found, true)))
+        counts = collections.Counter(zip(true, found, strict=True))
+        grid = {a: dict.fromkeys(each if len(each) <= _LARGEST_GRID else (), 0) for a in each}
+        for (row, column), count in counts.items():
+            grid[row][column] = count
+        return {
+            "accuracy": sum(counts[label, label] for label in labels) / len(true),
+            "f1": statistics.fmean(rates["f1"] for rates in each.values()),
+            "by_label": each,
+            "confusion": grid,
+        }

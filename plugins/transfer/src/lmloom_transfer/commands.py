@@ -1,0 +1,60 @@
+"""The command line. It imports no torch until a command runs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import lmloom
+from lmloom import cli
+
+
+class Predict(lmloom.Command):
+    """`lmloom predict MODEL TEXT...` gives the answer of a model's task for each text."""
+
+    def run(
+        self,
+        model: cli.ModelName,
+        texts: cli.Texts = None,
+        input_file: cli.InputFile = None,
+        settings: Annotated[
+            list[str] | None,
+            typer.Option("--set", metavar="KEY=VALUE", help="An option of the task."),
+        ] = None,
+        device: cli.Device = "auto",
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Label, tag or translate texts. FILE may be a table with the columns of the run's data."""
+        lines = cli.read_texts(texts or [], input_file)
+        options = {
+            k.removeprefix("task."): v for k, v in cli.parse_overrides(settings or []).items()
+        }
+        loaded = lmloom.load(model, device=device)
+        for group in cli.in_groups(_inputs(loaded.spec.data, texts or [], input_file) or lines):
+            for answer in loaded.predict(group, **options):
+                if as_json:
+                    cli.write_json(answer)
+                else:
+                    cli.write(_shown(answer) + "\n")
+
+
+def _inputs(data: object, texts: list[str], file: str | None) -> Iterator[Any] | None:
+    """Those that are not simply a text each: the rows of a table, or arguments two by two."""
+    if not isinstance(data, lmloom.ExampleData):
+        return None
+    if file is not None:
+        return data.inputs(lmloom.Source(file)) if Path(file).is_file() else None
+    if data.paired and len(texts) % 2 == 0 and "\t" not in "".join(texts):
+        return zip(texts[::2], texts[1::2], strict=True)
+    return None
+
+
+def _shown(answer: dict[str, Any]) -> str:
+    """One line for each input."""
+    if "entities" in answer:
+        spans = (f"{e['label']} {e['start']}-{e['end']} {e['text']!r}" for e in answer["entities"])
+        return "\t".join(spans)
+    if "probabilities" in answer:
+        return f"{answer['label']}\t{answer['probabilities'][answer['label']]:.4f}"
+    return "\t".join(" ".join(str(value).splitlines()) for value in answer.values())

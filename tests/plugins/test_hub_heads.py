@@ -1,0 +1,108 @@
+"""Heads with labels, in from transformers and out to it."""
+
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import lmloom
+from hub import CAUSAL, FAMILIES, public_model, save_random
+from lmloom import Example
+from lmloom_huggingface.exporting import export
+from support import train
+from tasks import from_model
+
+CLASSES = {
+    "table": transformers.AutoModelForSequenceClassification,
+    "conll": transformers.AutoModelForTokenClassification,
+}
+TEXTS = [("the dog barks",), ("a", "The owl, café")]
+WORDS = ["the", "dogs", "café", "barks"]
+
+
+@torch.no_grad()
+def assert_same_logits(ours, theirs, folder, tolerance=1e-4):
+    """Their own tokenizer frames the texts and finds each word's pieces."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    segments = {"return_token_type_ids": ours.spec.encoder.segments > 1, "return_tensors": "pt"}
+    if ours.spec.head.outputs == "labels":
+        expected = [theirs(**tokenizer(*texts, **segments)).logits for texts in TEXTS]
+        examples = [*map(Example, TEXTS)]
+    else:
+        encoded = tokenizer([f" {word}" for word in WORDS], is_split_into_words=True, **segments)
+        pieces = [encoded.word_to_tokens(index) for index in range(len(WORDS))]
+        causal = ours.spec.encoder.direction == "causal"
+        places = [span.end - 1 if causal else span.start for span in pieces]
+        expected, examples = [theirs(**encoded).logits[0, places]], [Example(tuple(WORDS))]
+    torch.testing.assert_close(ours.label_logits(examples), expected, rtol=0, atol=tolerance)
+    assert ours.spec.head.labels == tuple(theirs.config.id2label.values())
+
+
+@pytest.mark.parametrize("reader", CLASSES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - CAUSAL))
+def test_a_head_opens_with_its_labels(family, reader):
+    theirs = save_random(family, cls=CLASSES[reader], id2label={0: "O", 1: "B-X", 2: "I-X"})
+    assert_same_logits(lmloom.load("hf:hub"), theirs, "hub")
+
+
+@pytest.mark.parametrize("reader", CLASSES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fine_tuned_head_exports_and_comes_back(family, reader):
+    save_random(family)
+    spec = from_model("hf:hub", reader)
+    bias = {"model.bias": reader == "conll" or family not in CAUSAL}
+    model = train(spec, overrides={"train.steps": 5, **bias})
+    theirs, report = CLASSES[reader].from_pretrained(export(model, "out"), output_loading_info=True)
+    assert not any(report.values())
+    assert_same_logits(model, theirs, "out")
+    assert lmloom.load("hf:out").evaluate("valid.txt")["loss"] == pytest.approx(
+        model.evaluate()["loss"]
+    )
+
+
+def test_labels_match_by_name_whatever_their_order():
+    save_random("bert", cls=CLASSES["table"], id2label={0: "POSITIVE", 1: "NEGATIVE"})
+    model = lmloom.load("hf:hub")
+    Path("test.csv").write_text("text,label\nthe dog,negative\n")
+    chance = torch.tensor(model.predict("the dog")["probabilities"]["NEGATIVE"])
+    assert model.evaluate("test.csv")["loss"] == pytest.approx(-chance.log().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("bert", {"problem_type": "multi_label_classification"}, "problem_type"),
+        ("bert", {"num_labels": 1}, "id2label"),
+        ("gpt2", {}, "without a BOS"),
+    ],
+)
+def test_a_head_that_would_answer_otherwise_here_is_refused(family, settings, message):
+    save_random(family, cls=CLASSES["table"], **settings)
+    with pytest.raises(lmloom.LmloomError, match=message):
+        lmloom.load("hf:hub")
+
+
+def test_a_word_of_no_pieces_still_gets_a_tag():
+    save_random("bert", cls=CLASSES["conll"])
+    assert not tokenizers.Tokenizer.from_file("hub/tokenizer.json").encode("\u200b").ids[1:-1]
+    with pytest.warns(UserWarning, match="drops"):
+        assert len(lmloom.load("hf:hub").label_logits([Example(("a", "\u200b", "a"))])[0]) == 3
+
+
+def test_a_public_tagger_finds_its_entities():
+    found = public_model("dslim/bert-base-NER").predict(
+        "Ada Lovelace met Charles Babbage in London."
+    )
+    spans = [(each["label"], each["start"], each["end"]) for each in found["entities"]]
+    assert spans == [("PER", 0, 12), ("PER", 17, 32), ("LOC", 36, 42)]
+
+
+def test_a_public_classifier_agrees_with_transformers():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    ours, text = public_model(name), "Not half as dull as they say."
+    (theirs,) = transformers.pipeline("text-classification", name, device="cpu")(text)
+    answer = ours.predict(text)
+    assert answer["label"] == theirs["label"]
+    assert answer["probabilities"][answer["label"]] == pytest.approx(theirs["score"], abs=1e-4)

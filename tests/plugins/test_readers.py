@@ -1,0 +1,198 @@
+"""Tables, CoNLL files and pairs, as people save them."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lmloom
+from lmloom import Example, LmloomError, Source
+
+ROWS = [("a fine, warm film", "good"), ('dull; "really" dull', "bad"), ("café", "good")]
+CLEAN = [Example((text,), (label,)) for text, label in ROWS]
+
+
+def read(kind, *contents, names=("data.txt", "other.txt"), **options):
+    for name, content in zip(names, contents, strict=False):
+        Path(name).write_bytes(content.encode())
+    reader = lmloom.get("data", kind)(train=list(names[: len(contents)]), **options)
+    return list(reader.examples(reader.train.sources()))
+
+
+def written(rows, header=("text", "label"), **form):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n"} | form).writerows([header, *rows])
+    return buffer.getvalue()
+
+
+SAVED = {
+    "csv": written(ROWS),
+    "a BOM and CRLF": "\ufeff" + written(ROWS, lineterminator="\r\n"),
+    "semicolons": written(ROWS, delimiter=";"),
+    "a hint for Excel": "sep=;\n" + written(ROWS, delimiter=";"),
+    "tabs from a spreadsheet": written(ROWS, delimiter="\t"),
+    "all quoted": written(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "tabs, unquoted": "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in ROWS),
+    "a title": "Reviews, by text\n\nexported today\n" + written(ROWS),
+    "blank rows": written([ROWS[0], (), ("", ""), *ROWS[1:], ()]),
+    "case and spaces": written([(a, f" {b} ") for a, b in ROWS], (" Text", "LABEL ")),
+    "empty columns": written([(*row, "", "") for row in ROWS], ("text", "label", "", "")),
+    "an index": written([(i, b, a) for i, (a, b) in enumerate(ROWS)], ("", "label", "text")),
+    "json lines": "".join(json.dumps({"Text": a, "label": b}) + "\n\n" for a, b in ROWS),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(form):
+    assert read("table", SAVED[form]) == CLEAN
+
+
+CELLS = st.text('ab ,;"\n\té', min_size=1, max_size=6).filter(str.strip)
+
+
+@given(
+    st.lists(st.tuples(CELLS, st.sampled_from("xy")), min_size=1, max_size=4), st.sampled_from(",;")
+)
+def test_what_the_csv_module_writes_comes_back(rows, delimiter):
+    source = Source("a.csv", written(rows, delimiter=delimiter, quoting=csv.QUOTE_ALL))
+    found = lmloom.records(source, columns={"text": "", "label": ""}, quoted=True)
+    assert [(record.text("text"), record.text("label")) for record in found] == rows
+
+
+@pytest.mark.parametrize("separator", "\t,")
+@pytest.mark.parametrize(
+    "texts", [['"open', "middle", 'close"'], ['"open', "b"], ['"a" b', 'five " nails']]
+)
+def test_a_lone_quote_swallows_no_row(texts, separator):
+    content = "".join(f"{text}{separator}x\n" for text in texts)
+    found = read("table", f"text{separator}label\n{content}")
+    assert [example.texts[0] for example in found] == texts
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_quoted_newline_stays_in_its_cell_and_counts_as_a_line(delimiter):
+    found = read("table", written([("one\ntwo", "x"), ("three", "y")], delimiter=delimiter))
+    assert [(e.texts, e.lines) for e in found] == [(("one\ntwo",), (2,)), (("three",), (4,))]
+
+
+def test_columns_without_a_header_go_by_number_and_json_labels_may_be_numbers():
+    assert read("table", "a, b\tx\n", header=False) == [Example(("a, b",), ("x",))]
+    assert read("table", "a;b;x\n", header=False, text=("1", "2")) == [Example(("a", "b"), ("x",))]
+    assert read("table", '{"text": "a", "label": 0}') == [Example(("a",), ("0",))]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("text,label\na,x\nb,c,y\n", {}, "line 3: 3 cells where there are 2 columns"),
+        ('text,label\n"a, b",x\nb\n', {}, "line 3: 1 cell where"),
+        ('text,label\n"a, b",x\n"b,y\nc,z\n', {}, "line 3: .* data.quoted = false"),
+        ("Title\nsentence,label\na,x\n", {}, 'line 2: there is no column "text".* data.text'),
+        ("text,labels\na,x\n", {}, 'no column "label". Did you mean "labels"'),
+        ("a\tx\n", {}, "data.header"),
+        ("a,b;x\n", {"header": False}, "data.separator"),
+        ("text,label,Text\na,x,b\n", {}, 'line 1: two columns are named "text"'),
+        ("text,label\na,x\ntext,label\n", {}, "line 3: this is the header again"),
+        ("text,label\na,x\n\nb, \n", {}, 'line 4: "label" is empty'),
+        ('{"text": "a", "label": "x"}\n{"text": "b"}', {}, 'line 2: there is no column "label"'),
+        ("\n", {}, "is empty"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_place(content, options, message):
+    with pytest.raises(LmloomError, match=rf"data\.txt.*{message}"):
+        read("table", content, **options)
+
+
+WORDS = ("Ada", "King", "Babbage", "#", "London")
+IOB2 = ("B-PER", "I-PER", "B-PER", "O", "B-LOC")
+
+
+def columns(tags, between="\t"):
+    return "".join(f"{word}{between}{tag}\n" for word, tag in zip(WORDS, tags, strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        columns(IOB2),
+        columns(("I-PER", "I-PER", "B-PER", "O", "I-LOC")),
+        columns(("B-PER", "E-PER", "S-PER", "O", "S-LOC")),
+        columns(("b-PER", "L-PER", "U-PER", "o", "U-LOC"), "  "),
+        "-DOCSTART- -X- -X- O\n\n" + columns(IOB2, " NNP I-NP "),
+        "\ufeff# id = 1\n# a comment here\n" + columns(IOB2, " \t").replace("\n", "\t\r\n"),
+    ],
+)
+@pytest.mark.parametrize("gap", ["\n", "\t\n\n", " \n"])
+def test_any_scheme_becomes_iob2(content, gap):
+    assert read("conll", content + gap + content.lstrip("\ufeff")) == [Example(WORDS, IOB2)] * 2
+
+
+def test_a_sentence_may_start_with_a_hash():
+    assert read("conll", "#1\tO\n\n# O\nb O\n")[1] == Example(("#", "b"), ("O", "O"))
+
+
+def test_conllu_gives_its_words_without_ranges_and_empty_nodes():
+    rows = [
+        ("1-2", "im", "_"),
+        ("1", "in", "ADP"),
+        ("2", "dem", "DET"),
+        ("2.1", "x", "X"),
+        ("3", "New York", "PROPN"),
+    ]
+    content = "# text = im\n" + "".join(
+        f"{n}\t{w}\t_\t{t}\t{t.lower()}" + "\t_" * 5 + "\n" for n, w, t in rows
+    )
+    assert read("conll", content) == [Example(("in", "dem", "New York"), ("ADP", "DET", "PROPN"))]
+    assert read("conll", content, tag=5)[0].targets == ("adp", "det", "propn")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a O\n\nb O\nc\n", "line 4: it has 1 columns, and line 1 has 2"),
+        ("a B-X\nb PER\n", 'line 2: "PER" is no entity tag.*data.scheme'),
+        ("a,O\nb,O\n", "line 1: expected a word in column 1 and its tag in column 2"),
+    ],
+)
+def test_a_bad_conll_file_is_refused_with_its_place(content, message):
+    with pytest.raises(LmloomError, match=rf"data\.txt, {message}"):
+        read("conll", content)
+
+
+PAIRS = [Example(("eins, zwei",), ("one, two",)), Example(("drei",), ("three",))]
+GERMAN, ENGLISH = "eins, zwei\ndrei\n", "one, two\nthree\n"
+
+
+def test_pairs_come_from_two_files_or_two_columns():
+    rows = [(*each.texts, *each.targets) for each in PAIRS]
+    assert read("pairs", GERMAN, ENGLISH + "\n\n") == PAIRS
+    assert read("pairs", "\ufeff\r\neins, zwei \r\ndrei", "\n" + ENGLISH) == PAIRS
+    assert read("pairs", written(rows, ("Source", "Target"), delimiter="\t")) == PAIRS
+    assert read("pairs", *[written(rows, ("de", "en"))] * 2, source="de", target="en") == PAIRS * 2
+    assert read("pairs", "eins, zwei\tone, two\ndrei\tthree", header=False) == PAIRS
+    assert read("pairs", ENGLISH, GERMAN, names=("a.en", "a.de"), source="de", target="en") == PAIRS
+
+
+@pytest.mark.parametrize("names", [["test.de"], ["test.en"], ["test.en", "test.de"]])
+def test_an_aligned_file_finds_its_sibling(names):
+    Path("test.de").write_text(GERMAN)
+    Path("test.en").write_text(ENGLISH)
+    reader = lmloom.get("data", "pairs")(train=["train.de", "train.en"])
+    assert list(reader.examples([*map(Source, names)])) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ([GERMAN, "one\n"], r"data\.txt, line 2: .*other\.txt ends before it.* 2 and 1"),
+        (["a\n\nc\n", "a\nb\nc\n"], r"data\.txt, line 2: it is blank"),
+        ([GERMAN], "data.source and data.target, or set data.header = false, or give two files"),
+    ],
+)
+def test_bad_pairs_are_refused_with_their_place(contents, message):
+    with pytest.raises(LmloomError, match=message):
+        read("pairs", *contents)
