@@ -106,7 +106,6 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     }
     if labelled := reader(mix["objective"]):
         spec |= {"data": task(labelled)["data"], "model": {"context": 32, **mix["model"]}}
-        spec["train"]["steps"] = 60
     if reason := refusal(mix):
         with pytest.raises(lmloom.SpecError, match=reason):
             train(spec)
@@ -115,7 +114,7 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     model = train(spec, "run")
     if labelled:  # The commonest label is right half of the time.
         assert model.summary["validation"]["accuracy"] > 0.8
-        assert lmloom.load("run", device="cpu").predict("Ada") == model.predict("Ada")
+        assert lmloom.load("run", device="cpu").predict("to") == model.predict("to")
         return
     figures, ids = model.summary["validation"], model.tokenizer.encode(TEXT)
     loss = (

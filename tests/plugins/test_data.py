@@ -85,7 +85,12 @@ def test_lists_globs_and_folders_give_sorted_visible_files():
         (b"", "a.txt", {}, r"no text in .*a\.txt"),
         (b"\n \n", "a.txt", {"documents": "line"}, "no text"),
         ('{"text": "a"}', "a.jsonl", {}, r"Set data\.field"),
-        ('{"text": "a"}\n\n{"txt": "b"}', "a", {"field": "text"}, 'line 3: "text" is missing.*txt'),
+        (
+            '{"text": "a"}\n\n{"txt": "b"}',
+            "a",
+            {"field": "text"},
+            'line 3: there is no column "text".*txt',
+        ),
         ('{"Text": 3}', "a", {"field": "text"}, 'line 1: "text" must be a string, not 3'),
         ('[{"text": "a"}]', "a", {"field": "text"}, "line 1: expected a JSON object"),
         ('{"text": "\\ud83d"}', "a", {"field": "text"}, "line 1: .*surrogate"),

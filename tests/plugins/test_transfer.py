@@ -135,9 +135,9 @@ def assert_seqevals_figures(model, file):
 
 @pytest.mark.parametrize("well_formed", [False, True])
 def test_tagging_figures_are_seqevals(well_formed):
-    assert_seqevals_figures(
-        scrambled(task("conll", task={"well_formed": well_formed})), "train.txt"
-    )
+    model = train(task("conll", task={"well_formed": well_formed}))
+    Path("test.txt").write_text(travels(9).replace("Li\t", "to\t").replace("Oslo", "York"))
+    assert_seqevals_figures(model, "test.txt")
 
 
 def test_the_figures_on_wnut17_are_seqevals(public_data):
@@ -169,7 +169,7 @@ def test_plain_tags_get_accuracy():
     assert model.summary["validation"]["accuracy"] == 1
     assert "f1" not in model.summary["validation"]
     assert [e["label"] for e in model.predict("the dog")["entities"]] == ["DET", "NOUN"]
-    with pytest.raises(lmloom.SpecError, match=r'train\.metric: there is no "f1"'):
+    with pytest.raises(lmloom.SpecError, match=r'train\.metric.*: there is no "f1"'):
         lmloom.check(spec, overrides={"train.metric": "f1"})
 
 

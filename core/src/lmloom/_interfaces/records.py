@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -84,7 +85,7 @@ def _is_json(source: Source, encoding: str | None) -> bool:
     if source.suffix in (".csv", ".tsv"):
         return False
     with source.open(encoding) as file:
-        return "json" in source.suffix or file.read(2**12).lstrip().startswith("{")
+        return "json" in source.suffix or bool(re.match(r"[\s\[]*{", file.read(2**12)))
 
 
 def _rows(table: Delimited, columns: Mapping[str, str], quoted: bool) -> Iterator[Record]:

@@ -38,7 +38,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
     if family := FAMILIES.get(str(config.get("model_type"))):
         classes = str(config.get("architectures"))
         return family.predicting(
-            "labels" if CLASSIFIER in classes else "tags" * (TAGGER.suffix in classes)
+            "labels" if CLASSIFIER in classes else "tags" * (TAGGER in classes)
         )
     raise lmloom.LmloomError(
         f"its architecture, model_type = {json.dumps(config.get('model_type'))}, is not one of "

@@ -42,6 +42,7 @@ class Family:
     layer: Mapping[str, str]
     head: Mapping[str, str]
     classifier: LabelHead
+    tagger: str = "classifier"
     suffix: str = "ForMaskedLM"
     transposed: bool = False  # The matrices of its layers are [inputs, outputs].
     after_padding: bool = False  # Its positions are counted from pad_token_id + 1.
@@ -52,7 +53,8 @@ class Family:
 
     def predicting(self, outputs: str) -> "Family":
         """The family with the head for those outputs."""
-        if not (head := {"labels": self.classifier, "tags": TAGGER}.get(outputs)):
+        tagger = LabelHead(TAGGER, {}, {"head": self.tagger})
+        if not (head := {"labels": self.classifier, "tags": tagger}.get(outputs)):
             return self
         plain = {"head.outputs": outputs, "head.norm": False, "model.bias": True, TIE: False}
         settings = (
@@ -106,7 +108,7 @@ _MASKED = _CAUSAL | {
 }
 
 CLASSIFIER = "ForSequenceClassification"
-TAGGER = LabelHead("ForTokenClassification", {}, {"head": "classifier"})
+TAGGER = "ForTokenClassification"
 _AT_THE_END = LabelHead(CLASSIFIER, {"head.reads": "last", "model.bias": False}, {"head": "score"})
 
 
@@ -192,6 +194,7 @@ LLAMA = Family(
     },
     head={"head": "lm_head"},
     classifier=_AT_THE_END,
+    tagger="score",
     suffix="ForCausalLM",
 )
 

@@ -46,10 +46,11 @@ def _from_scratch(
     encoder, answers = tables["encoder"], outputs == "tokens"
     if encoder["type"] == "transformer":
         encoder = encoder | {"direction": "prefix" if answers else "bidirectional"}
+    scale = 0.5 if answers else 2  # A head of a few rows, which start at zero, can move fast.
     return {
         "tokenizer": {"type": "bpe", "vocab_size": min(4096, 257 + corpus.bytes // 150)},
         "model": tables["model"] | {"context": CONTEXT, "end_prompt": answers},
         "encoder": encoder,
         "regularizer": [{"type": "dropout", "rate": 0.1 if answers else 0.2}],
-        "optimizer": {"type": "muon", "lr": 0.01, "embedding_scale": 3},
+        "optimizer": {"type": "muon", "lr": 0.01, "embedding_scale": 3, "output_scale": scale},
     }
