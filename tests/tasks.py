@@ -39,7 +39,16 @@ def numbers(count, seed=0):
     )
 
 
-DATA = {"table": reviews, "conll": travels, "pairs": numbers}
+def praise(count, seed=0):
+    draw = random.Random(seed).choice
+    rows = (
+        f"a\t {draw(['fine', 'great'])} film\t {draw(['dull', 'poor'])} film\n"
+        for _ in range(count)
+    )
+    return "prompt\tchosen\trejected\n" + "".join(rows)
+
+
+DATA = {"preferences": praise, "table": reviews, "conll": travels, "pairs": numbers}
 
 
 def task(reader, **tables):

@@ -26,6 +26,11 @@ KINDS = [
 ]
 TEXT = sentences(64)
 
+
+def share(answer):
+    return sum(map(answer.count, "toh")) / max(len(answer), 1)
+
+
 AXES = {kind: [{"type": part["name"]} for part in lmloom.list_parts(kind)] for kind in KINDS}
 AXES["tokenizer"].remove({"type": "hf"})  # It needs a model's name, or else its own example.
 AXES["tokenizer"].append({"type": next(iter(lmloom.get("tokenizer", "hf").law_examples()))})
@@ -38,18 +43,27 @@ AXES["encoder"] += [
     {"type": "transformer", "direction": "prefix"},
     {"type": "transformer", "direction": "bidirectional"},
 ]
+AXES["objective"].remove({"type": "ppo"})
+AXES["objective"].append({"type": "ppo", "reward": lambda _, all: map(share, all), "max_tokens": 3})
 AXES["model"] = [{}, {"tie": True}, {"embedding": "one-hot"}]
 
 
 def reader(objective):
     """Of the data that it learns from, unless that is running text."""
-    outputs = lmloom.get("objective", objective["type"]).outputs
-    return {"labels": "table", "tags": "conll"}.get(outputs[0])
+    cls = lmloom.get("objective", objective["type"])
+    labelled = {"labels": "table", "tags": "conll"}.get(cls.outputs[0])
+    return "preferences" if cls.answers == 2 else labelled
 
 
 def refusal(mix):
     """The reason for which a mix, or a part of one, must be refused."""
-    if "objective" in mix and reader(mix["objective"]):
+    names = {kind: table.get("type") for kind, table in mix.items()}
+    if names.get("objective") in ("reward", "dpo", "ppo"):
+        if names.get("projection") in ("sparsemax", "entmax"):
+            return "projection"
+        if names.get("regularizer") in ("label-smoothing", "entropy"):
+            return "acts on the loss of a token"
+    if "objective" in mix and lmloom.get("objective", names["objective"]).outputs[0] != "tokens":
         return "cannot be the output matrix" if mix.get("model") == {"tie": True} else None
     if "objective" in mix and "encoder" in mix:
         masked = lmloom.get("objective", mix["objective"]["type"]).masked
@@ -85,7 +99,9 @@ def pairwise_cover():
 
 
 def name(mix):
-    return "-".join(str(value) for table in mix.values() for value in table.values())
+    return "-".join(
+        getattr(value, "__name__", str(value)) for table in mix.values() for value in table.values()
+    )
 
 
 @pytest.mark.filterwarnings("ignore:BPE ran out")
@@ -106,6 +122,9 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     }
     if labelled := reader(mix["objective"]):
         spec |= {"data": task(labelled)["data"], "model": {"context": 32, **mix["model"]}}
+    if mix["objective"]["type"] in ("reward", "dpo", "ppo"):
+        spec["model"] |= {"bias": False, "end_prompt": False}
+        spec["train"] |= {"steps": 40}
     if reason := refusal(mix):
         with pytest.raises(lmloom.SpecError, match=reason):
             train(spec)
@@ -114,7 +133,12 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     model = train(spec, "run")
     if labelled:  # The commonest label is right half of the time.
         assert model.summary["validation"]["accuracy"] > 0.8
-        assert lmloom.load("run", device="cpu").predict("to") == model.predict("to")
+        assert lmloom.load("run", device="cpu").evaluate() == model.evaluate()
+        return
+    if mix["objective"]["type"] == "ppo":
+        before = lmloom.build(spec).evaluate(spec["data"]["validation"])
+        assert model.summary["validation"]["reward"] > before["reward"]
+        assert lmloom.load("run", device="cpu").score("the") == model.score("the")
         return
     figures, ids = model.summary["validation"], model.tokenizer.encode(TEXT)
     loss = (

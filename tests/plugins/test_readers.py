@@ -63,13 +63,12 @@ def test_what_the_csv_module_writes_comes_back(rows, delimiter):
     assert [(record.text("text"), record.text("label")) for record in found] == rows
 
 
-@pytest.mark.parametrize("separator", "\t,")
 @pytest.mark.parametrize(
     "texts", [['"open', "middle", 'close"'], ['"open', "b"], ['"a" b', 'five " nails']]
 )
-def test_a_lone_quote_swallows_no_row(texts, separator):
-    content = "".join(f"{text}{separator}x\n" for text in texts)
-    found = read("table", f"text{separator}label\n{content}")
+def test_a_lone_quote_swallows_no_row(texts):
+    content = "".join(f"{text}\tx\n" for text in texts)
+    found = read("table", f"text\tlabel\n{content}")
     assert [example.texts[0] for example in found] == texts
 
 
@@ -88,12 +87,13 @@ def test_columns_without_a_header_go_by_number_and_json_labels_may_be_numbers():
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("text,label\na,x\nb,c,y\n", {}, "line 3: 3 cells where there are 2 columns"),
-        ('text,label\n"a, b",x\nb\n', {}, "line 3: 1 cell where"),
+        ("text,label\na,x\nb,c,y\n", {}, "line 3: 3 cells for 2 columns"),
+        ('text,label\n"a, b",x\nb\n', {}, "line 3: 1 cell for"),
         ('text,label\n"a, b",x\n"b,y\nc,z\n', {}, "line 3: .* data.quoted = false"),
         ("Title\nsentence,label\na,x\n", {}, 'line 2: there is no column "text".* data.text'),
         ("text,labels\na,x\n", {}, 'no column "label". Did you mean "labels"'),
         ("a\tx\n", {}, "data.header"),
+        ('text;label\n"a";"x" \n', {}, "line 2: .* data.quoted"),
         ("a,b;x\n", {"header": False}, "data.separator"),
         ("text,label,Text\na,x,b\n", {}, 'line 1: two columns are named "text"'),
         ("text,label\na,x\ntext,label\n", {}, "line 3: this is the header again"),
@@ -190,9 +190,87 @@ def test_an_aligned_file_finds_its_sibling(names):
     [
         ([GERMAN, "one\n"], r"data\.txt, line 2: .*other\.txt ends before it.* 2 and 1"),
         (["a\n\nc\n", "a\nb\nc\n"], r"data\.txt, line 2: it is blank"),
-        ([GERMAN], "data.source and data.target, or set data.header = false, or give two files"),
+        (["a\tb\n", "c\td\n"], "look like tables"),
+        ([GERMAN], 'no column "source".*data.header'),
     ],
 )
 def test_bad_pairs_are_refused_with_their_place(contents, message):
     with pytest.raises(LmloomError, match=message):
         read("pairs", *contents)
+
+
+def test_aligned_files_pair_by_suffix_in_any_order_and_never_by_the_alphabet():
+    for name in ("a.de", "b.de", "a.en", "b.en"):
+        Path(name).write_text(GERMAN if name.endswith("de") else ENGLISH)
+    pairs = lmloom.get("data", "pairs")
+    reader = pairs(train=["a.de", "b.de", "b.en", "a.en"])
+    assert list(reader.examples(reader.train.sources())) == PAIRS * 2
+    with pytest.raises(LmloomError, match="could be a source or a target"):
+        list((reader := pairs(train="a.*")).examples(reader.train.sources()))
+
+
+def test_a_cell_of_two_lines_may_hold_the_separator():
+    for header in ("text,label\n", ""):
+        found = read("table", f'{header}"Well, great\nfilm",x\n', header=bool(header))
+        assert found == [Example("Well, great\nfilm", "x")]
+
+
+def test_labels_can_be_renamed():
+    assert read("table", "text,label\na,0\n", rename={"0": "bad"}) == [Example("a", "bad")]
+
+
+def test_prose_is_not_taken_for_a_table():
+    reader = lmloom.get("data", "table")(train="a")
+    assert (
+        reader.inputs(Source("a.txt", "Text: me\nno call, text, or mail\nbad, very, bad")) is None
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("1\tParis\tB-LOC\n2\tis\tO\n", "Paris is"),
+        ("1990" + " a" * 8 + " O\nwas" + " a" * 8 + " O\n", "1990 was"),
+        ("# newdoc\n# SYM O\n#a=b NN B-X\nc NN O\n", "# #a=b c"),
+        ("# id 1\tdomain=en\na _ _ O\n", "a"),
+        ("Word\tTag\n# sentence1\nthe\tDET\n", "the"),
+    ],
+)
+def test_the_words_of_a_conll_file_are_found_among_its_other_lines(content, words):
+    assert [example.texts for example in read("conll", content)] == [tuple(words.split())]
+
+
+def test_preferences_come_from_json_lines_or_csv():
+    expected = [Example("Say: ", ("yes, sure", "no"))]
+    row = {"prompt": "Say: ", "chosen": "yes, sure", "rejected": "no"}
+    assert read("preferences", json.dumps(row)) == expected
+    assert read("preferences", written([row.values()], [*map(str.title, row)])) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answers"),
+    [
+        ("Q: hi\nA:", (" the cat", " then")),
+        ("a b", ("", " c")),
+        ("", ("ab", "ac")),
+        ("你好", ("吗", "啊")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*an answer is empty")
+def test_without_a_prompt_it_is_the_common_start(prompt, answers):
+    row = {"chosen": prompt + answers[0], "rejected": prompt + answers[1]}
+    assert read("preferences", json.dumps(row)) == [Example(prompt, answers)]
+
+
+def test_bad_preferences_are_reported_with_their_lines():
+    with pytest.warns(UserWarning, match="data.txt") as caught:
+        found = read("preferences", "prompt,chosen,rejected\np,a,a\np,a,\np,b,b\n")
+    assert found == [Example("p", ("a", ""))]
+    assert [str(each.message).partition(", ")[2] for each in caught] == [
+        "lines 2, 4: the answers are equal, so the pair is left out",
+        "line 3: an answer is empty",
+    ]
+    whole = '{"prompt": "p", "chosen": "a", "rejected": "b"}\n'
+    for name in ("prompt", "rejected"):
+        with pytest.raises(LmloomError, match=f'line 2: .*"{name}"'):
+            read("preferences", whole + whole.replace(name, "other"))

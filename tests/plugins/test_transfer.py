@@ -52,6 +52,11 @@ def test_a_classifier_answers_on_the_command_line(cli):
     Path("new.txt").write_text("sentence,label\na fine film,GOOD\n\nso dull,awful\n")
     message = cli("eval", "run", "new.txt", "--set", "data.text=sentence", status=2)
     assert 'new.txt, line 4: the model has no label "awful"' in message
+    answers = cli("predict", "run", "--input", "new.txt", "--set", "data.text=sentence", "--json")
+    assert [answer["label"] for answer in answers] == ["good", "bad"]
+    Path("new.txt").write_text("so dull film\tbad\n")
+    assert cli("eval", "run", "new.txt", "--set", "data.header=false", "--json")[0]["accuracy"] == 1
+    assert "Name a file" in cli("eval", "run", "--set", "data.text=a", status=2)
     for command in (["score", "run", "a"], ["generate", "run"], ["fill", "run", "a [MASK]"]):
         assert "Use `predict`" in cli(*command, status=2)
 
@@ -232,7 +237,8 @@ def test_a_head_keeps_the_rows_of_the_labels_that_new_data_shares():
     base = train(task("table"), "base")
     spec = from_model("base", "table")
     Path("train.txt").write_text("text,label\na,GOOD\nb,average\n")
-    model = lmloom.build(spec)
+    with pytest.warns(UserWarning, match="start afresh: average"):
+        model = lmloom.build(spec | {"data": spec["data"] | {"validation": 0}})
     assert model.spec.head.labels == ("average", "GOOD")
     assert model.head.weight[1].equal(base.head.weight[1])
     assert not model.head.weight[0].any()
@@ -315,3 +321,28 @@ def test_a_changed_label_blocks_resuming():
     Path("train.txt").write_text(Path("train.txt").read_text().replace("good", "bad", 1))
     with pytest.raises(LmloomError, match="the train data is not the same"):
         train({}, "run", resume=True)
+
+
+def test_a_plain_scheme_marks_no_entities():
+    spec = task("conll", data={"validation": 0.2, "scheme": "plain"})
+    Path("train.txt").write_text("a I-P\nb O\n\n" * 20)
+    assert train(spec).summary["validation"]["accuracy"] == 1
+
+
+def test_a_label_that_only_the_held_out_end_has_is_pointed_out():
+    spec = task("table", data={"validation": 0.2})
+    Path("train.txt").write_text("text,label\n" + "a,x\n" * 19 + "b,y\n")
+    with pytest.warns(UserWarning, match='only the held-out end .* "y"'):
+        lmloom.check(spec)
+
+
+def test_mistakes_in_python_get_a_reason():
+    model = lmloom.build(task("table"))
+    for mistake in (
+        lambda: model.predict([None]),
+        lambda: model.batch([]),
+        lambda: model.batch([Example("no label")]),
+        lambda: model.predict(("a", "pair")),
+    ):
+        with pytest.raises(LmloomError):
+            mistake()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-Update = Callable[[int, str], None]
-"""Moves a bar to the amount that is done, and sets the words beside it."""
+Update = Callable[..., None]
+"""Moves a bar to the amount that is done, and may set the words beside it."""
 
 
 class _Console(Console):
@@ -42,7 +42,7 @@ class Display:
         task = self._bars.add_task(name, total=total, completed=done, words="")
         self._bars.start()
         try:
-            yield lambda done, words: self._bars.update(task, completed=done, words=words)
+            yield lambda done, words="": self._bars.update(task, completed=done, words=words)
         finally:
             self._bars.remove_task(task)
             if not self._bars.tasks and not self._bars.disable:

@@ -8,6 +8,7 @@ from typing import Any
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.model_source import ModelName
+from lmloom._interfaces.objective import Objective
 from lmloom._loading import load, load_tokenizer
 from lmloom._model import Model
 from lmloom._spec.layers import combine
@@ -45,12 +46,14 @@ def with_tokenizer(draft: Draft) -> Draft:
 
 
 def _with_implied(draft: Draft) -> Draft:
-    reader = draft.class_at("data")
-    if not (reader and issubclass(reader, ExampleData)):
-        return draft
-    table = combine([{"head": {"outputs": reader.outputs}}, reader.implies])
-    implied = Layer("implied by data.type", table)
-    return Draft(Origins([implied, *draft.origins.layers], draft.origins.main))
+    """The data may imply the objective, and what that implies comes before the data's."""
+    own, implied = draft.origins.layers, []
+    for key, interface in (("data", ExampleData), ("objective", Objective)):
+        if (cls := draft.class_at(key)) and issubclass(cls, interface):
+            head = {"head": {"outputs": cls.outputs}} if key == "data" else {}
+            implied.append(Layer(f"implied by {key}.type", combine([head, cls.implies])))
+            draft = Draft(Origins([*implied, *own], draft.origins.main))
+    return draft
 
 
 def _bequest(base: Model, draft: Draft) -> dict[str, Any]:
@@ -65,8 +68,10 @@ def _bequest(base: Model, draft: Draft) -> dict[str, Any]:
         del table["head"]["labels"]
         if theirs != (head.get("outputs", "tokens") if isinstance(head, Mapping) else "tokens"):
             del table["head"], table["objective"]
-        if draft.class_at("task") is not type(base.spec.task):
-            table.pop("task", None)
+        table.pop("task", None)
+        objective = draft.class_at("objective")
+        prompted = "task" in given or getattr(objective, "answers", 1) is None
+        if not (prompted and base.spec.model.end_prompt):
             del table["model"]["end_prompt"]
     return table
 

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -17,12 +18,13 @@ from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError
 from lmloom._inference.evaluation import evaluate, evaluator_for
-from lmloom._inference.examples import evaluate_examples, label_logits
+from lmloom._inference.examples import answer_log_probs, evaluate_examples, label_logits
 from lmloom._inference.frontier import Frontier, refuse_unless_generative
 from lmloom._inference.generation import Generation, Writer
 from lmloom._inference.reach import plan_sweep, refuse_if_labelled
 from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.files import Files
 from lmloom._interfaces.task import Input
@@ -77,6 +79,10 @@ class Model(Network):
         """
         sources = [] if files is None else Files.parse(files).sources()
         data, task = adjusted(self.spec, overrides)
+        if files is None and any(key.startswith("data") for key in overrides or ()):
+            raise LmloomError(
+                "a split is read as it was in training. Name a file to read otherwise."
+            )
         evaluator, bar = evaluator_for(sources), Display(progress).bar
         if (evaluator or isinstance(data, ExampleData)) and (
             stride or context or pseudo_perplexity
@@ -88,8 +94,10 @@ class Model(Network):
             found = data.examples(sources) if sources else self._own_split(split).examples()
             if not (examples := ExampleSet(list(found), self.spec)):
                 raise LmloomError(f"there are no examples in {Files.parse(files)}")
+            if not self.spec.head.labels:
+                examples.annotate(self)
             with bar("evaluating", len(examples)) as update:
-                return evaluate_examples(self, examples, task, lambda done: update(done, ""))
+                return evaluate_examples(self, examples, task, update)
         refuse_if_labelled(self)
         sweep = plan_sweep(self, stride, context)
         documents = data.read(sources) if data else (source.blocks() for source in sources)
@@ -99,9 +107,11 @@ class Model(Network):
             if not (tokens := Tokens(Path(scratch))):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
             with bar("evaluating", len(tokens)) as update:
-                return evaluate(
-                    self, tokens, sweep, lambda done: update(done, ""), pseudo_perplexity
-                )
+                return evaluate(self, tokens, sweep, update, pseudo_perplexity)
+
+    def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
+        """What `evaluate` reads files with. None means as plain text."""
+        return adjusted(self.spec, overrides)[0]
 
     def _own_split(self, name: str) -> Split:
         if not self.spec.data or name not in self._fingerprints:
@@ -128,20 +138,35 @@ class Model(Network):
         _, task = adjusted(self.spec, {f"task.{key}": value for key, value in options.items()})
         if task is None:
             raise LmloomError("this model has no task. Use `generate`, `score` or `fill`.")
-        single = isinstance(text, str | tuple)
-        answers = task.predict(self, [text] if isinstance(text, str | tuple) else list(text))
-        return answers[0] if single else answers
+        many = isinstance(text, Iterable) and not isinstance(text, str | tuple)
+        inputs: list[Any] = [*text] if many else [text]
+        answers = task.predict(
+            self, [x if isinstance(x, str) else Example(x).texts for x in inputs]
+        )
+        return answers if many else answers[0]
 
     def label_logits(self, examples: Sequence[Example]) -> list[Tensor]:
-        """[targets, labels] for each example, on the CPU: one row, or a row for each word."""
+        """[targets, labels] for each example, on the CPU: one row, or a row for each word.
+
+        A reward model takes a prompt and an answer as a pair of texts, and has one column.
+        """
         framed = ExampleSet([attrs.evolve(each, targets=()) for each in examples], self.spec)
         return list(label_logits(self, framed).split(framed.counts))
 
+    def answer_log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """For each example, those of its answers' tokens as training cuts them, on the CPU."""
+        with warnings.catch_warnings(action="ignore"):
+            framed = ExampleSet(examples, self.spec)
+        return list(answer_log_probs(self, framed).split(framed.counts))
+
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Some examples as training would have them, for a loop of your own."""
-        framed = ExampleSet(examples, self.spec)
-        framed.notes += self.spec.objective.annotate(self, examples)
-        return framed.batch(range(len(framed.rows))).to(self.device)
+        if not (framed := ExampleSet(examples, self.spec)):
+            raise LmloomError("a batch needs an example")
+        if framed.targets.min() < 0 and not self.spec.objective.has_teacher:
+            raise LmloomError("every example needs its targets, as the objective has no teacher")
+        framed.annotate(self)
+        return framed.batch(range(len(framed.lengths))).to(self.device)
 
     @overload
     def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...

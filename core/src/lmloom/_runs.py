@@ -1,7 +1,6 @@
 """The ways from a spec to a model: build one, check one, or train one."""
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -107,10 +106,10 @@ def train(
             take_over(model, base)
             del base
         full.objective.set_up(model.to(device))
-        if isinstance(data, ExampleSet):
-            with display.bar("annotating", len(data.examples)) as update:
-                annotate = functools.partial(full.objective.annotate, model)
-                data.annotate(annotate, lambda done: update(done, ""))
+        for examples in (data, None if full.head.labels else validation):
+            if isinstance(examples, ExampleSet):
+                with display.bar("annotating", len(examples.examples)) as update:
+                    examples.annotate(model, update)
         if full.train.compile:
             model.encoder.compile()
         keeper = run and FolderKeeper(run, describe_run(full, plan.fingerprints), model.history)

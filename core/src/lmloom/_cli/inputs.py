@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from lmloom._errors import LmloomError
+from lmloom._interfaces.files import Source
 
 _AT_ONCE = 1024
 
@@ -24,7 +25,9 @@ def read_texts(arguments: list[str], file: str | None) -> Iterator[str]:
 
 def _lines(file: str) -> Iterator[str]:
     try:
-        with open(0 if file == "-" else file, encoding="utf-8-sig", closefd=file != "-") as lines:
+        with (
+            open(0, encoding="utf-8-sig", closefd=False) if file == "-" else Source(file).open()
+        ) as lines:
             for line in lines:
                 yield line.removesuffix("\n")
     except OSError as error:

@@ -1,5 +1,6 @@
 """Results on standard output, for people or as JSON."""
 
+import json
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,7 @@ def write_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
     """A count of 0 is left out. A table of figures comes last, under its name."""
-    tables = {name: value for name, value in figures.items() if isinstance(value, Mapping)}
+    tables = {name: value for name, value in figures.items() if isinstance(value, Mapping | list)}
     rows = [
         (name.replace("_", " "), _figure(value))
         for name, value in figures.items()
@@ -36,7 +37,10 @@ def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
     write_columns(rows, indent)
     for name, table in tables.items():
         write(f"{indent}{name.replace('_', ' ')}\n")
-        (_write_grid if _is_grid(table) else write_figures)(table, indent + "  ")
+        if isinstance(table, list):
+            write("".join(f"{indent}  {json.dumps(item, ensure_ascii=False)}\n" for item in table))
+        else:
+            (_write_grid if _is_grid(table) else write_figures)(table, indent + "  ")
 
 
 def _is_grid(table: Mapping[str, Any]) -> bool:

@@ -1,11 +1,12 @@
-"""Labels are known by name, in any letter case, and never by their order."""
+"""The labels that examples have."""
 
 import collections
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from lmloom._errors import LmloomError, suggest
+from lmloom._errors import LmloomError
 from lmloom._interfaces.example import Example
+from lmloom._spec.schema import HeadOptions
 
 MOST_LABELS = 100_000
 
@@ -27,21 +28,13 @@ def find_labels(examples: Iterable[Example]) -> list[str]:
     return [spellings[key] for key in sorted(spellings)]
 
 
-class LabelIndex:
-    def __init__(self, labels: Sequence[str]) -> None:
-        self.labels = labels
-        self._folded = {label.casefold(): index for index, label in enumerate(labels)}
-        self._exact = {label: index for index, label in enumerate(labels)}
-
-    def get(self, label: str) -> int | None:
-        return self._exact.get(label, self._folded.get(label.casefold()))
-
-    def of(self, example: Example) -> list[int]:
-        ids = [self.get(label) for label in example.targets]
-        if None in ids:
-            label = example.targets[where := ids.index(None)]
+def label_ids(head: HeadOptions, example: Example) -> list[int]:
+    ids = []
+    for number, label in enumerate(example.targets):
+        if (index := head.index(label)) is None:
+            known = ", ".join(head.labels[:20]) + (" and more" if head.labels[20:] else "")
             raise LmloomError(
-                f'{example.place(where)}: the model has no label "{label}". '
-                + suggest(label, self.labels)
+                f'{example.place(number)}: the model has no label "{label}", only {known}'
             )
-        return [index for index in ids if index is not None]
+        ids.append(index)
+    return ids

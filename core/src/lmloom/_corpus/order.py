@@ -126,7 +126,7 @@ class Documents(Order):
 
 class Examples(Order):
     def __init__(self, examples: ExampleSet, spec: Spec) -> None:
-        super().__init__(spec, len(examples.rows), examples.lengths)
+        super().__init__(spec, len(examples.lengths), examples.lengths)
         self.examples = examples
 
     def batch(self, step: int, state: State) -> Batch:

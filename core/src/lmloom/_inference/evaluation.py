@@ -41,13 +41,14 @@ def measure(
 ) -> dict[str, Any]:
     """The objective's figures and the projection's, always in full precision."""
     objective, done = model.spec.objective, 0
-    sums: dict[str, float] = collections.defaultdict(float)
+    sums: dict[str, Any] = collections.defaultdict(float)
     with inference(model):
         for batch in batches:
             done += len(batch.pick(batch.targets))
             batch = batch.to(model.device)
             for name, value in objective.measure(model, batch).items():
-                sums[name] += float(value)
+                joined = isinstance(value, list)
+                sums[name] = sums.get(name, []) + value if joined else sums[name] + float(value)
             if pseudo:
                 sums["pseudo_nats"] -= float(objective.token_log_probs(model, batch).sum())
             tick(done)

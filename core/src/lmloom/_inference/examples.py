@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.pieces import utf8
 from lmloom._errors import LmloomError
 from lmloom._inference.evaluation import measure
-from lmloom._inference.reach import batch_tokens
+from lmloom._inference.reach import batch_tokens, refuse_if_labelled
+from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.task import Task
 from lmloom._network.network import Network, inference
 
@@ -24,17 +26,31 @@ Tick = Callable[[int], None]
 
 def label_logits(model: Network, examples: ExampleSet, tick: Tick = lambda done: None) -> Tensor:
     """[targets, labels] on the CPU, in the order of the examples."""
-    if not model.spec.head.labels:
+    if not model.spec.head.judges:
         raise LmloomError("this model has no labels")
-    found, done = [torch.empty(0, model.spec.classes)] * (len(examples.rows) + 1), 0
+    found = _by_row(model, examples, lambda b: model.logits(b.pick(model.encode(b))), tick)
+    return torch.cat([torch.empty(0, model.spec.classes), *found])
+
+
+def answer_log_probs(model: Network, examples: ExampleSet) -> Tensor:
+    refuse_if_labelled(model)
+    function = functools.partial(model.spec.objective.token_log_probs, model)
+    return torch.cat([torch.empty(0), *_by_row(model, examples, function, lambda done: None)])
+
+
+def _by_row(
+    model: Network, examples: ExampleSet, function: Callable[[Batch], Tensor], tick: Tick
+) -> list[Tensor]:
+    """`function` gives a value for each scored position of a batch."""
+    found: dict[int, Tensor] = {}
+    done = 0
     with inference(model):
-        for rows in examples.by_length(batch_tokens(model)):
-            batch = examples.batch(rows).to(model.device)
-            logits = model.logits(batch.pick(model.encode(batch))).cpu()
-            for row, own in zip(rows, logits.split(batch.scored_mask.sum(1).tolist()), strict=True):
-                found[row] = own
-            tick(done := done + len(logits))
-    return torch.cat(found)
+        for items in examples.by_length(batch_tokens(model)):
+            values = function((batch := examples.batch(items)).to(model.device)).cpu()
+            counts = batch.scored_mask.sum(1).tolist()
+            found.update(zip(examples.rows_of(items), values.split(counts), strict=True))
+            tick(done := done + len(values))
+    return [found[row] for row in sorted(found)]
 
 
 def evaluate_examples(
@@ -63,9 +79,10 @@ def _of_answers(
     model: Network, examples: ExampleSet, tick: Tick
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """Of an answer that was cut, the bytes and the words count as far as its tokens do."""
+    whole = (answer for example in examples.examples for answer in example.targets)
     answers = [
-        model.tokenizer.decode(row.targets.tolist()) if row.cut else example.targets[0]
-        for row, example in zip(examples.rows, examples.examples, strict=True)
+        model.tokenizer.decode(row.targets.tolist()) if row.cut else answer
+        for row, answer in zip(examples.rows, whole, strict=True)
     ]
     totals = {
         "tokens": len(examples),

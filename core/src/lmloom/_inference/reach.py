@@ -10,7 +10,7 @@ from lmloom._network.network import Network
 
 
 def refuse_if_labelled(model: Network) -> None:
-    if model.spec.head.labels:
+    if model.spec.head.judges:
         raise LmloomError(
             f"this model predicts {model.spec.head.outputs}, not text. Use `predict`."
         )

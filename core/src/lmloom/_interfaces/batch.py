@@ -46,6 +46,7 @@ class Batch:
     real: Tensor | None = None
     scored: Tensor | None = None
     prefix: Tensor | None = None
+    group: int = 1  # rows that belong together, as the answers to one context do
     extras: Mapping[str, Tensor] = attrs.Factory(dict)
     carry: Carry | None = None
 
@@ -59,10 +60,14 @@ class Batch:
         return Layout(real=self.real, prefix=self.prefix)
 
     @property
+    def real_mask(self) -> Tensor:
+        """Which inputs are no padding, [batch, time], and never None."""
+        return torch.ones_like(self.ids, dtype=torch.bool) if self.real is None else self.real
+
+    @property
     def scored_mask(self) -> Tensor:
-        """Which targets count, [batch, time], and never None."""
-        mask = self.real if self.scored is None else self.scored
-        return torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask
+        """Which targets count, likewise."""
+        return self.real_mask if self.scored is None else self.scored
 
     def pick(self, values: Tensor) -> Tensor:
         """The scored positions of `values`: [batch, time, ...] becomes [scored, ...]."""
@@ -73,9 +78,9 @@ class Batch:
         return self._map(lambda tensor: tensor.to(device))
 
     def split(self, size: int) -> Iterator[Self]:
-        """Batches of at most `size` rows, each with its own share of the carried state."""
-        for start in range(0, len(self.ids), size):
-            yield self._rows(slice(start, start + size))
+        """Batches of at most `size` groups, each with its own share of the carried state."""
+        for start in range(0, len(self.ids), size * self.group):
+            yield self._rows(slice(start, start + size * self.group))
 
     def _rows(self, rows: slice) -> Self:
         carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))

@@ -1,9 +1,10 @@
 """CSV and TSV as people save them: under a title, with any usual separator, quoted or not."""
 
 import csv
+import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import attrs
 
@@ -21,14 +22,6 @@ def folded(name: str) -> str:
 
 def missing_column(place: str, name: str, option: str, found: Sequence[str]) -> str:
     return f'{place}: there is no column "{name}". {suggest(name, found)} {option} names it.'
-
-
-class _Trial(NamedTuple):
-    """How far one way of reading gets."""
-
-    line: int
-    rows: int
-    error: LmloomError | None
 
 
 @attrs.frozen
@@ -57,63 +50,65 @@ class Delimited:
             raise LmloomError(f"{source.name} is empty")
         separators = separator or ("\t" if source.suffix == ".tsv" else "") + _SEPARATORS
         if not header:
-            return cls._headless(source, encoding, [line for _, line in lines], separators)
-        wanted, nearest = set(map(folded, columns)), (-1, 0, 0, [""])
-        for number, line in lines:
-            splits = [(_cells(line, each), each) for each in separators]
-            for names, each in sorted(splits, key=lambda split: -len(split[0])):
-                if wanted <= (found := set(map(folded, names))):
-                    return cls(source, encoding, each, names, number)
-                if wanted & found or (len(names) > 1 and nearest[1] < 2):
-                    nearest = max(nearest, (len(wanted & found), len(names), -number, names))
-        number, names = (-nearest[2], nearest[3]) if nearest[2] else (lines[0][0], [lines[0][1]])
-        name = next(name for name in columns if folded(name) not in map(folded, names))
-        shown = [each.strip()[:30] for each in names[:20]]
-        problem = missing_column(f"{source.name}, line {number}", name, columns[name], shown)
-        raise LmloomError(f"{problem} See also data.header and data.separator.")
+            return cls._headless(source, encoding, "".join(line for _, line in lines), separators)
+        wanted = set(map(folded, columns))
+        tables = [
+            cls(source, encoding, each, _cells(line, each), number)
+            for number, line in lines
+            for each in separators
+        ]
+
+        def fitness(table: Delimited) -> tuple[int, bool, int, int]:
+            found = wanted.intersection(map(folded, table.names))
+            return (
+                len(found),
+                len(found) > 0 or len(table.names) > 1,
+                -table.skipped,
+                len(table.names),
+            )
+
+        best = max(tables, key=fitness)
+        for name in columns:
+            if folded(name) not in map(folded, best.names):
+                place, shown = f"{source.name}, line {best.skipped}", best.names[:20]
+                problem = missing_column(
+                    place, name, columns[name], [n.strip()[:30] for n in shown]
+                )
+                raise LmloomError(f"{problem} See also data.header and data.separator.")
+        return best
 
     @classmethod
-    def _headless(
-        cls, source: Source, encoding: str | None, lines: list[str], separators: str
-    ) -> Self:
+    def _headless(cls, source: Source, encoding: str | None, start: str, separators: str) -> Self:
         """Columns go by number. A tab is no punctuation, so it settles the separator."""
-        fitting = [s for s in separators if len(_cells(lines[0], s)) > 1] or [separators[0]]
-        if "\t" in fitting:
-            fitting = ["\t"]
-        steady = [s for s in fitting if len({len(_cells(line, s)) for line in lines}) == 1]
+        widths = {s: [*map(len, csv.reader(io.StringIO(start), delimiter=s))] for s in separators}
+        fitting = [s for s in separators if widths[s][0] > 1] or [separators[0]]
+        if "\t" in separators and "\t" in start.partition("\n")[0]:
+            fitting, widths["\t"] = ["\t"], [start.partition("\n")[0].count("\t") + 1]
+        steady = [s for s in fitting if len(set(widths[s])) == 1]
         if len(candidates := steady or fitting) > 1:
             raise LmloomError(
                 f"{source.name}: columns could be separated by "
                 f"{' or '.join(map(repr, candidates))}. Set data.separator."
             )
-        names = [str(n + 1) for n in range(len(_cells(lines[0], candidates[0])))]
+        names = [str(n + 1) for n in range(widths[candidates[0]][0])]
         return cls(source, encoding, candidates[0], names, 0)
 
     def is_quoted(self) -> bool:
-        """Whether a quote that opens a cell is syntax. In a TSV it is often just text.
-
-        A way of reading is out if it leaves a row ragged, or swallows rows that the other finds.
-        """
+        """Whether a quote that opens a cell is syntax. Only in a TSV is it often just text."""
+        if self.separator != "\t":
+            return True
         with self.source.open(self.encoding) as file:
-            if not any('"' in line for line in file):
-                return False
-        quoted, plain = self._try(True), self._try(False)
-        if quoted.error or plain.error:
-            return (not quoted.error, quoted.line) >= (not plain.error, plain.line)
-        if quoted.rows != plain.rows or self.separator != "\t":
-            return quoted.rows == plain.rows
-        with self.source.open(self.encoding) as file:  # A writer quotes all, or doubles a quote.
-            lines = enumerate(file, 1)
-            return any('""' in line or (n == self.skipped and '"' in line) for n, line in lines)
+            quoting = {number: '""' in line for number, line in enumerate(file, 1) if '"' in line}
+        if self.skipped in quoting or not quoting:
+            return bool(quoting)
+        plain, quoted = self._count(quoted=False), self._count(quoted=True)
+        return quoted is not None if plain is None else quoted == plain and any(quoting.values())
 
-    def _try(self, quoted: bool) -> _Trial:
-        line = rows = 0
+    def _count(self, *, quoted: bool) -> int | None:
         try:
-            for number, _ in self.rows(quoted):
-                line, rows = number, rows + 1
-        except LmloomError as error:
-            return _Trial(line, rows, error)
-        return _Trial(line, rows, None)
+            return sum(1 for _ in self.rows(quoted))
+        except LmloomError:
+            return None
 
     def rows(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """Each with the line on which it starts. Empty cells past the last name do not count."""
@@ -130,18 +125,22 @@ class Delimited:
             try:
                 for cells in reader:
                     if "".join(cells).strip():
-                        if len(cells) < width or "".join(cells[len(self.names) :]).strip():
-                            raise csv.Error(
-                                f"{counted(len(cells), 'cell')} where there are {width} columns. "
-                                f"Quote a cell that holds {self.separator!r}, or set data.separator"
-                            )
+                        self._refuse_if_ragged(line, cells, width)
                         yield line, cells
                     line = self.skipped + reader.line_num + 1
             except csv.Error as error:
-                advice = ". If quotes are text here, set data.quoted = false" * (
-                    "cell" not in str(error)
-                )
-                raise LmloomError(f"{self.source.name}, line {line}: {error}{advice}.") from None
+                raise LmloomError(
+                    f"{self.source.name}, line {line}: {error}. If quotes are text here, set "
+                    "data.quoted = false."
+                ) from None
+
+    def _refuse_if_ragged(self, line: int, cells: list[str], width: int) -> None:
+        problem = f"{counted(len(cells), 'cell')} for {counted(width, 'column')}"
+        if "".join(cells[len(self.names) :]).strip():
+            problem += f". Quote a cell that holds {self.separator!r}, or set data.separator."
+        elif len(cells) >= width:
+            return
+        raise LmloomError(f"{self.source.name}, line {line}: {problem}")
 
 
 def _cells(line: str, separator: str) -> list[str]:

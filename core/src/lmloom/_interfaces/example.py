@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import attrs
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.files import Files, Source
 
@@ -15,15 +16,26 @@ if TYPE_CHECKING:
     from lmloom._spec.schema import Spec
 
 
+def _strings(value: str | Iterable[str]) -> tuple[str, ...]:
+    strings = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(each, str) for each in strings):
+        raise LmloomError(f"expected a string or several, got {str(value)[:60]}")
+    return strings
+
+
+def _files(value: object) -> Files | None:
+    return None if value is None else Files.parse(value)
+
+
 @attrs.frozen
 class Example:
-    """One text or a pair, and its label; words, and a tag for each; or a context and its answer.
+    """One text or a pair, and its label; words, and a tag for each; or a context and its answers.
 
     An example to predict has no `targets`. `lines` says where each target stands in `file`.
     """
 
-    texts: tuple[str, ...]
-    targets: tuple[str, ...] = ()
+    texts: tuple[str, ...] = attrs.field(converter=_strings)
+    targets: tuple[str, ...] = attrs.field(default=(), converter=_strings)
     file: str = attrs.field(default="", eq=False, kw_only=True)
     lines: tuple[int, ...] = attrs.field(default=(), eq=False, kw_only=True)
 
@@ -37,13 +49,16 @@ class ExampleData(Data):
 
     outputs: ClassVar[Literal["tokens", "labels", "tags"]]
 
+    answers: ClassVar[int] = 1
+    """How many each context has, if the outputs are tokens."""
+
     implies: ClassVar[Mapping[str, Any]] = {}
     """Tables that such data calls for, such as its task. They yield to the user's own alone."""
 
     stream: bool = attrs.field(default=False, init=False, repr=False)
     unlabelled: Files | None = attrs.field(
         default=None,
-        converter=lambda value: None if value is None else Files.parse(value),
+        converter=_files,
         metadata={"help": "More to train on, a text per line, for a teacher to label."},
     )
 
@@ -71,10 +86,11 @@ class ExampleData(Data):
         """What a tokenizer is fitted on, and what a split by fraction weighs."""
         if self.outputs == "tags":
             return "".join(f" {word}" for word in example.texts)
-        return "\n".join(example.texts + example.targets * (self.outputs == "tokens"))
+        answers = example.targets if self.outputs == "tokens" else ()
+        return "\n".join(example.texts + answers)
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
-        if spec.head.outputs != self.outputs:
+        if spec.head.outputs.replace("reward", "tokens") != self.outputs:
             yield f'it has {self.outputs} to predict, and head.outputs is "{spec.head.outputs}"'
         if spec.objective.masked:
             yield 'a masked model learns from running text. Read it with type = "text".'

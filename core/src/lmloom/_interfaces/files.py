@@ -47,8 +47,8 @@ class Source:
             name = str(encoding).removesuffix("-sig").upper()
             raise LmloomError(
                 f"{self.name} is not {name} text ({getattr(error, 'reason', error)}). Save it as "
-                """UTF-8. A spec's data may instead have a data.encoding, such as "cp1252" or """
-                '"utf-16", and its plain text may be taken as bytes with data.binary = true.'
+                'UTF-8. (For [data] there is also data.encoding, such as "cp1252" or "utf-16", '
+                "and for plain text data.binary.)"
             ) from None
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or error

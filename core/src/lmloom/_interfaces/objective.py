@@ -6,7 +6,7 @@ import abc
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -38,6 +38,12 @@ class Objective(Part):
     outputs: tuple[str, ...] = ("tokens",)
     """The values of `head.outputs` that it can train."""
 
+    answers: int | None = 1
+    """How many answers to one context it compares, each in its row. With None, any will do."""
+
+    implies: ClassVar[Mapping[str, Any]] = {}
+    """Tables that it calls for, such as its head. They yield to the user's own alone."""
+
     @property
     def has_teacher(self) -> bool:
         """Whether `annotate` supplies targets, so that examples may go without their own."""
@@ -61,27 +67,30 @@ class Objective(Part):
     def set_up(self, model: Network) -> None:
         """Before training, get what it needs, such as a teacher, or raise `LmloomError`."""
 
-    def annotate(self, model: Network, examples: Sequence[Example]) -> Sequence[Tensor]:
-        """Work to do once for each training example, such as asking a teacher.
+    def annotate(self, model: Network, examples: Sequence[Example]) -> Iterable[Tensor]:
+        """Work to do once for each example, such as asking a teacher.
 
         Each tensor has a row for each target of its example. `loss` finds them at
-        `batch.pick(batch.extras["notes"])`.
+        `batch.pick(batch.extras["notes"])`, and so does `measure`.
         """
         return []
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
         if spec.encoder.direction == "bidirectional" and spec.head.outputs == "tokens":
-            yield "a bidirectional encoder sees the next token, so it cannot learn to predict it"
+            yield (
+                "a bidirectional encoder sees the next token, so it cannot learn to predict it. "
+                'Set encoder.direction to "causal" or "prefix".'
+            )
 
     def token_log_probs(self, model: Network, batch: Batch) -> Tensor:
         """What `score` adds up: a log-probability for each scored token, as `batch.pick` orders."""
         return model.token_log_probs(batch.pick(model.encode(batch)), batch.pick(batch.targets))
 
-    def measure(self, model: Network, batch: Batch) -> dict[str, Tensor]:
-        """Sums over one held-out batch. The core adds them up for `figures`."""
+    def measure(self, model: Network, batch: Batch) -> Mapping[str, Any]:
+        """Sums over one held-out batch. The core adds them up for `figures`, and joins lists."""
         return model.measure(batch.pick(model.encode(batch)), batch.pick(batch.targets))
 
-    def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
+    def figures(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` reports, from the sums and the text's `tokens`, `words` and `bytes`."""
         nats, tokens = totals["nats"], totals["tokens"]
         return {

@@ -82,10 +82,8 @@ def records(
 
 
 def _is_json(source: Source, encoding: str | None) -> bool:
-    if source.suffix in (".csv", ".tsv"):
-        return False
     with source.open(encoding) as file:
-        return "json" in source.suffix or bool(re.match(r"[\s\[]*{", file.read(2**12)))
+        return source.suffix == ".jsonl" or bool(re.match(r'[\s\[]*{\s*["}]', file.read(2**12)))
 
 
 def _rows(table: Delimited, columns: Mapping[str, str], quoted: bool) -> Iterator[Record]:
@@ -112,6 +110,7 @@ def _parsed(place: str, text: str, line: int) -> Record:
         return _record(place, json.loads(text), line)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "too deep or too long")
+        reason = "not one list of them" if text.lstrip().startswith("[") else reason
         raise LmloomError(f"{place}: expected a JSON object on each line ({reason})") from None
 
 

@@ -46,4 +46,4 @@ class Task(Part):
 
     def example(self, spec: Spec, text: Input) -> Example:
         """An input as an example with no targets."""
-        return Example((text,) if isinstance(text, str) else text)
+        return Example(text)

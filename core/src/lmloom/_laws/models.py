@@ -19,7 +19,7 @@ from lmloom._devices import pick_device
 from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.callback import Callback, Progress
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.example import Example, ExampleData
 from lmloom._laws.law import law, require, require_same
 from lmloom._laws.parts import Bench
 from lmloom._laws.stand_ins import CONTEXT, TEXT, stand_ins
@@ -74,10 +74,16 @@ class ModelBench(Bench):
 
     def batch(self, model: Model) -> Batch:
         """Rows of different lengths, one of them with a prompt."""
+        if isinstance(data := model.spec.data, ExampleData):
+            return model.batch(list(data.examples(data.train.sources()))[:5])
         ids = np.array(model.tokenizer.encode(TEXT))
         spans = [(0, CONTEXT - 1, 0), (20, 29, 0), (7, 20, 11), (30, 31, 0), (33, 35, 0)]
-        batch = collate([Window(ids, *span) for span in spans], model.tokenizer.bos)
-        return attrs.evolve(batch, targets=batch.targets % model.spec.classes)
+        return collate([Window(ids, *span) for span in spans], model.tokenizer.bos)
+
+    def random_batch(self, model: Model, rows: int) -> Batch:
+        if isinstance(model.spec.data, ExampleData):
+            return self.batch(model)
+        return Batch.from_ids(torch.randint(model.tokenizer.size, (rows, CONTEXT)))
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -86,6 +92,8 @@ class ModelBench(Bench):
             yield Path(name)
 
     def require_plain_held_out_loss(self, model: Model) -> None:
+        if isinstance(model.spec.data, ExampleData):
+            return
         text, tokenizer = TEXT[: CONTEXT - 2], model.tokenizer
         ids = torch.tensor([tokenizer.bos, *tokenizer.encode(text), tokenizer.eos])
         log_probs = model.log_probs(model.advance(ids[None, :-1])[0][0])
@@ -97,8 +105,7 @@ class ModelBench(Bench):
     def require_gradients(self) -> None:
         model = self.model().train()
         for _ in range(4):  # Some weights serve few tokens.
-            batch = Batch.from_ids(torch.randint(model.tokenizer.size, (8, CONTEXT)))
-            batch = attrs.evolve(batch, targets=batch.targets % model.spec.classes)
+            batch = self.random_batch(model, 8)
             for prepared in model.spec.objective.prepare(model, batch, 0.5):
                 model(prepared).total.backward()
         for weight in model.weights():
@@ -129,10 +136,10 @@ class ModelBench(Bench):
         self._step(self.model().to(device))
         if device.type == "cpu":
             model = self.model()
+            rows = self.random_batch(model, 2).to("meta")
             model.spec.objective.set_up(model.to("meta"))
-            ids = torch.zeros(2, CONTEXT, dtype=torch.long, device="meta")
             with refusing_strays():
-                for batch in model.spec.objective.prepare(model, Batch.from_ids(ids), 0.5):
+                for batch in model.spec.objective.prepare(model, rows, 0.5):
                     model.train()(batch)
 
     @law("in-place sums of tensors of two types, and fixed dtypes")
@@ -171,8 +178,8 @@ class ModelBench(Bench):
 
 
 def _scores(model: Model, text: str) -> Tensor:
-    if model.spec.head.labels:
-        return model.label_logits([Example((text,))])[0]
+    if model.spec.head.judges:
+        return model.label_logits([Example((text, text))])[0]
     return torch.tensor(model.score(text).log_prob)
 
 

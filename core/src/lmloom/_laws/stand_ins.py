@@ -34,7 +34,7 @@ class Labelled(lmloom.ExampleData):
     outputs = "labels"
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        return (lmloom.Example((line,), (line[4:7],)) for line in TEXT.splitlines())
+        return (lmloom.Example((line[4:],), (line[4:7],)) for line in TEXT.splitlines())
 
 
 class Tagged(lmloom.ExampleData):

@@ -71,7 +71,7 @@ class Head(nn.Module):
         self.weight = self.bias = None
         if options.outputs == "none":
             return
-        if options.outputs != "tokens" and not options.labels:
+        if options.outputs in ("labels", "tags") and not options.labels:
             raise LmloomError("head.labels: give them, or [data] to find them in")
         if activation := _ACTIVATIONS.get(options.transform):
             self.transform.add_module("linear", nn.Linear(width, width))

@@ -80,10 +80,8 @@ class Network(nn.Module):
         hidden, state = self.advance(batch.ids, batch.carry and batch.carry.before, batch.layout)
         if batch.carry:
             batch.carry.after = state
-        if pool and (self.spec.head.outputs, self.spec.head.reads) == ("labels", "mean"):
-            real = (torch.ones_like(batch.ids).bool() if batch.real is None else batch.real)[
-                ..., None
-            ]
+        if pool and self.spec.head.pooled and self.spec.head.reads == "mean":
+            real = batch.real_mask[..., None]
             return (hidden.where(real, 0).sum(1, True) / real.sum(1, True)).expand(hidden.shape)
         return hidden
 

@@ -46,9 +46,12 @@ def take_over(model: Network, base: Network) -> None:
     ours, theirs = model.state_dict(), base.state_dict()
     if base.spec.model.tie and "head.weight" in ours:
         theirs["head.weight"] = theirs["embedding.weight"]
+    if model.objective is None or base.objective is None:  # One's own weights are no loss.
+        theirs = {k: v for k, v in theirs.items() if not k.startswith("objective.")}
+        theirs |= {k: v for k, v in ours.items() if k.startswith("objective.")}
     if not model.spec.objective.masked:
         theirs.pop("mask_embedding.weight", None)
-    if model.spec.head.labels or base.spec.head.labels:
+    if model.spec.head.judges or base.spec.head.judges:
         theirs = {k: v for k, v in theirs.items() if not k.startswith("head.")} | _head(model, base)
     shorter, longer = model.spec.model.context, base.spec.model.context
 
@@ -72,11 +75,17 @@ def _head(model: Network, base: Network) -> dict[str, Tensor]:
     ours, theirs = ({f"head.{k}": v for k, v in m.head.state_dict().items()} for m in (model, base))
     if model.spec.head.outputs != base.spec.head.outputs:
         return ours
-    rows = {label.casefold(): row for row, label in enumerate(base.spec.head.labels)}
-    rows |= {label: row for row, label in enumerate(base.spec.head.labels)}
+    if not model.spec.head.labels:
+        return theirs
+    rows = [base.spec.head.index(label) for label in model.spec.head.labels]
+    if fresh := [
+        label for label, old in zip(model.spec.head.labels, rows, strict=True) if old is None
+    ]:
+        message = f"model.from: its head lacks these labels, which start afresh: {', '.join(fresh)}"
+        warnings.warn(message, stacklevel=1)
     for name in {"head.weight", "head.bias"} & ours.keys() & theirs.keys():
-        for row, label in enumerate(model.spec.head.labels):
-            if (old := rows.get(label, rows.get(label.casefold()))) is not None:
+        for row, old in enumerate(rows):
+            if old is not None:
                 ours[name][row] = theirs[name][old]
         theirs[name] = ours[name]
     return theirs

@@ -112,6 +112,8 @@ def adjusted(spec: Spec, overrides: Mapping[str, Any] | None) -> tuple[Data | No
     for key in overrides or ():
         if key.partition(".")[0] not in own:
             raise LmloomError(f"cannot set {key}: only the model's data and task can change here")
+    if "data.type" in (overrides or ()):
+        own["data"] = {"train": {"text": []}}
     draft = Draft(read_layers(own, overrides))
     return data and draft.read(Data, "data"), spec.task and draft.read(Task, "task")
 

@@ -1,12 +1,13 @@
 """The tables of a spec."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import attrs
 
-from lmloom._errors import suggest
+from lmloom._errors import counted, suggest
 from lmloom._interfaces.callback import Callback
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.encoder import Encoder
@@ -51,8 +52,8 @@ class ModelOptions:
 class HeadOptions:
     """What lies between the encoder and the logits."""
 
-    outputs: Literal["tokens", "labels", "tags", "none"] = option(
-        "tokens", "The next token, a label for the text, or a tag for each word; as the data has."
+    outputs: Literal["tokens", "labels", "tags", "reward", "none"] = option(
+        "tokens", "The next token, a text's label, each word's tag, or a reward; as the data has."
     )
     labels: tuple[str, ...] = option((), "Their names. By default, those in `data.train`.")
     reads: Literal["mean", "first", "last"] = option("mean", "The positions that decide a label.")
@@ -65,10 +66,29 @@ class HeadOptions:
     def __attrs_post_init__(self) -> None:
         if self.labels and self.outputs not in ("labels", "tags"):
             raise ValueError('labels need outputs = "labels" or "tags"')
-        if self.reads != "mean" and self.outputs != "labels":
-            raise ValueError('reads needs outputs = "labels"')
+        if self.reads != "mean" and not self.pooled:
+            raise ValueError('reads needs outputs = "labels" or "reward"')
         if len(set(self.labels)) < len(self.labels):
             raise ValueError("labels must differ")
+
+    def index(self, label: str) -> int | None:
+        """Labels are known by name, in any letter case, and never by their order."""
+        return self._indices.get(label, self._indices.get(label.casefold()))
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        exact = {label: index for index, label in enumerate(self.labels)}
+        return {label.casefold(): index for label, index in exact.items()} | exact
+
+    @property
+    def pooled(self) -> bool:
+        """It answers once for a whole text."""
+        return self.outputs in ("labels", "reward")
+
+    @property
+    def judges(self) -> bool:
+        """It says something about text, and writes none."""
+        return self.pooled or self.outputs == "tags"
 
 
 @attrs.frozen
@@ -122,7 +142,7 @@ class Spec:
     @property
     def classes(self) -> int:
         """The number of logits at one position."""
-        return len(self.head.labels) or self.tokenizer.size
+        return (len(self.head.labels) or 1) if self.head.judges else self.tokenizer.size
 
     @property
     def metric(self) -> str:
@@ -141,9 +161,12 @@ class Spec:
                 ("objective",),
                 f"it predicts {' or '.join(self.objective.outputs)}, not {outputs}",
             )
-        if text and (outputs in ("labels", "tags") or self.task):
+        if text and (self.head.judges or self.task):
             yield ("data",), "a task needs examples. Text for a teacher goes in data.unlabelled."
-        if outputs in ("labels", "tags") and self.model.tie:
+        if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
+            wanted = counted(self.objective.answers or 1, "answer")
+            yield ("objective",), f"it needs data with {wanted} to each context"
+        if self.head.judges and self.model.tie:
             yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
         if self.head.reads == "first" and self.encoder.direction == "causal":
             yield ("head", "reads"), "the first position of a causal encoder has seen nothing"

@@ -30,8 +30,9 @@ class TableReader:
         inner, *others = arms(annotation)
         if value is None and inner is not annotation and type(None) in get_args(annotation):
             return None
-        if not others and _is_table(inner):
-            return self._table(inner, value, key)
+        for table in filter(_is_table, (inner, *others)):
+            if not others or isinstance(value, Mapping | Part | type):
+                return self._table(table, value, key)
         if get_origin(inner) is tuple and _is_table(get_args(inner)[0]):
             return self._tables(get_args(inner)[0], value, key)
         if get_origin(inner) is dict and isinstance(value, Mapping):

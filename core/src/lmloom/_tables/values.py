@@ -50,6 +50,8 @@ def expected(annotation: Any, validator: object = None) -> str:
         )
     if annotation in (int, float) and isinstance(validator, Bounds):
         return f"{_NOUNS[annotation]}, {validator}"
+    if get_origin(annotation) is Callable:
+        return "a Python callable"
     if hasattr(annotation, "kind"):
         return f"a part that `lmloom list {annotation.kind}` shows"
     return _NOUNS.get(annotation, "a table")

@@ -74,7 +74,7 @@ class Loop:
         batch = self.order.batch(progress.step, self.carried)
         progress.tokens += len(batch.pick(batch.targets))
         batch = batch.to(model.device)
-        for prepared in model.spec.objective.prepare(model, batch, progress.step / progress.steps):
+        for prepared in updater.prepared(batch, progress.step / progress.steps):
             updater.update(prepared)
         self.carried = batch.carry and batch.carry.after
         progress.step += 1
@@ -116,7 +116,7 @@ class Loop:
             def tick(done: int) -> None:
                 if stop.is_set():
                     raise Interrupted
-                update(done, "")
+                update(done)
 
             return validate(self.progress.model, self.validation, tick)
 

@@ -18,8 +18,8 @@ from lmloom._corpus.tokens import Tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.example import ExampleData
-from lmloom._interfaces.files import Files
+from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -52,9 +52,10 @@ class Plan:
 
     def examples(self, name: str) -> ExampleSet:
         spec, examples = self.spec, self.splits[name].examples()
-        if name == "train" and spec.task and (more := self.splits.get("unlabelled")):
-            lines = more.data.read(more.files.sources())
-            examples += [spec.task.example(spec, str(line)) for line in lines]
+        if name == "train" and (more := self.splits.get("unlabelled")):
+            examples += (
+                each for source in more.files.sources() for each in _unlabelled(spec, source)
+            )
         return ExampleSet(examples, spec)
 
     def tokens(self, name: str, display: Display) -> Tokens:
@@ -64,7 +65,7 @@ class Plan:
                 for count, piece in enumerate(split.pieces()):
                     done += len(utf8(piece.text))
                     if count % 64 == 0:
-                        update(done, "")
+                        update(done)
                     yield piece
 
         return cached_tokens(self.splits[name], self.spec.tokenizer, watch)
@@ -91,6 +92,7 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
     if isinstance(data := spec.data, ExampleData) and data.outputs != "tokens":
         found = spec.head.labels or data.labels(find_labels(data.examples(data.train.sources())))
         spec = attrs.evolve(spec, head=attrs.evolve(spec.head, labels=tuple(found)))
+        _warn_if_sorted(splits)
         if conflicts := [f"{draft.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
             raise SpecError(draft.origins.main.label, conflicts)
     return Plan(spec, splits)
@@ -122,6 +124,33 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     if changes:
         raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
     return plan
+
+
+def _warn_if_sorted(splits: Mapping[str, Split]) -> None:
+    cut = [s for name, s in splits.items() if name != "train" and s.files == splits["train"].files]
+    if cut and getattr(cut[0].data, "outputs", None) == "labels":
+        trained = {each.targets for each in splits["train"].examples()}
+        for (label,) in sorted({e.targets for split in cut for e in split.examples()} - trained)[
+            :3
+        ]:
+            message = f'only the held-out end of data.train has the label "{label}". Shuffle it.'
+            warnings.warn(message, stacklevel=1)
+
+
+def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
+    """The rows of a table with the data's own columns, or else the lines."""
+    assert isinstance(spec.data, ExampleData)
+    assert spec.task
+    with source.open() as file:
+        lines = ((f"line {n}", line.strip()) for n, line in enumerate(file, 1) if line.strip())
+        rows = spec.data.inputs(source)
+        for place, text in (
+            lines if rows is None else ((f"row {n}", r) for n, r in enumerate(rows, 1))
+        ):
+            try:
+                yield spec.task.example(spec, text)
+            except LmloomError as error:
+                raise LmloomError(f"{source.name}, {place}: {error}") from None
 
 
 def _leaf(name: object) -> str:

@@ -17,7 +17,7 @@ class Reporter(Callback):
     def on_start(self, progress: Progress) -> None:
         model = progress.model
         parameters = sum(weight.parameter.numel() for weight in model.weights())
-        classes = model.spec.head.outputs if model.spec.head.labels else "symbols"
+        classes = model.spec.head.outputs if model.spec.head.judges else "symbols"
         self.display.say(
             f"Training {parameters:,} parameters over {model.spec.classes:,} {classes} "
             f"on {model.device}, from step {progress.step:,} to {progress.steps:,}"
@@ -45,5 +45,7 @@ class Reporter(Callback):
 
 def _pace(progress: Progress) -> str:
     row: dict[str, Any] = next(row for row in reversed(progress.history) if "loss" in row)
-    unit = progress.model.spec.head.outputs
-    return f"loss {row['loss']:#.5g}  {progress.tokens / progress.seconds:,.0f} {unit}/s"
+    unit = progress.model.spec.head.outputs.removesuffix("s") + "s"
+    figures = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
+    shown = (f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in figures[:3])
+    return "  ".join([*shown, f"{progress.tokens / progress.seconds:,.0f} {unit}/s"])

@@ -58,6 +58,21 @@ class Updater:
         for group, rate in zip(self.groups, self.rates, strict=True):
             group["lr"] = rate * factor
 
+    def prepared(self, batch: Batch, done: float) -> Iterator[Batch]:
+        """The objective's batches, one at a time. What it reports on the way is logged."""
+        batches = None
+        while True:
+            with listening() as reports:
+                batches = batches or iter(
+                    self.model.spec.objective.prepare(self.model, batch, done)
+                )
+                following = next(batches, None)
+            for name, value, _ in reports:
+                self.meter.add(name, value, 1)
+            if following is None:
+                return
+            yield following
+
     def update(self, batch: Batch) -> None:
         """One step. Only its first pass is logged, and any replay draws the same random numbers."""
         device, meters = batch.ids.device, iter([self.meter])

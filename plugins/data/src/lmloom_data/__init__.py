@@ -15,3 +15,6 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "data", "pairs", "lmloom_data.pairs:Pairs", "Sources and targets, or prompts and answers"
     )
+    registry.add(
+        "data", "preferences", "lmloom_data.preferences:Preferences", "Chosen and rejected answers"
+    )

@@ -1,7 +1,6 @@
 """What the readers of CSV, TSV and JSON Lines share."""
 
 import abc
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +14,7 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 
 @attrs.frozen(kw_only=True)
 class Columns(lmloom.ExampleData):
-    header: bool = lmloom.option(True, 'Without one, the columns are "1", "2" and so on.')
+    header: bool = lmloom.option(True, 'Without one, columns go in order, or by "1", "2".')
     separator: str | None = lmloom.option(None, "Between cells; by default the header shows it.")
     quoted: bool | None = lmloom.option(None, "Whether quotes may wrap a cell; by default as fits.")
     encoding: str = encoding_option()
@@ -31,8 +30,21 @@ class Columns(lmloom.ExampleData):
         """The columns that a model reads, each with the option that names it."""
 
     def records(self, source: lmloom.Source, columns: Mapping[str, str]) -> Iterator[lmloom.Record]:
-        form = {"separator": self.separator, "header": self.header, "quoted": self.quoted}
-        return lmloom.records(source, self.encoding, columns=columns, **form)  # type: ignore[arg-type]
+        """With no header, a column that has no number takes its place among `columns`."""
+        stored = {
+            name: name if self.header or name.isdecimal() else str(number)
+            for number, name in enumerate(columns, 1)
+        }
+        for record in lmloom.records(
+            source,
+            self.encoding,
+            columns={stored[name]: option for name, option in columns.items()},
+            separator=self.separator,
+            header=self.header,
+            quoted=self.quoted,
+        ):
+            named = {name: record.get(stored[name]) for name in stored}
+            yield record if self.header else attrs.evolve(record, fields=named)
 
     def inputs(self, source: lmloom.Source) -> Iterator[tuple[str, ...]] | None:
         if not self.is_table(source):
@@ -40,12 +52,12 @@ class Columns(lmloom.ExampleData):
         return (tuple(map(r.text, self.given)) for r in self.records(source, self.given))
 
     def is_table(self, source: lmloom.Source) -> bool:
-        """By its name, or by an early line that has our columns' names among others."""
-        wanted = {name.casefold() for name in self.given}
+        """By its name, or by a first line that has our columns' names among others."""
         with source.open(self.encoding) as file:
-            lines = (re.split(r"[\t,;|:{}]", line) for line in itertools.islice(file, 20))
-            cells = ({cell.strip(' "\n').casefold() for cell in line} for line in lines)
-            return source.suffix in SUFFIXES or any(wanted <= c and len(c) > 1 for c in cells)
+            first = next(filter(str.strip, file), "").casefold()
+        between = r"[,:{}]" if first.lstrip().startswith("{") else r"[\t,;|]"
+        cells = {cell.strip(' "\n') for cell in re.split(between, first)}
+        return source.suffix in SUFFIXES or {name.casefold() for name in self.given} < cells
 
 
 def filled(record: lmloom.Record, name: str) -> str:

@@ -11,6 +11,7 @@ import lmloom
 from lmloom_data.encoding import encoding_option
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
+_HEADER = re.compile(r"(id )?(words?|tokens?|form) (.* )?(tags?|labels?|ner|pos)", re.IGNORECASE)
 _CONLLU = 10  # columns
 
 
@@ -30,7 +31,7 @@ class CoNLL(lmloom.ExampleData):
     outputs = "tags"
     implies = {"model": {"tie": False, "bias": True}, "objective": "tagging", "task": "tagging"}  # noqa: RUF012
 
-    word: int | None = lmloom.option(None, "Its column: the first, or CoNLL-U's FORM.", at_least=1)
+    word: int | None = lmloom.option(None, "Its column: the first after any numbers.", at_least=1)
     tag: int | None = lmloom.option(None, "Its column: the last, or CoNLL-U's UPOS.", at_least=1)
     scheme: Literal["auto", "plain"] = lmloom.option("auto", "Plain takes B-X for a tag as any.")
     encoding: str = encoding_option()
@@ -52,53 +53,67 @@ class CoNLL(lmloom.ExampleData):
         return ["O", *(f"{start}-{types[key]}" for key in sorted(types) for start in "BI")]
 
     def _sentences(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        first: Line | None = None
-        for blank, run in itertools.groupby(self._lines(source), key=lambda line: not line.cells):
-            if blank:
-                continue
-            lines = list(run)
-            first = first or lines[0]
-            universal = len(first.cells) == _CONLLU and first.cells[0][0].isdecimal()
-            word, tag = (
-                self.word or 1 + universal,
-                self.tag or (4 if universal else len(first.cells)),
-            )
+        if not (sentences := _without_comments(self._blocks(source))):
+            return
+        first = sentences[0][0]
+        numbered = len(first.cells) > 2 and all(map(_is_numbered, sentences))
+        word = self.word or (2 if numbered else 1)
+        tag = self.tag or (4 if numbered and len(first.cells) == _CONLLU else len(first.cells))
+        for lines in sentences:
             for number, cells in lines:
                 if problem := _flaw(cells, first, word, tag):
                     raise lmloom.LmloomError(f"{source.name}, line {number}: {problem}")
-            if lines := [line for line in lines if not universal or line.cells[0].isdecimal()]:
-                texts, tags = (tuple(line.cells[n - 1] for line in lines) for n in (word, tag))
-                numbers = tuple(line.number for line in lines)
-                yield lmloom.Example(texts, tags, file=source.name, lines=numbers)
+            lines = [line for line in lines if not numbered or line.cells[0].isdecimal()]
+            texts, tags = (tuple(line.cells[n - 1] for line in lines) for n in (word, tag))
+            numbers = tuple(line.number for line in lines)
+            yield lmloom.Example(texts, tags, file=source.name, lines=numbers)
 
-    def _lines(self, source: lmloom.Source) -> Iterator[Line]:
-        """Where tabs separate the columns, a word may hold a space."""
-        starting, width = True, 0
+    def _blocks(self, source: lmloom.Source) -> list[list[Line]]:
+        """The runs of lines. Where tabs separate the columns, a word may hold a space."""
         with source.open(self.encoding) as file:
-            for number, text in enumerate(file, 1):
-                text = text.strip(" \t\n")
-                cells = (
-                    re.split(" *\t[ \t]*" if "\t" in text else " +", text) if text.strip() else []
-                )
-                # "# O" may be a word and its tag, but "# text = A" cannot.
-                like_a_word = "\t" in text or (len(cells) == (width or 2) and "=" not in text)
-                if text.startswith("#") and starting and not (like_a_word and width < _CONLLU):
-                    continue
-                cells = [] if text.upper().startswith("-DOCSTART-") else cells
-                starting, width = not cells, width or len(cells)
-                yield Line(number, cells)
+            texts = [text.strip(" \t\n") if text.strip() else "" for text in file]
+        words = [text for text in texts if text and not text.startswith(("#", "-DOCSTART-"))]
+        tabbed = 2 * sum("\t" in text for text in words) > len(words)
+        lines = [
+            Line(number, re.split(" *\t[ \t]*" if tabbed else "[ \t]+", text) if text else [])
+            for number, text in enumerate(texts, 1)
+            if not text.upper().startswith("-DOCSTART-")
+        ]
+        first = next((line for line in lines if line.cells), None)
+        if first and _HEADER.fullmatch(" ".join(first.cells)):
+            lines.remove(first)
+        runs = itertools.groupby(lines, key=lambda line: bool(line.cells))
+        return [list(run) for filled, run in runs if filled]
+
+
+def _without_comments(blocks: list[list[Line]]) -> list[list[Line]]:
+    """Before a sentence, "#" starts a comment, unless it is shaped and tagged like a word."""
+    words = [line.cells for block in blocks for line in block if line.cells[0][0] != "#"]
+    width, tags = len(words[0]) if words else 0, {cells[-1] for cells in words}
+
+    def is_comment(line: Line) -> bool:
+        tagged = line.cells[-1] in tags or _ENTITY_TAG.fullmatch(line.cells[-1])
+        return line.cells[0][0] == "#" and not (len(line.cells) == width and tagged)
+
+    return [kept for block in blocks if (kept := [*itertools.dropwhile(is_comment, block)])]
+
+
+def _is_numbered(lines: list[Line]) -> bool:
+    """Whether the first column counts the words, apart from CoNLL-U's 1-2 and 2.1."""
+    counts = [line.cells[0] for line in lines if not re.fullmatch(r"\d+[-.]\d+", line.cells[0])]
+    return any(counts == [str(n + first) for n in range(len(counts) or 1)] for first in (0, 1))
 
 
 def _flaw(cells: list[str], first: Line, word: int, tag: int) -> str | None:
     if len(cells) != len(first.cells):
         return (
             f"it has {len(cells)} columns, and line {first.number} has {len(first.cells)}. "
-            'A title or a comment needs a "#" before it.'
+            'A title or a comment starts with "#", and stands before a sentence.'
         )
     if word == tag or max(word, tag) > len(cells):
         return (
             f"expected a word in column {word} and its tag in column {tag + (word == tag)}, "
-            "between tabs or spaces. See data.word and data.tag."
+            'between tabs or spaces. See data.word and data.tag. A title needs a "#" before it.'
         )
     return None
 

@@ -1,14 +1,27 @@
 """Contexts, each with the text to follow it: sources and translations, prompts and answers."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 import lmloom
-from lmloom_data.columns import Columns, filled
+from lmloom_data.columns import SUFFIXES, Columns, filled
+
+
+def _default(side: int, column: str) -> Callable[["Pairs"], str]:
+    """The suffix of one side's training files, if they have two that could be languages."""
+
+    def default(pairs: "Pairs") -> str:
+        suffixes = [*dict.fromkeys(lmloom.Source(str(p)).suffix for p in pairs.train.patterns)]
+        languages = [s[1:] for s in suffixes if re.fullmatch(r"\.[\w-]+", s) and s not in SUFFIXES]
+        return languages[side] if len(suffixes) == len(languages) == 2 else column
+
+    return default
 
 
 @attrs.frozen(kw_only=True)
@@ -23,10 +36,8 @@ class Pairs(Columns):
     implies = {"objective": "mle", "task": "translation"}  # noqa: RUF012
 
     unlabelled: Any = attrs.field(default=None, init=False, repr=False)
-    source: str = lmloom.option(
-        lambda self: "source" if self.header else "1", "Its column, or its files' suffix."
-    )
-    target: str = lmloom.option(lambda self: "target" if self.header else "2", "The same.")
+    source: str = lmloom.option(_default(0, "source"), "Its column, or its files' suffix.")
+    target: str = lmloom.option(_default(1, "target"), "The same.")
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -38,39 +49,34 @@ class Pairs(Columns):
         return {self.source: "data.source"}
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        if aligned := self._by_suffix(sources):
-            for source, target in aligned:
+        suffixes = [f".{self.source}".lower(), f".{self.target}".lower()]
+        if all(each.suffix in suffixes for each in sources):
+            for source, target in _by_suffix(sources, suffixes):
                 yield from self._aligned(source, target)
-        elif len(sources) % 2 or not self.header or any(map(self.is_table, sources)):
+        elif len(sources) == 1 or not self.header or any(map(self.is_table, sources)):
             for source in sources:
                 yield from self._columns(source)
+        elif len(sources) == 2 and self._were_listed(sources):
+            yield from self._aligned(*sources)
         else:
-            for source, target in zip(sources[::2], sources[1::2], strict=True):
-                yield from self._aligned(source, target)
+            raise lmloom.LmloomError(
+                f"{sources[0].name} could be a source or a target. List two files in order, or "
+                "give their suffixes as data.source and data.target."
+            )
 
-    def _by_suffix(self, sources: Sequence[lmloom.Source]) -> list[tuple[lmloom.Source, ...]]:
-        named = [f".{self.source}".lower(), f".{self.target}".lower()]
-        trained = [lmloom.Source(str(path)) for path in self.train.patterns[:2]]
-        siblings = len({_with_suffix(each, "").name for each in trained}) == 1
-        for suffixes in (named, [each.suffix for each in trained if siblings]):
-            if len(set(suffixes)) == 2 and all(each.suffix in suffixes for each in sources):
-                pairs = (tuple(_with_suffix(each, s) for s in suffixes) for each in sources)
-                found = list(dict.fromkeys(pairs))
-                # Two files that are not namesakes pair up as they were given, if that is in order.
-                in_order = [each.suffix for each in sources] == suffixes * (len(sources) // 2)
-                return [*zip(sources[::2], sources[1::2], strict=True)] if in_order else found
-        return []
+    def _were_listed(self, sources: Sequence[lmloom.Source]) -> bool:
+        """A folder or a glob gives files in the alphabet's order, which says nothing."""
+        for files in (self.train, self.validation, self.test):
+            if not isinstance(files, float | int) and len(files.patterns) == 1:
+                with contextlib.suppress(lmloom.LmloomError):  # They may have gone since training.
+                    if files.sources() == sources:
+                        return False
+        return True
 
     def _columns(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        if self.header and not self.is_table(source):
-            raise lmloom.LmloomError(
-                f'{source.name} has no column "{self.source}", and no aligned file. Name its '
-                "columns with data.source and data.target, or set data.header = false, or give "
-                "two files."
-            )
         for record in self.records(source, {**self.given, self.target: "data.target"}):
             context, answer = filled(record, self.source), filled(record, self.target)
-            yield lmloom.Example((context,), (answer,), file=source.name, lines=(record.line,))
+            yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
 
     def _aligned(self, source: lmloom.Source, target: lmloom.Source) -> Iterator[lmloom.Example]:
         if len(set(lengths := [self._length(source), self._length(target)])) > 1:
@@ -82,6 +88,12 @@ class Pairs(Columns):
         with source.open(self.encoding) as contexts, target.open(self.encoding) as answers:
             for line, pair in enumerate(itertools.zip_longest(contexts, answers, fillvalue=""), 1):
                 context, answer = map(str.strip, pair)
+                if line == 1 and "\t" in context and "\t" in answer:
+                    raise lmloom.LmloomError(
+                        f"{source.name} and {target.name} look like tables, not aligned texts. "
+                        "Name their columns as data.source and data.target, or set "
+                        "data.header = false."
+                    )
                 if context and answer:
                     yield lmloom.Example((context,), (answer,), file=source.name, lines=(line,))
                 elif context or answer:
@@ -94,6 +106,15 @@ class Pairs(Columns):
         """Blank lines at the end do not count."""
         with source.open(self.encoding) as file:
             return max((number for number, line in enumerate(file, 1) if line.strip()), default=0)
+
+
+def _by_suffix(sources: Sequence[lmloom.Source], suffixes: list[str]) -> list[list[lmloom.Source]]:
+    """One file of each side make a pair. Otherwise each file goes with its namesake."""
+    sides = [[each for each in sources if each.suffix == suffix] for suffix in suffixes]
+    if len(sides[0]) == len(sides[1]) == 1:
+        return [sides[0] + sides[1]]
+    contexts = dict.fromkeys(_with_suffix(each, suffixes[0]) for each in sources)
+    return [[each, _with_suffix(each, suffixes[1])] for each in contexts]
 
 
 def _with_suffix(source: lmloom.Source, suffix: str) -> lmloom.Source:

@@ -23,12 +23,9 @@ class Table(Columns):
         "task": "classification",
     }
 
-    text: str | tuple[str, str] = lmloom.option(
-        lambda self: "text" if self.header else "1", "The column of the text, or the two of a pair."
-    )
-    label: str = lmloom.option(
-        lambda self: "label" if self.header else str(len(self.given) + 1), "That of the label."
-    )
+    text: str | tuple[str, str] = lmloom.option("text", "Its column, or the two of a pair.")
+    label: str = lmloom.option("label", "Its column.")
+    rename: dict[str, str] = lmloom.option(lambda _: {}, 'New names of labels: { 0 = "bad" }.')
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -49,6 +46,5 @@ class Table(Columns):
                 texts = tuple(filled(record, name).strip() for name in self.given)
                 value = record.get(self.label)  # JSON may have a number, true or false.
                 label = json.dumps(value) if isinstance(value, int) else filled(record, self.label)
-                yield lmloom.Example(
-                    texts, (label.strip(),), file=source.name, lines=(record.line,)
-                )
+                label = self.rename.get(label.strip(), label.strip())
+                yield lmloom.Example(texts, label, file=source.name, lines=(record.line,))

@@ -17,6 +17,8 @@ def match(model: lmloom.Model) -> tuple[Family, dict[str, Any], PortableTokenize
     """The family, its config and the tokenizer, or an error about the family that comes nearest."""
     options = dict(_dotted(lmloom.as_table(model.spec)))
     masked, outputs = model.spec.encoder.direction == "bidirectional", model.spec.head.outputs
+    if outputs == "reward":
+        raise lmloom.LmloomError("cannot export: a reward head is not implemented")
     if not hasattr(model.tokenizer, "tokenizer_json"):
         name = options["tokenizer.type"]
         raise lmloom.LmloomError(f'cannot export: the tokenizer "{name}" has no tokenizer_json')

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 import lmloom
 from lmloom_objectives.mle import MLE
+
+_GROUP = 1024  # examples between two moves of the progress bar
 
 
 @attrs.frozen
@@ -52,11 +54,11 @@ class KL(MLE):
         if self.reverse and any(each.projection.has_own_loss for each in (teacher, student)):
             return "or the student is sparse, which the reverse divergence cannot take"
         if labels := teacher.head.labels:
-            if sorted(_folded(labels)) == sorted(_folded(student.head.labels)):
+            if {*map(teacher.head.index, student.head.labels)} == {*range(len(labels))}:
                 return None
             return (
-                f"has other labels than the student's {', '.join(student.head.labels)}. If the "
-                f"data's are among them, set head.labels = {json.dumps(labels)}."
+                f"has other labels than the student's {', '.join(student.head.labels)}. Set "
+                f"head.labels = {json.dumps(labels)}, and data.rename if the data has other names."
             )
         theirs, ours = teacher.tokenizer, student.tokenizer
         reach, needed = teacher.model.context, student.model.context
@@ -73,15 +75,15 @@ class KL(MLE):
             return f"reads prompts with model.end_prompt = {json.dumps(teacher.model.end_prompt)}"
         return None
 
-    def annotate(self, model: lmloom.Network, examples: Sequence[lmloom.Example]) -> list[Tensor]:
-        if not ((teacher := self._teacher) and (labels := teacher.spec.head.labels)):
-            return []
-        order = [
-            labels.index(label) if label in labels else _folded(labels).index(label.casefold())
-            for label in model.spec.head.labels
-        ]
-        answers = teacher.to(model.device).label_logits(examples)
-        return [self._advice(teacher, logits)[:, order] for logits in answers]
+    def annotate(
+        self, model: lmloom.Network, examples: Sequence[lmloom.Example]
+    ) -> Iterator[Tensor]:
+        if not ((teacher := self._teacher) and teacher.spec.head.labels):
+            return
+        order = [teacher.spec.head.index(label) or 0 for label in model.spec.head.labels]
+        for first in range(0, len(examples), _GROUP):
+            for logits in teacher.to(model.device).label_logits(examples[first : first + _GROUP]):
+                yield self._advice(teacher, logits)[:, order]
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
         if not (teacher := self._teacher):
@@ -121,7 +123,3 @@ class KL(MLE):
         else:
             divergence = projection.loss(logits, q) - torch.special.entr(q).sum(-1)
         return divergence * self.temperature**2
-
-
-def _folded(labels: Sequence[str]) -> list[str]:
-    return [label.casefold() for label in labels]

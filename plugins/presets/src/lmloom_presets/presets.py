@@ -8,7 +8,7 @@ import attrs
 
 import lmloom
 from lmloom_presets.given import named, number, value
-from lmloom_presets.tasks import for_task
+from lmloom_presets.tasks import for_ppo, for_task
 
 CONTEXT, BATCH_SIZE = 64, 16
 VALIDATION_BYTES = 200_000
@@ -38,6 +38,8 @@ class Default(lmloom.Preset):
         plan = _fine_tuning if value(given, "model", "from") else self._from_scratch
         shared = {"data": {"type": "text", "validation": held_out}, "schedule": {"type": "linear"}}
         tables = shared | plan(corpus, given)
+        if named(given, "objective") == "ppo":
+            return for_ppo(tables, given)
         return for_task(tables, corpus, given) if "task" in given else tables
 
     def _from_scratch(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""What every preset does otherwise when the data is examples."""
+"""What every preset does otherwise when the data is examples or prompts."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import lmloom
-from lmloom_presets.given import number, value
+from lmloom_presets.given import named, number, value
 
 BATCH_SIZE, CONTEXT = 32, 256
 FEWEST_STEPS = 100
@@ -20,6 +20,8 @@ def for_task(
     steps = math.ceil(
         (3 if pretrained else 4) * per_epoch / number(given, "train", "accumulate", 1)
     )
+    if named(given, "objective") == "dpo":  # More passes soon overfit, and answers are long.
+        return tables | _gently(given, 0.01) | {"train": {"epochs": 1, "batch_size": 8}}
     return (
         tables
         | (_pretrained(outputs, given) if pretrained else _from_scratch(outputs, tables, corpus))
@@ -28,12 +30,24 @@ def for_task(
     )
 
 
+def for_ppo(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each line of a text file is a prompt."""
+    data = tables["data"] | {"documents": "line", "stream": False}
+    train = {"steps": 100, "batch_size": BATCH_SIZE}
+    return tables | _gently(given, 0.025) | {"data": data, "train": train}
+
+
+def _gently(given: Mapping[str, Any], rate: float) -> dict[str, Any]:
+    rate /= number(given, "encoder", "width", 768)
+    return {"optimizer": {"type": "adamw", "lr": float(f"{rate:.1g}"), "weight_decay": 0}}
+
+
 def _pretrained(outputs: object, given: Mapping[str, Any]) -> dict[str, Any]:
     """The head is as transformers has it, so that the model exports."""
     causal = value(given, "encoder", "direction") in (None, "causal")
     rate = (0.08 if outputs == "tags" else 0.04) / number(given, "encoder", "width", 768)
     tables: dict[str, Any] = {"optimizer": {"type": "adamw", "lr": float(f"{rate:.1g}")}}
-    if outputs == "labels":
+    if outputs in ("labels", "reward"):
         tables["head"] = {"reads": "last"} if causal else {"reads": "first", "transform": "tanh"}
     if outputs == "tokens":  # To a model of running text, an EOS says to forget what came before.
         tables["model"] = {"end_prompt": not causal}

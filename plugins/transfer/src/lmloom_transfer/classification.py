@@ -35,10 +35,14 @@ class Classification(lmloom.Task):
         """A model that was not trained here may be for either."""
         paired = getattr(spec.data, "paired", None)
         if isinstance(text, str):
-            text = (text,) if paired is False else tuple(text.split("\t"))
-        if len(text) not in {True: (2,), False: (1,), None: (1, 2)}[paired]:
-            wanted = "a pair of texts, with a tab between them" if paired else "one text at a time"
-            raise lmloom.LmloomError(f"this model labels {wanted}, and got {str(text)[:70]}")
+            text = (text,) if paired is False or not text.strip() else tuple(text.split("\t"))
+        if paired and len(text) != 2 and "".join(text).strip():
+            raise lmloom.LmloomError(
+                "this model labels a pair of texts: two arguments, or two with a tab between them. "
+                f"It got {str(text)[:70]}"
+            )
+        if paired is False and len(text) != 1:
+            raise lmloom.LmloomError("this model labels one text at a time, not a pair")
         return lmloom.Example(tuple(each.strip() for each in text))
 
     def predict(

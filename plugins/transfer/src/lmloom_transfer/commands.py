@@ -20,18 +20,19 @@ class Predict(lmloom.Command):
         input_file: cli.InputFile = None,
         settings: Annotated[
             list[str] | None,
-            typer.Option("--set", metavar="KEY=VALUE", help="An option of the task."),
+            typer.Option("--set", metavar="KEY=VALUE", help="A key of [data] or [task]."),
         ] = None,
         device: cli.Device = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Label, tag or translate texts. FILE may be a table with the columns of the run's data."""
         lines = cli.read_texts(texts or [], input_file)
-        options = {
-            k.removeprefix("task."): v for k, v in cli.parse_overrides(settings or []).items()
-        }
+        changes = cli.parse_overrides(settings or [])
+        reading = {key: changes.pop(key) for key in [*changes] if key.startswith("data.")}
+        options = {key.removeprefix("task."): value for key, value in changes.items()}
         loaded = lmloom.load(model, device=device)
-        for group in cli.in_groups(_inputs(loaded.spec.data, texts or [], input_file) or lines):
+        inputs = _inputs(loaded.reader(reading), texts or [], input_file)
+        for group in cli.in_groups(inputs or lines):
             for answer in loaded.predict(group, **options):
                 if as_json:
                     cli.write_json(answer)
@@ -57,4 +58,6 @@ def _shown(answer: dict[str, Any]) -> str:
         return "\t".join(spans)
     if "probabilities" in answer:
         return f"{answer['label']}\t{answer['probabilities'][answer['label']]:.4f}"
+    if "reward" in answer:
+        return f"{answer['reward']:.4f}"
     return "\t".join(" ".join(str(value).splitlines()) for value in answer.values())

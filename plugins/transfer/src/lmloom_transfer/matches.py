@@ -27,6 +27,5 @@ def by_label(found: Claims, true: Claims) -> dict[str, dict[str, Any]]:
 
 def true_labels(spec: lmloom.Spec, examples: Iterable[lmloom.Example]) -> list[Sequence[str]]:
     """Each example's targets, as the model spells them."""
-    labels = spec.head.labels
-    spelled = {label.casefold(): label for label in labels} | {label: label for label in labels}
-    return [[spelled.get(t) or spelled[t.casefold()] for t in each.targets] for each in examples]
+    head = spec.head
+    return [[head.labels[head.index(label) or 0] for label in each.targets] for each in examples]

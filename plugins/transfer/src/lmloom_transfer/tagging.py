@@ -13,11 +13,13 @@ from lmloom_transfer.matches import by_label, rates, true_labels
 
 # Raw text is cut into words much as treebanks cut it.
 _LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]"
+_CLITIC = r"(?i: s | re | ve | ll | d | m ) \b"
 _WORDS = regex.compile(
-    rf"""(?: \p{{Lu}}\. ){{2,}}                                     # U.S.
-       | (?<=\w) ['’] (?: s | re | ve | ll | d | m ) \b             # 's
-       | {_LETTER}+ (?: (?: [-.&] | (?<=\d) [,:/] (?=\d)            # e-mail, 1,000, O'Neill
-                          | ['’] (?! (?: s | re | ve | ll | d | m ) \b ) ) {_LETTER}+ )*
+    rf"""(?: \p{{Lu}}\. ){{2,}}                                              # U.S.
+       | (?: Mrs? | Ms | Dr | Prof | St | Gen | Sen | Gov | Jr | Inc | Corp ) \.
+       | (?<=\w) ['’] {_CLITIC}                                            # 's
+       | {_LETTER}+ (?: (?: [-&] | \.(?!\p{{Lu}}) | (?<=\d) [,:/] (?=\d)     # e-mail, 1,000
+                          | ['’] (?! {_CLITIC} ) ) {_LETTER}+ )*            # O'Neill
        | (?=\S) \X""",
     regex.VERBOSE | regex.VERSION1,
 )
@@ -42,7 +44,7 @@ class Tagging(lmloom.Task):
             yield f'it needs tags, and head.outputs is "{spec.head.outputs}"'
 
     def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
-        return ("f1", "precision", "recall") * are_entity_tags(spec.head.labels) + ("accuracy",)
+        return ["f1", "precision", "recall", "accuracy"] if _has_entities(spec) else ["accuracy"]
 
     def example(self, spec: lmloom.Spec, text: str | tuple[str, ...]) -> lmloom.Example:
         if not isinstance(text, str):
@@ -52,7 +54,7 @@ class Tagging(lmloom.Task):
     def tags(self, spec: lmloom.Spec, log_probs: Iterable[Tensor]) -> list[list[str]]:
         """Those of each sentence, from its [words, labels]."""
         labels = spec.head.labels
-        search = Viterbi(labels) if self.well_formed and are_entity_tags(labels) else None
+        search = Viterbi(labels) if self.well_formed and _has_entities(spec) else None
         paths = (search(each.numpy()) if search else each.argmax(-1).tolist() for each in log_probs)
         return [[labels[index] for index in path] for path in paths]
 
@@ -61,7 +63,7 @@ class Tagging(lmloom.Task):
     ) -> list[dict[str, Any]]:
         logits = model.label_logits([self.example(model.spec, each) for each in inputs])
         log_probs = (model.spec.projection.log_probs(z) if len(z) else z for z in logits)
-        marked = entities if are_entity_tags(model.spec.head.labels) else _each_word
+        marked = entities if _has_entities(model.spec) else _each_word
         answers = []
         for text, tags in zip(map(str, inputs), self.tags(model.spec, log_probs), strict=True):
             words = list(_WORDS.finditer(text))
@@ -82,7 +84,7 @@ class Tagging(lmloom.Task):
             a == b for own, true in zip(*sides, strict=True) for a, b in zip(own, true, strict=True)
         ]
         figures = {"words": len(right), "accuracy": sum(right) / len(right)}
-        marked = entities if are_entity_tags(model.spec.head.labels) else _each_word
+        marked = entities if _has_entities(model.spec) else _each_word
         found, true = (
             {
                 (e.label, (number, e.start, e.stop))
@@ -93,6 +95,10 @@ class Tagging(lmloom.Task):
         )
         overall = rates(len(found & true), len(found), len(true)) if marked is entities else {}
         return overall | figures | {"by_label": by_label(found, true)}
+
+
+def _has_entities(spec: lmloom.Spec) -> bool:
+    return are_entity_tags(spec.head.labels) and getattr(spec.data, "scheme", None) != "plain"
 
 
 def _each_word(tags: Sequence[str]) -> list[Entity]:

@@ -1,0 +1,87 @@
+"""Prompts, each with an answer that was chosen over another."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+import lmloom
+from lmloom_data.columns import Columns
+
+
+@attrs.frozen(kw_only=True)
+class Preferences(Columns):
+    """A prompt, a chosen answer and a rejected one, in JSON Lines, CSV or TSV.
+
+    Without a prompt's column, the prompt is the whole words that the two answers start with. A
+    pair of equal answers says nothing, and is left out. An empty answer is one that ends at once.
+    Both get a warning with their lines.
+    """
+
+    outputs, answers = "tokens", 2
+    implies = {"objective": "dpo"}  # noqa: RUF012
+
+    unlabelled: Any = attrs.field(default=None, init=False, repr=False)
+    prompt: str = lmloom.option("prompt", "Its column.")
+    chosen: str = lmloom.option("chosen", "The better answer's.")
+    rejected: str = lmloom.option("rejected", "The other's.")
+
+    @property
+    def paired(self) -> bool:
+        return True
+
+    @property
+    def given(self) -> Mapping[str, str]:
+        return {self.chosen: "data.chosen", self.rejected: "data.rejected"}
+
+    def inputs(self, source: lmloom.Source) -> Iterator[tuple[str, ...]] | None:
+        """Each row's chosen answer, and then its rejected one."""
+        if not self.is_table(source):
+            return None
+        return ((e.texts[0], answer) for e in self._rows(source) for answer in e.targets)
+
+    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
+        for source in sources:
+            equal: list[int] = []
+            empty: list[int] = []
+            for example in self._rows(source):
+                chosen, rejected = example.targets
+                if chosen == rejected:
+                    equal.append(example.lines[0])
+                    continue
+                if not (chosen.strip() and rejected.strip()):
+                    empty.append(example.lines[0])
+                yield example
+            _warn(source, equal, "the answers are equal, so the pair is left out")
+            _warn(source, empty, "an answer is empty")
+
+    def _rows(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
+        optional = self.header and self.prompt == "prompt"
+        columns = self.given if optional else {self.prompt: "data.prompt", **self.given}
+        prompted = False  # Once a row has a prompt, a later one cannot do without.
+        for record in self.records(source, columns):
+            answers = [record.text(self.chosen), record.text(self.rejected)]
+            if prompted := prompted or self.prompt in record:
+                prompt = record.text(self.prompt)
+            else:
+                prompt = _common_words(*answers)
+                answers = [answer.removeprefix(prompt) for answer in answers]
+            yield lmloom.Example((prompt,), (*answers,), file=source.name, lines=(record.line,) * 2)
+
+
+def _common_words(one: str, other: str) -> str:
+    """It stops before a space, as a tokenizer would. Text without spaces may stop anywhere."""
+    pairs = zip(f"{one} ", f"{other} ", strict=False)
+    common = "".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    words = re.match(r"(?s).*\s", common)
+    return words[0].rstrip() if words else "" if common.isascii() else common
+
+
+def _warn(source: lmloom.Source, lines: list[int], problem: str) -> None:
+    if lines:
+        more = f" and {len(lines) - 5:,} more" if lines[5:] else ""
+        place = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+        warnings.warn(f"{source.name}, {place}: {problem}", stacklevel=1)

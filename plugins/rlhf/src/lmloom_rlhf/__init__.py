@@ -1,0 +1,17 @@
+"""Learning from preferences with lmloom: reward models, PPO and DPO."""
+
+import lmloom
+
+_PARTS = [
+    ("objective", "reward", "reward_model:BradleyTerry", "A reward model, from preferences"),
+    ("objective", "dpo", "dpo:DPO", "Direct preference optimisation"),
+    ("objective", "ppo", "ppo:PPO", "Reinforcement learning from a reward"),
+    ("task", "reward", "reward_model:Rewarding", "Rewards, and their accuracy on preferences"),
+    ("reward", "function", "rewards:Function", "A callable that was passed from Python"),
+]
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_rlhf.{place}", summary)

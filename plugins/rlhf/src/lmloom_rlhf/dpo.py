@@ -1,0 +1,47 @@
+"""Direct preference optimisation."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+from torch import Tensor
+
+import lmloom
+from lmloom_rlhf.comparison import Comparison
+from lmloom_rlhf.policy import reference, spread, unfit_policy, without_noise
+
+_GROUP = 256  # examples between two moves of the progress bar
+
+
+@attrs.frozen
+class DPO(Comparison):
+    """The Bradley-Terry loss on the implicit reward, beta ln(p(answer) / p_start(answer)).
+
+    The starting model scores each answer once and is then let go. Dropout stays off, so the loss
+    starts at ln 2.
+    """
+
+    implies = {"task": "reward"}  # noqa: RUF012
+
+    beta: float = lmloom.option(0.1, "Higher stays nearer to the starting model.", above=0)
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        yield from super().conflicts(spec)
+        yield from unfit_policy(spec)
+
+    def annotate(
+        self, model: lmloom.Network, examples: Sequence[lmloom.Example]
+    ) -> Iterator[Tensor]:
+        start = reference(model)
+        for first in range(0, len(examples), _GROUP):
+            group = examples[first : first + _GROUP]
+            for example, log_probs in zip(group, start.answer_log_probs(group), strict=True):
+                if not log_probs.isfinite().all():
+                    raise lmloom.LmloomError(
+                        f"{example.place()}: the starting model gives an answer probability 0"
+                    )
+                yield log_probs
+
+    def rewards(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
+        with without_noise(model):
+            log_probs = self.token_log_probs(model, batch)
+        return self.beta * (spread(batch, log_probs) - batch.extras["notes"]).sum(1)

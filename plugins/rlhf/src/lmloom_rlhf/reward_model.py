@@ -1,0 +1,64 @@
+"""Reward models."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+import lmloom
+from lmloom_rlhf.comparison import Comparison
+
+
+@attrs.frozen
+class BradleyTerry(Comparison):
+    """Trains a scalar head on any encoder to minimise -ln sigmoid(r(chosen) - r(rejected))."""
+
+    outputs = ("reward",)
+    implies = {  # noqa: RUF012
+        "head": {"outputs": "reward"},
+        "model": {"tie": False, "bias": False},  # A bias would cancel.
+        "task": "reward",
+    }
+
+    def rewards(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
+        places = batch.scored_mask.int().argmax(1)
+        return model.logits(model.encode(batch)[torch.arange(len(places)).to(places), places])[:, 0]
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        yield from super().conflicts(spec)
+        if spec.projection.has_own_loss:
+            yield "a reward is no distribution, so the projection would have no effect"
+
+
+@attrs.frozen
+class Rewarding(lmloom.Task):
+    """Gives a reward model's `reward` for a prompt and an answer, with a tab between them.
+
+    A text without one is an answer to no prompt. Beside the objective's figures, `eval` gets
+    `longer_accuracy`: that of always choosing the answer with more characters. A tie counts half.
+    """
+
+    reader = "preferences"
+
+    def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
+        return "loss", "accuracy"
+
+    def predict(
+        self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
+    ) -> list[dict[str, Any]]:
+        if model.spec.head.outputs != "reward":
+            raise lmloom.LmloomError(
+                "this model writes answers, and gives no reward. Use `generate`."
+            )
+        texts = (each.split("\t", 1) if isinstance(each, str) else each for each in inputs)
+        examples = [lmloom.Example((*[""] * (len(each) == 1), *each)) for each in texts]
+        return [{"reward": each.item()} for each in model.label_logits(examples)]
+
+    def figures(
+        self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]
+    ) -> dict[str, Any]:
+        lengths = (map(len, example.targets) for example in examples)
+        return {"longer_accuracy": statistics.fmean((a > b) + (a == b) / 2 for a, b in lengths)}
