@@ -42,7 +42,7 @@ def test_a_pair_is_framed_as_two_segments_with_one_label():
 def test_the_longer_text_of_a_pair_is_cut_and_counted():
     with pytest.warns(UserWarning, match=r"1 of 2 examples are cut .* 8 tokens.* f, line 7"):
         batch = model_for("labels", context=8).batch(
-            [Example(("a",)), Example(("abcdefg", "z"), file="f", lines=(7,))]
+            [Example("a", "x"), Example(("abcdefg", "z"), "y", file="f", lines=(7,))]
         )
     assert batch.ids[1].tolist() == [E, *b"abcd", E, 122, E]
 

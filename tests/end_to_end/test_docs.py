@@ -61,6 +61,20 @@ def test_the_tasks_page_runs(blocks, cli):
     assert lmloom.check("student.toml")["spec"]["head"]["labels"] == ["bad", "good"]
 
 
+def test_the_preferences_page_runs(blocks, monkeypatch):
+    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
+    lmloom.build(tiny(model={"context": 64})).save("runs/base")
+    Path("preferences.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 20)
+    Path("prompts.txt").write_text("a\n" * 20)
+    for name, spec in zip(
+        ("reward", "dpo", "ppo"), blocks("docs/preferences.md", "toml"), strict=True
+    ):
+        Path("model.toml").write_text(spec)
+        assert (
+            train("model.toml", f"runs/{name}").evaluate() == lmloom.load(f"runs/{name}").evaluate()
+        )
+
+
 @pytest.mark.parametrize("kind", BENCHES)
 def test_the_part_on_each_interfaces_page_keeps_its_laws(blocks, kind):
     names = {}

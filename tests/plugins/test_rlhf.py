@@ -18,7 +18,7 @@ from tasks import task
 # Every answer of up to two tokens. The longest are cut before their EOS in PPO.
 ANSWERS = ["", "a", "b", "aa", "ab", "ba", "bb"]
 REWARDS = dict(zip(ANSWERS, [0.0, 1.0, -0.5, 0.3, 1.2, -1.0, 0.6], strict=True))
-LSTM = {"type": "lstm", "width": 16}
+LSTM = {"type": "lstm", "width": 32}
 
 
 @pytest.fixture
@@ -152,7 +152,8 @@ def test_both_answers_get_the_same_prompt_and_every_byte_is_scored(end_prompt):
 def test_ppo_takes_a_reward_of_any_kind_and_a_recurrent_policy(judge, cli):
     lines = "".join(f"a {mood} film\n" for mood in ("fine", "dull", "poor", "great"))
     data = {"documents": "line", "stream": False, "validation": 0}
-    train(tiny(lines, data=data, encoder=LSTM, train={"steps": 100}), "base")
+    optimizer = {"type": "adam", "lr": 0.03}
+    train(tiny(lines, data=data, encoder=LSTM, optimizer=optimizer, train={"steps": 200}), "base")
     objective = {"type": "ppo", "reward": "judge", "max_tokens": 12}
     if judge == "part":
         function = lmloom.get("reward", "function")

@@ -241,7 +241,7 @@ def test_a_head_keeps_the_rows_of_the_labels_that_new_data_shares():
         model = lmloom.build(spec | {"data": spec["data"] | {"validation": 0}})
     assert model.spec.head.labels == ("average", "GOOD")
     assert model.head.weight[1].equal(base.head.weight[1])
-    assert not model.head.weight[0].any()
+    assert not model.head.weight[0].equal(base.head.weight[0])
     assert lmloom.build({"model": {"from": "base"}}).predict("dull") == base.predict("dull")
 
 

@@ -169,7 +169,7 @@ def _of_example(label: str, example: Part) -> Iterator[Case]:
         benches += [(name + note, part, _bench(whole)) for note, part, whole in hosted]
     names = {law.name for *_, bench in benches for law in bench.laws()}
     for note, part, bench in benches:
-        exemptions = part.law_exemptions()
+        exemptions = {**bench.part.law_exemptions(), **part.law_exemptions()}  # a host's too
         for name, reason in exemptions.items():
             require(name in names, f'there is no law "{name}". {suggest(name, names)}')
             require(str(reason or "").strip(), f'the exemption from "{name}" gives no reason')

@@ -80,6 +80,9 @@ class Head(nn.Module):
             self.transform.add_module("norm", nn.LayerNorm(width, options.norm_eps))
         if not spec.model.tie:
             self.weight = nn.init.zeros_(nn.Parameter(torch.empty(size, width)))
+        if self.weight is not None and options.judges:
+            # At the low rates of fine-tuning, zeros would long keep all gradient from the encoder.
+            nn.init.normal_(self.weight, std=0.6 / math.sqrt(width))
         if spec.model.bias:
             self.bias = nn.Parameter(torch.zeros(size))
 

@@ -1,10 +1,12 @@
 """Where PPO's rewards come from."""
 
 import abc
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import attrs
+from torch import Tensor
 
 import lmloom
 
@@ -50,26 +52,40 @@ def as_reward(value: Any) -> Any:
 
 def judge(model: lmloom.Model, label: str | None) -> Judge:
     """A reward model's reward, or a classifier's probability of a label."""
-    labels = model.spec.head.labels
+    labels, logits = model.spec.head.labels, _Hushed(model)
     if model.spec.head.outputs == "reward" and label is None:
-        return lambda *texts: [z.item() for z in model.label_logits(_pairs(*texts))]
+        return lambda *texts: [z.item() for z in logits(_pairs(*texts))]
     if model.spec.head.outputs != "labels":
         raise lmloom.LmloomError(
             "objective.reward: expected a reward model, or a classifier with objective.label"
         )
-    named = [index for index, name in enumerate(labels) if name == label]
-    named += [index for index, name in enumerate(labels) if name.lower() == str(label).lower()]
-    if not named:
+    if (index := model.spec.head.index(label or "")) is None:
         raise lmloom.LmloomError(f"objective.label: expected one of {', '.join(labels)}")
 
     def probabilities(prompts: Sequence[str], answers: Sequence[str]) -> list[float]:
         examples = _pairs(prompts, answers)
         if not getattr(model.spec.data, "paired", False):
             examples = [lmloom.Example(("".join(each.texts),)) for each in examples]
-        log_probs = map(model.spec.projection.log_probs, model.label_logits(examples))
-        return [each[0, named[0]].exp().item() for each in log_probs]
+        log_probs = map(model.spec.projection.log_probs, logits(examples))
+        return [each[0, index].exp().item() for each in log_probs]
 
     return probabilities
+
+
+@attrs.define
+class _Hushed:
+    """A model's `label_logits`, which warns of texts that it cuts once, and not at every step."""
+
+    model: lmloom.Model
+    warned: bool = False
+
+    def __call__(self, examples: list[lmloom.Example]) -> list[Tensor]:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            logits = self.model.label_logits(examples)
+        if caught and not self.warned:
+            self.warned = True
+            warnings.warn(f"objective.reward: {caught[0].message}", stacklevel=1)
+        return logits
 
 
 def _pairs(prompts: Sequence[str], answers: Sequence[str]) -> list[lmloom.Example]:
