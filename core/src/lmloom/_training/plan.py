@@ -127,7 +127,7 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
 
 
 def _warn_if_sorted(splits: Mapping[str, Split]) -> None:
-    cut = [s for name, s in splits.items() if name != "train" and s.files == splits["train"].files]
+    cut = [s for s in splits.values() if s.name in SPLITS[1:] and s.files == splits["train"].files]
     if cut and getattr(cut[0].data, "outputs", None) == "labels":
         trained = {each.targets for each in splits["train"].examples()}
         for (label,) in sorted({e.targets for split in cut for e in split.examples()} - trained)[
