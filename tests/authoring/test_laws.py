@@ -167,6 +167,8 @@ WRONG = [
         "of 4",
     ),
     ("bound", encoder(lambda m, x: x.tanh(), bound=lambda *_: 1.0), "the bound is 1"),
+    ("bound", part(Softmax, log_odds_bound=lambda _, gaps: gaps / 2), "against the lowest"),
+    ("bound", part(lmloom.get("regularizer", "layer-norm"), bound=lambda *_: 1.0), "bound is 1"),
     ("gradients", encoder(lambda m, x: x.round()), "gets no gradient"),
     ("simplex", projection(lambda z: z.softmax(-1)), "which sum to"),
     ("simplex", projection(lambda z: (z.exp() / z.exp().sum(-1, True)).log()), "sum to nan"),

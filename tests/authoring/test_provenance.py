@@ -8,6 +8,7 @@ import pytest
 
 import lmloom
 from lmloom._registry import discovery
+from lmloom._run.manifest import digest
 from support import TAYLOR, project, tiny, train
 
 
@@ -114,6 +115,10 @@ def test_two_plugins_of_one_name_are_told_apart_by_their_distributions(install):
 def test_a_manifest_cannot_put_words_into_the_command():
     train(tiny(), "run")
     path = Path("run/manifest.json")
-    path.write_text(path.read_text().replace('"distribution": "', '"distribution": "--index-url '))
-    with pytest.raises(lmloom.LmloomError, match="damaged"):
+    table = json.loads(
+        path.read_text().replace('"distribution": "', '"distribution": "--index-url ')
+    )
+    del table["checksum"]
+    path.write_text(json.dumps(table | {"checksum": digest(table)}))
+    with pytest.raises(lmloom.LmloomError, match=r"damaged.*parts\[0\]"):
         lmloom.load("run")

@@ -11,7 +11,7 @@ import torch
 
 import lmloom
 from lmloom._run.folder import RunFolder
-from lmloom._run.tensors import read_state, write_checkpoint
+from lmloom._run.tensors import Checkpoint, write_checkpoint
 from support import scrambled, sentences, tiny, train
 
 
@@ -133,14 +133,16 @@ def test_a_compiled_model_saves_plain_names():
     [
         (lambda w: w.pop("head.bias"), "lacks the weight head.bias"),
         (lambda w: w.update(stray=torch.ones(1)), "has a weight stray"),
-        (lambda w: w.update({"head.bias": torch.ones(3)}), r"head.bias has shape \[3\]"),
+        (lambda w: w.update({"head.bias": torch.ones(3)}), "head.bias does not match"),
+        (lambda w: w["head.bias"][7].add_(1e-4), "head.bias does not match its checksum"),
     ],
 )
 def test_a_wrong_weight_is_named(edit, message):
     lmloom.build(tiny()).save("run")
     weights = safetensors.torch.load(Path("run/best.safetensors").read_bytes())
     edit(weights)
-    safetensors.torch.save_file(weights, "run/best.safetensors")
+    header = Checkpoint(Path("run/best.safetensors")).header
+    safetensors.torch.save_file(weights, "run/best.safetensors", header)
     with pytest.raises(lmloom.LmloomError, match=message):
         lmloom.load("run")
 
@@ -181,7 +183,7 @@ def test_any_tree_of_state_comes_back_the_same():
     shared = torch.arange(3)
     tree = {0: (1.5, [shared, shared]), "tensor": None, "dict": {"a": float("inf")}}
     write_checkpoint(Path("file"), torch.nn.Module(), tree)
-    assert repr(read_state(Path("file"))) == repr(tree)
+    assert repr(Checkpoint(Path("file")).state()) == repr(tree)
 
 
 class ByHand(Sharp):

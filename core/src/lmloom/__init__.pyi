@@ -26,7 +26,7 @@ from ._interfaces.schedule import Schedule
 from ._interfaces.state import State
 from ._interfaces.task import Task
 from ._interfaces.tokenizer import Tokenizer
-from ._loading import load, load_tokenizer
+from ._loading import load, load_tokenizer, read_run
 from ._model import Model
 from ._network.network import Network, inference
 from ._parts import describe, get, list_parts, list_plugins, schema
@@ -96,6 +96,7 @@ __all__ = [
     "load_tokenizer",
     "new_plugin",
     "option",
+    "read_run",
     "records",
     "report",
     "schema",

@@ -1,7 +1,7 @@
 """Opens a model: a run folder, or "source:name"."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -12,10 +12,11 @@ from lmloom._interfaces.model_source import ModelName, ModelSource
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model import Model, PathLike
+from lmloom._network.memory import within_memory
 from lmloom._network.weights import Uninitialised
 from lmloom._registry.discovery import catalog
-from lmloom._run.folder import BEST, LATEST, SPEC, TOKENIZER, RunFolder
-from lmloom._run.tensors import read_weights
+from lmloom._run.folder import BEST, LATEST, RunFolder
+from lmloom._run.manifest import digest
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec
 from lmloom._spec.write import with_learned_state
@@ -48,10 +49,29 @@ def load_tokenizer(model: PathLike) -> Tokenizer:
     return _source(source).tokenizer(name) if source else _spec(RunFolder(model), ()).tokenizer
 
 
-def blank_model(spec: Spec, fingerprints: Mapping[str, str]) -> Model:
-    """One whose weights are all about to be read."""
-    with seeded(spec.seed, torch.device("cpu")), Uninitialised():
+def read_run(folder: PathLike) -> dict[str, Any]:
+    """A run's manifest with its `spec` and `history`, as plain data. It needs no plugin.
+
+    Equal values of `tokenizer` mean the same tokenizer, and those in `data` the same text.
+    """
+    run = RunFolder(folder)
+    manifest, spec = run.manifest(), dict(run.spec().table)
+    if manifest.finished:  # Whatever is cut short is noticed, though no weight is read.
+        run.learned()
+        run.checkpoint(BEST)
+    tokenizer = digest([spec.get("tokenizer"), manifest.tokenizer])
+    return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": run.history()}
+
+
+def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: int = 1) -> Model:
+    """One whose weights are all about to be read. Until then they take up no memory."""
+    with seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
         return Model(spec, fingerprints)
+
+
+def new_model(spec: Spec, fingerprints: Mapping[str, str]) -> Model:
+    blank_model(spec, fingerprints, copies=2)  # Is there room for it and its gradients?
+    return Model(spec, fingerprints)
 
 
 def _source(name: str) -> ModelSource:
@@ -61,17 +81,17 @@ def _source(name: str) -> ModelSource:
 
 
 def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]]) -> Model:
-    fingerprints = run.manifest()["data"]
+    fingerprints = run.manifest().data
     if not (names := [name for name in (BEST, LATEST) if run.has(name)]):
         raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
     model = blank_model(_spec(run, parts), fingerprints)
-    read_weights(run.path / names[0 if checkpoint == "best" else -1], model)
+    run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model)
     model.history = run.history()
     return model
 
 
 def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
-    provenance, stored = run.provenance(), Layer.read(run.path / SPEC)
+    provenance, stored = run.manifest().parts, run.spec()
 
     def resolved(*without: str) -> Spec:
         table = {key: value for key, value in stored.table.items() if key not in without}
@@ -83,6 +103,4 @@ def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
     except SpecError:  # A model can be used without the parts that only served to train it.
         spec = resolved("callback", "optimizer", "schedule")
     run.warn_of_changed_plugins(spec)
-    return attrs.evolve(
-        spec, tokenizer=with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
-    )
+    return attrs.evolve(spec, tokenizer=with_learned_state(spec.tokenizer, run.learned()))

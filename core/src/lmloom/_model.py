@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lmloom._corpus.examples import ExampleSet
-from lmloom._corpus.pieces import pieces
+from lmloom._corpus.pieces import Piece, pieces
 from lmloom._corpus.splits import Split, find_split
 from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._display import Display
@@ -26,10 +26,10 @@ from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.files import Files
+from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.task import Input
 from lmloom._network.network import Network, inference
-from lmloom._run.folder import BEST, RunFolder, describe_run
+from lmloom._run.folder import BEST, Description, RunFolder
 from lmloom._spec.resolve import adjusted
 from lmloom._spec.schema import Spec
 
@@ -100,10 +100,8 @@ class Model(Network):
                 return evaluate_examples(self, examples, task, update)
         refuse_if_labelled(self)
         sweep = plan_sweep(self, stride, context)
-        documents = data.read(sources) if data else (source.blocks() for source in sources)
-        text = pieces(documents) if sources else self._own_split(split).pieces()
         with tempfile.TemporaryDirectory() as scratch:
-            write_tokens(text, self.tokenizer, Path(scratch))
+            write_tokens(self._pieces(data, sources, split), self.tokenizer, Path(scratch))
             if not (tokens := Tokens(Path(scratch))):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
             with bar("evaluating", len(tokens)) as update:
@@ -112,6 +110,24 @@ class Model(Network):
     def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
         """What `evaluate` reads files with. None means as plain text."""
         return adjusted(self.spec, overrides)[0]
+
+    def passages(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[str]:
+        """The documents of `files`, or of the validation split. A long one comes in pieces."""
+        sources = [] if files is None else Files.parse(files).sources()
+        return (piece.text for piece in self._pieces(self.spec.data, sources, "validation"))
+
+    def examples(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[Example]:
+        """Those of `files`, or of the validation split, for a model that learns from examples."""
+        if not isinstance(data := self.reader(), ExampleData):
+            raise LmloomError("this model reads plain text, which `passages` gives")
+        if files is None:
+            return iter(self._own_split("validation").examples())
+        return iter(data.examples(Files.parse(files).sources()))
+
+    def _pieces(self, data: Data | None, sources: list[Source], split: str) -> Iterator[Piece]:
+        if not sources:
+            return self._own_split(split).pieces()
+        return pieces(data.read(sources) if data else (source.blocks() for source in sources))
 
     def _own_split(self, name: str) -> Split:
         if not self.spec.data or name not in self._fingerprints:
@@ -227,7 +243,8 @@ class Model(Network):
         """Write the model as it is now to a folder that `lmloom.load` and every command open."""
         run = RunFolder(out)
         run.refuse_if_taken(replace=overwrite)
-        description = describe_run(self.spec, self._fingerprints)
+        description = Description.of(self, self._fingerprints)
         with run.locked():
             run.begin(description, self.history)
             run.save(BEST, self)
+            run.finish()

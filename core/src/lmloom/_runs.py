@@ -1,7 +1,7 @@
 """The ways from a spec to a model: build one, check one, or train one."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -15,17 +15,19 @@ from lmloom._errors import LmloomError
 from lmloom._inheritance import with_base, with_tokenizer
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.example import ExampleData
-from lmloom._loading import blank_model
+from lmloom._loading import blank_model, new_model
 from lmloom._model import Model, PathLike
+from lmloom._network.memory import advising_on_memory
 from lmloom._network.weights import WeightReader, fill_weights, take_over
-from lmloom._run.folder import LATEST, RunFolder, describe_run
-from lmloom._run.tensors import read_state, read_weights
+from lmloom._run.folder import LATEST, Description, RunFolder
 from lmloom._spec.layers import SpecSource, read_layers
 from lmloom._spec.resolve import Draft
 from lmloom._spec.write import as_table
-from lmloom._training.keeper import FolderKeeper, Keeper
+from lmloom._team import Team
+from lmloom._training.keeper import FolderKeeper, Follower, Keeper
 from lmloom._training.loop import Loop
 from lmloom._training.plan import Plan, plan_new, plan_resumed, with_intervals
+from lmloom._training.recompute import recomputing
 from lmloom._training.reporter import Reporter
 from lmloom._training.update import Updater
 
@@ -43,7 +45,7 @@ def build(
     draft, base = with_base(Draft(read_layers(spec, overrides)))
     plan = plan_new(draft, training=False)
     if weights is None:
-        return _new_model(plan, base)
+        return _untrained(plan, base)
     model = blank_model(plan.spec, plan.fingerprints)
     fill_weights(model, weights, "the weights")
     return model
@@ -57,12 +59,13 @@ def check(spec: SpecSource, *, overrides: Mapping[str, Any] | None = None) -> di
         next(split.pieces())  # An empty one is refused.
         if isinstance(split.data, ExampleData):
             plan.examples(name)
-    model = _new_model(plan, base)
+    model = _untrained(plan, base)
     plan.spec.objective.set_up(model)
     return {
         "spec": as_table(plan.spec),
         "parameters": model.summary["parameters"],
         "vocab_size": model.tokenizer.size,
+        "experiment": plan.experiment,
     }
 
 
@@ -82,12 +85,12 @@ def train(
     """
     if resume and (overwrite or out is None):
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
-    draft, display = Draft(read_layers(spec, overrides)), Display(progress)
-    run = None if out is None else RunFolder(out)
+    team, draft = Team.launched(), Draft(read_layers(spec, overrides))
+    display, run = Display(progress and team.leads), None if out is None else RunFolder(out)
     resumed = run if run and resume and run.has(LATEST) else None
-    replace = overwrite or bool(resumed)
-    if run:
-        run.refuse_if_taken(replace=replace)
+    replace, written = overwrite or bool(resumed), run if team.leads else None
+    if written:
+        written.refuse_if_taken(replace=replace)
     draft, base = (with_tokenizer(draft), None) if resumed else with_base(draft)
     plan = plan_resumed(draft, resumed) if resumed else plan_new(draft)
 
@@ -98,45 +101,61 @@ def train(
     full = attrs.evolve(plan.spec, train=with_intervals(plan.spec.train, steps))
     assert full.optimizer  # A spec for training is refused without one.
 
-    device = pick_device(full.train.device)
-    with seeded(full.seed, device), contextlib.ExitStack() as stack:
-        model = Model(full, plan.fingerprints)
+    with contextlib.ExitStack() as stack:
+        device = stack.enter_context(team.joined(pick_device(full.train.device)))
+        if len(set(team.gathered((plan.experiment, full.seed, bool(resumed))))) > 1:
+            raise LmloomError("the processes do not all see the same spec, data and run folder")
+        stack.enter_context(advising_on_memory(full.train))
+        stack.enter_context(seeded(full.seed, device))
+        model = new_model(full, plan.fingerprints)
         model.head.start_as_unigram(data.frequencies)
         if base:
             take_over(model, base)
             del base
-        full.objective.set_up(model.to(device))
-        for examples in (data, None if full.head.labels else validation):
-            if isinstance(examples, ExampleSet):
-                with display.bar("annotating", len(examples.examples)) as update:
-                    examples.annotate(model, update)
-        if full.train.compile:
-            model.encoder.compile()
-        keeper = run and FolderKeeper(run, describe_run(full, plan.fingerprints), model.history)
-        loop = Loop(
-            progress=Progress(model=model, steps=steps, history=model.history),
-            order=order,
-            updater=Updater(model, full.optimizer),
-            validation=validation,
-            keeper=keeper or Keeper(),
-            callbacks=[Reporter(display), *full.callback],
-            display=display,
+        _make_ready(model.to(device), [data, None if full.head.labels else validation], display)
+        if full.train.recompute:
+            stack.enter_context(recomputing(model.encoder))
+        if not team.leads:  # The same weights, but its own dropout.
+            stack.enter_context(seeded(hash((full.seed, team.rank)) % 2**63, device))
+        keeper = written and FolderKeeper(
+            written, Description.of(model, plan.fingerprints, plan.experiment), model.history
         )
-        if run and keeper:
-            stack.enter_context(run.locked())
-            run.refuse_if_taken(replace=replace)  # Another may have come meanwhile.
-            if resumed:
-                read_weights(run.path / LATEST, model)
-                loop.restore(read_state(run.path / LATEST), run.history())
-            if resumed or not run.has_weights:
-                keeper.begin(resumed=bool(resumed))
+        loop = Loop(
+            progress=Progress(
+                model=model, steps=steps, history=model.history, folder=run and run.path
+            ),
+            order=order,
+            updater=Updater(model, full.optimizer, team),
+            validation=validation,
+            keeper=keeper or (Keeper if team.leads else Follower)(),
+            callbacks=[Reporter(display), *full.callback] if team.leads else [],
+            display=display,
+            team=team,
+        )
+        if written:
+            stack.enter_context(written.locked())
+            written.refuse_if_taken(replace=replace)  # Another may have come meanwhile.
+        if resumed:
+            (checkpoint := resumed.checkpoint(LATEST)).fill(model)
+            loop.restore(checkpoint.state(), resumed.history())
+        if keeper and (resumed or not keeper.run.has_weights):
+            keeper.begin(resumed=bool(resumed))
         loop.run()
     return model
 
 
-def _new_model(plan: Plan, base: Model | None) -> Model:
+def _make_ready(model: Model, splits: Iterable[object], display: Display) -> None:
+    model.spec.objective.set_up(model)
+    for examples in (split for split in splits if isinstance(split, ExampleSet)):
+        with display.bar("annotating", len(examples.examples)) as update:
+            examples.annotate(model, update)
+    if model.spec.train.compile:
+        model.encoder.compile()
+
+
+def _untrained(plan: Plan, base: Model | None) -> Model:
     with seeded(plan.spec.seed, torch.device("cpu")):
-        model = Model(plan.spec, plan.fingerprints)
+        model = new_model(plan.spec, plan.fingerprints)
     if base:
         take_over(model, base)
     return model

@@ -1,8 +1,8 @@
 """For plugins' commands: the arguments and the output of lmloom's own, so that all agree."""
 
 from lmloom._cli.inputs import in_groups, read_texts
-from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Texts
-from lmloom._cli.output import write, write_figures, write_json
+from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Overrides, Texts
+from lmloom._cli.output import write, write_columns, write_figures, write_json
 from lmloom._spec.layers import parse_overrides
 
 __all__ = [
@@ -10,11 +10,13 @@ __all__ = [
     "Device",
     "InputFile",
     "ModelName",
+    "Overrides",
     "Texts",
     "in_groups",
     "parse_overrides",
     "read_texts",
     "write",
+    "write_columns",
     "write_figures",
     "write_json",
 ]

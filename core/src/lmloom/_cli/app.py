@@ -1,6 +1,7 @@
 """The entry point, which turns a user's mistake into a short message and exit status 2."""
 
 import argparse
+import importlib.metadata
 import os
 import sys
 import warnings
@@ -29,7 +30,18 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 _REGISTRY_HELP = "Plugin settings instead of $LMLOOM_REGISTRY or ./registry.toml; goes anywhere."
 
 
-def _root(registry: Annotated[str, typer.Option(metavar="FILE", help=_REGISTRY_HELP)] = "") -> None:
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"lmloom {importlib.metadata.version('lmloom')}")
+        raise typer.Exit
+
+
+def _root(
+    registry: Annotated[str, typer.Option(metavar="FILE", help=_REGISTRY_HELP)] = "",
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print it and exit.")
+    ] = False,
+) -> None:
     """Assemble a language model from plugins, train it and put it to use."""
 
 
@@ -48,10 +60,12 @@ def _application(command: str) -> typer.Typer:
     if command not in (own := [*_COMMANDS, "plugin"]):
         offered = {p["name"]: p["summary"] for p in _installed(command) if p["kind"] == "command"}
         for name in sorted(offered.keys() - own):
-            if name == command:
-                app.command(name)(lmloom.get("command", name)().run)
-            else:  # It is only to be listed, and importing it could be slow, or fail.
+            if name != command:  # It is only to be listed, and importing it could be slow, or fail.
                 app.command(name, help=offered[name])(lambda: None)
+            elif isinstance(run := lmloom.get("command", name)().run, typer.Typer):
+                app.add_typer(run, name=name)
+            else:
+                app.command(name)(run)
     return app
 
 

@@ -1,6 +1,7 @@
 """The commands that start from a spec."""
 
 import shlex
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -61,18 +62,23 @@ def train(
     """Train a model. Ctrl-C saves it for --resume."""
     if not (spec or data or resume):
         raise LmloomError("give a spec, or a text file with --data")
+    from lmloom._team import Team
+
+    if not (leads := Team.launched().leads):
+        warnings.simplefilter("ignore")  # The leader gives the same.
     flags = {key: value for key, value in {"preset": preset, "data.train": data}.items() if value}
     changes = flags | parse_overrides(overrides or [])
     try:
         model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
     except Interrupted as stop:
         again = [word for word in context.obj if word not in ("--overwrite", "--resume")]
-        typer.echo(f"{stop} To go on:\n  lmloom {shlex.join(again)} --resume", err=True)
+        if leads:
+            typer.echo(f"{stop} To go on:\n  lmloom {shlex.join(again)} --resume", err=True)
         raise typer.Exit(130) from None
     summary = model.summary
-    if as_json:
+    if leads and as_json:
         write_json(summary)
-    else:
+    elif leads:
         write(f"Saved {out} after {summary['steps']:,} steps.\n")
         if summary["validation"]:
             write("The best checkpoint on the validation data:\n")

@@ -1,13 +1,13 @@
 """Each split is tokenised once, and found again by its text and its tokenizer."""
 
-import contextlib
 import hashlib
 import os
 import shutil
-import tempfile
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from lmloom._corpus.pieces import Piece
@@ -18,6 +18,7 @@ from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._spec.write import as_table, learned_state
 
 _LAYOUT = 1  # Raise it whenever the same text and tokenizer would give other files.
+_SEAL = "checksum"  # It is written last.
 
 
 def cached_tokens(
@@ -27,14 +28,13 @@ def cached_tokens(
     root = Path(os.environ.get("LMLOOM_CACHE") or platformdirs.user_cache_dir("lmloom"))
     folder = root / "tokens" / _key(split, tokenizer)
     try:
-        if not _whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
-                (draft := Path(scratch, "tokens")).mkdir()
-                write_tokens(watch(split), tokenizer, draft)
-                with contextlib.suppress(OSError):  # Another run has just written the same.
-                    draft.rename(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):  # Another run may be writing it.
+            if not _whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                write_tokens(watch(split), tokenizer, folder)
+                (folder / _SEAL).write_bytes(_checksum(folder))
         return Tokens(folder)
     except OSError as error:
         raise LmloomError(
@@ -51,8 +51,13 @@ def _key(split: Split, tokenizer: Tokenizer) -> str:
 
 
 def _whole(folder: Path) -> bool:
-    try:
-        tokens = Tokens(folder)
-        return bool(tokens.edges()[-1] == len(tokens.ids()))
-    except (OSError, ValueError, KeyError):
-        return False
+    return (folder / _SEAL).is_file() and (folder / _SEAL).read_bytes() == _checksum(folder)
+
+
+def _checksum(folder: Path) -> bytes:
+    checksum = 0
+    for path in sorted(set(folder.iterdir()) - {folder / _SEAL}):
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                checksum = zlib.crc32(block, checksum)
+    return b"%d" % checksum

@@ -1,6 +1,6 @@
 """Held-out figures, with every token and every EOS scored exactly once."""
 
-import collections
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,10 +15,16 @@ from lmloom._interfaces.files import Source
 from lmloom._interfaces.objective import perplexity
 from lmloom._network.network import Network, inference
 from lmloom._registry.discovery import catalog
+from lmloom._team import ALONE, Team
 
 
 def evaluate(
-    model: Network, tokens: Tokens, sweep: Sweep, tick: Callable[[int], None], pseudo: bool = False
+    model: Network,
+    tokens: Tokens,
+    sweep: Sweep,
+    tick: Callable[[int], None],
+    pseudo: bool = False,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     """The figures of running text. `tick` hears how many tokens are done."""
     ids, data = tokens.ids(), model.spec.data
@@ -26,7 +32,7 @@ def evaluate(
         raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
     edges = (0, len(ids)) if data is None or data.stream else tokens.edges()
     passages = (Passage(ids[start:stop]) for start, stop in itertools.pairwise(edges))
-    figures = measure(model, sweep.batches(passages), tokens.totals, tick, pseudo)
+    figures = measure(model, sweep.batches(passages), tokens.totals, tick, pseudo, team)
     if (unknown := model.tokenizer.unknown) is not None:
         figures["unknown_tokens"] = tokens.frequencies[unknown]
     return figures
@@ -38,24 +44,32 @@ def measure(
     totals: Mapping[str, int],
     tick: Callable[[int], None],
     pseudo: bool = False,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     """The objective's figures and the projection's, always in full precision."""
     objective, done = model.spec.objective, 0
-    sums: dict[str, Any] = collections.defaultdict(float)
+    sums: dict[str, Any] = {}
     with inference(model):
-        for batch in batches:
+        for number, batch in enumerate(batches):
             done += len(batch.pick(batch.targets))
-            batch = batch.to(model.device)
-            for name, value in objective.measure(model, batch).items():
-                joined = isinstance(value, list)
-                sums[name] = sums.get(name, []) + value if joined else sums[name] + float(value)
-            if pseudo:
-                sums["pseudo_nats"] -= float(objective.token_log_probs(model, batch).sum())
+            # Each batch goes to one member, and those that carry a state on all to the same.
+            if team.rank == (0 if batch.carry else number % team.size):
+                batch = batch.to(model.device)
+                sums = _added(sums, objective.measure(model, batch))
+                if pseudo:
+                    nats = -objective.token_log_probs(model, batch).sum()
+                    sums = _added(sums, {"pseudo_nats": nats})
             tick(done)
+    sums = functools.reduce(_added, team.gathered(sums))
     figures = objective.figures({**totals, **sums})
     if pseudo:
         figures["pseudo_perplexity"] = perplexity(sums["pseudo_nats"] / totals["tokens"])
     return figures | (model.spec.projection.figures(sums) if "rows" in sums else {})
+
+
+def _added(sums: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {name: each if isinstance(each, list) else float(each) for name, each in more.items()}
+    return {**sums, **{k: sums[k] + each if k in sums else each for k, each in plain.items()}}
 
 
 def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:

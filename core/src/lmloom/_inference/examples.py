@@ -17,6 +17,7 @@ from lmloom._inference.reach import batch_tokens, refuse_if_labelled
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.task import Task
 from lmloom._network.network import Network, inference
+from lmloom._team import ALONE, Team
 
 if TYPE_CHECKING:
     from lmloom._model import Model
@@ -24,11 +25,13 @@ if TYPE_CHECKING:
 Tick = Callable[[int], None]
 
 
-def label_logits(model: Network, examples: ExampleSet, tick: Tick = lambda done: None) -> Tensor:
+def label_logits(
+    model: Network, examples: ExampleSet, tick: Tick = lambda done: None, team: Team = ALONE
+) -> Tensor:
     """[targets, labels] on the CPU, in the order of the examples."""
     if not model.spec.head.judges:
         raise LmloomError("this model has no labels")
-    found = _by_row(model, examples, lambda b: model.logits(b.pick(model.encode(b))), tick)
+    found = _by_row(model, examples, lambda b: model.logits(b.pick(model.encode(b))), tick, team)
     return torch.cat([torch.empty(0, model.spec.classes), *found])
 
 
@@ -39,33 +42,38 @@ def answer_log_probs(model: Network, examples: ExampleSet) -> Tensor:
 
 
 def _by_row(
-    model: Network, examples: ExampleSet, function: Callable[[Batch], Tensor], tick: Tick
+    model: Network,
+    examples: ExampleSet,
+    function: Callable[[Batch], Tensor],
+    tick: Tick,
+    team: Team = ALONE,
 ) -> list[Tensor]:
     """`function` gives a value for each scored position of a batch."""
     found: dict[int, Tensor] = {}
     done = 0
     with inference(model):
-        for items in examples.by_length(batch_tokens(model)):
+        for items in list(examples.by_length(batch_tokens(model)))[team.rank :: team.size]:
             values = function((batch := examples.batch(items)).to(model.device)).cpu()
             counts = batch.scored_mask.sum(1).tolist()
             found.update(zip(examples.rows_of(items), values.split(counts), strict=True))
-            tick(done := done + len(values))
+            tick(done := done + team.size * len(values))
+    found = {row: values for share in team.gathered(found) for row, values in share.items()}
     return [found[row] for row in sorted(found)]
 
 
 def evaluate_examples(
-    model: Model, examples: ExampleSet, task: Task | None, tick: Tick
+    model: Model, examples: ExampleSet, task: Task | None, tick: Tick, team: Team = ALONE
 ) -> dict[str, Any]:
     labelled = bool(model.spec.head.labels)
-    figures, log_probs = (_of_labels if labelled else _of_answers)(model, examples, tick)
+    figures, log_probs = (_of_labels if labelled else _of_answers)(model, examples, tick, team)
     own = task.figures(model, examples.examples, log_probs) if task else {}
     return {"examples": len(examples.examples)} | own | figures
 
 
 def _of_labels(
-    model: Network, examples: ExampleSet, tick: Tick
+    model: Network, examples: ExampleSet, tick: Tick, team: Team
 ) -> tuple[dict[str, Any], list[Tensor]]:
-    projection, logits = model.spec.projection, label_logits(model, examples, tick)
+    projection, logits = model.spec.projection, label_logits(model, examples, tick, team)
     sums = {
         name: float(value) for name, value in projection.measure(logits, examples.targets).items()
     }
@@ -76,7 +84,7 @@ def _of_labels(
 
 
 def _of_answers(
-    model: Network, examples: ExampleSet, tick: Tick
+    model: Network, examples: ExampleSet, tick: Tick, team: Team
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """Of an answer that was cut, the bytes and the words count as far as its tokens do."""
     whole = (answer for example in examples.examples for answer in example.targets)
@@ -90,4 +98,4 @@ def _of_answers(
         "words": sum(len(answer.split()) + 1 for answer in answers),
     }
     batches = map(examples.batch, examples.by_length(batch_tokens(model)))
-    return measure(model, batches, totals, tick), []
+    return measure(model, batches, totals, tick, team=team), []

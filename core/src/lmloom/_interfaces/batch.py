@@ -75,14 +75,17 @@ class Batch:
         return values.flatten(0, 1) if everything else values[self.scored_mask]
 
     def to(self, device: torch.device | str) -> Self:
+        """From pinned memory a GPU fetches it later, while the host goes on to the next batch."""
+        if self.ids.is_cpu and torch.device(device).type == "cuda":
+            return self._map(lambda t: t.contiguous().pin_memory().to(device, non_blocking=True))
         return self._map(lambda tensor: tensor.to(device))
 
     def split(self, size: int) -> Iterator[Self]:
         """Batches of at most `size` groups, each with its own share of the carried state."""
         for start in range(0, len(self.ids), size * self.group):
-            yield self._rows(slice(start, start + size * self.group))
+            yield self.rows(slice(start, start + size * self.group))
 
-    def _rows(self, rows: slice) -> Self:
+    def rows(self, rows: slice) -> Self:
         carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))
         return attrs.evolve(self._map(lambda tensor: tensor[rows]), carry=carry)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -22,6 +23,7 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
     history: list[dict[str, Any]] = attrs.Factory(list)
+    folder: Path | None = None
 
 
 class Callback(Part):

@@ -13,4 +13,7 @@ class Command(Part):
 
     @abc.abstractmethod
     def run(self, *args: Any, **kwargs: Any) -> None:
-        """Do the work. typer makes the command line and its help from the signature."""
+        """Do the work. typer makes the command line and its help from the signature.
+
+        For a command with commands of its own, set `run` to a `typer.Typer` instead.
+        """

@@ -1,9 +1,11 @@
 """Logits to the probability simplex."""
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lmloom._interfaces.blueprint import Blueprint
@@ -36,8 +38,11 @@ class Projection(Part):
 
     def measure(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Sums over some held-out rows and their target ids. The core adds them up."""
-        right = self.log_probs(logits).gather(-1, targets[:, None])
+        log_probs = self.log_probs(logits)
+        right, norms = log_probs.gather(-1, targets[:, None])[:, 0], log_probs.exp().norm(dim=-1)
         sums = {"nats": -right.sum(), "zeros": right.isneginf().sum()}
+        # Finite for every projection, and so the figure by which dense and sparse ones compare.
+        sums["sparsemax_score"] = (right.exp() + (1 - norms.square()) / 2).sum()
         if self.has_own_loss:
             sums["projection_loss"] = self.loss(logits, targets).sum()
         return sums
@@ -45,9 +50,14 @@ class Projection(Part):
     def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
         """What `eval` reports beside the objective's figures, from the sums over `rows` rows."""
         figures: dict[str, Any] = {"zero_probability_tokens": round(totals["zeros"])}
+        figures["sparsemax_score"] = totals["sparsemax_score"] / totals["rows"]
         if self.has_own_loss:
             figures["projection_loss"] = totals["projection_loss"] / totals["rows"]
         return figures
+
+    def log_odds_bound(self, gaps: Tensor) -> Tensor:
+        """The most that ln(p(y) / p(x)) can be if y's logit exceeds x's by at most `gaps`."""
+        return torch.full_like(gaps, math.inf)
 
     def build(self, blueprint: Blueprint) -> nn.Module | None:
         """For a projection with weights, a module that takes over the step to the logits.

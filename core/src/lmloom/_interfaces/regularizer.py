@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,10 @@ class Regularizer(Part):
         Every model has the sites "embedding" and "output", and encoders add their own.
         """
         return None
+
+    def bound(self, module: nn.Module, norm: float) -> float:
+        """The longest output that `module` can give in evaluation, for inputs up to `norm`."""
+        return math.inf
 
     def retarget(self, targets: Tensor, classes: int) -> Tensor:
         """Other targets to train towards. Both are ids, [rows], or distributions over `classes`."""

@@ -27,7 +27,7 @@ from lmloom._laws.strays import refusing_strays
 from lmloom._loading import load
 from lmloom._model import Model
 from lmloom._run.folder import BEST, LATEST
-from lmloom._run.tensors import read_weights
+from lmloom._run.tensors import Checkpoint
 from lmloom._runs import build, train
 from lmloom._spec.layers import combine
 from lmloom._spec.schema import parts_of
@@ -184,5 +184,5 @@ def _scores(model: Model, text: str) -> Tensor:
 
 
 def _weights(path: Path, model: Model) -> dict[str, Tensor]:
-    read_weights(path, model)
+    Checkpoint(path).fill(model)
     return copy.deepcopy(model.state_dict())

@@ -103,6 +103,16 @@ class ProjectionBench(ModelBench):
             story = f"[row, logit] of the gradient of {name}, beside its slope"
             require_same(story, torch.stack(slopes, -1), gradient)
 
+    @law("`log_odds_bound`")
+    def bound(self) -> None:
+        """No two symbols' probabilities lie further apart than `log_odds_bound` claims."""
+        for logits in self._logits():
+            row, log_probs = logits[0], self.part.log_probs(logits.clone())[0]
+            bounds = self.part.log_odds_bound((row - row.min()).abs())
+            odds = log_probs - log_probs[row.argmin()]
+            story = f"logits {listed(row)} give log-odds {listed(odds)} against the lowest"
+            require(~(odds > bounds * 1.001 + 1e-4).any(), f"{story}, above {listed(bounds)}")
+
     @law("the module: it must reach the output matrix through `head` alone, and keep rows apart")
     def chunks(self) -> None:
         """The loss in chunks has the plain loss's value, and its gradient for every parameter."""

@@ -3,10 +3,12 @@
 from typing import Any
 
 import attrs
+import torch
 
+from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.regularizer import Regularizer
 from lmloom._laws.activations import ActivationBench
-from lmloom._laws.law import law, require_same
+from lmloom._laws.law import law, require, require_same
 from lmloom._training.update import Meter, Updater
 
 
@@ -17,6 +19,20 @@ class RegularizerBench(ActivationBench):
     def surroundings(self) -> dict[str, Any]:
         own = {"hidden", *(self.part.sites or ())} - {"embedding", "output"}
         return {"encoder": {"sites": sorted(own)}}
+
+    @law("`bound`, and what the module does in evaluation")
+    def bound(self) -> None:
+        """No output is longer than the `bound` that it claims."""
+        module = self.part.build((self.part.sites or ["output"])[0], 8)
+        if module is None:
+            return
+        for inputs in (scale * torch.randn(8, 4, 8) for scale in (0.01, 1, 1000)):
+            before, after = (
+                x.norm(dim=-1).max() for x in (inputs, module.eval()(inputs, Layout()))
+            )
+            bound = self.part.bound(module, float(before))
+            story = f"inputs up to a norm of {before:.4g} give one of {after:.4g}"
+            require(after <= bound * (1 + 1e-4), f"{story}, and the bound is {bound:.4g}")
 
     @law("in-place changes to the weights in `perturb` or `weight_penalty`")
     def held_out(self) -> None:

@@ -86,6 +86,18 @@ class Head(nn.Module):
         if spec.model.bias:
             self.bias = nn.Parameter(torch.zeros(size))
 
+    def bound(self, norm: float) -> float:
+        """The longest output of `transform` for inputs up to `norm`. No activation lengthens."""
+        for step in self.transform:
+            if isinstance(step, nn.Linear):
+                norm = (
+                    torch.linalg.matrix_norm(step.weight, 2).item() * norm + step.bias.norm().item()
+                )
+            elif isinstance(step, nn.LayerNorm):
+                longest = math.sqrt(len(step.weight)) * step.weight.abs().max().item()
+                norm = longest + step.bias.norm().item()
+        return norm
+
     @torch.no_grad()
     def start_as_unigram(self, frequencies: Sequence[int]) -> None:
         """Spare training the steps that it would spend on learning how common each symbol is."""

@@ -45,6 +45,7 @@ class Network(nn.Module):
         self.embedding_site = site("embedding", before.width)
         self.encoder = spec.encoder.build(before)
         self.output_site = site("output", after.width)
+        self._at_output = site.builders["output"]
         self.head = Head(spec)
         self.projection = spec.projection.build(after)
         self.objective = spec.objective.build(after)
@@ -207,6 +208,13 @@ class Network(nn.Module):
         for regularizer in having("prediction_penalty", regularizers):
             total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
         return total
+
+    def bound(self) -> float:
+        """In evaluation, no vector that meets the output matrix is longer. It may be infinite."""
+        norm = self.spec.encoder.bound(self.encoder)
+        for regularizer, module in zip(self._at_output, self.output_site, strict=True):
+            norm = regularizer.bound(module, norm)
+        return self.head.bound(norm)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -12,19 +12,19 @@ class SiteBuilder:
 
     def __init__(self, regularizers: Sequence[Regularizer]) -> None:
         self.regularizers = regularizers
-        self.offered: set[str] = set()
+        self.builders: dict[str, list[Regularizer]] = {}  # of the modules at each site
 
     def __call__(self, name: str, width: int) -> Site:
-        self.offered.add(name)
         here = (r for r in self.regularizers if r.sites is None or name in r.sites)
-        modules = (regularizer.build(name, width) for regularizer in here)
-        return Site(module for module in modules if module is not None)
+        built = [(r, module) for r in here if (module := r.build(name, width)) is not None]
+        self.builders[name] = [regularizer for regularizer, _ in built]
+        return Site(module for _, module in built)
 
     def refuse_unknown_sites(self) -> None:
         for index, regularizer in enumerate(self.regularizers):
             for name in regularizer.sites or ():
-                if name not in self.offered:
+                if name not in self.builders:
                     raise LmloomError(
                         f'regularizer[{index}].sites: this model has no site "{name}". '
-                        + suggest(name, self.offered)
+                        + suggest(name, self.builders)
                     )

@@ -1,63 +1,60 @@
 """The files of a run. Each is replaced in one move, so a crash leaves the old one or the new."""
 
 import contextlib
-import importlib.metadata
 import json
 import os
+import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import filelock
 import safetensors
-import torch
 from torch import nn
 
 from lmloom._errors import LmloomError
 from lmloom._json import json_line
-from lmloom._registry.catalog import Entry
+from lmloom._network.network import Network
 from lmloom._registry.discovery import catalog
-from lmloom._registry.provenance import Provenance, warn_of_changes
-from lmloom._run.tensors import write_checkpoint
+from lmloom._registry.provenance import warn_of_changes
+from lmloom._run.manifest import FORMAT, Manifest, digest, entries_of
+from lmloom._run.tensors import Checkpoint, write_checkpoint
 from lmloom._spec.schema import Spec, parts_of
 from lmloom._spec.write import as_table, as_toml, learned_state, refuse_if_unwritable
-
-FORMAT = 1
+from lmloom._tables.origins import Layer
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
 _LOCK, _DRAFT = ".lock", ".draft"
 
-
 Rows = Sequence[Mapping[str, Any]]
 
 
-def describe_run(spec: Spec, data: Mapping[str, str]) -> dict[str, str]:
-    """The text of the files that say what a run is. `data` has each split's fingerprint."""
-    # A callback changes nothing, so one that no spec could name need not be saved.
-    named = tuple(each for each in spec.callback if catalog().entry_for(type(each)))
-    spec = attrs.evolve(spec, callback=named)
-    for _, part in parts_of(spec):
-        refuse_if_unwritable(part)
-    manifest = {
-        "format": FORMAT,
-        "lmloom": importlib.metadata.version("lmloom"),
-        "torch": torch.__version__,
-        "parts": [attrs.asdict(Provenance.of(entry)) for entry in _entries(spec)],
-        "data": dict(data),
-    }
-    return {
-        MANIFEST: json.dumps(manifest, indent=2) + "\n",
-        SPEC: as_toml(as_table(spec)),
-        TOKENIZER: json.dumps(learned_state(spec.tokenizer)) + "\n",
-    }
+@attrs.frozen
+class Description:
+    """What a run is. It is made before anything is written, as a spec may prove unwritable."""
+
+    manifest: Manifest
+    spec: str
+    tokenizer: str
+
+    @classmethod
+    def of(cls, model: Network, data: Mapping[str, str], experiment: str | None = None) -> Self:
+        # A callback changes nothing, so one that no spec could name need not be saved.
+        named = tuple(each for each in model.spec.callback if catalog().entry_for(type(each)))
+        spec = attrs.evolve(model.spec, callback=named)
+        for _, part in parts_of(spec):
+            refuse_if_unwritable(part)
+        learned = json.dumps(learned_state(spec.tokenizer))
+        manifest = Manifest.of(model, data, json.loads(learned), experiment)
+        text = as_toml(as_table(spec))
+        return cls(manifest, f"{text}\n{_seal(tomllib.loads(text))}\n", learned + "\n")
 
 
-def _entries(spec: Spec) -> list[Entry]:
-    known = catalog()
-    entries = (known.entry_for(type(part)) for _, part in parts_of(spec))
-    return list(dict.fromkeys(filter(None, entries)))
+def _seal(spec: Mapping[str, Any]) -> str:
+    """A spec carries its own checksum, as resuming may replace it and be killed at any moment."""
+    return f"# checksum {digest(spec)}"
 
 
 def _expanded(path: str | os.PathLike[str]) -> Path:
@@ -75,41 +72,59 @@ class RunFolder:
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
 
-    def manifest(self) -> dict[str, Any]:
+    def file(self, name: str) -> Path:
+        """A file to read. A run may come from anyone, so it must not point at the reader's own."""
+        path = self.path / name
+        if os.path.dirname(os.path.realpath(path)) != os.path.realpath(self.path):
+            raise LmloomError(f"{path} is a link out of the run. Put a copy of the file there.")
+        if not path.is_file():
+            raise LmloomError(f"{path} is missing")
+        return path
+
+    def manifest(self) -> Manifest:
         if not self.has(MANIFEST):
             reason = f"it has no {MANIFEST}" if self.path.is_dir() else "there is no such folder"
             raise LmloomError(f"{self.path} is not a run: {reason}")
-        manifest = self.read_json(MANIFEST)
-        if manifest.get("format") != FORMAT:
-            raise LmloomError(
-                f"{self.path} has format {manifest.get('format')}, and this lmloom reads format "
-                f"{FORMAT}. Upgrade lmloom."
-            )
-        return manifest
+        with self._reading(MANIFEST) as content:
+            table = dict(json.loads(content))
+            if table.get("format", FORMAT) > FORMAT:
+                raise LmloomError(
+                    f"{self.path} has format {table['format']}, and this lmloom reads format "
+                    f"{FORMAT}. Upgrade lmloom."
+                )
+            return Manifest.parse(table)
 
-    def provenance(self) -> list[Provenance]:
-        try:
-            return [Provenance(**record) for record in self.manifest()["parts"]]
-        except (KeyError, TypeError, ValueError) as error:
-            raise LmloomError(f"{self.path / MANIFEST} is damaged: {error.args[0]}") from None
+    def spec(self) -> Layer:
+        with self._reading(SPEC) as content:
+            table = tomllib.loads(content.decode("utf-8-sig"))
+            if _seal(table).encode() not in content:
+                raise ValueError("it does not match its checksum. To change a run, use --set.")
+            return Layer(str(self.path / SPEC), table, self.path)
 
-    def warn_of_changed_plugins(self, spec: Spec) -> None:
-        """Callbacks leave no mark on a model, so theirs may change."""
-        warn_of_changes(self.path, self.provenance(), _entries(attrs.evolve(spec, callback=())))
+    def learned(self) -> dict[str, Any]:
+        """What the tokenizer has learned."""
+        with self._reading(TOKENIZER) as content:
+            if digest(state := dict(json.loads(content))) != self.manifest().tokenizer:
+                raise ValueError("it does not match its checksum")
+            return state
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise LmloomError(f"{self.path / name} is damaged: {error}") from None
+    def checkpoint(self, name: str) -> Checkpoint:
+        return Checkpoint(self.file(name))
 
     def history(self) -> list[dict[str, Any]]:
         """The rows of the metrics, but for a last one that a crash has cut short."""
-        lines = (self.path / METRICS).read_bytes().split(b"\n")[:-1] if self.has(METRICS) else []
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise LmloomError(f"{self.path / METRICS} is damaged: {error}") from None
+        if not self.has(METRICS):
+            return []
+        with self._reading(METRICS) as content:
+            rows = [dict(json.loads(line)) for line in content.split(b"\n")[:-1]]
+            if not all({"step", "tokens", "seconds"} <= row.keys() for row in rows):
+                raise ValueError("a row lacks its step, tokens or seconds")
+            return rows
+
+    def warn_of_changed_plugins(self, spec: Spec) -> None:
+        """Callbacks leave no mark on a model, so theirs may change."""
+        entries = entries_of(attrs.evolve(spec, callback=()))
+        warn_of_changes(self.path, self.manifest().parts, entries)
 
     def refuse_if_taken(self, *, replace: bool) -> None:
         """Saved weights are replaced only on request, and files that are not a run's never."""
@@ -125,10 +140,10 @@ class RunFolder:
             )
 
     def _is_run(self) -> bool:
-        try:
-            return "lmloom" in self.read_json(MANIFEST)
-        except LmloomError:
-            return False
+        """Even one whose manifest is damaged, so that it can be replaced."""
+        with contextlib.suppress(LmloomError), self._reading(MANIFEST) as content:
+            return "lmloom" in json.loads(content)
+        return self.has(MANIFEST) and self.has(SPEC) and self.has(METRICS)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -144,13 +159,18 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, description: Mapping[str, str], history: Rows, *, keep: bool = False) -> None:
-        """Write the files of `describe_run` and the metrics. Weights go, unless told to `keep`."""
+    def begin(self, description: Description, history: Rows, *, keep: bool = False) -> None:
+        """Write the description and the metrics. Weights go, unless told to `keep` them."""
         with self._writing():
             for name in () if keep else (BEST, LATEST):
                 (self.path / name).unlink(missing_ok=True)
-        for name, text in {**description, METRICS: "".join(map(json_line, history))}.items():
-            self._write_text(name, text)
+        self._write_text(MANIFEST, description.manifest.text())
+        self._write_text(SPEC, description.spec)
+        self._write_text(TOKENIZER, description.tokenizer)
+        self._write_text(METRICS, "".join(map(json_line, history)))
+
+    def finish(self) -> None:
+        self._write_text(MANIFEST, attrs.evolve(self.manifest(), finished=True).text())
 
     def log(self, row: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
@@ -172,6 +192,13 @@ class RunFolder:
                 draft.replace(self.path / name)
             finally:
                 draft.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[bytes]:
+        try:
+            yield self.file(name).read_bytes()
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise LmloomError(f"{self.path / name} is damaged: {error}") from None
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

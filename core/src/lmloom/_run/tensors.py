@@ -1,12 +1,15 @@
 """Checkpoints: weights under their plain names, and beside them any tree of other state."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
@@ -18,7 +21,7 @@ _STATE = "state/"
 def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
     """The tensors in `state` are stored as tensors, and the rest as JSON in the file's header."""
     extra: dict[str, Tensor] = {}
-    header = {"state": json.dumps(_flatten(state, extra))}
+    header = {_STATE: json.dumps(_flatten(state, extra))}
     tensors, storages = {}, set()
     weights = {_plain(name): tensor for name, tensor in model.state_dict().items()}
     for name, tensor in (weights | extra).items():
@@ -26,41 +29,65 @@ def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors shares none
         storages.add(storage)
-    safetensors.torch.save_file(tensors, path, header)
+    checksums = {name: _checksum(value) for name, value in (tensors | header).items()}
+    safetensors.torch.save_file(tensors, path, header | {"checksums": json.dumps(checksums)})
 
 
-def read_weights(path: Path, model: nn.Module) -> None:
-    """Load every weight of `model`, or say which one the file gets wrong."""
-    with _opened(path) as file:
-        names = {name for name in file.keys() if not name.startswith(_STATE)}  # noqa: SIM118
-    for name in sorted(names ^ model.state_dict().keys()):
-        if name in names:
-            raise LmloomError(f"{path} has a weight {name}, which this model does not")
-        raise LmloomError(f"{path} lacks the weight {name}")
+class Checkpoint:
+    """Reads what `write_checkpoint` wrote, and nothing else."""
 
-    def read(name: str) -> Tensor:
-        with _opened(path) as file:  # An open file keeps all that was read from it in memory.
-            tensor: Tensor = file.get_tensor(name)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as file:
+            self.names, self.header = set(file.keys()), file.metadata() or {}
+        try:
+            self.checksums = dict(json.loads(self.header["checksums"]))
+        except (KeyError, TypeError, ValueError):
+            raise LmloomError(f"{path} is damaged: it has no checksums") from None
+
+    def fill(self, model: nn.Module) -> None:
+        """Load every weight of `model`, or say which one the file gets wrong."""
+        names = {name for name in self.names if not name.startswith(_STATE)}
+        for name in sorted(names ^ model.state_dict().keys()):
+            if name in names:
+                raise LmloomError(f"{self.path} has a weight {name}, which this model does not")
+            raise LmloomError(f"{self.path} lacks the weight {name}")
+        fill_weights(model, self._tensor, self.path)
+
+    def state(self) -> Any:
+        return _rebuild(
+            json.loads(self._checked(_STATE, self.header.get(_STATE, ""))), self._tensor
+        )
+
+    def _tensor(self, name: str) -> Tensor:
+        with self._opened() as file:  # An open file keeps all that was read from it in memory.
+            tensor: Tensor = self._checked(name, file.get_tensor(name))
             return tensor
 
-    fill_weights(model, read, path)
+    def _checked(self, name: str, value: Any) -> Any:
+        if _checksum(value) != self.checksums.get(name):
+            raise LmloomError(f"{self.path} is damaged: {name} does not match its checksum")
+        return value
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(self.path, framework="pt") as file:
+                yield file
+        except (safetensors.SafetensorError, OSError) as error:
+            raise LmloomError(f"{self.path} is damaged: {error}") from None
 
 
-def read_state(path: Path) -> Any:
-    with _opened(path) as file:
-        return _rebuild(json.loads(file.metadata()["state"]), file)
+def _checksum(value: Tensor | str) -> int:
+    if isinstance(value, str):
+        return zlib.crc32(value.encode())
+    form = _checksum(f"{value.dtype} {[*value.shape]}")
+    return zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, form)
 
 
 def _plain(name: str) -> str:
     """Without the step that `torch.compile` adds to the names inside a module which it wraps."""
     return name.replace("_orig_mod.", "")
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, framework="pt")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise LmloomError(f"{path} is damaged: {error}") from None
 
 
 def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
@@ -76,14 +103,14 @@ def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
     return tree
 
 
-def _rebuild(tree: Any, file: Any) -> Any:
+def _rebuild(tree: Any, read: Callable[[str], Tensor]) -> Any:
     match tree:
         case {"tensor": name}:
-            return file.get_tensor(name).clone()
+            return read(name).clone()
         case {"dict": pairs}:
-            return {key: _rebuild(value, file) for key, value in pairs}
+            return {key: _rebuild(value, read) for key, value in pairs}
         case {"list": items}:
-            return [_rebuild(item, file) for item in items]
+            return [_rebuild(item, read) for item in items]
         case {"tuple": items}:
-            return tuple(_rebuild(item, file) for item in items)
+            return tuple(_rebuild(item, read) for item in items)
     return tree

@@ -17,7 +17,7 @@ from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._interfaces.part import Part, option, options_of
 from lmloom._interfaces.projection import Projection
-from lmloom._interfaces.regularizer import Regularizer
+from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.schedule import Schedule
 from lmloom._interfaces.task import Task
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class ModelOptions:
     freeze: int | Literal["all"] | None = option(
         None, "Leave the embedding and so many lower layers as they are.", at_least=0
     )
-    context: int = option(128, "Tokens in one window.", at_least=1)
+    context: int = option(128, "Tokens in one window.", at_least=1, at_most=2**21)
     end_prompt: bool = option(False, "An EOS ends each prompt, in training and afterwards.")
     embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
     tie: bool = option(False, "Use the embedding as the output matrix too.")
@@ -97,7 +97,9 @@ class TrainOptions:
 
     steps: int | None = option(None, "The length of the run in steps.", at_least=1)
     epochs: float | None = option(None, "Its length in passes over the data instead.", above=0)
-    batch_size: int = option(16, "Windows or examples in one forward pass.", at_least=1)
+    batch_size: int = option(
+        16, "Windows or examples in one forward pass, over all processes.", at_least=1
+    )
     accumulate: int = option(1, "Batches in one step.", at_least=1)
     clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     eval_every: int | None = option(None, "Steps between validations.", at_least=1)
@@ -111,6 +113,7 @@ class TrainOptions:
         "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
     )
     compile: bool = option(False, "Run the encoder through torch.compile.")
+    recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
 
     def __attrs_post_init__(self) -> None:
         if self.steps and self.epochs:
@@ -166,6 +169,8 @@ class Spec:
         if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
             wanted = counted(self.objective.answers or 1, "answer")
             yield ("objective",), f"it needs data with {wanted} to each context"
+        if self.train.recompute and having("perturb", self.regularizer):
+            yield ("train", "recompute"), "a second pass would lack the weights that were perturbed"
         if self.head.judges and self.model.tie:
             yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
         if self.head.reads == "first" and self.encoder.direction == "causal":

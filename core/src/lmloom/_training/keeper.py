@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lmloom._run.folder import BEST, LATEST, Rows, RunFolder
-from lmloom._run.tensors import read_weights
+from lmloom._run.folder import BEST, LATEST, Description, Rows, RunFolder
 
 
 class Keeper:
@@ -22,17 +21,31 @@ class Keeper:
     def keep_best(self, model: nn.Module) -> None:
         self._best = copy.deepcopy(model.state_dict())
 
-    def restore_best(self, model: nn.Module) -> None:
+    def finish(self, model: nn.Module) -> None:
+        """Leave the best weights in the model."""
         model.load_state_dict(self._best)
 
     def whereabouts(self) -> str:
         return "The run has no folder, so nothing is saved."
 
 
+class Follower(Keeper):
+    """Keeps nothing, as the leader of its team does."""
+
+    def keep_best(self, model: nn.Module) -> None:
+        pass
+
+    def finish(self, model: nn.Module) -> None:
+        pass
+
+    def whereabouts(self) -> str:
+        return "The first process keeps the checkpoints."
+
+
 class FolderKeeper(Keeper):
     """A run that it replaces stays as it is until there is a checkpoint to put in its place."""
 
-    def __init__(self, run: RunFolder, description: Mapping[str, str], history: Rows) -> None:
+    def __init__(self, run: RunFolder, description: Description, history: Rows) -> None:
         self.run, self.description, self.history = run, description, history
         self.begun = False
 
@@ -52,8 +65,9 @@ class FolderKeeper(Keeper):
     def keep_best(self, model: nn.Module) -> None:
         self.run.save(BEST, model)
 
-    def restore_best(self, model: nn.Module) -> None:
-        read_weights(self.run.path / BEST, model)
+    def finish(self, model: nn.Module) -> None:
+        self.run.checkpoint(BEST).fill(model)
+        self.run.finish()
 
     def whereabouts(self) -> str:
         if not self.begun:

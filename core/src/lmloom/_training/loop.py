@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import attrs
+import torch
 
 from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.order import Order
@@ -16,6 +17,7 @@ from lmloom._display import Display
 from lmloom._errors import Interrupted, LmloomError
 from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.state import State, map_state
+from lmloom._team import ALONE, Team
 from lmloom._training.interrupts import deferred_signals
 from lmloom._training.keeper import Keeper
 from lmloom._training.update import Updater
@@ -33,10 +35,11 @@ class Loop:
     keeper: Keeper
     callbacks: Sequence[Callback]
     display: Display
+    team: Team = ALONE
 
     criteria: list[float] = attrs.Factory(list)  # of each validation so far
     validated: int = 0  # the step of the last one
-    carried: State = None
+    carried: State = None  # of this member's rows
     _clock: float = attrs.field(init=False, default=0.0)
 
     def run(self) -> None:
@@ -49,7 +52,7 @@ class Loop:
             with deferred_signals() as stop:
                 while True:
                     self._validate_if_due(stop)
-                    over = self._finished() or stop.is_set()
+                    over = self._finished() or self.team.count(stop.is_set()) > 0
                     if over or self._at_best() or self._due(options.save_every):
                         self._save()
                     if over:
@@ -62,7 +65,8 @@ class Loop:
             raise Interrupted(f"Stopped at {where}", progress.model)
         if progress.step < progress.steps:
             self.display.say(f"Stopped early: train.patience = {options.patience} has run out")
-        self.keeper.restore_best(progress.model)
+        self.keeper.finish(progress.model)
+        self.team.follow(progress.model.state_dict().values())
         progress.model.zero_grad()
         progress.model.eval()
 
@@ -71,12 +75,13 @@ class Loop:
         if model.spec.schedule:
             factor = model.spec.schedule.factor(progress.step, progress.steps, self.criteria)
             updater.scale_rates(factor)
-        batch = self.order.batch(progress.step, self.carried)
-        progress.tokens += len(batch.pick(batch.targets))
-        batch = batch.to(model.device)
+        whole = self.order.batch(progress.step, self.carried)
+        progress.tokens += len(whole.pick(whole.targets))
+        own = attrs.evolve(whole, carry=None).rows(self.team.rows(len(whole.ids), whole.group))
+        batch = attrs.evolve(own, carry=whole.carry).to(model.device) if len(own.ids) else None
         for prepared in updater.prepared(batch, progress.step / progress.steps):
             updater.update(prepared)
-        self.carried = batch.carry and batch.carry.after
+        self.carried = whole.carry and whole.carry.after
         progress.step += 1
         self._read_clock()
         if progress.step == 1 or self._due(LOG_EVERY) or self._due(model.spec.train.eval_every):
@@ -108,17 +113,18 @@ class Loop:
     def _held_out(self, stop: threading.Event) -> dict[str, Any] | None:
         if self.validation is None:
             return None
+        self.team.follow(self.progress.model.buffers())
         with (
             self.updater.evaluating(),
             self.display.bar("validating", len(self.validation)) as update,
         ):
 
             def tick(done: int) -> None:
-                if stop.is_set():
+                if stop.is_set() and self.team.size == 1:  # The others would wait in vain.
                     raise Interrupted
                 update(done)
 
-            return validate(self.progress.model, self.validation, tick)
+            return validate(self.progress.model, self.validation, tick, self.team)
 
     def _since_best(self) -> int:
         """Validations since the best. While every one is infinite, the newest counts as best."""
@@ -138,13 +144,16 @@ class Loop:
 
     def _save(self) -> None:
         self._check_weights()
-        progress = self.progress
+        progress, team = self.progress, self.team
+        shares = [
+            s for s in team.gathered(map_state(torch.Tensor.cpu, self.carried)) if s is not None
+        ]
         state = {
             "progress": (progress.step, progress.tokens, progress.seconds, len(progress.history)),
             "validation": (self.criteria, self.validated),
-            "carried": self.carried,
+            "carried": map_state(lambda *rows: torch.cat(rows), *shares or [None]),
             "updater": self.updater.state(),
-            "random": random_state(progress.model.device),
+            "random": team.gathered(random_state(progress.model.device)),
         }
         # In this order, a crash between the two files is made good by resuming, which saves again.
         self.keeper.keep_latest(progress.model, state)
@@ -163,9 +172,11 @@ class Loop:
             )
         progress.history[:] = history[:rows]
         self.criteria, self.validated = state["validation"]
-        self.carried = map_state(lambda tensor: tensor.to(device), state["carried"])
+        rows = self.team.rows(self.order.rows)
+        self.carried = map_state(lambda tensor: tensor[rows].to(device), state["carried"])
         self.updater.restore(state["updater"])
-        set_random_state(state["random"], device)
+        if self.team.rank < len(state["random"]):  # A new member keeps the numbers of its seed.
+            set_random_state(state["random"][self.team.rank], device)
 
     def _check_weights(self) -> None:
         for name, parameter in self.progress.model.named_parameters():

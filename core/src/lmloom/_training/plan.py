@@ -1,5 +1,6 @@
 """All that is settled before training: the full spec, the splits and the fitted tokenizer."""
 
+import collections
 import itertools
 import math
 import warnings
@@ -23,18 +24,29 @@ from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._run.folder import SPEC, TOKENIZER, RunFolder
+from lmloom._run.folder import RunFolder
+from lmloom._run.manifest import digest, entries_of
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec, TrainOptions, parts_of
-from lmloom._spec.write import as_table, differences, with_learned_state
+from lmloom._spec.write import as_table, differences, learned_state, with_learned_state
 from lmloom._tables.origins import Layer, Origins
 from lmloom._tables.values import shown
 
 # What a resumed run may change. The data may move, since it is known by its fingerprint.
 _FREE_KEYS = {"callback", *(f"data.{name}" for name in (*SPLITS, "unlabelled"))} | {
     f"train.{name}"
-    for name in ("steps", "epochs", "eval_every", "save_every", "patience", "device", "compile")
+    for name in (
+        "steps",
+        "epochs",
+        "eval_every",
+        "save_every",
+        "patience",
+        "device",
+        "compile",
+        "recompute",
+    )
 }
+_FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
 
 
 @attrs.frozen
@@ -45,6 +57,16 @@ class Plan:
     @property
     def fingerprints(self) -> dict[str, str]:
         return {name: split.fingerprint for name, split in self.splits.items()}
+
+    @property
+    def experiment(self) -> str:
+        """A fingerprint of all that decides the result but the seed: spec, data and plugins."""
+        spec = attrs.evolve(self.spec, seed=0, callback=())
+        table = as_table(spec)
+        table["data"] = {key: v for key, v in table["data"].items() if key not in self.splits}
+        plugins = {entry.plugin for entry in entries_of(spec)}
+        sources = {plugin.name: plugin.source_hash() for plugin in plugins}
+        return digest([table, learned_state(spec.tokenizer), self.fingerprints, sources])
 
     def data(self, name: str, display: Display) -> Tokens | ExampleSet:
         examples = isinstance(self.spec.data, ExampleData)
@@ -87,8 +109,8 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
         if getattr(spec.train, key) and "validation" not in splits:
             raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
     if _unfitted(spec.tokenizer):
-        samples = (splits[name].sample() for name in ("train", "unlabelled") if name in splits)
-        spec = attrs.evolve(spec, tokenizer=spec.tokenizer.fit(itertools.chain(*samples)))
+        seen = [splits[name] for name in ("train", "unlabelled") if name in splits]
+        spec = attrs.evolve(spec, tokenizer=_fitted(spec.tokenizer, seen))
     if isinstance(data := spec.data, ExampleData) and data.outputs != "tokens":
         found = spec.head.labels or data.labels(find_labels(data.examples(data.train.sources())))
         spec = attrs.evolve(spec, head=attrs.evolve(spec.head, labels=tuple(found)))
@@ -100,26 +122,32 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
 
 def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
-    recorded, stored = run.manifest()["data"], Layer.read(run.path / SPEC)
+    manifest, stored = run.manifest(), run.spec()
     base = {key: value for key, value in stored.table.items() if key != "callback"}
     base["train"] = {k: v for k, v in base.get("train", {}).items() if not k.endswith("_every")}
     stored, draft = (
         attrs.evolve(stored, table=base),
-        attrs.evolve(draft, provenance=run.provenance()),
+        attrs.evolve(draft, provenance=manifest.parts),
     )
     spec = draft.resolve(stored, training=True)
     run.warn_of_changed_plugins(spec)
+    before, free = _as_read_now(stored, draft, spec), _FREE_KEYS
+    sizes = ("batch_size", "accumulate")  # One may make up for the other.
+    if (
+        math.prod(before["train"][key] for key in sizes)
+        == spec.train.batch_size * spec.train.accumulate
+    ):
+        free = free | {f"train.{key}" for key in sizes}
     changes = [
         f"{key} was {shown(old)} and is now {shown(new)}"
-        for key, old, new in differences(_as_read_now(stored, draft, spec), as_table(spec))
-        if key not in _FREE_KEYS and not (key == "model.from" and _leaf(old) == _leaf(new))
+        for key, old, new in differences(before, as_table(spec))
+        if key not in free and not (key == "model.from" and _leaf(old) == _leaf(new))
     ]
-    tokenizer = (
-        spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.read_json(TOKENIZER))
-    )
+    tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
     plan = Plan(attrs.evolve(spec, tokenizer=tokenizer), _splits(spec.data))
     changes += [
-        f"the {name} data is not the same" for name, *_ in differences(recorded, plan.fingerprints)
+        f"the {name} data is not the same"
+        for name, *_ in differences(manifest.data, plan.fingerprints)
     ]
     if changes:
         raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
@@ -186,6 +214,17 @@ def _splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]
     if isinstance(data, ExampleData) and data.unlabelled:
         splits["unlabelled"] = unlabelled_split(data.unlabelled)
     return splits
+
+
+def _fitted(tokenizer: Tokenizer, splits: list[Split]) -> Tokenizer:
+    """The last few are remembered, so that a series of runs on one text fits it once."""
+    question = tokenizer, [split.fingerprint for split in splits]
+    for asked, answer in _FITTED:
+        if asked == question:
+            return answer
+    answer = tokenizer.fit(itertools.chain(*(split.sample() for split in splits)))
+    _FITTED.append((question, answer))
+    return answer
 
 
 def _unfitted(tokenizer: Tokenizer) -> bool:

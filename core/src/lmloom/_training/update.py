@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lmloom._devices import autocast, random_state, set_random_state
 from lmloom._errors import LmloomError
@@ -16,39 +18,66 @@ from lmloom._interfaces.regularizer import having
 from lmloom._interfaces.reports import listening
 from lmloom._interfaces.state import map_state
 from lmloom._network.network import Network
+from lmloom._team import ALONE, Team
 
 
 class Meter:
     """Means since they were last taken. The sums stay on their device until then."""
 
-    def __init__(self) -> None:
+    def __init__(self, team: Team = ALONE) -> None:
+        self.team = team
         self.sums: dict[str, tuple[Tensor | float, int]] = {}
 
     def add(self, name: str, total: Tensor, terms: int) -> None:
         before, count = self.sums.get(name, (0.0, 0))
         self.sums[name] = before + total.detach().float(), count + terms
 
+    def totals(self) -> dict[str, tuple[float, int]]:
+        """Of the whole team."""
+        everyone = self.team.gathered({k: (float(total), n) for k, (total, n) in self.sums.items()})
+        found = {k: [each[k] for each in everyone if k in each] for own in everyone for k in own}
+        return {k: (sum(t for t, _ in each), sum(n for _, n in each)) for k, each in found.items()}
+
     def take(self) -> dict[str, float]:
-        sums, self.sums = self.sums, {}
-        return {name: float(total) / max(terms, 1) for name, (total, terms) in sums.items()}
+        totals, self.sums = self.totals(), {}
+        return {name: total / max(terms, 1) for name, (total, terms) in totals.items()}
+
+
+class _Member(nn.Module):
+    """What DistributedDataParallel wraps. It waits for a gradient from every member in every step,
+    and the `anchor` gives one even where there are no rows, or none that reach a weight."""
+
+    def __init__(self, model: Network) -> None:
+        super().__init__()
+        self.model, self.anchor = model, nn.Parameter(torch.zeros((), device=model.device))
+
+    def forward(self, batch: Batch | None) -> tuple[Tensor, int]:
+        total, terms = self.model(batch) if batch else (0, 0)
+        return total + 0 * self.anchor, terms
 
 
 class Updater:
-    """Holds the torch optimizers, and gives them the gradient of the mean loss per term."""
+    """Holds the torch optimizers, and gives them the gradient of the mean loss per term.
 
-    def __init__(self, model: Network, part: Optimizer) -> None:
-        self.model, self.part, self.options = model, part, model.spec.train
+    In a team each member has its share of a batch, which is None if there are too few rows.
+    """
+
+    def __init__(self, model: Network, part: Optimizer, team: Team = ALONE) -> None:
+        self.model, self.part, self.team, self.options = model, part, team, model.spec.train
         self.weights = model.weights()
         built = part.build(self.weights)
         self.optimizers = [built] if isinstance(built, torch.optim.Optimizer) else list(built)
         self.rates = [group["lr"] for group in self.groups]
-        self.meter = Meter()
+        self.meter = Meter(team)
         held = collections.Counter(p for group in self.groups for p in group["params"])
         for weight in self.weights:
             if held[weight.parameter] != 1:
                 raise LmloomError(
                     f"{part} must hold {weight.name} once, not {held[weight.parameter]} times"
                 )
+        self.forward: nn.Module = model
+        if team.size > 1:
+            self.forward = DistributedDataParallel(_Member(model), find_unused_parameters=True)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -58,24 +87,22 @@ class Updater:
         for group, rate in zip(self.groups, self.rates, strict=True):
             group["lr"] = rate * factor
 
-    def prepared(self, batch: Batch, done: float) -> Iterator[Batch]:
-        """The objective's batches, one at a time. What it reports on the way is logged."""
-        batches = None
+    def prepared(self, batch: Batch | None, done: float) -> Iterator[Batch | None]:
+        """The objective's batches, while any member has one. Its reports on the way are logged."""
+        batches, prepare = None, self.model.spec.objective.prepare
         while True:
             with listening() as reports:
-                batches = batches or iter(
-                    self.model.spec.objective.prepare(self.model, batch, done)
-                )
+                batches = batches or iter(prepare(self.model, batch, done) if batch else ())
                 following = next(batches, None)
             for name, value, _ in reports:
                 self.meter.add(name, value, 1)
-            if following is None:
+            if not self.team.count(following is not None):
                 return
             yield following
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: Batch | None) -> None:
         """One step. Only its first pass is logged, and any replay draws the same random numbers."""
-        device, meters = batch.ids.device, iter([self.meter])
+        device, meters = self.model.device, iter([self.meter])
         start = random_state(device)
 
         def backward() -> Tensor:
@@ -95,28 +122,32 @@ class Updater:
         finally:
             _assign(training)
 
-    def backward(self, batch: Batch, meter: Meter) -> Tensor:
+    def backward(self, batch: Batch | None, meter: Meter) -> Tensor:
         """Set the gradients, accumulated over the parts of `batch` and clipped."""
-        parameters = [weight.parameter for weight in self.weights]
+        parameters, team = [weight.parameter for weight in self.weights], self.team
         for parameter in parameters:
             parameter.grad = None
-        parts = list(batch.split(self.options.batch_size))
-        losses = [self._accumulate(part, meter) for part in parts]
-        loss = Loss(torch.stack([each.total for each in losses]).sum(), sum(n for _, n in losses))
+        parts = list(batch.split(math.ceil(self.options.batch_size / team.size))) if batch else []
+        *earlier, last = parts or [None]
+        with getattr(self.forward, "no_sync", contextlib.nullcontext)():
+            losses = [self._accumulate(part, meter) for part in earlier]
+        totals, terms = zip(*losses, self._accumulate(last, meter), strict=True)
+        loss = Loss(team.summed(torch.stack(totals).sum().float()), team.count(sum(terms)))
         if gradients := [p.grad for p in parameters if p.grad is not None]:
-            torch._foreach_div_(gradients, max(loss.terms, 1))
+            torch._foreach_div_(gradients, max(loss.terms, 1) / team.size)  # DDP gives the mean.
         for regularizer in having("weight_penalty", self.model.spec.regularizer):
-            regularizer.weight_penalty(self.weights).backward()
+            _add_gradient(regularizer.weight_penalty(self.weights), parameters)
         if self.options.clip:
             torch.nn.utils.clip_grad_norm_(parameters, self.options.clip)
-        if batch.carry:  # Truncated BPTT: the state goes on, and its gradient stops here.
+        if batch and batch.carry:  # Truncated BPTT: the state goes on, and its gradient stops here.
             states = [part.carry.after for part in parts if part.carry]
             batch.carry.after = map_state(lambda *rows: torch.cat(rows).detach(), *states)
         return loss.mean
 
-    def _accumulate(self, batch: Batch, meter: Meter) -> Loss:
-        with autocast(batch.ids.device, self.options.precision), listening() as reports:
-            total, terms = self.model(batch)
+    def _accumulate(self, batch: Batch | None, meter: Meter) -> Loss:
+        device = batch.ids.device if batch else self.model.device
+        with autocast(device, self.options.precision), listening() as reports:
+            total, terms = self.forward(batch)
         if total.requires_grad:
             total.backward()
         meter.add("loss", total, terms)
@@ -125,13 +156,21 @@ class Updater:
         return Loss(total.detach(), terms)
 
     def state(self) -> dict[str, Any]:
-        sums = {name: (float(total), terms) for name, (total, terms) in self.meter.sums.items()}
-        return {"optimizers": [each.state_dict() for each in self.optimizers], "sums": sums}
+        optimizers = [each.state_dict() for each in self.optimizers]
+        return {"optimizers": optimizers, "sums": self.meter.totals()}
 
     def restore(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        self.meter.sums = state["sums"]
+        self.meter.sums = state["sums"] if self.team.leads else {}
+
+
+def _add_gradient(penalty: Tensor, parameters: Sequence[Tensor]) -> None:
+    """As `penalty.backward()` would, but unseen by DDP, whose step is over."""
+    gradients = torch.autograd.grad(penalty, parameters, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient is not None:
+            parameter.grad = gradient + (0 if parameter.grad is None else parameter.grad)
 
 
 @torch.no_grad()

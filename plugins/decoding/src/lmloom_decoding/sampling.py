@@ -27,6 +27,12 @@ class Sampling(lmloom.Decoder):
             return Greedy().choose(log_probs, generator)
         return torch.multinomial(self.distribution(log_probs), 1, generator=generator)[:, 0]
 
+    def log_odds_bound(self, log_odds: Tensor) -> Tensor:
+        whole = (
+            self.temperature > 0 and self.top_p == 1 and (self.top_k or math.inf) >= len(log_odds)
+        )
+        return log_odds / self.temperature if whole else super().log_odds_bound(log_odds)
+
     def distribution(self, log_probs: Tensor) -> Tensor:
         """The probabilities that `choose` draws from, at a temperature above 0."""
         # With the best at 0 and a divisor that the type can hold, no score can become NaN.

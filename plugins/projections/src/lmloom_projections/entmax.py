@@ -56,11 +56,13 @@ class Entmax(lmloom.Projection):
         }
 
     def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
-        means = {
-            name: totals[name] / totals["rows"] for name in ("sparsemax_score", "jensen_shannon")
+        return super().figures(totals) | {
+            "epsilon_perplexity": math.exp(totals["epsilon_nats"] / totals["rows"]),
+            "jensen_shannon": totals["jensen_shannon"] / totals["rows"],
         }
-        perplexity = math.exp(totals["epsilon_nats"] / totals["rows"])
-        return super().figures(totals) | {"epsilon_perplexity": perplexity, **means}
+
+    def log_odds_bound(self, gaps: Tensor) -> Tensor:
+        return gaps if self.alpha == 1 else super().log_odds_bound(gaps)
 
 
 @attrs.frozen

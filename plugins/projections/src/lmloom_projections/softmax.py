@@ -25,6 +25,9 @@ class Softmax(lmloom.Projection):
             return torch.full_like(logits, -math.inf).scatter(-1, logits.argmax(-1, True), 0)
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
 
+    def log_odds_bound(self, gaps: Tensor) -> Tensor:
+        return gaps / self.temperature
+
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         if self.temperature == 0:
             yield "at temperature 0 there is no gradient. Give it to `generate` instead."

@@ -24,6 +24,9 @@ class Dropout(lmloom.Regularizer):
     def build(self, site: str, width: int) -> nn.Module:
         return Drop(self.rate, self.across_time)
 
+    def bound(self, module: nn.Module, norm: float) -> float:
+        return norm
+
 
 class Drop(nn.Module):
     def __init__(self, rate: float, across_time: bool) -> None:

@@ -1,5 +1,7 @@
 """Normalisation as a regularizer, at any site of any model."""
 
+import math
+
 import attrs
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,10 @@ class LayerNorm(lmloom.Regularizer):
     def build(self, site: str, width: int) -> nn.Module:
         return AcrossFeatures(width)
 
+    def bound(self, module: nn.Module, norm: float) -> float:
+        gain, bias = module.parameters()
+        return math.sqrt(len(gain)) * gain.abs().max().item() + bias.norm().item()
+
 
 class AcrossFeatures(nn.LayerNorm):
     def forward(self, x: Tensor, layout: lmloom.Layout) -> Tensor:  # type: ignore[override]
@@ -40,6 +46,11 @@ class BatchNorm(lmloom.Regularizer):
 
     def build(self, site: str, width: int) -> nn.Module:
         return AcrossBatch(width, self.momentum)
+
+    def bound(self, module: nn.Module, norm: float) -> float:
+        assert isinstance(module, AcrossBatch)
+        scale = module.weight * (module.variance + _BATCH_EPSILON).rsqrt()
+        return norm * scale.abs().max().item() + (module.bias - scale * module.mean).norm().item()
 
 
 class AcrossBatch(nn.Module):

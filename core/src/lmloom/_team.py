@@ -1,0 +1,81 @@
+"""The processes that train one model together, as torchrun starts them. Most often there is one."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lmloom._errors import LmloomError
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Team:
+    """All members must make the same calls in the same order, or they wait for each other."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def launched(cls) -> Self:
+        if dist.is_available() and dist.is_initialized():
+            return cls(dist.get_rank(), dist.get_world_size())
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def leads(self) -> bool:
+        """The leader writes the files, and does the talking."""
+        return self.rank == 0
+
+    @contextlib.contextmanager
+    def joined(self, device: torch.device) -> Iterator[torch.device]:
+        """Yields this member's own device of that type."""
+        if self.size == 1:
+            yield device
+            return
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        if not dist.is_initialized():  # Flags go by gloo, so that a GPU never waits for them.
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        try:
+            yield device
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+                raise
+            raise LmloomError("another process of this run has stopped. Use --resume.") from error
+
+    def rows(self, count: int, group: int = 1) -> slice:
+        """This member's share of some rows, in whole groups. It may be empty."""
+        start, stop = (-(-n * (count // group) // self.size) for n in (self.rank, self.rank + 1))
+        return slice(start * group, stop * group)
+
+    def gathered(self, value: T) -> list[T]:
+        """Every member's, the leader's first."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def summed(self, value: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(value)
+        return value
+
+    def count(self, own: int) -> int:
+        return own if self.size == 1 else int(self.summed(torch.tensor(int(own))))
+
+    def follow(self, tensors: Iterable[Tensor]) -> None:
+        """Take on the leader's values."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.detach(), 0)
+
+
+ALONE = Team()

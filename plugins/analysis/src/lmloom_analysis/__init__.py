@@ -1,0 +1,32 @@
+"""Sweeps, comparisons, diagnostics and reports."""
+
+import lazy_loader
+
+import lmloom
+
+__getattr__, _, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "sweeping": ["sweep"],
+        "comparing": ["compare"],
+        "reporting": ["report"],
+        "diagnostics.tightness": ["tightness"],
+        "diagnostics.gradients": ["gradients"],
+        "diagnostics.exposure": ["exposure"],
+        "diagnostics.neighbors": ["neighbors"],
+    },
+)
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    for name, place, summary in (
+        ("sweep", "commands:Sweep", "Train a grid of specs over several seeds"),
+        ("compare", "commands:Compare", "Rank runs, with intervals over seeds"),
+        ("report", "commands:Report", "Write a page about some runs"),
+        ("inspect", "diagnostics.commands:Inspect", "Tightness, gradients, exposure, neighbors"),
+    ):
+        registry.add("command", name, f"lmloom_analysis.{place}", summary)
+    registry.add(
+        "callback", "tensorboard", "lmloom_analysis.board:TensorBoard", "Logs for TensorBoard"
+    )

@@ -1,0 +1,107 @@
+"""An arm is the runs that differ in their seeds alone."""
+
+import difflib
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import attrs
+
+import lmloom
+from lmloom_analysis.metrics import grouped, higher_is_better, value
+from lmloom_analysis.noise import Estimate, estimate
+from lmloom_analysis.runs import LeftOut, Run
+from lmloom_analysis.settings import differing, shown
+
+
+@attrs.define(eq=False)
+class Arm:
+    """`tried` counts the settings that it is the best of. The fields after it come with ranking."""
+
+    runs: list[Run]
+    metric: str
+    validation: Estimate
+    tried: int = 1
+    name: str = ""
+    test: Estimate | None = None
+    difference: float | None = None
+    p_value: float | None = None
+    verdict: str = "not ranked"
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def place(self) -> str:
+        """Its sweep, or its first run."""
+        return str(self.first.sweep or self.first.path)
+
+    @property
+    def badness(self) -> float:
+        mean = self.validation.mean
+        return -mean if higher_is_better(self.metric) and math.isfinite(mean) else mean
+
+    def spent(self, what: str) -> float:
+        return statistics.fmean(run.spent[what] for run in self.runs)
+
+    def is_twin_of(self, other: "Arm") -> bool:
+        return (self.first.settings, self.first.code) == (other.first.settings, other.first.code)
+
+
+def gather(runs: Sequence[Run], metric: str) -> tuple[list[Arm], list[LeftOut]]:
+    """Each sweep has its own arms. A seed counts once, as a copy of a run is no new evidence."""
+    arms, repeats = [], []
+    for alike in grouped(runs, lambda run: str((run.sweep, run.settings, run.code))):
+        by_seed = grouped(sorted(alike, key=lambda run: run.seed), lambda run: run.seed)
+        for first, *rest in by_seed:
+            repeats += [LeftOut(str(r.path), "repeated", f"it repeats {first.path}") for r in rest]
+        kept = [same[0] for same in by_seed]
+        arms.append(Arm(kept, metric, estimate([value(run.figures, metric) for run in kept])))
+    return arms, repeats
+
+
+def best_over(arms: Sequence[Arm], keys: Collection[str]) -> list[Arm]:
+    """Of the arms that differ in `keys` alone, the best on validation data."""
+
+    def rest(arm: Arm) -> str:
+        # What a sweep varies may bring other settings with it, as a width brings its heads.
+        run = arm.first
+        own = run.cell if set(keys) <= run.cell.keys() else run.settings
+        return str((run.sweep, {k: v for k, v in own.items() if not _under(k, keys)}))
+
+    rivals = grouped(arms, rest)
+    return [attrs.evolve(min(each, key=lambda a: a.badness), tried=len(each)) for each in rivals]
+
+
+def refuse_unknown(keys: Collection[str], runs: Sequence[Run]) -> None:
+    known = {key for run in runs for key in run.settings}
+    for key in keys:
+        if not any(_under(each, [key]) for each in known):
+            near = "".join(
+                f' Did you mean "{k}"?' for k in difflib.get_close_matches(key, known, 1)
+            )
+            raise lmloom.LmloomError(f'no run has a setting "{key}".{near}')
+
+
+def _under(key: str, tables: Collection[str]) -> bool:
+    return any(key == each or key.startswith((f"{each}.", f"{each}[")) for each in tables)
+
+
+def name_arms(arms: Sequence[Arm], columns: Sequence[str]) -> None:
+    """As briefly as tells them apart: by what their sweeps vary, their settings, or their place."""
+    one_sweep = all(arm.first.sweep and arm.place == arms[0].place for arm in arms)
+    keys = differing([arm.first.cell for arm in arms]) if one_sweep else columns
+    for arm in arms:
+        own = arm.first.cell if one_sweep else arm.first.settings
+        arm.name = ", ".join(_brief(key, own[key]) for key in keys if key in own)
+    for namesakes in grouped(arms, lambda arm: arm.name):
+        for arm in namesakes if len(namesakes) > 1 or not namesakes[0].name else ():
+            arm.name = f"{arm.place}: {arm.name}".removesuffix(": ")
+
+
+def _brief(key: str, setting: Any) -> str:
+    """A name speaks for itself, and a number needs its key."""
+    named = isinstance(setting, str | dict | list)
+    return shown(setting) if named else f"{key.rpartition('.')[2]} {shown(setting)}"

@@ -1,0 +1,161 @@
+"""The commands about several runs. They import no torch until one runs."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import lmloom
+from lmloom import cli
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps.")]
+BestOver = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY", help="Give each arm its best value of this setting; repeatable."),
+]
+Metric = Annotated[str | None, typer.Option(metavar="NAME", help="Rank by this figure of eval.")]
+Test = Annotated[bool, typer.Option("--test", help="Measure the chosen arms on test data too.")]
+
+
+class Sweep(lmloom.Command):
+    """`lmloom sweep SPEC --vary KEY=A,B --out DIR` trains a grid, and compares it."""
+
+    def run(
+        self,
+        spec: Annotated[Path, typer.Argument(help="A TOML file.")],
+        out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the runs.")],
+        vary: Annotated[
+            list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try; repeatable.")
+        ] = None,
+        seeds: Annotated[int, typer.Option(help="How many, from the spec's own up.")] = 1,
+        overrides: cli.Overrides = None,
+        best_over: BestOver = None,
+        max_runs: Annotated[int, typer.Option(help="Refuse a larger grid.")] = 1000,
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Train every combination of some values, and compare them. Run it again to go on."""
+        from lmloom_analysis.comparing import compare
+        from lmloom_analysis.sweeping import sweep
+
+        grid: dict[str, list[Any]] = {}
+        for key, value in (each for axis in vary or () for each in _values(axis)):
+            grid.setdefault(key, []).append(value)
+        shared = cli.parse_overrides(overrides or [])
+        try:
+            runs = sweep(spec, out, vary=grid, seeds=seeds, overrides=shared, max_runs=max_runs)
+        except lmloom.Interrupted as stop:
+            typer.echo(f"{stop} To go on, run the same command again.", err=True)
+            raise typer.Exit(130) from None
+        data = compare(out, best_over=best_over or ())
+        if as_json:
+            cli.write_json({"runs": runs} | data)
+        else:
+            _write_tables(data)
+        raise typer.Exit(int(any(run["error"] for run in runs)))
+
+
+def _values(axis: str) -> Iterator[tuple[str, Any]]:
+    """Each value of "key=a,b". A comma inside a table, a list or a string belongs to it."""
+    key, _, rest = axis.partition("=")
+    if not (key.strip() and rest.strip(", ")):
+        raise lmloom.LmloomError(
+            f'--vary takes key=a,b, such as optimizer.lr=0.1,0.3, not "{axis}"'
+        )
+    text = ""
+    for piece in rest.split(","):
+        text = (text + piece).lstrip()
+        if text.startswith(tuple("[{\"'")) and not _is_toml(text):
+            text += ","
+        elif text:
+            yield from cli.parse_overrides([f"{key}={text}"]).items()
+            text = ""
+    if text:
+        raise lmloom.LmloomError(
+            f'--vary {key}: {text[:-1]} is not TOML. A table is {{type = "dropout", rate = 0.1}}, '
+            "and a shell needs single quotes round it all."
+        )
+
+
+def _is_toml(value: str) -> bool:
+    try:
+        return bool(tomllib.loads(f"value = {value}"))
+    except tomllib.TOMLDecodeError:
+        return False
+
+
+class Compare(lmloom.Command):
+    """`lmloom compare RUN...` ranks runs, and says which differences are within the noise."""
+
+    def run(
+        self,
+        runs: Runs,
+        best_over: BestOver = None,
+        metric: Metric = None,
+        test: Test = False,
+        form: Annotated[
+            Literal["table", "json", "csv", "markdown"],
+            typer.Option("--format", help="Of the output."),
+        ] = "table",
+        plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ranking.")] = None,
+        device: cli.Device = "auto",
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Rank runs on validation data, with intervals over seeds."""
+        from lmloom_analysis import tables
+        from lmloom_analysis.comparing import comparison
+
+        found = comparison(runs, best_over or (), metric, test, device=device)
+        if plot and found.groups:
+            from lmloom_analysis import learning, plots
+
+            plots.save(learning.ranking(found.groups), plot)
+        data = found.as_data()
+        if as_json or form == "json":
+            cli.write_json(data)
+        elif form == "csv":
+            cli.write(tables.as_csv(data))
+            typer.echo("\n".join(tables.remarks(data)), err=True)
+        elif form == "markdown":
+            cli.write(tables.as_markdown(data))
+        else:
+            _write_tables(data)
+
+
+def _write_tables(data: Mapping[str, Any]) -> None:
+    from lmloom_analysis.tables import remarks, tables
+
+    for table in tables(data):
+        cli.write_columns(table)
+        cli.write("\n")
+    for remark in remarks(data):
+        cli.write(remark + "\n")
+
+
+class Report(lmloom.Command):
+    """`lmloom report RUN... --out FILE.html` writes one page that works offline."""
+
+    def run(
+        self,
+        runs: Runs,
+        out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
+        best_over: BestOver = None,
+        metric: Metric = None,
+        test: Test = False,
+        text: Annotated[
+            Path | None, typer.Option(metavar="FILE", help="Inspect this, not the validation text.")
+        ] = None,
+        details: Annotated[int, typer.Option(min=0, help="Arms to look into, from the best.")] = 6,
+        device: cli.Device = "auto",
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Write a page with the comparison, curves, samples and diagnostics."""
+        from lmloom_analysis.reporting import report
+
+        options: dict[str, Any] = {"metric": metric, "test": test, "text": text, "details": details}
+        report(runs, out, best_over=best_over or (), device=device, **options)
+        if as_json:
+            cli.write_json({"report": out})
+        else:
+            cli.write(f"Wrote {out}.\n")

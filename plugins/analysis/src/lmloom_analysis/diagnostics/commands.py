@@ -1,0 +1,183 @@
+"""`lmloom inspect`. It imports no torch until a diagnostic runs."""
+
+import importlib
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import lmloom
+from lmloom import cli
+
+app = typer.Typer(help="Look into one model.", no_args_is_help=True)
+
+Data = Mapping[str, Any]
+Files = Annotated[
+    list[Path] | None, typer.Argument(metavar="[FILE]...", help="Or the run's validation split.")
+]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it: .png, .svg or .pdf.")]
+Samples = Annotated[int, typer.Option(help="How many texts to average over.")]
+Length = Annotated[int, typer.Option(help="Tokens in each, if the context has room.")]
+Seed = Annotated[int, typer.Option(help="Of the samples.")]
+Temperature = Annotated[float | None, typer.Option(help="1 unless given; 0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Keep so many likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Keep the fewest that sum to this.")]
+Decoder = Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder.")
+]
+
+
+class Inspect(lmloom.Command):
+    """`lmloom inspect DIAGNOSTIC MODEL` looks into one model."""
+
+    run = app
+
+
+def _inspect(
+    name: str,
+    show: Callable[[Data], None],
+    model: str,
+    device: str,
+    plot: Path | None,
+    as_json: bool,
+    settings: list[str] | None = None,
+    **options: Any,
+) -> None:
+    """Every diagnostic takes the options that were given, and has the same three outputs."""
+    from lmloom_analysis import plots
+
+    if plot:
+        plots.refuse_if_unknown_format(plot)
+    module = importlib.import_module(f"{__package__}.{name}")
+    given = {key: value for key, value in options.items() if value is not None}
+    given |= cli.parse_overrides(settings or [])
+    data = getattr(module, name)(lmloom.load(model, device=device), **given)
+    (cli.write_json if as_json else show)(data)
+    if plot:
+        plots.save(module.plot(data), plot)
+
+
+def _spread(count: int) -> list[int]:
+    """1, 2, 4 and so on, and the last."""
+    return sorted({2**power for power in range(count.bit_length())} | {count} - {0})
+
+
+@app.command()
+def tightness(
+    model: cli.ModelName,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What the samples continue.")] = "",
+    samples: Samples = 64,
+    max_tokens: Annotated[int, typer.Option(help="How long to wait for EOS.")] = 128,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    decoder: Decoder = "default",
+    settings: Settings = None,
+    seed: Seed = 0,
+    plot: Plot = None,
+    device: cli.Device = "auto",
+    as_json: cli.AsJson = False,
+) -> None:
+    """Does probability leak to endless strings?"""
+    _inspect("tightness", _show_tightness, **locals())
+
+
+def _show_tightness(data: Data) -> None:
+    cli.write(f"{data['verdict']}: {data['reason']}.\n\n")
+    bound, ended = data["log_eos_lower_bound"], data["ended"]
+    cli.write_columns(
+        [
+            ["s, the farthest embedding from that of EOS", f"{data['s']:.4g}"],
+            ["the encoder's bound", f"{data['encoder_bound']:.4g}"],
+            ["the least p(EOS)", f"exp({bound:.4g})" if data["verdict"] == "tight" else "0"],
+        ]
+    )
+    cli.write("\n")
+    rows = [[f"{n:,}", f"{ended[n - 1]:.1%}"] for n in _spread(len(ended))]
+    cli.write_columns([["length", f"ended, of {data['samples']:,} samples"], *rows])
+
+
+@app.command()
+def gradients(
+    model: cli.ModelName,
+    files: Files = None,
+    length: Length = 64,
+    samples: Samples = 32,
+    plot: Plot = None,
+    device: cli.Device = "auto",
+    as_json: cli.AsJson = False,
+) -> None:
+    """The norm of the gradient against distance back in time."""
+    _inspect("gradients", _show_gradients, **locals())
+
+
+def _show_gradients(data: Data) -> None:
+    norms = data["norms"]
+    rows = [[f"{d:,}", f"{norms[d]:.3g}"] for d in (0, *_spread(len(norms) - 1))]
+    cli.write_columns([["steps back", "norm of the gradient"], *rows])
+    if data["rate"]:
+        cli.write(f"\nEach step back multiplies it by about {data['rate']:.3f}.\n")
+    if data["text"] == "samples":
+        cli.write("The text is the model's own, for want of a FILE or validation data.\n")
+
+
+@app.command()
+def exposure(
+    model: cli.ModelName,
+    files: Files = None,
+    length: Length = 48,
+    samples: Samples = 64,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    decoder: Decoder = "default",
+    settings: Settings = None,
+    seed: Seed = 0,
+    plot: Plot = None,
+    device: cli.Device = "auto",
+    as_json: cli.AsJson = False,
+) -> None:
+    """The cost of teacher forcing: behaviour after true text, and after the model's own."""
+    _inspect("exposure", _show_exposure, **locals())
+
+
+def _show_exposure(data: Data) -> None:
+    def mean(side: Mapping[str, Sequence[float]], measure: str, span: slice) -> str:
+        values = side[measure][span]
+        return f"{statistics.fmean(values, side['samples'][span]):.3f}" if values else "-"
+
+    columns = [(m, side) for m in ("entropy", "surprisal", "repetition") for side in data]
+    rows = [
+        ["", *(m * (side == "true") for m, side in columns)],
+        ["positions", *(s for _, s in columns)],
+    ]
+    ends = _spread(max(len(side["samples"]) for side in data.values()))
+    for start, stop in zip([0, *ends], ends, strict=False):
+        means = (mean(data[side], measure, slice(start, stop)) for measure, side in columns)
+        rows.append([f"{start + 1}-{stop}" if stop > start + 1 else str(stop), *means])
+    cli.write_columns(rows)
+
+
+@app.command()
+def neighbors(
+    model: cli.ModelName,
+    symbol: Annotated[str | None, typer.Argument(help="One symbol; or give --context.")] = None,
+    context: Annotated[str | None, typer.Option(metavar="TEXT", help="Use its vector.")] = None,
+    top: Annotated[int, typer.Option(help="How many to show.")] = 10,
+    space: Annotated[
+        Literal["input", "output"] | None, typer.Option(help="Which embedding; output by default.")
+    ] = None,
+    plot: Plot = None,
+    device: cli.Device = "auto",
+    as_json: cli.AsJson = False,
+) -> None:
+    """The symbols nearest to a symbol or to a context, by cosine similarity."""
+    _inspect("neighbors", _show_neighbors, **locals())
+
+
+def _show_neighbors(data: Data) -> None:
+    rows = [[f"{each['similarity']:.3f}", repr(each["text"])] for each in data["neighbors"]]
+    cli.write_columns([["cosine", f"nearest to {data['query']!r}"], *rows])

@@ -1,0 +1,39 @@
+"""The text that a diagnostic reads."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+import lmloom
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
+
+def refuse_unless_writer(model: lmloom.Model, diagnostic: str) -> None:
+    if model.spec.head.outputs != "tokens" or model.spec.objective.masked:
+        raise lmloom.LmloomError(f"{diagnostic} is about models that predict the next token")
+
+
+def refuse_unless_positive(**options: int) -> None:
+    for name, number in options.items():
+        if number < 1:
+            raise lmloom.LmloomError(f"{name} must be at least 1, got {number}")
+
+
+def reach(model: lmloom.Model, tokens: int) -> int:
+    """As many of `tokens` as one pass can take."""
+    return tokens if model.spec.encoder.recurrent else min(tokens, model.spec.model.context)
+
+
+def documents(model: lmloom.Model, files: Files) -> Iterator[list[int]]:
+    return map(model.tokenizer.encode, model.passages(files))
+
+
+def padded(model: lmloom.Model, rows: Sequence[Sequence[int]]) -> lmloom.Batch:
+    """Each row's tokens as the targets, after BOS."""
+    ids = [torch.tensor([model.tokenizer.bos, *row]) for row in rows]
+    whole: Tensor = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
+    real = torch.arange(whole.shape[1] - 1) < torch.tensor([*map(len, rows)])[:, None]
+    return lmloom.Batch(ids=whole[:, :-1], targets=whole[:, 1:], real=real).to(model.device)

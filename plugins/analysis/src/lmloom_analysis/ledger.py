@@ -1,0 +1,44 @@
+"""A sweep's own file, which lists its runs."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import cattrs
+
+import lmloom
+
+LEDGER, FORMAT = "sweep.json", 1
+
+
+@attrs.define(kw_only=True)
+class Entry:
+    """`folder` is relative to the sweep's. `settings` has the values of the keys that vary."""
+
+    folder: str
+    settings: dict[str, Any]
+    seed: int
+    experiment: str
+    error: str | None = None
+
+
+def write_ledger(sweep: Path, entries: Sequence[Entry]) -> None:
+    table = {"format": FORMAT, "runs": [attrs.asdict(entry) for entry in entries]}
+    try:
+        sweep.mkdir(parents=True, exist_ok=True)
+        (draft := sweep / f".{LEDGER}").write_text(json.dumps(table, indent=2, default=str) + "\n")
+        draft.replace(sweep / LEDGER)
+    except OSError as error:
+        raise lmloom.LmloomError(f"cannot write to {sweep}: {error.strerror}") from None
+
+
+def read_ledger(sweep: Path) -> list[Entry]:
+    try:
+        table = json.loads((sweep / LEDGER).read_bytes())
+        if table["format"] > FORMAT:
+            raise lmloom.LmloomError(f"{sweep} has format {table['format']}. Upgrade lmloom.")
+        return cattrs.structure(table["runs"], list[Entry])
+    except (OSError, ValueError, TypeError, KeyError, cattrs.BaseValidationError):
+        raise lmloom.LmloomError(f"{sweep / LEDGER} is damaged. Run the sweep again.") from None

@@ -1,0 +1,108 @@
+"""Which figure to rank runs by, and which runs it can rank at all."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import lmloom
+from lmloom_analysis.runs import Run
+
+T = TypeVar("T")
+
+_OF_THE_TEXT = ("bits_per_byte", "word_perplexity")  # These do not depend on how it is cut up.
+_OF_ANSWERS = ("bleu", "chrf")
+_LOWER_IS_BETTER = {"loss", "perplexity", "bits", "shannon", "kl", "error", "zero", "unknown"}
+
+_WHY_NOT = {
+    "text": "they were measured on different held-out text",
+    "kind": "they are different kinds of model, as masked and causal ones are",
+    "cuts": "their contexts cut the held-out answers differently",
+    "tokenizer": "their tokenizers differ. Bits per byte can bridge that, but only for causal "
+    "models whose tokenizers lose no text",
+    "definition": "their objectives or projections define the figure differently",
+}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def higher_is_better(metric: str) -> bool:
+    return _LOWER_IS_BETTER.isdisjoint(metric.split("_"))
+
+
+def value(figures: Mapping[str, Any], metric: str) -> float:
+    """A stored figure is None where it was infinite."""
+    return math.inf if figures[metric] is None else float(figures[metric])
+
+
+def comparable_groups(runs: Sequence[Run], asked: str | None) -> Iterator[tuple[str, list[Run]]]:
+    """Each set of runs that one figure can rank, with that figure."""
+    if asked and not any(asked in run.figures for run in runs):
+        known = sorted({k for run in runs for k, v in run.figures.items() if isinstance(v, float)})
+        raise lmloom.LmloomError(f'no run has a figure "{asked}". Choose from: {", ".join(known)}.')
+    for family in grouped(runs, lambda run: (run.record["data"]["validation"], _kind(run))):
+        yield from _split(family, asked)
+
+
+def _split(runs: list[Run], asked: str | None) -> Iterator[tuple[str, list[Run]]]:
+    metric = asked if asked and any(asked in run.figures for run in runs) else _choose(runs)
+    parts = grouped(runs, lambda run: (metric in run.figures, str(_basis(run, metric))))
+    if len(parts) == 1:
+        yield metric, runs
+    else:
+        yield from (group for part in parts for group in _split(part, asked))
+
+
+def why_not_ranked(groups: Sequence[tuple[str, list[Run]]]) -> list[str]:
+    """What keeps the groups apart. A lesser reason counts only where no greater one does."""
+    reasons, sets = [], [[_basis(runs[0], metric) for metric, runs in groups]]
+    for key, reason in _WHY_NOT.items():
+        finer = [part for each in sets for part in grouped(each, lambda basis: basis[key])]  # noqa: B023
+        if len(finer) > len(sets):
+            reasons.append(reason)
+        sets = finer
+    return reasons or ["they have no figure in common"]
+
+
+def _kind(run: Run) -> str:
+    if (outputs := run.settings["head.outputs"]) != "tokens":
+        return str(outputs)
+    if run.record["masked"]:
+        return "masked"
+    return "causal" if "bits_per_byte" in run.figures else str(run.settings["objective.type"])
+
+
+def _choose(runs: Sequence[Run]) -> str:
+    def shared(metric: str) -> bool:
+        return all(metric in run.figures for run in runs)
+
+    for metric in (run.record["metric"] for run in runs):
+        if metric != "loss" and shared(metric):
+            return str(metric)
+    lossless = {run.record["tokenizer"] for run in runs if run.record["lossless"]}
+    if len(lossless) > 1 and shared("bits_per_byte"):
+        return "bits_per_byte"
+    infinite = any(run.figures.get("loss") is None for run in runs)
+    return "sparsemax_score" if infinite and shared("sparsemax_score") else "loss"
+
+
+def _basis(run: Run, metric: str) -> dict[str, Hashable]:
+    """What two runs must share for `metric` to rank them."""
+    kind, spec = _kind(run), run.record["spec"]
+    of_tokens = kind in ("causal", "masked") and metric not in _OF_ANSWERS
+    portable = metric in _OF_THE_TEXT and run.record["lossless"]
+    own_loss = metric == "loss" and kind not in ("causal", "labels", "tags", "reward")
+    return {
+        "text": run.record["data"]["validation"],
+        "kind": kind,
+        "cuts": of_tokens and run.figures.get("bytes"),
+        "tokenizer": of_tokens and not portable and run.record["tokenizer"],
+        "definition": (
+            (own_loss or kind == "masked") and str(spec["objective"]),
+            metric == "projection_loss" and str(spec["projection"]),
+        ),
+    }

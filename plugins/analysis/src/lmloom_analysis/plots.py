@@ -1,0 +1,119 @@
+"""Pictures, drawn with no window and none of pyplot's global state."""
+
+import base64
+import io
+import itertools
+import os
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+import lmloom
+from lmloom_analysis.settings import printable
+
+# Okabe and Ito's, which stay apart for readers with any colour vision.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#999999")
+_PANEL = (4.4, 3.1)  # inches
+
+
+@attrs.frozen
+class Line:
+    name: str
+    x: Sequence[float]
+    y: Sequence[float]
+    band: tuple[Sequence[float], Sequence[float]] | None = None
+
+
+@attrs.frozen
+class Panel:
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+    options: Mapping[str, Any] = attrs.Factory(dict)  # for `Axes.set`
+
+
+def curves(*panels: Panel) -> Figure:
+    """Side by side, over the legend of the first."""
+    names = [_text(line.name) for line in panels[0].lines if line.name]
+    columns = max(int(len(panels) * 50 / (max(map(len, names), default=0) + 8)), 1)
+    height = _PANEL[1] + 0.22 * sum(name.count("\n") + 1 for name in names) / columns
+    figure = Figure((_PANEL[0] * len(panels), height), layout="constrained")
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        styles = itertools.cycle(itertools.product(("-", "--", ":"), COLOURS))
+        for line, (dashes, colour) in zip(panel.lines, styles, strict=False):
+            axes.plot(line.x, line.y, dashes, color=colour, marker="o" * (len(line.x) < 2))
+            if line.band:
+                axes.fill_between(line.x, *line.band, color=colour, alpha=0.18, linewidth=0)
+        _finish(axes, panel.x_label, panel.y_label).set(**panel.options)
+    if names:
+        handles = figure.axes[0].get_lines()[: len(names)]
+        figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def dots(*groups: tuple[str, Sequence[tuple[str, Mapping[str, Any]]]]) -> Figure:
+    """For each group its label and its rows: a name, and a `mean` that may have an interval."""
+    heights = [0.32 * len(rows) + 0.75 for _, rows in groups]
+    figure = Figure((_PANEL[0] * 1.5, sum(heights)), layout="constrained")
+    grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (label, rows) in zip(grid, groups, strict=True):
+        for y, (_, row) in enumerate(rows):
+            if row.get("low") is not None:
+                axes.plot([row["low"], row["high"]], [y, y], color=COLOURS[0], alpha=0.35, lw=5)
+            seeds = row.get("values", ())
+            axes.plot(seeds, [y] * len(seeds), "|", color=COLOURS[6])
+            axes.plot(row["mean"], y, "o", color=COLOURS[0])
+        axes.set_yticks(range(len(rows)), [_text(name) for name, _ in rows])
+        _finish(axes, label, "").set_ylim(len(rows) - 0.5, -0.5)
+    return figure
+
+
+def _finish(axes: Axes, x_label: str, y_label: str) -> Axes:
+    axes.set(xlabel=_text(x_label), ylabel=_text(y_label))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _text(label: str) -> str:
+    """Between dollars, matplotlib would read mathematics."""
+    return "\n".join(textwrap.wrap(printable(label), 46, max_lines=2)).replace("$", r"\$")
+
+
+def refuse_if_unknown_format(path: Path) -> None:
+    known = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}  # It would need LaTeX.
+    if path.suffix[1:].lower() not in known:
+        raise lmloom.LmloomError(f"cannot tell the format of {path}. End it in .png, .svg or .pdf.")
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    refuse_if_unknown_format(path := Path(path))
+    write_file(path, _rendered(figure, path.suffix[1:]))
+
+
+def as_uri(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(_rendered(figure, "svg")).decode()
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise lmloom.LmloomError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _rendered(figure: Figure, kind: str) -> bytes:
+    """In SVG the text stays text, so the reader's own fonts supply any script."""
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
+    return content.getvalue()

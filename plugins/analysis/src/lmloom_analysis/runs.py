@@ -1,0 +1,105 @@
+"""The runs that some paths name, as far as they can be read."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import lmloom
+from lmloom_analysis.ledger import LEDGER, Entry, read_ledger
+from lmloom_analysis.settings import flatten, shown
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+@attrs.frozen(eq=False)
+class Run:
+    """A finished run. `record` is from `lmloom.read_run`, and `cell` is what its sweep varies."""
+
+    path: Path
+    record: dict[str, Any]
+    settings: dict[str, Any]
+    figures: dict[str, Any]
+    sweep: Path | None
+    cell: dict[str, Any]
+
+    @property
+    def seed(self) -> int:
+        return int(self.record["spec"].get("seed", 0))
+
+    @property
+    def spent(self) -> dict[str, float]:
+        last = self.record["history"][-1]
+        return {key: (self.record | last)[key] for key in ("parameters", "tokens", "seconds")}
+
+    @property
+    def code(self) -> list[str]:
+        """The versions and the sources of its plugins."""
+        parts = self.record["parts"]
+        return sorted({f"{p['plugin']} {p['version']} {p['source_hash']}" for p in parts})
+
+
+@attrs.frozen
+class LeftOut:
+    """`state` is "unfinished", "failed", "damaged", "unmeasured" or "repeated"."""
+
+    run: str
+    state: str
+    reason: str
+
+
+def read_runs(paths: Paths) -> tuple[list[Run], list[LeftOut]]:
+    named = [paths] if isinstance(paths, str | os.PathLike) else paths
+    unique = {os.path.realpath(path): path for path in (Path(p).expanduser() for p in named)}
+    for path in unique.values():
+        if not path.exists():
+            raise lmloom.LmloomError(f"there is no folder {path}")
+    texts: dict[str, str] = {}
+    found = [each for path in unique.values() for each in _read_folder(path, texts)]
+    return [r for r in found if isinstance(r, Run)], [r for r in found if isinstance(r, LeftOut)]
+
+
+def _read_folder(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
+    """A sweep, a run, or a folder of those."""
+    if (path / LEDGER).is_file():
+        try:
+            yield from (_read(path / e.folder, texts, path, e) for e in read_ledger(path))
+        except lmloom.LmloomError as error:
+            yield LeftOut(str(path), "damaged", str(error))
+    elif inner := sorted(
+        {f.parent for name in (LEDGER, "manifest.json") for f in path.glob(f"*/{name}")}
+    ):
+        yield from (each for folder in inner for each in _read_folder(folder, texts))
+    else:
+        yield _read(path, texts)
+
+
+def _read(
+    path: Path, texts: dict[str, str], sweep: Path | None = None, entry: Entry | None = None
+) -> Run | LeftOut:
+    if entry and entry.error:
+        return LeftOut(str(path), "failed", entry.error)
+    if entry and not path.exists():
+        return LeftOut(str(path), "unfinished", "it has not been started")
+    try:
+        record = lmloom.read_run(path)
+    except lmloom.LmloomError as error:
+        return LeftOut(str(path), "damaged", str(error))
+    history = record["history"]
+    if not record["finished"]:
+        step = history[-1]["step"] if history else 0
+        return LeftOut(str(path), "unfinished", f"it is at step {step:,}")
+    if entry and entry.experiment != record["experiment"]:
+        return LeftOut(str(path), "unfinished", "it is from before the sweep was changed")
+    best = [row["validation"] for row in history if row.get("best") and row.get("validation")]
+    if not best:
+        return LeftOut(str(path), "unmeasured", "it has no validation figures")
+    settings = dict(flatten(record["spec"]))
+    for split, fingerprint in record["data"].items():  # A text is known by its content.
+        name, key = Path(shown(settings.get(f"data.{split}"))).name, f"data.{split}"
+        short = hashlib.sha256(fingerprint.encode()).hexdigest()[:4]
+        settings[key] = texts.setdefault(fingerprint, f"{name} #{short}")
+    return Run(path, record, settings, best[-1], sweep, entry.settings if entry else {})

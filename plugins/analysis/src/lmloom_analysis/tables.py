@@ -1,0 +1,102 @@
+"""A comparison's data as tables. Whatever a name holds, it stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lmloom_analysis.metrics import grouped
+from lmloom_analysis.noise import CONFIDENCE
+from lmloom_analysis.settings import printable, shown
+
+Data = Mapping[str, Any]
+Table = list[list[str]]  # The first row is the header.
+
+
+def tables(data: Data) -> list[Table]:
+    """One for each group of arms, for people to read."""
+    alike = len({str(arm["settings"]) for arm in data["arms"]}) < len(data["arms"])
+    placed = alike or not any(arm["settings"] for arm in data["arms"])
+    result = []
+    for group in grouped(data["arms"], lambda arm: arm["group"]):
+        rows = [_cells(arm, placed) for arm in group]
+        header = list(dict.fromkeys(key for row in rows for key in row))
+        result.append([header, *([printable(row.get(key, "-")) for key in header] for row in rows)])
+    return result
+
+
+def _cells(arm: Data, placed: bool) -> dict[str, str]:
+    metric = arm["metric"].replace("_", " ")
+    return {
+        **({"runs": arm["place"]} if placed else {}),
+        **{printable(key): shown(value) for key, value in arm["settings"].items()},
+        "seeds": str(len(arm["seeds"])),
+        "parameters": f"{arm['parameters']:,}",
+        "time": f"{arm['seconds']:,.{int(arm['seconds'] < 10)}f} s",
+        metric: _interval(arm["validation"]),
+        **({f"test {metric}": _interval(arm["test"])} if "test" in arm else {}),
+        "verdict": arm["verdict"],
+    }
+
+
+def _interval(estimate: Data) -> str:
+    mean, high = estimate["mean"], estimate["high"]
+    digits = 4 if mean < 1 else 3 if mean < 10 else 1
+    return f"{mean:.{digits}f}" + ("" if high is None else f" ± {high - mean:.{digits}f}")
+
+
+def remarks(data: Data) -> Iterator[str]:
+    if any(arm["validation"]["high"] is not None for arm in data["arms"]):
+        yield f"Validation figures: the mean over seeds, and its {CONFIDENCE:.0%} interval."
+    yield from map(printable, data["notes"])
+    for each in data["left_out"]:
+        reason = each["reason"].replace(f"{each['run']}/", "")
+        yield printable(f"Left out as {each['state']}: {each['run']}: {reason}")
+
+
+def as_markdown(data: Data) -> str:
+    blocks = []
+    for header, *rows in tables(data):
+        lines = (f"| {' | '.join(map(_markdown, row))} |" for row in (header, *rows))
+        blocks.append("\n".join([next(lines), "|" + "---|" * len(header), *lines]))
+    blocks.append("\n".join(f"- {_markdown(remark)}" for remark in remarks(data)))
+    return "\n\n".join(blocks).rstrip() + "\n"
+
+
+def _markdown(text: str) -> str:
+    escaped = re.sub(r"[\\`*_\[\]|~$#@]|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def as_csv(data: Data) -> str:
+    """A row for each arm, and one for each run that is left out. Numbers are in full."""
+    rows = [_record(arm) for arm in data["arms"]]
+    rows += [{"name": each["run"], "verdict": each["state"]} for each in data["left_out"]]
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows(_inert(row) for row in [header, *([*map(r.get, header)] for r in rows)])
+    return text.getvalue()
+
+
+def _record(arm: Data) -> dict[str, Any]:
+    splits = [split for split in ("validation", "test") if split in arm]
+    return {
+        **{key: arm[key] for key in ("group", "name")},
+        **arm["settings"],
+        "seeds": len(arm["seeds"]),
+        **{key: arm[key] for key in ("parameters", "tokens", "seconds", "metric")},
+        **{
+            f"{split}_{key}": arm[split][key] for split in splits for key in ("mean", "low", "high")
+        },
+        **{key: arm[key] for key in ("difference", "p_value", "verdict")},
+    }
+
+
+def _inert(row: Sequence[Any]) -> Iterator[Any]:
+    """A spreadsheet would run a cell that starts like a formula."""
+    for cell in row:
+        if cell is None or (isinstance(cell, int | float) and not isinstance(cell, bool)):
+            yield cell
+        else:
+            yield re.sub(r"^(?=\s*[=+@-])", "'", printable(shown(cell)))
