@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint setup
+DATA ?= $(or $(LMLOOM_DATA),examples/data)
+
+.PHONY: demo test lint setup bench gpu
 
 demo: $(READY)
 	@mkdir -p runs
@@ -18,6 +20,20 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# docs/benchmarks.md says where the corpora in DATA come from.
+bench: $(READY)
+	$(BIN)/python benchmarks/step.py small
+	$(BIN)/python benchmarks/step.py large
+	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/sparsemax.py
+	$(BIN)/python benchmarks/bpe.py "$(DATA)/tinyshakespeare/input.txt" "$(DATA)"/ptb/*.txt "$(DATA)"/wikitext2_raw/*.raw
+	$(BIN)/python benchmarks/shakespeare.py "$(DATA)/tinyshakespeare/input.txt" --peer-steps 400
+	$(BIN)/python benchmarks/ptb.py "$(DATA)/ptb"
+
+gpu: $(READY)
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/step.py gpu
 
 setup: $(READY)
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +20,18 @@ class Run(NamedTuple):
     output: str
     seconds: float
     peak_bytes: int
+    history: Sequence[Any] = ()
 
     @property
     def summary(self) -> Any:
         return json.loads(self.output)
 
 
-def machine() -> str:
+def machine(gpu: bool = False) -> str:
+    if gpu:
+        import torch
+
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
@@ -47,14 +52,26 @@ def process(*arguments: object, **variables: str) -> Run:
     return Run(output, time.perf_counter() - start, peak)
 
 
-def medians(rounds: int, *jobs: Callable[[], object]) -> list[float]:
-    """The seconds of each job. They take turns, so that a slow spell falls on all."""
-    times = [[timeit.timeit(job, number=1) for job in jobs] for _ in range(rounds)]
-    return [statistics.median(each) for each in zip(*times, strict=True)]
+def rounds(count: int, *jobs: Callable[[], object]) -> list[tuple[float, ...]]:
+    """The seconds of each job in each round. They take turns, so that a slow spell falls on all."""
+    times = [[timeit.timeit(job, number=1) for job in jobs] for _ in range(count)]
+    return list(zip(*times, strict=True))
+
+
+def medians(count: int, *jobs: Callable[[], object]) -> list[float]:
+    return [statistics.median(each) for each in rounds(count, *jobs)]
+
+
+def ratio(peer: Sequence[float], ours: Sequence[float]) -> str:
+    """Of the seconds in each round: the median, the least and the most."""
+    ratios = sorted(theirs / own for theirs, own in zip(peer, ours, strict=True))
+    return f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
 def train(*arguments: object) -> Run:
-    """`lmloom train` on the CPU, with a cold cache."""
+    """`lmloom train` with a cold cache, on the CPU unless told otherwise."""
     with tempfile.TemporaryDirectory() as scratch:
         options = ["--json", "--set=train.device=cpu", f"--out={scratch}/run"]
-        return process("-m", "lmloom", "train", *arguments, *options, LMLOOM_CACHE=scratch)
+        run = process("-m", "lmloom", "train", *options, *arguments, LMLOOM_CACHE=scratch)
+        rows = Path(scratch, "run/metrics.jsonl").read_text().splitlines()
+        return run._replace(history=[json.loads(row) for row in rows])

@@ -1,4 +1,4 @@
-"""The sparsemax loss, forward and backward on 512 x 50,257 logits, beside the entmax package."""
+"""The sparsemax loss, forward and backward on 512 x 50,257 logits, beside softmax and entmax."""
 
 import functools
 from collections.abc import Callable
@@ -22,6 +22,7 @@ def main() -> None:
     logits, targets = torch.randn(512, 50_257, requires_grad=True), torch.randint(50_257, (512,))
     losses = {
         "lmloom": lmloom.get("projection", "sparsemax")().loss,
+        "our softmax": lmloom.get("projection", "softmax")().loss,
         "entmax": entmax.sparsemax_loss,
         **{
             f"entmax, k={k}": functools.partial(entmax.sparsemax_loss, k=k)
@@ -29,10 +30,10 @@ def main() -> None:
         },
     }
     jobs = (functools.partial(both_ways, loss, logits, targets) for loss in losses.values())
-    medians = harness.medians(ROUNDS, *jobs)
+    own, *peers = harness.rounds(ROUNDS, *jobs)
     print(harness.machine())
-    for name, median in zip(losses, medians, strict=True):
-        print(f"{name:14} {median:.3f} s  {median / medians[0]:.1f} times ours")
+    for name, peer in zip([*losses][1:], peers, strict=True):
+        print(f"sparsemax beside {name}: {harness.ratio(peer, own)}")
 
 
 if __name__ == "__main__":

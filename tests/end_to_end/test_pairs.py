@@ -24,7 +24,6 @@ KINDS = [
     "schedule",
     "decoder",
 ]
-TEXT = sentences(64)
 
 
 def share(answer):
@@ -104,53 +103,51 @@ def name(mix):
     )
 
 
+def has_learned(model, spec):
+    figures = model.summary["validation"]
+    if "reward" in figures:
+        return figures["reward"] > lmloom.build(spec).evaluate(spec["data"]["validation"])["reward"]
+    if reader(spec["objective"]):  # The commonest label is right half of the time.
+        return figures["accuracy"] > 0.8
+    loss = math.log(figures.get("epsilon_perplexity") or math.exp(figures["loss"]))
+    return loss < 0.8 * unigram_loss(model.tokenizer.encode(spec["data"]["train"]["text"]))
+
+
 @pytest.mark.filterwarnings("ignore:BPE ran out")
 @pytest.mark.parametrize("mix", pairwise_cover(), ids=name)
 def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     *tables, decoder = ((kind, mix[kind]) for kind in KINDS)
-    sizes = {"width": 32, "layers": 1}
+    sizes, objective = {"width": 32, "layers": 1}, mix["objective"]["type"]
     known = options_of(lmloom.get("encoder", mix["encoder"]["type"]))
+    # Too much to learn by heart, unless every step reads all of it.
+    text = sentences(64 if lmloom.get("optimizer", mix["optimizer"]["type"])().full_batch else 500)
     spec = dict(tables) | {
-        "data": {"train": {"text": TEXT}, "validation": {"text": sentences(64, seed=1)}},
+        "data": {"train": {"text": text}, "validation": {"text": sentences(64, seed=1)}},
         "encoder": mix["encoder"] | {key: size for key, size in sizes.items() if key in known},
         "model": {"context": 16, **mix["model"]},
-        "train": {
-            "steps": 300 if mix["objective"]["type"] == "mlm" else 150,
-            "batch_size": 16,
-            "device": "cpu",
-        },
+        "train": {"batch_size": 16, "device": "cpu"},
     }
     if labelled := reader(mix["objective"]):
         spec |= {"data": task(labelled)["data"], "model": {"context": 32, **mix["model"]}}
-    if mix["objective"]["type"] in ("reward", "dpo", "ppo"):
+    if objective in ("reward", "dpo", "ppo"):
         spec["model"] |= {"bias": False, "end_prompt": False}
-        spec["train"] |= {"steps": 40}
     if reason := refusal(mix):
         with pytest.raises(lmloom.SpecError, match=reason):
             train(spec)
         return
 
-    model = train(spec, "run")
-    if labelled:  # The commonest label is right half of the time.
-        assert model.summary["validation"]["accuracy"] > 0.8
-        assert lmloom.load("run", device="cpu").evaluate() == model.evaluate()
-        return
-    if mix["objective"]["type"] == "ppo":
-        before = lmloom.build(spec).evaluate(spec["data"]["validation"])
-        assert model.summary["validation"]["reward"] > before["reward"]
-        assert lmloom.load("run", device="cpu").score("the") == model.score("the")
-        return
-    figures, ids = model.summary["validation"], model.tokenizer.encode(TEXT)
-    loss = (
-        math.log(figures["epsilon_perplexity"])
-        if "epsilon_perplexity" in figures
-        else figures["loss"]
-    )
-    assert loss < 0.8 * unigram_loss(ids)
+    for steps in {"mlm": (100, 300), "ppo": (20, 40)}.get(objective, (30, 150)):  # Most are quick.
+        spec["train"] |= {"steps": steps, "eval_every": steps // 2}
+        if has_learned(model := train(spec, "run", overwrite=True), spec):
+            break
+    assert has_learned(model, spec)
 
     loaded = lmloom.load("run", device="cpu")
+    if labelled:
+        assert loaded.evaluate() == model.evaluate()
+        return
     assert loaded.score("the dog barks\n", eos=False) == model.score("the dog barks\n", eos=False)
     if not model.spec.objective.masked:
         options = {"decoder": decoder[1]["type"], "max_tokens": 5, "seed": 0}
         assert loaded.generate("the", **options) == model.generate("the", **options)
-        assert loaded.generate("the", **options).text
+        assert loaded.generate("the", **options).text or objective == "ppo"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 from pathlib import Path
 
 import attrs
@@ -21,13 +22,20 @@ REWARDS = dict(zip(ANSWERS, [0.0, 1.0, -0.5, 0.3, 1.2, -1.0, 0.6], strict=True))
 LSTM = {"type": "lstm", "width": 32}
 
 
-@pytest.fixture
-def base():
+@pytest.fixture(scope="session")
+def base_folder(tmp_path_factory):
     text = "".join(f"p{answer}\n" * (2 + n % 3) for n, answer in enumerate(ANSWERS))
     data = {"documents": "line", "stream": False, "validation": 0}
     tokenizer = {"type": "char", "unseen": "error"}
     spec = tiny(text, data=data, tokenizer=tokenizer, regularizer=DROPOUT)
-    return train(spec, "base", overrides={"train.steps": 150, "train.batch_size": 21})
+    folder = tmp_path_factory.mktemp("base")
+    train(spec, folder, overrides={"train.steps": 150, "train.batch_size": 21})
+    return folder
+
+
+@pytest.fixture
+def base(base_folder):
+    return lmloom.load(shutil.copytree(base_folder, "base"))
 
 
 def adjusting(objective, data, steps, lr=0.003, batch_size=64, **tables):

@@ -122,7 +122,7 @@ def train(
         )
         loop = Loop(
             progress=Progress(
-                model=model, steps=steps, history=model.history, folder=run and run.path
+                model=model, steps=steps, history=model.history, folder=run.path if run else None
             ),
             order=order,
             updater=Updater(model, full.optimizer, team),

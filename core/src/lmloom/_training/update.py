@@ -128,7 +128,7 @@ class Updater:
         for parameter in parameters:
             parameter.grad = None
         parts = list(batch.split(math.ceil(self.options.batch_size / team.size))) if batch else []
-        *earlier, last = parts or [None]
+        earlier, last = parts[:-1], parts[-1] if parts else None
         with getattr(self.forward, "no_sync", contextlib.nullcontext)():
             losses = [self._accumulate(part, meter) for part in earlier]
         totals, terms = zip(*losses, self._accumulate(last, meter), strict=True)

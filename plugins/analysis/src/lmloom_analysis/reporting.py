@@ -108,7 +108,7 @@ class _Study:
 
     def _predictions(self, model: lmloom.Model) -> None:
         inputs = [each.texts for each in itertools.islice(model.examples(self.text), 3)]
-        self.found["predictions"] = list(zip(inputs, model.predict(inputs), strict=True))
+        self.found["predictions"] = list(zip(inputs, model.predict(iter(inputs)), strict=True))
 
     def _passage(self, model: lmloom.Model) -> None:
         passages, room = [], _PASSAGE

@@ -75,7 +75,8 @@ def as_csv(data: Data) -> str:
     rows += [{"name": each["run"], "verdict": each["state"]} for each in data["left_out"]]
     header = list(dict.fromkeys(key for row in rows for key in row))
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerows(_inert(row) for row in [header, *([*map(r.get, header)] for r in rows)])
+    writer.writerow(_inert(header))
+    writer.writerows(_inert([row.get(key) for key in header]) for row in rows)
     return text.getvalue()
 
 

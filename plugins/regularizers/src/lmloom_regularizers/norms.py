@@ -25,7 +25,7 @@ class LayerNorm(lmloom.Regularizer):
 
     def bound(self, module: nn.Module, norm: float) -> float:
         gain, bias = module.parameters()
-        return math.sqrt(len(gain)) * gain.abs().max().item() + bias.norm().item()
+        return math.sqrt(len(gain)) * gain.abs().max().item() + float(bias.detach().norm())
 
 
 class AcrossFeatures(nn.LayerNorm):
@@ -50,7 +50,8 @@ class BatchNorm(lmloom.Regularizer):
     def bound(self, module: nn.Module, norm: float) -> float:
         assert isinstance(module, AcrossBatch)
         scale = module.weight * (module.variance + _BATCH_EPSILON).rsqrt()
-        return norm * scale.abs().max().item() + (module.bias - scale * module.mean).norm().item()
+        shift = (module.bias - scale * module.mean).detach()
+        return norm * scale.abs().max().item() + float(shift.norm())
 
 
 class AcrossBatch(nn.Module):
