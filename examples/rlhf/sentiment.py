@@ -50,9 +50,9 @@ def pairs(count: int = 600, samples: int = 3) -> None:
 
 
 @app.command()
-def judge(models: list[str]) -> None:
+def judge(models: list[str], split: str = "test", samples: int = 1) -> None:
     """The share of positive texts, the KL from distilgpt2, and the share of distinct word pairs."""
-    openings, start, classifier = _prompts("test"), lmloom.load(START), lmloom.load(JUDGE)
+    openings, start, classifier = _prompts(split) * samples, lmloom.load(START), lmloom.load(JUDGE)
     for name in models:
         model = lmloom.load(name)
         answers = model.generate(openings, max_tokens=TOKENS, seed=0)

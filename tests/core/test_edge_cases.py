@@ -218,7 +218,8 @@ def test_the_true_entities_are_counted_whatever_the_context(context):
 
 
 @pytest.mark.parametrize(
-    "between", ["\t\n", "\n-DOCSTART- O\n\n", "\n-DOCSTART- O\n", "-DOCSTART- O\n\n"]
+    "between",
+    ["\t\n", "\n-DOCSTART- O\n\n", "\n-DOCSTART- O\n", "-DOCSTART- O\n\n", "-DOCSTART- O\n"],
 )
 def test_an_iob1_entity_ends_with_its_sentence_or_document(between):
     Path("data.txt").write_text(f"in O\nOslo I-LOC\n{between}Rome I-LOC\nfell O\n")

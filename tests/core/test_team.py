@@ -81,6 +81,18 @@ EXACT = {
 }
 for key in ("tokenizer", "encoder"):
     del EXACT["dpo"][key]
+PPO = {
+    "model": {"from": "base"},
+    "data": {"train": {"text": "a\nb\n" * 10}},
+    "objective": {
+        "type": "ppo",
+        "reward": "task",
+        "label": "good",
+        "max_tokens": 2,
+        "minibatches": 2,
+    },
+    "train": {"steps": 2, "batch_size": 3},  # One process has two updates to make, and one has one.
+}
 NOISY = tiny(encoder=ENCODERS["lstm"], regularizer=DROPOUT)
 STOP = {"callback": [{"type": "stop", "at": 3}]}
 
@@ -129,6 +141,7 @@ def test_two_processes_give_the_model_of_one():
         [
             *([name, spec, False] for name, spec in EXACT.items()),
             ["mlm", tiny(**MASKED, data={"train": "input.txt"}), False],
+            ["ppo", PPO, False],
             ["one-then-two", EXACT["carried"], True],
             ["two-then-one", EXACT["carried"] | STOP, False],
             ["unbroken", NOISY, False],
@@ -139,6 +152,7 @@ def test_two_processes_give_the_model_of_one():
     for name, spec in EXACT.items():
         assert_alike(name, train(spec))
         assert Path(f"{name}.0").read_text() == Path(f"{name}.1").read_text()
+    assert Path("ppo.0").read_text() == Path("ppo.1").read_text()
     masked = lmloom.load("mlm")
     assert masked.summary["validation"] == pytest.approx(masked.evaluate(), rel=1e-5)
     train(EXACT["carried"], "two-then-one", resume=True)

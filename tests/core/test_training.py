@@ -11,7 +11,8 @@ from torch import nn
 import lmloom
 from lmloom._corpus.windows import Window, collate
 from lmloom._training.keeper import FolderKeeper
-from lmloom._training.update import Meter, Updater
+from lmloom._training.meter import Meter
+from lmloom._training.update import Updater
 from support import (
     DROPOUT,
     ENCODERS,

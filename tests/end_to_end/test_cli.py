@@ -189,3 +189,16 @@ def test_several_prompts_several_samples_and_each_tokens_score(cli):
     (row,) = cli("score", "run", "ab", "--per-token", "--json")
     assert [(t["id"], t["text"]) for t in row["per_token"]] == [(97, "a"), (98, "b"), (256, "")]
     assert sum(token["log_prob"] for token in row["per_token"]) == pytest.approx(row["log_prob"])
+
+
+def test_pipes_in_and_out(cli, model):
+    text = Path("input.txt").read_text()
+    piped = json.loads(python("-m", "lmloom", "eval", "run", "-", "--json", input=text))
+    assert [piped] == cli("eval", "run", "input.txt", "--json")
+
+    Path("many.txt").write_text("a\n" * 50_000)
+    command = [sys.executable, "-m", "lmloom", "tokenize", "run", "--input=many.txt"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"97\ta\n"
+        process.stdout.close()
+        assert process.stderr.read() == b""

@@ -48,6 +48,14 @@ def test_the_first_spec_is_valid(blocks, page):
     assert lmloom.check("model.toml")["parameters"] > 0
 
 
+def test_the_analysis_page_runs(blocks, cli):
+    for command in blocks("docs/analysis.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(command.replace("--seeds 3", ""))[1:])
+    names = {}
+    exec(blocks("docs/analysis.md", "python")[0], names)
+    assert names["best"]["seeds"] == [0, 1]
+
+
 def test_the_tasks_page_runs(blocks, cli):
     lmloom.build(tiny(model={"context": 32})).save("base")
     Path("reviews.csv").write_text(reviews(40))

@@ -1,14 +1,12 @@
 """The ways from a spec to a model: build one, check one, or train one."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import attrs
 import torch
 
 from lmloom._corpus.examples import ExampleSet
-from lmloom._corpus.order import training_order
 from lmloom._devices import pick_device, seeded
 from lmloom._display import Display
 from lmloom._errors import LmloomError
@@ -26,9 +24,10 @@ from lmloom._spec.write import as_table
 from lmloom._team import Team
 from lmloom._training.keeper import FolderKeeper, Follower, Keeper
 from lmloom._training.loop import Loop
-from lmloom._training.plan import Plan, plan_new, plan_resumed, with_intervals
+from lmloom._training.plan import Course, Plan, plan_new
 from lmloom._training.recompute import recomputing
 from lmloom._training.reporter import Reporter
+from lmloom._training.resuming import plan_resumed
 from lmloom._training.update import Updater
 
 
@@ -88,69 +87,75 @@ def train(
     team, draft = Team.launched(), Draft(read_layers(spec, overrides))
     display, run = Display(progress and team.leads), None if out is None else RunFolder(out)
     resumed = run if run and resume and run.has(LATEST) else None
-    replace, written = overwrite or bool(resumed), run if team.leads else None
+    written, replace = run if team.leads else None, overwrite or bool(resumed)
     if written:
         written.refuse_if_taken(replace=replace)
     draft, base = (with_tokenizer(draft), None) if resumed else with_base(draft)
     plan = plan_resumed(draft, resumed) if resumed else plan_new(draft)
-
-    data = plan.data("train", display)
-    validation = plan.data("validation", display) if "validation" in plan.splits else None
-    order = training_order(data, plan.spec)
-    steps = plan.spec.train.total_steps(order.per_epoch / order.rows)
-    full = attrs.evolve(plan.spec, train=with_intervals(plan.spec.train, steps))
-    assert full.optimizer  # A spec for training is refused without one.
+    course = plan.course(display)
 
     with contextlib.ExitStack() as stack:
-        device = stack.enter_context(team.joined(pick_device(full.train.device)))
-        if len(set(team.gathered((plan.experiment, full.seed, bool(resumed))))) > 1:
+        device = stack.enter_context(team.joined(pick_device(plan.spec.train.device)))
+        if len(set(team.gathered((plan.experiment, plan.spec.seed, bool(resumed))))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
-        stack.enter_context(advising_on_memory(full.train))
-        stack.enter_context(seeded(full.seed, device))
-        model = new_model(full, plan.fingerprints)
-        model.head.start_as_unigram(data.frequencies)
+        stack.enter_context(advising_on_memory(plan.spec.train))
+        stack.enter_context(seeded(plan.spec.seed, device))
+        model = new_model(course.spec, plan.fingerprints)
+        model.head.start_as_unigram(course.data.frequencies)
         if base:
             take_over(model, base)
             del base
-        _make_ready(model.to(device), [data, None if full.head.labels else validation], display)
-        if full.train.recompute:
-            stack.enter_context(recomputing(model.encoder))
-        if not team.leads:  # The same weights, but its own dropout.
-            stack.enter_context(seeded(hash((full.seed, team.rank)) % 2**63, device))
-        keeper = written and FolderKeeper(
-            written, Description.of(model, plan.fingerprints, plan.experiment), model.history
-        )
-        loop = Loop(
-            progress=Progress(
-                model=model, steps=steps, history=model.history, folder=run.path if run else None
-            ),
-            order=order,
-            updater=Updater(model, full.optimizer, team),
-            validation=validation,
-            keeper=keeper or (Keeper if team.leads else Follower)(),
-            callbacks=[Reporter(display), *full.callback] if team.leads else [],
-            display=display,
-            team=team,
-        )
+        stack.enter_context(_ready(model.to(device), course, display, team))
+
+        keeper = Keeper() if team.leads else Follower()
+        if written:
+            description = Description.of(model, plan.fingerprints, plan.experiment)
+            keeper = FolderKeeper(written, description, model.history)
+        loop = _loop(model, course, keeper, display, team)
         if written:
             stack.enter_context(written.locked())
             written.refuse_if_taken(replace=replace)  # Another may have come meanwhile.
         if resumed:
             (checkpoint := resumed.checkpoint(LATEST)).fill(model)
             loop.restore(checkpoint.state(), resumed.history())
-        if keeper and (resumed or not keeper.run.has_weights):
-            keeper.begin(resumed=bool(resumed))
+        keeper.start(resumed=bool(resumed))
         loop.run()
     return model
 
 
-def _make_ready(model: Model, splits: Iterable[object], display: Display) -> None:
-    model.spec.objective.set_up(model)
-    for examples in (split for split in splits if isinstance(split, ExampleSet)):
-        with display.bar("annotating", len(examples.examples)) as update:
-            examples.annotate(model, update)
-    if model.spec.train.compile:
+@contextlib.contextmanager
+def _ready(model: Model, course: Course, display: Display, team: Team) -> Iterator[None]:
+    """The model as training needs it, for the length of the block."""
+    spec = model.spec
+    spec.objective.set_up(model)
+    for examples in (course.data, None if spec.head.labels else course.validation):
+        if isinstance(examples, ExampleSet):
+            with display.bar("annotating", len(examples.examples)) as update:
+                examples.annotate(model, update)
+    if spec.train.compile:
         model.encoder.compile()
+    with contextlib.ExitStack() as stack:
+        if spec.train.recompute:
+            stack.enter_context(recomputing(model.encoder))
+        if not team.leads:  # It has the same weights, but its own dropout.
+            stack.enter_context(seeded(hash((spec.seed, team.rank)) % 2**63, model.device))
+        yield
+
+
+def _loop(model: Model, course: Course, keeper: Keeper, display: Display, team: Team) -> Loop:
+    assert model.spec.optimizer  # A spec for training is refused without one.
+    return Loop(
+        progress=Progress(
+            model=model, steps=course.steps, history=model.history, folder=keeper.folder
+        ),
+        order=course.order,
+        updater=Updater(model, model.spec.optimizer, team),
+        validation=course.validation,
+        keeper=keeper,
+        callbacks=[Reporter(display), *model.spec.callback] if team.leads else [],
+        display=display,
+        team=team,
+    )
 
 
 def _untrained(plan: Plan, base: Model | None) -> Model:

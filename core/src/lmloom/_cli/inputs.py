@@ -1,7 +1,12 @@
 """Texts from the command line, a file or standard input."""
 
+import atexit
 import itertools
+import shutil
+import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TypeVar
 
 from lmloom._errors import LmloomError
@@ -15,6 +20,19 @@ T = TypeVar("T")
 def in_groups(items: Iterator[T]) -> Iterator[list[T]]:
     """Enough for good batches, and few enough that any file fits in memory."""
     return iter(lambda: list(itertools.islice(items, _AT_ONCE)), [])
+
+
+def as_file(name: Path) -> Path:
+    """For what is read more than once: "-" or a pipe becomes a file that lasts until exit."""
+    if name != Path("-") and not name.is_fifo():
+        return name
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+    with (
+        (copy := Path(folder, "standard input")).open("wb") as file,
+        sys.stdin.buffer if name == Path("-") else name.open("rb") as pipe,
+    ):
+        shutil.copyfileobj(pipe, file)
+    return copy
 
 
 def read_texts(arguments: list[str], file: str | None) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import lmloom
+from lmloom._cli.inputs import as_file
 from lmloom._cli.options import AsJson, Overrides
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._errors import Interrupted, LmloomError
@@ -66,6 +67,7 @@ def train(
 
     if not (leads := Team.launched().leads):
         warnings.simplefilter("ignore")  # The leader gives the same.
+    data = [*map(as_file, data or ())]
     flags = {key: value for key, value in {"preset": preset, "data.train": data}.items() if value}
     changes = flags | parse_overrides(overrides or [])
     try:

@@ -9,7 +9,7 @@ import attrs
 import typer
 
 import lmloom
-from lmloom._cli.inputs import in_groups, read_texts
+from lmloom._cli.inputs import as_file, in_groups, read_texts
 from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Texts
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._errors import LmloomError
@@ -43,7 +43,7 @@ def evaluate(
     if file and split:
         raise LmloomError("give a FILE or --split, not both")
     figures = lmloom.load(model, device=device).evaluate(
-        file or None,
+        [*map(as_file, file)] if file else None,
         split=split or "validation",
         stride=stride,
         context=context,

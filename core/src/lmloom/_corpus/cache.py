@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -31,6 +32,8 @@ def cached_tokens(
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):  # Another run may be writing it.
             if not _whole(folder):
+                if (folder / _SEAL).exists():
+                    warnings.warn(f"the cache in {folder} is damaged, and is rebuilt", stacklevel=1)
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
                 write_tokens(watch(split), tokenizer, folder)

@@ -9,11 +9,10 @@ from typing import Self
 import attrs
 
 from lmloom._errors import LmloomError, counted, suggest
-from lmloom._interfaces.files import Source
+from lmloom._interfaces.files import LONGEST_RECORD, Source
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50
-_LONGEST_CELL = 2**27
 
 
 def folded(name: str) -> str:
@@ -42,7 +41,7 @@ class Delimited:
         header: bool,
     ) -> Self:
         """The header is the first line that has all of `columns`, with some separator."""
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
         with source.open(encoding) as file:
             filled = ((n, line) for n, line in enumerate(file, 1) if line.strip(" \n,\t;"))
             lines = list(itertools.islice(filled, _TITLE_LINES))

@@ -14,6 +14,19 @@ import attrs
 
 from lmloom._errors import LmloomError
 
+LONGEST_RECORD = 2**26  # characters
+
+
+class _Text(io.TextIOWrapper):
+    """A file whose lines cannot fill the memory."""
+
+    def __next__(self) -> str:  # type: ignore[override]
+        if len(line := self.readline(LONGEST_RECORD + 1)) > LONGEST_RECORD:
+            raise LmloomError(f"{self.name} has a line of over {LONGEST_RECORD:,} characters")
+        if not line:
+            raise StopIteration
+        return line
+
 
 @attrs.frozen
 class Source:
@@ -38,10 +51,9 @@ class Source:
             yield io.StringIO(self.text, newline)
             return
         errors = "strict" if encoding else "surrogateescape"
-        opener = gzip.open if self.name.lower().endswith(".gz") else open
+        opener: Any = gzip.open if self.name.lower().endswith(".gz") else open
         try:
-            with opener(self.name, "rt", encoding=encoding or "utf-8", errors=errors,
-                        newline=newline) as file:  # fmt: skip
+            with _Text(opener(self.name, "rb"), encoding or "utf-8", errors, newline) as file:
                 yield file
         except UnicodeError as error:
             name = str(encoding).removesuffix("-sig").upper()
@@ -76,7 +88,7 @@ class Files:
         if isinstance(value, dict) and set(value) == {"text"}:
             return cls(texts=tuple(_one_or_many(value["text"], str)))
         names = _one_or_many(value, str, os.PathLike)
-        if not names or "" in names:
+        if not names or "" in names or any("\0" in str(name) for name in names):
             raise ValueError("no file is named")
         return cls(tuple((folder / os.path.expanduser(name)).absolute() for name in names))
 

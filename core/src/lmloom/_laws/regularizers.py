@@ -9,7 +9,8 @@ from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.regularizer import Regularizer
 from lmloom._laws.activations import ActivationBench
 from lmloom._laws.law import law, require, require_same
-from lmloom._training.update import Meter, Updater
+from lmloom._training.meter import Meter
+from lmloom._training.update import Updater
 
 
 @attrs.define

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +22,7 @@ from lmloom._run.tensors import Checkpoint, write_checkpoint
 from lmloom._spec.schema import Spec, parts_of
 from lmloom._spec.write import as_table, as_toml, learned_state, refuse_if_unwritable
 from lmloom._tables.origins import Layer
+from lmloom._tables.toml import parse_toml
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
@@ -49,7 +49,7 @@ class Description:
         learned = json.dumps(learned_state(spec.tokenizer))
         manifest = Manifest.of(model, data, json.loads(learned), experiment)
         text = as_toml(as_table(spec))
-        return cls(manifest, f"{text}\n{_seal(tomllib.loads(text))}\n", learned + "\n")
+        return cls(manifest, f"{text}\n{_seal(parse_toml(text))}\n", learned + "\n")
 
 
 def _seal(spec: Mapping[str, Any]) -> str:
@@ -96,7 +96,7 @@ class RunFolder:
 
     def spec(self) -> Layer:
         with self._reading(SPEC) as content:
-            table = tomllib.loads(content.decode("utf-8-sig"))
+            table = parse_toml(content.decode("utf-8-sig"))
             if _seal(table).encode() not in content:
                 raise ValueError("it does not match its checksum. To change a run, use --set.")
             return Layer(str(self.path / SPEC), table, self.path)

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
 from lmloom._tables.origins import Layer, Origins
+from lmloom._tables.toml import DEEPEST, parse_toml
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -24,12 +24,12 @@ def read_layers(source: SpecSource, overrides: Mapping[str, Any] | None = None) 
     main = Layer("the spec", source) if isinstance(source, Mapping) else Layer.read(Path(source))
     layers, seen = [main], set()
     while (parent := layers[0].table.get("extends")) is not None:
-        if not isinstance(parent, str | os.PathLike):
+        if not isinstance(parent, str | os.PathLike) or "\0" in str(parent):
             raise SpecError(layers[0].label, ["extends: expected the path of one spec"])
         path = layers[0].folder / parent
-        if path.resolve() in seen:
+        if os.path.realpath(path) in seen:
             raise SpecError(layers[0].label, [f"extends: {path} ends up extending itself"])
-        seen.add(path.resolve())
+        seen.add(os.path.realpath(path))
         layers.insert(0, Layer.read(path))
     return Origins([*layers, Layer("--set", _nest(overrides or {}))], main)
 
@@ -42,8 +42,8 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise LmloomError(f'--set takes key=value, such as train.steps=500, not "{setting}"')
         try:
-            overrides[key.strip()] = tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = parse_toml(f"value = {value}")["value"]
+        except ValueError:
             bare_fraction = re.fullmatch(r"\.\d+", value)
             overrides[key.strip()] = float(value) if bare_fraction else value.strip()
     return overrides
@@ -93,7 +93,9 @@ def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
     """Turn {"regularizer[0].rate": 0.1} into {"regularizer": {0: {"rate": 0.1}}}."""
     tables = []
     for key, value in overrides.items():
-        for step in reversed(re.findall(r"[^.\[\]]+", key) or [key]):
-            value = {int(step) if step.isdecimal() else step: value}
+        if len(steps := re.findall(r"[^.\[\]]+", key) or [key]) > DEEPEST:
+            raise LmloomError(f"{key[:40]}... is nested more than {DEEPEST} deep")
+        for step in reversed(steps):
+            value = {int(step) if re.fullmatch("[0-9]{1,9}", step) else step: value}
         tables.append(value)
     return functools.reduce(_merge, map(_spelled_out, tables), {})

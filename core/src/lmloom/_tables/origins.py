@@ -1,6 +1,5 @@
 """Where each value came from, which names it in an error and anchors it if it is a path."""
 
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +7,7 @@ from typing import Any, Self
 import attrs
 
 from lmloom._errors import LmloomError
+from lmloom._tables.toml import LARGEST, parse_toml
 
 Key = tuple[str | int, ...]
 """The way to a value, such as ("regularizer", 0, "rate")."""
@@ -24,12 +24,13 @@ class Layer:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls(str(path), tomllib.loads(path.read_text("utf-8-sig")), path.parent)
+            with path.open(encoding="utf-8-sig") as file:
+                return cls(str(path), parse_toml(file.read(LARGEST + 1)), path.parent)
         except OSError as error:
             raise LmloomError(f"cannot read {path}: {error.strerror}") from None
         except UnicodeError:
             raise LmloomError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
+        except ValueError as error:
             raise LmloomError(f"{path} is not valid TOML: {error}") from None
 
     def depth(self, key: Key) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,11 @@ from lmloom._run.folder import BEST, LATEST, Description, Rows, RunFolder
 
 class Keeper:
     """Remembers the best weights. With no folder there is nothing to resume from."""
+
+    folder: Path | None = None
+
+    def start(self, *, resumed: bool) -> None:
+        pass
 
     def log(self, row: Mapping[str, Any]) -> None:
         pass
@@ -47,9 +53,13 @@ class FolderKeeper(Keeper):
 
     def __init__(self, run: RunFolder, description: Description, history: Rows) -> None:
         self.run, self.description, self.history = run, description, history
-        self.begun = False
+        self.folder, self.begun = run.path, False
 
-    def begin(self, *, resumed: bool = False) -> None:
+    def start(self, *, resumed: bool) -> None:
+        if resumed or not self.run.has_weights:
+            self._begin(resumed=resumed)
+
+    def _begin(self, *, resumed: bool = False) -> None:
         self.run.begin(self.description, self.history, keep=resumed)
         self.begun = True
 
@@ -59,7 +69,7 @@ class FolderKeeper(Keeper):
 
     def keep_latest(self, model: nn.Module, state: Any) -> None:
         if not self.begun:
-            self.begin()
+            self._begin()
         self.run.save(LATEST, model, state)
 
     def keep_best(self, model: nn.Module) -> None:

@@ -5,14 +5,13 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
 import attrs
 
 from lmloom._corpus.cache import cached_tokens
 from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.labels import find_labels
+from lmloom._corpus.order import Order, training_order
 from lmloom._corpus.pieces import Piece, utf8
 from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey, unlabelled_split
 from lmloom._corpus.tokens import Tokens
@@ -21,32 +20,25 @@ from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.files import Files, Source
-from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._run.folder import RunFolder
 from lmloom._run.manifest import digest, entries_of
 from lmloom._spec.resolve import Draft
-from lmloom._spec.schema import Spec, TrainOptions, parts_of
-from lmloom._spec.write import as_table, differences, learned_state, with_learned_state
-from lmloom._tables.origins import Layer, Origins
-from lmloom._tables.values import shown
+from lmloom._spec.schema import Spec, TrainOptions
+from lmloom._spec.write import as_table, learned_state
 
-# What a resumed run may change. The data may move, since it is known by its fingerprint.
-_FREE_KEYS = {"callback", *(f"data.{name}" for name in (*SPLITS, "unlabelled"))} | {
-    f"train.{name}"
-    for name in (
-        "steps",
-        "epochs",
-        "eval_every",
-        "save_every",
-        "patience",
-        "device",
-        "compile",
-        "recompute",
-    )
-}
 _FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
+
+
+@attrs.frozen(kw_only=True)
+class Course:
+    """A plan with its data tokenised, which settles its length. `spec` has the intervals too."""
+
+    spec: Spec
+    data: Tokens | ExampleSet
+    validation: Tokens | ExampleSet | None
+    order: Order
+    steps: int
 
 
 @attrs.frozen
@@ -67,6 +59,14 @@ class Plan:
         plugins = {entry.plugin for entry in entries_of(spec)}
         sources = {plugin.name: plugin.source_hash() for plugin in plugins}
         return digest([table, learned_state(spec.tokenizer), self.fingerprints, sources])
+
+    def course(self, display: Display) -> Course:
+        data = self.data("train", display)
+        validation = self.data("validation", display) if "validation" in self.splits else None
+        order = training_order(data, self.spec)
+        steps = self.spec.train.total_steps(order.per_epoch / order.rows)
+        spec = attrs.evolve(self.spec, train=_with_intervals(self.spec.train, steps))
+        return Course(spec=spec, data=data, validation=validation, order=order, steps=steps)
 
     def data(self, name: str, display: Display) -> Tokens | ExampleSet:
         examples = isinstance(self.spec.data, ExampleData)
@@ -104,7 +104,7 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
         return Plan(spec, {})
     corpus = survey(spec.data, spec.data.train)
     spec = draft.resolve(draft.preset(corpus.statistics), training=training)
-    splits = _splits(spec.data, corpus)
+    splits = find_splits(spec.data, corpus)
     for key in ("patience", "metric"):
         if getattr(spec.train, key) and "validation" not in splits:
             raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
@@ -118,40 +118,6 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
         if conflicts := [f"{draft.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
             raise SpecError(draft.origins.main.label, conflicts)
     return Plan(spec, splits)
-
-
-def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
-    """The run's own spec stands in for the preset, which may choose otherwise by now."""
-    manifest, stored = run.manifest(), run.spec()
-    base = {key: value for key, value in stored.table.items() if key != "callback"}
-    base["train"] = {k: v for k, v in base.get("train", {}).items() if not k.endswith("_every")}
-    stored, draft = (
-        attrs.evolve(stored, table=base),
-        attrs.evolve(draft, provenance=manifest.parts),
-    )
-    spec = draft.resolve(stored, training=True)
-    run.warn_of_changed_plugins(spec)
-    before, free = _as_read_now(stored, draft, spec), _FREE_KEYS
-    sizes = ("batch_size", "accumulate")  # One may make up for the other.
-    if (
-        math.prod(before["train"][key] for key in sizes)
-        == spec.train.batch_size * spec.train.accumulate
-    ):
-        free = free | {f"train.{key}" for key in sizes}
-    changes = [
-        f"{key} was {shown(old)} and is now {shown(new)}"
-        for key, old, new in differences(before, as_table(spec))
-        if key not in free and not (key == "model.from" and _leaf(old) == _leaf(new))
-    ]
-    tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
-    plan = Plan(attrs.evolve(spec, tokenizer=tokenizer), _splits(spec.data))
-    changes += [
-        f"the {name} data is not the same"
-        for name, *_ in differences(manifest.data, plan.fingerprints)
-    ]
-    if changes:
-        raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
-    return plan
 
 
 def _warn_if_sorted(splits: Mapping[str, Split]) -> None:
@@ -181,28 +147,13 @@ def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
                 raise LmloomError(f"{source.name}, {place}: {error}") from None
 
 
-def _leaf(name: object) -> str:
-    """The model that a run started from may have moved or gone, as the run has its weights."""
-    return Path(ModelName(name).parts[1]).name
-
-
-def _as_read_now(stored: Layer, draft: Draft, spec: Spec) -> Mapping[str, Any]:
-    """A run's spec with any options that its parts have gained, under their present names."""
-    own = Draft(Origins([stored]), [type(part) for _, part in parts_of(spec)], draft.provenance)
-    try:
-        table: Mapping[str, Any] = as_table(own.resolve(Layer("no preset", {}), training=False))
-    except SpecError:
-        return stored.table  # It names a part that `spec` has replaced.
-    return table
-
-
-def with_intervals(options: TrainOptions, steps: int) -> TrainOptions:
+def _with_intervals(options: TrainOptions, steps: int) -> TrainOptions:
     """Unless told otherwise, validate and save five times, and at least every 1,000 steps."""
     eval_every = options.eval_every or min(math.ceil(steps / 5), 1000)
     return attrs.evolve(options, eval_every=eval_every, save_every=options.save_every or eval_every)
 
 
-def _splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]:
+def find_splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]:
     if data is None:
         return {}
     corpus = corpus or survey(data, data.train)

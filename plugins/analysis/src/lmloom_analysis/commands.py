@@ -81,7 +81,7 @@ def _values(axis: str) -> Iterator[tuple[str, Any]]:
 def _is_toml(value: str) -> bool:
     try:
         return bool(tomllib.loads(f"value = {value}"))
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return False
 
 

@@ -12,6 +12,7 @@ from lmloom_data.encoding import encoding_option
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
 _HEADER = re.compile(r"(id )?(words?|tokens?|form) (.* )?(tags?|labels?|ner|pos)", re.IGNORECASE)
+_BREAK = re.compile(r"\s*(-DOCSTART-|$)", re.IGNORECASE)
 _CONLLU = 10  # columns
 
 
@@ -71,13 +72,12 @@ class CoNLL(lmloom.ExampleData):
     def _blocks(self, source: lmloom.Source) -> list[list[Line]]:
         """The runs of lines. Where tabs separate the columns, a word may hold a space."""
         with source.open(self.encoding) as file:
-            texts = [text.strip(" \t\n") if text.strip() else "" for text in file]
-        words = [text for text in texts if text and not text.startswith(("#", "-DOCSTART-"))]
+            texts = ["" if _BREAK.match(text) else text.strip(" \t\n") for text in file]
+        words = [text for text in texts if text and not text.startswith("#")]
         tabbed = 2 * sum("\t" in text for text in words) > len(words)
         lines = [
             Line(number, re.split(" *\t[ \t]*" if tabbed else "[ \t]+", text) if text else [])
             for number, text in enumerate(texts, 1)
-            if not text.upper().startswith("-DOCSTART-")
         ]
         first = next((line for line in lines if line.cells), None)
         if first and _HEADER.fullmatch(" ".join(first.cells)):

@@ -1,6 +1,10 @@
 """Opens Hugging Face models as lmloom parts, and exports lmloom models to transformers."""
 
+import lazy_loader
+
 import lmloom
+
+__getattr__, _, __all__ = lazy_loader.attach(__name__, submod_attrs={"exporting": ["export"]})
 
 
 @lmloom.hookimpl

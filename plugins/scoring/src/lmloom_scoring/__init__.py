@@ -1,6 +1,12 @@
 """Commands that put lmloom models to work on text: fill, rescore and minimal pairs."""
 
+import lazy_loader
+
 import lmloom
+
+__getattr__, _, __all__ = lazy_loader.attach(
+    __name__, submod_attrs={"filling": ["fill"], "rescoring": ["rescore"]}
+)
 
 
 @lmloom.hookimpl

@@ -58,7 +58,7 @@ class Rescore(lmloom.Command):
         from lmloom_scoring.rescoring import rescore
 
         loaded = lmloom.load(model, device=device)
-        result = rescore(loaded, nbest, weight=weight, tune=tune, case=case, eos=eos)
+        result = rescore(loaded, cli.as_file(nbest), weight=weight, tune=tune, case=case, eos=eos)
         if summary:
             figures = attrs.asdict(result, filter=lambda f, v: f.name != "picks" and v is not None)
             (cli.write_json if as_json else cli.write_figures)(figures)

@@ -53,6 +53,8 @@ def _inspect(
         plots.refuse_if_unknown_format(plot)
     module = importlib.import_module(f"{__package__}.{name}")
     given = {key: value for key, value in options.items() if value is not None}
+    if given.get("files"):
+        given["files"] = [*map(cli.as_file, given["files"])]
     given |= cli.parse_overrides(settings or [])
     data = getattr(module, name)(lmloom.load(model, device=device), **given)
     (cli.write_json if as_json else show)(data)

@@ -1,0 +1,83 @@
+"""The plan of a run that goes on, which must be the plan that it began with."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from lmloom._corpus.splits import SPLITS
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.model_source import ModelName
+from lmloom._run.folder import RunFolder
+from lmloom._spec.resolve import Draft
+from lmloom._spec.schema import Spec, parts_of
+from lmloom._spec.write import as_table, differences, with_learned_state
+from lmloom._tables.origins import Layer, Origins
+from lmloom._tables.values import shown
+from lmloom._training.plan import Plan, find_splits
+
+# What a resumed run may change. The data may move, since it is known by its fingerprint.
+_FREE_KEYS = {"callback", *(f"data.{name}" for name in (*SPLITS, "unlabelled"))} | {
+    f"train.{name}"
+    for name in (
+        "steps",
+        "epochs",
+        "eval_every",
+        "save_every",
+        "patience",
+        "device",
+        "compile",
+        "recompute",
+    )
+}
+
+
+def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
+    """The run's own spec stands in for the preset, which may choose otherwise by now."""
+    manifest, stored = run.manifest(), run.spec()
+    base = {key: value for key, value in stored.table.items() if key != "callback"}
+    base["train"] = {k: v for k, v in base.get("train", {}).items() if not k.endswith("_every")}
+    stored, draft = (
+        attrs.evolve(stored, table=base),
+        attrs.evolve(draft, provenance=manifest.parts),
+    )
+    spec = draft.resolve(stored, training=True)
+    run.warn_of_changed_plugins(spec)
+    before, free = _as_read_now(stored, draft, spec), _FREE_KEYS
+    sizes = ("batch_size", "accumulate")  # One may make up for the other.
+    if (
+        math.prod(before["train"][key] for key in sizes)
+        == spec.train.batch_size * spec.train.accumulate
+    ):
+        free = free | {f"train.{key}" for key in sizes}
+    changes = [
+        f"{key} was {shown(old)} and is now {shown(new)}"
+        for key, old, new in differences(before, as_table(spec))
+        if key not in free and not (key == "model.from" and _leaf(old) == _leaf(new))
+    ]
+    tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
+    plan = Plan(attrs.evolve(spec, tokenizer=tokenizer), find_splits(spec.data))
+    changes += [
+        f"the {name} data is not the same"
+        for name, *_ in differences(manifest.data, plan.fingerprints)
+    ]
+    if changes:
+        raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
+    return plan
+
+
+def _leaf(name: object) -> str:
+    """The model that a run started from may have moved or gone, as the run has its weights."""
+    return Path(ModelName(name).parts[1]).name
+
+
+def _as_read_now(stored: Layer, draft: Draft, spec: Spec) -> Mapping[str, Any]:
+    """A run's spec with any options that its parts have gained, under their present names."""
+    own = Draft(Origins([stored]), [type(part) for _, part in parts_of(spec)], draft.provenance)
+    try:
+        table: Mapping[str, Any] = as_table(own.resolve(Layer("no preset", {}), training=False))
+    except SpecError:
+        return stored.table  # It names a part that `spec` has replaced.
+    return table

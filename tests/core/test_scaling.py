@@ -1,0 +1,86 @@
+"""What larger models need: less memory for activations, and steps that never wait for a GPU."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import lmloom
+from lmloom._training.recompute import recomputing
+from lmloom._training.update import Updater
+from support import DROPOUT, assert_same_checkpoints, random_ids, tiny, train
+
+
+def test_recomputing_changes_no_bit(encoder, tmp_path):
+    norm = {"type": "batch-norm", "sites": ["hidden"]}
+    for recompute in (False, True):
+        spec = tiny(encoder=encoder, regularizer=[*DROPOUT, norm], train={"recompute": recompute})
+        train(spec, str(recompute))
+    assert_same_checkpoints(tmp_path / "False", tmp_path / "True")
+
+
+def test_recomputing_keeps_far_less_for_the_backward_pass():
+    model, ids = lmloom.build(tiny(encoder={"layers": 4})), random_ids(8, 16)
+
+    def kept():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            model.advance(ids)
+        return sum(sizes)
+
+    with recomputing(model.encoder):
+        less = kept()
+    assert less < kept() / 5
+
+
+def test_recomputing_is_refused_beside_weight_drop():
+    with pytest.raises(lmloom.SpecError, match=r"train\.recompute"):
+        train(tiny(regularizer=[{"type": "weight-drop"}], train={"recompute": True}))
+
+
+def test_the_advice_on_memory_can_be_taken_on_resuming():
+    class Greedy(lmloom.Callback):
+        def on_step(self, progress):
+            if progress.step == 3:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    spec = tiny(optimizer="sgd", train={"batch_size": 9, "accumulate": 2})
+    with pytest.raises(lmloom.LmloomError, match=r"train\.batch_size=3 --set train\.accumulate=6"):
+        train(spec | {"callback": [Greedy()]}, "run")
+    with pytest.raises(lmloom.LmloomError, match="batch_size was 9"):
+        train(spec, "run", resume=True, overrides={"train.batch_size": 3})
+    model = train(
+        spec, "run", resume=True, overrides={"train.batch_size": 3, "train.accumulate": 6}
+    )
+    torch.testing.assert_close(model.state_dict(), train(spec).state_dict())
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_a_step_off_the_cpu_needs_no_cpu_tensor_and_reads_no_value(encoder, optimizer, monkeypatch):
+    """Fake tensors refuse to mix devices, and have no values for the host to wait for."""
+    for name in ("random_state", "set_random_state"):
+        monkeypatch.setattr(f"lmloom._training.update.{name}", lambda *_: None)
+    monkeypatch.setattr("lmloom._training.update.autocast", lambda *_: torch.enable_grad())
+    monkeypatch.setattr("torch.optim.adam._device_dtype_check_for_fused", lambda *_: None)
+    regularizers = [*DROPOUT, *({"type": t} for t in ("label-smoothing", "weight-decay"))]
+    model = lmloom.build(tiny(encoder=encoder, optimizer=optimizer, regularizer=regularizers))
+    model.to("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        batch = lmloom.Batch.from_ids(torch.zeros(4, 17, dtype=torch.long, device="meta"))
+        Updater(model, model.spec.optimizer).update(batch)
+        with pytest.raises(RuntimeError, match="device"):
+            model.head.bias + torch.zeros(257)
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_on_a_gpu_never_waits_for_it(encoder):
+    model = lmloom.build(tiny(encoder=encoder, regularizer=DROPOUT)).cuda()
+    updater, batch = Updater(model, model.spec.optimizer), lmloom.Batch.from_ids(random_ids(4, 17))
+    updater.update(batch.to("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        updater.update(batch.to("cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 0 < updater.meter.take()["loss"] < 10

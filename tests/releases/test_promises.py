@@ -1,0 +1,38 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lmloom
+import lmloom_analysis
+from releases.stored import SPECS, answer
+from releases.surface import PROMISED, surface
+
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+
+
+def expected(folder, name):
+    return json.loads((folder / "expected.json").read_text())[name]
+
+
+def test_the_public_surface_is_the_promised_one():
+    promised, now = set(PROMISED.read_text().splitlines()), surface()
+    assert sorted(promised - now) == [], "a promise is broken"
+    assert sorted(now - promised) == [], "if these are meant to be public for good, run surface.py"
+
+
+@pytest.mark.filterwarnings("ignore:plugins have changed")
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_stored_run_opens_scores_the_same_and_resumes(folder, name):
+    answers, run = expected(folder, name), shutil.copytree(folder / name, "run")
+    assert answer(lmloom.load(run, device="cpu")) == pytest.approx(answers["stopped"], abs=1e-5)
+    model = lmloom.train({"data": SPECS[name]["data"]}, run, resume=True, progress=False)
+    assert answer(model) == pytest.approx(answers["finished"], abs=2e-3)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_stored_sweep_is_compared(folder):
+    (arm,) = lmloom_analysis.compare(folder / "sweep")["arms"]
+    assert arm["validation"]["high"] == pytest.approx(expected(folder, "sweep")["high"])
