@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import harness
 import lmloom
 
-NAME, TOKENS, ROUNDS = "openai-community/gpt2", 48, 5
+NAME, TOKENS, ROUNDS = "openai-community/gpt2", 48, 3
 ANIMALS = "dog cat horse bird fish bear wolf fox lion mouse cow pig duck frog snake goat"
 
 

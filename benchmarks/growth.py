@@ -30,20 +30,20 @@ def main() -> None:
 
         def jobs(times: int) -> Iterator[tuple[str, harness.Run]]:
             many, by_line = (
-                100_000 * times,
+                50_000 * times,
                 ["--set=data.documents=line", "--set=data.stream=false"],
             )
-            yield "train: a corpus of 100,000 lines", harness.train("--data", file(many), *QUICK)
+            yield "train: a corpus of 50,000 lines", harness.train("--data", file(many), *QUICK)
             yield "train: each a document", harness.train("--data", file(many), *QUICK, *by_line)
             yield "train: all on one line", harness.train("--data", file(many, " "), *QUICK)
-            yield "score: 5,000 lines", command("score", writer, "--input", file(5000 * times))
+            yield "score: 2,000 lines", command("score", writer, "--input", file(2000 * times))
             yield (
                 "score: all on one line",
-                command("score", writer, "--input", file(5000 * times, " ")),
+                command("score", writer, "--input", file(2000 * times, " ")),
             )
-            yield "predict: 5,000 lines", command("predict", judge, "--input", file(5000 * times))
-            length = ["--temperature=0", f"--max-tokens={2000 * times}"]
-            yield "generate: 2,000 tokens", command("generate", writer, *length)
+            yield "predict: 2,000 lines", command("predict", judge, "--input", file(2000 * times))
+            length = ["--temperature=0", f"--max-tokens={1000 * times}"]
+            yield "generate: 1,000 tokens", command("generate", writer, *length)
 
         command("train", "--data", source, *QUICK, "--out", writer)
         table = Path(scratch, "table.csv")

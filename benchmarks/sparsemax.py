@@ -10,7 +10,7 @@ from torch import Tensor
 import harness
 import lmloom
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def both_ways(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> None:

@@ -278,8 +278,9 @@ def test_rows_longer_than_the_context_are_refused():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch):
-    monkeypatch.setattr("lmloom._network.linear._onednn_is_faster", lambda: True)
+@pytest.mark.parametrize("onednn", [True, False])
+def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch, onednn):
+    monkeypatch.setattr("lmloom._network.linear._onednn_is_faster", lambda: onednn)
     wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
     model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
     for parameter in model.parameters():
@@ -287,5 +288,5 @@ def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch)
     plain = model.log_probs(model.advance(ids)[0])
     with torch.no_grad(), torch.profiler.profile(acc_events=True) as profile:
         tuned = model.log_probs(model.advance(ids)[0])
-    assert sum(each.name == "mkldnn::_linear_pointwise" for each in profile.events()) == 7
+    assert sum(each.name == "mkldnn::_linear_pointwise" for each in profile.events()) == 7 * onednn
     torch.testing.assert_close(tuned, plain, rtol=0, atol=1e-4)

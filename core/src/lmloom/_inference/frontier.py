@@ -88,7 +88,8 @@ class Frontier:
     def log_probs(self) -> Tensor:
         """The next token's distribution after each of `live`: [hypotheses, vocabulary]."""
         writing = [index for index, row in enumerate(self._rows) if not self._reading(row)]
-        self._log_probs = self._cursor.log_probs()[writing]
+        every = self._cursor.log_probs()
+        self._log_probs = every if len(writing) == len(every) else every[writing]
         return self._log_probs
 
     def extend(self, rows: Iterable[int], ids: Iterable[int]) -> list[Hypothesis]:

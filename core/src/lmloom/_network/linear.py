@@ -1,6 +1,8 @@
-"""Large linear maps through oneDNN on AMD processors, where torch's default, MKL, is slower.
+"""Large linear maps without gradients, by the route that suits the processor and the sizes.
 
-The choice follows from the processor and the sizes, never from a timing, so that results repeat.
+On AMD processors oneDNN beats torch's default, MKL. Elsewhere, for a few rows such as a batch of
+prompts, MKL is a quarter faster with the matrix as the left factor. The choice never rests on a
+timing, so that results repeat.
 """
 
 import functools
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves
+_FEW_ROWS = range(8, 33)
 
 
 @functools.cache
@@ -20,12 +23,16 @@ def _onednn_is_faster() -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. oneDNN's has no gradient, so it serves evaluation and generation."""
     plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or weight.numel() < _LARGE
-    if plain or not (x.is_cpu and x.dtype == torch.float32 and x.numel() and _onednn_is_faster()):
+    if plain or not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
         return F.linear(x, weight, bias)
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return outputs
+    if _onednn_is_faster():
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return outputs
+    if x.numel() // x.shape[-1] in _FEW_ROWS and torch.backends.mkl.is_available():
+        outputs = (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+        return outputs if bias is None else outputs.add_(bias)
+    return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):

@@ -65,6 +65,7 @@ class Draft:
 
     def resolve(self, base: Layer, *, training: bool) -> Spec:
         """The spec over `base`. For `training`, its files and its device must be there too."""
+        catalog()  # A fault in registry.toml is told once, and not for every part.
         table = combine([base.table, self.given])
         table.pop("preset", None)
         if "data" not in self.given and not training:
