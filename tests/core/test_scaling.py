@@ -1,5 +1,7 @@
 """What larger models need: less memory for activations, and steps that never wait for a GPU."""
 
+import sys
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -59,8 +61,10 @@ def test_a_step_off_the_cpu_needs_no_cpu_tensor_and_reads_no_value(encoder, opti
     """Fake tensors refuse to mix devices, and have no values for the host to wait for."""
     for name in ("random_state", "set_random_state"):
         monkeypatch.setattr(f"lmloom._training.update.{name}", lambda *_: None)
-    monkeypatch.setattr("lmloom._training.update.autocast", lambda *_: torch.enable_grad())
-    monkeypatch.setattr("torch.optim.adam._device_dtype_check_for_fused", lambda *_: None)
+    monkeypatch.setattr("torch.autocast", lambda *_, **__: torch.enable_grad())  # meta has none
+    monkeypatch.setattr(
+        sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None
+    )
     regularizers = [*DROPOUT, *({"type": t} for t in ("label-smoothing", "weight-decay"))]
     model = lmloom.build(tiny(encoder=encoder, optimizer=optimizer, regularizer=regularizers))
     model.to("meta")
