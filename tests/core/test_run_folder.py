@@ -106,6 +106,8 @@ def test_a_full_disk_leaves_the_checkpoint_whole(monkeypatch):
     monkeypatch.setattr(safetensors.torch, "save_file", fill_up)
     with pytest.raises(lmloom.LmloomError, match="No space left"):
         train(tiny(train={"steps": 12}), "run", resume=True)
+    with pytest.raises(lmloom.LmloomError, match="No space left"):
+        train(tiny(seed=1), "run", overwrite=True)
     assert all(contents("run")[name] == before[name] for name in before if "safetensors" in name)
 
 

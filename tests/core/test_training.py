@@ -361,3 +361,9 @@ def test_an_interrupted_run_without_a_folder_hands_over_its_model():
 def test_an_extended_run_validates_at_the_pace_of_its_new_length():
     train(tiny(), "run")
     assert train(tiny(train={"steps": 50}), "run", resume=True).spec.train.eval_every == 10
+
+
+def test_a_run_that_keeps_its_length_keeps_its_pace():
+    with pytest.raises(lmloom.Interrupted):
+        train(tiny(train={"eval_every": 3}, callback=[PressControlC(1)]), "run")
+    assert train({"data": tiny()["data"]}, "run", resume=True).spec.train.eval_every == 3

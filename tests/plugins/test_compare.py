@@ -19,6 +19,10 @@ from tasks import reviews
 def with_loss(folder, loss, **tables):
     """A real run, whose record then says that it reached `loss`."""
     train(tiny(train={"steps": 1}, **tables), folder)
+    claim(folder, loss)
+
+
+def claim(folder, loss):
     *rows, last = lmloom.read_run(folder)["history"]
     last["validation"]["loss"] = loss
     Path(folder, "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in [*rows, last]))
@@ -165,3 +169,22 @@ def test_names_stay_text_in_every_format(cli):
     row, _ = csv.DictReader(io.StringIO(cli("compare", name, "other", "--format=csv")))
     assert row["name"].startswith("'=1+")
     assert float(row["validation_mean"]) == compare(name)["arms"][0]["validation"]["mean"]
+
+
+def test_a_type_can_be_chosen_and_can_name_an_arm():
+    spec, kinds = tiny(regularizer=["dropout"], train={"steps": 1}), ["dropout", "entropy"]
+    vary = {"regularizer[0].type": kinds, "projection": ["softmax", "entmax"]}
+    sweep(spec, "grid", vary=vary, progress=False)
+    names = [arm["name"] for arm in compare("grid", best_over="projection.type")["arms"]]
+    assert sorted(name.partition(",")[0] for name in names) == kinds
+
+
+def test_a_bare_class_under_one_name_is_not_taken_to_be_the_same():
+    class Mine(lmloom.get("projection", "softmax")):
+        pass
+
+    for folder, loss in (("before", 3), ("after", 1)):
+        runs = sweep(tiny(projection=Mine(), train={"steps": 1}), folder, seeds=2, progress=False)
+        for run in runs:
+            claim(run["folder"], loss + run["seed"] / 100)
+    assert [arm["verdict"] for arm in compare(["before", "after"])["arms"]] == ["best", "worse"]

@@ -9,7 +9,7 @@ from selenium import webdriver
 import lmloom
 from lmloom_analysis import report, sweep
 from support import MASKED, sentences, tiny, train
-from tasks import reviews
+from tasks import reviews, task
 
 HOSTILE = '<img src="x.png"><script>document.title = "run"</script> é😀\n'
 
@@ -64,8 +64,10 @@ def test_each_kind_of_run_shows_what_applies_to_it(cli):
     train(tiny(data={"type": "table", "train": "reviews.csv"}, model={"context": 32}), "runs/task")
     train(tiny(data={"train": "input.txt"}, **MASKED), "runs/masked")
     train(tiny(projection="sparsemax"), "runs/forgetful")
+    train(task("conll") | {"train": {"steps": 1}}, "runs/tagger")
     cli("report", "runs", "--out=page.html")
     page = Path("page.html").read_text(encoding="utf-8")
-    for once in ("Predictions", "Pseudo-surprisal", "Not guaranteed", "Not shown, exposure"):
+    for once in ("Pseudo-surprisal", "Not guaranteed", "Not shown, exposure"):
         assert page.count(once) == 1
+    assert page.count("Predictions") == 2
     assert ".html" in cli("report", "runs", "--out=input.txt", status=2)

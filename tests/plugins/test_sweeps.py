@@ -138,3 +138,20 @@ def test_tensorboard_gets_the_history_once_across_a_resume():
     expected = {row["step"]: row["validation"]["loss"] for row in history if "best" in row}
     assert [event.step for event in events] == [2, 4, 6]
     assert {event.step: event.value for event in events} == pytest.approx(expected)
+
+
+def test_the_order_of_the_keys_and_the_way_of_computing_change_no_run():
+    sizes = {"encoder.width": [8]}
+    states(tiny(), vary=RATES | sizes)
+    frugal = {"train.recompute": True, "train.batch_size": 2, "train.accumulate": 2}
+    assert states(tiny(), vary=sizes | RATES, overrides=frugal) == ["kept", "kept"]
+
+
+def test_what_a_sweep_cannot_read_it_does_not_destroy():
+    states(tiny())
+    Path("grid/seed=0/metrics.jsonl").write_text("")
+    assert states(tiny()) == ["trained"]
+    assert len([*Path("grid").glob("*/best.safetensors")]) == 2
+    Path("grid/sweep.json").write_text('{"format": 2}')
+    with pytest.raises(lmloom.LmloomError, match="Upgrade"):
+        states(tiny())

@@ -15,7 +15,7 @@ from lmloom._model import Model, PathLike
 from lmloom._network.memory import within_memory
 from lmloom._network.weights import Uninitialised
 from lmloom._registry.discovery import catalog
-from lmloom._run.folder import BEST, LATEST, RunFolder
+from lmloom._run.folder import BEST, LATEST, METRICS, RunFolder
 from lmloom._run.manifest import digest
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec
@@ -55,12 +55,14 @@ def read_run(folder: PathLike) -> dict[str, Any]:
     Equal values of `tokenizer` mean the same tokenizer, and those in `data` the same text.
     """
     run = RunFolder(folder)
-    manifest, spec = run.manifest(), dict(run.spec().table)
+    manifest, spec, history = run.manifest(), dict(run.spec().table), run.history()
+    if len(history) < manifest.rows:
+        raise LmloomError(f"{run.path / METRICS} is damaged: it is cut short")
     if manifest.finished:  # Whatever is cut short is noticed, though no weight is read.
         run.learned()
         run.checkpoint(BEST)
     tokenizer = digest([spec.get("tokenizer"), manifest.tokenizer])
-    return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": run.history()}
+    return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": history}
 
 
 def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: int = 1) -> Model:

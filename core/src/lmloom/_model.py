@@ -245,6 +245,5 @@ class Model(Network):
         run.refuse_if_taken(replace=overwrite)
         description = Description.of(self, self._fingerprints)
         with run.locked():
-            run.begin(description, self.history)
-            run.save(BEST, self)
+            run.save(BEST, self, begin=lambda: run.begin(description, self.history))
             run.finish()

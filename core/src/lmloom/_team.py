@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -42,8 +43,8 @@ class Team:
             return
         if device.type == "cuda":
             torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-        if not dist.is_initialized():  # Flags go by gloo, so that a GPU never waits for them.
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         try:
             yield device
@@ -61,12 +62,12 @@ class Team:
         """Every member's, the leader's first."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _hosts(dist.group.WORLD))
         return values
 
     def summed(self, value: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(value)
+            dist.all_reduce(value, group=_hosts(dist.group.WORLD) if value.is_cpu else None)
         return value
 
     def count(self, own: int) -> int:
@@ -76,6 +77,12 @@ class Team:
         """Take on the leader's values."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.detach(), 0)
+
+
+@functools.cache
+def _hosts(world: object) -> Any:
+    """Counts and flags go by gloo, so that no GPU has to wait for them."""
+    return dist.new_group(backend="gloo")
 
 
 ALONE = Team()

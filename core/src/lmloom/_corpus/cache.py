@@ -16,6 +16,7 @@ from lmloom._corpus.splits import Split
 from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._errors import LmloomError
 from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._registry.discovery import catalog
 from lmloom._spec.write import as_table, learned_state
 
 _LAYOUT = 1  # Raise it whenever the same text and tokenizer would give other files.
@@ -29,15 +30,8 @@ def cached_tokens(
     root = Path(os.environ.get("LMLOOM_CACHE") or platformdirs.user_cache_dir("lmloom"))
     folder = root / "tokens" / _key(split, tokenizer)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):  # Another run may be writing it.
-            if not _whole(folder):
-                if (folder / _SEAL).exists():
-                    warnings.warn(f"the cache in {folder} is damaged, and is rebuilt", stacklevel=1)
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                write_tokens(watch(split), tokenizer, folder)
-                (folder / _SEAL).write_bytes(_checksum(folder))
+        if not _whole(folder):
+            _write(folder, watch(split), tokenizer)
         return Tokens(folder)
     except OSError as error:
         raise LmloomError(
@@ -46,15 +40,33 @@ def cached_tokens(
         ) from None
 
 
+def _write(folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if _whole(folder):  # Another run has just written it.
+            return
+        if (folder / _SEAL).exists():
+            warnings.warn(f"the cache in {folder} is damaged, and is rebuilt", stacklevel=1)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        write_tokens(pieces, tokenizer, folder)
+        (folder / _SEAL).write_bytes(_checksum(folder))
+
+
 def _key(split: Split, tokenizer: Tokenizer) -> str:
-    """The ids of the first piece are in the key to catch a tokenizer whose code was edited."""
+    """Edited code shows in its plugin's source or, for a bare class, in the first piece's ids."""
+    entry = catalog().entry_for(type(tokenizer))
+    source = entry and entry.plugin.source_hash
     probe = [int(symbol) for symbol in tokenizer.tokenize(next(split.pieces()).text)]
-    identity = [as_table(tokenizer), learned_state(tokenizer), tokenizer.size, probe]
+    identity = [as_table(tokenizer), learned_state(tokenizer), tokenizer.size, probe, source]
     return hashlib.sha256(repr([_LAYOUT, split.fingerprint, identity]).encode()).hexdigest()[:32]
 
 
 def _whole(folder: Path) -> bool:
-    return (folder / _SEAL).is_file() and (folder / _SEAL).read_bytes() == _checksum(folder)
+    try:
+        return (folder / _SEAL).read_bytes() == _checksum(folder)
+    except FileNotFoundError:
+        return False
 
 
 def _checksum(folder: Path) -> bytes:

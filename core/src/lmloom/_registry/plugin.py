@@ -1,5 +1,6 @@
 """One plugin: where it comes from, and how loading it went."""
 
+import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -36,8 +37,12 @@ class Plugin:
         source = json.loads(installed.read_text("direct_url.json") or "{}")
         return bool(source.get("dir_info", {}).get("editable"))
 
+    @functools.cached_property
     def source_hash(self) -> str:
-        """Of its Python files, wherever they lie and whatever their line ends."""
+        """Of its Python files, wherever they lie and whatever their line ends.
+
+        It is taken once, as an edit changes nothing in a process that has imported them.
+        """
         digest = hashlib.sha256()
         for path in self._sources():
             digest.update(b"\n".join(path.read_bytes().splitlines()) + b"\0")

@@ -38,7 +38,7 @@ class Provenance:
             distribution=plugin.distribution,
             version=plugin.version,
             file=plugin.origin.name if isinstance(plugin.origin, Path) else None,
-            source_hash=plugin.source_hash() if plugin.editable else None,
+            source_hash=plugin.source_hash if plugin.editable else None,
         )
 
     def covers(self, kind: str, name: str) -> bool:
@@ -84,7 +84,7 @@ class Provenance:
             return f'"{now.name}" supplies {self.kind} "{self.name}" in place of "{self.plugin}"'
         if self.version and now.version and _public(now.version) != _public(self.version):
             return f'"{now.name}" was version {self.version} and is now {now.version}'
-        if self.source_hash and now.source_hash() != self.source_hash:
+        if self.source_hash and now.source_hash != self.source_hash:
             return f'the source of "{now.name}" has been edited'
         return None
 

@@ -26,7 +26,7 @@ from lmloom._tables.toml import parse_toml
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
-_LOCK, _DRAFT = ".lock", ".draft"
+_LOCK = ".lock"
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -170,23 +170,36 @@ class RunFolder:
         self._write_text(METRICS, "".join(map(json_line, history)))
 
     def finish(self) -> None:
-        self._write_text(MANIFEST, attrs.evolve(self.manifest(), finished=True).text())
+        manifest = attrs.evolve(self.manifest(), finished=True, rows=len(self.history()))
+        self._write_text(MANIFEST, manifest.text())
 
     def log(self, row: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json_line(row))
 
-    def save(self, name: str, model: nn.Module, state: Any = None) -> None:
-        self._replace(name, lambda draft: write_checkpoint(draft, model, state))
+    def save(
+        self,
+        name: str,
+        model: nn.Module,
+        state: Any = None,
+        begin: Callable[[], None] | None = None,
+    ) -> None:
+        """`begin` may clear away an older run, and is called once the new weights are on disk."""
+        with self._replacing(name) as draft:
+            write_checkpoint(draft, model, state)
+            if begin:
+                begin()
 
     def _write_text(self, name: str, text: str) -> None:
-        self._replace(name, lambda draft: draft.write_bytes(text.encode()))
+        with self._replacing(name) as draft:
+            draft.write_bytes(text.encode())
 
-    def _replace(self, name: str, write: Callable[[Path], object]) -> None:
-        draft = self.path / _DRAFT
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        draft = self.path / f".{name}"
         with self._writing():
             try:
-                write(draft)
+                yield draft
                 with draft.open("rb+") as file:
                     os.fsync(file.fileno())
                 draft.replace(self.path / name)

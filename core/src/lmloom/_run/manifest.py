@@ -45,6 +45,7 @@ class Manifest:
     masked: bool
     lossless: bool
     finished: bool = False
+    rows: int = 0  # of the metrics, once it is finished
 
     @classmethod
     def of(

@@ -8,11 +8,14 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
-    """Yields an event that the first signal sets. The second is not deferred."""
+    """Yields an event that the first signal sets. A Ctrl-C after that is not deferred.
+
+    A second SIGTERM is, as both a scheduler and torchrun may send one.
+    """
     asked = threading.Event()
 
     def handle(number: int, frame: object) -> None:
-        if asked.is_set():
+        if asked.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         asked.set()
 

@@ -68,9 +68,7 @@ class FolderKeeper(Keeper):
             self.run.log(row)
 
     def keep_latest(self, model: nn.Module, state: Any) -> None:
-        if not self.begun:
-            self._begin()
-        self.run.save(LATEST, model, state)
+        self.run.save(LATEST, model, state, None if self.begun else self._begin)
 
     def keep_best(self, model: nn.Module) -> None:
         self.run.save(BEST, model)

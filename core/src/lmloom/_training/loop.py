@@ -160,6 +160,7 @@ class Loop:
         if self._at_best():
             with self.updater.evaluating():
                 self.keeper.keep_best(progress.model)
+        team.count(0)  # If the others left now, torchrun would stop the leader in mid-save.
         self._announce("on_save")
 
     def restore(self, state: dict[str, Any], history: list[dict[str, Any]]) -> None:

@@ -43,8 +43,11 @@ class Course:
 
 @attrs.frozen
 class Plan:
+    """`intervals` are those that a resumed run has had, for any that its spec leaves out."""
+
     spec: Spec
     splits: dict[str, Split]
+    intervals: tuple[int | None, int | None] = (None, None)
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -55,9 +58,12 @@ class Plan:
         """A fingerprint of all that decides the result but the seed: spec, data and plugins."""
         spec = attrs.evolve(self.spec, seed=0, callback=())
         table = as_table(spec)
+        for key in ("device", "compile", "recompute", "save_every"):
+            table["train"].pop(key, None)
+        table["train"]["batch_size"] *= table["train"].pop("accumulate")
         table["data"] = {key: v for key, v in table["data"].items() if key not in self.splits}
         plugins = {entry.plugin for entry in entries_of(spec)}
-        sources = {plugin.name: plugin.source_hash() for plugin in plugins}
+        sources = {plugin.name: plugin.source_hash for plugin in plugins}
         return digest([table, learned_state(spec.tokenizer), self.fingerprints, sources])
 
     def course(self, display: Display) -> Course:
@@ -65,7 +71,9 @@ class Plan:
         validation = self.data("validation", display) if "validation" in self.splits else None
         order = training_order(data, self.spec)
         steps = self.spec.train.total_steps(order.per_epoch / order.rows)
-        spec = attrs.evolve(self.spec, train=_with_intervals(self.spec.train, steps))
+        spec = attrs.evolve(
+            self.spec, train=_with_intervals(self.spec.train, steps, *self.intervals)
+        )
         return Course(spec=spec, data=data, validation=validation, order=order, steps=steps)
 
     def data(self, name: str, display: Display) -> Tokens | ExampleSet:
@@ -147,10 +155,14 @@ def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
                 raise LmloomError(f"{source.name}, {place}: {error}") from None
 
 
-def _with_intervals(options: TrainOptions, steps: int) -> TrainOptions:
+def _with_intervals(
+    options: TrainOptions, steps: int, evaluating: int | None, saving: int | None
+) -> TrainOptions:
     """Unless told otherwise, validate and save five times, and at least every 1,000 steps."""
-    eval_every = options.eval_every or min(math.ceil(steps / 5), 1000)
-    return attrs.evolve(options, eval_every=eval_every, save_every=options.save_every or eval_every)
+    eval_every = options.eval_every or evaluating or min(math.ceil(steps / 5), 1000)
+    return attrs.evolve(
+        options, eval_every=eval_every, save_every=options.save_every or saving or eval_every
+    )
 
 
 def find_splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]:

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 @contextlib.contextmanager
 def recomputing(encoder: nn.Module) -> Iterator[None]:
     """For each of the encoder's `layers` or, if it has none, for the whole."""
-    layers = list(getattr(encoder, "layers", [encoder]))
+    stack = getattr(encoder, "layers", None)
+    layers = set(stack) if isinstance(stack, nn.ModuleList | nn.Sequential) else {encoder}
     for layer in layers:
         layer.forward = functools.partial(_checkpointed, layer, layer.forward)
     try:

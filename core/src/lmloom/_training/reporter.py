@@ -44,7 +44,7 @@ class Reporter(Callback):
 
 
 def _pace(progress: Progress) -> str:
-    row: dict[str, Any] = next(row for row in reversed(progress.history) if "loss" in row)
+    row: dict[str, Any] = next((row for row in reversed(progress.history) if "loss" in row), {})
     unit = progress.model.spec.head.outputs.removesuffix("s") + "s"
     figures = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
     shown = (f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in figures[:3])

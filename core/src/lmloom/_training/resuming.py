@@ -37,8 +37,9 @@ _FREE_KEYS = {"callback", *(f"data.{name}" for name in (*SPLITS, "unlabelled"))}
 def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
     manifest, stored = run.manifest(), run.spec()
+    had = stored.table["train"]
     base = {key: value for key, value in stored.table.items() if key != "callback"}
-    base["train"] = {k: v for k, v in base.get("train", {}).items() if not k.endswith("_every")}
+    base["train"] = {k: v for k, v in had.items() if not k.endswith("_every")}
     stored, draft = (
         attrs.evolve(stored, table=base),
         attrs.evolve(draft, provenance=manifest.parts),
@@ -59,6 +60,8 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     ]
     tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
     plan = Plan(attrs.evolve(spec, tokenizer=tokenizer), find_splits(spec.data))
+    if (had.get("steps"), had.get("epochs")) == (spec.train.steps, spec.train.epochs):
+        plan = attrs.evolve(plan, intervals=(had["eval_every"], had["save_every"]))
     changes += [
         f"the {name} data is not the same"
         for name, *_ in differences(manifest.data, plan.fingerprints)

@@ -12,7 +12,7 @@ import lmloom
 from lmloom_analysis.metrics import grouped, higher_is_better, value
 from lmloom_analysis.noise import Estimate, estimate
 from lmloom_analysis.runs import LeftOut, Run
-from lmloom_analysis.settings import differing, shown
+from lmloom_analysis.settings import shown
 
 
 @attrs.define(eq=False)
@@ -47,13 +47,19 @@ class Arm:
         return statistics.fmean(run.spent[what] for run in self.runs)
 
     def is_twin_of(self, other: "Arm") -> bool:
-        return (self.first.settings, self.first.code) == (other.first.settings, other.first.code)
+        """Known to be the same, which a bare class or another model under one name need not be."""
+        ours, theirs = self.first, other.first
+        unpinned = any(
+            key.endswith((".from", ".teacher", ".reward")) or str(setting).startswith("python:")
+            for key, setting in ours.settings.items()
+        )
+        return not unpinned and (ours.settings, ours.code) == (theirs.settings, theirs.code)
 
 
 def gather(runs: Sequence[Run], metric: str) -> tuple[list[Arm], list[LeftOut]]:
     """Each sweep has its own arms. A seed counts once, as a copy of a run is no new evidence."""
     arms, repeats = [], []
-    for alike in grouped(runs, lambda run: str((run.sweep, run.settings, run.code))):
+    for alike in grouped(runs, lambda run: str((run.sweep, run.cell, run.settings, run.code))):
         by_seed = grouped(sorted(alike, key=lambda run: run.seed), lambda run: run.seed)
         for first, *rest in by_seed:
             repeats += [LeftOut(str(r.path), "repeated", f"it repeats {first.path}") for r in rest]
@@ -65,10 +71,13 @@ def gather(runs: Sequence[Run], metric: str) -> tuple[list[Arm], list[LeftOut]]:
 def best_over(arms: Sequence[Arm], keys: Collection[str]) -> list[Arm]:
     """Of the arms that differ in `keys` alone, the best on validation data."""
 
+    keys = [key.removesuffix(".type") for key in keys]  # A type brings its options.
+
     def rest(arm: Arm) -> str:
         # What a sweep varies may bring other settings with it, as a width brings its heads.
         run = arm.first
-        own = run.cell if set(keys) <= run.cell.keys() else run.settings
+        varied = all(any(_under(each, [key]) for each in run.cell) for key in keys)
+        own = run.cell if varied else run.settings
         return str((run.sweep, {k: v for k, v in own.items() if not _under(k, keys)}))
 
     rivals = grouped(arms, rest)
@@ -92,7 +101,9 @@ def _under(key: str, tables: Collection[str]) -> bool:
 def name_arms(arms: Sequence[Arm], columns: Sequence[str]) -> None:
     """As briefly as tells them apart: by what their sweeps vary, their settings, or their place."""
     one_sweep = all(arm.first.sweep and arm.place == arms[0].place for arm in arms)
-    keys = differing([arm.first.cell for arm in arms]) if one_sweep else columns
+    cells = [arm.first.cell for arm in arms]
+    varied = [key for key in cells[0] if any(cell.get(key) != cells[0][key] for cell in cells)]
+    keys = varied if one_sweep else columns
     for arm in arms:
         own = arm.first.cell if one_sweep else arm.first.settings
         arm.name = ", ".join(_brief(key, own[key]) for key in keys if key in own)

@@ -13,6 +13,10 @@ import lmloom
 LEDGER, FORMAT = "sweep.json", 1
 
 
+class Damaged(lmloom.LmloomError):
+    pass
+
+
 @attrs.define(kw_only=True)
 class Entry:
     """`folder` is relative to the sweep's. `settings` has the values of the keys that vary."""
@@ -41,4 +45,4 @@ def read_ledger(sweep: Path) -> list[Entry]:
             raise lmloom.LmloomError(f"{sweep} has format {table['format']}. Upgrade lmloom.")
         return cattrs.structure(table["runs"], list[Entry])
     except (OSError, ValueError, TypeError, KeyError, cattrs.BaseValidationError):
-        raise lmloom.LmloomError(f"{sweep / LEDGER} is damaged. Run the sweep again.") from None
+        raise Damaged(f"{sweep / LEDGER} is damaged. Run the sweep again.") from None

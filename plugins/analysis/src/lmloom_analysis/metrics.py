@@ -41,8 +41,8 @@ def value(figures: Mapping[str, Any], metric: str) -> float:
 
 def comparable_groups(runs: Sequence[Run], asked: str | None) -> Iterator[tuple[str, list[Run]]]:
     """Each set of runs that one figure can rank, with that figure."""
-    if asked and not any(asked in run.figures for run in runs):
-        known = sorted({k for run in runs for k, v in run.figures.items() if isinstance(v, float)})
+    known = sorted({k for r in runs for k, v in r.figures.items() if isinstance(v, float | None)})
+    if asked and asked not in known:
         raise lmloom.LmloomError(f'no run has a figure "{asked}". Choose from: {", ".join(known)}.')
     for family in grouped(runs, lambda run: (run.record["data"]["validation"], _kind(run))):
         yield from _split(family, asked)
@@ -103,6 +103,7 @@ def _basis(run: Run, metric: str) -> dict[str, Hashable]:
         "tokenizer": of_tokens and not portable and run.record["tokenizer"],
         "definition": (
             (own_loss or kind == "masked") and str(spec["objective"]),
+            str([spec["objective"].get(key) for key in ("reward", "label")]),
             metric == "projection_loss" and str(spec["projection"]),
         ),
     }

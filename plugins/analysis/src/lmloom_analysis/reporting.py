@@ -89,14 +89,14 @@ class _Study:
     def of(self, arm: Arm, loading: dict[str, Any]) -> dict[str, Any]:
         with self._trying("the model"), warnings.catch_warnings(action="ignore"):
             model = lmloom.load(arm.first.path, **loading)
-            if model.spec.task:
-                with self._trying("predictions"):
-                    self._predictions(model)
-            elif model.spec.head.outputs == "tokens":
+            if model.spec.head.outputs == "tokens":
                 with self._trying("the passage"):
                     self._passage(model)
                 if not model.spec.objective.masked:
                     self._diagnostics(model)
+            if model.spec.task and model.spec.objective.answers == 1:
+                with self._trying("predictions"):
+                    self._predictions(model)
         return self.found
 
     @contextlib.contextmanager
@@ -108,7 +108,10 @@ class _Study:
 
     def _predictions(self, model: lmloom.Model) -> None:
         inputs = [each.texts for each in itertools.islice(model.examples(self.text), 3)]
-        self.found["predictions"] = list(zip(inputs, model.predict(iter(inputs)), strict=True))
+        if model.spec.head.outputs == "tags":
+            inputs = [(" ".join(words),) for words in inputs]
+        answers = model.predict([each if len(each) > 1 else each[0] for each in inputs])
+        self.found["predictions"] = list(zip(inputs, answers, strict=True))
 
     def _passage(self, model: lmloom.Model) -> None:
         passages, room = [], _PASSAGE

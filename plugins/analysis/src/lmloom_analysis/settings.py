@@ -7,7 +7,7 @@ from typing import Any
 Settings = Mapping[str, Any]
 
 # The seed is what runs are averaged over, and the others only say how a run is watched.
-_UNIMPORTANT = {"seed", "callback", "train.eval_every", "train.save_every"}
+_UNIMPORTANT = {"seed", "callback", "train.save_every"}
 
 
 def flatten(table: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_analysis.ledger import LEDGER, Entry, write_ledger
+from lmloom_analysis.ledger import LEDGER, Damaged, Entry, read_ledger, write_ledger
 from lmloom_analysis.settings import label, printable
 
 MAX_RUNS = 1000
@@ -77,6 +78,8 @@ def _refuse_if_unfit(out: Path, vary: Mapping[str, Sequence[Any]], seeds: int, m
         raise lmloom.LmloomError(f"that is {runs:,} runs. If you mean it, add --max-runs {runs}.")
     if not (out / LEDGER).is_file() and any(out.glob("[!.]*")):
         raise lmloom.LmloomError(f"{out} holds files and is not a sweep. Choose another folder.")
+    with contextlib.suppress(Damaged):  # A newer format is refused, and anything else replaced.
+        read_ledger(out)
 
 
 def _checked_cells(
@@ -107,18 +110,23 @@ def _with_seed(cell: Job, offset: int) -> Job:
 
 def _folder_name(settings: Mapping[str, Any]) -> str:
     """Readable, and with a hash wherever it had to be simplified for any file system."""
-    exact = ",".join(f"{key}={value}" for key, value in settings.items())
+    spelled = json.dumps(settings, default=str, sort_keys=True)
+    exact = ",".join(f"{key}={value}" for key, value in json.loads(spelled).items())
     name = re.sub(r"[^a-z0-9_.,=+-]+", "-", exact.lower())[:100]
     if name != exact:
-        spelled = json.dumps(settings, default=str).encode()
-        name = f"{name.strip('-')}-{hashlib.sha256(spelled).hexdigest()[:8]}"
+        name = f"{name.strip('-')}-{hashlib.sha256(spelled.encode()).hexdigest()[:8]}"
     return name and f"{name},"
 
 
 def _run(spec: SpecSource, job: Job, folder: Path, progress: bool) -> str:
     same = finished = False
-    with contextlib.suppress(lmloom.LmloomError):  # There is none yet, or it is damaged.
+    try:
         run = lmloom.read_run(folder)
+    except lmloom.LmloomError as error:
+        if any(folder.glob("*.safetensors")):
+            aside = folder.rename(folder.with_name(f"{folder.name},unreadable-{time.time_ns()}"))
+            _say(progress, f"{error}. It is moved to {aside}, and trained again.")
+    else:
         same, finished = run["experiment"] == job.entry.experiment, run["finished"]
         if not same:
             _say(progress, "Its spec, data or plugins have changed, so it is trained again.")

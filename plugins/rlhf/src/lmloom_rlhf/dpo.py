@@ -7,7 +7,7 @@ from torch import Tensor
 
 import lmloom
 from lmloom_rlhf.comparison import Comparison
-from lmloom_rlhf.policy import reference, spread, unfit_policy, without_noise
+from lmloom_rlhf.policy import FULL_PRECISION, reference, spread, unfit_policy, without_noise
 
 _GROUP = 256  # examples between two moves of the progress bar
 
@@ -20,7 +20,7 @@ class DPO(Comparison):
     starts at ln 2.
     """
 
-    implies = {"task": "reward"}  # noqa: RUF012
+    implies = {"task": "reward", **FULL_PRECISION}  # noqa: RUF012
 
     beta: float = lmloom.option(0.1, "Higher stays nearer to the starting model.", above=0)
 

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 import lmloom
 
+# Training compares its log-probabilities with others that are computed in float32.
+FULL_PRECISION = {"train": {"precision": "float32"}}
+
 
 def idle_regularizers(spec: lmloom.Spec) -> Iterator[str]:
     for regularizer in spec.regularizer:

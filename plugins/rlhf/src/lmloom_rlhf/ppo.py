@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 import lmloom
-from lmloom_rlhf.policy import idle_regularizers, reference, spread, unfit_policy, without_noise
+from lmloom_rlhf.policy import (
+    FULL_PRECISION,
+    idle_regularizers,
+    reference,
+    spread,
+    unfit_policy,
+    without_noise,
+)
 from lmloom_rlhf.rewards import Function, Judge, Reward, as_reward, judge
 from lmloom_rlhf.rollouts import Rollouts, prompts_of, sample
 
@@ -27,6 +34,7 @@ class PPO(lmloom.Objective):
     """
 
     answers = None
+    implies = FULL_PRECISION
 
     reward: lmloom.ModelName | Callable[..., Any] | Reward = attrs.field(
         converter=as_reward,
