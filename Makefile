@@ -13,7 +13,8 @@ demo: $(READY)
 	$(BIN)/lmloom generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --temperature 0.7 --seed 1
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(if $(ALL),,-m "not slow") \
+		--numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check

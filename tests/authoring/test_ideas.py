@@ -32,6 +32,7 @@ def specs(site, repository, cli, monkeypatch):
     discovery._discover.cache_clear()
 
 
+@pytest.mark.slow
 def test_its_own_tests_pass(site, repository):
     shutil.copytree(repository / "examples/ideas/tests", "tests")
     report = python("-m", "pytest", "-v", "tests", env=os.environ | {"PYTHONPATH": str(site)})

@@ -60,8 +60,11 @@ def test_an_edited_source_warns_on_opening_and_on_resuming(install, packaged):
     source = install("acme", editable=True) if packaged else project() or Path("parts.py")
     train(tiny(projection="series"), "run")
     source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n"))
+    discovery._discover.cache_clear()  # as in a new process
     lmloom.load("run")  # Line ends are no change.
     source.write_text(source.read_text() + "# edited")
+    lmloom.load("run")  # Nor is an edit that this process has not imported.
+    discovery._discover.cache_clear()
     with pytest.warns(UserWarning, match='the source of "mine" has been edited'):
         lmloom.load("run")
     with pytest.warns(UserWarning, match='the source of "mine" has been edited'):

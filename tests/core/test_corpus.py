@@ -121,7 +121,8 @@ def test_text_is_tokenised_once_and_again_when_it_changes_or_is_damaged():
     assert tokenizer.calls == 1
     assert tokens_of("1 2 4", tokenizer).ids().tolist()[:3] == [1, 2, 4]
     os.truncate(first.folder / "ids.bin", 4)
-    assert tokens_of("1 2 3", tokenizer).ids().tolist()[:3] == [1, 2, 3]
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert tokens_of("1 2 3", tokenizer).ids().tolist()[:3] == [1, 2, 3]
 
 
 def test_an_unwritable_cache_names_the_way_out(monkeypatch):

@@ -9,6 +9,7 @@ from support import python, train
 BOOKS = ["ar_michael_hart", "en_alice", "ru_captains_daughter", "zh_three_kingdoms_ch1-30"]
 
 
+@pytest.mark.slow
 def test_a_hand_written_loop_learns_and_generates(repository):
     output = python(repository / "examples/own_loop.py")
     before, after = map(float, re.findall(r"([\d.]+) bits per byte", output))
@@ -16,6 +17,7 @@ def test_a_hand_written_loop_learns_and_generates(repository):
     assert re.search(r"Called to .{20}", output, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_shakespeare_example_reaches_its_loss(repository, public_data):
     overrides = {"data.train": public_data / "tinyshakespeare/input.txt"}
     figures = train(repository / "examples/shakespeare.toml", overrides=overrides).evaluate(

@@ -103,6 +103,11 @@ def name(mix):
     )
 
 
+def paced(mix):
+    slow = mix["optimizer"]["type"] == "gd" or mix["objective"]["type"] == "mlm"
+    return pytest.param(mix, marks=[pytest.mark.slow] * (slow and not refusal(mix)), id=name(mix))
+
+
 def has_learned(model, spec):
     figures = model.summary["validation"]
     if "reward" in figures:
@@ -114,7 +119,7 @@ def has_learned(model, spec):
 
 
 @pytest.mark.filterwarnings("ignore:BPE ran out")
-@pytest.mark.parametrize("mix", pairwise_cover(), ids=name)
+@pytest.mark.parametrize("mix", list(map(paced, pairwise_cover())))
 def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     *tables, decoder = ((kind, mix[kind]) for kind in KINDS)
     sizes, objective = {"width": 32, "layers": 1}, mix["objective"]["type"]
@@ -146,7 +151,7 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     if labelled:
         assert loaded.evaluate() == model.evaluate()
         return
-    assert loaded.score("the dog barks\n", eos=False) == model.score("the dog barks\n", eos=False)
+    assert loaded.score("the dog barks", eos=False) == model.score("the dog barks", eos=False)
     if not model.spec.objective.masked:
         options = {"decoder": decoder[1]["type"], "max_tokens": 5, "seed": 0}
         assert loaded.generate("the", **options) == model.generate("the", **options)

@@ -8,6 +8,8 @@ import transformers
 from hub import TEXTS, assert_same_outputs, auto, public_model
 from lmloom_scoring.filling import fill
 
+pytestmark = pytest.mark.slow
+
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-cased"
 HEADLESS = "sentence-transformers/all-MiniLM-L6-v2"
 OTHERS = [

@@ -145,6 +145,7 @@ def test_tagging_figures_are_seqevals(well_formed):
     assert_seqevals_figures(model, "test.txt")
 
 
+@pytest.mark.slow
 def test_the_figures_on_wnut17_are_seqevals(public_data):
     data = {"train": public_data / "wnut17/emerging.dev.conll", "validation": 0}
     model = train(task("conll", data=data, model={"context": 64}, train={"steps": 150}))
