@@ -17,7 +17,7 @@ import attrs
 
 import lmloom
 from lmloom_analysis.ledger import LEDGER, Damaged, Entry, read_ledger, write_ledger
-from lmloom_analysis.settings import label, printable
+from lmloom_analysis.settings import label, printable, shown
 
 MAX_RUNS = 1000
 
@@ -111,8 +111,8 @@ def _with_seed(cell: Job, offset: int) -> Job:
 def _folder_name(settings: Mapping[str, Any]) -> str:
     """Readable, and with a hash wherever it had to be simplified for any file system."""
     spelled = json.dumps(settings, default=str, sort_keys=True)
-    exact = ",".join(f"{key}={value}" for key, value in json.loads(spelled).items())
-    name = re.sub(r"[^a-z0-9_.,=+-]+", "-", exact.lower())[:100]
+    exact = ",".join(f"{key}={shown(value)}" for key, value in json.loads(spelled).items())
+    name = re.sub(r"[^a-z0-9_.,=+-]+", "-", exact.lower()).replace("-,", ",")[:100]
     if name != exact:
         name = f"{name.strip('-')}-{hashlib.sha256(spelled.encode()).hexdigest()[:8]}"
     return name and f"{name},"
