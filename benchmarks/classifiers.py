@@ -14,7 +14,9 @@ def main() -> None:
     options = parser.parse_args()
     print(harness.machine())
     for name in options.models:
-        model, start = lmloom.load(name, device="cpu"), time.perf_counter()
+        model = lmloom.load(name, device="cpu")
+        model.evaluate({"text": "text,label\nfine," + model.spec.head.labels[0]})  # to warm up
+        start = time.perf_counter()
         figures = model.evaluate(options.file)
         speed = figures["examples"] / (time.perf_counter() - start)
         size = model.summary["parameters"]

@@ -52,7 +52,7 @@ def peer(file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="JSON Lines: prompt, chosen, rejected")
-    parser.add_argument("--pairs", type=int, default=64)
+    parser.add_argument("--pairs", type=int, default=128)
     parser.add_argument("--peer", action="store_true", help="be the peer's process")
     options = parser.parse_args()
     if options.peer:

@@ -1,7 +1,7 @@
 """Large linear maps without gradients, by the route that suits the processor and the sizes.
 
 On AMD processors oneDNN beats torch's default, MKL. Elsewhere, for a few rows such as a batch of
-prompts, MKL is a quarter faster with the matrix as the left factor. The choice never rests on a
+prompts, MKL is faster with the matrix as the left factor. The choice never rests on a
 timing, so that results repeat.
 """
 
