@@ -81,6 +81,15 @@ def next_log_probs(model, context):
     return model.log_probs(hidden[0, -1:])[0]
 
 
+def assert_parts_equal_one_pass(encoder):
+    model, ids = scrambled(tiny(encoder=encoder)), random_ids(2, 12)
+    state, outputs = None, []
+    for part in ids.split([5, 1, 6], dim=1):
+        hidden, state = model.advance(part, state)
+        outputs.append(hidden)
+    torch.testing.assert_close(torch.cat(outputs, dim=1), model.advance(ids)[0], atol=1e-5, rtol=0)
+
+
 def gradients(model):
     return {
         name: parameter.grad.clone()

@@ -20,6 +20,7 @@ from lmloom_transformer.positions import Rotary
 from support import (
     DROPOUT,
     ENCODERS,
+    assert_parts_equal_one_pass,
     gradients,
     next_log_probs,
     random_ids,
@@ -84,12 +85,7 @@ def test_penalties_on_no_tokens_are_zero(projection):
 
 @rarer_encoders
 def test_the_rarer_encoders_read_a_text_in_parts_as_in_one_pass(table):
-    model, ids = scrambled(tiny(encoder=table)), random_ids(2, 12)
-    state, outputs = None, []
-    for part in ids.split([5, 1, 6], dim=1):
-        hidden, state = model.advance(part, state)
-        outputs.append(hidden)
-    torch.testing.assert_close(torch.cat(outputs, dim=1), model.advance(ids)[0], atol=1e-5, rtol=0)
+    assert_parts_equal_one_pass(table)
 
 
 @rarer_encoders

@@ -11,7 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lmloom
 from lmloom._corpus.windows import Window, collate
 from lmloom._network import chunks
-from support import DROPOUT, ENCODERS, gradients, random_ids, scrambled, tiny, train
+from support import (
+    DROPOUT,
+    ENCODERS,
+    assert_parts_equal_one_pass,
+    gradients,
+    random_ids,
+    scrambled,
+    tiny,
+    train,
+)
 
 Softmax = lmloom.get("projection", "softmax")
 
@@ -44,12 +53,7 @@ def test_no_output_sees_the_future(encoder, regularizer, training):
 
 
 def test_twelve_tokens_as_five_one_and_six_equal_one_pass(encoder):
-    model, ids = scrambled(tiny(encoder=encoder)), random_ids(2, 12)
-    state, outputs = None, []
-    for part in ids.split([5, 1, 6], dim=1):
-        hidden, state = model.advance(part, state)
-        outputs.append(hidden)
-    torch.testing.assert_close(torch.cat(outputs, dim=1), model.advance(ids)[0], atol=1e-5, rtol=0)
+    assert_parts_equal_one_pass(encoder)
 
 
 def padded(*lengths):

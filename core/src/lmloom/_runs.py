@@ -92,11 +92,11 @@ def train(
         written.refuse_if_taken(replace=replace)
     draft, base = (with_tokenizer(draft), None) if resumed else with_base(draft)
     plan = plan_resumed(draft, resumed) if resumed else plan_new(draft)
-    course = plan.course(display)
+    course, experiment = plan.course(display), plan.experiment
 
     with contextlib.ExitStack() as stack:
         device = stack.enter_context(team.joined(pick_device(plan.spec.train.device)))
-        if len(set(team.gathered((plan.experiment, plan.spec.seed, bool(resumed))))) > 1:
+        if len(set(team.gathered((experiment, plan.spec.seed, bool(resumed))))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(plan.spec.train))
         stack.enter_context(seeded(plan.spec.seed, device))
@@ -109,7 +109,7 @@ def train(
 
         keeper = Keeper() if team.leads else Follower()
         if written:
-            description = Description.of(model, plan.fingerprints, plan.experiment)
+            description = Description.of(model, plan.fingerprints, experiment)
             keeper = FolderKeeper(written, description, model.history)
         loop = _loop(model, course, keeper, display, team)
         if written:

@@ -9,6 +9,7 @@ import typer
 
 import lmloom
 from lmloom import cli
+from lmloom_analysis.sweeping import MAX_RUNS, sweep
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps.")]
 BestOver = Annotated[
@@ -32,12 +33,11 @@ class Sweep(lmloom.Command):
         seeds: Annotated[int, typer.Option(help="How many, from the spec's own up.")] = 1,
         overrides: cli.Overrides = None,
         best_over: BestOver = None,
-        max_runs: Annotated[int, typer.Option(help="Refuse a larger grid.")] = 1000,
+        max_runs: Annotated[int, typer.Option(help="Refuse a larger grid.")] = MAX_RUNS,
         as_json: cli.AsJson = False,
     ) -> None:
         """Train every combination of some values, and compare them. Run it again to go on."""
         from lmloom_analysis.comparing import compare
-        from lmloom_analysis.sweeping import sweep
 
         grid: dict[str, list[Any]] = {}
         for key, value in (each for axis in vary or () for each in _values(axis)):
