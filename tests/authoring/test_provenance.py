@@ -8,7 +8,7 @@ import pytest
 
 import lmloom
 from lmloom._registry import discovery
-from lmloom._run.manifest import digest
+from lmloom._storage.manifest import digest
 from support import TAYLOR, project, tiny, train
 
 

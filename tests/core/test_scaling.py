@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import lmloom
-from lmloom._training.recompute import recomputing
+from lmloom._training.passes import recomputing
 from lmloom._training.update import Updater
 from support import DROPOUT, assert_same_checkpoints, random_ids, tiny, train
 
@@ -74,17 +74,3 @@ def test_a_step_off_the_cpu_needs_no_cpu_tensor_and_reads_no_value(encoder, opti
         with pytest.raises(RuntimeError, match="device"):
             model.head.bias + torch.zeros(257)
     assert all(parameter.grad.is_meta for parameter in model.parameters())
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_step_on_a_gpu_never_waits_for_it(encoder):
-    model = lmloom.build(tiny(encoder=encoder, regularizer=DROPOUT)).cuda()
-    updater, batch = Updater(model, model.spec.optimizer), lmloom.Batch.from_ids(random_ids(4, 17))
-    updater.update(batch.to("cuda"))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        updater.update(batch.to("cuda"))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert 0 < updater.meter.take()["loss"] < 10

@@ -338,20 +338,6 @@ def test_auto_takes_cuda_then_mps_then_the_cpu(monkeypatch, cuda, mps, chosen):
     assert pick_device("auto").type == chosen
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_gpu_run_resumes_and_opens_on_the_cpu(encoder, optimizer):
-    spec = tiny(encoder=encoder, optimizer=optimizer, regularizer=DROPOUT, train={"device": "cuda"})
-    with pytest.raises(KeyboardInterrupt):
-        train(spec | {"callback": [PressControlC(3)]}, "run")
-    model = train(spec, "run", resume=True)
-    on_cpu = lmloom.load("run", device="cpu")
-    assert model.score("the dog").log_prob == pytest.approx(
-        on_cpu.score("the dog").log_prob, rel=1e-3
-    )
-    assert model.generate(seed=1) == model.generate(seed=1)
-
-
 def test_an_interrupted_run_without_a_folder_hands_over_its_model():
     with pytest.raises(lmloom.Interrupted) as stop:
         train(tiny(callback=[PressControlC(3)]))

@@ -1,5 +1,7 @@
 from . import cli, testing
 from ._errors import Interrupted, LmloomError, SpecError
+from ._files.records import Record, records
+from ._files.sources import Source
 from ._inference.frontier import Frontier, Hypothesis
 from ._inference.generation import Generation
 from ._inference.scoring import Score
@@ -12,14 +14,12 @@ from ._interfaces.decoder import Decoder
 from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
 from ._interfaces.example import Example, ExampleData
-from ._interfaces.files import Source
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
 from ._interfaces.optimizer import Optimizer, Weight
 from ._interfaces.part import Part, learned, option
 from ._interfaces.preset import Preset, Statistics
 from ._interfaces.projection import Projection
-from ._interfaces.records import Record, records
 from ._interfaces.regularizer import Regularizer
 from ._interfaces.reports import report
 from ._interfaces.schedule import Schedule

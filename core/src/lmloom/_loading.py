@@ -15,11 +15,11 @@ from lmloom._model import Model, PathLike
 from lmloom._network.memory import within_memory
 from lmloom._network.weights import Uninitialised
 from lmloom._registry.discovery import catalog
-from lmloom._run.folder import BEST, LATEST, METRICS, RunFolder
-from lmloom._run.manifest import digest
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec
 from lmloom._spec.write import with_learned_state
+from lmloom._storage.folder import BEST, LATEST, METRICS, RunFolder
+from lmloom._storage.manifest import digest
 from lmloom._tables.origins import Layer, Origins
 
 

@@ -17,6 +17,7 @@ from lmloom._corpus.splits import Split, find_split
 from lmloom._corpus.tokens import Tokens, write_tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError
+from lmloom._files.sources import Files, Source
 from lmloom._inference.evaluation import evaluate, evaluator_for
 from lmloom._inference.examples import answer_log_probs, evaluate_examples, label_logits
 from lmloom._inference.frontier import Frontier, refuse_unless_generative
@@ -26,12 +27,11 @@ from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.task import Input
 from lmloom._network.network import Network, inference
-from lmloom._run.folder import BEST, Description, RunFolder
 from lmloom._spec.resolve import adjusted
 from lmloom._spec.schema import Spec
+from lmloom._storage.folder import BEST, Description, RunFolder
 
 PathLike = str | os.PathLike[str]
 Texts = list[str] | tuple[str, ...] | Iterator[str]

@@ -17,15 +17,15 @@ from lmloom._loading import blank_model, new_model
 from lmloom._model import Model, PathLike
 from lmloom._network.memory import advising_on_memory
 from lmloom._network.weights import WeightReader, fill_weights, take_over
-from lmloom._run.folder import LATEST, Description, RunFolder
 from lmloom._spec.layers import SpecSource, read_layers
 from lmloom._spec.resolve import Draft
 from lmloom._spec.write import as_table
+from lmloom._storage.folder import LATEST, Description, RunFolder
 from lmloom._team import Team
 from lmloom._training.keeper import FolderKeeper, Follower, Keeper
 from lmloom._training.loop import Loop
+from lmloom._training.passes import compiling, recomputing
 from lmloom._training.plan import Course, Plan, plan_new
-from lmloom._training.recompute import recomputing
 from lmloom._training.reporter import Reporter
 from lmloom._training.resuming import plan_resumed
 from lmloom._training.update import Updater
@@ -132,9 +132,9 @@ def _ready(model: Model, course: Course, display: Display, team: Team) -> Iterat
         if isinstance(examples, ExampleSet):
             with display.bar("annotating", len(examples.examples)) as update:
                 examples.annotate(model, update)
-    if spec.train.compile:
-        model.encoder.compile()
     with contextlib.ExitStack() as stack:
+        if spec.train.compile:
+            stack.enter_context(compiling(model))
         if spec.train.recompute:
             stack.enter_context(recomputing(model.encoder))
         if not team.leads:  # It has the same weights, but its own dropout.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.files import Source
+from lmloom._files.sources import Source
 
 _AT_ONCE = 1024
 

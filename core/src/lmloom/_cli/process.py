@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -13,6 +14,8 @@ def tune_process() -> None:
     # once more at exit, would add a quarter to the time of a short command.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # torch's C++ would advise on options of DistributedDataParallel that users cannot set.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Have glibc keep freed memory. Otherwise each step faults its temporaries in afresh.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

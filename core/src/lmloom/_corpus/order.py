@@ -32,7 +32,7 @@ class Order(abc.ABC):
 
     def __init__(self, spec: Spec, per_epoch: int, lengths: Ids | None = None) -> None:
         self.seed, self.per_epoch, self.lengths = spec.seed, per_epoch, lengths
-        self.rows = spec.train.batch_size * spec.train.accumulate
+        self.rows = spec.train.rows
         if spec.optimizer and spec.optimizer.full_batch:
             self.rows = per_epoch
         self._shuffled: tuple[int, Ids] | None = None

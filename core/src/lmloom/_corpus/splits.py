@@ -12,9 +12,9 @@ import attrs
 
 from lmloom._corpus.pieces import Piece, pieces, utf8
 from lmloom._errors import LmloomError, counted
+from lmloom._files.sources import Files, Source
 from lmloom._interfaces.data import Data, Document
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.preset import Statistics
 
 SPLITS = ("train", "validation", "test")

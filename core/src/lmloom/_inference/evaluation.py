@@ -9,9 +9,9 @@ from typing import Any
 from lmloom._corpus.tokens import Tokens
 from lmloom._corpus.windows import Passage, Sweep
 from lmloom._errors import LmloomError
+from lmloom._files.sources import Source
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.evaluator import Evaluator
-from lmloom._interfaces.files import Source
 from lmloom._interfaces.objective import perplexity
 from lmloom._network.network import Network, inference
 from lmloom._registry.discovery import catalog

@@ -74,12 +74,9 @@ def _of_labels(
     model: Network, examples: ExampleSet, tick: Tick, team: Team
 ) -> tuple[dict[str, Any], list[Tensor]]:
     projection, logits = model.spec.projection, label_logits(model, examples, tick, team)
-    sums = {
-        name: float(value) for name, value in projection.measure(logits, examples.targets).items()
-    }
-    figures = {"loss": sums["nats"] / len(logits)} | projection.figures(
-        sums | {"rows": len(logits)}
-    )
+    sums = {**projection.measure(logits, examples.targets), "rows": len(logits)}
+    totals = {name: float(value) for name, value in sums.items()}
+    figures = {"loss": totals["nats"] / len(logits)} | projection.figures(totals)
     return figures, list(projection.log_probs(logits).split(examples.counts))
 
 

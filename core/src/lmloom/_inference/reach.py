@@ -18,9 +18,8 @@ def refuse_if_labelled(model: Network) -> None:
 
 def batch_tokens(model: Network) -> int:
     """On a CPU, few enough that a layer's temporaries reuse their memory."""
-    return (
-        min(2**19 // model.spec.encoder.width + 1, 2048) if model.device.type == "cpu" else 32_768
-    )
+    on_cpu = min(2**19 // model.spec.encoder.width + 1, 2048)
+    return on_cpu if model.device.type == "cpu" else 32_768
 
 
 def half_window(model: Network) -> int:

@@ -49,6 +49,7 @@ class Batch:
     group: int = 1  # rows that belong together, as the answers to one context do
     extras: Mapping[str, Tensor] = attrs.Factory(dict)
     carry: Carry | None = None
+    _on_host: "Batch | None" = attrs.field(default=None, init=False, repr=False)
 
     @classmethod
     def from_ids(cls, ids: Tensor) -> Self:
@@ -71,13 +72,17 @@ class Batch:
 
     def pick(self, values: Tensor) -> Tensor:
         """The scored positions of `values`: [batch, time, ...] becomes [scored, ...]."""
-        everything = self.real is None and self.scored is None  # A GPU need not wait to count.
-        return values.flatten(0, 1) if everything else values[self.scored_mask]
+        if self.real is None and self.scored is None:
+            return values.flatten(0, 1)
+        if self._on_host is None or values.is_cpu:
+            return values[self.scored_mask]
+        # To count the positions on the GPU would make the host wait for it.
+        places = self._on_host.scored_mask.flatten().nonzero()[:, 0]
+        return values.flatten(0, 1).index_select(0, _sent(places, values.device))
 
     def to(self, device: torch.device | str) -> Self:
-        """From pinned memory a GPU fetches it later, while the host goes on to the next batch."""
         if self.ids.is_cpu and torch.device(device).type == "cuda":
-            return self._map(lambda t: t.contiguous().pin_memory().to(device, non_blocking=True))
+            return self._map(lambda tensor: _sent(tensor, device), self)
         return self._map(lambda tensor: tensor.to(device))
 
     def split(self, size: int) -> Iterator[Self]:
@@ -87,11 +92,21 @@ class Batch:
 
     def rows(self, rows: slice) -> Self:
         carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))
-        return attrs.evolve(self._map(lambda tensor: tensor[rows]), carry=carry)
+        on_host = self._on_host and self._on_host.rows(rows)
+        return self._map(lambda tensor: tensor[rows], on_host, carry=carry)
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        fields: dict[str, Any] = attrs.asdict(self, recurse=False)
-        return type(self)(**map_state(function, fields))
+    def _map(
+        self, function: Callable[[Tensor], Tensor], on_host: "Batch | None" = None, **changes: Any
+    ) -> Self:
+        fields = attrs.asdict(self, recurse=False, filter=lambda field, _: field.init)
+        batch = type(self)(**map_state(function, fields) | changes)
+        object.__setattr__(batch, "_on_host", on_host)  # `attrs.evolve` drops it, as it should.
+        return batch
+
+
+def _sent(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """From pinned memory a GPU fetches it later, while the host goes on."""
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 class Loss(NamedTuple):

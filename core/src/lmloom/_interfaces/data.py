@@ -6,7 +6,7 @@ from typing import Self
 
 import attrs
 
-from lmloom._interfaces.files import Files, Source
+from lmloom._files.sources import Files, Source
 from lmloom._interfaces.part import Bounds, Part, option
 
 Document = str | Iterable[str]

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lmloom._interfaces.files import Source
+from lmloom._files.sources import Source
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import attrs
 
 from lmloom._errors import LmloomError
+from lmloom._files.sources import Files, Source
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.files import Files, Source
 
 if TYPE_CHECKING:
     from lmloom._spec.schema import Spec

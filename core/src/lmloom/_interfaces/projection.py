@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmloom._interfaces.blueprint import Blueprint
@@ -29,7 +30,8 @@ class Projection(Part):
         log_probs = self.log_probs(logits)
         if targets.is_floating_point():
             return -(targets * log_probs.masked_fill(targets == 0, 0)).sum(-1)
-        return -log_probs.gather(-1, targets[..., None])[..., 0]
+        rows = log_probs.reshape(-1, logits.shape[-1])  # Unlike a gather, this fuses if compiled.
+        return F.nll_loss(rows, targets.flatten(), reduction="none").view(targets.shape)
 
     @property
     def has_own_loss(self) -> bool:

@@ -26,11 +26,11 @@ from lmloom._laws.stand_ins import CONTEXT, TEXT, stand_ins
 from lmloom._laws.strays import refusing_strays
 from lmloom._loading import load
 from lmloom._model import Model
-from lmloom._run.folder import BEST, LATEST
-from lmloom._run.tensors import Checkpoint
 from lmloom._runs import build, train
 from lmloom._spec.layers import combine
 from lmloom._spec.schema import parts_of
+from lmloom._storage.folder import BEST, LATEST
+from lmloom._storage.tensors import Checkpoint
 from lmloom._training.update import Updater
 
 

@@ -6,8 +6,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from lmloom._files.sources import Files
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.files import Files
 from lmloom._interfaces.objective import Objective
 from lmloom._laws.law import law, require, require_same
 from lmloom._laws.models import ModelBench

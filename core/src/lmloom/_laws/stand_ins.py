@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lmloom
-from lmloom._interfaces.files import Files
+from lmloom._files.sources import Files
 
 TEXT = "the dog barks\nthe cat purrs\nthe owl hoots\nthe bee hums\n" * 4
 CONTEXT = 16

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -32,11 +33,16 @@ class _OneDevice(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _no_autocast(*_: object, **__: object) -> contextlib.nullcontext[None]:
+    """The meta device has none, not even one to turn off."""
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def refusing_strays() -> Iterator[None]:
     """Meta tensors have no values, so the search ends at the first step that needs one."""
     try:
-        with _OneDevice():
+        with _OneDevice(), mock.patch("torch.autocast", _no_autocast):
             yield
     except Violation:
         raise

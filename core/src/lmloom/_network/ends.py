@@ -90,9 +90,8 @@ class Head(nn.Module):
         """The longest output of `transform` for inputs up to `norm`. No activation lengthens."""
         for step in self.transform:
             if isinstance(step, nn.Linear):
-                norm = (
-                    torch.linalg.matrix_norm(step.weight, 2).item() * norm + step.bias.norm().item()
-                )
+                stretch = torch.linalg.matrix_norm(step.weight, 2).item()
+                norm = stretch * norm + step.bias.norm().item()
             elif isinstance(step, nn.LayerNorm):
                 longest = math.sqrt(len(step.weight)) * step.weight.abs().max().item()
                 norm = longest + step.bias.norm().item()

@@ -31,9 +31,8 @@ class _Budget(TorchFunctionMode):
     ) -> Any:
         if func in _FACTORIES and args:
             self.tensors += 1
-            self.bytes += torch.empty(
-                *args, dtype=(kwargs or {}).get("dtype"), device="meta"
-            ).nbytes
+            dtype = (kwargs or {}).get("dtype")
+            self.bytes += torch.empty(*args, dtype=dtype, device="meta").nbytes
             if self.bytes > self.limit or self.tensors > MOST_TENSORS:
                 raise MemoryError
         return func(*args, **kwargs or {})

@@ -119,7 +119,7 @@ class Network(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
         hidden = self.head.transform(hidden)
-        return self._logits(hidden, lambda h: linear(h, self.output_matrix, self.head.bias))
+        return _wide(self._logits(hidden, lambda h: linear(h, self.output_matrix, self.head.bias)))
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """The distribution of the next symbol after each hidden state, [..., width], whole."""
@@ -195,10 +195,10 @@ class Network(nn.Module):
 
     def _logits(self, hidden: Tensor, head: HeadFunction) -> Tensor:
         logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return logits
 
     def _summed_loss(self, logits: Tensor, targets: Tensor, criterion: Criterion) -> Tensor:
-        projection = self.spec.projection
+        projection, logits = self.spec.projection, _wide(logits)
         regularizers = self.spec.regularizer if self.training else ()
         for regularizer in regularizers:
             targets = regularizer.retarget(targets, logits.shape[-1])
@@ -245,6 +245,10 @@ class Network(nn.Module):
             for name, p in self.named_parameters()
             if p.requires_grad
         ]
+
+
+def _wide(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _refuse_if_unnormalised(spec: Spec) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import attrs
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.files import Files
+from lmloom._files.sources import Files
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Bounds, Part, options_of
 from lmloom._registry.catalog import Catalog

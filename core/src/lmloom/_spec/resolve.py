@@ -7,8 +7,8 @@ import attrs
 
 from lmloom._devices import pick_device
 from lmloom._errors import LmloomError, SpecError
+from lmloom._files.sources import Files
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.files import Files
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.preset import Preset, Statistics
 from lmloom._interfaces.task import Task

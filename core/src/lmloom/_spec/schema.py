@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import attrs
 
@@ -115,9 +115,17 @@ class TrainOptions:
     compile: bool = option(False, "Run the encoder through torch.compile.")
     recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
 
+    neutral: ClassVar = ("device", "compile", "recompute", "save_every")
+    """These change a result by rounding at most."""
+
     def __attrs_post_init__(self) -> None:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+
+    @property
+    def rows(self) -> int:
+        """Of one step."""
+        return self.batch_size * self.accumulate
 
     def total_steps(self, steps_per_epoch: float) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
@@ -160,10 +168,8 @@ class Spec:
             yield from ((key, conflict) for conflict in part.conflicts(self))
         outputs, text = self.head.outputs, self.data and not isinstance(self.data, ExampleData)
         if outputs not in (*self.objective.outputs, "none"):
-            yield (
-                ("objective",),
-                f"it predicts {' or '.join(self.objective.outputs)}, not {outputs}",
-            )
+            own = " or ".join(self.objective.outputs)
+            yield ("objective",), f"it predicts {own}, not {outputs}"
         if text and (self.head.judges or self.task):
             yield ("data",), "a task needs examples. Text for a teacher goes in data.unlabelled."
         if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
@@ -175,13 +181,9 @@ class Spec:
             yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
         if self.head.reads == "first" and self.encoder.direction == "causal":
             yield ("head", "reads"), "the first position of a causal encoder has seen nothing"
-        if self.metric not in (
-            metrics := ["loss", *(self.task.metrics(self) if self.task else ())]
-        ):
-            yield (
-                ("train", "metric"),
-                f'there is no "{self.metric}". {suggest(self.metric, metrics)}',
-            )
+        metric, metrics = self.metric, ["loss", *(self.task.metrics(self) if self.task else ())]
+        if metric not in metrics:
+            yield ("train", "metric"), f'there is no "{metric}". {suggest(metric, metrics)}'
 
     def targets_in(self, window: int) -> int:
         """The targets in a window of so many tokens. A masked one holds its first input too."""

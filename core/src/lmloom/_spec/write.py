@@ -10,7 +10,7 @@ import tomli_w
 from cattrs.preconf.json import make_converter
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.files import Files
+from lmloom._files.sources import Files
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Part, learned_of, options_of, values_of
 from lmloom._interfaces.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 import attrs
 
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.files import Files
+from lmloom._files.sources import Files
 from lmloom._interfaces.part import Bounds, Part, options_of, values_of
 from lmloom._tables.origins import Key, Origins
 from lmloom._tables.values import MISMATCH, arms, expected, shown, strict_converter

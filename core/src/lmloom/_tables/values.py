@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import cattrs
 
-from lmloom._interfaces.files import Files
+from lmloom._files.sources import Files
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Bounds
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lmloom._run.folder import BEST, LATEST, Description, Rows, RunFolder
+from lmloom._storage.folder import BEST, LATEST, Description, Rows, RunFolder
 
 
 class Keeper:

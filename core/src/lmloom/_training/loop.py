@@ -145,9 +145,8 @@ class Loop:
     def _save(self) -> None:
         self._check_weights()
         progress, team = self.progress, self.team
-        shares = [
-            s for s in team.gathered(map_state(torch.Tensor.cpu, self.carried)) if s is not None
-        ]
+        carried = team.gathered(map_state(torch.Tensor.cpu, self.carried))
+        shares = [share for share in carried if share is not None]
         state = {
             "progress": (progress.step, progress.tokens, progress.seconds, len(progress.history)),
             "validation": (self.criteria, self.validated),

@@ -17,15 +17,15 @@ from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey, unl
 from lmloom._corpus.tokens import Tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError, SpecError
+from lmloom._files.sources import Files, Source
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.files import Files, Source
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._run.manifest import digest, entries_of
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec, TrainOptions
 from lmloom._spec.write import as_table, learned_state
+from lmloom._storage.manifest import digest, entries_of
 
 _FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
 
@@ -58,7 +58,7 @@ class Plan:
         """A fingerprint of all that decides the result but the seed: spec, data and plugins."""
         spec = attrs.evolve(self.spec, seed=0, callback=())
         table = as_table(spec)
-        for key in ("device", "compile", "recompute", "save_every"):
+        for key in TrainOptions.neutral:
             table["train"].pop(key, None)
         table["train"]["batch_size"] *= table["train"].pop("accumulate")
         table["data"] = {key: v for key, v in table["data"].items() if key not in self.splits}
@@ -132,9 +132,8 @@ def _warn_if_sorted(splits: Mapping[str, Split]) -> None:
     cut = [s for s in splits.values() if s.name in SPLITS[1:] and s.files == splits["train"].files]
     if cut and getattr(cut[0].data, "outputs", None) == "labels":
         trained = {each.targets for each in splits["train"].examples()}
-        for (label,) in sorted({e.targets for split in cut for e in split.examples()} - trained)[
-            :3
-        ]:
+        held_out = {each.targets for split in cut for each in split.examples()}
+        for (label,) in sorted(held_out - trained)[:3]:
             message = f'only the held-out end of data.train has the label "{label}". Shuffle it.'
             warnings.warn(message, stacklevel=1)
 
@@ -145,10 +144,9 @@ def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
     assert spec.task
     with source.open() as file:
         lines = ((f"line {n}", line.strip()) for n, line in enumerate(file, 1) if line.strip())
-        rows = spec.data.inputs(source)
-        for place, text in (
-            lines if rows is None else ((f"row {n}", r) for n, r in enumerate(rows, 1))
-        ):
+        table = spec.data.inputs(source)
+        rows = ((f"row {n}", row) for n, row in enumerate(table or (), 1))
+        for place, text in lines if table is None else rows:
             try:
                 yield spec.task.example(spec, text)
             except LmloomError as error:

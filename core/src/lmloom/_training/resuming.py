@@ -10,27 +10,20 @@ import attrs
 from lmloom._corpus.splits import SPLITS
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.model_source import ModelName
-from lmloom._run.folder import RunFolder
 from lmloom._spec.resolve import Draft
-from lmloom._spec.schema import Spec, parts_of
+from lmloom._spec.schema import Spec, TrainOptions, parts_of
 from lmloom._spec.write import as_table, differences, with_learned_state
+from lmloom._storage.folder import RunFolder
 from lmloom._tables.origins import Layer, Origins
 from lmloom._tables.values import shown
 from lmloom._training.plan import Plan, find_splits
 
 # What a resumed run may change. The data may move, since it is known by its fingerprint.
-_FREE_KEYS = {"callback", *(f"data.{name}" for name in (*SPLITS, "unlabelled"))} | {
-    f"train.{name}"
-    for name in (
-        "steps",
-        "epochs",
-        "eval_every",
-        "save_every",
-        "patience",
-        "device",
-        "compile",
-        "recompute",
-    )
+_FREE_KEYS = {
+    "callback",
+    *(f"data.{name}" for name in (*SPLITS, "unlabelled")),
+    *(f"train.{name}" for name in ("steps", "epochs", "eval_every", "patience")),
+    *(f"train.{name}" for name in TrainOptions.neutral),
 }
 
 
@@ -40,18 +33,13 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     had = stored.table["train"]
     base = {key: value for key, value in stored.table.items() if key != "callback"}
     base["train"] = {k: v for k, v in had.items() if not k.endswith("_every")}
-    stored, draft = (
-        attrs.evolve(stored, table=base),
-        attrs.evolve(draft, provenance=manifest.parts),
-    )
+    stored = attrs.evolve(stored, table=base)
+    draft = attrs.evolve(draft, provenance=manifest.parts)
     spec = draft.resolve(stored, training=True)
     run.warn_of_changed_plugins(spec)
     before, free = _as_read_now(stored, draft, spec), _FREE_KEYS
     sizes = ("batch_size", "accumulate")  # One may make up for the other.
-    if (
-        math.prod(before["train"][key] for key in sizes)
-        == spec.train.batch_size * spec.train.accumulate
-    ):
+    if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
         free = free | {f"train.{key}" for key in sizes}
     changes = [
         f"{key} was {shown(old)} and is now {shown(new)}"

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FIRST_GUESS = (
-    32  # entries among which the support is sought, before more are for rows that need it
-)
+_FIRST_GUESS = 32  # entries among which the support is sought first
 
 
 def entropy(p: Tensor, alpha: float) -> Tensor:

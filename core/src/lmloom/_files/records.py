@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import attrs
 
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.delimited import Delimited, folded, missing_column
-from lmloom._interfaces.files import Source
+from lmloom._files.delimited import Delimited, folded, missing_column
+from lmloom._files.sources import Source
 
 
 @attrs.frozen

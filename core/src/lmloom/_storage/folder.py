@@ -17,10 +17,10 @@ from lmloom._json import json_line
 from lmloom._network.network import Network
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import warn_of_changes
-from lmloom._run.manifest import FORMAT, Manifest, digest, entries_of
-from lmloom._run.tensors import Checkpoint, write_checkpoint
 from lmloom._spec.schema import Spec, parts_of
 from lmloom._spec.write import as_table, as_toml, learned_state, refuse_if_unwritable
+from lmloom._storage.manifest import FORMAT, Manifest, digest, entries_of
+from lmloom._storage.tensors import Checkpoint, write_checkpoint
 from lmloom._tables.origins import Layer
 from lmloom._tables.toml import parse_toml
 

@@ -9,7 +9,7 @@ from typing import Self
 import attrs
 
 from lmloom._errors import LmloomError, counted, suggest
-from lmloom._interfaces.files import LONGEST_RECORD, Source
+from lmloom._files.sources import LONGEST_RECORD, Source
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50

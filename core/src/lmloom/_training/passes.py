@@ -1,0 +1,90 @@
+"""Other ways to run the passes that need gradients: compiled, or twice to save memory.
+
+Each lasts for a block, and leaves the model as it was. Evaluation and generation are untouched, as
+their shapes vary too much to compile.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lmloom._network.network import Network
+
+Method = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def compiling(model: Network) -> Iterator[None]:
+    """Layers that are alike share one compilation. The loss of a chunk has another."""
+    with (
+        _with_gradients(_layers(model.encoder), "forward", torch.compile),
+        _with_gradients([model], "_summed_loss", torch.compile),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def recomputing(encoder: nn.Module) -> Iterator[None]:
+    """Activation checkpointing: a layer keeps its inputs alone, and runs again for its gradient."""
+    with contextlib.ExitStack() as stack:
+        for layer in _layers(encoder):
+            twice = functools.partial(_checkpointed, layer)
+            stack.enter_context(_with_gradients([layer], "forward", twice))
+        yield
+
+
+def _layers(encoder: nn.Module) -> set[nn.Module]:
+    """The encoder's `layers` or, if it has none, the whole."""
+    stack = getattr(encoder, "layers", None)
+    return set(stack) if isinstance(stack, nn.ModuleList | nn.Sequential) else {encoder}
+
+
+@contextlib.contextmanager
+def _with_gradients(
+    owners: Iterable[nn.Module], name: str, change: Callable[[Method], Method]
+) -> Iterator[None]:
+    def choose(plain: Method, changed: Method, *args: Any, **kwargs: Any) -> Any:
+        return (changed if torch.is_grad_enabled() else plain)(*args, **kwargs)
+
+    before = {owner: vars(owner).get(name) for owner in owners}
+    for owner in before:
+        plain = getattr(owner, name)
+        setattr(owner, name, functools.partial(choose, plain, change(plain)))
+    try:
+        yield
+    finally:
+        for owner, method in before.items():
+            setattr(owner, name, method) if method else delattr(owner, name)
+
+
+def _checkpointed(layer: nn.Module, forward: Method) -> Method:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        passes = 0
+
+        def run(*args: Any) -> Any:
+            nonlocal passes
+            passes += 1
+            with _spare_buffers(layer) if passes > 1 else contextlib.nullcontext():
+                return forward(*args, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False)
+
+    return call
+
+
+@contextlib.contextmanager
+def _spare_buffers(layer: nn.Module) -> Iterator[None]:
+    """A second pass must not count again in running statistics."""
+    own = [(m, name, b) for m in layer.modules() for name, b in m.named_buffers(recurse=False)]
+    for module, name, buffer in own:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in own:
+            setattr(module, name, buffer)

@@ -1,0 +1,202 @@
+"""On a CUDA device. The oracle is the CPU, which the other tests hold to their own oracles."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tomli_w
+import torch
+
+import lmloom
+from lmloom._training.update import Updater
+from support import DROPOUT, ENCODERS, MASKED, PressControlC, random_ids, sentences, tiny, train
+from tasks import from_model, task
+
+pytestmark = pytest.mark.gpu
+
+GPU = {"train.device": "cuda"}
+EXACT = GPU | {"train.precision": "float32"}
+SGD = {"optimizer": {"type": "sgd", "lr": 0.1}}  # Adam would magnify the rounding of a zero.
+LINES = {"documents": "line", "stream": False}
+REGULARIZERS = ["label-smoothing", "weight-decay", "entropy", "layer-norm", "batch-norm"]
+
+REPEATABLE = {
+    **{name: {"encoder": encoder} for name, encoder in ENCODERS.items()},
+    **{name: {"projection": name} for name in ("sparsemax", "entmax")},
+    **{name: {"regularizer": [{"type": name}]} for name in REGULARIZERS},
+    "padded": {"data": LINES, "train": {"accumulate": 2}},
+    "one-hot": {"model": {"embedding": "one-hot"}, "encoder": ENCODERS["gru"]},
+    "tied": {"model": {"tie": True}, "encoder": {"attention": {"kv_heads": 1}}},
+    "recomputed": {"train": {"recompute": True}},
+    "distilled": {"objective": {"type": "kl", "teacher": "base"}},
+}
+RANDOM = {
+    **{name: {"optimizer": name} for name in ("gd", "rmsprop", "adam", "adamw", "muon")},
+    "masked": MASKED,
+    "scheduled-sampling": {"objective": "scheduled-sampling", "encoder": ENCODERS["gru"]},
+    "weight-drop": {"regularizer": [{"type": "weight-drop"}], "encoder": ENCODERS["lstm"]},
+}
+
+
+def numbers(figures):
+    return {name: value for name, value in figures.items() if isinstance(value, int | float)}
+
+
+def assert_alike(model, expected, within=1e-4):
+    ours, theirs = model.state_dict(), expected.state_dict()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=within, check_device=False)
+
+
+@pytest.mark.parametrize("name", REPEATABLE)
+def test_float32_training_gives_the_model_of_the_cpu(name):
+    train(tiny(), "base")
+    spec = tiny(**SGD, **REPEATABLE[name])
+    model, expected = train(spec, overrides=EXACT), train(spec)
+    assert model.device.type == "cuda"
+    assert_alike(model, expected)
+
+
+@pytest.mark.parametrize("name", REPEATABLE | RANDOM)
+def test_mixed_precision_learns_and_the_cpu_finds_the_same_figures(name):
+    train(tiny(), "base")
+    model = train(tiny(**(REPEATABLE | RANDOM)[name]), "run", overrides=GPU | {"train.steps": 30})
+    losses = [row["validation"]["loss"] for row in model.history if "validation" in row]
+    assert losses[-1] < losses[0]
+    text = {"text": sentences(20, seed=1)}
+    expected = lmloom.load("run", device="cpu").evaluate(text)
+    assert numbers(model.evaluate(text)) == pytest.approx(numbers(expected), rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("decoder", ["greedy", "beam"])
+def test_scores_and_text_are_those_of_the_cpu(encoder, decoder):
+    on_cpu = train(tiny(encoder=encoder, train={"steps": 40}), "run")
+    model, texts = lmloom.load("run"), ["the dog", "", "the owl hoots\nthe cat purrs\nthe b"]
+    assert model.device.type == "cuda"
+    for ours, theirs in zip(model.score(texts), on_cpu.score(texts), strict=True):
+        assert ours.log_probs == pytest.approx(theirs.log_probs, abs=1e-4)
+    options = {"decoder": decoder, "max_tokens": 20}
+    assert model.generate(texts, **options) == on_cpu.generate(texts, **options)
+    assert model.generate(seed=1, top_p=0.9) == model.generate(seed=1, top_p=0.9)
+
+
+@pytest.mark.parametrize("reader", ["table", "conll", "pairs"])
+def test_a_task_is_learned(reader):
+    model = train(task(reader), "run", overrides=GPU)
+    figures, expected = model.evaluate(), lmloom.load("run", device="cpu").evaluate()
+    assert numbers(figures) == pytest.approx(numbers(expected), rel=1e-3, abs=1e-5)
+    assert figures["loss"] < 0.4
+
+
+@pytest.mark.parametrize("objective", ["dpo", "reward"])
+def test_preferences_are_learned(encoder, objective):
+    train(tiny(encoder=encoder), "base")
+    model = train(from_model("base", "preferences", objective=objective), overrides=GPU)
+    assert model.summary["validation"]["accuracy"] == 1
+
+
+def test_ppo_raises_its_reward(encoder):
+    train(tiny(encoder=encoder, train={"steps": 40}), "base")
+    spec = {
+        "model": {"from": "base"},
+        "data": {"train": {"text": "the \n" * 8}, "validation": 0},
+        "objective": {
+            "type": "ppo",
+            "reward": lambda _, answers: [answer.count("e") for answer in answers],
+            "max_tokens": 4,
+        },
+        "optimizer": {"type": "adam", "lr": 0.003},
+        "train": {"steps": 30, "batch_size": 32},
+    }
+    rewards = [row["reward"] for row in train(spec, overrides=GPU).history if "reward" in row]
+    assert rewards[-1] > rewards[0] + 0.2
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_resumed_run_ends_as_the_unbroken_one(encoder, optimizer):
+    spec = tiny(encoder=encoder, optimizer=optimizer, regularizer=DROPOUT, train={"device": "cuda"})
+    with pytest.raises(lmloom.Interrupted):
+        train(spec | {"callback": [PressControlC(3)]}, "run")
+    assert_alike(train(spec, "run", resume=True), train(spec))
+
+
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_run_resumes_on_another_device(devices):
+    spec = tiny(encoder=ENCODERS["lstm"], optimizer="adamw", train={"precision": "float32"})
+    with pytest.raises(lmloom.Interrupted):
+        train(
+            spec | {"callback": [PressControlC(3)]}, "run", overrides={"train.device": devices[0]}
+        )
+    model = train(spec, "run", resume=True, overrides={"train.device": devices[1]})
+    assert model.history[-1]["validation"] == pytest.approx(
+        train(spec).history[-1]["validation"], rel=1e-3
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_step_never_waits_for_the_gpu(encoder, padded):
+    model = lmloom.build(tiny(encoder=encoder, regularizer=DROPOUT)).cuda()
+    ids, real = random_ids(8, 17), torch.arange(16) < torch.arange(8, 16)[:, None]
+    batch = lmloom.Batch(ids=ids[:, :-1], targets=ids[:, 1:], real=real if padded else None)
+    updater = Updater(model, model.spec.optimizer)
+    updater.update(batch.to("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        updater.update(batch.to("cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 0 < updater.meter.take()["loss"] < 10
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's, of its own code
+@pytest.mark.parametrize("name", ["transformer", "recomputed", "padded", "entmax", "lstm"])
+def test_compiling_changes_no_result(name, monkeypatch):
+    monkeypatch.setattr("lmloom._network.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
+    spec = tiny(**SGD, **REPEATABLE[name])
+    assert_alike(train(spec, overrides=EXACT | {"train.compile": True}), train(spec))
+
+
+def test_running_out_of_memory_gives_advice():
+    spec = tiny(encoder={"width": 512, "layers": 8}, train={"batch_size": 4096})
+    torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(lmloom.LmloomError, match=r"batch_size=2048 --set train\.accumulate=2"):
+            train(spec, overrides=GPU)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_two_nodes_joined_by_nccl_give_the_model_of_one():
+    """NCCL lets two processes share a GPU if it takes them for two hosts."""
+    Path("input.txt").write_text(sentences(200))
+    options = {"device": "cuda", "precision": "float32", "batch_size": 5}
+    spec = tiny(**SGD, data={"train": "input.txt"}, encoder=ENCODERS["lstm"], train=options)
+    Path("model.toml").write_text(tomli_w.dumps(spec))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", *meeting]
+    command = ["-m", "lmloom", "train", "model.toml", "--out=run", "--json"]
+    loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    nodes = [
+        subprocess.Popen(
+            [*launch, f"--node-rank={rank}", *command],
+            env=os.environ | loopback | {"NCCL_HOSTID": f"node{rank}"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        (summary, errors), (silence, more) = (node.communicate(timeout=120) for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], errors + more
+    assert (json.loads(summary)["steps"], silence) == (6, "")
+    assert "Warning" not in errors + more
+    assert_alike(lmloom.load("run"), train(spec, overrides={"train.device": "cpu"}))
