@@ -16,7 +16,9 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 class Columns(lmloom.ExampleData):
     header: bool = lmloom.option(True, 'Without one, columns go in order, or by "1", "2".')
     separator: str | None = lmloom.option(None, "Between cells; by default the header shows it.")
-    quoted: bool | None = lmloom.option(None, "Whether quotes may wrap a cell; by default as fits.")
+    quoted: bool | None = lmloom.option(
+        None, "Whether quotes may wrap a cell; detected by default."
+    )
     encoding: str = encoding_option()
 
     def __attrs_post_init__(self) -> None:

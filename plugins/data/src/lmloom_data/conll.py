@@ -34,7 +34,9 @@ class CoNLL(lmloom.ExampleData):
 
     word: int | None = lmloom.option(None, "Its column: the first after any numbers.", at_least=1)
     tag: int | None = lmloom.option(None, "Its column: the last, or CoNLL-U's UPOS.", at_least=1)
-    scheme: Literal["auto", "plain"] = lmloom.option("auto", "Plain takes B-X for a tag as any.")
+    scheme: Literal["auto", "plain"] = lmloom.option(
+        "auto", '"plain" takes B-X and I-X for ordinary tags, not entities.'
+    )
     encoding: str = encoding_option()
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:

@@ -37,7 +37,7 @@ class Pairs(Columns):
 
     unlabelled: Any = attrs.field(default=None, init=False, repr=False)
     source: str = lmloom.option(_default(0, "source"), "Its column, or its files' suffix.")
-    target: str = lmloom.option(_default(1, "target"), "The same.")
+    target: str = lmloom.option(_default(1, "target"), "The target's column, or its suffix.")
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

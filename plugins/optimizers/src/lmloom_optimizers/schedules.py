@@ -12,7 +12,7 @@ import lmloom
 class Constant(lmloom.Schedule):
     """The optimizer's own rate, after a warm-up if there is one."""
 
-    warmup: float = lmloom.option(0.0, "A share of the run, or from 1 up, steps.", at_least=0)
+    warmup: float = lmloom.option(0.0, "Below 1 a share of the run, or else steps.", at_least=0)
 
     def factor(self, step: int, steps: int, losses: Sequence[float]) -> float:
         warmup = self.warmup if self.warmup >= 1 else self.warmup * steps
@@ -27,8 +27,10 @@ class Constant(lmloom.Schedule):
 class Linear(Constant):
     """Rises to the full rate, holds it, and falls in a straight line over the end of the run."""
 
-    warmup: float = lmloom.option(0.02, "A share of the run, or from 1 up, steps.", at_least=0)
-    decay: float = lmloom.option(0.6, "The last share of the run.", at_least=0, at_most=1)
+    warmup: float = lmloom.option(0.02, "Below 1 a share of the run, or else steps.", at_least=0)
+    decay: float = lmloom.option(
+        0.6, "The last share of the run, in which the rate falls.", at_least=0, at_most=1
+    )
     floor: float = lmloom.option(0.0, "The share of the rate that is left.", at_least=0, at_most=1)
 
     def ceiling(self, step: int, steps: int, losses: Sequence[float]) -> float:
@@ -43,7 +45,9 @@ class Linear(Constant):
 class Cosine(Linear):
     """Rises to the full rate, and falls along half a cosine."""
 
-    decay: float = lmloom.option(1.0, "The last share of the run.", at_least=0, at_most=1)
+    decay: float = lmloom.option(
+        1.0, "The last share of the run, in which the rate falls.", at_least=0, at_most=1
+    )
 
     def curve(self, left: float) -> float:
         return (1 - math.cos(math.pi * left)) / 2

@@ -24,7 +24,7 @@ class Translation(lmloom.Task):
     beam: int = lmloom.option(4, "The width of the search; 1 is greedy.", at_least=1)
     length_penalty: float = lmloom.option(1.0, "Higher favours longer answers.", at_least=0)
     max_tokens: int | None = lmloom.option(
-        None, "Of an answer; by default the context.", at_least=1
+        None, "The longest answer; by default model.context.", at_least=1
     )
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:

@@ -33,7 +33,9 @@ class Transformer(lmloom.Encoder):
 
     width: int = lmloom.option(128, "Size of the residual stream.", at_least=1)
     layers: int = lmloom.option(2, "Layers of attention and feed-forward.", at_least=1)
-    heads: int = lmloom.option(_fitting_heads, "Attention heads; fits the width.", at_least=1)
+    heads: int = lmloom.option(
+        _fitting_heads, "Attention heads; by default to suit the width.", at_least=1
+    )
     direction: Literal["causal", "prefix", "bidirectional"] = lmloom.option(
         "causal", "Where a position sees later ones too: nowhere, within a prompt, or everywhere."
     )
