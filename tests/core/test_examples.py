@@ -119,7 +119,7 @@ def test_prompts_of_any_lengths_continue_as_a_plain_pass_would(end_prompt):
     assert [list(g.ids) for g in model.generate(prompts, max_tokens=5, temperature=0)] == expected
     assert model.next_log_probs(prompts).argmax(-1).tolist() == [ids[0] for ids in expected]
     search = lmloom.get("decoder", "greedy")().search(model.frontier(prompts, 5), None)
-    last = {h.prompt: [step.recent[-1] for step in h.lineage()] for h in search}
+    last = {h.prompt: list(h.ids) for h in search}
     assert [last[index] for index in range(3)] == expected
 
 

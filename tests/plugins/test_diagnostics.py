@@ -42,14 +42,18 @@ def test_the_leaking_model_ends_with_probability_0_702():
     found = tightness(by_hand(RELU | {"width": 1}, **counter), samples=10_000, max_tokens=12)
     assert found["ended"][0] == pytest.approx(0.5, abs=0.015)  # three standard errors
     assert found["ended"][-1] == pytest.approx(0.7020, abs=0.014)
-    assert (found["verdict"], found["s"], found["eos_lower_bound"]) == ("not-guaranteed", 1, 0)
+    assert (found["verdict"], found["distance_from_eos"], found["eos_lower_bound"]) == (
+        "not-guaranteed",
+        1,
+        0,
+    )
 
 
 def test_the_bound_has_its_hand_worked_value():
     weights = {"head_weight": [[3, 0, 4, 0], [0, 0, 0, 0]], "head_bias": [1, 0]}
     model = by_hand({"type": "gru", "width": 4}, **weights)
     found = tightness(model, temperature=2, **QUICK)
-    assert (found["verdict"], found["s"], found["encoder_bound"]) == ("tight", 5, 2)
+    assert (found["verdict"], found["distance_from_eos"], found["encoder_bound"]) == ("tight", 5, 2)
     assert found["eos_lower_bound"] == pytest.approx(1 / (1 + math.exp((2 * 5 + 1) / 2)))
 
 
@@ -151,7 +155,7 @@ def test_neighbors_are_ranked_by_cosine():
         return [(each["text"], round(each["similarity"], 6)) for each in found]
 
     assert nearest("a") == [("<EOS>", 0.8), ("b", 0.6), ("c", -1)]
-    assert nearest(context="ab", top=2) == [("b", 0.8), ("<EOS>", 0.6)]
+    assert nearest(given="ab", top=2) == [("b", 0.8), ("<EOS>", 0.6)]
 
 
 @pytest.mark.parametrize(
@@ -173,4 +177,4 @@ def test_what_cannot_be_inspected_is_refused_with_the_reason(cli):
     assert "no single symbol" in cli("inspect", "neighbors", "run", "dog", status=2)
     assert "Name a file" in cli("inspect", "exposure", "run", status=2)
     assert "at least 1" in cli("inspect", "gradients", "run", "--length=0", status=2)
-    assert cli("inspect", "gradients", "run", "--json")[0]["text"] == "samples"
+    assert cli("inspect", "gradients", "run", "--json")[0]["source"] == "samples"

@@ -28,7 +28,9 @@ def distilled(length=3, projection="softmax", **options):
     )
     loss = student(lmloom.Batch.from_ids(torch.zeros(1, length + 1, dtype=torch.long))).mean
     loss.backward()
-    assert not any(p.grad is not None for p in student.spec.objective._teacher.parameters())
+    assert not any(
+        p.grad is not None for p in student.spec.objective._teacher(student).parameters()
+    )
     return loss.item(), student.head.bias.grad
 
 

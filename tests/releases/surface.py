@@ -32,6 +32,8 @@ FILES = {
     "liked.jsonl": '{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 20,
     "nbest.jsonl": '{"ref": "a", "hyps": [{"text": "a", "score": 0}]}\n',
     "minimal.jsonl": '{"sentence_good": "a", "sentence_bad": "b"}\n',
+    "other.jsonl": '{"sentence_good": "b", "sentence_bad": "a"}\n',
+    "llama.toml": 'preset = "llama"\ntokenizer = "word"\ntrain.steps = 1\ndata.train = "input.txt"',
     "tiny.toml": 'tokenizer = "byte"\nencoder.width = 8\ntrain.steps = 1\n'
     'data = {train = "input.txt", test = 0.1}',
 }
@@ -47,10 +49,15 @@ train tiny.toml --out tags --set data.type=conll --set data.train=tags.conll \
 train tiny.toml --out answers --set data.type=pairs --set data.train=pairs.tsv
 train tiny.toml --out reward --set data.type=preferences --set data.train=liked.jsonl \
 --set objective=reward
+train llama.toml --out llama
+export llama --to exported
 eval run
 eval run minimal.jsonl
 eval masked --pseudo-perplexity
 eval answers
+eval labels
+eval tags
+eval run minimal.jsonl other.jsonl
 score run a --per-token
 generate run --input minimal.jsonl --samples 2 --max-tokens 1
 fill masked [MASK]
@@ -64,6 +71,7 @@ tokenize run a
 list
 describe encoder lstm
 plugin list
+plugin check decoding
 plugin new mine --kind projection --name mine
 inspect tightness run --samples 1 --max-tokens 1
 inspect gradients run
@@ -74,7 +82,21 @@ compare grid mine --test
 report grid --out page.html --details 0
 """
 # What is under these keys is named by the user, or is a spec.
-OPEN = {"spec", "settings", "probabilities", "confusion", "labels", "by_label", "default"}
+OPEN = {
+    "spec",
+    "settings",
+    "probabilities",
+    "confusion",
+    "labels",
+    "by_label",
+    "by_file",
+    "default",
+}
+# Programs get these from lmloom, and do not make them.
+HANDED_OUT = {
+    "Candidate", "Generation", "Hypothesis", "Outcome", "Progress", "Registry", "Rescoring",
+    "Score", "Spec",
+}  # fmt: skip
 
 
 def signature(name, function):
@@ -97,7 +119,7 @@ def members(name, cls):
             yield from signature(f"{name}.{key}{required}", value)
         else:
             yield f"{name}.{key}"
-    if attrs.has(cls):
+    if (attrs.has(cls) or cls is lmloom.Frontier) and cls.__name__ not in HANDED_OUT:
         yield from signature(name, cls)
 
 
@@ -115,6 +137,7 @@ def spec_keys():
     tables = {"": lmloom.Spec, "model": ModelOptions, "head": HeadOptions, "train": TrainOptions}
     for part in lmloom.list_parts():
         tables[f"{part['kind']} {part['name']}"] = lmloom.get(part["kind"], part["name"])
+    yield from ("spec preset", "spec extends", "spec tokenizer from")
     for name, cls in tables.items():
         yield from (
             f"spec {name} {key}".replace("  ", " ").strip() for key in ("", *options_of(cls))
@@ -146,6 +169,7 @@ def json_fields():
                 run([*words, "--json"])
             name = " ".join(words[: 1 + (words[0] in ("plugin", "inspect"))])
             yield from fields(json.loads(out.getvalue()), f"json {name}")
+        yield from fields(lmloom.read_run("run"), "read_run")
 
 
 @functools.cache

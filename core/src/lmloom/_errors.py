@@ -12,6 +12,8 @@ class LmloomError(Exception):
 class SpecError(LmloomError):
     """Everything that is wrong with one spec, each problem as "key: what was expected"."""
 
+    problems: list[str]
+
     def __init__(self, source: str, problems: Iterable[str]) -> None:
         self.source, self.problems = source, list(problems)
         super().__init__(source, self.problems)
@@ -23,6 +25,8 @@ class SpecError(LmloomError):
 
 class Interrupted(KeyboardInterrupt):
     """Training was told to stop. `model` is the model as it then stood."""
+
+    model: Any
 
     def __init__(self, message: str = "", model: Any = None) -> None:
         super().__init__(message)

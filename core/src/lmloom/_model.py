@@ -43,9 +43,11 @@ class Model(Network):
     `history` has the rows of the run's metrics.jsonl.
     """
 
+    history: list[dict[str, Any]]
+
     def __init__(self, spec: Spec, fingerprints: Mapping[str, str]) -> None:
         super().__init__(spec)
-        self.history: list[dict[str, Any]] = []
+        self.history = []
         self._fingerprints = dict(fingerprints)
 
     @property
@@ -83,11 +85,17 @@ class Model(Network):
             raise LmloomError(
                 "a split is read as it was in training. Name a file to read otherwise."
             )
+        if files is not None and split != "validation":
+            raise LmloomError("give files or a split, not both")
         evaluator, bar = evaluator_for(sources), Display(progress).bar
         if (evaluator or isinstance(data, ExampleData)) and (
             stride or context or pseudo_perplexity
         ):
             raise LmloomError("this is not plain text, and takes no options for windows")
+        if evaluator and overrides:
+            raise LmloomError(
+                f"{Files.parse(files)} has a format of its own, and takes no settings"
+            )
         if evaluator:
             return evaluator.evaluate(self, sources)
         if isinstance(data, ExampleData):
@@ -237,7 +245,7 @@ class Model(Network):
 
     def frontier(self, prompts: Sequence[str], max_tokens: int) -> Frontier:
         """The start of a search of your own over continuations, with cached state."""
-        return Frontier(self, [self.tokenizer.encode(each) for each in prompts], max_tokens, ())
+        return Frontier(self, [self.tokenizer.encode(each) for each in prompts], max_tokens)
 
     def save(self, out: PathLike, *, overwrite: bool = False) -> None:
         """Write the model as it is now to a folder that `lmloom.load` and every command open."""

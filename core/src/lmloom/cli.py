@@ -1,7 +1,7 @@
 """For plugins' commands: the arguments and the output of lmloom's own, so that all agree."""
 
 from lmloom._cli.inputs import as_file, in_groups, read_texts
-from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Overrides, Texts
+from lmloom._cli.options import AsJson, Device, InputFile, ModelArgument, Overrides, Texts
 from lmloom._cli.output import write, write_columns, write_figures, write_json
 from lmloom._spec.layers import parse_overrides
 
@@ -9,7 +9,7 @@ __all__ = [
     "AsJson",
     "Device",
     "InputFile",
-    "ModelName",
+    "ModelArgument",
     "Overrides",
     "Texts",
     "as_file",

@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help='A run folder, or "source:name".')]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help='A run folder, or "source:name".')
+]
 Device = Annotated[str, typer.Option(help='A torch device; "auto" takes CUDA, MPS, then the CPU.')]
 Overrides = Annotated[
     list[str] | None,

@@ -56,6 +56,7 @@ def train(
     ] = None,
     preset: Annotated[str | None, typer.Option(metavar="NAME", help="Fills in the rest.")] = None,
     overrides: Overrides = None,
+    device: Annotated[str | None, typer.Option(help="Short for --set train.device=...")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
     as_json: AsJson = False,
@@ -68,8 +69,10 @@ def train(
     if not (leads := Team.launched().leads):
         warnings.simplefilter("ignore")  # The leader gives the same.
     data = [*map(as_file, data or ())]
-    flags = {key: value for key, value in {"preset": preset, "data.train": data}.items() if value}
-    changes = flags | parse_overrides(overrides or [])
+    flags = {"preset": preset, "data.train": data, "train.device": device}
+    changes = {key: value for key, value in flags.items() if value} | parse_overrides(
+        overrides or []
+    )
     try:
         model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
     except Interrupted as stop:

@@ -10,7 +10,7 @@ import typer
 
 import lmloom
 from lmloom._cli.inputs import as_file, in_groups, read_texts
-from lmloom._cli.options import AsJson, Device, InputFile, ModelName, Texts
+from lmloom._cli.options import AsJson, Device, InputFile, ModelArgument, Texts
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import DEFAULT
@@ -20,7 +20,7 @@ _RULE = "-" * 8  # after each of several texts, which may hold line ends
 
 
 def evaluate(
-    model: ModelName,
+    model: ModelArgument,
     file: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="Or a split of the run.")
     ] = None,
@@ -55,11 +55,11 @@ def evaluate(
 
 
 def score(
-    model: ModelName,
+    model: ModelArgument,
     texts: Texts = None,
     input_file: InputFile = None,
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
-    no_eos: Annotated[bool, typer.Option("--no-eos", help="Score each text as a prefix.")] = False,
+    eos: Annotated[bool, typer.Option(help="Without EOS, each text is a prefix.")] = True,
     per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
     device: Device = "auto",
     as_json: AsJson = False,
@@ -69,11 +69,11 @@ def score(
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
     for group in in_groups(lines):
-        for result in loaded.score(group, given=given, eos=not no_eos):
+        for result in loaded.score(group, given=given, eos=eos):
             row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
             if per_token:
                 row["per_token"] = [
-                    {"id": i, "text": _symbol(loaded.tokenizer, i), "log_prob": log_prob}
+                    {"id": i, "text": loaded.tokenizer.spelling(i), "log_prob": log_prob}
                     for i, log_prob in zip(result.ids, result.log_probs, strict=True)
                 ]
             if as_json:
@@ -81,15 +81,14 @@ def score(
                 continue
             write(f"{result.log_prob:.4f}\t{result.tokens}\t{result.text}\n")
             for token in row.get("per_token", ()):
-                name = "EOS" if token["id"] == loaded.tokenizer.eos else repr(token["text"])
-                write(f"  {token['log_prob']:8.4f}\t{name}\n")
+                write(f"  {token['log_prob']:8.4f}\t{token['text']!r}\n")
 
 
 def generate(
-    model: ModelName,
+    model: ModelArgument,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
     input_file: InputFile = None,
-    samples: Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")] = 1,
+    samples: Annotated[int | None, typer.Option(min=1, help="So many for each prompt.")] = None,
     max_tokens: Annotated[int, typer.Option(help="Stop here unless EOS comes first.")] = 200,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Or here; repeatable.")
@@ -107,50 +106,46 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, or each line of a file."""
+    from lmloom._inference.generation import make_decoder
+
     if prompt and input_file:
         raise LmloomError("give either --prompt or --input FILE")
     flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    options: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    options |= {"max_tokens": max_tokens, "seed": seed, "decoder": decoder, "stop": stop or ()}
-    options |= parse_overrides(settings or [])
+    chosen = {name: value for name, value in flags.items() if value is not None}
+    options: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed, "stop": stop or ()}
+    options["decoder"] = make_decoder(decoder, chosen | parse_overrides(settings or []))
+    count = samples or 1
     prompts = iter([prompt]) if input_file is None else read_texts([], input_file)
     loaded = lmloom.load(model, device=device)
-    if not (as_json or input_file or samples > 1):
+    if not (as_json or input_file or count > 1):
         stream = loaded.stream(prompt, **options)
         for piece in itertools.chain([prompt] if sys.stdout.isatty() else [], stream, ["\n"]):
             write(piece)
         return
     for number, group in enumerate(in_groups(prompts)):
         options["seed"] = None if seed is None else seed + number
-        results = iter(loaded.generate([p for p in group for _ in range(samples)], **options))
+        results = iter(loaded.generate([p for p in group for _ in range(count)], **options))
         for each in group:
-            rows = [
-                {"text": r.text, "finish": r.finish} for r in itertools.islice(results, samples)
-            ]
+            rows = [{"text": r.text, "finish": r.finish} for r in itertools.islice(results, count)]
             if as_json:
                 asked = {"prompt": each} if input_file else {}
-                write_json(asked | rows[0] | ({"samples": rows} if rows[1:] else {}))
+                write_json(asked | rows[0] | ({"samples": rows} if samples else {}))
             else:
                 write("".join(f"{each}{row['text']}\n{_RULE}\n" for row in rows))
 
 
 def tokenize(
-    model: ModelName,
-    text: Annotated[str | None, typer.Argument()] = None,
+    model: ModelArgument,
+    texts: Texts = None,
     input_file: InputFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the ids of a text, and the symbols that they stand for."""
-    lines = read_texts([] if text is None else [text], input_file)
+    lines = read_texts(texts or [], input_file)
     tokenizer = lmloom.load_tokenizer(model)
     for ids in map(tokenizer.encode, lines):
         if as_json:
             write_json({"ids": ids})
         else:
-            symbols = (_symbol(tokenizer, i) for i in ids)
+            symbols = map(tokenizer.spelling, ids)
             write(f"{' '.join(map(str, ids))}\t{'|'.join(symbols)}\n")
-
-
-def _symbol(tokenizer: "lmloom.Tokenizer", number: int) -> str:
-    spelling = b"" if number == tokenizer.eos else tokenizer.vocabulary[number]
-    return spelling.decode(errors="backslashreplace")

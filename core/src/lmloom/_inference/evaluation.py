@@ -80,6 +80,6 @@ def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
         except LmloomError as error:
             warnings.warn(str(error), stacklevel=1)
             continue
-        if isinstance(part, Evaluator) and part.recognises(sources[0]):
+        if isinstance(part, Evaluator) and part.accepts(sources[0]):
             return part
     return None

@@ -74,8 +74,8 @@ def _of_labels(
     model: Network, examples: ExampleSet, tick: Tick, team: Team
 ) -> tuple[dict[str, Any], list[Tensor]]:
     projection, logits = model.spec.projection, label_logits(model, examples, tick, team)
-    sums = {**projection.measure(logits, examples.targets), "rows": len(logits)}
-    totals = {name: float(value) for name, value in sums.items()}
+    sums = projection.measure(logits, examples.targets)
+    totals = {name: float(value) for name, value in sums.items()} | {"rows": len(logits)}
     figures = {"loss": totals["nats"] / len(logits)} | projection.figures(totals)
     return figures, list(projection.log_probs(logits).split(examples.counts))
 

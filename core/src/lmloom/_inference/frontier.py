@@ -31,11 +31,16 @@ class Hypothesis:
     log_prob: float = 0.0
     finish: Finish | None = None
     parent: Hypothesis | None = attrs.field(default=None, repr=False)
-    recent: tuple[int, ...] = ()  # the last few tokens
-    piece: bytes = b""  # what the last one spells
-    tail: bytes = b""  # as much of the text's end as could begin a stop string
+    _recent: tuple[int, ...] = ()  # the last few tokens
+    _piece: bytes = b""  # what the last one spells
+    _tail: bytes = b""  # as much of the text's end as could begin a stop string
 
-    def lineage(self, since: int = 0) -> list[Hypothesis]:
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """The new tokens, an EOS included."""
+        return tuple(step._recent[-1] for step in self._lineage())
+
+    def _lineage(self, since: int = 0) -> list[Hypothesis]:
         """The hypotheses longer than `since` that led to this one, ending with it."""
         line, step = [], self
         while step.length > since and step.parent:
@@ -44,7 +49,7 @@ class Hypothesis:
         return line[::-1]
 
     def spelled(self, since: int = 0) -> bytes:
-        return b"".join(step.piece for step in self.lineage(since))
+        return b"".join(step._piece for step in self._lineage(since))
 
 
 def refuse_unless_generative(model: Network) -> None:
@@ -63,8 +68,14 @@ class Frontier:
     becomes `live` when they reach its end.
     """
 
+    max_tokens: int
+
     def __init__(
-        self, model: Network, prompts: Sequence[list[int]], max_tokens: int, stop: Sequence[bytes]
+        self,
+        model: Network,
+        prompts: Sequence[list[int]],
+        max_tokens: int,
+        stop: Sequence[bytes] = (),
     ) -> None:
         refuse_unless_generative(model)
         prompts = [model.spec.as_prompt(prompt) for prompt in prompts]
@@ -102,7 +113,7 @@ class Frontier:
         """Go on with the unfinished among these extensions, and drop the others."""
         index = {row: number for number, row in enumerate(self._rows)}
         moves = [
-            (index[h.parent], h.recent[-1], h) for h in hypotheses if h.parent and not h.finish
+            (index[h.parent], h._recent[-1], h) for h in hypotheses if h.parent and not h.finish
         ]
         for row in filter(self._reading, self._rows):
             moves.append((index[row], self._prompts[row.prompt][self._position], row))
@@ -118,9 +129,9 @@ class Frontier:
         return self._position < len(self._prompts[row.prompt])
 
     def _child(self, parent: Hypothesis, symbol: int, log_prob: float) -> Hypothesis:
-        decode, recent = self._tokenizer.decode_bytes, (*parent.recent, symbol)
-        piece = decode(recent)[len(decode(parent.recent)) :]
-        tail = parent.tail + piece
+        decode, recent = self._tokenizer.decode_bytes, (*parent._recent, symbol)
+        piece = decode(recent)[len(decode(parent._recent)) :]
+        tail = parent._tail + piece
         finish: Finish | None = None
         if symbol == self._tokenizer.eos:
             finish = "eos"

@@ -76,7 +76,7 @@ class Writer:
             Generation(
                 text=self._before_stop(answer.spelled()).decode(errors="replace"),
                 finish=answer.finish or "length",
-                ids=tuple(step.recent[-1] for step in answer.lineage() if step.finish != "eos"),
+                ids=answer.ids[:-1] if answer.finish == "eos" else answer.ids,
             )
             for answer in answers
         ]
@@ -87,7 +87,7 @@ class Writer:
         held, length = b"", 0
         for hypothesis in self._search([self.model.tokenizer.encode(prompt)]):
             new, length = held + hypothesis.spelled(since=length), hypothesis.length
-            held = b"" if hypothesis.finish else hypothesis.tail
+            held = b"" if hypothesis.finish else hypothesis._tail
             settled = self._before_stop(new.removesuffix(held))
             if text := characters.decode(settled, final=bool(hypothesis.finish)):
                 yield text

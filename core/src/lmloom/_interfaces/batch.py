@@ -1,11 +1,12 @@
 """The records that carry data to a model and its loss back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lmloom._interfaces.state import Carry, map_state
 
@@ -55,6 +56,19 @@ class Batch:
     def from_ids(cls, ids: Tensor) -> Self:
         """Predict each token of `ids`, [batch, time + 1], from those before it."""
         return cls(ids=ids[:, :-1], targets=ids[:, 1:])
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[int]], prefix: Sequence[int] | None = None) -> Self:
+        """Likewise for rows of any lengths. The first `prefix` ids of each are a prompt."""
+        batch = cls.from_ids(pad_sequence([torch.tensor(row) for row in rows], batch_first=True))
+        places = torch.arange(1, batch.ids.shape[1] + 1)  # of the targets
+        real = places < torch.tensor([[len(row)] for row in rows])
+        if prefix is None:
+            return attrs.evolve(batch, real=real)
+        given = torch.tensor(prefix)
+        return attrs.evolve(
+            batch, real=real, scored=real & (places >= given[:, None]), prefix=given
+        )
 
     @property
     def layout(self) -> Layout:

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 class Evaluator(Part):
-    """Takes over `eval MODEL FILE` for one format. Implement `recognises` and `evaluate`."""
+    """Takes over `eval MODEL FILE` for one format. Implement `accepts` and `evaluate`."""
 
     kind = "evaluator"
 
     @abc.abstractmethod
-    def recognises(self, source: Source) -> bool:
+    def accepts(self, source: Source) -> bool:
         """Whether a file is of its format. Any file may come, so look at its start alone."""
 
     @abc.abstractmethod

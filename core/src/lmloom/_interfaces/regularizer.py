@@ -56,11 +56,15 @@ class Regularizer(Part):
         """Tensors to use for one pass in place of some of the encoder's `weights`, by name."""
         raise NotImplementedError
 
+    def overrides(self, method: str) -> bool:
+        """Whether it has its own method of that name."""
+        return getattr(type(self), method) is not getattr(Regularizer, method)
+
     def conflicts(self, spec: Spec) -> Iterable[str]:
-        if not any(having(method, [self]) for method in _METHODS):
+        if not any(map(self.overrides, _METHODS)):
             yield f"{type(self).__name__} would do nothing. Override one of {', '.join(_METHODS)}."
 
 
 def having(method: str, regularizers: Sequence[Regularizer]) -> list[Regularizer]:
     """Those that override `method`, so that no run pays for a penalty which it does not use."""
-    return [r for r in regularizers if getattr(type(r), method) is not getattr(Regularizer, method)]
+    return [r for r in regularizers if r.overrides(method)]

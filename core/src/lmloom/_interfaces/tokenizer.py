@@ -65,6 +65,11 @@ class Tokenizer(Part):
         """The id that stands for any text outside the vocabulary, if some text is."""
         return None
 
+    def spelling(self, symbol: int) -> str:
+        """One symbol for people to read, with escapes for a part of a character."""
+        spelled = b"<EOS>" if symbol == self.eos else self.vocabulary[symbol]
+        return spelled.decode(errors="backslashreplace")
+
     def encode(self, text: str | bytes) -> list[int]:
         if isinstance(text, bytes):
             text = text.decode(errors="surrogateescape")

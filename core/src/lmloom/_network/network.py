@@ -18,16 +18,24 @@ from lmloom._interfaces.reports import listening, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._network.chunks import HeadFunction, chunked_loss, row_chunks
-from lmloom._network.ends import Head, build_embedding, build_mask, reinitialise
+from lmloom._network.ends import Head, OneHot, build_embedding, build_mask, reinitialise
 from lmloom._network.linear import linear, speed_up
 from lmloom._network.sites import SiteBuilder
 from lmloom._spec.schema import Spec
 
-Criterion = Callable[[Tensor, Tensor], Tensor]
+RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network(nn.Module):
     """A model as objectives see it. `spec` holds its parts, and these attributes their modules."""
+
+    spec: Spec
+    embedding: nn.Embedding | OneHot
+    embedding_site: nn.Module
+    encoder: nn.Module
+    head: Head
+    projection: nn.Module | None
+    objective: nn.Module | None
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -169,19 +177,19 @@ class Network(nn.Module):
         self,
         hidden: Tensor,
         targets: Tensor | Callable[[slice], Tensor],
-        criterion: Criterion | None = None,
+        row_loss: RowLoss | None = None,
     ) -> Loss:
         """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training.
 
         `targets` may be a function that gives them for a slice of the rows, as a teacher's
-        distributions must be. `criterion(logits, targets)` replaces the projection's loss.
+        distributions must be. `row_loss(logits, targets)` replaces the projection's loss.
         """
         targets_of = targets if callable(targets) else targets.__getitem__
-        criterion = criterion or self.spec.projection.loss
+        row_loss = row_loss or self.spec.projection.loss
 
         def chunk(hidden: Tensor, head: HeadFunction, rows: slice) -> Tensor:
             with listening() as reports:
-                total = self._summed_loss(self._logits(hidden, head), targets_of(rows), criterion)
+                total = self._summed_loss(self._logits(hidden, head), targets_of(rows), row_loss)
             return penalised(total, reports, len(hidden)) if self.training else total
 
         own = self.projection.parameters() if self.projection else ()
@@ -197,12 +205,12 @@ class Network(nn.Module):
         logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)
         return logits
 
-    def _summed_loss(self, logits: Tensor, targets: Tensor, criterion: Criterion) -> Tensor:
+    def _summed_loss(self, logits: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
         projection, logits = self.spec.projection, _wide(logits)
         regularizers = self.spec.regularizer if self.training else ()
         for regularizer in regularizers:
             targets = regularizer.retarget(targets, logits.shape[-1])
-        total = criterion(logits, targets).sum()
+        total = row_loss(logits, targets).sum()
         for regularizer in having("logit_penalty", regularizers):
             total = total + regularizer.logit_penalty(logits).sum()
         for regularizer in having("prediction_penalty", regularizers):

@@ -6,7 +6,8 @@ their shapes vary too much to compile.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,12 +65,10 @@ def _with_gradients(
 
 def _checkpointed(layer: nn.Module, forward: Method) -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
-        passes = 0
+        modes, passes = {module: module.training for module in layer.modules()}, itertools.count()
 
         def run(*args: Any) -> Any:
-            nonlocal passes
-            passes += 1
-            with _spare_buffers(layer) if passes > 1 else contextlib.nullcontext():
+            with _again(modes) if next(passes) else contextlib.nullcontext():
                 return forward(*args, **kwargs)
 
         return checkpoint(run, *args, use_reentrant=False)
@@ -78,13 +77,18 @@ def _checkpointed(layer: nn.Module, forward: Method) -> Method:
 
 
 @contextlib.contextmanager
-def _spare_buffers(layer: nn.Module) -> Iterator[None]:
-    """A second pass must not count again in running statistics."""
-    own = [(m, name, b) for m in layer.modules() for name, b in m.named_buffers(recurse=False)]
+def _again(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
+    """A second pass has the modes of the first, and must not count again in running statistics."""
+    own = [(m, name, b) for m in modes for name, b in m.named_buffers(recurse=False)]
+    now = {module: module.training for module in modes}
     for module, name, buffer in own:
         setattr(module, name, buffer.clone())
+    for module, training in modes.items():
+        module.training = training
     try:
         yield
     finally:
         for module, name, buffer in own:
             setattr(module, name, buffer)
+        for module, training in now.items():
+            module.training = training

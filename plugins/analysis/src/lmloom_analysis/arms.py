@@ -50,7 +50,7 @@ class Arm:
         """Known to be the same, which a bare class or another model under one name need not be."""
         ours, theirs = self.first, other.first
         unpinned = any(
-            key.endswith((".from", ".teacher", ".reward")) or str(setting).startswith("python:")
+            {"from", "teacher", "reward"} & {*key.split(".")} or str(setting).startswith("python:")
             for key, setting in ours.settings.items()
         )
         return not unpinned and (ours.settings, ours.code) == (theirs.settings, theirs.code)

@@ -42,6 +42,9 @@ class Sweep(lmloom.Command):
         grid: dict[str, list[Any]] = {}
         for key, value in (each for axis in vary or () for each in _values(axis)):
             grid.setdefault(key, []).append(value)
+        for key in best_over or ():  # A slip must not wait for the end of the sweep.
+            if not any(f"{each}.".startswith(f"{key.removesuffix('.type')}.") for each in grid):
+                raise lmloom.LmloomError(f'--best-over takes a key of --vary, not "{key}"')
         shared = cli.parse_overrides(overrides or [])
         try:
             runs = sweep(spec, out, vary=grid, seeds=seeds, overrides=shared, max_runs=max_runs)
@@ -106,10 +109,12 @@ class Compare(lmloom.Command):
         from lmloom_analysis import tables
         from lmloom_analysis.comparing import comparison
 
-        found = comparison(runs, best_over or (), metric, test, device=device)
-        if plot and found.groups:
+        if plot:
             from lmloom_analysis import learning, plots
 
+            plots.refuse_if_unknown_format(plot)
+        found = comparison(runs, best_over or (), metric, test, device=device)
+        if plot and found.groups:
             plots.save(learning.ranking(found.groups), plot)
         data = found.as_data()
         if as_json or form == "json":
@@ -143,7 +148,7 @@ class Report(lmloom.Command):
         best_over: BestOver = None,
         metric: Metric = None,
         test: Test = False,
-        text: Annotated[
+        data: Annotated[
             Path | None, typer.Option(metavar="FILE", help="Inspect this, not the validation text.")
         ] = None,
         details: Annotated[int, typer.Option(min=0, help="Arms to look into, from the best.")] = 6,
@@ -153,8 +158,9 @@ class Report(lmloom.Command):
         """Write a page with the comparison, curves, samples and diagnostics."""
         from lmloom_analysis.reporting import report
 
-        options: dict[str, Any] = {"metric": metric, "test": test, "text": text, "details": details}
-        report(runs, out, best_over=best_over or (), device=device, **options)
+        options: dict[str, Any] = {"metric": metric, "test": test, "details": details}
+        files = data and cli.as_file(data)
+        report(runs, out, best_over=best_over or (), files=files, device=device, **options)
         if as_json:
             cli.write_json({"report": out})
         else:

@@ -37,7 +37,7 @@ class Comparison:
         return {
             "name": arm.name,
             "settings": {key: arm.first.settings.get(key) for key in self.columns},
-            "place": arm.place,
+            "folder": arm.place,
             "runs": [str(run.path) for run in arm.runs],
             "seeds": [run.seed for run in arm.runs],
             "parameters": round(arm.spent("parameters")),

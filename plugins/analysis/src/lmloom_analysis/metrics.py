@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 _OF_THE_TEXT = ("bits_per_byte", "word_perplexity")  # These do not depend on how it is cut up.
 _OF_ANSWERS = ("bleu", "chrf")
-_LOWER_IS_BETTER = {"loss", "perplexity", "bits", "shannon", "kl", "error", "zero", "unknown"}
+_LOWER_IS_BETTER = {
+    "loss", "perplexity", "bits", "shannon", "kl", "error", "zero", "unknown",
+    "nll", "wer", "cer", "ter", "mse", "rmse", "mae",
+}  # fmt: skip
 
 _WHY_NOT = {
     "text": "they were measured on different held-out text",

@@ -31,14 +31,14 @@ def report(
     best_over: str | Sequence[str] = (),
     metric: str | None = None,
     test: bool = False,
-    text: texts.Files = None,
+    files: texts.Files = None,
     details: int = 6,
     device: str = "auto",
     parts: Iterable[type[lmloom.Part]] = (),
-) -> None:
+) -> Path:
     """Write the page. Of each group's best `details` arms, the first seed is looked into.
 
-    They read `text`, or else their validation split. The other options are those of `compare`.
+    They read `files`, or else their validation split. The other options are those of `compare`.
     """
     if (out := Path(out).expanduser()).suffix.lower() not in (".html", ".htm"):
         raise lmloom.LmloomError(f"a report is a page, so {out} should end in .html")
@@ -54,7 +54,7 @@ def report(
         for group, table in zip(found.groups, tables.tables(data), strict=True)
     ]
     arms = [
-        _recipe(arm) | (_Study(text).of(arm, loading) if rank < details else {})
+        _recipe(arm) | (_Study(files).of(arm, loading) if rank < details else {})
         for group in found.groups
         for rank, arm in enumerate(group)
     ]
@@ -64,6 +64,7 @@ def report(
         title=out.stem, groups=groups, remarks=tables.remarks(data), arms=arms, darkest=_DARKEST
     )
     plots.write_file(out, page.encode(errors="backslashreplace"))
+    return out
 
 
 def _recipe(arm: Arm) -> dict[str, Any]:
@@ -82,8 +83,8 @@ def _recipe(arm: Arm) -> dict[str, Any]:
 class _Study:
     """What one model can show. Whatever it cannot is `missing`, with the reason."""
 
-    def __init__(self, text: texts.Files) -> None:
-        self.text = text
+    def __init__(self, files: texts.Files) -> None:
+        self.files = files
         self.found: dict[str, Any] = {"missing": [], "figures": []}
 
     def of(self, arm: Arm, loading: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class _Study:
             self.found["missing"].append(f"Not shown, {what}: {error}")
 
     def _predictions(self, model: lmloom.Model) -> None:
-        inputs = [each.texts for each in itertools.islice(model.examples(self.text), 3)]
+        inputs = [each.texts for each in itertools.islice(model.examples(self.files), 3)]
         if model.spec.head.outputs == "tags":
             inputs = [(" ".join(words),) for words in inputs]
         answers = model.predict([each if len(each) > 1 else each[0] for each in inputs])
@@ -115,7 +116,7 @@ class _Study:
 
     def _passage(self, model: lmloom.Model) -> None:
         passages, room = [], _PASSAGE
-        for passage in model.passages(self.text):
+        for passage in model.passages(self.files):
             passages.append(passage[:room])
             if (room := room - len(passage)) <= 0:
                 break
@@ -123,7 +124,7 @@ class _Study:
         self.found["passage"] = [list(_coloured(model.tokenizer, score)) for score in scores]
         self.found["pseudo"] = model.spec.objective.masked
         words = [i for score in scores for i in score.ids if i != model.tokenizer.unknown]
-        spelled = (neighbors.spelling(model.tokenizer, i) for i in words)
+        spelled = map(model.tokenizer.spelling, words)
         for symbol in sorted(dict.fromkeys(spelled), key=lambda s: -sum(map(str.isalpha, s)))[:4]:
             with contextlib.suppress(lmloom.LmloomError):  # Alone, it may be read otherwise.
                 nearest = neighbors.neighbors(model, symbol, top=6)
@@ -135,10 +136,10 @@ class _Study:
         found["tightness"] = ends = tightness.tightness(model, samples=32)
         figures.append(("Samples that have ended", plots.as_uri(tightness.plot(ends))))
         with self._trying("gradients"):
-            norms = gradients.gradients(model, self.text)
+            norms = gradients.gradients(model, self.files)
             figures.append(("The gradient back in time", plots.as_uri(gradients.plot(norms))))
         with self._trying("exposure"):
-            sides = exposure.exposure(model, self.text)
+            sides = exposure.exposure(model, self.files)
             for measure in exposure.MEASURES:
                 figure = exposure.plot(sides, [measure])
                 figures.append((f"Exposure: {measure}", plots.as_uri(figure)))

@@ -46,7 +46,7 @@ class Run:
 class LeftOut:
     """`state` is "unfinished", "failed", "damaged", "unmeasured" or "repeated"."""
 
-    run: str
+    folder: str
     state: str
     reason: str
 

@@ -29,7 +29,7 @@ def tables(data: Data) -> list[Table]:
 def _cells(arm: Data, placed: bool) -> dict[str, str]:
     metric = arm["metric"].replace("_", " ")
     return {
-        **({"runs": arm["place"]} if placed else {}),
+        **({"runs": arm["folder"]} if placed else {}),
         **{printable(key): shown(value) for key, value in arm["settings"].items()},
         "seeds": str(len(arm["seeds"])),
         "parameters": f"{arm['parameters']:,}",
@@ -51,8 +51,8 @@ def remarks(data: Data) -> Iterator[str]:
         yield f"Validation figures: the mean over seeds, and its {CONFIDENCE:.0%} interval."
     yield from map(printable, data["notes"])
     for each in data["left_out"]:
-        reason = each["reason"].replace(f"{each['run']}/", "")
-        yield printable(f"Left out as {each['state']}: {each['run']}: {reason}")
+        reason = each["reason"].replace(f"{each['folder']}/", "")
+        yield printable(f"Left out as {each['state']}: {each['folder']}: {reason}")
 
 
 def as_markdown(data: Data) -> str:
@@ -72,7 +72,7 @@ def _markdown(text: str) -> str:
 def as_csv(data: Data) -> str:
     """A row for each arm, and one for each run that is left out. Numbers are in full."""
     rows = [_record(arm) for arm in data["arms"]]
-    rows += [{"name": each["run"], "verdict": each["state"]} for each in data["left_out"]]
+    rows += [{"name": each["folder"], "verdict": each["state"]} for each in data["left_out"]]
     header = list(dict.fromkeys(key for row in rows for key in row))
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(_inert(header))

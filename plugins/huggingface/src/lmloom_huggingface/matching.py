@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 import lmloom
 from lmloom_huggingface.configs import Options, config_of, options_of
 from lmloom_huggingface.families import FAMILIES, HEADS, INNER, KV_HEADS, SEGMENTS, WIDTH, Family
@@ -75,10 +77,18 @@ def _differences(ours: Options, theirs: Options) -> Iterator[str]:
 
 def _others(model: lmloom.Model, options: Options) -> Iterator[str]:
     for index, regularizer in enumerate(model.spec.regularizer):
-        name = lmloom.as_table(regularizer)["type"]
-        if name != "dropout" and type(regularizer).build is not lmloom.Regularizer.build:
+        if _acts_in_evaluation(regularizer):
+            name = lmloom.as_table(regularizer)["type"]
             yield f'no regularizer[{index}], as "{name}" is part of the trained model'
     if options["model.end_prompt"]:
         yield "model.end_prompt = false, not true"
     if options.get("encoder.positions") == "rotary" and options[WIDTH] // options[HEADS] % 2:
         yield f"an even {WIDTH} / {HEADS}"
+
+
+def _acts_in_evaluation(regularizer: lmloom.Regularizer) -> bool:
+    """Unlike dropout, whose modules then have no state and change nothing."""
+    sites = regularizer.sites or ("embedding", "hidden", "output")
+    modules = [module for site in sites if (module := regularizer.build(site, 4)) is not None]
+    x = torch.linspace(-1000, 1000, 16).view(2, 2, 4)
+    return any(m.state_dict() or not m.eval()(x.clone(), lmloom.Layout()).equal(x) for m in modules)

@@ -38,7 +38,7 @@ class Hub(lmloom.ModelSource):
                 options |= _task(options["head.outputs"], config, tokenizer)
             else:
                 options |= _head(family, config, options, checkpoint)
-            model = lmloom.build({**_nested(options), "tokenizer": tokenizer}, weights=read)
+            model = lmloom.build({"tokenizer": tokenizer}, overrides=options, weights=read)
             checkpoint.refuse_leftovers()
         return model
 
@@ -81,14 +81,3 @@ def _training(family: Family, config: Mapping[str, Any]) -> Options:
     rate = config.get(family.dropout, 0.1) if family.dropout else 0
     dropout = {"type": "dropout", "rate": rate, "sites": ["embedding", "hidden"]}
     return {"objective": "mlm" if family.masked else "mle", "regularizer": [dropout] * bool(rate)}
-
-
-def _nested(options: Options) -> dict[str, Any]:
-    spec: dict[str, Any] = {}
-    for key, value in options.items():
-        *path, last = key.split(".")
-        table = spec
-        for step in path:
-            table = table.setdefault(step, {})
-        table[last] = value
-    return spec

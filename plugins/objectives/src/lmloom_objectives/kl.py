@@ -2,6 +2,7 @@
 
 import functools
 import json
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -12,6 +13,7 @@ import lmloom
 from lmloom_objectives.mle import MLE
 
 _GROUP = 1024  # examples between two moves of the progress bar
+_TEACHERS = weakref.WeakKeyDictionary[lmloom.Network, lmloom.Model]()  # by student
 
 
 @attrs.frozen
@@ -36,16 +38,18 @@ class KL(MLE):
         if not self.teacher and (self.temperature != 1 or self.label_weight or self.reverse):
             raise ValueError("temperature, label_weight and reverse need a teacher")
 
-    @functools.cached_property
-    def _teacher(self) -> lmloom.Model | None:
-        return lmloom.load(self.teacher, device="cpu") if self.teacher else None
+    def _teacher(self, student: lmloom.Network) -> lmloom.Model:
+        assert self.teacher
+        if student not in _TEACHERS:
+            _TEACHERS[student] = lmloom.load(self.teacher, device="cpu")
+        return _TEACHERS[student].to(student.device)
 
     @property
     def has_teacher(self) -> bool:
         return bool(self.teacher)
 
     def set_up(self, model: lmloom.Network) -> None:
-        if (teacher := self._teacher) and (reason := self._mismatch(teacher.spec, model.spec)):
+        if self.teacher and (reason := self._mismatch(self._teacher(model).spec, model.spec)):
             raise lmloom.LmloomError(f"objective.teacher: {self.teacher} {reason}")
 
     def _mismatch(self, teacher: lmloom.Spec, student: lmloom.Spec) -> str | None:
@@ -78,21 +82,22 @@ class KL(MLE):
     def annotate(
         self, model: lmloom.Network, examples: Sequence[lmloom.Example]
     ) -> Iterator[Tensor]:
-        if not ((teacher := self._teacher) and teacher.spec.head.labels):
+        if not (self.teacher and model.spec.head.labels):
             return
+        teacher = self._teacher(model)
         order = [teacher.spec.head.index(label) or 0 for label in model.spec.head.labels]
         for first in range(0, len(examples), _GROUP):
-            for logits in teacher.to(model.device).label_logits(examples[first : first + _GROUP]):
+            for logits in teacher.label_logits(examples[first : first + _GROUP]):
                 yield self._advice(teacher, logits)[:, order]
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
-        if not (teacher := self._teacher):
+        if not self.teacher:
             return super().loss(model, batch)
         advice: Tensor | Callable[[slice], Tensor]
         if model.spec.head.labels:
             advice = batch.pick(batch.extras["notes"])
         else:
-            advice = self._next_tokens(teacher.to(model.device), batch)
+            advice = self._next_tokens(self._teacher(model), batch)
         hidden, targets = batch.pick(model.encode(batch)), batch.pick(batch.targets)
         divergence = functools.partial(self._divergence, model.spec.projection)
         total = (1 - self.label_weight) * model.loss(hidden, advice, divergence).total
@@ -113,10 +118,7 @@ class KL(MLE):
     def _divergence(self, projection: lmloom.Projection, logits: Tensor, q: Tensor) -> Tensor:
         logits = logits / self.temperature
         if self.reverse:
-            log_p, log_q = (
-                projection.log_probs(logits),
-                q.clamp(min=torch.finfo(q.dtype).tiny).log(),
-            )
+            log_p, log_q = projection.log_probs(logits), q.clamp(torch.finfo(q.dtype).tiny).log()
             divergence = (log_p.exp() * (log_p - log_q)).sum(-1)
         elif projection.has_own_loss:
             divergence = projection.loss(logits, q)

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 import lmloom
 
 _WHERE = 'Where: "embedding", "output" or the encoder\'s own.'
-_BATCH_EPSILON = (
-    1e-3  # A saturated unit hardly varies in training, and must not blow up when it does.
-)
+# A saturated unit hardly varies in training, and must not blow up when it does.
+_BATCH_EPSILON = 1e-3
 
 
 @attrs.frozen

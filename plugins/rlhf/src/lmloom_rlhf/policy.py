@@ -16,7 +16,7 @@ FULL_PRECISION = {"train": {"precision": "float32"}}
 def idle_regularizers(spec: lmloom.Spec) -> Iterator[str]:
     for regularizer in spec.regularizer:
         for method in ("retarget", "logit_penalty", "prediction_penalty"):
-            if getattr(type(regularizer), method) is not getattr(lmloom.Regularizer, method):
+            if regularizer.overrides(method):
                 name = lmloom.as_table(regularizer)["type"]
                 yield f'"{name}" acts on the loss of a token, and this objective has none'
 

@@ -3,7 +3,6 @@
 import attrs
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 import lmloom
 from lmloom_rlhf.policy import spread
@@ -36,7 +35,7 @@ def sample(
     model: lmloom.Network, prompts: list[list[int]], limit: int, generator: torch.Generator | None
 ) -> Rollouts:
     """From the model's whole distribution, with cached state."""
-    frontier, tokenizer = lmloom.Frontier(model, prompts, limit, ()), model.tokenizer
+    frontier, tokenizer = lmloom.Frontier(model, prompts, limit), model.tokenizer
     last, entropy = {}, torch.zeros((), device=model.device)
     steps: list[list[Tensor]] = [[] for _ in prompts]
     while frontier.live:
@@ -50,10 +49,9 @@ def sample(
             steps[hypothesis.prompt].append(log_prob)
         frontier.advance(grown)
     answers = [last[index] for index in range(len(prompts))]
-    batch = _as_batch(
-        [[tokenizer.bos, *model.spec.as_prompt(prompt)] for prompt in prompts],
-        [[step.recent[-1] for step in answer.lineage()] for answer in answers],
-    ).to(model.device)
+    starts = [[tokenizer.bos, *model.spec.as_prompt(prompt)] for prompt in prompts]
+    rows = [[*start, *answer.ids] for start, answer in zip(starts, answers, strict=True)]
+    batch = lmloom.Batch.from_rows(rows, [*map(len, starts)]).to(model.device)
     return Rollouts(
         batch=batch,
         log_probs=spread(batch, torch.cat([each for own in steps for each in own])),
@@ -61,14 +59,4 @@ def sample(
         prompts=[*map(tokenizer.decode, prompts)],
         answers=[answer.spelled().decode(errors="replace") for answer in answers],
         ended=sum(answer.finish == "eos" for answer in answers),
-    )
-
-
-def _as_batch(prompts: list[list[int]], answers: list[list[int]]) -> lmloom.Batch:
-    rows = [torch.tensor(prompt + answer) for prompt, answer in zip(prompts, answers, strict=True)]
-    batch = lmloom.Batch.from_ids(pad_sequence(rows, batch_first=True))
-    places, prefix = torch.arange(batch.ids.shape[1]), torch.tensor([*map(len, prompts)])
-    real = places < torch.tensor([[len(row) - 1] for row in rows])
-    return attrs.evolve(
-        batch, real=real, scored=real & (places >= prefix[:, None] - 1), prefix=prefix
     )

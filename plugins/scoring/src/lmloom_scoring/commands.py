@@ -15,11 +15,11 @@ class Fill(lmloom.Command):
 
     def run(
         self,
-        model: cli.ModelName,
+        model: cli.ModelArgument,
         text: Annotated[str, typer.Argument(help="With [MASK] for the gap.")],
         candidates: Annotated[str | None, typer.Option(metavar="A,B", help="Rank these.")] = None,
         top: Annotated[int, typer.Option(help="How many to show, without --candidates.")] = 5,
-        no_eos: Annotated[bool, typer.Option("--no-eos", help="The text may go on.")] = False,
+        eos: Annotated[bool, typer.Option(help="Without EOS, the text may go on.")] = True,
         device: cli.Device = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
@@ -27,7 +27,7 @@ class Fill(lmloom.Command):
         from lmloom_scoring.filling import fill
 
         words = None if candidates is None else [word.strip() for word in candidates.split(",")]
-        found = fill(lmloom.load(model, device=device), text, words, top=top, eos=not no_eos)
+        found = fill(lmloom.load(model, device=device), text, words, top=top, eos=eos)
         if as_json:
             cli.write_json({"candidates": [attrs.asdict(each) for each in found]})
         else:
@@ -39,7 +39,7 @@ class Rescore(lmloom.Command):
 
     def run(
         self,
-        model: cli.ModelName,
+        model: cli.ModelArgument,
         nbest: Annotated[Path, typer.Argument(help="JSON Lines: id, hyps, and perhaps ref.")],
         weight: Annotated[float | None, typer.Option(help="The model's; 0.5 by default.")] = None,
         tune: Annotated[
@@ -49,7 +49,10 @@ class Rescore(lmloom.Command):
             Literal["auto", "keep", "lower", "sentence"],
             typer.Option(help="The letter case in which the model reads them."),
         ] = "auto",
-        eos: Annotated[bool, typer.Option("--eos", help="Score each text's end too.")] = False,
+        eos: Annotated[
+            bool | None,
+            typer.Option(help="Score each text's end; by default if the model is masked."),
+        ] = None,
         summary: Annotated[bool, typer.Option("--summary", help="Only the figures.")] = False,
         device: cli.Device = "auto",
         as_json: cli.AsJson = False,
@@ -57,7 +60,7 @@ class Rescore(lmloom.Command):
         """Pick from a speech recogniser's n-best lists."""
         from lmloom_scoring.rescoring import rescore
 
-        loaded = lmloom.load(model, device=device)
+        loaded, tune = lmloom.load(model, device=device), tune and cli.as_file(tune)
         result = rescore(loaded, cli.as_file(nbest), weight=weight, tune=tune, case=case, eos=eos)
         if summary:
             figures = attrs.asdict(result, filter=lambda f, v: f.name != "picks" and v is not None)

@@ -15,7 +15,7 @@ class MinimalPairs(lmloom.Evaluator):
     A pair is right if the good sentence has the higher score. A tie is wrong.
     """
 
-    def recognises(self, source: lmloom.Source) -> bool:
+    def accepts(self, source: lmloom.Source) -> bool:
         with source.open(encoding=None) as file:
             start = file.read(2**14).lower().replace("\0", "")  # UTF-16 is to be refused by name.
         return f'"{GOOD}"' in start and "{" in start.partition('"')[0]

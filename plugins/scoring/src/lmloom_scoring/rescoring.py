@@ -54,15 +54,17 @@ def rescore(
     weight: float | None = None,
     tune: PathLike | None = None,
     case: Case = "auto",
-    eos: bool = False,
+    eos: bool | None = None,
 ) -> Rescoring:
     """Pick the text whose score plus `weight` times the model's log-probability is highest.
 
     The weight is 0.5, unless it is given or chosen on `tune`, a development file with references.
-    The model reads each text in `case`, where "auto" is the one that it finds likeliest.
+    The model reads each text in `case`, where "auto" is the one that it finds likeliest. Unless
+    `eos` says otherwise, only a masked model reads an EOS, as it has never seen a text without.
     """
     if weight is not None and (tune or not 0 <= weight < float("inf")):
         raise lmloom.LmloomError("give a weight of 0 or more, or a file to tune it on, not both")
+    eos = model.spec.objective.masked if eos is None else eos
     utterances, development = _read(file), _read(tune) if tune else []
     if development and development[0].reference is None:
         raise lmloom.LmloomError(f'{tune} has no "ref" to tune the weight on')

@@ -15,7 +15,7 @@ class Predict(lmloom.Command):
 
     def run(
         self,
-        model: cli.ModelName,
+        model: cli.ModelArgument,
         texts: cli.Texts = None,
         input_file: cli.InputFile = None,
         settings: Annotated[
@@ -26,12 +26,11 @@ class Predict(lmloom.Command):
         as_json: cli.AsJson = False,
     ) -> None:
         """Label, tag or translate texts. FILE may be a table with the columns of the run's data."""
-        lines = cli.read_texts(texts or [], input_file)
-        changes = cli.parse_overrides(settings or [])
-        reading = {key: changes.pop(key) for key in [*changes] if key.startswith("data.")}
-        options = {key.removeprefix("task."): value for key, value in changes.items()}
+        file = input_file and str(cli.as_file(Path(input_file)))  # A table is read more than once.
+        lines, changes = cli.read_texts(texts or [], file), cli.parse_overrides(settings or [])
+        options = {k.removeprefix("task."): v for k, v in changes.items() if k.startswith("task.")}
         loaded = lmloom.load(model, device=device)
-        inputs = _inputs(loaded.reader(reading), texts or [], input_file)
+        inputs = _inputs(loaded.reader(changes), texts or [], file)
         for group in cli.in_groups(inputs or lines):
             for answer in loaded.predict(group, **options):
                 if as_json:
@@ -45,7 +44,7 @@ def _inputs(data: object, texts: list[str], file: str | None) -> Iterator[Any] |
     if not isinstance(data, lmloom.ExampleData):
         return None
     if file is not None:
-        return data.inputs(lmloom.Source(file)) if Path(file).is_file() else None
+        return data.inputs(lmloom.Source(file))
     if data.paired and len(texts) % 2 == 0 and "\t" not in "".join(texts):
         return zip(texts[::2], texts[1::2], strict=True)
     return None

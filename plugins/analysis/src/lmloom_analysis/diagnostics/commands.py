@@ -55,7 +55,11 @@ def _inspect(
     given = {key: value for key, value in options.items() if value is not None}
     if given.get("files"):
         given["files"] = [*map(cli.as_file, given["files"])]
-    given |= cli.parse_overrides(settings or [])
+    for key, value in cli.parse_overrides(settings or []).items():
+        known = lmloom.describe("decoder", given["decoder"])["options"]
+        if key not in (option["name"] for option in known):
+            raise lmloom.LmloomError(f'--set: the decoder has no option "{key}"')
+        given[key] = value
     data = getattr(module, name)(lmloom.load(model, device=device), **given)
     (cli.write_json if as_json else show)(data)
     if plot:
@@ -69,7 +73,7 @@ def _spread(count: int) -> list[int]:
 
 @app.command()
 def tightness(
-    model: cli.ModelName,
+    model: cli.ModelArgument,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="What the samples continue.")] = "",
     samples: Samples = 64,
     max_tokens: Annotated[int, typer.Option(help="How long to wait for EOS.")] = 128,
@@ -92,7 +96,7 @@ def _show_tightness(data: Data) -> None:
     bound, ended = data["log_eos_lower_bound"], data["ended"]
     cli.write_columns(
         [
-            ["s, the farthest embedding from that of EOS", f"{data['s']:.4g}"],
+            ["the farthest embedding from that of EOS", f"{data['distance_from_eos']:.4g}"],
             ["the encoder's bound", f"{data['encoder_bound']:.4g}"],
             ["the least p(EOS)", f"exp({bound:.4g})" if data["verdict"] == "tight" else "0"],
         ]
@@ -104,7 +108,7 @@ def _show_tightness(data: Data) -> None:
 
 @app.command()
 def gradients(
-    model: cli.ModelName,
+    model: cli.ModelArgument,
     files: Files = None,
     length: Length = 64,
     samples: Samples = 32,
@@ -122,13 +126,13 @@ def _show_gradients(data: Data) -> None:
     cli.write_columns([["steps back", "norm of the gradient"], *rows])
     if data["rate"]:
         cli.write(f"\nEach step back multiplies it by about {data['rate']:.3f}.\n")
-    if data["text"] == "samples":
+    if data["source"] == "samples":
         cli.write("The text is the model's own, for want of a FILE or validation data.\n")
 
 
 @app.command()
 def exposure(
-    model: cli.ModelName,
+    model: cli.ModelArgument,
     files: Files = None,
     length: Length = 48,
     samples: Samples = 64,
@@ -149,14 +153,14 @@ def exposure(
 def _show_exposure(data: Data) -> None:
     def mean(side: Mapping[str, Sequence[float]], measure: str, span: slice) -> str:
         values = side[measure][span]
-        return f"{statistics.fmean(values, side['samples'][span]):.3f}" if values else "-"
+        return f"{statistics.fmean(values, side['counts'][span]):.3f}" if values else "-"
 
     columns = [(m, side) for m in ("entropy", "surprisal", "repetition") for side in data]
     rows = [
         ["", *(m * (side == "true") for m, side in columns)],
         ["positions", *(s for _, s in columns)],
     ]
-    ends = _spread(max(len(side["samples"]) for side in data.values()))
+    ends = _spread(max(len(side["counts"]) for side in data.values()))
     for start, stop in zip([0, *ends], ends, strict=False):
         means = (mean(data[side], measure, slice(start, stop)) for measure, side in columns)
         rows.append([f"{start + 1}-{stop}" if stop > start + 1 else str(stop), *means])
@@ -165,9 +169,9 @@ def _show_exposure(data: Data) -> None:
 
 @app.command()
 def neighbors(
-    model: cli.ModelName,
-    symbol: Annotated[str | None, typer.Argument(help="One symbol; or give --context.")] = None,
-    context: Annotated[str | None, typer.Option(metavar="TEXT", help="Use its vector.")] = None,
+    model: cli.ModelArgument,
+    symbol: Annotated[str | None, typer.Argument(help="One symbol; or use --given.")] = None,
+    given: Annotated[str | None, typer.Option(metavar="CONTEXT", help="Use its vector.")] = None,
     top: Annotated[int, typer.Option(help="How many to show.")] = 10,
     space: Annotated[
         Literal["input", "output"] | None, typer.Option(help="Which embedding; output by default.")

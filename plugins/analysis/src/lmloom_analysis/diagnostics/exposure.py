@@ -30,7 +30,7 @@ def exposure(
     """For `true` text and the model's `own`, by position after the same few true tokens.
 
     Each has the mean `entropy` of the prediction, the `surprisal` of the token that came, the share
-    of `repetition`, and the number of `samples` that got so far. `options` are for `generate`.
+    of `repetition`, and the `counts` of samples that got so far. `options` are for `generate`.
     """
     texts.refuse_unless_writer(model, "exposure")
     texts.refuse_unless_positive(length=length, samples=samples)
@@ -69,12 +69,13 @@ def _by_position(
     after = [each[len(prompt) :] for each, (prompt, _) in zip(found, rows, strict=True)]
     table = torch.nn.utils.rnn.pad_sequence(after, padding_value=math.nan)  # [time, rows, measure]
     means = dict(zip(MEASURES, table.nanmean(1).T.tolist(), strict=True))
-    return means | {"samples": (~table[..., 0].isnan()).sum(1).tolist()}
+    return means | {"counts": (~table[..., 0].isnan()).sum(1).tolist()}
 
 
 def _measure(model: lmloom.Model, rows: Sequence[list[int]]) -> Sequence[Tensor]:
     """[time, measure] for each row."""
-    batch = texts.padded(model, [row or [model.tokenizer.eos] for row in rows])
+    bos, eos = model.tokenizer.bos, model.tokenizer.eos
+    batch = lmloom.Batch.from_rows([[bos, *(row or [eos])] for row in rows]).to(model.device)
     targets = batch.pick(batch.targets)
 
     def nats(logits: Tensor, some: slice) -> Tensor:

@@ -34,7 +34,7 @@ def gradients(
     length = min(length, len(ids) - 1)
     windows = ids.unfold(0, length + 1, length).to(model.device)
     norms = torch.cat([_norms(model, some) for some in windows.split(8)]).mean(0).flip(0).tolist()
-    return {"text": source, "samples": len(windows), "rate": _rate(norms), "norms": norms}
+    return {"source": source, "samples": len(windows), "rate": _rate(norms), "norms": norms}
 
 
 def _documents(

@@ -15,18 +15,18 @@ def neighbors(
     model: lmloom.Model,
     symbol: str | None = None,
     *,
-    context: str | None = None,
+    given: str | None = None,
     top: int = 10,
     space: Literal["input", "output"] | None = None,
 ) -> dict[str, Any]:
-    """The `neighbors` of one `symbol`, or of the vector of a `context`, by default the empty one.
+    """The `neighbors` of one `symbol`, or of the vector of a `given` context, even an empty one.
 
     The `space` is that of the output matrix, where contexts lie too, or that of the embedding.
     """
     refuse_unless_positive(top=top)
     tokens, tokenizer = model.spec.head.outputs == "tokens", model.tokenizer
     space = space or ("output" if tokens else "input")
-    if symbol is not None and context is not None:
+    if symbol is not None and given is not None:
         raise lmloom.LmloomError("give a symbol or a context, not both")
     if space == "output" and not tokens:
         raise lmloom.LmloomError("this model's outputs are not symbols. Use the input space.")
@@ -37,7 +37,7 @@ def neighbors(
             refuse_unless_writer(model, "a context's vector")
             if space == "input":
                 raise lmloom.LmloomError("a context lies in the output space")
-            hidden = model.encodings(context or "", last=True).to(model.device)
+            hidden = model.encodings(given or "", last=True).to(model.device)
         vector = model.head.transform(hidden) if own is None else matrix[own]
         similarities = F.normalize(matrix, dim=1) @ F.normalize(vector, dim=0)
     nearest = [
@@ -46,10 +46,10 @@ def neighbors(
         if i != own
     ]
     return {
-        "query": context or "" if own is None else spelling(tokenizer, own),
+        "query": given or "" if own is None else tokenizer.spelling(own),
         "space": space,
         "neighbors": [
-            {"id": i, "text": spelling(tokenizer, i), "similarity": similarities[i].item()}
+            {"id": i, "text": tokenizer.spelling(i), "similarity": similarities[i].item()}
             for i in nearest[:top]
         ],
     }
@@ -60,16 +60,10 @@ def _id_of(tokenizer: lmloom.Tokenizer, symbol: str) -> int:
     for ids in map(tokenizer.encode, (symbol, f" {symbol}")):
         if symbol and len(ids) == 1 and ids[0] != tokenizer.unknown:
             return ids[0]
-    pieces = [spelling(tokenizer, i) for i in tokenizer.encode(symbol)]
+    pieces = [tokenizer.spelling(i) for i in tokenizer.encode(symbol)]
     raise lmloom.LmloomError(
         f"{symbol!r} is no single symbol, but {pieces}. Name one symbol, or give it as a context."
     )
-
-
-def spelling(tokenizer: lmloom.Tokenizer, symbol: int) -> str:
-    if symbol == tokenizer.eos:
-        return "<EOS>"
-    return tokenizer.vocabulary[symbol].decode(errors="backslashreplace")
 
 
 def plot(data: Mapping[str, Any]) -> Figure:

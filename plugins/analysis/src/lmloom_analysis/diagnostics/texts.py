@@ -3,9 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 
-import torch
-from torch import Tensor
-
 import lmloom
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -29,11 +26,3 @@ def reach(model: lmloom.Model, tokens: int) -> int:
 
 def documents(model: lmloom.Model, files: Files) -> Iterator[list[int]]:
     return map(model.tokenizer.encode, model.passages(files))
-
-
-def padded(model: lmloom.Model, rows: Sequence[Sequence[int]]) -> lmloom.Batch:
-    """Each row's tokens as the targets, after BOS."""
-    ids = [torch.tensor([model.tokenizer.bos, *row]) for row in rows]
-    whole: Tensor = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
-    real = torch.arange(whole.shape[1] - 1) < torch.tensor([*map(len, rows)])[:, None]
-    return lmloom.Batch(ids=whole[:, :-1], targets=whole[:, 1:], real=real).to(model.device)

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import torch
 from matplotlib.figure import Figure
 
@@ -26,7 +27,7 @@ def tightness(
     samples: int = 64,
     max_tokens: int = 128,
     seed: int = 0,
-    decoder: str = "default",
+    decoder: lmloom.Decoder | str = "default",
     **options: Any,
 ) -> dict[str, Any]:
     """The `verdict`, "tight" or "not-guaranteed", with its `reason`, and a measurement beside it.
@@ -43,8 +44,11 @@ def tightness(
     ended = [
         count / samples for count in itertools.accumulate(lengths[n] for n in range(max_tokens))
     ]
-    theory = _theory(model, lmloom.get("decoder", decoder)(**options))
-    return theory | {"samples": samples, "ended": ended}
+    if isinstance(decoder, str):
+        chosen = lmloom.get("decoder", decoder)(**options)
+    else:
+        chosen = attrs.evolve(decoder, **options) if options else decoder  # type: ignore[misc]
+    return _theory(model, chosen) | {"samples": samples, "ended": ended}
 
 
 @torch.no_grad()
@@ -70,7 +74,7 @@ def _theory(model: lmloom.Model, decoder: lmloom.Decoder) -> dict[str, Any]:
         "verdict": "not-guaranteed" if obstacle else "tight",
         "reason": obstacle
         or f"the encoder is bounded, so {projection} leaves EOS a least probability at every step",
-        "s": distances.max().item(),
+        "distance_from_eos": distances.max().item(),
         "encoder_bound": z,
         "eos_lower_bound": math.exp(log_bound),
         "log_eos_lower_bound": log_bound,
