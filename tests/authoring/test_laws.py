@@ -45,6 +45,11 @@ def encoder(outputs, state=lambda y: None, **members):
     return part(lmloom.Encoder, width=8, build=lambda _, b: Applying(8, forward), **members)
 
 
+def stray_without_autocast(module, x):
+    with torch.autocast(x.device.type, enabled=False):
+        return x + torch.ones(8)
+
+
 def regularizer(outputs):
     def build(self, site, width):
         return Applying(width, lambda module, x, layout: outputs(module, x))
@@ -150,6 +155,7 @@ WRONG = [
     ("reloads", Forgetful(), r"'a' gives \[98\], but once reloaded it has \[97\]"),
     ("round-trip", part(Byte, tokenize=lambda _, t: t.lower().encode()), "b'A' comes back as b'a'"),
     ("device", encoder(lambda m, x: x + torch.ones(8)), r"add gets a tensor of shape \[8\]"),
+    ("device", encoder(stray_without_autocast), r"add gets a tensor of shape \[8\]"),
     ("precision", encoder(in_float32), "(?s)same scalar type.*test_laws.py"),
     ("resumes", encoder(lambda m, x: x * (1 + m.calls * m.training)), "when resumed from step 2"),
     ("shapes", encoder(lambda m, x: x.transpose(0, 1)), r"\[16, 3, 8\], not \[3, 16, 8\]"),

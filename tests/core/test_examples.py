@@ -145,3 +145,12 @@ def test_labels_in_two_letter_cases_are_one_unless_listed():
         assert lmloom.build(spec).spec.head.labels == ("bad", "good")
     model = lmloom.build(spec | {"head": {"labels": ["good", "Good", "bad"]}})
     assert model.batch([Example(("a",), ("Good",))]).targets[0, 0] == 1
+
+
+def test_rows_of_any_lengths_make_a_batch():
+    batch = lmloom.Batch.from_rows([[9, 1, 2, 3], [9, 4, 5]], prefix=[2, 1])
+    assert batch.real.tolist() == [[True, True, True], [True, True, False]]
+    assert (batch.pick(batch.ids).tolist(), batch.pick(batch.targets).tolist()) == (
+        [1, 2, 9, 4],
+        [2, 3, 4, 5],
+    )

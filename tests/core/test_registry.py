@@ -152,3 +152,9 @@ def test_every_part_and_option_is_documented(part):
     assert part["summary"]
     assert description["description"] != part["summary"]
     assert all(option["help"] for option in description["options"])
+
+
+def test_a_misspelt_plugin_is_not_disabled_in_silence():
+    Path("registry.toml").write_text("[plugins.lmloom-RLHF]\nenabled = false")
+    with pytest.warns(UserWarning, match='Did you mean "rlhf"'):
+        lmloom.list_parts()

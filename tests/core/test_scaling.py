@@ -1,5 +1,6 @@
 """What larger models need: less memory for activations, and steps that never wait for a GPU."""
 
+import shutil
 import sys
 
 import pytest
@@ -32,6 +33,16 @@ def test_recomputing_keeps_far_less_for_the_backward_pass():
     with recomputing(model.encoder):
         less = kept()
     assert less < kept() / 5
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's, of its own code
+def test_compiling_changes_no_result_and_leaves_no_trace():
+    spec = tiny(optimizer={"type": "sgd", "lr": 0.1})
+    model = train(spec, overrides={"train.compile": True, "train.recompute": True})
+    torch.testing.assert_close(model.state_dict(), train(spec).state_dict())
+    assert not any({"forward", "_summed_loss"} & vars(each).keys() for each in model.modules())
 
 
 def test_recomputing_is_refused_beside_weight_drop():

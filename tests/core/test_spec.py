@@ -275,3 +275,22 @@ def test_slips_in_a_new_part_are_refused():
 
 def test_a_scale_that_would_be_ignored_is_refused():
     assert "init_scale needs init" in problems(tiny(model={"init_scale": 1}))[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("data.train = “a.txt”", "a.txt”\nUse straight quotes"),
+        (r'data.train = "C:\Users\a.txt"', "Write paths with /"),
+        (r'data.train = "data\news.txt"', "Write paths with /"),
+        ("data.validation = 0,1", "written 0.1"),
+        ('data = {train = "model.toml", validation = "10%"}', "written 0.1"),
+        ("data.stream = False", "true or false"),
+        ("encoder = lstm", "in quotes"),
+        ("model.context = 9_000_000", "at most 2,097,152"),
+    ],
+)
+def test_a_slip_in_typing_gets_its_remedy(line, advice):
+    Path("model.toml").write_text(line + "\n", encoding="utf-8")
+    with pytest.raises(lmloom.LmloomError, match=advice):
+        lmloom.check("model.toml")

@@ -274,3 +274,59 @@ def test_bad_preferences_are_reported_with_their_lines():
     for name in ("prompt", "rejected"):
         with pytest.raises(LmloomError, match=f'line 2: .*"{name}"'):
             read("preferences", whole + whole.replace(name, "other"))
+
+
+def test_an_answer_keeps_its_first_space_unless_the_header_has_one_too():
+    (kept,) = read("pairs", "source,target\nThe sky is, blue\n")
+    (typed,) = read("pairs", "source, target\nThe sky is, blue\n")
+    assert (kept.targets, typed.targets) == ((" blue",), ("blue",))
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("\ufefftext,label\ncafe,1\n", {"encoding": "utf-8"}),
+        ("sep=;\ncafe;1\n", {"header": False}),
+        ('text,label\ncafe, "1"\n', {}),
+        ('\n\ufeff{"text": "cafe", "label": 1.0}\n', {}),
+    ],
+)
+def test_more_ways_to_save_one_row(content, options):
+    assert read("table", content, names=["a.jsonl" if "{" in content else "a.csv"], **options) == [
+        Example("cafe", "1")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "message"),
+    [
+        ("table", "text,label,\nfine,good,\ndull, slow,bad\n", "line 3: 3 cells for 2 columns"),
+        ("table", "text,label\na,b\n\ufefftext,label\nc,d\n", "line 3: this is the header again"),
+        (
+            "preferences",
+            '{"chosen": "a", "rejected": "b"}\n{"prompt": "p", "chosen": "a", "rejected": "b"}',
+            'line 1: "prompt" is missing',
+        ),
+    ],
+)
+def test_what_could_be_misread_is_refused(kind, content, message):
+    with pytest.raises(LmloomError, match=message):
+        read(kind, content)
+
+
+def test_a_prompt_under_another_name_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"among question, chosen, rejected.*data\.prompt"):
+        read("preferences", "question,chosen,rejected\nWhy?,yes,no\n")
+
+
+@pytest.mark.parametrize(
+    "content", ["text\tlabel\nA\tX\nb\tY", "Sentence\tWord\tPOS\n7\tA\tX\n7\tb\tY"]
+)
+def test_a_header_over_tagged_words_is_no_word(content):
+    assert read("conll", content) == [Example(("A", "b"), ("X", "Y"))]
+
+
+def test_a_table_to_predict_is_found_under_its_title():
+    reader, rows = lmloom.get("data", "table")(train="a"), "Reviews\n\ntext,label\nfine,good\n"
+    assert list(reader.inputs(Source("a.txt", rows))) == [("fine",)]
+    assert reader.inputs(Source("a.txt", "Reviews\nsome, text, here\n")) is None

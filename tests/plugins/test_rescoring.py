@@ -78,8 +78,10 @@ def test_minimal_pairs_give_the_accuracy_and_a_tie_is_wrong(model):
     write([pair("dog barks", "dog purrs"), pair("cat purrs", "cat hoots")], "right.jsonl")
     write([pair("dog purrs", "dog barks"), pair("owl", "owl")], "wrong.jsonl")
     assert model.evaluate("right.jsonl") == {"pairs": 2, "accuracy": 1}
+    table = "Sentence_Bad;sentence_good\ndog purrs;dog barks\n"
+    assert model.evaluate({"text": table}) == {"pairs": 1, "accuracy": 1}
     by_file = {"right": 1, "wrong": 0}
     assert model.evaluate("*.jsonl") == {"pairs": 4, "accuracy": 0.5, "by_file": by_file}
     assert "perplexity" in model.evaluate({"text": 'A story of "sentence_good".'})
-    with pytest.raises(lmloom.LmloomError, match='line 2: "sentence_bad" is missing'):
+    with pytest.raises(lmloom.LmloomError, match='line 2: there is no column "sentence_bad"'):
         model.evaluate(write([pair("a", "b"), {"sentence_good": "a"}]))

@@ -228,3 +228,9 @@ def test_what_cannot_work_is_refused_beforehand(base, objective, changes, messag
     data = preferences([("p", "a", "b")])
     with pytest.raises(LmloomError, match=message):
         lmloom.check(ppo(1) if objective == "ppo" else adjusting("dpo", data, 1), overrides=changes)
+
+
+def test_recomputing_keeps_dropout_off(base):
+    spec = adjusting("dpo", preferences([("p", "a", "b")] * 2), steps=3)
+    again = train(spec, overrides={"train.recompute": True})
+    torch.testing.assert_close(again.state_dict(), train(spec).state_dict(), rtol=0, atol=0)

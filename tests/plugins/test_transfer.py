@@ -1,7 +1,9 @@
 """Tagging, classification and translation, from a spec to `predict`."""
 
 import itertools
+import io
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +40,7 @@ def test_labels_are_learned_and_reloaded(reader, metric, tables):
     assert lmloom.load("run").evaluate("valid.txt") == figures
 
 
-def test_a_classifier_answers_on_the_command_line(cli):
+def test_a_classifier_answers_on_the_command_line(cli, monkeypatch):
     train(task("table"), "run")
     good, bad = cli("predict", "run", "a fine film", "so dull book", "--json")
     assert (good["label"], bad["label"]) == ("good", "bad")
@@ -48,6 +50,8 @@ def test_a_classifier_answers_on_the_command_line(cli):
         "bad",
         "goo",
     ]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"id;text\n1;so poor film\n")))
+    assert [each["label"] for each in cli("predict", "run", "--input=-", "--json")] == ["bad"]
     assert "confusion\n        bad  good\n  bad " in cli("eval", "run")
     Path("new.txt").write_text("sentence,label\na fine film,GOOD\n\nso dull,awful\n")
     message = cli("eval", "run", "new.txt", "--set", "data.text=sentence", status=2)
@@ -286,8 +290,9 @@ def test_the_distillation_loss_by_hand():
 
 def test_a_translator_is_distilled():
     train(task("pairs"), "teacher")
-    student = train(task("pairs", objective={"type": "kl", "teacher": "teacher"}))
-    assert student.evaluate()["chrf"] > 80
+    train(task("pairs", objective={"type": "kl", "teacher": "teacher"}), "student")
+    shutil.rmtree("teacher")
+    assert lmloom.load("student").evaluate("valid.txt")["chrf"] > 80
 
 
 @pytest.mark.parametrize(

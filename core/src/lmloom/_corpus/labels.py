@@ -21,6 +21,8 @@ def find_labels(examples: Iterable[Example]) -> list[str]:
                 f'the label "{label}" is taken for "{usual}". To keep both, list head.labels.',
                 stacklevel=1,
             )
+    for label in (label for label in counts if f"{label}.0" in counts):
+        warnings.warn(f'"{label}" and "{label}.0" are two labels. See data.rename.', stacklevel=1)
     if not 2 <= len(spellings) <= MOST_LABELS:
         raise LmloomError(
             f"a head needs from 2 to {MOST_LABELS:,} labels, and data.train has {len(spellings):,}"

@@ -3,7 +3,8 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import Self
 
 import attrs
@@ -19,8 +20,9 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def missing_column(place: str, name: str, option: str, found: Sequence[str]) -> str:
-    return f'{place}: there is no column "{name}". {suggest(name, found)} {option} names it.'
+def missing_column(place: str, name: str, option: str, found: Collection[str]) -> str:
+    advice = f" {suggest(name, found)}" if found else ""
+    return f'{place}: there is no column "{name}".{advice} {option} names it.'
 
 
 @attrs.frozen
@@ -30,6 +32,7 @@ class Delimited:
     separator: str
     names: list[str]
     skipped: int  # lines, up to and with the header
+    start: str  # the first lines
 
     @classmethod
     def find(
@@ -48,11 +51,15 @@ class Delimited:
         if not lines:
             raise LmloomError(f"{source.name} is empty")
         separators = separator or ("\t" if source.suffix == ".tsv" else "") + _SEPARATORS
+        start = "".join(line for _, line in lines)
         if not header:
-            return cls._headless(source, encoding, "".join(line for _, line in lines), separators)
+            if hint := re.match("sep=(.)\n", start):  # for Excel
+                table = cls._headless(source, encoding, start[hint.end() :] or start, hint[1])
+                return attrs.evolve(table, skipped=lines[0][0])
+            return cls._headless(source, encoding, start, separators)
         wanted = set(map(folded, columns))
         tables = [
-            cls(source, encoding, each, _cells(line, each), number)
+            cls(source, encoding, each, _cells(line, each), number, start)
             for number, line in lines
             for each in separators
         ]
@@ -90,7 +97,7 @@ class Delimited:
                 f"{' or '.join(map(repr, candidates))}. Set data.separator."
             )
         names = [str(n + 1) for n in range(widths[candidates[0]][0])]
-        return cls(source, encoding, candidates[0], names, 0)
+        return cls(source, encoding, candidates[0], names, 0, start)
 
     def is_quoted(self) -> bool:
         """Whether a quote that opens a cell is syntax. Only in a TSV is it often just text."""
@@ -117,7 +124,7 @@ class Delimited:
                 itertools.islice(file, self.skipped, None),
                 delimiter=self.separator,
                 quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-                skipinitialspace=self.separator != "\t",
+                skipinitialspace=self._spaced(),
                 strict=True,
             )
             line = self.skipped + 1
@@ -133,9 +140,15 @@ class Delimited:
                     "data.quoted = false."
                 ) from None
 
+    def _spaced(self) -> bool:
+        """Whether a space after a separator is layout. Else it starts a cell, as in " blue"."""
+        mark, names = re.escape(self.separator), "|".join(map(re.escape, filter(None, self.names)))
+        spaced = rf'{mark} +(?:"[^"]|(?:{names}) *(?:{mark}|$))'
+        return self.separator != "\t" and bool(re.search(spaced, self.start, re.MULTILINE))
+
     def _refuse_if_ragged(self, line: int, cells: list[str], width: int) -> None:
         problem = f"{counted(len(cells), 'cell')} for {counted(width, 'column')}"
-        if "".join(cells[len(self.names) :]).strip():
+        if "".join(cells[width:]).strip():
             problem += f". Quote a cell that holds {self.separator!r}, or set data.separator."
         elif len(cells) >= width:
             return

@@ -48,7 +48,8 @@ class Record:
 
     def _checked(self, name: str, wanted: Any, noun: str) -> Any:
         if (value := self.get(name)) is None:
-            self.fail(f'"{name}" is missing. {suggest(name, self.fields.keys() - {name})}')
+            advice = "" if name in self.fields else f" {suggest(name, self.fields)}"
+            self.fail(f'"{name}" is missing.{advice}')
         if not isinstance(value, wanted) or isinstance(value, bool):
             self.fail(f'"{name}" must be {noun}, not {json.dumps(value)[:40]}')
         return value
@@ -77,7 +78,8 @@ def records(
     for record in found:
         for name, option in (columns or {}).items():
             if name not in record.fields and folded(name) not in map(folded, record.fields):
-                raise LmloomError(missing_column(record.place, name, option, [*record.fields]))
+                others = record.fields.keys() - (columns or {}).keys()
+                raise LmloomError(missing_column(record.place, name, option, others))
         yield record
 
 

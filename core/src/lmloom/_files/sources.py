@@ -1,10 +1,12 @@
 """Where data comes from: paths, globs and folders, or strings in memory."""
 
+import codecs
 import contextlib
 import glob
 import gzip
 import io
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +18,8 @@ from lmloom._errors import LmloomError
 
 LONGEST_RECORD = 2**26  # characters
 
+_BACKSLASHED = re.compile(r"\S*[\b\t\n\f\r\\]\S*\.\w+")  # "data\news.txt", as TOML reads it
+
 
 class _Text(io.TextIOWrapper):
     """A file whose lines cannot fill the memory."""
@@ -25,7 +29,8 @@ class _Text(io.TextIOWrapper):
             raise LmloomError(f"{self.name} has a line of over {LONGEST_RECORD:,} characters")
         if not line:
             raise StopIteration
-        return line
+        # Files that were joined each bring their BOM. Only binary data keeps it.
+        return line.removeprefix("\ufeff") if self.errors == "strict" else line
 
 
 @attrs.frozen
@@ -50,6 +55,8 @@ class Source:
         if self.text is not None:
             yield io.StringIO(self.text, newline)
             return
+        if encoding and codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"
         errors = "strict" if encoding else "surrogateescape"
         opener: Any = gzip.open if self.name.lower().endswith(".gz") else open
         try:
@@ -117,6 +124,8 @@ def is_run_folder(folder: Path) -> bool:
 
 def _expand(pattern: Path) -> list[Path]:
     """The files that a path, a folder or a glob names, sorted, without hidden files or runs."""
+    if _BACKSLASHED.fullmatch(pattern.name[:255]) and not os.path.exists(pattern):
+        raise LmloomError(f"no file found at {str(pattern)!r}. Write paths with /.")
     if "\n" in str(pattern) or max(len(os.fsencode(part)) for part in pattern.parts) > 255:
         raise LmloomError('a string names a file. For the text itself, give {"text": string}.')
     if pattern.is_file():
@@ -133,4 +142,6 @@ def _expand(pattern: Path) -> list[Path]:
         path for path in matches if path.is_file() and not is_run_folder(path.parent)
     ):
         return files
+    if re.fullmatch(r"\d*[.,]\d+|\d+ ?%", pattern.name):
+        raise LmloomError(f"no file found at {pattern}. A fraction is written 0.1, without quotes.")
     raise LmloomError(f"no file found at {pattern}")

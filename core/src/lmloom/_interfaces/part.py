@@ -58,7 +58,8 @@ class Bounds:
 
     def __str__(self) -> str:
         given = attrs.asdict(self, filter=lambda _, bound: bound is not None)
-        return " and ".join(f"{name.replace('_', ' ')} {bound:g}" for name, bound in given.items())
+        bounds = (f"{name.replace('_', ' ')} {bound:,.10g}" for name, bound in given.items())
+        return " and ".join(bounds)
 
 
 def option(

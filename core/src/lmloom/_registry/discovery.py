@@ -1,6 +1,7 @@
 """Loads plugins one by one, so that a broken plugin costs only its own parts."""
 
 import contextlib
+import difflib
 import functools
 import importlib.metadata
 import importlib.util
@@ -65,7 +66,12 @@ def _discover(path: Path | None, modified: int) -> tuple[Settings, dict[Plugin, 
     plugins += [Plugin(name, file) for name, file in files.items()]
     if path and (problems := list(settings.unmet(plugins, path.parent))):
         raise SpecError(str(path), problems)
-    plugins += [Plugin(name, None) for name in settings.plugins.keys() - {p.name for p in plugins}]
+    installed = {plugin.name for plugin in plugins}
+    for name in sorted(settings.plugins.keys() - installed):  # It is disabled, or else misspelt.
+        plugins.append(Plugin(name, None))
+        bare = name.lower().removeprefix("lmloom-")
+        for near in difflib.get_close_matches(bare, installed, n=1, cutoff=0.8):
+            warnings.warn(f'{path}: there is no "{name}". Did you mean "{near}"?', stacklevel=1)
     for plugin in plugins:
         if plugin.name in settings.plugins and not settings.plugins[plugin.name].enabled:
             plugin.state = "disabled"

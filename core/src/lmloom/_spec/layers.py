@@ -26,7 +26,7 @@ def read_layers(source: SpecSource, overrides: Mapping[str, Any] | None = None) 
     while (parent := layers[0].table.get("extends")) is not None:
         if not isinstance(parent, str | os.PathLike) or "\0" in str(parent):
             raise SpecError(layers[0].label, ["extends: expected the path of one spec"])
-        path = layers[0].folder / parent
+        path = layers[0].folder / os.path.expanduser(parent)
         if os.path.realpath(path) in seen:
             raise SpecError(layers[0].label, [f"extends: {path} ends up extending itself"])
         seen.add(os.path.realpath(path))

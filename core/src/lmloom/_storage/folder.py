@@ -219,6 +219,5 @@ class RunFolder:
             yield
         except (OSError, safetensors.SafetensorError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise LmloomError(
-                f"cannot write to {self.path}: {reason}. Any earlier checkpoint there is whole."
-            ) from None
+            comfort = " Its last checkpoint is whole." * os.path.isfile(self.path / LATEST)
+            raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None

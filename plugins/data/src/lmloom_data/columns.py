@@ -1,6 +1,7 @@
 """What the readers of CSV, TSV and JSON Lines share."""
 
 import abc
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -31,6 +32,11 @@ class Columns(lmloom.ExampleData):
     def given(self) -> Mapping[str, str]:
         """The columns that a model reads, each with the option that names it."""
 
+    @property
+    def columns(self) -> Mapping[str, str]:
+        """Those, and the ones that it learns to predict."""
+        return self.given
+
     def records(self, source: lmloom.Source, columns: Mapping[str, str]) -> Iterator[lmloom.Record]:
         """With no header, a column that has no number takes its place among `columns`."""
         stored = {
@@ -54,12 +60,17 @@ class Columns(lmloom.ExampleData):
         return (tuple(map(r.text, self.given)) for r in self.records(source, self.given))
 
     def is_table(self, source: lmloom.Source) -> bool:
-        """By its name, or by a first line that has our columns' names among others."""
+        """By its name, or by a header: our columns' names among others."""
         with source.open(self.encoding) as file:
-            first = next(filter(str.strip, file), "").casefold()
-        between = r"[,:{}]" if first.lstrip().startswith("{") else r"[\t,;|]"
-        cells = {cell.strip(' "\n') for cell in re.split(between, first)}
-        return source.suffix in SUFFIXES or {name.casefold() for name in self.given} < cells
+            first, *later = [*itertools.islice(filter(str.strip, file), 50)] or [""]
+        given, every = ({name.casefold() for name in each} for each in (self.given, self.columns))
+        titled = any(every <= _cells(line) for line in later)
+        return source.suffix in SUFFIXES or given < _cells(first) or titled
+
+
+def _cells(line: str) -> set[str]:
+    between = r"[,:{}]" if line.lstrip().startswith("{") else r"[\t,;|]"
+    return {cell.strip(' "\n') for cell in re.split(between, line.casefold())}
 
 
 def filled(record: lmloom.Record, name: str) -> str:

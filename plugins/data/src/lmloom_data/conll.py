@@ -11,7 +11,10 @@ import lmloom
 from lmloom_data.encoding import encoding_option
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
-_HEADER = re.compile(r"(id )?(words?|tokens?|form) (.* )?(tags?|labels?|ner|pos)", re.IGNORECASE)
+_HEADER = re.compile(
+    r"((?:id|sent\w*(?: #)?)\t)?(words?|tokens?|form|text)\t(.*\t)?(tags?|labels?|ner|u?pos)",
+    re.IGNORECASE,
+)
 _BREAK = re.compile(r"\s*(-DOCSTART-|$)", re.IGNORECASE)
 _CONLLU = 10  # columns
 
@@ -56,11 +59,12 @@ class CoNLL(lmloom.ExampleData):
         return ["O", *(f"{start}-{types[key]}" for key in sorted(types) for start in "BI")]
 
     def _sentences(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        if not (sentences := _without_comments(self._blocks(source))):
+        blocks, second = self._blocks(source)
+        if not (sentences := _without_comments(blocks)):
             return
         first = sentences[0][0]
         numbered = len(first.cells) > 2 and all(map(_is_numbered, sentences))
-        word = self.word or (2 if numbered else 1)
+        word = self.word or (2 if numbered or second else 1)
         tag = self.tag or (4 if numbered and len(first.cells) == _CONLLU else len(first.cells))
         for lines in sentences:
             for number, cells in lines:
@@ -71,8 +75,11 @@ class CoNLL(lmloom.ExampleData):
             numbers = tuple(line.number for line in lines)
             yield lmloom.Example(texts, tags, file=source.name, lines=numbers)
 
-    def _blocks(self, source: lmloom.Source) -> list[list[Line]]:
-        """The runs of lines. Where tabs separate the columns, a word may hold a space."""
+    def _blocks(self, source: lmloom.Source) -> tuple[list[list[Line]], bool]:
+        """The runs of lines, and whether a header puts the words second.
+
+        Where tabs separate the columns, a word may hold a space.
+        """
         with source.open(self.encoding) as file:
             texts = ["" if _BREAK.match(text) else text.strip(" \t\n") for text in file]
         words = [text for text in texts if text and not text.startswith("#")]
@@ -82,10 +89,11 @@ class CoNLL(lmloom.ExampleData):
             for number, text in enumerate(texts, 1)
         ]
         first = next((line for line in lines if line.cells), None)
-        if first and _HEADER.fullmatch(" ".join(first.cells)):
+        header = first and _HEADER.fullmatch("\t".join(first.cells))
+        if first and header:
             lines.remove(first)
         runs = itertools.groupby(lines, key=lambda line: bool(line.cells))
-        return [list(run) for filled, run in runs if filled]
+        return [list(run) for filled, run in runs if filled], bool(header and header[1])
 
 
 def _without_comments(blocks: list[list[Line]]) -> list[list[Line]]:

@@ -48,6 +48,10 @@ class Pairs(Columns):
     def given(self) -> Mapping[str, str]:
         return {self.source: "data.source"}
 
+    @property
+    def columns(self) -> Mapping[str, str]:
+        return {**self.given, self.target: "data.target"}
+
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         suffixes = [f".{self.source}".lower(), f".{self.target}".lower()]
         if all(each.suffix in suffixes for each in sources):
@@ -74,7 +78,7 @@ class Pairs(Columns):
         return True
 
     def _columns(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        for record in self.records(source, {**self.given, self.target: "data.target"}):
+        for record in self.records(source, self.columns):
             context, answer = filled(record, self.source), filled(record, self.target)
             yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
 

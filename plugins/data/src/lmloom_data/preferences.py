@@ -11,6 +11,8 @@ import attrs
 import lmloom
 from lmloom_data.columns import Columns
 
+_NO_PROMPT = "there is no prompt among {}. If one of them is, name it as data.prompt."
+
 
 @attrs.frozen(kw_only=True)
 class Preferences(Columns):
@@ -61,14 +63,16 @@ class Preferences(Columns):
     def _rows(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
         optional = self.header and self.prompt == "prompt"
         columns = self.given if optional else {self.prompt: "data.prompt", **self.given}
-        prompted = False  # Once a row has a prompt, a later one cannot do without.
+        first = None
         for record in self.records(source, columns):
             answers = [record.text(self.chosen), record.text(self.rejected)]
-            if prompted := prompted or self.prompt in record:
-                prompt = record.text(self.prompt)
+            if self.prompt in (first := first or record) or self.prompt in record:
+                _, prompt = (each.text(self.prompt) for each in (first, record))  # all, or none
             else:
                 prompt = _common_words(*answers)
                 answers = [answer.removeprefix(prompt) for answer in answers]
+                if record is first and not prompt and len(record.fields) > 2:
+                    _warn(source, [record.line], _NO_PROMPT.format(", ".join(record.fields)))
             yield lmloom.Example((prompt,), (*answers,), file=source.name, lines=(record.line,) * 2)
 
 

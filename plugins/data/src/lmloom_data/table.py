@@ -1,6 +1,7 @@
 """Texts or pairs of texts, each with a label."""
 
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
@@ -40,11 +41,21 @@ class Table(Columns):
     def given(self) -> Mapping[str, str]:
         return dict.fromkeys([self.text] if isinstance(self.text, str) else self.text, "data.text")
 
+    @property
+    def columns(self) -> Mapping[str, str]:
+        return {**self.given, self.label: "data.label"}
+
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for source in sources:
-            for record in self.records(source, {**self.given, self.label: "data.label"}):
+            for record in self.records(source, self.columns):
                 texts = tuple(filled(record, name).strip() for name in self.given)
-                value = record.get(self.label)  # JSON may have a number, true or false.
-                label = json.dumps(value) if isinstance(value, int) else filled(record, self.label)
-                label = self.rename.get(label.strip(), label.strip())
+                label = self.rename.get(label := self._label(record), label)
                 yield lmloom.Example(texts, label, file=source.name, lines=(record.line,))
+
+    def _label(self, record: lmloom.Record) -> str:
+        """JSON may have true, false or a number, which pandas may have turned from 1 to 1.0."""
+        if isinstance(value := record.get(self.label), int):
+            return json.dumps(value)
+        if isinstance(value, float):
+            return str(record.number(self.label)).removesuffix(".0")
+        return unicodedata.normalize("NFC", filled(record, self.label).strip())

@@ -1,6 +1,7 @@
 """Minimal pairs: does a model prefer the acceptable sentence?"""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ GOOD, BAD = "sentence_good", "sentence_bad"
 
 
 class MinimalPairs(lmloom.Evaluator):
-    """Gives `eval` the accuracy on JSON Lines with `sentence_good` and `sentence_bad`, as in BLiMP.
+    """Gives `eval` the accuracy on records with `sentence_good` and `sentence_bad`, as in BLiMP.
 
     A pair is right if the good sentence has the higher score. A tie is wrong.
     """
@@ -18,12 +19,15 @@ class MinimalPairs(lmloom.Evaluator):
     def accepts(self, source: lmloom.Source) -> bool:
         with source.open(encoding=None) as file:
             start = file.read(2**14).lower().replace("\0", "")  # UTF-16 is to be refused by name.
-        return f'"{GOOD}"' in start and "{" in start.partition('"')[0]
+        objects = f'"{GOOD}"' in start and "{" in start.partition('"')[0]
+        return objects or any({GOOD, BAD} <= _cells(line) for line in start.splitlines()[:50])
 
     def evaluate(self, model: lmloom.Model, sources: Sequence[lmloom.Source]) -> dict[str, Any]:
-        files = {s: [(r.text(GOOD), r.text(BAD)) for r in lmloom.records(s)] for s in sources}
+        files = {source: list(_pairs(source)) for source in sources}
         verdicts = {source: _verdicts(model, pairs) for source, pairs in files.items() if pairs}
         every = [verdict for each in verdicts.values() for verdict in each]
+        if not every:
+            raise lmloom.LmloomError(f"there is no pair in {sources[0].name}")
         figures: dict[str, Any] = {"pairs": len(every), "accuracy": sum(every) / len(every)}
         if len(verdicts) > 1:
             names = [Path(source.name).stem for source in verdicts]
@@ -31,6 +35,15 @@ class MinimalPairs(lmloom.Evaluator):
             shares = (sum(each) / len(each) for each in verdicts.values())
             figures["by_file"] = dict(zip(names, shares, strict=True))
         return figures
+
+
+def _cells(line: str) -> set[str]:
+    return {cell.strip(' "\ufeff') for cell in re.split(r"[\t,;|]", line)}
+
+
+def _pairs(source: lmloom.Source) -> Iterator[tuple[str, str]]:
+    for record in lmloom.records(source, columns=dict.fromkeys((GOOD, BAD), "BLiMP's format")):
+        yield record.text(GOOD), record.text(BAD)
 
 
 def _verdicts(model: lmloom.Model, pairs: list[tuple[str, str]]) -> list[bool]:
