@@ -1,7 +1,8 @@
 """Time to 1.88 nats per character on tiny Shakespeare, beside nanoGPT's CPU recipe.
 
 Our time is the whole process: imports, tokenising into a cold cache, training, validation and
-saving. The peer's is its training steps alone.
+saving. The peer's is its training steps alone. Our own validation carries its state through the
+text, so the loss is measured again afterwards with the peer's context of 64.
 """
 
 import argparse
@@ -24,7 +25,8 @@ def main() -> None:
     options = parser.parse_args()
 
     def ours(seed: int) -> harness.Run:
-        return harness.train(SPEC, "--data", options.text, f"--set=seed={seed}")
+        arguments = SPEC, "--data", options.text, f"--set=seed={seed}"
+        return harness.train(*arguments, measured_with=["--context=64"])
 
     seeds = range(1, options.seeds + 1)
     runs = [ours(seed) for seed in seeds[::2]]
@@ -32,7 +34,7 @@ def main() -> None:
     runs += [ours(seed) for seed in seeds[1::2]]
 
     peer = seconds * nanogpt_recipe.STEPS / options.peer_steps
-    held_out = [run.summary["validation"] for run in runs]
+    held_out = [run.summary for run in runs]
     # The text is ASCII, so bytes are characters. The cost of our EOS is counted against us.
     losses = [figures["loss"] * figures["tokens"] / figures["bytes"] for figures in held_out]
     print(harness.machine())

@@ -284,7 +284,7 @@ def test_rows_longer_than_the_context_are_refused():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("onednn", [True, False])
 def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch, onednn):
-    monkeypatch.setattr("lmloom._network.linear._onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr("lmloom._network.linear._ONEDNN", onednn)
     wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
     model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
     for parameter in model.parameters():

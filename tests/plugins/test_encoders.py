@@ -135,3 +135,14 @@ def test_an_outside_feed_forward_goes_into_the_transformer():
 
     model = train(tiny(encoder={"feed_forward": Gain()}))
     assert model.encoder.layers[0].feed_forward.weight.item() != 0.25
+
+
+@torch.no_grad()
+def test_a_state_may_be_continued_twice_and_past_its_spare_room():
+    model, ids = scrambled(tiny(model={"context": 80})), random_ids(2, 80)
+    whole, state = model.advance(ids)[0], model.advance(ids[:, :2])[1]
+    for t in range(2, 80):
+        hidden, following = model.advance(ids[:, t, None], state)
+        model.advance(ids[:, :1], state)  # another branch, which must not overwrite the first
+        state = following
+        torch.testing.assert_close(hidden[:, 0], whole[:, t], atol=1e-4, rtol=0)

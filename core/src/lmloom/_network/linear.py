@@ -5,8 +5,6 @@ prompts, MKL is faster with the matrix as the left factor. The choice never rest
 timing, so that results repeat.
 """
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,25 +12,30 @@ from torch import Tensor, nn
 _LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves
 _FEW_ROWS = range(8, 33)
 
-
-@functools.cache
-def _onednn_is_faster() -> bool:
-    processor = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    amd = processor.get("sse4a") and processor.get("avx512_f")
-    return bool(amd and torch.backends.mkldnn.is_available())
+_PROCESSOR = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_AMD = _PROCESSOR.get("sse4a") and _PROCESSOR.get("avx512_f")
+_ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mkl.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or weight.numel() < _LARGE
-    if plain or not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
+    rows = x.numel() // x.shape[-1]
+    route = _by_onednn if _ONEDNN else _from_the_left if _MKL and rows in _FEW_ROWS else None
+    if not (route and rows) or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
-    if _onednn_is_faster():
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return outputs
-    if x.numel() // x.shape[-1] in _FEW_ROWS and torch.backends.mkl.is_available():
-        outputs = (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
-        return outputs if bias is None else outputs.add_(bias)
-    return F.linear(x, weight, bias)
+    suits = x.is_cpu and x.dtype == torch.float32 and weight.numel() >= _LARGE
+    return (route if suits else F.linear)(x, weight, bias)
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return outputs
+
+
+def _from_the_left(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The sum turns the result round as it goes, and far faster than `contiguous` would."""
+    turned = (weight @ x.flatten(0, -2).T).T
+    outputs = torch.add(turned, 0 if bias is None else bias, out=x.new_empty(turned.shape))
+    return outputs.view(*x.shape[:-1], -1)
 
 
 class Linear(nn.Linear):

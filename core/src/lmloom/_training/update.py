@@ -112,12 +112,11 @@ class Updater:
             losses = [self._accumulate(part, meter) for part in earlier]
         totals, terms = zip(*losses, self._accumulate(last, meter), strict=True)
         loss = Loss(team.summed(torch.stack(totals).sum().float()), team.count(sum(terms)))
-        if gradients := [p.grad for p in parameters if p.grad is not None]:
-            torch._foreach_div_(gradients, max(loss.terms, 1) / team.size)  # DDP gives the mean.
+        share = team.size / max(loss.terms, 1)  # of each term. DDP gives the mean over the team.
         for regularizer in having("weight_penalty", self.model.spec.regularizer):
-            _add_gradient(regularizer.weight_penalty(self.weights), parameters)
-        if self.options.clip:
-            torch.nn.utils.clip_grad_norm_(parameters, self.options.clip)
+            _add_gradient(regularizer.weight_penalty(self.weights) / share, parameters)
+        if gradients := [p.grad for p in parameters if p.grad is not None]:
+            _rescale(gradients, share, self.options.clip)
         if batch and batch.carry:  # Truncated BPTT: the state goes on, and its gradient stops here.
             states = [part.carry.after for part in parts if part.carry]
             batch.carry.after = map_state(lambda *rows: torch.cat(rows).detach(), *states)
@@ -142,6 +141,15 @@ class Updater:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
         self.meter.sums = state["sums"] if self.team.leads else {}
+
+
+def _rescale(gradients: list[Tensor], scale: float, clip: float) -> None:
+    """Multiply by `scale` and then limit the norm to `clip`, in one pass."""
+    if not clip:
+        torch._foreach_mul_(gradients, scale)
+        return
+    norm = scale * nn.utils.get_total_norm(gradients)
+    torch._foreach_mul_(gradients, scale * (clip / (norm + 1e-6)).clamp(max=1))
 
 
 def _add_gradient(penalty: Tensor, parameters: Sequence[Tensor]) -> None:

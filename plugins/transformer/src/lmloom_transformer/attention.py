@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Cache = tuple[Tensor, Tensor]  # keys and values, each [batch, heads, time, head width]
 
+_SPARE = 64  # positions
+
 
 class Attention(lmloom.Part):
     """Mixes positions. Any part of this kind will do; it need not import this class."""
@@ -74,15 +76,35 @@ class SelfAttention(nn.Module):
         if self.rotary:
             past = cache[0].shape[2] if cache else 0
             q, k = self.rotary(q, past), self.rotary(k, past)
-        q, k, v = (each.to(v.dtype).transpose(1, 2) for each in (q, k, v))
+        if q.dtype != v.dtype:  # Under autocast, norms and rotations come back wider.
+            q, k = q.to(v.dtype), k.to(v.dtype)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache:
-            k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
+            k, v = _appended(cache[0], k), _appended(cache[1], v)
         if self.direction == "bidirectional":
             mixed, cache = _look_round(q, k, v, layout.real), None
         else:
             prefix = layout.prefix if self.direction == "prefix" else None
             mixed, cache = _look_back(q, k, v, prefix), (k, v)
         return self.output(mixed.transpose(1, 2).flatten(2)), cache
+
+
+def _appended(old: Tensor, new: Tensor) -> Tensor:
+    """As `torch.cat` along time, but into spare room, so that a token does not copy the cache.
+
+    The room goes to the first who extends `old`. So a state that is used twice stays right.
+    """
+    if torch.is_grad_enabled():
+        return torch.cat([old, new], dim=2)
+    batch, heads, past, width = old.shape
+    room, time = vars(old).pop("room", None), past + new.shape[2]
+    if room is None or room.shape[2] < time:
+        room = new.new_empty(batch, heads, time + _SPARE, width)
+        room[:, :, :past] = old
+    room[:, :, past:time] = new
+    joined: Tensor = room[:, :, :time]
+    vars(joined)["room"] = room
+    return joined
 
 
 def _look_back(q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
