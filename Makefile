@@ -12,8 +12,9 @@ demo: $(READY)
 	$(BIN)/lmloom train --data runs/python-docs.txt --out runs/demo --overwrite
 	$(BIN)/lmloom generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --temperature 0.7 --seed 1
 
+# The tests that need a GPU are left to `make gpu`.
 test: lint
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(if $(ALL),,-m "not slow") \
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(if $(ALL),,-m "not slow") \
 		--numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(READY)

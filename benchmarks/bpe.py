@@ -8,7 +8,7 @@ import tokenizers
 import harness
 import lmloom
 
-SIZE, ROUNDS, CHUNK = 32_000, 3, 16_384
+SIZE, ROUNDS, CHUNK = 32_000, 5, 16_384
 
 
 def peer(texts: list[str]) -> tokenizers.ByteLevelBPETokenizer:

@@ -1,7 +1,7 @@
 """Tagging, classification and translation, from a spec to `predict`."""
 
-import itertools
 import io
+import itertools
 import math
 import shutil
 from pathlib import Path

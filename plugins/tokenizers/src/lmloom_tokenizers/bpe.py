@@ -21,6 +21,10 @@ WORDS = r"[ ']?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1
 # The library takes valid Unicode only, so bytes outside UTF-8 go round it as single symbols.
 _INVALID = re.compile("([\udc80-\udcff]+)")
 
+# Those bounds cost a fifth of training. It does without, on text that is cut at any long run.
+_UNBOUNDED, _LONG_RUN = WORDS.replace("{1,64}", "+"), re.compile(r"\S{64}|\s{64}")
+_SPACE_OR_NOT = b"".join(b" " if byte.isspace() else b"x" for byte in BYTES)
+
 # It writes each byte as a visible character: itself if it is one, or else the next from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
@@ -41,13 +45,13 @@ class BPE(lmloom.Tokenizer):
     merges: tuple[tuple[str, str], ...] = lmloom.learned(())
 
     def fit(self, sample: Iterable[str]) -> Self:
-        engine = _engine(models.BPE())
+        engine = _engine(models.BPE(), _UNBOUNDED)
         trainer = trainers.BpeTrainer(
             vocab_size=self.vocab_size - 1,
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        engine.train_from_iterator([_INVALID.split(text)[::2] for text in sample], trainer)
+        engine.train_from_iterator([run for text in sample for run in _trainable(text)], trainer)
         merges = json.loads(engine.to_str())["model"]["merges"]
         fitted = attrs.evolve(self, merges=tuple(map(tuple, merges)))
         if fitted.size < self.vocab_size:
@@ -71,7 +75,7 @@ class BPE(lmloom.Tokenizer):
     @functools.cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
         ids = {spelling: index for index, spelling in enumerate(self._spellings)}
-        return _engine(models.BPE(ids, list(self.merges)))
+        return _engine(models.BPE(ids, list(self.merges)), WORDS)
 
     def tokenizer_json(self) -> str:
         return str(self._encoder.to_str())
@@ -80,7 +84,7 @@ class BPE(lmloom.Tokenizer):
         return next(iter(self.tokenize_many([text])))
 
     def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
-        runs = [_INVALID.split(text) for text in texts]  # valid, invalid, valid, ...
+        runs = [*map(_by_validity, texts)]
         encoded = iter(self._encoder.encode_batch_fast([run for each in runs for run in each[::2]]))
         for each in runs:
             ids = next(encoded).ids
@@ -89,12 +93,25 @@ class BPE(lmloom.Tokenizer):
             yield ids
 
 
-def _engine(model: models.BPE) -> tokenizers.Tokenizer:
+def _by_validity(text: str) -> list[str]:
+    """Runs that are valid, invalid, valid and so on. Encoding tells far sooner than a search."""
+    return [text] if text.encode(errors="replace") == utf8(text) else _INVALID.split(text)
+
+
+def _trainable(text: str) -> list[str]:
+    """Its valid parts, cut at each long run. Most text has none, and is spared the search."""
+    outline = utf8(text).translate(_SPACE_OR_NOT)
+    if b" " * 64 in outline or b"x" * 64 in outline:
+        text = _LONG_RUN.sub("\\g<0>\udc80", text)
+    return _by_validity(text)[::2]
+
+
+def _engine(model: models.BPE, words: str) -> tokenizers.Tokenizer:
     engine = tokenizers.Tokenizer(model)
     engine.decoder = decoders.ByteLevel()
     engine.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(words), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
