@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import attrs
+import pytest
 import safetensors.torch
 import torch
 
@@ -26,6 +27,8 @@ MASKED = {
     "encoder": {"type": "transformer", "width": 16, "heads": 2, "direction": "bidirectional"},
 }
 DROPOUT = [{"type": "dropout", "rate": 0.2}]
+# torch's compiler warns of its own code, and hides that unless warnings are errors.
+COMPILES = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 
 
 def sentences(count, seed=0):

@@ -13,7 +13,17 @@ import torch
 
 import lmloom
 from lmloom._training.update import Updater
-from support import DROPOUT, ENCODERS, MASKED, PressControlC, random_ids, sentences, tiny, train
+from support import (
+    COMPILES,
+    DROPOUT,
+    ENCODERS,
+    MASKED,
+    PressControlC,
+    random_ids,
+    sentences,
+    tiny,
+    train,
+)
 from tasks import from_model, task
 
 pytestmark = pytest.mark.gpu
@@ -152,7 +162,7 @@ def test_a_step_never_waits_for_the_gpu(encoder, padded):
     assert 0 < updater.meter.take()["loss"] < 10
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's, of its own code
+@COMPILES
 @pytest.mark.parametrize("name", ["transformer", "recomputed", "padded", "entmax", "lstm"])
 def test_compiling_changes_no_result(name, monkeypatch):
     monkeypatch.setattr("lmloom._network.network.row_chunks", lambda *_: [slice(9), slice(9, None)])

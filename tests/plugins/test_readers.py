@@ -277,7 +277,7 @@ def test_bad_preferences_are_reported_with_their_lines():
 
 
 def test_an_answer_keeps_its_first_space_unless_the_header_has_one_too():
-    (kept,) = read("pairs", "source,target\nThe sky is, blue\n")
+    kept, _ = read("pairs", 'source,target\nThe sky is, blue\n"Well, ",yes\n')
     (typed,) = read("pairs", "source, target\nThe sky is, blue\n")
     assert (kept.targets, typed.targets) == ((" blue",), ("blue",))
 
@@ -320,10 +320,15 @@ def test_a_prompt_under_another_name_is_pointed_out():
 
 
 @pytest.mark.parametrize(
-    "content", ["text\tlabel\nA\tX\nb\tY", "Sentence\tWord\tPOS\n7\tA\tX\n7\tb\tY"]
+    "content", ["text\tPOS tag\nA\tX\nb\tY", "Sentence\tWord\tPOS\n7\tA\tX\n7\tb\tY"]
 )
 def test_a_header_over_tagged_words_is_no_word(content):
     assert read("conll", content) == [Example(("A", "b"), ("X", "Y"))]
+
+
+def test_a_new_sentence_id_starts_a_sentence():
+    found = read("conll", "sentence_id word tag\n0 A X\n0 b Y\n1 C X\n")
+    assert [each.texts for each in found] == [("A", "b"), ("C",)]
 
 
 def test_a_table_to_predict_is_found_under_its_title():

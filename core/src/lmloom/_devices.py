@@ -27,6 +27,19 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
 
 
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """By default cuDNN rounds to TF32, which moves a recurrent model's scores by 1e-4."""
+    allowed = torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32
+    if allowed:
+        torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        if allowed:
+            torch.backends.cudnn.allow_tf32 = True
+
+
 def random_state(device: torch.device) -> dict[str, Tensor]:
     state = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":

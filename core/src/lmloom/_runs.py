@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lmloom._corpus.examples import ExampleSet
-from lmloom._devices import pick_device, seeded
+from lmloom._devices import pick_device, seeded, true_float32
 from lmloom._display import Display
 from lmloom._errors import LmloomError
 from lmloom._inheritance import with_base, with_tokenizer
@@ -133,6 +133,8 @@ def _ready(model: Model, course: Course, display: Display, team: Team) -> Iterat
             with display.bar("annotating", len(examples.examples)) as update:
                 examples.annotate(model, update)
     with contextlib.ExitStack() as stack:
+        if spec.train.precision == "float32":
+            stack.enter_context(true_float32())
         if spec.train.compile:
             stack.enter_context(compiling(model))
         if spec.train.recompute:

@@ -32,7 +32,7 @@ class Delimited:
     separator: str
     names: list[str]
     skipped: int  # lines, up to and with the header
-    start: str  # the first lines
+    spaced: bool = False  # A space after a separator is layout, and not the start of " blue".
 
     @classmethod
     def find(
@@ -59,7 +59,7 @@ class Delimited:
             return cls._headless(source, encoding, start, separators)
         wanted = set(map(folded, columns))
         tables = [
-            cls(source, encoding, each, _cells(line, each), number, start)
+            cls(source, encoding, each, _cells(line, each), number)
             for number, line in lines
             for each in separators
         ]
@@ -81,7 +81,8 @@ class Delimited:
                     place, name, columns[name], [n.strip()[:30] for n in shown]
                 )
                 raise LmloomError(f"{problem} See also data.header and data.separator.")
-        return best
+        spaced = _is_spaced(dict(lines)[best.skipped], start, best.separator)
+        return attrs.evolve(best, spaced=spaced)
 
     @classmethod
     def _headless(cls, source: Source, encoding: str | None, start: str, separators: str) -> Self:
@@ -97,7 +98,7 @@ class Delimited:
                 f"{' or '.join(map(repr, candidates))}. Set data.separator."
             )
         names = [str(n + 1) for n in range(widths[candidates[0]][0])]
-        return cls(source, encoding, candidates[0], names, 0, start)
+        return cls(source, encoding, candidates[0], names, 0, _is_spaced("", start, candidates[0]))
 
     def is_quoted(self) -> bool:
         """Whether a quote that opens a cell is syntax. Only in a TSV is it often just text."""
@@ -124,7 +125,7 @@ class Delimited:
                 itertools.islice(file, self.skipped, None),
                 delimiter=self.separator,
                 quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-                skipinitialspace=self._spaced(),
+                skipinitialspace=self.spaced,
                 strict=True,
             )
             line = self.skipped + 1
@@ -140,12 +141,6 @@ class Delimited:
                     "data.quoted = false."
                 ) from None
 
-    def _spaced(self) -> bool:
-        """Whether a space after a separator is layout. Else it starts a cell, as in " blue"."""
-        mark, names = re.escape(self.separator), "|".join(map(re.escape, filter(None, self.names)))
-        spaced = rf'{mark} +(?:"[^"]|(?:{names}) *(?:{mark}|$))'
-        return self.separator != "\t" and bool(re.search(spaced, self.start, re.MULTILINE))
-
     def _refuse_if_ragged(self, line: int, cells: list[str], width: int) -> None:
         problem = f"{counted(len(cells), 'cell')} for {counted(width, 'column')}"
         if "".join(cells[width:]).strip():
@@ -153,6 +148,13 @@ class Delimited:
         elif len(cells) >= width:
             return
         raise LmloomError(f"{self.source.name}, line {line}: {problem}")
+
+
+def _is_spaced(header: str, start: str, separator: str) -> bool:
+    """A program puts no space in the header, nor before a cell's opening quote."""
+    mark = re.escape(separator)
+    unquoted = re.sub(rf'(?m)(^|{mark})"(?:[^"]|"")*+"', r"\1", start)
+    return separator != "\t" and (f"{separator} " in header or f'{separator} "' in unquoted)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -50,7 +50,7 @@ class Batch:
     group: int = 1  # rows that belong together, as the answers to one context do
     extras: Mapping[str, Tensor] = attrs.Factory(dict)
     carry: Carry | None = None
-    _on_host: "Batch | None" = attrs.field(default=None, init=False, repr=False)
+    _on_host: Tensor | None = attrs.field(default=None, init=False, repr=False)  # `scored_mask`
 
     @classmethod
     def from_ids(cls, ids: Tensor) -> Self:
@@ -88,15 +88,17 @@ class Batch:
         """The scored positions of `values`: [batch, time, ...] becomes [scored, ...]."""
         if self.real is None and self.scored is None:
             return values.flatten(0, 1)
-        if self._on_host is None or values.is_cpu:
-            return values[self.scored_mask]
+        mask = self.scored_mask  # Its version counts the changes made to it in place.
+        usual = values.is_cuda and values.shape[:2] == mask.shape
+        if self._on_host is None or not usual or mask.is_inference() or mask._version:
+            return values[mask]
         # To count the positions on the GPU would make the host wait for it.
-        places = self._on_host.scored_mask.flatten().nonzero()[:, 0]
+        places = self._on_host.flatten().nonzero()[:, 0]
         return values.flatten(0, 1).index_select(0, _sent(places, values.device))
 
     def to(self, device: torch.device | str) -> Self:
         if self.ids.is_cpu and torch.device(device).type == "cuda":
-            return self._map(lambda tensor: _sent(tensor, device), self)
+            return self._map(lambda tensor: _sent(tensor, device), self.scored_mask.clone())
         return self._map(lambda tensor: tensor.to(device))
 
     def split(self, size: int) -> Iterator[Self]:
@@ -106,11 +108,11 @@ class Batch:
 
     def rows(self, rows: slice) -> Self:
         carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))
-        on_host = self._on_host and self._on_host.rows(rows)
+        on_host = None if self._on_host is None else self._on_host[rows]
         return self._map(lambda tensor: tensor[rows], on_host, carry=carry)
 
     def _map(
-        self, function: Callable[[Tensor], Tensor], on_host: "Batch | None" = None, **changes: Any
+        self, function: Callable[[Tensor], Tensor], on_host: Tensor | None = None, **changes: Any
     ) -> Self:
         fields = attrs.asdict(self, recurse=False, filter=lambda field, _: field.init)
         batch = type(self)(**map_state(function, fields) | changes)

@@ -19,11 +19,15 @@ _ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mk
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.numel() // x.shape[-1]
-    route = _by_onednn if _ONEDNN else _from_the_left if _MKL and rows in _FEW_ROWS else None
-    if not (route and rows) or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight, bias)
-    suits = x.is_cpu and x.dtype == torch.float32 and weight.numel() >= _LARGE
-    return (route if suits else F.linear)(x, weight, bias)
+    tuned = rows > 0 if _ONEDNN else _MKL and rows in _FEW_ROWS
+    if tuned and _is_plain_cpu_work(x) and weight.numel() >= _LARGE:
+        return (_by_onednn if _ONEDNN else _from_the_left)(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _is_plain_cpu_work(x: Tensor) -> bool:
+    watched = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+    return x.is_cpu and x.dtype == torch.float32 and not watched
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from lmloom._devices import true_float32
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch, Layout, Loss
 from lmloom._interfaces.blueprint import Blueprint
@@ -276,7 +277,7 @@ def inference(model: nn.Module) -> Iterator[None]:
     if training:
         model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), true_float32():
             yield
     finally:
         for module in training:

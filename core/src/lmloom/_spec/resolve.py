@@ -112,7 +112,7 @@ def adjusted(spec: Spec, overrides: Mapping[str, Any] | None) -> tuple[Data | No
     own = {key: value for key, value in {"data": data, "task": spec.task}.items() if value}
     for key in overrides or ():
         if key.partition(".")[0] not in own:
-            raise LmloomError(f"cannot set {key}: only the model's data and task can change here")
+            raise LmloomError(f"cannot set {key}: keys here start with data. or task.")
     if "data.type" in (overrides or ()):
         own["data"] = {"train": {"text": []}}
     draft = Draft(read_layers(own, overrides))

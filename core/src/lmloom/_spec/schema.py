@@ -112,7 +112,7 @@ class TrainOptions:
     precision: Literal["auto", "float32", "bfloat16"] = option(
         "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
     )
-    compile: bool = option(False, "Run the encoder through torch.compile.")
+    compile: bool = option(False, "Train the layers and the loss through torch.compile.")
     recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
 
     neutral: ClassVar = ("device", "compile", "recompute", "save_every")

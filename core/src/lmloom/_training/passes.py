@@ -7,6 +7,7 @@ their shapes vary too much to compile.
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ Method = Callable[..., Any]
 @contextlib.contextmanager
 def compiling(model: Network) -> Iterator[None]:
     """Layers that are alike share one compilation. The loss of a chunk has another."""
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is then by choice.
     with (
         _with_gradients(_layers(model.encoder), "forward", torch.compile),
         _with_gradients([model], "_summed_loss", torch.compile),
@@ -60,7 +62,9 @@ def _with_gradients(
         yield
     finally:
         for owner, method in before.items():
-            setattr(owner, name, method) if method else delattr(owner, name)
+            delattr(owner, name)
+            if method:  # An outer block had put it there.
+                setattr(owner, name, method)
 
 
 def _checkpointed(layer: nn.Module, forward: Method) -> Method:

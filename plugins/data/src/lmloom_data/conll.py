@@ -12,7 +12,7 @@ from lmloom_data.encoding import encoding_option
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
 _HEADER = re.compile(
-    r"((?:id|sent\w*(?: #)?)\t)?(words?|tokens?|form|text)\t(.*\t)?(tags?|labels?|ner|u?pos)",
+    r"((?:id|sent\w*(?: #)?)\t)?(words?|tokens?|form|text)\t(.*[\t ])?(tags?|labels?|ner|u?pos)",
     re.IGNORECASE,
 )
 _BREAK = re.compile(r"\s*(-DOCSTART-|$)", re.IGNORECASE)
@@ -92,7 +92,8 @@ class CoNLL(lmloom.ExampleData):
         header = first and _HEADER.fullmatch("\t".join(first.cells))
         if first and header:
             lines.remove(first)
-        runs = itertools.groupby(lines, key=lambda line: bool(line.cells))
+        by_id = header and str(header[1]).lower().startswith("sent")  # A new id is a new sentence.
+        runs = itertools.groupby(lines, lambda line: line.cells[:1] if by_id else bool(line.cells))
         return [list(run) for filled, run in runs if filled], bool(header and header[1])
 
 

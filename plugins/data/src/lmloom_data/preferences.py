@@ -66,8 +66,10 @@ class Preferences(Columns):
         first = None
         for record in self.records(source, columns):
             answers = [record.text(self.chosen), record.text(self.rejected)]
-            if self.prompt in (first := first or record) or self.prompt in record:
-                _, prompt = (each.text(self.prompt) for each in (first, record))  # all, or none
+            first = first or record
+            if self.prompt in first or self.prompt in record:
+                first.text(self.prompt)  # If one row has a prompt, all must.
+                prompt = record.text(self.prompt)
             else:
                 prompt = _common_words(*answers)
                 answers = [answer.removeprefix(prompt) for answer in answers]

@@ -13,7 +13,7 @@ import lmloom
 from lmloom_objectives.mle import MLE
 
 _GROUP = 1024  # examples between two moves of the progress bar
-_TEACHERS = weakref.WeakKeyDictionary[lmloom.Network, lmloom.Model]()  # by student
+_TEACHERS = weakref.WeakKeyDictionary[lmloom.Network, dict[str, lmloom.Model]]()  # by student
 
 
 @attrs.frozen
@@ -40,9 +40,9 @@ class KL(MLE):
 
     def _teacher(self, student: lmloom.Network) -> lmloom.Model:
         assert self.teacher
-        if student not in _TEACHERS:
-            _TEACHERS[student] = lmloom.load(self.teacher, device="cpu")
-        return _TEACHERS[student].to(student.device)
+        if self.teacher not in (own := _TEACHERS.setdefault(student, {})):
+            own[self.teacher] = lmloom.load(self.teacher, device="cpu")
+        return own[self.teacher].to(student.device)
 
     @property
     def has_teacher(self) -> bool:

@@ -21,8 +21,8 @@ WORDS = r"[ ']?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1
 # The library takes valid Unicode only, so bytes outside UTF-8 go round it as single symbols.
 _INVALID = re.compile("([\udc80-\udcff]+)")
 
-# Those bounds cost a fifth of training. It does without, on text that is cut at any long run.
-_UNBOUNDED, _LONG_RUN = WORDS.replace("{1,64}", "+"), re.compile(r"\S{64}|\s{64}")
+# Those bounds cost a fifth of training, which does without them where no word comes near.
+_UNBOUNDED = WORDS.replace("{1,64}", "+")
 _SPACE_OR_NOT = b"".join(b" " if byte.isspace() else b"x" for byte in BYTES)
 
 # It writes each byte as a visible character: itself if it is one, or else the next from U+0100.
@@ -45,13 +45,14 @@ class BPE(lmloom.Tokenizer):
     merges: tuple[tuple[str, str], ...] = lmloom.learned(())
 
     def fit(self, sample: Iterable[str]) -> Self:
-        engine = _engine(models.BPE(), _UNBOUNDED)
+        texts = [run for text in sample for run in _by_validity(text)[::2]]
+        engine = _engine(models.BPE(), WORDS if any(map(_has_long_run, texts)) else _UNBOUNDED)
         trainer = trainers.BpeTrainer(
             vocab_size=self.vocab_size - 1,
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        engine.train_from_iterator([run for text in sample for run in _trainable(text)], trainer)
+        engine.train_from_iterator(texts, trainer)
         merges = json.loads(engine.to_str())["model"]["merges"]
         fitted = attrs.evolve(self, merges=tuple(map(tuple, merges)))
         if fitted.size < self.vocab_size:
@@ -98,12 +99,9 @@ def _by_validity(text: str) -> list[str]:
     return [text] if text.encode(errors="replace") == utf8(text) else _INVALID.split(text)
 
 
-def _trainable(text: str) -> list[str]:
-    """Its valid parts, cut at each long run. Most text has none, and is spared the search."""
+def _has_long_run(text: str) -> bool:
     outline = utf8(text).translate(_SPACE_OR_NOT)
-    if b" " * 64 in outline or b"x" * 64 in outline:
-        text = _LONG_RUN.sub("\\g<0>\udc80", text)
-    return _by_validity(text)[::2]
+    return b" " * 64 in outline or b"x" * 64 in outline
 
 
 def _engine(model: models.BPE, words: str) -> tokenizers.Tokenizer:

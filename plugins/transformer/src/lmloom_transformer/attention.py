@@ -92,18 +92,18 @@ class SelfAttention(nn.Module):
 def _appended(old: Tensor, new: Tensor) -> Tensor:
     """As `torch.cat` along time, but into spare room, so that a token does not copy the cache.
 
-    The room goes to the first who extends `old`. So a state that is used twice stays right.
+    Only the first to extend `old` gets the room. So a state that is used twice stays right.
     """
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return torch.cat([old, new], dim=2)
     batch, heads, past, width = old.shape
-    room, time = vars(old).pop("room", None), past + new.shape[2]
-    if room is None or room.shape[2] < time:
+    unclaimed, time = getattr(old, "room", []), past + new.shape[2]
+    if not unclaimed or (room := unclaimed.pop()).shape[2] < time:
         room = new.new_empty(batch, heads, time + _SPARE, width)
         room[:, :, :past] = old
     room[:, :, past:time] = new
     joined: Tensor = room[:, :, :time]
-    vars(joined)["room"] = room
+    vars(joined)["room"] = [room]
     return joined
 
 
