@@ -12,6 +12,7 @@ import tomli_w
 import torch
 
 import lmloom
+from lmloom._training.passes import should_compile
 from lmloom._training.update import Updater
 from support import (
     COMPILES,
@@ -19,7 +20,9 @@ from support import (
     ENCODERS,
     MASKED,
     PressControlC,
+    gradients,
     random_ids,
+    scrambled,
     sentences,
     tiny,
     train,
@@ -168,6 +171,25 @@ def test_compiling_changes_no_result(name, monkeypatch):
     monkeypatch.setattr("lmloom._network.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
     spec = tiny(**SGD, **REPEATABLE[name])
     assert_alike(train(spec, overrides=EXACT | {"train.compile": True}), train(spec))
+
+
+def test_the_loss_in_chunks_has_the_plain_gradients_in_bfloat16(monkeypatch):
+    def found():
+        model = scrambled(tiny()).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(lmloom.Batch.from_ids(random_ids(4, 17)).to("cuda")).mean
+        loss.backward()
+        return gradients(model)
+
+    plain = found()
+    monkeypatch.setattr("lmloom._network.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
+    torch.testing.assert_close(found(), plain, rtol=0.02, atol=2e-3)
+
+
+def test_only_a_long_run_compiles_unasked():
+    model = lmloom.build(tiny()).cuda()
+    assert [should_compile(model, steps) for steps in (10**6, 10**11)] == [False, True]
+    assert not should_compile(model.cpu(), 10**11)
 
 
 def test_running_out_of_memory_gives_advice():

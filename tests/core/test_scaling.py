@@ -40,9 +40,11 @@ def test_recomputing_keeps_far_less_for_the_backward_pass():
 @COMPILES
 def test_compiling_changes_no_result_and_leaves_no_trace():
     spec = tiny(optimizer={"type": "sgd", "lr": 0.1})
-    model = train(spec, overrides={"train.compile": True, "train.recompute": True})
+    model = train(spec, overrides={"train.compile": True})
     torch.testing.assert_close(model.state_dict(), train(spec).state_dict())
-    assert not any({"forward", "_summed_loss"} & vars(each).keys() for each in model.modules())
+    assert not any(
+        {"forward", "encode", "_summed_loss"} & vars(each).keys() for each in model.modules()
+    )
 
 
 def test_recomputing_is_refused_beside_weight_drop():

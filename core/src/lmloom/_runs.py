@@ -24,7 +24,7 @@ from lmloom._storage.folder import LATEST, Description, RunFolder
 from lmloom._team import Team
 from lmloom._training.keeper import FolderKeeper, Follower, Keeper
 from lmloom._training.loop import Loop
-from lmloom._training.passes import compiling, recomputing
+from lmloom._training.passes import compiling, recomputing, should_compile
 from lmloom._training.plan import Course, Plan, plan_new
 from lmloom._training.reporter import Reporter
 from lmloom._training.resuming import plan_resumed
@@ -135,7 +135,7 @@ def _ready(model: Model, course: Course, display: Display, team: Team) -> Iterat
     with contextlib.ExitStack() as stack:
         if spec.train.precision == "float32":
             stack.enter_context(true_float32())
-        if spec.train.compile:
+        if should_compile(model, course.steps):
             stack.enter_context(compiling(model))
         if spec.train.recompute:
             stack.enter_context(recomputing(model.encoder))

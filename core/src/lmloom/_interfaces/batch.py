@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lmloom._interfaces.state import Carry, map_state
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.define(kw_only=True, eq=False)  # torch.compile cannot follow the making of a frozen one.
 class Layout:
     """What an encoder may know about its inputs, besides their vectors.
 

@@ -13,11 +13,13 @@ ChunkLoss = Callable[[Tensor, HeadFunction, slice], Tensor]
 
 
 # Logits in a chunk: few enough for a CPU to reuse their memory, and enough to keep a GPU busy.
-_LOGITS = {"cpu": 2**21, "cuda": 2**27}
+_LOGITS = {"cpu": 2**21, "cuda": 2**28}
 
 
 def row_chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
     rows = max(_LOGITS.get(hidden.device.type, 2**24) // vocab_size, 128)
+    if not hidden.is_cpu:  # A power of two fills a GPU's tiles, and divides most batches evenly.
+        rows = 1 << (rows.bit_length() - 1)
     return [slice(start, start + rows) for start in range(0, max(len(hidden), 1), rows)]
 
 
@@ -99,6 +101,9 @@ class _AccumulatingHead:
         hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
         if gradient.dtype == self.weight_gradient.dtype:
             self.weight_gradient.addmm_(gradient.T, hidden)
+        elif gradient.is_cuda:  # It can sum products of bfloat16 straight into float32.
+            sums = self.weight_gradient
+            torch.addmm(sums, gradient.T, hidden, out_dtype=sums.dtype, out=sums)
         else:
             self.weight_gradient += gradient.T @ hidden
         if self.bias_gradient is not None:

@@ -112,11 +112,13 @@ class TrainOptions:
     precision: Literal["auto", "float32", "bfloat16"] = option(
         "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
     )
-    compile: bool = option(False, "Train the layers and the loss through torch.compile.")
+    compile: bool | Literal["auto"] = option(
+        "auto", 'Train through torch.compile; "auto" does in long runs on a GPU.'
+    )
     recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
 
     neutral: ClassVar = ("device", "compile", "recompute", "save_every")
-    """These change a result by rounding at most."""
+    """These change rounding and random draws at most."""
 
     def __attrs_post_init__(self) -> None:
         if self.steps and self.epochs:

@@ -19,15 +19,40 @@ from lmloom._network.network import Network
 
 Method = Callable[..., Any]
 
+# Parameters times tokens. On an H200, compiling takes half a minute and saves a third of each step,
+# so it has paid for itself by half of this.
+_WORTH_COMPILING = 1e16
+
+
+def should_compile(model: Network, steps: int) -> bool:
+    """Unless the spec decides: on a GPU, for a long run whose batches all have one shape."""
+    spec = model.spec
+    if spec.train.compile != "auto":
+        return bool(spec.train.compile)
+    steady = (
+        spec.data and spec.data.stream and not (spec.encoder.recurrent or spec.objective.masked)
+    )
+    parameters = sum(weight.parameter.numel() for weight in model.weights())
+    work = parameters * steps * spec.train.rows * spec.model.context
+    return bool(steady) and model.device.type == "cuda" and work >= _WORTH_COMPILING
+
 
 @contextlib.contextmanager
 def compiling(model: Network) -> Iterator[None]:
-    """Layers that are alike share one compilation. The loss of a chunk has another."""
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is then by choice.
+    """All up to the hidden states is one graph, and the loss of a chunk another.
+
+    Layers that are recomputed go one by one, which costs the host more time.
+    """
+    options = model.spec.train
+    body = (_layers(model.encoder), "forward") if options.recompute else ([model], "encode")
     with (
-        _with_gradients(_layers(model.encoder), "forward", torch.compile),
+        warnings.catch_warnings(),
+        # What nobody asked for must not stop a run, as for want of a C compiler.
+        torch._dynamo.config.patch(suppress_errors=options.compile == "auto"),
+        _with_gradients(*body, torch.compile),
         _with_gradients([model], "_summed_loss", torch.compile),
     ):
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
         yield
 
 
