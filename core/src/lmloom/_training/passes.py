@@ -44,12 +44,12 @@ def compiling(model: Network) -> Iterator[None]:
     Layers that are recomputed go one by one, which costs the host more time.
     """
     options = model.spec.train
-    body = (_layers(model.encoder), "forward") if options.recompute else ([model], "encode")
+    owners, name = (_layers(model.encoder), "forward") if options.recompute else ({model}, "encode")
     with (
         warnings.catch_warnings(),
         # What nobody asked for must not stop a run, as for want of a C compiler.
         torch._dynamo.config.patch(suppress_errors=options.compile == "auto"),
-        _with_gradients(*body, torch.compile),
+        _with_gradients(owners, name, torch.compile),
         _with_gradients([model], "_summed_loss", torch.compile),
     ):
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
