@@ -101,9 +101,6 @@ class _AccumulatingHead:
         hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
         if gradient.dtype == self.weight_gradient.dtype:
             self.weight_gradient.addmm_(gradient.T, hidden)
-        elif gradient.is_cuda:  # It can sum products of bfloat16 straight into float32.
-            sums = self.weight_gradient
-            torch.addmm(sums, gradient.T, hidden, out_dtype=sums.dtype, out=sums)
         else:
             self.weight_gradient += gradient.T @ hidden
         if self.bias_gradient is not None:
