@@ -1,5 +1,6 @@
 """What larger models need: less memory for activations, and steps that never wait for a GPU."""
 
+import functools
 import shutil
 import sys
 
@@ -45,6 +46,17 @@ def test_compiling_changes_no_result_and_leaves_no_trace():
     assert not any(
         {"forward", "encode", "_summed_loss"} & vars(each).keys() for each in model.modules()
     )
+
+
+@COMPILES
+def test_training_goes_on_if_compiling_fails(monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    monkeypatch.setattr("torch.compile", functools.partial(torch.compile, backend=broken))
+    with pytest.warns(UserWarning, match=r"without torch\.compile"):
+        model = train(tiny(train={"compile": True}))
+    torch.testing.assert_close(model.state_dict(), train(tiny()).state_dict(), rtol=0, atol=0)
 
 
 def test_recomputing_is_refused_beside_weight_drop():

@@ -43,14 +43,12 @@ def compiling(model: Network) -> Iterator[None]:
 
     Layers that are recomputed go one by one, which costs the host more time.
     """
-    options = model.spec.train
-    owners, name = (_layers(model.encoder), "forward") if options.recompute else ({model}, "encode")
+    by_layer = model.spec.train.recompute
+    owners, name = (_layers(model.encoder), "forward") if by_layer else ({model}, "encode")
     with (
         warnings.catch_warnings(),
-        # What nobody asked for must not stop a run, as for want of a C compiler.
-        torch._dynamo.config.patch(suppress_errors=options.compile == "auto"),
-        _with_gradients(owners, name, torch.compile),
-        _with_gradients([model], "_summed_loss", torch.compile),
+        _with_gradients(owners, name, _compiled),
+        _with_gradients([model], "_summed_loss", _compiled),
     ):
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
         yield
@@ -90,6 +88,22 @@ def _with_gradients(
             delattr(owner, name)
             if method:  # An outer block had put it there.
                 setattr(owner, name, method)
+
+
+def _compiled(plain: Method) -> Method:
+    """A failure, as for want of a C compiler, costs a warning and not the run."""
+    chosen = torch.compile(plain)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal chosen
+        try:
+            return chosen(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            chosen, reason = plain, str(error).strip().partition("\n")[0]
+        warnings.warn(f"training goes on without torch.compile: {reason}", stacklevel=1)
+        return plain(*args, **kwargs)
+
+    return call
 
 
 def _checkpointed(layer: nn.Module, forward: Method) -> Method:
