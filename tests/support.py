@@ -27,6 +27,8 @@ MASKED = {
     "encoder": {"type": "transformer", "width": 16, "heads": 2, "direction": "bidirectional"},
 }
 DROPOUT = [{"type": "dropout", "rate": 0.2}]
+SGD = {"optimizer": {"type": "sgd", "lr": 0.1}}  # Adam would magnify the rounding of a zero.
+LINES = {"documents": "line", "stream": False}
 # torch's compiler warns of its own code, and hides that unless warnings are errors.
 COMPILES = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 

@@ -18,7 +18,9 @@ from support import (
     COMPILES,
     DROPOUT,
     ENCODERS,
+    LINES,
     MASKED,
+    SGD,
     PressControlC,
     gradients,
     random_ids,
@@ -33,8 +35,6 @@ pytestmark = pytest.mark.gpu
 
 GPU = {"train.device": "cuda"}
 EXACT = GPU | {"train.precision": "float32"}
-SGD = {"optimizer": {"type": "sgd", "lr": 0.1}}  # Adam would magnify the rounding of a zero.
-LINES = {"documents": "line", "stream": False}
 REGULARIZERS = ["label-smoothing", "weight-decay", "entropy", "layer-norm", "batch-norm"]
 
 REPEATABLE = {
@@ -59,9 +59,9 @@ def numbers(figures):
     return {name: value for name, value in figures.items() if isinstance(value, int | float)}
 
 
-def assert_alike(model, expected, within=1e-4):
+def assert_alike(model, expected):
     ours, theirs = model.state_dict(), expected.state_dict()
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=within, check_device=False)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4, check_device=False)
 
 
 @pytest.mark.parametrize("name", REPEATABLE)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 import lmloom
 from lmloom._training.passes import recomputing
 from lmloom._training.update import Updater
-from support import COMPILES, DROPOUT, assert_same_checkpoints, random_ids, tiny, train
+from support import COMPILES, DROPOUT, SGD, assert_same_checkpoints, random_ids, tiny, train
 
 
 def test_recomputing_changes_no_bit(encoder, tmp_path):
@@ -40,7 +40,7 @@ def test_recomputing_keeps_far_less_for_the_backward_pass():
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 @COMPILES
 def test_compiling_changes_no_result_and_leaves_no_trace():
-    spec = tiny(optimizer={"type": "sgd", "lr": 0.1})
+    spec = tiny(**SGD)
     model = train(spec, overrides={"train.compile": True})
     torch.testing.assert_close(model.state_dict(), train(spec).state_dict())
     assert not any(

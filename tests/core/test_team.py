@@ -15,7 +15,17 @@ import torch
 
 import lmloom
 from lmloom._team import Team
-from support import DROPOUT, ENCODERS, MASKED, assert_same_checkpoints, sentences, tiny, train
+from support import (
+    DROPOUT,
+    ENCODERS,
+    LINES,
+    MASKED,
+    SGD,
+    assert_same_checkpoints,
+    sentences,
+    tiny,
+    train,
+)
 from tasks import reviews
 
 PARTS = '''
@@ -60,8 +70,6 @@ for name, spec, resume in json.load(open("jobs.json")):
             json.dump(sum(p.sum().item() for p in model.parameters()), file)
 """
 
-SGD = {"optimizer": {"type": "sgd", "lr": 0.1}}  # Adam would magnify the rounding of a zero.
-LINES = {"documents": "line", "stream": False}
 PAIRS = [{"prompt": "a" * n, "chosen": "b" * (n % 4 + 1), "rejected": "c"} for n in range(1, 12)]
 EXACT = {
     "mle": tiny(**SGD, regularizer=[{"type": "weight-decay"}]),

@@ -187,7 +187,8 @@ def test_several_prompts_several_samples_and_each_tokens_score(cli):
     (row,) = cli(*options, "--samples", 8, "--seed", 1)
     assert len({sample["text"][0] for sample in row["samples"]}) > 2
     (row,) = cli("score", "run", "ab", "--per-token", "--json")
-    assert {t["id"]: t["text"] for t in row["per_token"]} == {97: "a", 98: "b", 256: "<EOS>"}
+    tokens = [(t["id"], t["text"]) for t in row["per_token"]]
+    assert tokens == [(97, "a"), (98, "b"), (256, "<EOS>")]
     assert sum(token["log_prob"] for token in row["per_token"]) == pytest.approx(row["log_prob"])
 
 

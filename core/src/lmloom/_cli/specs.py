@@ -70,9 +70,8 @@ def train(
         warnings.simplefilter("ignore")  # The leader gives the same.
     data = [*map(as_file, data or ())]
     flags = {"preset": preset, "data.train": data, "train.device": device}
-    changes = {key: value for key, value in flags.items() if value} | parse_overrides(
-        overrides or []
-    )
+    changes = {key: value for key, value in flags.items() if value}
+    changes |= parse_overrides(overrides or [])
     try:
         model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
     except Interrupted as stop:

@@ -49,7 +49,8 @@ class Table(Columns):
         for source in sources:
             for record in self.records(source, self.columns):
                 texts = tuple(filled(record, name).strip() for name in self.given)
-                label = self.rename.get(label := self._label(record), label)
+                written = self._label(record)
+                label = self.rename.get(written, written)
                 yield lmloom.Example(texts, label, file=source.name, lines=(record.line,))
 
     def _label(self, record: lmloom.Record) -> str:
