@@ -29,7 +29,7 @@ from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.task import Input
 from lmloom._network.network import Network, inference
-from lmloom._spec.resolve import adjusted
+from lmloom._spec.adjusted import adjusted
 from lmloom._spec.schema import Spec
 from lmloom._storage.folder import BEST, Description, RunFolder
 

@@ -11,11 +11,10 @@ from lmloom._files.sources import Files
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.preset import Preset, Statistics
-from lmloom._interfaces.task import Task
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
-from lmloom._spec.layers import combine, read_layers
+from lmloom._spec.layers import combine
 from lmloom._spec.schema import Spec
 from lmloom._tables.origins import Key, Layer, Origins
 from lmloom._tables.reader import FAILED, TableReader
@@ -102,21 +101,6 @@ class Draft:
     def _refuse(self, reader: TableReader) -> None:
         if reader.problems:
             raise SpecError(self.origins.main.label, reader.problems)
-
-
-def adjusted(spec: Spec, overrides: Mapping[str, Any] | None) -> tuple[Data | None, Task | None]:
-    """A finished model's reader and task, with `overrides`. A task knows a reader to stand in."""
-    data: Any = spec.data or (spec.task and {"type": spec.task.reader, "train": {"text": []}})
-    if not overrides and not isinstance(data, dict):
-        return spec.data, spec.task
-    own = {key: value for key, value in {"data": data, "task": spec.task}.items() if value}
-    for key in overrides or ():
-        if key.partition(".")[0] not in own:
-            raise LmloomError(f"cannot set {key}: keys here start with data. or task.")
-    if "data.type" in (overrides or ()):
-        own["data"] = {"train": {"text": []}}
-    draft = Draft(read_layers(own, overrides))
-    return data and draft.read(Data, "data"), spec.task and draft.read(Task, "task")
 
 
 def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
