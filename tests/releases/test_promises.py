@@ -6,10 +6,12 @@ import pytest
 
 import lmloom
 import lmloom_analysis
+from releases import kinds
 from releases.stored import SPECS, answer
 from releases.surface import PROMISED, surface
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+KINDS = sorted(Path(__file__).parent.glob("kinds-*"))
 
 
 def expected(folder, name):
@@ -27,9 +29,23 @@ def test_the_public_surface_is_the_promised_one():
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_a_stored_run_opens_scores_the_same_and_resumes(folder, name):
     answers, run = expected(folder, name), shutil.copytree(folder / name, "run")
+    if name == "masked":  # These had a term for the EOS, which no pseudo-log-likelihood should.
+        answers = {key: log_probs[:-1] for key, log_probs in answers.items()}
     assert answer(lmloom.load(run, device="cpu")) == pytest.approx(answers["stopped"], abs=1e-5)
     model = lmloom.train({"data": SPECS[name]["data"]}, run, resume=True, progress=False)
     assert answer(model) == pytest.approx(answers["finished"], abs=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:plugins have changed")
+@pytest.mark.parametrize("name", kinds.specs(""))
+@pytest.mark.parametrize("folder", KINDS, ids=lambda folder: folder.name)
+def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, name):
+    answers, run = expected(folder, name), shutil.copytree(folder / name, "run")
+    model = lmloom.load(run, device="cpu", parts=[kinds.Sharp])
+    assert kinds.answer(model) == pytest.approx(answers["answer"], abs=1e-5)
+    model = kinds.resumed(kinds.specs(folder)[name], run)
+    assert kinds.answer(model) == pytest.approx(answers["resumed"], abs=2e-3)
+    assert model.history[-1]["validation"]["loss"] == pytest.approx(answers["loss"], abs=2e-3)
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
