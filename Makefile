@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 DATA ?= $(or $(LMLOOM_DATA),examples/data)
 
-.PHONY: demo test lint setup bench gpu
+.PHONY: demo test lowest lint setup bench gpu
 
 demo: $(READY)
 	@mkdir -p runs
@@ -15,6 +15,13 @@ demo: $(READY)
 # The tests that need a GPU are left to `make gpu`.
 test: lint
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(if $(ALL),,-m "not slow") \
+		--numprocesses auto --maxprocesses 8 --dist worksteal
+
+lowest:
+	$(PYTHON) -m venv .venv-lowest
+	sed -nE 's/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[dev]'
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(if $(ALL),,-m "not slow") \
 		--numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(READY)

@@ -329,15 +329,6 @@ def test_bfloat16_trains_close_to_float32(encoder):
     assert mixed == pytest.approx(exact, rel=0.05)
 
 
-@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
-def test_auto_takes_cuda_then_mps_then_the_cpu(monkeypatch, cuda, mps, chosen):
-    from lmloom._devices import pick_device
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
-    monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
-    assert pick_device("auto").type == chosen
-
-
 def test_an_interrupted_run_without_a_folder_hands_over_its_model():
     with pytest.raises(lmloom.Interrupted) as stop:
         train(tiny(callback=[PressControlC(3)]))

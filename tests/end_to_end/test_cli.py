@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -203,3 +204,23 @@ def test_pipes_in_and_out(cli, model):
         assert process.stdout.readline() == b"97\ta\n"
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+ESCAPES = "a\x1b]0;title\x07\x9b2J\r\tb"
+
+
+@pytest.mark.parametrize(
+    ("terminal", "shown"), [(True, r"a\x1b]0;title\x07\x9b2J\r" + "\tb"), (False, ESCAPES)]
+)
+def test_a_terminal_gets_escapes_as_text(cli, monkeypatch, terminal, shown):
+    cli("train", "model.toml", "--out=run")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    assert cli("score", "run", ESCAPES).endswith(f"\t{shown}\n")
+    assert "\x1b" not in cli("describe", "encoder", ESCAPES, status=2)
+
+
+def test_a_pipe_gets_utf_8_whatever_the_code_page(cli):
+    cli("train", "model.toml", "--out=run")
+    windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    output = python("-m", "lmloom", "score", "run", "é 日本", env=windows, encoding="utf-8")
+    assert output.endswith("\té 日本\n")

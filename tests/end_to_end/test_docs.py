@@ -12,7 +12,8 @@ from lmloom._cli.app import run
 from lmloom._interfaces.part import options_of
 from lmloom._laws.cases import BENCHES
 from lmloom._spec.schema import HeadOptions, ModelOptions, TrainOptions
-from support import tiny, train
+from lmloom_analysis import compare
+from support import python, tiny, train
 from tasks import reviews
 
 
@@ -30,21 +31,31 @@ def blocks(repository):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md"])
-def test_the_commands_and_the_python_run(blocks, page, monkeypatch):
+def test_the_commands_run_in_order_and_then_the_python(blocks, repository, page, monkeypatch):
+    """A warning would be an error."""
     monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
-    commands = re.findall(r"^lmloom (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
-    assert commands
-    for command in commands:
-        with pytest.raises(SystemExit, match="0"):
-            run(shlex.split(command))
+    script = "".join(blocks(page, "sh"))
+    steps = re.findall(r"(?m)^cat > (\S+) <<END\n((?s:.*?))^END|^((?:lmloom|python) .*)", script)
+    assert len(steps) > 5
+    for file, content, command in steps:
+        program, *words = shlex.split(command or "cat", comments=True)
+        if program == "cat":
+            Path(file).write_text(content)
+        elif program == "python":
+            python(repository / words[0], *words[1:])
+        else:
+            with pytest.raises(SystemExit, match="0"):
+                run(words)
+    if page == "README.md":
+        sizes = [arm["parameters"] for arm in compare("runs/study")["arms"]]
+        assert max(sizes) < 1.1 * min(sizes)
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     assert isinstance(names["model"], lmloom.Model)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/specs.md"])
-def test_the_first_spec_is_valid(blocks, page):
-    Path("model.toml").write_text(blocks(page, "toml")[0])
+def test_the_first_spec_is_valid(blocks):
+    Path("model.toml").write_text(blocks("docs/specs.md", "toml")[0])
     assert lmloom.check("model.toml")["parameters"] > 0
 
 

@@ -1,23 +1,72 @@
 """Where to compute, in what precision, and with which random numbers."""
 
 import contextlib
+import functools
+import threading
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lmloom._errors import LmloomError
 
+GENERATORS = threading.RLock()
+"""Held while drawing from torch's generators, which all threads share."""
+
 
 def pick_device(name: str | torch.device) -> torch.device:
-    present = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
+    # A CUDA build may count GPUs that it cannot use, as when their driver is too old.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = {"cuda": gpus, "mps": torch.mps.device_count(), "cpu": 1}
     available = [kind for kind, count in present.items() if count]
     with contextlib.suppress(RuntimeError):  # torch's answer to a name that it does not know
         device = torch.device(available[0] if name == "auto" else name)
         if (device.index or 0) < present.get(device.type, 0):
-            return device
+            if device.type != "mps" or agrees_with_cpu(device):
+                return device
+            outcome = "so the CPU is used" if name == "auto" else "so its figures may be wrong"
+            warnings.warn(f"in a small test MPS disagrees with the CPU, {outcome}", stacklevel=1)
+            return torch.device("cpu") if name == "auto" else device
     choices = ", ".join(f'"{choice}"' for choice in ["auto", *available])
     raise LmloomError(f'there is no device "{name}" on this machine. Use one of {choices}.')
+
+
+@functools.cache
+def agrees_with_cpu(device: torch.device) -> bool:
+    """On the loss and the gradients of a tiny language model."""
+    try:
+        pairs = zip(_probe(torch.device("cpu")), _probe(device), strict=True)
+        return all(torch.allclose(ours, theirs, 1e-3, 1e-4) for ours, theirs in pairs)
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _probe(device: torch.device) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    with default_modes():
+        ids = torch.randint(50, (3, 18), generator=generator).to(device)
+        draws = (torch.randn(rows, 32, generator=generator) / 4 for rows in (50, 96))
+        table, mix = (each.to(device).requires_grad_() for each in draws)
+        x = F.layer_norm(F.embedding(ids[:, :-1], table), [32])
+        q, k, v = F.linear(x, mix).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+        logits = F.linear(F.gelu(x + attended.flatten(2)), table)
+        loss = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+        return [each.detach().cpu() for each in (loss, *torch.autograd.grad(loss, [table, mix]))]
+
+
+@contextlib.contextmanager
+def default_modes() -> Iterator[None]:
+    """Gradients on and autocast off, whatever blocks the caller is in."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -30,27 +79,32 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 @contextlib.contextmanager
 def true_float32() -> Iterator[None]:
     """By default cuDNN rounds to TF32, which moves a recurrent model's scores by 1e-4."""
-    allowed = torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32
-    if allowed:
-        torch.backends.cudnn.allow_tf32 = False
-    try:
+    with contextlib.ExitStack() as stack:
+        if torch.cuda.is_initialized():
+            cudnn: Any = torch.backends.cudnn
+            for operator in (cudnn.conv, cudnn.rnn):
+                stack.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+            # The compiler reads this older flag, which raises once a user has set the newer.
+            with contextlib.suppress(RuntimeError):
+                stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+                cudnn.allow_tf32 = False
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
-    finally:
-        if allowed:
-            torch.backends.cudnn.allow_tf32 = True
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:
-    state = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    with GENERATORS:
+        state = {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
 def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+    with GENERATORS:
+        torch.set_rng_state(state["cpu"])
+        if device.type != "cpu" and device.type in state:
+            torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The errors that users can mend, and the phrases that their messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +36,11 @@ class Interrupted(KeyboardInterrupt):
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def inert(text: str) -> str:
+    """With escapes for all that a terminal would obey, but for tabs and line ends."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

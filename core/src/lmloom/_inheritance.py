@@ -29,7 +29,7 @@ def with_base(draft: Draft) -> tuple[Draft, Model | None]:
         own, theirs = draft.given.get("tokenizer", {}), as_table(base.tokenizer)
         if not (isinstance(own, Mapping) and all(theirs.get(key) == own[key] for key in own)):
             raise LmloomError("its weights fit its own tokenizer only. Leave [tokenizer] out.")
-    beneath = Layer("model.from", _bequest(base, draft))
+    beneath = Layer("model.from", _bequest(base, draft), role="supplied")
     above = Layer("model.from", {"tokenizer": base.tokenizer})
     return Draft(Origins([beneath, *draft.origins.layers, above], draft.origins.main)), base
 
@@ -51,7 +51,8 @@ def _with_implied(draft: Draft) -> Draft:
     for key, interface in (("data", ExampleData), ("objective", Objective)):
         if (cls := draft.class_at(key)) and issubclass(cls, interface):
             head = {"head": {"outputs": cls.outputs}} if key == "data" else {}
-            implied.append(Layer(f"implied by {key}.type", combine([head, cls.implies])))
+            tables = combine([head, cls.implies])
+            implied.append(Layer(f"implied by {key}.type", tables, role="supplied"))
             draft = Draft(Origins([*implied, *own], draft.origins.main))
     return draft
 

@@ -1,12 +1,13 @@
 """Opens a model: a run folder, or "source:name"."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 import torch
 
-from lmloom._devices import pick_device, seeded
+from lmloom._devices import GENERATORS, pick_device, seeded
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.model_source import ModelName, ModelSource
 from lmloom._interfaces.part import Part
@@ -15,12 +16,14 @@ from lmloom._model import Model, PathLike
 from lmloom._network.memory import within_memory
 from lmloom._network.weights import Uninitialised
 from lmloom._registry.discovery import catalog
+from lmloom._spec.dependencies import pinned
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec
 from lmloom._spec.write import with_learned_state
 from lmloom._storage.folder import BEST, LATEST, METRICS, RunFolder
 from lmloom._storage.manifest import digest
-from lmloom._tables.origins import Layer, Origins
+from lmloom._storage.tensors import weight_checksums
+from lmloom._tables.origins import Origins
 
 
 def load(
@@ -37,10 +40,38 @@ def load(
     target = pick_device(device)
     if checkpoint not in ("best", "latest"):
         raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
-    source, name = ModelName.parse(model).parts
-    if source:
-        return _source(source).open(name).to(target).eval()
-    return _open(RunFolder(model), checkpoint, tuple(parts)).to(target).eval()
+    whole = ModelName.parse(model)
+    source, name = whole.parts
+    opened = (
+        _source(source).open(name) if source else _open(RunFolder(model), checkpoint, (*parts,))
+    )
+    if whole._fingerprint and whole._fingerprint != fingerprint(whole, opened):
+        raise LmloomError(
+            f"{whole} has changed since this run began with it. Put the earlier model back, or "
+            "train this run again."
+        )
+    return opened.to(target).eval()
+
+
+def fingerprint(name: ModelName, model: Model | None = None) -> str:
+    """Of the weights and the vocabulary under a name. `model` spares opening it again."""
+    if not name.parts[0]:
+        run = RunFolder(name)
+        checksums = run.checkpoint(_checkpoints(run)[0]).weight_checksums
+        return digest([sorted(checksums), run.manifest().tokenizer])
+    model = model or load(name, device="cpu")
+    return digest([sorted(weight_checksums(model)), [*model.tokenizer.vocabulary]])
+
+
+def with_fingerprints(spec: Spec, base: Model | None) -> Spec:
+    """A model that cannot be opened gets none. Whichever part needs it will say so."""
+
+    def find(key: str, name: ModelName) -> str | None:
+        with contextlib.suppress(LmloomError):
+            return fingerprint(name, base if key == "model.from" else None)
+        return None
+
+    return pinned(spec, find)
 
 
 def load_tokenizer(model: PathLike) -> Tokenizer:
@@ -67,7 +98,7 @@ def read_run(folder: PathLike) -> dict[str, Any]:
 
 def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: int = 1) -> Model:
     """One whose weights are all about to be read. Until then they take up no memory."""
-    with seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
+    with GENERATORS, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
         return Model(spec, fingerprints)
 
 
@@ -83,26 +114,31 @@ def _source(name: str) -> ModelSource:
 
 
 def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]]) -> Model:
-    fingerprints = run.manifest().data
-    if not (names := [name for name in (BEST, LATEST) if run.has(name)]):
-        raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
+    fingerprints, names = run.manifest().data, _checkpoints(run)
     model = blank_model(_spec(run, parts), fingerprints)
     run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model)
     model.history = run.history()
     return model
 
 
+def _checkpoints(run: RunFolder) -> list[str]:
+    if not (names := [name for name in (BEST, LATEST) if run.has(name)]):
+        raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
+    return names
+
+
 def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
-    provenance, stored = run.manifest().parts, run.spec()
+    manifest, stored = run.manifest(), run.spec()
 
     def resolved(*without: str) -> Spec:
         table = {key: value for key, value in stored.table.items() if key not in without}
-        draft = Draft(Origins([attrs.evolve(stored, table=table)]), parts, provenance)
-        return draft.resolve(Layer("no preset", {}), training=False)
+        draft = Draft(Origins([attrs.evolve(stored, table=table)]), parts, manifest.parts)
+        return draft.as_stored()
 
     try:
         spec = resolved("callback")
     except SpecError:  # A model can be used without the parts that only served to train it.
         spec = resolved("callback", "optimizer", "schedule")
     run.warn_of_changed_plugins(spec)
+    spec = pinned(spec, lambda key, _: manifest.models.get(key))
     return attrs.evolve(spec, tokenizer=with_learned_state(spec.tokenizer, run.learned()))

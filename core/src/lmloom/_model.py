@@ -19,7 +19,12 @@ from lmloom._display import Display
 from lmloom._errors import LmloomError
 from lmloom._files.sources import Files, Source
 from lmloom._inference.evaluation import evaluate, evaluator_for
-from lmloom._inference.examples import answer_log_probs, evaluate_examples, label_logits
+from lmloom._inference.examples import (
+    answer_log_probs,
+    asks_objective,
+    evaluate_examples,
+    label_logits,
+)
 from lmloom._inference.frontier import Frontier, refuse_unless_generative
 from lmloom._inference.generation import Generation, Writer
 from lmloom._inference.reach import plan_sweep, refuse_if_labelled
@@ -102,7 +107,7 @@ class Model(Network):
             found = data.examples(sources) if sources else self._own_split(split).examples()
             if not (examples := ExampleSet(list(found), self.spec)):
                 raise LmloomError(f"there are no examples in {Files.parse(files)}")
-            if not self.spec.head.labels:
+            if asks_objective(self.spec):
                 examples.annotate(self)
             with bar("evaluating", len(examples)) as update:
                 return evaluate_examples(self, examples, task, update)
@@ -199,7 +204,8 @@ class Model(Network):
     def score(self, text: str | Texts, *, given: str = "", eos: bool = True) -> Score | list[Score]:
         """The log-probability of a text, or of each of several, after BOS and the context `given`.
 
-        Without `eos` it is the probability of a prefix rather than of a whole string.
+        It is that of the tokenizer's own way to cut the text, and without `eos` that of a prefix.
+        A masked model sees the EOS, and scores the text's own tokens alone.
         """
         scores = score(self, [text] if isinstance(text, str) else list(text), given=given, eos=eos)
         return scores[0] if isinstance(text, str) else scores
@@ -253,5 +259,5 @@ class Model(Network):
         run.refuse_if_taken(replace=overwrite)
         description = Description.of(self, self._fingerprints)
         with run.locked():
-            run.save(BEST, self, begin=lambda: run.begin(description, self.history))
+            run.replace(description, self.history, BEST, self)
             run.finish()

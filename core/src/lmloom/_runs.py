@@ -1,19 +1,22 @@
 """The ways from a spec to a model: build one, check one, or train one."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
 
 from lmloom._corpus.examples import ExampleSet
-from lmloom._devices import pick_device, seeded, true_float32
+from lmloom._devices import GENERATORS, default_modes, pick_device, seeded, true_float32
 from lmloom._display import Display
 from lmloom._errors import LmloomError
+from lmloom._inference.examples import asks_objective
 from lmloom._inheritance import with_base, with_tokenizer
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.example import ExampleData
-from lmloom._loading import blank_model, new_model
+from lmloom._loading import blank_model, new_model, with_fingerprints
 from lmloom._model import Model, PathLike
 from lmloom._network.memory import advising_on_memory
 from lmloom._network.weights import WeightReader, fill_weights, take_over
@@ -30,6 +33,15 @@ from lmloom._training.reporter import Reporter
 from lmloom._training.resuming import plan_resumed
 from lmloom._training.update import Updater
 
+_TRAINING = threading.RLock()
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Threads share torch's generators, so their runs take turns."""
+    with _TRAINING, default_modes():
+        yield
+
 
 def build(
     spec: SpecSource,
@@ -41,8 +53,7 @@ def build(
 
     `weights(name)` gives each tensor of its state dict, in place of fresh ones.
     """
-    draft, base = with_base(Draft(read_layers(spec, overrides)))
-    plan = plan_new(draft, training=False)
+    plan, base = _planned(Draft(read_layers(spec, overrides)), training=False)
     if weights is None:
         return _untrained(plan, base)
     model = blank_model(plan.spec, plan.fingerprints)
@@ -50,10 +61,14 @@ def build(
     return model
 
 
-def check(spec: SpecSource, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def check(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """Raise what `train` would about a spec and its data, or return the spec in full, and sizes."""
-    draft, base = with_base(Draft(read_layers(spec, overrides)))
-    plan = plan_new(draft)
+    plan, base = _planned(Draft(read_layers(spec, overrides, variant)))
     for name, split in plan.splits.items():
         next(split.pieces())  # An empty one is refused.
         if isinstance(split.data, ExampleData):
@@ -68,11 +83,13 @@ def check(spec: SpecSource, *, overrides: Mapping[str, Any] | None = None) -> di
     }
 
 
+@_one_at_a_time()
 def train(
     spec: SpecSource,
     out: PathLike | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -80,18 +97,20 @@ def train(
     """Train a spec, a file or a dict, and return the model at its best checkpoint.
 
     `out` is the run folder; without one nothing is saved. `overrides` are like `--set`:
-    `{"train.steps": 500}`. `resume` continues the run in `out`, or starts it if there is none.
+    `{"train.steps": 500}`. So is `variant`, on top of those, but a part whose type it changes keeps
+    its sizes, as in a sweep. `resume` continues the run in `out`, or starts it if there is none.
     """
     if resume and (overwrite or out is None):
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
-    team, draft = Team.launched(), Draft(read_layers(spec, overrides))
+    team, draft = Team.launched(), Draft(read_layers(spec, overrides, variant))
     display, run = Display(progress and team.leads), None if out is None else RunFolder(out)
     resumed = run if run and resume and run.has(LATEST) else None
     written, replace = run if team.leads else None, overwrite or bool(resumed)
     if written:
         written.refuse_if_taken(replace=replace)
-    draft, base = (with_tokenizer(draft), None) if resumed else with_base(draft)
-    plan = plan_resumed(draft, resumed) if resumed else plan_new(draft)
+    plan, base = (
+        (plan_resumed(with_tokenizer(draft), resumed), None) if resumed else _planned(draft)
+    )
     course, experiment = plan.course(display), plan.experiment
 
     with contextlib.ExitStack() as stack:
@@ -100,8 +119,12 @@ def train(
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(plan.spec.train))
         stack.enter_context(seeded(plan.spec.seed, device))
-        model = new_model(course.spec, plan.fingerprints)
-        model.head.start_as_unigram(course.data.frequencies)
+        with GENERATORS:
+            model = new_model(course.spec, plan.fingerprints)
+        if not (
+            base and base.spec.head.outputs == model.spec.head.outputs and base.head.bias is None
+        ):
+            model.head.start_as_unigram(course.data.frequencies)  # It would upset a trained head.
         if base:
             take_over(model, base)
             del base
@@ -128,7 +151,7 @@ def _ready(model: Model, course: Course, display: Display, team: Team) -> Iterat
     """The model as training needs it, for the length of the block."""
     spec = model.spec
     spec.objective.set_up(model)
-    for examples in (course.data, None if spec.head.labels else course.validation):
+    for examples in (course.data, course.validation if asks_objective(spec) else None):
         if isinstance(examples, ExampleSet):
             with display.bar("annotating", len(examples.examples)) as update:
                 examples.annotate(model, update)
@@ -146,6 +169,7 @@ def _ready(model: Model, course: Course, display: Display, team: Team) -> Iterat
 
 def _loop(model: Model, course: Course, keeper: Keeper, display: Display, team: Team) -> Loop:
     assert model.spec.optimizer  # A spec for training is refused without one.
+    reporter = Reporter(display)
     return Loop(
         progress=Progress(
             model=model, steps=course.steps, history=model.history, folder=keeper.folder
@@ -154,14 +178,23 @@ def _loop(model: Model, course: Course, keeper: Keeper, display: Display, team: 
         updater=Updater(model, model.spec.optimizer, team),
         validation=course.validation,
         keeper=keeper,
-        callbacks=[Reporter(display), *model.spec.callback] if team.leads else [],
+        callbacks=[reporter, *model.spec.callback] if team.leads else [],
+        throughput=reporter.throughput,
         display=display,
         team=team,
     )
 
 
+def _planned(draft: Draft, *, training: bool = True) -> tuple[Plan, Model | None]:
+    """With the model that it starts from, if any."""
+    draft.warn_of_dropped_options()
+    draft, base = with_base(draft)
+    plan = plan_new(draft, training=training)
+    return attrs.evolve(plan, spec=with_fingerprints(plan.spec, base)), base
+
+
 def _untrained(plan: Plan, base: Model | None) -> Model:
-    with seeded(plan.spec.seed, torch.device("cpu")):
+    with GENERATORS, seeded(plan.spec.seed, torch.device("cpu")):
         model = new_model(plan.spec, plan.fingerprints)
     if base:
         take_over(model, base)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import datetime
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,9 @@ from torch import Tensor
 from lmloom._errors import LmloomError
 
 T = TypeVar("T")
+
+# One process may tokenise or validate for hours. One that dies is noticed at once all the same.
+_TIMEOUT = datetime.timedelta(days=7)
 
 
 @attrs.frozen
@@ -44,7 +48,7 @@ class Team:
         if device.type == "cuda":
             torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         try:
             yield device
@@ -82,7 +86,7 @@ class Team:
 @functools.cache
 def _hosts(world: object) -> Any:
     """Counts and flags go by gloo, so that no GPU has to wait for them."""
-    return dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 ALONE = Team()

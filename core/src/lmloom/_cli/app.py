@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import io
 import os
 import sys
 import warnings
@@ -13,7 +14,7 @@ import typer
 import lmloom
 from lmloom._cli import parts, plugins, specs, use
 from lmloom._cli.process import tune_process
-from lmloom._errors import LmloomError
+from lmloom._errors import LmloomError, inert
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "init": specs.init,
@@ -91,10 +92,13 @@ def _take_registry(arguments: list[str]) -> list[str]:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    typer.echo(f"warning: {message}", err=True)
+    typer.echo(inert(f"warning: {message}"), err=True)
 
 
 def run(arguments: list[str]) -> None:
+    for stream in (sys.stdout, sys.stderr):  # On Windows a pipe would get the local code page.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -102,7 +106,7 @@ def run(arguments: list[str]) -> None:
             command = next((word for word in rest if not word.startswith("-")), "")
             _application(command)(rest, prog_name="lmloom", obj=arguments)
     except LmloomError as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(inert(f"error: {error}"), err=True)
         sys.exit(2)
 
 

@@ -6,12 +6,14 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lmloom._errors import inert
 from lmloom._json import json_line
 
 
 def write(text: str) -> None:
-    """Text goes out as it is, with escapes for any characters that the terminal cannot take."""
-    encoding = sys.stdout.encoding or "utf-8"
+    """A file or a pipe gets the text as it is. A terminal gets escapes for control characters, and
+    for any others that it cannot show."""
+    encoding, text = sys.stdout.encoding or "utf-8", inert(text) if sys.stdout.isatty() else text
     sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 

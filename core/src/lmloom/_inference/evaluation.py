@@ -57,13 +57,16 @@ def measure(
                 batch = batch.to(model.device)
                 sums = _added(sums, objective.measure(model, batch))
                 if pseudo:
-                    nats = -objective.token_log_probs(model, batch).sum()
-                    sums = _added(sums, {"pseudo_nats": nats})
+                    own = batch.pick(batch.targets) != model.tokenizer.eos
+                    nats = -objective.token_log_probs(model, batch)[own].sum()
+                    sums = _added(sums, {"pseudo_nats": nats, "pseudo_tokens": own.sum()})
             tick(done)
     sums = functools.reduce(_added, team.gathered(sums))
     figures = objective.figures({**totals, **sums})
     if pseudo:
-        figures["pseudo_perplexity"] = perplexity(sums["pseudo_nats"] / totals["tokens"])
+        figures["pseudo_perplexity"] = perplexity(
+            sums["pseudo_nats"] / max(sums["pseudo_tokens"], 1)
+        )
     return figures | (model.spec.projection.figures(sums) if "rows" in sums else {})
 
 

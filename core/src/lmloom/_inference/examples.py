@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,14 +17,18 @@ from lmloom._errors import LmloomError
 from lmloom._inference.evaluation import measure
 from lmloom._inference.reach import batch_tokens, refuse_if_labelled
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.task import Task
 from lmloom._network.network import Network, inference
+from lmloom._spec.schema import Spec
 from lmloom._team import ALONE, Team
 
 if TYPE_CHECKING:
     from lmloom._model import Model
 
 Tick = Callable[[int], None]
+
+_FEW_LABELS, _LOGITS = 100, 2**21
 
 
 def label_logits(
@@ -33,6 +39,11 @@ def label_logits(
         raise LmloomError("this model has no labels")
     found = _by_row(model, examples, lambda b: model.logits(b.pick(model.encode(b))), tick, team)
     return torch.cat([torch.empty(0, model.spec.classes), *found])
+
+
+def asks_objective(spec: Spec) -> bool:
+    """Whether held-out examples go through the objective. Labels do if it has its own figures."""
+    return not spec.head.labels or type(spec.objective).figures is not Objective.figures
 
 
 def answer_log_probs(model: Network, examples: ExampleSet) -> Tensor:
@@ -72,27 +83,76 @@ def evaluate_examples(
 
 def _of_labels(
     model: Network, examples: ExampleSet, tick: Tick, team: Team
-) -> tuple[dict[str, Any], list[Tensor]]:
-    projection, logits = model.spec.projection, label_logits(model, examples, tick, team)
-    sums = projection.measure(logits, examples.targets)
-    totals = {name: float(value) for name, value in sums.items()} | {"rows": len(logits)}
-    figures = {"loss": totals["nats"] / len(logits)} | projection.figures(totals)
-    return figures, list(projection.log_probs(logits).split(examples.counts))
+) -> tuple[dict[str, Any], Sequence[Tensor]]:
+    projection, answers = model.spec.projection, _Answers(model, examples, tick, team)
+    totals: dict[str, float] = collections.defaultdict(float, rows=len(examples))
+    for logits, targets in answers.blocks(examples.targets):
+        for name, value in projection.measure(logits, targets).items():
+            totals[name] += float(value)
+    figures = {"loss": totals["nats"] / len(examples)} | projection.figures(totals)
+    if asks_objective(model.spec):
+        texts = [text for example in examples.examples for text in example.texts]
+        figures |= _measured(model, examples, texts, lambda done: None, team)
+    return figures, answers
+
+
+class _Answers(Sequence[Tensor]):
+    """Each example's log-probabilities, [targets, labels], which never exist all at once.
+
+    It keeps the logits, or with many labels the hidden states from which it makes them again.
+    """
+
+    def __init__(self, model: Network, examples: ExampleSet, tick: Tick, team: Team) -> None:
+        self.model, self.edges = model, [0, *itertools.accumulate(examples.counts)]
+        self.many = model.spec.classes > max(model.spec.encoder.output_width, _FEW_LABELS)
+        self.size, self.block = max(_LOGITS // model.spec.classes, 1), (0, torch.empty(0))
+        if self.many:
+            hidden = _by_row(model, examples, lambda b: b.pick(model.encode(b)), tick, team)
+            self.rows = torch.cat(hidden)
+        else:
+            self.rows = label_logits(model, examples, tick, team)
+
+    def blocks(self, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows, own in zip(self.rows.split(self.size), targets.split(self.size), strict=True):
+            yield self._logits(rows), own
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(chosen := range(len(self))[index], range):
+            return [self[each] for each in chosen]
+        start, stop = self.edges[chosen : chosen + 2]
+        if not self.block[0] <= start <= stop <= self.block[0] + len(self.block[1]):
+            logits = self._logits(self.rows[start : max(stop, start + self.size)])
+            self.block = start, self.model.spec.projection.log_probs(logits)
+        first, log_probs = self.block
+        return log_probs[start - first : stop - first]
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        with inference(self.model):
+            return self.model.logits(rows.to(self.model.device)).cpu() if self.many else rows
 
 
 def _of_answers(
     model: Network, examples: ExampleSet, tick: Tick, team: Team
-) -> tuple[dict[str, Any], list[Tensor]]:
+) -> tuple[dict[str, Any], Sequence[Tensor]]:
     """Of an answer that was cut, the bytes and the words count as far as its tokens do."""
     whole = (answer for example in examples.examples for answer in example.targets)
     answers = [
         model.tokenizer.decode(row.targets.tolist()) if row.cut else answer
         for row, answer in zip(examples.rows, whole, strict=True)
     ]
+    return _measured(model, examples, answers, tick, team), []
+
+
+def _measured(
+    model: Network, examples: ExampleSet, texts: Sequence[str], tick: Tick, team: Team
+) -> dict[str, Any]:
     totals = {
         "tokens": len(examples),
-        "bytes": max(sum(len(utf8(answer)) for answer in answers), 1),
-        "words": sum(len(answer.split()) + 1 for answer in answers),
+        "bytes": max(sum(len(utf8(text)) for text in texts), 1),
+        "words": sum(len(text.split()) + 1 for text in texts),
     }
     batches = map(examples.batch, examples.by_length(batch_tokens(model)))
-    return measure(model, batches, totals, tick, team=team), []
+    return measure(model, batches, totals, tick, team=team)

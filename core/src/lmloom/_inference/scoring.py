@@ -1,5 +1,6 @@
 """What a model makes of given texts: their probabilities, and their encodings."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -10,7 +11,10 @@ from torch import Tensor
 from lmloom._corpus.windows import Passage, Sweep
 from lmloom._inference.reach import half_window, plan_sweep, refuse_if_labelled
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._network.network import Network, inference
+
+_EDGE, _CHECKED = 64, 256  # characters on each side of a boundary, and texts
 
 
 @attrs.frozen(kw_only=True)
@@ -18,13 +22,14 @@ class Score:
     """`log_prob` is in nats, over `tokens` tokens. `float(score)` gives it too.
 
     It is the sum of `log_probs`, one for each of `ids`. With `pseudo` it is a masked model's
-    pseudo-log-likelihood, which is not a probability.
+    pseudo-log-likelihood, which is not a probability. Any `unknown_tokens` flatter it.
     """
 
     text: str
     tokens: int
     log_prob: float
     zero_probability_tokens: int
+    unknown_tokens: int = 0
     pseudo: bool
     ids: tuple[int, ...] = attrs.field(repr=False)
     log_probs: tuple[float, ...] = attrs.field(repr=False)
@@ -36,6 +41,8 @@ class Score:
 def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> list[Score]:
     tokenizer, objective = model.tokenizer, model.spec.objective
     refuse_if_labelled(model)
+    if given and not model.spec.model.end_prompt:
+        _warn_of_boundary(tokenizer, given, texts)
     prefix, suffix = model.spec.as_prompt(tokenizer.encode(given)), [tokenizer.eos] * eos
     passages = [
         Passage(np.array([*prefix, *ids, *suffix], np.int64), len(prefix), _inputs(prefix))
@@ -43,20 +50,41 @@ def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> lis
     ]
     sweep = plan_sweep(model, stride=half_window(model))
     results = _by_passage(model, sweep, passages, lambda b: objective.token_log_probs(model, b))
+    if objective.masked and eos:  # It is there to be seen, and is none of the text's own tokens.
+        results = [each[:-1] for each in results]
     return [
         Score(
             text=text,
             tokens=len(log_probs),
             log_prob=sum(log_probs, 0.0),
             zero_probability_tokens=log_probs.count(-np.inf),
+            unknown_tokens=int((ids[len(prefix) :] == tokenizer.unknown).sum()),
             pseudo=objective.masked,
-            ids=tuple(ids[len(prefix) :].tolist()),
+            ids=tuple(ids[len(prefix) :][: len(log_probs)].tolist()),
             log_probs=log_probs,
         )
         for text, (ids, *_), log_probs in zip(
             texts, passages, (tuple(each.tolist()) for each in results), strict=True
         )
     ]
+
+
+def _warn_of_boundary(tokenizer: Tokenizer, given: str, texts: Sequence[str]) -> None:
+    """Apart, a context and a text may have other tokens than with one space between them."""
+    end = given[-_EDGE:]
+    for start in dict.fromkeys(text[:_EDGE] for text in texts[:_CHECKED] if text):
+        if end.endswith(" ") or start.startswith(" "):
+            joined = f"{end.removesuffix(' ')} {start.removeprefix(' ')}"
+            if tokenizer.encode(end) + tokenizer.encode(start) != tokenizer.encode(joined):
+                fault = "has other tokens than in one text. Try the space on the other side of it."
+                if end[-1] == start[0]:
+                    fault = "has two spaces. Keep the one that starts the text."
+                warnings.warn(
+                    f"the boundary between the context {end[-12:]!r} and the text {start[:12]!r} "
+                    + fault,
+                    stacklevel=1,
+                )
+                return
 
 
 def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tensor]:

@@ -30,11 +30,18 @@ class ModelSource(Part):
 
 
 class ModelName(str):
-    """The type of an option that names a model: a run folder, or "source:name"."""
+    """The type of an option that names a model: a run folder, or "source:name".
+
+    In a model's spec it also remembers the weights that it meant, and `lmloom.load` refuses others.
+    """
+
+    _fingerprint: str | None = None
 
     @classmethod
     def parse(cls, value: str | os.PathLike[str], folder: Path = Path()) -> Self:
         """With any path in `value` made absolute, from `folder`."""
+        if isinstance(value, cls) and value._fingerprint:
+            return value
         whole = cls(os.fspath(value))
         source, name = ("", whole) if (folder / whole).exists() else whole.parts
         path = (folder / os.path.expanduser(name)).absolute()

@@ -49,6 +49,11 @@ class Objective(Part):
         """Whether `annotate` supplies targets, so that examples may go without their own."""
         return False
 
+    @property
+    def needs_prepare(self) -> bool:
+        """Whether `loss` would miss something on a batch that `prepare` has not seen."""
+        return type(self).prepare is not Objective.prepare
+
     @abc.abstractmethod
     def loss(self, model: Network, batch: Batch) -> Loss:
         """The summed loss and its number of terms, never a mean."""

@@ -77,8 +77,9 @@ def option(
     for a default that fits the options declared before it.
     """
     bounds = Bounds(at_least, above, at_most, below)
+    computed = callable(default) and not isinstance(default, Part)
     return attrs.field(
-        default=attrs.Factory(default, takes_self=True) if callable(default) else default,
+        default=attrs.Factory(default, takes_self=True) if computed else default,
         validator=None if bounds == Bounds() else bounds,
         metadata={"help": help},
         kw_only=True,

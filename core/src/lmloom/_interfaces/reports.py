@@ -15,30 +15,38 @@ class Report(NamedTuple):
     weight: float
 
 
-_heard: ContextVar[list[Report] | None] = ContextVar("heard", default=None)
+class _Listener(NamedTuple):
+    reports: list[Report]
+    in_any_mode: bool
 
 
-def report(name: str, value: Tensor, *, weight: float = 0.0) -> None:
-    """From a `forward`, log a scalar that is a mean over the batch. With `weight` it is a penalty.
+_listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
+
+
+def report(name: str, value: Tensor | float, *, weight: float = 0.0) -> None:
+    """Log a scalar. From a `forward` it is a mean over the batch, and with `weight` a penalty.
 
     A penalty adds `weight * value` to the mean training loss, and never to a held-out figure.
     A pass without gradients, such as a teacher's, reports nothing.
     """
-    if (reports := _heard.get()) is not None and torch.is_grad_enabled():
-        reports.append(Report(name, value, weight))
+    if (listener := _listener.get()) and (listener.in_any_mode or torch.is_grad_enabled()):
+        listener.reports.append(Report(name, torch.as_tensor(value), weight))
 
 
 @contextlib.contextmanager
-def listening(pass_on: float = 0.0) -> Iterator[list[Report]]:
-    """Collect the reports made in a block. Outer blocks hear them too, their weights scaled."""
+def listening(pass_on: float | None = 0.0, in_any_mode: bool = False) -> Iterator[list[Report]]:
+    """Collect the reports made in a block. Outer blocks hear them too, unless `pass_on` is None.
+
+    It scales their weights. With `in_any_mode`, those made without gradients count as well.
+    """
     reports: list[Report] = []
-    token = _heard.set(reports)
+    token = _listener.set(_Listener(reports, in_any_mode))
     try:
         yield reports
     finally:
-        _heard.reset(token)
-    for name, value, weight in reports:
-        report(name, value, weight=weight * pass_on)
+        _listener.reset(token)
+    for name, value, weight in reports if pass_on is not None else ():
+        report(name, value, weight=weight * (pass_on or 0))
 
 
 def penalised(total: Tensor, reports: list[Report], terms: int) -> Tensor:

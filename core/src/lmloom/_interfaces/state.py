@@ -7,7 +7,7 @@ import attrs
 from torch import Tensor
 
 State = Any
-"""Batch-first tensors in any nesting of tuples, lists and dicts. None is the empty context."""
+"""Batch-first tensors in any nesting of tuples, named tuples, lists and dicts, or None at first."""
 
 
 def map_state(function: Callable[..., Tensor], first: State, *others: State) -> State:
@@ -18,8 +18,22 @@ def map_state(function: Callable[..., Tensor], first: State, *others: State) -> 
         return {key: map_state(function, first[key], *(o[key] for o in others)) for key in first}
     if isinstance(first, tuple | list):
         items = [map_state(function, *branches) for branches in zip(first, *others, strict=True)]
-        return items if isinstance(first, list) else tuple(items)
+        return items if isinstance(first, list) else _as_tuple(items, first)
     return first
+
+
+def with_classes_of(model: State, plain: State) -> State:
+    """A checkpoint stores a named tuple as a plain one. `model` is a state that has the names."""
+    if isinstance(plain, dict) and isinstance(model, dict):
+        return {key: with_classes_of(model.get(key), each) for key, each in plain.items()}
+    if isinstance(plain, tuple | list) and isinstance(model, tuple | list) and model:
+        items = [with_classes_of(model[min(i, len(model) - 1)], x) for i, x in enumerate(plain)]
+        return items if isinstance(plain, list) else _as_tuple(items, model)
+    return plain
+
+
+def _as_tuple(items: list[Any], like: Any) -> Any:
+    return like._make(items) if hasattr(like, "_make") else tuple(items)
 
 
 @attrs.define

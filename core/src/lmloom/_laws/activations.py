@@ -1,9 +1,13 @@
 """The laws of whatever lies between the tokens and the hidden states: encoders and regularizers."""
 
+import contextlib
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
+from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch, Layout
 from lmloom._interfaces.reports import listening
 from lmloom._laws.law import law, require_same
@@ -18,6 +22,10 @@ class ActivationBench(ModelBench):
     def is_causal(self) -> bool:
         return getattr(self.part, "direction", "causal") != "bidirectional"
 
+    def with_prompts(self) -> dict[str, Any]:
+        """The tables of a model that reads a prompt both ways, if the part leaves that open."""
+        return {}
+
     def ids(self, model: Model, rows: int = 3, time: int = CONTEXT) -> Tensor:
         return torch.randint(model.tokenizer.size, (rows, time))
 
@@ -26,11 +34,12 @@ class ActivationBench(ModelBench):
         applies=lambda bench: bench.is_causal,
     )
     def causal(self) -> None:
-        """Unless bidirectional, no output in running text sees a later token, in either mode."""
+        """Unless bidirectional, no output sees a later token outside its prompt, in either mode."""
 
-        def outputs(ids: Tensor, training: bool) -> Tensor:
+        def outputs(ids: Tensor, training: bool, prefix: Tensor | None = None) -> Tensor:
             torch.manual_seed(0)
-            return self.model().train(training).advance(ids)[0]
+            model = self.model() if prefix is None else self.model(**self.with_prompts())
+            return model.train(training).advance(ids, None, Layout(prefix=prefix))[0]
 
         ids = self.ids(self.model())
         for mode, training in (("evaluation", False), ("training", True)):
@@ -39,6 +48,13 @@ class ActivationBench(ModelBench):
                 changed = torch.cat([ids[:, :t], (ids[:, t:] == 0).long()], dim=1)
                 story = f"in {mode}, [row, time, feature] after changing the tokens from time {t}"
                 require_same(story, before[:, :t], outputs(changed, training)[:, :t])
+        # By way of a row with a longer prompt, statistics of the batch could bring a token back.
+        prefix, changed = torch.tensor([1, 9, 5]), ids.clone()
+        changed[0, 4:] = ids[0, 4:] == 0
+        with contextlib.suppress(SpecError):  # It may refuse prompts that are read both ways.
+            before, after = (outputs(each, True, prefix)[0, :4] for each in (ids, changed))
+            story = "in training with prefixes of 1, 9 and 5, [time, feature] of the first row"
+            require_same(f"{story} after changing its tokens from time 4", before, after)
 
     @law("dropout or noise that ignores `self.training`, and buffers that change in evaluation")
     def deterministic(self) -> None:

@@ -13,11 +13,11 @@ import attrs
 import torch
 
 import lmloom
-from lmloom._devices import pick_device, seeded
+from lmloom._devices import default_modes, pick_device, seeded
 from lmloom._errors import LmloomError, suggest
 from lmloom._interfaces.part import Part, options_of, values_of
 from lmloom._laws.encoders import EncoderBench
-from lmloom._laws.law import Law, Violation, law, require
+from lmloom._laws.law import Law, Unchecked, Violation, law, require
 from lmloom._laws.objectives import ObjectiveBench
 from lmloom._laws.optimizers import OptimizerBench
 from lmloom._laws.parts import Bench
@@ -86,8 +86,14 @@ class Case:
         if self.exemption:
             return attrs.evolve(outcome, state="exempt", detail=self.exemption)
         try:
-            with seeded(0, pick_device("auto")), warnings.catch_warnings(action="ignore"):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                seeded(0, pick_device("auto")),
+                default_modes(),
+            ):
                 law.check(self.bench)
+        except Unchecked as reason:
+            return attrs.evolve(outcome, state="exempt", detail=str(reason))
         except Violation as violation:
             return attrs.evolve(outcome, state="failed", detail=str(violation))
         except Exception as error:

@@ -13,6 +13,10 @@ class Violation(Exception):
     """Its message is the counter-example."""
 
 
+class Unchecked(Exception):
+    """A law could not be checked to its end here. Its message is the reason."""
+
+
 @attrs.frozen
 class Law:
     """A method of a bench. Its name names the law, and its docstring states it."""

@@ -9,11 +9,14 @@ from torch import Tensor
 from lmloom._files.sources import Files
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.objective import Objective
+from lmloom._interfaces.part import options_of
 from lmloom._laws.law import law, require, require_same
 from lmloom._laws.models import ModelBench
-from lmloom._laws.stand_ins import ANIMALS, TEXT, Labelled, Tagged
+from lmloom._laws.stand_ins import ANIMALS, TEXT, Labelled, Tagged, stand_ins
 from lmloom._model import Model
 from lmloom._runs import build, train
+from lmloom._spec.layers import combine, read_layers
+from lmloom._spec.resolve import Draft
 
 
 @attrs.define
@@ -21,20 +24,30 @@ class ObjectiveBench(ModelBench):
     part: Objective
 
     def surroundings(self) -> dict[str, Any]:
+        """What it implies takes the place of a stand-in, or changes what options that has."""
         direction = "bidirectional" if self.part.masked else "causal"
         tables: dict[str, Any] = {"encoder": {"direction": direction}, "optimizer": {"lr": 0.02}}
         if reader := {"labels": Labelled, "tags": Tagged}.get(self.part.outputs[0]):
             files = dict.fromkeys(("train", "validation"), Files(texts=(TEXT,)))
             tables |= {"data": {"type": reader, **files}, "head": {"labels": ANIMALS}}
-        return tables
+        return combine([tables, {k: v for k, v in self.part.implies.items() if k != "data"}])
+
+    def spec(self, **tables: Any) -> dict[str, Any]:
+        """Implied options would reach stand-ins that lack them, unless those come as objects."""
+        spec = super().spec(**tables)
+        for key in self.part.implies.keys() & stand_ins().keys():
+            if isinstance(spec[key], dict) and (cls := Draft(read_layers(spec)).class_at(key)):
+                known = {k: v for k, v in spec[key].items() if k in ("type", *options_of(cls))}
+                spec[key] = Draft(read_layers({key: known})).read(cls, key)
+        return spec
 
     @law("a mean in place of a sum, and random draws in `loss`, which belong in `prepare`")
     def sums(self) -> None:
         """Once a batch is prepared, the totals and the counts of its rows add up to its own."""
         model = self.model().train()
         objective = model.spec.objective
-        if model.objective:
-            model.objective.eval()  # Its own dropout is no fault.
+        for module in model.children():
+            module.eval()  # Dropout is no fault, be it its own or implied.
         for batch in objective.prepare(model, self.batch(model), 0.5):
             total, terms = objective.loss(model, batch)
             totals, counts = zip(

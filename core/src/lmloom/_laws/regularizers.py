@@ -21,6 +21,10 @@ class RegularizerBench(ActivationBench):
         own = {"hidden", *(self.part.sites or ())} - {"embedding", "output"}
         return {"encoder": {"sites": sorted(own)}}
 
+    def with_prompts(self) -> dict[str, Any]:
+        own = "encoder" in self.part.law_spec()
+        return {} if own else {"encoder": {"direction": "prefix"}, "data": None}
+
     @law("`bound`, and what the module does in evaluation")
     def bound(self) -> None:
         """No output is longer than the `bound` that it claims."""

@@ -56,7 +56,7 @@ class ASCII(lmloom.Tokenizer):
 
 @attrs.frozen
 class Neighbours(lmloom.Encoder):
-    """Sees each input with the one before it, and if bidirectional the one after."""
+    """Sees each input with the one before it, and the one after where its direction allows."""
 
     width: int = 16
     direction: Literal["causal", "prefix", "bidirectional"] = "causal"
@@ -69,13 +69,17 @@ class Neighbours(lmloom.Encoder):
 class Glance(nn.Module):
     def __init__(self, options: Neighbours, blueprint: lmloom.Blueprint) -> None:
         super().__init__()
-        self.ahead = options.direction == "bidirectional"
+        self.direction = options.direction
         self.mix = nn.Linear(3 * options.width, options.width)
         self.sites = nn.ModuleList(blueprint.site(name, options.width) for name in options.sites)
 
     def forward(self, x: Tensor, layout: lmloom.Layout, state: None) -> tuple[Tensor, None]:
         padded = F.pad(x if layout.real is None else x * layout.real[..., None], (0, 0, 1, 1))
-        x = self.mix(torch.cat([padded[:, :-2], x, padded[:, 2:] * self.ahead], -1)).tanh()
+        ahead = padded[:, 2:] * (self.direction == "bidirectional")
+        if self.direction == "prefix" and layout.prefix is not None:
+            following = torch.arange(1, x.shape[1] + 1, device=x.device)
+            ahead = padded[:, 2:] * (following < layout.prefix[:, None])[..., None]
+        x = self.mix(torch.cat([padded[:, :-2], x, ahead], -1)).tanh()
         for site in self.sites:
             x = site(x, layout)
         return x, None

@@ -1,6 +1,7 @@
 """Finds tensors that are left on the CPU without a GPU: the meta device stands in for one."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lmloom._interfaces.state import map_state
-from lmloom._laws.law import Violation, require
+from lmloom._laws.law import Unchecked, Violation, require
 
 _MAY_CROSS = {"to", "copy_", "type_as", "view_as", "expand_as", "__getitem__", "__setitem__"}
 
@@ -46,5 +47,10 @@ def refusing_strays() -> Iterator[None]:
             yield
     except Violation:
         raise
-    except Exception:
-        return
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+        if re.search("same device|expected device", reason):
+            raise Violation(f"off the CPU, it raises {reason}") from None
+        raise Unchecked(
+            f"There is no GPU, and on the meta device, which has no values, it stops at {reason}"
+        ) from None

@@ -1,6 +1,7 @@
 """The locally normalised model: p(next symbol | context) = projection(E · enc(context))."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -21,6 +22,7 @@ from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._network.chunks import HeadFunction, chunked_loss, row_chunks
 from lmloom._network.ends import Head, OneHot, build_embedding, build_mask, reinitialise
 from lmloom._network.linear import linear, speed_up
+from lmloom._network.modes import restoring_modes
 from lmloom._network.sites import SiteBuilder
 from lmloom._spec.schema import Spec
 
@@ -76,11 +78,28 @@ class Network(nn.Module):
         if not self.weights():
             raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")
 
-    def forward(self, batch: Batch) -> Loss:
-        """The objective's loss. In training mode it includes the penalties that modules report."""
+    def forward(self, batch: Batch, *, prepared: bool = False) -> Loss:
+        """The objective's loss. In training mode it includes the penalties that modules report.
+
+        It leaves out the objective's `prepare` and any weight penalty, and warns of that unless the
+        caller has `prepared` for them. `training_losses` leaves out nothing.
+        """
+        if self.training and torch.is_grad_enabled() and not prepared:
+            _warn_of_unapplied(self.spec)
         with listening() as reports:
             total, terms = self.spec.objective.loss(self, batch)
         return Loss(penalised(total, reports, terms) if self.training else total, terms)
+
+    def training_losses(self, batch: Batch, done: float = 0.0) -> Iterator[Tensor]:
+        """For a loop of your own: the mean loss of each update that training makes from `batch`.
+
+        Most objectives make one. `done` is the share of the run that is over, from 0 to 1.
+        """
+        for prepared in self.spec.objective.prepare(self, batch, done):
+            loss = self(prepared, prepared=True).mean
+            for regularizer in having("weight_penalty", self.spec.regularizer):
+                loss = loss + regularizer.weight_penalty(self.weights())
+            yield loss
 
     def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
         """What the head reads at each position of a batch: [batch, time, width].
@@ -260,6 +279,16 @@ def _wide(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
+def _warn_of_unapplied(spec: Spec) -> None:
+    objective = [spec.objective] * spec.objective.needs_prepare
+    for part in (*objective, *having("weight_penalty", spec.regularizer)):
+        warnings.warn(
+            f"model(batch) does not apply {type(part).__name__} in full. In a loop of your own, "
+            "write `for loss in model.training_losses(batch):`.",
+            stacklevel=1,
+        )
+
+
 def _refuse_if_unnormalised(spec: Spec) -> None:
     """A projection that forgets its logarithm would train, and report wonderful figures."""
     logits = torch.linspace(-1, 1, spec.tokenizer.size)[None]
@@ -273,12 +302,7 @@ def _refuse_if_unnormalised(spec: Spec) -> None:
 @contextlib.contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients, after which the model is as its owner had it."""
-    training = [module for module in model.modules() if module.training]
-    if training:
-        model.eval()
-    try:
-        with torch.no_grad(), true_float32():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+    with listening(pass_on=1), restoring_modes(model) as modes, torch.no_grad(), true_float32():
+        if any(modes.values()):
+            model.eval()
+        yield

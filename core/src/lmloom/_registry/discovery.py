@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+import threading
 import traceback
 import warnings
 from pathlib import Path
@@ -23,6 +24,8 @@ from lmloom._registry.settings import Settings, read_settings
 hookimpl = pluggy.HookimplMarker("lmloom")
 hookspec = pluggy.HookspecMarker("lmloom")
 
+_LOADING = threading.RLock()  # Another thread must not see a plugin that is half loaded.
+
 
 class Hooks:
     @hookspec
@@ -37,10 +40,12 @@ def catalog() -> Catalog:
     parts of all the others.
     """
     path = _settings_file()
-    settings, offers = _discover(path, path.stat().st_mtime_ns if path and path.exists() else 0)
-    for plugin in offers:
-        if plugin.state == "waiting":
-            offers[plugin] = _register(plugin)
+    modified = path.stat().st_mtime_ns if path and path.exists() else 0
+    with _LOADING:
+        settings, offers = _discover(path, modified)
+        for plugin in offers:
+            if plugin.state == "waiting":
+                offers[plugin] = _register(plugin)
     entries = (entry for offer in offers.values() for entry in offer)
     return Catalog(list(offers), entries, settings.preferences)
 

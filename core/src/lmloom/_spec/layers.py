@@ -3,16 +3,19 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
-from lmloom._tables.origins import Layer, Origins
+from lmloom._tables.origins import Key, Layer, Origins
 from lmloom._tables.toml import DEEPEST, parse_toml
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+Keep = Callable[[Key, Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
+"""Given a part's key, its table and one of another type, the old options that are to stay."""
 
 _ALTERNATIVES = {"steps": "epochs", "epochs": "steps"}
 _PART_TABLES = (
@@ -20,7 +23,11 @@ _PART_TABLES = (
 )  # fmt: skip
 
 
-def read_layers(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Origins:
+def read_layers(
+    source: SpecSource,
+    overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+) -> Origins:
     main = Layer("the spec", source) if isinstance(source, Mapping) else Layer.read(Path(source))
     layers, seen = [main], set()
     while (parent := layers[0].table.get("extends")) is not None:
@@ -31,7 +38,8 @@ def read_layers(source: SpecSource, overrides: Mapping[str, Any] | None = None) 
             raise SpecError(layers[0].label, [f"extends: {path} ends up extending itself"])
         seen.add(os.path.realpath(path))
         layers.insert(0, Layer.read(path))
-    return Origins([*layers, Layer("--set", _nest(overrides or {}))], main)
+    layers.append(Layer("--set", _nest(overrides or {})))
+    return Origins([*layers, Layer("--vary", _nest(variant or {}), role="variant")], main)
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
@@ -51,9 +59,15 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
 
 def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Lay whole specs over each other, the last on top."""
-    combined: dict[str, Any] = functools.reduce(_merge, map(_spelled_out, tables), {})
-    combined.pop("extends", None)
-    return combined
+    return functools.reduce(overlay, tables, {})
+
+
+def overlay(
+    lower: Mapping[str, Any], upper: Mapping[str, Any], keep: Keep = lambda *_: {}
+) -> dict[str, Any]:
+    merged: dict[str, Any] = _merge(_spelled_out(lower), _spelled_out(upper), keep)
+    merged.pop("extends", None)
+    return merged
 
 
 def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,18 +78,23 @@ def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _merge(lower: Any, upper: Any) -> Any:
+def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) -> Any:
     """Tables merge key by key, unless the type changes. An override may index a list."""
-    if not isinstance(upper, Mapping):
-        return upper
     if isinstance(lower, Part):
         lower = {"type": lower}
+    if isinstance(lower, Mapping) and isinstance(upper, str | type):
+        kept = keep(key, lower, {"type": upper})
+        return {**kept, "type": upper} if kept else upper
+    if not isinstance(upper, Mapping):
+        return upper
     if isinstance(lower, list | tuple) and all(isinstance(index, int) for index in upper):
-        return list(_merge(dict(enumerate(lower)), upper).values())
-    if not isinstance(lower, Mapping) or _changes_type(lower, upper) or _borrows(lower, upper):
+        return list(_merge(dict(enumerate(lower)), upper, keep, key).values())
+    if not isinstance(lower, Mapping) or _borrows(lower, upper):
         return dict(upper)
-    kept = {key: value for key, value in lower.items() if _ALTERNATIVES.get(key) not in upper}
-    return kept | {key: _merge(lower.get(key), value) for key, value in upper.items()}
+    if _changes_type(lower, upper):
+        lower = keep(key, lower, upper)
+    kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
+    return kept | {k: _merge(lower.get(k), value, keep, (*key, k)) for k, value in upper.items()}
 
 
 def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:

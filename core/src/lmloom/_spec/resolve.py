@@ -1,5 +1,6 @@
 """Lays a user's spec over a preset's, and checks the result."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,13 @@ from lmloom._interfaces.preset import Preset, Statistics
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
-from lmloom._spec.layers import combine
+from lmloom._spec.layers import overlay
 from lmloom._spec.schema import Spec
+from lmloom._spec.swaps import Swaps
+from lmloom._spec.write import as_table
 from lmloom._tables.origins import Key, Layer, Origins
 from lmloom._tables.reader import FAILED, TableReader
+from lmloom._tables.values import shown
 
 NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
 
@@ -35,7 +39,23 @@ class Draft:
 
     @property
     def given(self) -> dict[str, Any]:
-        return combine(layer.table for layer in self.origins.layers)
+        return self._combined(Swaps(self.origins, self._class_of))
+
+    def _combined(self, swaps: Swaps) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for layer in self.origins.layers:
+            table = overlay(table, layer.table, swaps.keep)
+        return table
+
+    def warn_of_dropped_options(self) -> None:
+        given = Layer("", self._combined(swaps := Swaps(self.origins, self._class_of)))
+        for key, value in swaps.dropped.items():
+            if given.depth(key) < len(key):
+                warnings.warn(
+                    f"{self.origins.place(key)} = {shown(as_table(value))} is dropped, because the "
+                    "part's type is changed. The new type has that option too: set it again.",
+                    stacklevel=1,
+                )
 
     def read(self, interface: type, key: str) -> Any:
         """The one part at `key`, or the default of its kind."""
@@ -47,25 +67,41 @@ class Draft:
     def class_at(self, key: str) -> type | None:
         """The class of the part at `key`, if one is named and can be found."""
         table = self.given.get(key)
-        named = table.get("type") if isinstance(table, Mapping) else table
+        return self._class_of(key, table.get("type") if isinstance(table, Mapping) else table)
+
+    def _class_of(self, kind: str, named: Any) -> type | None:
         try:
-            named = self._find(key, named) if isinstance(named, str) else named
+            named = self._find(kind, named) if isinstance(named, str) else named
         except LmloomError:
             return None  # `resolve` will say so, among all else.
-        return None if named is None else named if isinstance(named, type) else type(named)
+        return (
+            named if isinstance(named, type) else type(named) if isinstance(named, Part) else None
+        )
 
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
         given = self.given
         if "preset" not in given and not catalog().matches("preset", DEFAULT):
             return Layer("no preset", {})
+        for key, table in given.items():  # A preset sees one spelling of each name.
+            named = isinstance(table, Mapping) and isinstance(table.get("type"), str)
+            if named and (cls := self.class_at(key)):
+                given[key] = {**table, "type": catalog().name_of(cls)}
         preset = self.read(Preset, "preset")
         return Layer(f'preset "{catalog().name_of(type(preset))}"', preset.fill(corpus, given))
 
+    def as_stored(self) -> Spec:
+        """A run's own spec. It opens even if its parts have since learned to refuse each other."""
+        reader = TableReader(self.origins, self._find)
+        catalog()  # A fault in registry.toml is told once, and not for every part.
+        spec: Spec = reader.read(Spec, self.given)
+        self._refuse(reader)
+        return spec
+
     def resolve(self, base: Layer, *, training: bool) -> Spec:
         """The spec over `base`. For `training`, its files and its device must be there too."""
-        catalog()  # A fault in registry.toml is told once, and not for every part.
-        table = combine([base.table, self.given])
+        catalog()
+        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of).keep)
         table.pop("preset", None)
         if "data" not in self.given and not training:
             table.pop("data", None)

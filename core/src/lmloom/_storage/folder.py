@@ -1,9 +1,10 @@
-"""The files of a run. Each is replaced in one move, so a crash leaves the old one or the new."""
+"""The files of a run. A crash at any moment leaves a run that opens, the old one or the new."""
 
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import warn_of_changes
 from lmloom._spec.schema import Spec, parts_of
 from lmloom._spec.write import as_table, as_toml, learned_state, refuse_if_unwritable
+from lmloom._storage.atomic import AtomicFolder
 from lmloom._storage.manifest import FORMAT, Manifest, digest, entries_of
 from lmloom._storage.tensors import Checkpoint, write_checkpoint
 from lmloom._tables.origins import Layer
@@ -27,6 +29,10 @@ from lmloom._tables.toml import parse_toml
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
 _LOCK = ".lock"
+# What lmloom 0.1, and safetensors under it, left behind when they were killed.
+_LOOSE_DRAFT = re.compile(
+    rf"\.({MANIFEST}|{SPEC}|{TOKENIZER}|{METRICS}|{BEST}|{LATEST}|tmp[a-zA-Z0-9]{{6}})"
+)
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -51,6 +57,11 @@ class Description:
         text = as_toml(as_table(spec))
         return cls(manifest, f"{text}\n{_seal(parse_toml(text))}\n", learned + "\n")
 
+    def write(self, folder: Path, history: Rows) -> None:
+        texts = {MANIFEST: self.manifest.text(), SPEC: self.spec, TOKENIZER: self.tokenizer}
+        for name, text in (texts | {METRICS: "".join(map(json_line, history))}).items():
+            (folder / name).write_bytes(text.encode())
+
 
 def _seal(spec: Mapping[str, Any]) -> str:
     """A spec carries its own checksum, as resuming may replace it and be killed at any moment."""
@@ -70,12 +81,16 @@ class RunFolder:
         return self.has(BEST) or self.has(LATEST)
 
     def has(self, name: str) -> bool:
-        return (self.path / name).is_file()
+        return self._files.find(name).is_file()
+
+    @property
+    def _files(self) -> AtomicFolder:
+        return AtomicFolder(self.path, MANIFEST, optional=(BEST, LATEST))
 
     def file(self, name: str) -> Path:
         """A file to read. A run may come from anyone, so it must not point at the reader's own."""
-        path = self.path / name
-        if os.path.dirname(os.path.realpath(path)) != os.path.realpath(self.path):
+        path = self._files.find(name)
+        if os.path.dirname(os.path.realpath(path)) != os.path.realpath(path.parent):
             raise LmloomError(f"{path} is a link out of the run. Put a copy of the file there.")
         if not path.is_file():
             raise LmloomError(f"{path} is missing")
@@ -150,61 +165,53 @@ class RunFolder:
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
+            if (self.path / _LOCK).is_symlink():
+                (self.path / _LOCK).unlink()
             try:
                 lock.acquire()
             except filelock.Timeout:
                 raise LmloomError(f"another process is writing to {self.path}") from None
         try:
+            with self._writing():
+                self._files.recover()
+                for path in self.path.glob(".*") if self._is_run() else ():
+                    if _LOOSE_DRAFT.fullmatch(path.name) and not path.is_dir():
+                        path.unlink()
             yield
         finally:
             lock.release()
 
-    def begin(self, description: Description, history: Rows, *, keep: bool = False) -> None:
-        """Write the description and the metrics. Weights go, unless told to `keep` them."""
-        with self._writing():
-            for name in () if keep else (BEST, LATEST):
-                (self.path / name).unlink(missing_ok=True)
-        self._write_text(MANIFEST, description.manifest.text())
-        self._write_text(SPEC, description.spec)
-        self._write_text(TOKENIZER, description.tokenizer)
-        self._write_text(METRICS, "".join(map(json_line, history)))
+    def replace(
+        self,
+        description: Description,
+        history: Rows,
+        name: str | None = None,
+        model: nn.Module | None = None,
+        state: Any = None,
+    ) -> None:
+        """Put a new run in place of any old one, with the checkpoint `name` if it has one yet."""
+        with self._writing(), self._files.writing(as_set=True) as drafts:
+            description.write(drafts, history)
+            if name and model:
+                write_checkpoint(drafts / name, model, state)
+
+    def redescribe(self, description: Description, history: Rows) -> None:
+        """For a run that goes on, and keeps its weights."""
+        with self._writing(), self._files.writing() as drafts:
+            description.write(drafts, history)
 
     def finish(self) -> None:
         manifest = attrs.evolve(self.manifest(), finished=True, rows=len(self.history()))
-        self._write_text(MANIFEST, manifest.text())
+        with self._writing(), self._files.writing() as drafts:
+            (drafts / MANIFEST).write_bytes(manifest.text().encode())
 
     def log(self, row: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json_line(row))
 
-    def save(
-        self,
-        name: str,
-        model: nn.Module,
-        state: Any = None,
-        begin: Callable[[], None] | None = None,
-    ) -> None:
-        """`begin` may clear away an older run, and is called once the new weights are on disk."""
-        with self._replacing(name) as draft:
-            write_checkpoint(draft, model, state)
-            if begin:
-                begin()
-
-    def _write_text(self, name: str, text: str) -> None:
-        with self._replacing(name) as draft:
-            draft.write_bytes(text.encode())
-
-    @contextlib.contextmanager
-    def _replacing(self, name: str) -> Iterator[Path]:
-        draft = self.path / f".{name}"
-        with self._writing():
-            try:
-                yield draft
-                with draft.open("rb+") as file:
-                    os.fsync(file.fileno())
-                draft.replace(self.path / name)
-            finally:
-                draft.unlink(missing_ok=True)
+    def save(self, name: str, model: nn.Module, state: Any = None) -> None:
+        with self._writing(), self._files.writing() as drafts:
+            write_checkpoint(drafts / name, model, state)
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[bytes]:
@@ -219,5 +226,5 @@ class RunFolder:
             yield
         except (OSError, safetensors.SafetensorError) as error:
             reason = getattr(error, "strerror", None) or error
-            comfort = " Its last checkpoint is whole." * os.path.isfile(self.path / LATEST)
+            comfort = " Its last checkpoint is whole." * os.path.isfile(self._files.find(LATEST))
             raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None

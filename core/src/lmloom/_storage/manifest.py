@@ -14,6 +14,7 @@ from lmloom._network.network import Network
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
+from lmloom._spec.dependencies import fingerprints_of
 from lmloom._spec.schema import Spec, parts_of
 
 FORMAT = 1
@@ -31,7 +32,8 @@ def entries_of(spec: Spec) -> list[Entry]:
 
 @attrs.frozen(kw_only=True)
 class Manifest:
-    """`data` has the fingerprint of each split, and `tokenizer` that of what it has learned."""
+    """It has the fingerprints of each split of the `data`, of what the `tokenizer` has learned, and
+    of the `models` that the spec names."""
 
     format: int = FORMAT
     lmloom: str = attrs.Factory(lambda: importlib.metadata.version("lmloom"))
@@ -39,6 +41,7 @@ class Manifest:
     parts: list[Provenance]
     data: dict[str, str]
     tokenizer: str
+    models: dict[str, str] = attrs.Factory(dict)
     experiment: str | None
     parameters: int
     metric: str
@@ -55,6 +58,7 @@ class Manifest:
             parts=[Provenance.of(entry) for entry in entries_of(model.spec)],
             data=dict(data),
             tokenizer=digest(learned),
+            models=fingerprints_of(model.spec),
             experiment=experiment,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             metric=model.spec.metric,

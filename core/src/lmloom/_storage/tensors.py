@@ -54,6 +54,10 @@ class Checkpoint:
             raise LmloomError(f"{self.path} lacks the weight {name}")
         fill_weights(model, self._tensor, self.path)
 
+    @property
+    def weight_checksums(self) -> list[int]:
+        return [value for name, value in self.checksums.items() if not name.startswith(_STATE)]
+
     def state(self) -> Any:
         return _rebuild(
             json.loads(self._checked(_STATE, self.header.get(_STATE, ""))), self._tensor
@@ -76,6 +80,10 @@ class Checkpoint:
                 yield file
         except (safetensors.SafetensorError, OSError) as error:
             raise LmloomError(f"{self.path} is damaged: {error}") from None
+
+
+def weight_checksums(model: nn.Module) -> list[int]:
+    return [_checksum(each.detach().cpu().contiguous()) for each in model.state_dict().values()]
 
 
 def _checksum(value: Tensor | str) -> int:

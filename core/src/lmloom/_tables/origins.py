@@ -1,8 +1,10 @@
 """Where each value came from, which names it in an error and anchors it if it is a path."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import attrs
 
@@ -15,11 +17,15 @@ Key = tuple[str | int, ...]
 
 @attrs.frozen
 class Layer:
-    """The values that one file, dict, preset or command line contributes."""
+    """The values that one file, dict, preset or command line contributes.
+
+    `role` tells what a user wrote from what lmloom supplies, and from the changes of a variant.
+    """
 
     label: str
     table: Mapping[Any, Any]
     folder: Path = Path()
+    role: Literal["user", "supplied", "variant"] = attrs.field(default="user", kw_only=True)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -32,6 +38,9 @@ class Layer:
             raise LmloomError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except ValueError as error:
             raise LmloomError(f"{path} is not valid TOML: {error}") from None
+
+    def at(self, key: Key) -> Any:
+        return functools.reduce(operator.getitem, key, self.table)
 
     def depth(self, key: Key) -> int:
         """How many steps of `key` this layer can follow."""

@@ -56,19 +56,20 @@ class FolderKeeper(Keeper):
         self.folder, self.begun = run.path, False
 
     def start(self, *, resumed: bool) -> None:
-        if resumed or not self.run.has_weights:
-            self._begin(resumed=resumed)
-
-    def _begin(self, *, resumed: bool = False) -> None:
-        self.run.begin(self.description, self.history, keep=resumed)
-        self.begun = True
+        self.begun = resumed or not self.run.has_weights
+        if self.begun:
+            (self.run.redescribe if resumed else self.run.replace)(self.description, self.history)
 
     def log(self, row: Mapping[str, Any]) -> None:
         if self.begun:
             self.run.log(row)
 
     def keep_latest(self, model: nn.Module, state: Any) -> None:
-        self.run.save(LATEST, model, state, None if self.begun else self._begin)
+        if self.begun:
+            self.run.save(LATEST, model, state)
+        else:
+            self.run.replace(self.description, self.history, LATEST, model, state)
+            self.begun = True
 
     def keep_best(self, model: nn.Module) -> None:
         self.run.save(BEST, model)

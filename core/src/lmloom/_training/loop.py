@@ -12,14 +12,16 @@ import torch
 from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.order import Order
 from lmloom._corpus.tokens import Tokens
-from lmloom._devices import random_state, set_random_state
+from lmloom._devices import GENERATORS, random_state, set_random_state
 from lmloom._display import Display
 from lmloom._errors import Interrupted, LmloomError
 from lmloom._interfaces.callback import Callback, Progress
-from lmloom._interfaces.state import State, map_state
+from lmloom._interfaces.state import State, map_state, with_classes_of
+from lmloom._network.network import inference
 from lmloom._team import ALONE, Team
 from lmloom._training.interrupts import deferred_signals
 from lmloom._training.keeper import Keeper
+from lmloom._training.meter import Meter, Throughput
 from lmloom._training.update import Updater
 from lmloom._training.validation import criterion, validate
 
@@ -35,7 +37,9 @@ class Loop:
     keeper: Keeper
     callbacks: Sequence[Callback]
     display: Display
+    throughput: Throughput
     team: Team = ALONE
+    remarks: Meter = attrs.Factory(Meter)  # what callbacks have reported since the last row
 
     criteria: list[float] = attrs.Factory(list)  # of each validation so far
     validated: int = 0  # the step of the last one
@@ -60,6 +64,8 @@ class Loop:
                     self._step()
         finally:
             self._announce("on_end")
+        if self.remarks.sums and self._finished():
+            self._announce(None, {})
         if not self._finished():
             where = f"step {progress.step:,} of {progress.steps:,}. {self.keeper.whereabouts()}"
             raise Interrupted(f"Stopped at {where}", progress.model)
@@ -71,26 +77,36 @@ class Loop:
         progress.model.eval()
 
     def _step(self) -> None:
+        progress, updater, start = self.progress, self.updater, time.perf_counter()
+        with GENERATORS, updater.meter.listening():
+            tokens = self._update()
+        progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
+        row, every = None, progress.model.spec.train.eval_every
+        if progress.step == 1 or self._due(LOG_EVERY) or self._due(every):
+            row = {"loss": 0.0} | updater.meter.take() | {"lr": updater.groups[0]["lr"]}
+            if not math.isfinite(row["loss"]):
+                ruled_out = ", as when a target has probability 0" * math.isinf(row["loss"])
+                self._diverged(f"the training loss is {row['loss']}{ruled_out}")
+        self.throughput.tokens += tokens
+        self.throughput.seconds += time.perf_counter() - start
+        self._read_clock()
+        self._announce("on_step", row)
+
+    def _update(self) -> int:
+        """Returns the number of targets that the team has trained on."""
         progress, model, updater = self.progress, self.progress.model, self.updater
         if model.spec.schedule:
             factor = model.spec.schedule.factor(progress.step, progress.steps, self.criteria)
             updater.scale_rates(factor)
-        whole = self.order.batch(progress.step, self.carried)
-        progress.tokens += len(whole.pick(whole.targets))
+        whole, tokens = self.order.batch(progress.step, self.carried), 0
         own = attrs.evolve(whole, carry=None).rows(self.team.rows(len(whole.ids), whole.group))
         batch = attrs.evolve(own, carry=whole.carry).to(model.device) if len(own.ids) else None
         for prepared in updater.prepared(batch, progress.step / progress.steps):
             updater.update(prepared)
+            if prepared:  # To count on the host spares a GPU the wait.
+                tokens += int((own if prepared is batch else prepared).scored_mask.sum())
         self.carried = whole.carry and whole.carry.after
-        progress.step += 1
-        self._read_clock()
-        if progress.step == 1 or self._due(LOG_EVERY) or self._due(model.spec.train.eval_every):
-            means = {"loss": 0.0} | updater.meter.take()
-            if not math.isfinite(means["loss"]):
-                ruled_out = ", as when a target has probability 0" * math.isinf(means["loss"])
-                self._diverged(f"the training loss is {means['loss']}{ruled_out}")
-            self._log({**means, "lr": updater.groups[0]["lr"]})
-        self._announce("on_step")
+        return self.team.count(tokens)
 
     def _validate_if_due(self, stop: threading.Event) -> None:
         model = self.progress.model
@@ -107,8 +123,7 @@ class Loop:
                 self._diverged("the validation loss is nan")
         self.validated = self.progress.step
         self._read_clock()
-        self._log({"validation": figures, "best": self._since_best() == 0})
-        self._announce("on_evaluate")
+        self._announce("on_evaluate", {"validation": figures, "best": self._since_best() == 0})
 
     def _held_out(self, stop: threading.Event) -> dict[str, Any] | None:
         if self.validation is None:
@@ -152,6 +167,7 @@ class Loop:
             "validation": (self.criteria, self.validated),
             "carried": map_state(lambda *rows: torch.cat(rows), *shares or [None]),
             "updater": self.updater.state(),
+            "remarks": self.remarks.totals(),
             "random": team.gathered(random_state(progress.model.device)),
         }
         # In this order, a crash between the two files is made good by resuming, which saves again.
@@ -174,7 +190,12 @@ class Loop:
         self.criteria, self.validated = state["validation"]
         rows = self.team.rows(self.order.rows)
         self.carried = map_state(lambda tensor: tensor[rows].to(device), state["carried"])
+        if self.carried is not None:
+            with inference(model := progress.model):
+                _, sample = model.advance(torch.full((1, 1), model.tokenizer.bos, device=device))
+            self.carried = with_classes_of(sample, self.carried)
         self.updater.restore(state["updater"])
+        self.remarks.sums = state.get("remarks", {}) if self.team.leads else {}
         if self.team.rank < len(state["random"]):  # A new member keeps the numbers of its seed.
             set_random_state(state["random"][self.team.rank], device)
 
@@ -193,12 +214,16 @@ class Loop:
         before, self._clock = self._clock, time.perf_counter()
         self.progress.seconds += self._clock - before
 
-    def _log(self, figures: dict[str, Any]) -> None:
+    def _announce(self, event: str | None, figures: dict[str, Any] | None = None) -> None:
+        """Callbacks see any new row of `figures`, and then what they have reported joins it."""
         progress = self.progress
         row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
-        progress.history.append(row | figures)
-        self.keeper.log(progress.history[-1])
-
-    def _announce(self, event: str) -> None:
-        for callback in self.callbacks:
-            getattr(callback, event)(self.progress)
+        if figures is not None:
+            progress.history.append(row := row | figures)
+        with self.remarks.listening():
+            for callback in self.callbacks if event else ():
+                getattr(callback, str(event))(progress)
+        if figures is not None:
+            for name, mean in self.remarks.take().items():
+                row[f"callback_{name}" if name in row else name] = mean
+            self.keeper.log(row)

@@ -1,7 +1,13 @@
 """The figures that training logs."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import attrs
 from torch import Tensor
 
+from lmloom._interfaces.reports import listening
 from lmloom._team import ALONE, Team
 
 
@@ -25,3 +31,21 @@ class Meter:
     def take(self) -> dict[str, float]:
         totals, self.sums = self.totals(), {}
         return {name: total / max(terms, 1) for name, (total, terms) in totals.items()}
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """For what is reported outside any loss, as by an optimizer or a callback."""
+        with listening(None, in_any_mode=True) as reports:
+            yield
+        for name, value, weight in reports:
+            if weight:
+                warnings.warn(f'the penalty "{name}" comes too late for the loss', stacklevel=1)
+            self.add(name, value, 1)
+
+
+@attrs.define
+class Throughput:
+    """What this process has trained on, and the time that those steps alone took."""
+
+    tokens: int = 0
+    seconds: float = 0.0

@@ -8,13 +8,14 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lmloom._network.modes import Modes, modes_of, restoring_modes, set_modes
 from lmloom._network.network import Network
 
 Method = Callable[..., Any]
@@ -108,10 +109,10 @@ def _compiled(plain: Method) -> Method:
 
 def _checkpointed(layer: nn.Module, forward: Method) -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
-        modes, passes = {module: module.training for module in layer.modules()}, itertools.count()
+        modes, passes = modes_of(layer), itertools.count()
 
         def run(*args: Any) -> Any:
-            with _again(modes) if next(passes) else contextlib.nullcontext():
+            with _again(layer, modes) if next(passes) else contextlib.nullcontext():
                 return forward(*args, **kwargs)
 
         return checkpoint(run, *args, use_reentrant=False)
@@ -120,18 +121,15 @@ def _checkpointed(layer: nn.Module, forward: Method) -> Method:
 
 
 @contextlib.contextmanager
-def _again(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
+def _again(layer: nn.Module, modes: Modes) -> Iterator[None]:
     """A second pass has the modes of the first, and must not count again in running statistics."""
     own = [(m, name, b) for m in modes for name, b in m.named_buffers(recurse=False)]
-    now = {module: module.training for module in modes}
     for module, name, buffer in own:
         setattr(module, name, buffer.clone())
-    for module, training in modes.items():
-        module.training = training
     try:
-        yield
+        with restoring_modes(layer):
+            set_modes(modes)
+            yield
     finally:
         for module, name, buffer in own:
             setattr(module, name, buffer)
-        for module, training in now.items():
-            module.training = training

@@ -22,6 +22,7 @@ from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._spec.dependencies import fingerprints_of
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec, TrainOptions
 from lmloom._spec.write import as_table, learned_state
@@ -64,7 +65,8 @@ class Plan:
         table["data"] = {key: v for key, v in table["data"].items() if key not in self.splits}
         plugins = {entry.plugin for entry in entries_of(spec)}
         sources = {plugin.name: plugin.source_hash for plugin in plugins}
-        return digest([table, learned_state(spec.tokenizer), self.fingerprints, sources])
+        inputs = self.fingerprints | fingerprints_of(spec)
+        return digest([table, learned_state(spec.tokenizer), inputs, sources])
 
     def course(self, display: Display) -> Course:
         data = self.data("train", display)

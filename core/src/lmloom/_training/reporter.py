@@ -5,6 +5,7 @@ from typing import Any
 
 from lmloom._display import Display
 from lmloom._interfaces.callback import Callback, Progress
+from lmloom._training.meter import Throughput
 
 
 class Reporter(Callback):
@@ -13,6 +14,7 @@ class Reporter(Callback):
     def __init__(self, display: Display) -> None:
         self.display = display
         self.stack = contextlib.ExitStack()
+        self.throughput = Throughput()
 
     def on_start(self, progress: Progress) -> None:
         model = progress.model
@@ -26,11 +28,11 @@ class Reporter(Callback):
         self.update = self.stack.enter_context(bar)
 
     def on_step(self, progress: Progress) -> None:
-        self.update(progress.step, _pace(progress))
+        self.update(progress.step, self._pace(progress))
 
     def on_evaluate(self, progress: Progress) -> None:
         row, digits = progress.history[-1], len(f"{progress.steps:,}")
-        words = [f"step {progress.step:>{digits},}", _pace(progress)]
+        words = [f"step {progress.step:>{digits},}", self._pace(progress)]
         if figures := row["validation"]:
             spec = progress.model.spec
             words.append(f"validation {spec.objective.criterion(figures):#.5g}")
@@ -42,10 +44,11 @@ class Reporter(Callback):
     def on_end(self, progress: Progress) -> None:
         self.stack.close()
 
-
-def _pace(progress: Progress) -> str:
-    row: dict[str, Any] = next((row for row in reversed(progress.history) if "loss" in row), {})
-    unit = progress.model.spec.head.outputs.removesuffix("s") + "s"
-    figures = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
-    shown = (f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in figures[:3])
-    return "  ".join([*shown, f"{progress.tokens / progress.seconds:,.0f} {unit}/s"])
+    def _pace(self, progress: Progress) -> str:
+        row: dict[str, Any] = next((row for row in reversed(progress.history) if "loss" in row), {})
+        figures = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
+        words = [f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in figures[:3]]
+        if seconds := self.throughput.seconds:
+            unit = progress.model.spec.head.outputs.removesuffix("s") + "s"
+            words.append(f"{self.throughput.tokens / seconds:,.0f} {unit}/s")
+        return "  ".join(words)

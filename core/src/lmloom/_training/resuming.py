@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
 
 from lmloom._corpus.splits import SPLITS
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.model_source import ModelName
+from lmloom._spec.dependencies import pinned, without_folders
 from lmloom._spec.resolve import Draft
 from lmloom._spec.schema import Spec, TrainOptions, parts_of
 from lmloom._spec.write import as_table, differences, with_learned_state
@@ -18,7 +17,7 @@ from lmloom._tables.origins import Layer, Origins
 from lmloom._tables.values import shown
 from lmloom._training.plan import Plan, find_splits
 
-# What a resumed run may change. The data may move, since it is known by its fingerprint.
+# What a resumed run may change. Data and other models may move, being known by fingerprints.
 _FREE_KEYS = {
     "callback",
     *(f"data.{name}" for name in (*SPLITS, "unlabelled")),
@@ -43,9 +42,10 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
         free = free | {f"train.{key}" for key in sizes}
     changes = [
         f"{key} was {shown(old)} and is now {shown(new)}"
-        for key, old, new in differences(before, as_table(spec))
-        if key not in free and not (key == "model.from" and _leaf(old) == _leaf(new))
+        for key, old, new in differences(before, as_table(without_folders(spec)))
+        if key not in free
     ]
+    spec = pinned(spec, lambda key, _: manifest.models.get(key))
     tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
     plan = Plan(attrs.evolve(spec, tokenizer=tokenizer), find_splits(spec.data))
     if (had.get("steps"), had.get("epochs")) == (spec.train.steps, spec.train.epochs):
@@ -59,16 +59,11 @@ def plan_resumed(draft: Draft, run: RunFolder) -> Plan:
     return plan
 
 
-def _leaf(name: object) -> str:
-    """The model that a run started from may have moved or gone, as the run has its weights."""
-    return Path(ModelName(name).parts[1]).name
-
-
 def _as_read_now(stored: Layer, draft: Draft, spec: Spec) -> Mapping[str, Any]:
     """A run's spec with any options that its parts have gained, under their present names."""
     own = Draft(Origins([stored]), [type(part) for _, part in parts_of(spec)], draft.provenance)
     try:
-        table: Mapping[str, Any] = as_table(own.resolve(Layer("no preset", {}), training=False))
+        table: Mapping[str, Any] = as_table(without_folders(own.as_stored()))
     except SpecError:
         return stored.table  # It names a part that `spec` has replaced.
     return table

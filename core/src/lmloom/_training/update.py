@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class _Member(nn.Module):
         self.model, self.anchor = model, nn.Parameter(torch.zeros((), device=model.device))
 
     def forward(self, batch: Batch | None) -> tuple[Tensor, int]:
-        total, terms = self.model(batch) if batch else (0, 0)
+        total, terms = self.model(batch, prepared=True) if batch else (0, 0)
         return total + 0 * self.anchor, terms
 
 
@@ -54,7 +55,7 @@ class Updater:
                 raise LmloomError(
                     f"{part} must hold {weight.name} once, not {held[weight.parameter]} times"
                 )
-        self.forward: nn.Module = model
+        self.forward: Callable[..., Any] = functools.partial(model, prepared=True)
         if team.size > 1:
             self.forward = DistributedDataParallel(_Member(model), find_unused_parameters=True)
 
@@ -70,7 +71,7 @@ class Updater:
         """The objective's batches, while any member has one. Its reports on the way are logged."""
         batches, prepare = None, self.model.spec.objective.prepare
         while True:
-            with listening() as reports:
+            with listening(None) as reports:
                 batches = batches or iter(prepare(self.model, batch, done) if batch else ())
                 following = next(batches, None)
             for name, value, _ in reports:
@@ -124,10 +125,11 @@ class Updater:
 
     def _accumulate(self, batch: Batch | None, meter: Meter) -> Loss:
         device = batch.ids.device if batch else self.model.device
-        with autocast(device, self.options.precision), listening() as reports:
+        with autocast(device, self.options.precision), listening(None) as reports:
             total, terms = self.forward(batch)
         if total.requires_grad:
-            total.backward()
+            with listening(None):  # A layer that is recomputed would report again.
+                total.backward()
         meter.add("loss", total, terms)
         for name, value, _ in reports:
             meter.add(name, value * terms, terms)

@@ -14,6 +14,7 @@ import lmloom
 class _Log:
     writer: Any = None
     rows: int = 0
+    steps: dict[str, int] = attrs.Factory(dict)  # the last that is written, by tag
 
 
 @attrs.frozen
@@ -32,18 +33,24 @@ class TensorBoard(lmloom.Callback):
 
         if not (folder := self.folder or (progress.folder and progress.folder / "tensorboard")):
             raise lmloom.LmloomError("the run has no folder, so tensorboard needs its `folder`")
+        if not self.folder and folder.is_symlink():
+            raise lmloom.LmloomError(f"{folder} is a link. To write there, name it as `folder`.")
         # All is written afresh, in place of whatever a resumed or replaced run has left.
         self._log.writer, self._log.rows = SummaryWriter(folder, purge_step=0, flush_secs=5), 0
+        self._log.steps.clear()
         self.on_step(progress)
 
     def on_step(self, progress: lmloom.Progress) -> None:
         for row in progress.history[self._log.rows :]:
-            group = "validation" if "validation" in row else "train"
-            figures = row if group == "train" else row["validation"] or {}
+            group, figures = "train", row
+            if "validation" in row:
+                group, figures = "validation", (row | (row["validation"] or {}) | {"seconds": None})
             for name, value in figures.items():
-                if isinstance(value, float):
-                    self._log.writer.add_scalar(f"{group}/{name}", value, row["step"])
-        self._log.rows = len(progress.history)
+                tag = f"{group}/{name}"
+                if isinstance(value, float) and self._log.steps.get(tag, -1) < row["step"]:
+                    self._log.writer.add_scalar(tag, value, row["step"])
+                    self._log.steps[tag] = row["step"]
+        self._log.rows = max(len(progress.history) - 1, 0)  # Callbacks may add to the last one.
 
     def on_end(self, progress: lmloom.Progress) -> None:
         self.on_step(progress)

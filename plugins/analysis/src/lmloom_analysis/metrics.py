@@ -107,6 +107,7 @@ def _basis(run: Run, metric: str) -> dict[str, Hashable]:
         "definition": (
             (own_loss or kind == "masked") and str(spec["objective"]),
             str([spec["objective"].get(key) for key in ("reward", "label")]),
+            run.record["models"].get("objective.reward"),
             metric == "projection_loss" and str(spec["projection"]),
         ),
     }

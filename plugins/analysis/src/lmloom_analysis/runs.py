@@ -102,4 +102,7 @@ def _read(
         name, key = Path(shown(settings.get(f"data.{split}"))).name, f"data.{split}"
         short = hashlib.sha256(fingerprint.encode()).hexdigest()[:4]
         settings[key] = texts.setdefault(fingerprint, f"{name} #{short}")
+    for key, fingerprint in record["models"].items():  # So is a model that was trained again.
+        if texts.setdefault(f"{key}={settings.get(key)}", fingerprint) != fingerprint:
+            settings[key] = f"{settings.get(key)} #{fingerprint[:4]}"
     return Run(path, record, settings, best[-1], sweep, entry.settings if entry else {})

@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_analysis.ledger import LEDGER, Damaged, Entry, read_ledger, write_ledger
+from lmloom_analysis.ledger import LEDGER, Damaged, Entry, locked, read_ledger, write_ledger
 from lmloom_analysis.settings import label, printable, shown
 
 MAX_RUNS = 1000
@@ -28,6 +28,7 @@ SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 class Job:
     entry: Entry
     overrides: Mapping[str, Any]
+    variant: Mapping[str, Any]
 
 
 def sweep(
@@ -50,6 +51,12 @@ def sweep(
     cells = list(_checked_cells(spec, vary, overrides or {}))
     planned = (_with_seed(cell, offset) for offset in range(seeds) for cell in cells)
     jobs = list({job.entry.folder: job for job in planned}.values())
+    with locked(out):
+        _refuse_if_unreadable(out)
+        return _run_all(spec, jobs, out, progress)
+
+
+def _run_all(spec: SpecSource, jobs: list[Job], out: Path, progress: bool) -> list[dict[str, Any]]:
     entries, results = [job.entry for job in jobs], []
     write_ledger(out, entries)
     for number, job in enumerate(jobs, 1):
@@ -78,6 +85,9 @@ def _refuse_if_unfit(out: Path, vary: Mapping[str, Sequence[Any]], seeds: int, m
         raise lmloom.LmloomError(f"that is {runs:,} runs. If you mean it, add --max-runs {runs}.")
     if not (out / LEDGER).is_file() and any(out.glob("[!.]*")):
         raise lmloom.LmloomError(f"{out} holds files and is not a sweep. Choose another folder.")
+
+
+def _refuse_if_unreadable(out: Path) -> None:
     with contextlib.suppress(Damaged):  # A newer format is refused, and anything else replaced.
         read_ledger(out)
 
@@ -90,14 +100,14 @@ def _checked_cells(
         cell = dict(zip(vary, values, strict=True))
         settings = {key: lmloom.as_table(value) for key, value in cell.items() if key != "seed"}
         try:
-            found = lmloom.check(spec, overrides={**shared, **cell})
+            found = lmloom.check(spec, overrides=shared, variant=cell)
         except lmloom.LmloomError as error:
             for problem in getattr(error, "problems", [str(error)]):
                 problems.setdefault(problem, f"with {label(settings)}: " * bool(settings))
             continue
         name, seed = _folder_name(settings), found["spec"]["seed"]
         entry = Entry(folder=name, settings=settings, seed=seed, experiment=found["experiment"])
-        yield Job(entry, {**shared, **cell})
+        yield Job(entry, shared, cell)
     if problems:
         raise lmloom.SpecError("the sweep", [cell + text for text, cell in problems.items()])
 
@@ -105,7 +115,7 @@ def _checked_cells(
 def _with_seed(cell: Job, offset: int) -> Job:
     seed = cell.entry.seed + offset
     entry = attrs.evolve(cell.entry, folder=f"{cell.entry.folder}seed={seed}", seed=seed)
-    return attrs.evolve(cell, entry=entry, overrides={**cell.overrides, "seed": seed})
+    return attrs.evolve(cell, entry=entry, variant={**cell.variant, "seed": seed})
 
 
 def _folder_name(settings: Mapping[str, Any]) -> str:
@@ -132,8 +142,10 @@ def _run(spec: SpecSource, job: Job, folder: Path, progress: bool) -> str:
             _say(progress, "Its spec, data or plugins have changed, so it is trained again.")
     if same and finished:
         return "kept"
+    if folder.is_symlink():
+        raise lmloom.LmloomError(f"{folder} is a link, and a sweep writes to its own folder alone")
     options = {"resume": same, "overwrite": not same, "progress": progress}
-    lmloom.train(spec, folder, overrides=job.overrides, **options)
+    lmloom.train(spec, folder, overrides=job.overrides, variant=job.variant, **options)
     return "trained"
 
 

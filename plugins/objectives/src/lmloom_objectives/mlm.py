@@ -27,6 +27,7 @@ class MLM(MLE):
     """
 
     masked = True
+    needs_prepare = False  # `loss` does it if need be.
 
     rate: float = lmloom.option(0.15, "The share of tokens to predict.", above=0, at_most=1)
 
@@ -55,6 +56,8 @@ class MLM(MLE):
 
     def measure(self, model: lmloom.Network, batch: lmloom.Batch) -> dict[str, Tensor]:
         whole, scorable = _whole(batch)
+        if model.tokenizer.mask < model.tokenizer.size:  # BERT never learned to predict [SEP].
+            scorable = scorable & (whole.ids != model.tokenizer.eos)
         places = batch.extras["start"][:, None] + torch.arange(-1, batch.ids.shape[1]).to(whole.ids)
         chosen = scorable & (_scatter(batch.extras["owner"][:, None], places) < self.rate)
         whole = attrs.evolve(whole, ids=whole.ids.masked_fill(chosen, model.tokenizer.mask))

@@ -3,14 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
+import lmloom
 
-def named(given: Mapping[str, Any], table: str) -> object:
-    return value(given, table, "type")
+
+def uses(given: Mapping[str, Any], kind: str, name: str) -> bool:
+    """Whether the spec has that part or a subclass, be it as a name, a class or an object."""
+    if (part := _part(given.get(kind))) is None:
+        return False
+    try:
+        cls = lmloom.get(kind, part) if isinstance(part, str) else part
+        return issubclass(cls if isinstance(cls, type) else type(cls), lmloom.get(kind, name))
+    except lmloom.LmloomError:
+        return False
 
 
 def value(given: Mapping[str, Any], table: str, key: str) -> object:
-    section = given.get(table)
-    return section.get(key) if isinstance(section, Mapping) else getattr(section, key, None)
+    if isinstance(section := given.get(table), Mapping) and key in section:
+        return section[key]
+    return getattr(part, key, None) if isinstance(part := _part(section), lmloom.Part) else None
+
+
+def _part(section: object) -> object:
+    return section.get("type") if isinstance(section, Mapping) else section
 
 
 def number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> float:

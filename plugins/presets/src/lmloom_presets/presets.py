@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import attrs
 
 import lmloom
-from lmloom_presets.given import named, number, value
+from lmloom_presets.given import number, uses, value
 from lmloom_presets.tasks import for_ppo, for_task
 
 CONTEXT, BATCH_SIZE = 64, 16
@@ -38,7 +38,7 @@ class Default(lmloom.Preset):
         plan = _fine_tuning if value(given, "model", "from") else self._from_scratch
         shared = {"data": {"type": "text", "validation": held_out}, "schedule": {"type": "linear"}}
         tables = shared | plan(corpus, given)
-        if named(given, "objective") == "ppo":
+        if uses(given, "objective", "rlhf:ppo"):
             return for_ppo(tables, given)
         return for_task(tables, corpus, given) if "task" in given else tables
 
@@ -53,7 +53,7 @@ class Default(lmloom.Preset):
             row = min(row, tokens / corpus.documents + 1)
         rows = number(given, "train", "batch_size", BATCH_SIZE)
         step_tokens = row * rows * number(given, "train", "accumulate", 1)
-        if named(given, "optimizer") == "gd":  # Each step is an epoch.
+        if uses(given, "optimizer", "optimizers:gd"):  # Each step is an epoch.
             step_tokens = tokens
         affordable = self.minutes * (550_000 if dense else 720_000)  # tokens
         steps = round(min(affordable, self.most_epochs * tokens) / step_tokens)
@@ -63,7 +63,7 @@ class Default(lmloom.Preset):
 
         heads = math.ceil(number(given, "encoder", "heads", 1))
         width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
-        direction = "bidirectional" if named(given, "objective") == "mlm" else "causal"
+        direction = "bidirectional" if uses(given, "objective", "objectives:mlm") else "causal"
         return {
             "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
             "model": {"context": CONTEXT, "bias": True},

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import lmloom
-from lmloom_presets.given import named, number, value
+from lmloom_presets.given import number, uses, value
 
 BATCH_SIZE, CONTEXT = 32, 256
 FEWEST_STEPS = 100
@@ -20,7 +20,7 @@ def for_task(
     steps = math.ceil(
         (3 if pretrained else 4) * per_epoch / number(given, "train", "accumulate", 1)
     )
-    if named(given, "objective") == "dpo":  # More passes soon overfit, and answers are long.
+    if uses(given, "objective", "rlhf:dpo"):  # More passes soon overfit, and answers are long.
         return tables | _gently(given, 0.01) | {"train": {"epochs": 1, "batch_size": 8}}
     return (
         tables

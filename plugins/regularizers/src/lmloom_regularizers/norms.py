@@ -1,6 +1,7 @@
 """Normalisation as a regularizer, at any site of any model."""
 
 import math
+from collections.abc import Iterable
 
 import attrs
 import torch
@@ -42,6 +43,19 @@ class BatchNorm(lmloom.Regularizer):
 
     sites: tuple[str, ...] = lmloom.option(("output",), _WHERE)
     momentum: float = lmloom.option(0.1, "Each batch's share in the averages.", above=0, at_most=1)
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        """One norm takes a token to another row, whose prompt looks ahead, and a second back."""
+        running_text = spec.data and not isinstance(spec.data, lmloom.ExampleData)
+        if spec.encoder.direction != "prefix" or spec.head.outputs != "tokens" or running_text:
+            return
+        sites = {s for each in spec.regularizer if isinstance(each, BatchNorm) for s in each.sites}
+        inner, deep = sites - {"embedding", "output"}, getattr(spec.encoder, "layers", 2) > 1
+        if (inner and deep) or ("embedding" in sites and len(sites) > 1):
+            yield (
+                'with direction = "prefix", batch statistics on both sides of an attention layer '
+                'let a row see its own future. Use sites = ["output"], or layer-norm.'
+            )
 
     def build(self, site: str, width: int) -> nn.Module:
         return AcrossBatch(width, self.momentum)

@@ -1,5 +1,6 @@
 """Direct preference optimisation."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -11,13 +12,16 @@ from lmloom_rlhf.policy import FULL_PRECISION, reference, spread, unfit_policy, 
 
 _GROUP = 256  # examples between two moves of the progress bar
 
+_REFERENCES = weakref.WeakKeyDictionary[lmloom.Network, lmloom.Model]()
+_IN_TRAINING = weakref.WeakSet[lmloom.Network]()
+
 
 @attrs.frozen
 class DPO(Comparison):
     """The Bradley-Terry loss on the implicit reward, beta ln(p(answer) / p_start(answer)).
 
-    The starting model scores each answer once and is then let go. Dropout stays off, so the loss
-    starts at ln 2.
+    In training, the starting model scores each answer once and is then let go. Dropout stays off,
+    so the loss starts at ln 2.
     """
 
     implies = {"task": "reward", **FULL_PRECISION}  # noqa: RUF012
@@ -28,10 +32,15 @@ class DPO(Comparison):
         yield from super().conflicts(spec)
         yield from unfit_policy(spec)
 
+    def set_up(self, model: lmloom.Network) -> None:
+        _IN_TRAINING.add(model)
+
     def annotate(
         self, model: lmloom.Network, examples: Sequence[lmloom.Example]
     ) -> Iterator[Tensor]:
-        start = reference(model)
+        if model not in _REFERENCES:
+            _REFERENCES[model] = reference(model)
+        start = _REFERENCES[model].to(model.device)
         for first in range(0, len(examples), _GROUP):
             group = examples[first : first + _GROUP]
             for example, log_probs in zip(group, start.answer_log_probs(group), strict=True):
@@ -42,6 +51,9 @@ class DPO(Comparison):
                 yield log_probs
 
     def rewards(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
+        if model in _IN_TRAINING:  # Its examples have all been annotated by now.
+            _IN_TRAINING.remove(model)
+            _REFERENCES.pop(model, None)
         with without_noise(model):
             log_probs = self.token_log_probs(model, batch)
         return self.beta * (spread(batch, log_probs) - batch.extras["notes"]).sum(1)

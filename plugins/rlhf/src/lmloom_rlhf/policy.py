@@ -3,7 +3,9 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -28,23 +30,27 @@ def unfit_policy(spec: lmloom.Spec) -> Iterator[str]:
         yield "it adjusts a trained model. Name one with model.from."
 
 
+@attrs.frozen
 class _Frozen(lmloom.Objective):
+    """It builds what the `original` does, so that each weight gets the same random numbers."""
+
+    original: Any
+
+    def build(self, blueprint: lmloom.Blueprint) -> nn.Module | None:
+        module: nn.Module | None = self.original.build(blueprint)
+        return module
+
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
         raise NotImplementedError("the reference is never trained")
 
 
 def reference(model: lmloom.Network) -> lmloom.Model:
     """The model before its first step, built again, so that a resumed run has the same one."""
-    spec = model.spec
-    parts = [
-        "seed",
-        "encoder",
-        "projection",
-        "regularizer",
-        *["tokenizer"] * (not spec.model.from_),
-    ]
+    spec, start = model.spec, model.spec.model.from_
+    parts = ["seed", "encoder", "projection", "regularizer", *["tokenizer"] * (not start)]
     tables = {key: lmloom.as_table(getattr(spec, key)) for key in ("model", "head")}
-    tables |= {key: getattr(spec, key) for key in parts} | {"objective": _Frozen()}
+    tables["model"]["from"] = start  # Unlike its spelling, it knows which weights it meant.
+    tables |= {key: getattr(spec, key) for key in parts} | {"objective": _Frozen(spec.objective)}
     with warnings.catch_warnings(action="ignore"):  # Building the model itself gave the same.
         return lmloom.build(tables).to(model.device).eval()
 
@@ -55,14 +61,12 @@ def without_noise(model: nn.Module) -> Iterator[None]:
 
     torch's recurrent layers have none here, and on a GPU give gradients in training mode only.
     """
-    quiet = [each for each in model.modules() if each.training and not isinstance(each, nn.RNNBase)]
-    try:
-        for module in quiet:
-            module.training = False
+    recurrent = [each for each in model.modules() if each.training and isinstance(each, nn.RNNBase)]
+    gradients = torch.is_grad_enabled()
+    with lmloom.inference(model), torch.set_grad_enabled(gradients):
+        for module in recurrent:
+            module.train()
         yield
-    finally:
-        for module in quiet:
-            module.training = True
 
 
 def spread(batch: lmloom.Batch, values: Tensor) -> Tensor:

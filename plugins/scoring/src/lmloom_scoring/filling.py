@@ -39,6 +39,8 @@ def fill(
         raise lmloom.LmloomError("ask for at least one candidate, and let none be empty")
     before, _, after = text.partition(GAP)
     words = list(dict.fromkeys(candidates or ()))
+    for word in words:
+        _refuse_if_unknown(model.tokenizer, word)
     with lmloom.inference(model):
         if model.spec.objective.masked:
             found = _from_both_sides(model, before, after, words, top, eos)
@@ -46,6 +48,13 @@ def fill(
             words = words or likeliest_words(model, before, max(top, SHORTLIST))
             found = _from_the_left(model, before, after, words, eos)
     return sorted(found, key=lambda each: -each.probability)[: None if candidates else top]
+
+
+def _refuse_if_unknown(tokenizer: lmloom.Tokenizer, word: str) -> None:
+    """It would get the probability of all unknown words together."""
+    ids, unknown = tokenizer.encode(word), tokenizer.unknown
+    if not ids or (unknown is not None and unknown in ids and word != tokenizer.spelling(unknown)):
+        raise lmloom.LmloomError(f'"{word}" is not in the vocabulary, so it has no probability')
 
 
 def _from_the_left(

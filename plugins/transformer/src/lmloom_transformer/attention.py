@@ -127,5 +127,9 @@ def _look_round(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, causal: bool = False
 ) -> Tensor:
-    grouped = k.shape[1] < q.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=grouped)
+    # On a GPU only flash attention shares heads, and it takes neither float32 nor a mask. torch
+    # would fall back on a kernel whose memory is quadratic.
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and not q.is_cpu and (q.dtype == torch.float32 or visible is not None):
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=group > 1)

@@ -1,0 +1,26 @@
+"""Training and evaluation mode, switched through `train`, which a module may override."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+Modes = Mapping[nn.Module, bool]
+
+
+def modes_of(model: nn.Module) -> Modes:
+    return {module: module.training for module in model.modules()}
+
+
+def set_modes(modes: Modes) -> None:
+    for module, training in modes.items():  # Parents come before their children.
+        if module.training != training:
+            module.train(training)
+
+
+@contextlib.contextmanager
+def restoring_modes(model: nn.Module) -> Iterator[Modes]:
+    try:
+        yield (modes := modes_of(model))
+    finally:
+        set_modes(modes)

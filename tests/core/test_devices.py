@@ -1,0 +1,106 @@
+"""What lmloom assumes of torch's devices, with the CPU or a mock standing in for them."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import lmloom
+from lmloom import _devices
+from lmloom._team import Team
+from support import python, random_ids, scrambled, tiny
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def having(gpus=0, usable=True, mps=0, sound=True):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus and usable))
+        monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
+        monkeypatch.setattr(_devices, "agrees_with_cpu", lambda device: sound)
+
+    return having
+
+
+@pytest.mark.parametrize(
+    ("hardware", "chosen"),
+    [({"gpus": 1, "mps": 1}, "cuda"), ({"mps": 1}, "mps"), ({"gpus": 1, "usable": False}, "cpu")],
+)
+def test_auto_takes_a_usable_gpu_then_mps_then_the_cpu(machine, hardware, chosen):
+    machine(**hardware)
+    assert _devices.pick_device("auto").type == chosen
+
+
+@pytest.mark.parametrize(("asked", "chosen"), [("auto", "cpu"), ("mps", "mps")])
+def test_mps_that_disagrees_with_the_cpu_is_used_only_by_name(machine, asked, chosen):
+    machine(mps=1, sound=False)
+    with pytest.warns(UserWarning, match="MPS disagrees with the CPU"):
+        assert _devices.pick_device(asked).type == chosen
+
+
+def test_the_probe_notices_a_wrong_gradient(monkeypatch):
+    agrees, cpu = _devices.agrees_with_cpu.__wrapped__, torch.device("cpu")
+    with torch.no_grad():
+        assert agrees(cpu)
+    slopes, gelu = iter([0, 0.1]), F.gelu
+    monkeypatch.setattr(F, "gelu", lambda x: gelu(x) + next(slopes) * (x - x.detach()))
+    assert not agrees(cpu)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "pass",
+        "cudnn.allow_tf32 = False",
+        "cudnn.rnn.fp32_precision = 'ieee'",
+        "torch.backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_tf32_is_off_in_evaluation_whichever_flag_the_user_has_set(choice):
+    python(
+        "-c",
+        f"""
+import torch, lmloom
+from torch.backends import cudnn
+{choice}
+torch.cuda.is_initialized = lambda: True
+flags = lambda: (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+before = flags()
+with lmloom.inference(torch.nn.Identity()):
+    assert flags() == ("ieee", "ieee")
+assert flags() == before
+""",
+    )
+
+
+@pytest.mark.parametrize(("device", "shared"), [("cpu", True), ("meta", False)])
+def test_off_the_cpu_grouped_heads_are_repeated_for_float32(monkeypatch, device, shared):
+    attend, seen = F.scaled_dot_product_attention, []
+
+    def watched(q, k, *others, **options):
+        seen.append((options["enable_gqa"], k.shape[1]))
+        return attend(q, k, *others, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    model = lmloom.build(tiny(encoder={"heads": 4, "layers": 1, "attention": {"kv_heads": 2}}))
+    model.to(device).advance(random_ids(1, 5).to(device))
+    assert seen == [(shared, 2 if shared else 4)]
+
+
+def test_repeating_grouped_heads_changes_no_output(monkeypatch):
+    model = scrambled(tiny(encoder={"heads": 4, "attention": {"kv_heads": 2}}))
+    shared = model.advance(random_ids(2, 5))[0]
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    torch.testing.assert_close(model.advance(random_ids(2, 5))[0], shared)
+
+
+def test_processes_wait_for_each_other_for_days(monkeypatch):
+    waits = []
+    for name in ("init_process_group", "new_group"):
+        monkeypatch.setattr(dist, name, lambda *_, timeout, **__: waits.append(timeout))
+    monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: None)
+    with Team(0, 2).joined(torch.device("cpu")):
+        Team(0, 2).count(1)
+    assert [each >= datetime.timedelta(days=1) for each in waits] == [True, True]

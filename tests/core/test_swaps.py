@@ -1,0 +1,105 @@
+"""What becomes of a part's options when its type changes, and what presets make of its spelling."""
+
+from pathlib import Path
+
+import attrs
+import pytest
+
+import lmloom
+from lmloom_analysis import sweep
+from support import scrambled, tiny
+from tasks import task
+
+LSTM = {"type": "lstm", "width": 32, "layers": 1}
+Transformer = lmloom.get("encoder", "transformer")
+
+
+@attrs.frozen
+class Mine(Transformer):
+    norm_eps: float = 1e-3
+
+
+@attrs.frozen
+class Wide(lmloom.get("feed_forward", "mlp")):
+    pass
+
+
+def checked(spec, **changes):
+    return lmloom.check(spec, **changes)["spec"]
+
+
+@pytest.mark.parametrize("encoder", [LSTM, lmloom.get("encoder", "lstm")(width=32, layers=3)])
+@pytest.mark.parametrize("key", ["encoder.type", "encoder"])
+def test_in_a_sweep_another_type_keeps_the_sizes(encoder, key):
+    runs = sweep(tiny(encoder=encoder), "grid", vary={key: ["transformer", "gru"]}, progress=False)
+    found = [lmloom.read_run(run["folder"])["spec"]["encoder"] for run in runs]
+    layers = 1 if encoder is LSTM else 3
+    assert [(each["width"], each["layers"]) for each in found] == [(32, layers)] * 2
+
+
+def test_sizes_from_an_override_are_kept_and_the_variants_own_come_first():
+    variant = {"encoder": {"type": "gru", "layers": 3}}
+    found = checked(tiny(encoder=LSTM), overrides={"encoder.width": 8}, variant=variant)
+    assert found["encoder"] == {"type": "gru", "width": 8, "layers": 3}
+
+
+@pytest.mark.parametrize("own", [{}, {"encoder": {"type": "transformer", "norm": "rms"}}])
+@pytest.mark.parametrize("key", ["encoder.type", "encoder"])
+def test_a_subclass_keeps_every_option_of_the_user_and_the_preset(own, key):
+    spec = {"data": tiny()["data"], "tokenizer": "byte"} | own
+    before, after = checked(spec)["encoder"], checked(spec, variant={key: Mine})["encoder"]
+    assert before["width"] == 64
+    assert after == before | {"type": "python:Mine", "norm_eps": 1e-3}
+
+
+@pytest.mark.parametrize("key", ["encoder.feed_forward", "encoder.feed_forward.type"])
+def test_a_part_inside_another_keeps_its_options_too(key):
+    spec = tiny(encoder={"feed_forward": {"type": "mlp", "expansion": 2, "gated": True}})
+    found = checked(spec, variant={key: Wide})["encoder"]["feed_forward"]
+    assert (found["type"], found["expansion"], found["gated"]) == ("python:Wide", 2, True)
+
+
+def test_a_rate_is_no_size_and_is_dropped_with_a_warning():
+    spec = tiny(optimizer={"type": "adam", "lr": 0.001})
+    with pytest.warns(UserWarning, match=r"optimizer.lr = 0.001 is dropped"):
+        assert checked(spec, variant={"optimizer.type": "muon"})["optimizer"]["lr"] == 0.03
+
+
+def test_an_override_drops_options_and_names_those_that_the_new_type_has():
+    with pytest.warns(UserWarning, match="dropped") as caught:
+        found = checked(tiny(), overrides={"encoder.type": "lstm", "encoder.layers": 3})
+    assert found["encoder"] == {"type": "lstm", "width": 256, "layers": 3}
+    assert [str(each.message).partition(" is")[0] for each in caught] == ["encoder.width = 16"]
+
+
+def test_extends_does_likewise():
+    Path("base.toml").write_text('tokenizer = "byte"\nencoder = {type = "lstm", width = 8}')
+    with pytest.warns(UserWarning, match=r"encoder.width \(base.toml\) = 8 is dropped"):
+        assert lmloom.build({"extends": "base.toml", "encoder": "gru"}).spec.encoder.width == 256
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("objective", "rlhf:dpo"), ("objective", "objectives:mlm"), ("optimizer", "optimizers:gd")],
+)
+def test_presets_go_by_the_part_and_not_by_its_spelling(kind, name):
+    spec, cls = {"data": tiny()["data"], "tokenizer": "byte"}, lmloom.get(kind, name)
+    if name == "rlhf:dpo":
+        scrambled(tiny()).save("base")
+        spec = {"data": task("preferences")["data"], "model": {"from": "base"}}
+    subclass = attrs.frozen(type("Mine", (cls,), {}))
+    spellings = [name.partition(":")[2], name, cls, cls(), {"type": cls()}, subclass()]
+    plain, *others = (checked(spec | {kind: each}) | {kind: None} for each in spellings)
+    assert others == [plain] * 5
+
+
+def test_an_outside_preset_sees_the_plain_name():
+    seen = []
+
+    class Watching(lmloom.get("preset", "default")):
+        def fill(self, corpus, given):
+            seen.append(given["encoder"]["type"])
+            return super().fill(corpus, given)
+
+    lmloom.build(tiny(preset=Watching(), encoder="recurrent:gru"))
+    assert set(seen) == {"gru"}
