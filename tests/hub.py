@@ -1,5 +1,8 @@
 """Tiny random models of each family, as transformers saves them, and ways to compare with it."""
 
+import json
+from pathlib import Path
+
 import pytest
 import tokenizers
 import torch
@@ -53,6 +56,15 @@ def save_random(family, folder="hub", *, cls=None, shard="1GB", **settings):
     model.save_pretrained(folder, max_shard_size=shard)
     tokenizer.save(f"{folder}/tokenizer.json")
     return model
+
+
+def load(folder="hub"):
+    return lmloom.load(f"hf:{folder}", device="cpu")
+
+
+def edit_json(path, **changes):
+    before = json.loads(Path(path).read_text()) if Path(path).exists() else {}
+    Path(path).write_text(json.dumps(before | changes))
 
 
 def framed(model, text):

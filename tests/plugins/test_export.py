@@ -41,7 +41,7 @@ def test_a_model_goes_back_as_it_came(family, tie):
     assert not any(report.values())
     assert_same_outputs(ours, theirs)
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
-    assert tokenizer.encode(TEXTS[1], add_special_tokens=False) == ours.tokenizer.encode(TEXTS[1])
+    assert tokenizer.encode(TEXTS[1]) == framed(ours, TEXTS[1])
     assert lmloom.load("hf:out", device="cpu").score(TEXTS) == ours.score(TEXTS)
 
 

@@ -1,5 +1,6 @@
 """Heads with labels, in from transformers and out to it."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 import lmloom
-from hub import CAUSAL, FAMILIES, public_model, save_random
+from hub import CAUSAL, FAMILIES, edit_json, load, public_model, save_random
 from lmloom import Example
 from lmloom_huggingface.exporting import export
 from support import train
@@ -60,6 +61,56 @@ def test_a_fine_tuned_head_exports_and_comes_back(family, reader):
     assert lmloom.load("hf:out").evaluate("valid.txt")["loss"] == pytest.approx(
         model.evaluate()["loss"]
     )
+
+
+def set_template(single, pair=None):
+    engine = tokenizers.Tokenizer.from_file("hub/tokenizer.json")
+    tokens = [("<s>", 0), ("</s>", 2)]
+    engine.post_processor = tokenizers.processors.TemplateProcessing(single, pair, tokens)
+    engine.save("hub/tokenizer.json")
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [
+        ("roberta", {"type_vocab_size": 2}, {}),
+        ("bert", {}, {}),
+        ("bert", {}, {"model_input_names": ["input_ids", "attention_mask"]}),
+        ("bert", {}, {"tokenizer_class": "DistilBertTokenizer"}),
+        ("bert", {}, {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("llama", {"pad_token_id": 1}, {}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_pair_is_laid_out_as_its_own_tokenizer_does_it(family, config, settings):
+    save_random(family, cls=CLASSES["table"], **config)
+    edit_json("hub/tokenizer_config.json", **settings)
+    if family == "llama":
+        set_template("<s> $A", "<s> $A <s>:1 $B:1")
+    ours = load()
+    for folder in ("hub", export(ours, "out")):
+        encoded = transformers.AutoTokenizer.from_pretrained(folder)(*TEXTS[1], return_tensors="pt")
+        expected = CLASSES["table"].from_pretrained(folder)(**encoded).logits
+        torch.testing.assert_close(ours.label_logits([Example(TEXTS[1])])[0], expected)
+
+
+def test_a_layout_that_we_lack_is_refused_when_it_is_needed():
+    save_random("llama", cls=CLASSES["table"])
+    set_template("<s> $A")
+    assert load().predict("a")
+    with pytest.raises(lmloom.LmloomError, match=r"post_processor .* joins two texts"):
+        load().label_logits([Example(TEXTS[1])])
+    for template in ("<s> $A </s>", "<s> <s> $A"):
+        set_template(template)
+        with pytest.raises(lmloom.LmloomError, match=f'post_processor = "{re.escape(template)}"'):
+            load()
+
+
+def test_labels_may_be_given_by_their_number():
+    save_random("bert", cls=CLASSES["table"], num_labels=3)
+    edit_json("hub/config.json", id2label=None, label2id=None, num_labels=3)
+    assert_same_logits(load(), CLASSES["table"].from_pretrained("hub"), "hub")
 
 
 def test_labels_match_by_name_whatever_their_order():

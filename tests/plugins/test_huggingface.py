@@ -22,20 +22,16 @@ from hub import (
     FAMILIES,
     TEXTS,
     assert_same_outputs,
+    auto,
+    edit_json,
     framed,
+    load,
     save_random,
     trained_tokenizer,
 )
+from lmloom_huggingface import export
 from lmloom_scoring.filling import fill
 from support import sentences, train
-
-
-def load(folder="hub"):
-    return lmloom.load(f"hf:{folder}", device="cpu")
-
-
-def edit_json(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def edit_tensors(change):
@@ -62,6 +58,96 @@ def edit_tensors(change):
 def test_logits_equal_those_of_transformers(family, settings):
     theirs = save_random(family, **settings)
     assert_same_outputs(load(), theirs)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {"n_head": 4, "num_attention_heads": 2}),
+        ("distilbert", {"n_heads": 4, "num_attention_heads": 2}),
+        ("llama", {"rope_scaling": {"rope_type": "default"}}),
+        ("llama", {"rope_theta": 7.0, "pretraining_tp": 2, "sliding_window": 64}),
+        ("gpt2", {"task_specific_params": {"a": {"top_k": 3}}, "n_ctx": 8, "hidden_act": "relu"}),
+        ("bert", {"finetuning_task": "ner", "directionality": "bidi", "repetition_penalty": 2}),
+    ],
+    ids=str,
+)
+def test_an_edited_config_means_what_it_means_to_transformers(family, changes):
+    save_random(family)
+    edit_json("hub/config.json", **changes)
+    assert_same_outputs(load(), auto(family not in CAUSAL).from_pretrained("hub"))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("config.json", {"logit_scale": 2}),
+        ("config.json", {"sliding_window": 8}),
+        ("tokenizer_config.json", {"remove_space": False}),
+        ("generation_config.json", {"repetition_penalty": 1.2}),
+        ("generation_config.json", {"suppress_tokens": [5]}),
+        ("generation_config.json", {"dola_layers": "high"}),
+    ],
+    ids=str,
+)
+def test_an_ignored_setting_that_is_not_known_to_be_harmless_is_named(file, changes):
+    theirs = save_random("llama")
+    edit_json(f"hub/{file}", **changes)
+    with pytest.warns(UserWarning, match=next(iter(changes))):
+        assert_same_outputs(load(), theirs)
+
+
+def test_an_adapter_beside_the_weights_is_refused():
+    save_random("gpt2")
+    edit_json("hub/adapter_config.json", peft_type="LORA")
+    with pytest.raises(lmloom.LmloomError, match=r"adapter_config\.json"):
+        load()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tied_weights_may_be_stored_as_the_head_alone(family):
+    theirs = save_random(family, tie_word_embeddings=True)
+    names = {module: f"{name}.weight" for name, module in theirs.named_modules()}
+    moved = {names[theirs.get_input_embeddings()]: names[theirs.get_output_embeddings()]}
+    edit_tensors(lambda tensors: {moved.get(name, name): t for name, t in tensors.items()})
+    assert load().spec.model.tie
+    assert_same_outputs(load(), auto(family not in CAUSAL).from_pretrained("hub"))
+
+
+def save_with_a_second_end(file="generation_config.json"):
+    """The end is a token that the greedy text reaches after a few others, which are returned."""
+    save_random("llama")
+    ids = load().generate("the dog", max_tokens=6, temperature=0).ids
+    Path("hub/generation_config.json").unlink()
+    edit_json(f"hub/{file}", eos_token_id=[2, ids[-1]])
+    return ids[-1]
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_generation_stops_at_any_of_several_ends(file):
+    end = save_with_a_second_end(file)
+    ours, theirs = load(), auto(False).from_pretrained("hub")
+    prompt = torch.tensor([framed(ours, "the dog")])
+    *expected, last = theirs.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :].tolist()
+    assert last == end
+    for options in (
+        {"temperature": 0},
+        {"decoder": "greedy"},
+        {"decoder": "beam", "width": 1, "exhaustive": False},
+    ):
+        found = ours.generate("the dog", max_tokens=20, **options)
+        assert (list(found.ids), found.finish) == (expected, "eos")
+        assert found.text == ours.tokenizer.decode(expected)
+    assert "".join(ours.stream("the dog", temperature=0)) == found.text
+
+
+def test_several_ends_survive_training_saving_and_export():
+    end = save_with_a_second_end()
+    spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(50)}}}
+    train(spec, "run", overrides={"train.steps": 1})
+    export(lmloom.load("run", device="cpu"), "out")
+    assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [2, end]
+    assert load("out").tokenizer.stop_ids == (end,)
 
 
 def test_grouped_heads_agree_over_300_tokens_and_step_by_step():
@@ -183,6 +269,14 @@ def test_dropped_characters_are_named():
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"is_decoder": True}, "is_decoder = true"),
+        ("llama", {"is_causal": False}, "is_causal = false"),
+        ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("gpt2", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("gpt2", {"eos_token_id": [2, "."]}, "eos_token_id"),
+        ("gpt2", {"tokenizer_class": "XLNetTokenizer"}, 'tokenizer_class, "XLNetTokenizer"'),
+        ("bert", {"tokenizer_class": "GPT2Tokenizer"}, "is for WordPiece, but its tokenizer_class"),
+        ("roberta", {"pad_token_id": 0}, "pad_token_id = 0"),
+        ("roberta", {"pad_token_id": None}, "pad_token_id = null"),
     ],
     ids=str,
 )
@@ -249,14 +343,17 @@ class FakeHub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         _, owner, name, _, revision, file = (self.path.split("/") + [""] * 3)[:6]
         path, code = Path("hub", file), None
-        if (owner, name) != ("our", "model"):
+        status = 404
+        if owner == "status":
+            status, code = int(name[:3]), name[3:] or "Other"
+        elif (owner, name) != ("our", "model"):
             code = "RepoNotFound"
         elif revision not in ("v1", COMMIT):
             code = "RevisionNotFound"
         elif not path.exists():
             code = "EntryNotFound"
         body = b"" if code else path.read_bytes()
-        self.send_response(404 if code else 200)
+        self.send_response(status if code else 200)
         tag = f'"{hashlib.sha1(body).hexdigest()}"'
         headers = {"X-Error-Code": code or "", "X-Repo-Commit": COMMIT, "ETag": tag}
         for header, value in (headers | {"Content-Length": len(body)}).items():
@@ -272,7 +369,8 @@ class FakeHub(http.server.BaseHTTPRequestHandler):
 
 
 SCRIPT = """
-import sys, lmloom
+import sys, time, lmloom
+time.sleep = lambda _: None  # between retries
 for name in sys.argv[1:]:
     try:
         print(lmloom.load(name, device="cpu").score("a").log_prob)
@@ -294,11 +392,25 @@ def test_the_hub_with_its_revisions_cache_and_offline_mode():
             command = [sys.executable, "-c", SCRIPT, *names]
             return subprocess.run(command, env=env, capture_output=True, text=True).stdout
 
-        found = answers("0", "hf:our/model@v1", "hf:our/model@v2", "hf:our/other").splitlines()
+        refusals = {
+            "401": "rejects your token",
+            "403": "denies access",
+            "403GatedRepo": "it is gated",
+            "429": "rate limit",
+            "503": "the hub has failed",
+        }
+        names = ["hf:our/model@v1", "hf:our/model@v2", "hf:our/other"]
+        found = answers("0", *names, *(f"hf:status/{each}" for each in refusals)).splitlines()
         server.shutdown()
+    for line, reason in zip(found[3:], refusals.values(), strict=True):
+        assert reason in line
     assert float(found[0]) == expected
     assert 'no revision "v2"' in found[1]
     assert "no such model" in found[2]
     cached, uncached = answers("1", "hf:our/model@v1", "hf:our/other").splitlines()
     assert float(cached) == expected
     assert "offline mode is on" in uncached
+    next(Path("home").rglob(".no_exist/*/special_tokens_map.json")).unlink()
+    cached, uncached = answers("0", "hf:our/model@v1", "hf:our/other").splitlines()
+    assert float(cached) == expected
+    assert "not in the cache, and the hub cannot be reached" in uncached

@@ -69,6 +69,8 @@ class Frontier:
     """
 
     max_tokens: int
+    ends: frozenset[int]
+    """The ids that finish a hypothesis: EOS, and the tokenizer's `stop_ids`."""
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class Frontier:
         refuse_unless_generative(model)
         prompts = [model.spec.as_prompt(prompt) for prompt in prompts]
         self.max_tokens = max_tokens
+        self.ends = frozenset((model.tokenizer.eos, *model.tokenizer.stop_ids))
         self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
         self._position = min(map(len, prompts))
         starts = [[model.tokenizer.bos, *prompt[: self._position]] for prompt in prompts]
@@ -130,10 +133,10 @@ class Frontier:
 
     def _child(self, parent: Hypothesis, symbol: int, log_prob: float) -> Hypothesis:
         decode, recent = self._tokenizer.decode_bytes, (*parent._recent, symbol)
-        piece = decode(recent)[len(decode(parent._recent)) :]
+        piece = b"" if symbol in self.ends else decode(recent)[len(decode(parent._recent)) :]
         tail = parent._tail + piece
         finish: Finish | None = None
-        if symbol == self._tokenizer.eos:
+        if symbol in self.ends:
             finish = "eos"
         elif any(stop in tail for stop in self._stop):
             finish = "stop"

@@ -46,6 +46,11 @@ class Tokenizer(Part):
         return len(self.vocabulary)
 
     @property
+    def stop_ids(self) -> Sequence[int]:
+        """Further ids that end generation as EOS does. Everywhere else they are ordinary."""
+        return ()
+
+    @property
     def bos(self) -> int:
         """The first input of every context. It is EOS, which starts a document in a stream."""
         return self.eos

@@ -49,6 +49,12 @@ class Checkpoint:
             tensor: Tensor = file.get_tensor(stored)
             return tensor
 
+    def share(self, name: str, twin: str) -> None:
+        """Of two tied tensors, either may be the one that was saved."""
+        if name not in self and twin in self:
+            self._stored[name] = self._stored[twin]
+            self._unused.discard(twin)
+
     def refuse_leftovers(self) -> None:
         for name in sorted(self._unused)[:1]:
             raise lmloom.LmloomError(
@@ -57,6 +63,11 @@ class Checkpoint:
 
 
 def _files(repository: Repository) -> list[Path]:
+    if repository.side_file("adapter_config.json"):
+        raise lmloom.LmloomError(
+            "its adapter_config.json describes an adapter, which is not implemented. "
+            "Merge the adapter into the weights first."
+        )
     if path := repository.find(WEIGHTS):
         return [path]
     if shards := repository.json(f"{WEIGHTS}.index.json").get("weight_map"):

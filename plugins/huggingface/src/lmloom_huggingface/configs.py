@@ -17,6 +17,7 @@ from lmloom_huggingface.families import (
     WIDTH,
     Family,
 )
+from lmloom_huggingface.vetting import unimplemented
 
 Options = dict[str, Any]
 """A spec by its dotted keys, as `overrides` takes them."""
@@ -31,7 +32,20 @@ _ACTIVATIONS = {  # theirs to ours
     "swish": "silu",
     "silu": "silu",
 }
-_NEVER = ("auto_map", "quantization_config", "pruned_heads", "add_cross_attention")
+_NEVER = (
+    "auto_map",
+    "quantization_config",
+    "pruned_heads",
+    "add_cross_attention",
+    "per_layer_config",
+    "attention_chunk_size",
+    "transformers_weights",
+)
+
+KEYS = {*_NEVER, "head_dim", "is_causal"}.union(
+    *((*family.only, *(each.key for each in family.settings)) for family in FAMILIES.values())
+)
+"""The keys that are honoured or refused. transformers ignores those of one family in another."""
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
@@ -47,40 +61,52 @@ def family_of(config: Mapping[str, Any]) -> Family:
 
 
 def first_position(family: Family, config: Mapping[str, Any]) -> int:
-    return int(config.get("pad_token_id", 1)) + 1 if family.after_padding else 0
+    if not family.after_padding:
+        return 0
+    if not isinstance(pad := config.get("pad_token_id", 1), int):
+        raise unimplemented("pad_token_id", pad)
+    return pad + 1
 
 
 def options_of(family: Family, config: Mapping[str, Any]) -> Options:
     config = _flattened(config)
+    config |= {key: config[alias] for alias, key in family.aliases.items() if config.get(alias)}
     options = dict(family.options)
     for key, default, names in family.settings:
         value = default if config.get(key) is None else config[key]
         if not isinstance(value, str if isinstance(default, str) else int | float | None):
-            raise _unimplemented(key, value)
+            raise unimplemented(key, value)
         if ACTIVATION in names and not (value := _ACTIVATIONS.get(str(value))):
-            raise _unimplemented(key, config[key])
+            raise unimplemented(key, config[key])
         options |= dict.fromkeys(names.split(), value)
     if not options[WIDTH] > 0 < options[HEADS]:
-        raise _unimplemented("the width and the heads", [options[WIDTH], options[HEADS]])
+        raise unimplemented("the width and the heads", [options[WIDTH], options[HEADS]])
     options[INNER] = options[INNER] / options[WIDTH] if options[INNER] else 4.0
     options[CONTEXT] -= first_position(family, config)
     if options[KV_HEADS] == options[HEADS]:
         options[KV_HEADS] = None
     only = {**family.only, "head_dim": options[WIDTH] // options[HEADS]}
+    only["is_causal"] = not family.masked
     for key, value in config.items():
         if value if key in _NEVER else value is not None and value != only.get(key, value):
-            raise _unimplemented(key, value)
+            raise unimplemented(key, value)
+    if set(config.get("layer_types") or ()) - {"full_attention"}:
+        raise unimplemented("layer_types", config["layer_types"])
     return options
 
 
 def labels_of(config: Mapping[str, Any]) -> list[str]:
     """A head that scores each label apart, or gives a number, has no distribution over labels."""
     if config.get("problem_type") not in (None, "single_label_classification"):
-        raise _unimplemented("problem_type", config["problem_type"])
-    names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        raise unimplemented("problem_type", config["problem_type"])
+    names = config.get("id2label") or {}
+    if not isinstance(count := config.get("num_labels") or len(names) or 2, int):
+        raise unimplemented("num_labels", count)
+    if count != len(names):
+        names = {str(number): f"LABEL_{number}" for number in range(count)}
     numbers = [str(number) for number in range(len(names))]
     if not isinstance(names, dict) or len(names) < 2 or names.keys() != set(numbers):
-        raise _unimplemented("id2label", names)
+        raise unimplemented("id2label", names)
     return [str(names[number]) for number in numbers]
 
 
@@ -104,12 +130,7 @@ def config_of(family: Family, options: Options, pad: int | None) -> dict[str, An
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     """The rotation's settings have had three homes, and two names for their type."""
-    rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    return {**config, **rope, "rope_type": rope.get("type") or rope.get("rope_type")}
-
-
-def _unimplemented(key: str, value: object) -> lmloom.LmloomError:
-    return lmloom.LmloomError(
-        f"config.json sets {key} = {json.dumps(value)[:80]}, which changes the model's output "
-        "and is not implemented"
-    )
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
+        raise unimplemented("rope_parameters", rope)
+    return {**config, **rope, "rope_type": rope.get("rope_type") or rope.get("type")}

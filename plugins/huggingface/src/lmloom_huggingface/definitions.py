@@ -1,48 +1,204 @@
-"""A model's tokenizer as the tokenizers library's object, from whichever files it has."""
+"""A model's tokenizer as `AutoTokenizer` would build it, from whichever files the model has."""
 
-from typing import Any
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-import tokenizers
-from tokenizers import implementations
+from tokenizers import AddedToken, Tokenizer, models
 
 import lmloom
+from lmloom_huggingface import vetting
+from lmloom_huggingface.families import FAMILIES
+from lmloom_huggingface.frames import set_template
+from lmloom_huggingface.recipes import (
+    BERT,
+    GPT2,
+    LLAMA,
+    RECIPES,
+    USUAL,
+    Json,
+    Recipe,
+    content,
+    steps_of,
+)
 from lmloom_huggingface.repository import Repository
 
+SETTINGS = "tokenizer_config.json"
 
-def read_engine(repository: Repository, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    """`settings` are those of tokenizer_config.json."""
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NEVER = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "post_processor")
+_SPACING = {"Prepend", "Replace", "Strip"}  # older ways to do what a Metaspace step does
+_USUALLY_SPECIAL = ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>")
+_WAY_OUT = (
+    f'To use tokenizer.json as it is, set tokenizer_class = "TokenizersBackend" in {SETTINGS}.'
+)
+
+
+class Definition(NamedTuple):
+    """The engine, and its settings: the class's defaults under those of the files."""
+
+    engine: Tokenizer
+    settings: Json
+
+    def id_of(self, role: str) -> int | None:
+        token = self.settings.get(f"{role}_token")
+        return self.engine.token_to_id(content(token)) if token else None
+
+
+def read_definition(repository: Repository, config: Json) -> Definition:
     try:
-        if path := repository.find("tokenizer.json"):
-            engine = tokenizers.Tokenizer.from_file(str(path))
-        elif path := repository.find("vocab.txt"):
-            engine = _word_pieces(str(path), settings)
-        elif path := repository.find("vocab.json"):
-            engine = _byte_pairs(str(path), str(repository.require("merges.txt")), settings)
-        else:
-            raise repository.lacks("tokenizer.json, vocab.txt or vocab.json")
+        return _assembled(repository, config)
     except Exception as error:
-        if type(error) not in (Exception, TypeError):  # The library has no class of its own.
-            raise
+        if type(error) not in (Exception, TypeError, KeyError, ValueError, AttributeError):
+            raise  # The library has no class of its own, and a setting may have any shape.
         raise lmloom.LmloomError(f"its tokenizer's files are damaged: {error}") from None
+
+
+def _assembled(repository: Repository, config: Json) -> Definition:
+    settings = _settings(repository)
+    engine, bare = _stored(repository)
+    file = json.loads(engine.to_str())
+    recipe = _recipe(file, settings, config, bare=bare)
+    added = _added_tokens(repository, file, settings)
+    if config.get("model_type") in FAMILIES:
+        vetting.vet(f"{repository}: {SETTINGS}", settings, vetting.TOKENIZER, _NEVER)
+    if recipe:
+        settings = {**recipe.defaults, **settings}
+        engine, stored = recipe.build(file, settings), engine
+        _warn_of_lost_steps(repository, file, engine)
+        if stored.post_processor:
+            engine.post_processor = stored.post_processor
+    engine.add_tokens(added)
+    usual = [token for token in _USUALLY_SPECIAL if bare and token in file["model"]["vocab"]]
+    named = [*_named_tokens(settings), *usual]
+    _add_named(engine, named, config.get("vocab_size"))
+    definition = Definition(engine, settings)
+    if frame := (recipe and recipe.frame) or (bare and _requested_frame(settings)):
+        _set_frame(definition, *frame)
     engine.no_padding()
     engine.no_truncation()
-    return engine
+    return definition
 
 
-def _word_pieces(vocabulary: str, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    built = implementations.BertWordPieceTokenizer(
-        vocabulary,
-        lowercase=settings.get("do_lower_case", True),
-        strip_accents=settings.get("strip_accents"),
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+def _settings(repository: Repository) -> dict[str, Any]:
+    """`added_tokens_decoder` took the place of two older files, which then no longer count."""
+    settings = repository.json(SETTINGS)
+    if "additional_special_tokens" in settings and not settings.get("extra_special_tokens"):
+        settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
+    if "added_tokens_decoder" not in settings:
+        older = repository.side_file("special_tokens_map.json")
+        if isinstance(extra := older.get("extra_special_tokens"), list):
+            older["extra_special_tokens"] = [*(settings.get("extra_special_tokens") or ()), *extra]
+        settings |= older
+    for key in filter(settings.get, _NEVER):
+        raise vetting.unimplemented(key, settings[key], SETTINGS)
+    return settings
+
+
+def _stored(repository: Repository) -> tuple[Tokenizer, bool]:
+    """What the files hold, and whether that is a bare vocabulary."""
+    if path := repository.find("tokenizer.json"):
+        return Tokenizer.from_file(str(path)), False
+    if path := repository.find("vocab.txt"):
+        return Tokenizer(models.WordPiece.from_file(str(path))), True
+    if path := repository.find("vocab.json"):
+        merges = repository.require("merges.txt")
+        return Tokenizer(models.BPE.from_file(str(path), str(merges))), True
+    raise repository.lacks("tokenizer.json, vocab.txt or vocab.json")
+
+
+def _recipe(file: Json, settings: Json, config: Json, *, bare: bool) -> Recipe | None:
+    family, kind = config.get("model_type"), file["model"]["type"]
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    recipe = RECIPES.get(name.removesuffix("Fast")) if name else USUAL.get(str(family))
+    if name and name.removesuffix("Fast") not in RECIPES and (bare or family in FAMILIES):
+        raise lmloom.LmloomError(f'its tokenizer_class, "{name}", is not implemented. {_WAY_OUT}')
+    if recipe is LLAMA and "ByteLevel" in _kinds_of_step(file, "pre_tokenizer", "decoder"):
+        return None  # transformers knows that such a file has named the wrong class.
+    if recipe and recipe.model != kind:
+        raise lmloom.LmloomError(
+            f"its vocabulary is for {kind}, but its tokenizer_class, "
+            f"{name or f'by default that of {family}'}, is for {recipe.model}. {_WAY_OUT}"
+        )
+    return recipe or ({"WordPiece": BERT, "BPE": GPT2}[kind] if bare else None)
+
+
+def _kinds_of_step(file: Json, *stages: str) -> set[str]:
+    return {step["type"] for stage in stages for step in steps_of(file[stage])}
+
+
+def _warn_of_lost_steps(repository: Repository, file: Json, engine: Tokenizer) -> None:
+    had, has = (
+        _kinds_of_step(each, "normalizer", "pre_tokenizer")
+        for each in (file, json.loads(engine.to_str()))
     )
-    return tokenizers.Tokenizer.from_str(built.to_str())
+    if lost := ", ".join(sorted(had - has - _SPACING)):
+        warnings.warn(
+            f"{repository}: its tokenizer_class leaves out {lost} of tokenizer.json, here as in "
+            f"transformers. {_WAY_OUT}",
+            stacklevel=1,
+        )
 
 
-def _byte_pairs(vocabulary: str, merges: str, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    built = implementations.ByteLevelBPETokenizer(
-        vocabulary, merges, add_prefix_space=settings.get("add_prefix_space", False)
+def _token(entry: str | Json, **flags: bool) -> AddedToken:
+    given = {} if isinstance(entry, str) else {k: entry[k] for k in _FLAGS if k in entry}
+    return AddedToken(content(entry), **given | flags)
+
+
+def _added_tokens(repository: Repository, file: Json, settings: Json) -> list[AddedToken]:
+    """In the order of their ids. One that is new to the vocabulary gets the next free id."""
+    if (entries := settings.get("added_tokens_decoder")) is None:
+        listed = {k: v for k, v in settings.items() if k in (*_ROLES, "extra_special_tokens")}
+        special = {*map(content, _named_tokens(listed))}
+        entries = {
+            number: {"content": text, "special": text in special, "normalized": text not in special}
+            for text, number in repository.side_file("added_tokens.json").items()
+        }
+        entries |= {entry["id"]: entry for entry in file["added_tokens"]}
+    return [_token(entries[number]) for number in sorted(entries, key=int)]
+
+
+def _named_tokens(settings: Json) -> Iterator[str | Json]:
+    """Those that have a role, in the order in which transformers gives new ones their ids."""
+    own = (key for key in settings if key.endswith("_token") and key not in _ROLES)
+    extra = settings.get("extra_special_tokens", settings.get("additional_special_tokens")) or ()
+    listed = extra.values() if isinstance(extra, Mapping) else extra
+    tokens = (*map(settings.get, (*_ROLES, *own)), *listed)
+    return (token for token in tokens if token and isinstance(token, str | Mapping))
+
+
+def _is_marker(token: str | Json) -> bool:
+    """Unlike "[PAD]", a token such as "!" is still text when it is also used for padding."""
+    return bool(re.fullmatch(r"▁?[<\[].+[>\]]", content(token)))
+
+
+def _add_named(engine: Tokenizer, tokens: list[str | Json], size: int | None) -> None:
+    """A new token for which the model has no row is left out."""
+    added = {token.content for token in engine.get_added_tokens_decoder().values()}
+    for token in tokens:
+        new = engine.token_to_id(content(token)) is None
+        if content(token) not in added and not (new and size and engine.get_vocab_size() >= size):
+            flags = {"normalized": False} if isinstance(token, str) else {}
+            engine.add_tokens([_token(token, special=new or _is_marker(token), **flags)])
+            added.add(content(token))
+
+
+def _requested_frame(settings: Json) -> tuple[str, str]:
+    bos, eos = (
+        [role] * bool(settings.get(f"add_{role}_token") and settings.get(f"{role}_token"))
+        for role in ("bos", "eos")
     )
-    usual = ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>")
-    built.add_special_tokens([each for each in usual if built.token_to_id(each) is not None])
-    return tokenizers.Tokenizer.from_str(built.to_str())
+    first, second = [*bos, "$A", *eos], [f"{each}:1" for each in (*bos, "$B", *eos)]
+    return " ".join(first), " ".join(first + second)
+
+
+def _set_frame(definition: Definition, single: str, pair: str) -> None:
+    ids = {}
+    for role in re.findall("[a-z]+", pair):
+        if (number := definition.id_of(role)) is None:
+            raise lmloom.LmloomError(f"its tokenizer's {role}_token is not in the vocabulary")
+        ids[role] = number
+    set_template(definition.engine, single, pair, ids)

@@ -2,7 +2,7 @@
 
 import json
 import os
-import tempfile
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,15 @@ from torch import Tensor
 import lmloom
 from lmloom_huggingface.checkpoint import WEIGHTS
 from lmloom_huggingface.configs import first_position, options_of
+from lmloom_huggingface.definitions import SETTINGS
 from lmloom_huggingface.families import ATTENTION_BIAS, MLP_BIAS, SEGMENTS, Family
+from lmloom_huggingface.generation import GENERATION
 from lmloom_huggingface.matching import match
+from lmloom_huggingface.replacing import is_pending, replacing
 from lmloom_huggingface.tensors import POSITIONS, their_tensors
 
 _NEVER = -1e9  # the logit of a mask that is no symbol of ours
+_FILES = (WEIGHTS, "tokenizer.json", SETTINGS, GENERATION, "config.json")
 
 
 def architecture(model: lmloom.Model) -> str:
@@ -29,36 +33,63 @@ def architecture(model: lmloom.Model) -> str:
 def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write the config, the weights and the tokenizer. `overwrite` replaces an earlier export."""
     folder, (family, config, tokenizer) = Path(to).expanduser(), match(model)
-    if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-        if not (folder / "config.json").is_file():
-            raise lmloom.LmloomError(f"{folder} holds other files. Choose another folder.")
-        if not overwrite:
-            raise lmloom.LmloomError(f"{folder} holds a model. Replace it with --overwrite.")
+    _refuse_if_taken(folder, overwrite=overwrite)
     options = options_of(family, config)
     ends = {"bos_token_id": model.tokenizer.bos, "eos_token_id": model.tokenizer.eos}
     config |= {"architectures": [_class_name(family, model)], "vocab_size": tokenizer.size, **ends}
+    stops = [model.tokenizer.eos, *model.tokenizer.stop_ids]
     documents = {
-        "tokenizer_config.json": tokenizer.settings(
-            model.spec.model.context, segments=options[SEGMENTS] > 1
-        ),
-        "generation_config.json": ends | {"pad_token_id": tokenizer.pad},
+        SETTINGS: tokenizer.settings(model.spec.model.context, segments=options[SEGMENTS] > 1),
+        GENERATION: ends
+        | {"eos_token_id": stops if stops[1:] else stops[0], "pad_token_id": tokenizer.pad},
         "config.json": config | {"dtype": "float32"},
     }
     weights = _with_mask(_completed(model, options))
     tensors = their_tensors(family, weights, first_position(family, config))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as draft:
-            safetensors.torch.save_file(tensors, Path(draft, WEIGHTS), {"format": "pt"})
-            Path(draft, "tokenizer.json").write_text(tokenizer.engine.to_str(), "utf-8")
+        with replacing(folder, _FILES) as draft:
+            _refuse_if_taken(folder, overwrite=overwrite)  # Another may have finished meanwhile.
+            safetensors.torch.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+            (draft / "tokenizer.json").write_text(tokenizer.engine.to_str(), "utf-8")
             for name, document in documents.items():
-                Path(draft, name).write_text(json.dumps(document, indent=2) + "\n")
-            for name in (WEIGHTS, "tokenizer.json", *documents):
-                Path(draft, name).replace(folder / name)
+                (draft / name).write_text(json.dumps(document, indent=2) + "\n")
+            shutil.copymode(
+                draft / "config.json", draft / WEIGHTS
+            )  # safetensors ignores the umask.
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise lmloom.LmloomError(f"cannot write to {folder}: {reason}") from None
     return folder
+
+
+def _refuse_if_taken(folder: Path, *, overwrite: bool) -> None:
+    visible = (path for path in folder.glob("*") if not path.name.startswith("."))
+    if folder.is_file() or any(path.exists() or not is_pending(path) for path in visible):
+        if not _is_export(folder):
+            raise lmloom.LmloomError(
+                f"{folder} holds other files, and no earlier export. Choose another folder."
+            )
+        if not overwrite:
+            raise lmloom.LmloomError(f"{folder} holds a model. Replace it with --overwrite.")
+
+
+def _is_export(folder: Path) -> bool:
+    """Ours has these settings, and lacks the version that transformers stamps on all it saves."""
+    try:
+        config, settings, generation = (
+            dict(json.loads((folder / name).read_bytes()))
+            for name in ("config.json", SETTINGS, GENERATION)
+        )
+    except (OSError, ValueError, TypeError):
+        return False
+    return (
+        config.get("dtype") == "float32"
+        and settings.get("tokenizer_class") == "PreTrainedTokenizerFast"
+        and {"model_type", "architectures", "pad_token_id"} <= config.keys()
+        and {"model_input_names", "model_max_length"} <= settings.keys()
+        and {"bos_token_id", "eos_token_id", "pad_token_id"} <= generation.keys()
+        and "transformers_version" not in config
+    )
 
 
 def _class_name(family: Family, model: lmloom.Model) -> str:

@@ -46,6 +46,7 @@ class Family:
     suffix: str = "ForMaskedLM"
     transposed: bool = False  # The matrices of its layers are [inputs, outputs].
     after_padding: bool = False  # Its positions are counted from pad_token_id + 1.
+    aliases: Mapping[str, str] = attrs.Factory(dict)  # Keys that win over those they stand for.
 
     @property
     def masked(self) -> bool:
@@ -150,6 +151,12 @@ GPT2 = Family(
     classifier=_AT_THE_END,
     suffix="LMHeadModel",
     transposed=True,
+    aliases={
+        "hidden_size": "n_embd",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+    },
 )
 
 LLAMA = Family(
@@ -294,6 +301,11 @@ DISTILBERT = Family(
         "head": "vocab_projector",
     },
     classifier=_at_the_start("relu", "pre_classifier"),
+    aliases={
+        "hidden_size": "dim",
+        "num_hidden_layers": "n_layers",
+        "num_attention_heads": "n_heads",
+    },
 )
 
 FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, DISTILBERT, ROBERTA, BERT)}

@@ -27,9 +27,10 @@ def match(model: lmloom.Model) -> tuple[Family, dict[str, Any], PortableTokenize
     tokenizer = PortableTokenizer(model.spec)
     if options.get(KV_HEADS, 0) == options.get(HEADS):
         del options[KV_HEADS]
+    pads_apart = tokenizer.pad == 1 != model.tokenizer.eos
     obstacles = {}
     for family in (each.predicting(outputs) for each in FAMILIES.values()):
-        if family.masked == masked and (tokenizer.pad == 1 or not family.after_padding):
+        if family.masked == masked and (pads_apart or not family.after_padding):
             widened = _widened(family, options)
             config = config_of(
                 family, widened, tokenizer.pad if masked or outputs == "labels" else None

@@ -3,9 +3,9 @@
 from typing import Any
 
 import tokenizers
-from tokenizers import processors
 
 import lmloom
+from lmloom_huggingface.frames import Frame
 from lmloom_huggingface.tokenizer import Pretrained
 
 
@@ -29,14 +29,18 @@ class PortableTokenizer:
         self.tokens["pad"] = next(pads, self.tokens["eos"])
         self.pad = self.engine.token_to_id(self.tokens["pad"])
         self.chat_template = getattr(tokenizer, "chat_template", "")
-        theirs = isinstance(tokenizer, Pretrained) and (both_ways or not spec.head.labels)
-        if not theirs:  # The model has seen BOS before every text.
-            bos, eos = self.tokens["bos"], self.tokens["eos"]
-            self.engine.post_processor = processors.TemplateProcessing(
-                [bos, "$A", *[eos] * both_ways],
-                [bos, "$A", eos, "$B:1", *[f"{eos}:1"] * both_ways],
-                special_tokens=list({bos: tokenizer.bos, eos: tokenizer.eos}.items()),
-            )
+        if not isinstance(tokenizer, Pretrained) or tokenizer.reads_pairs:
+            self._frame(spec)
+
+    def _frame(self, spec: lmloom.Spec) -> None:
+        """Have it put round each text what the model has always seen there."""
+        tokenizer, theirs = spec.tokenizer, Frame.of(self.engine)
+        end = [tokenizer.eos] * (spec.encoder.direction == "bidirectional")
+        ours = Frame.ours(tokenizer.bos, list(tokenizer.separator), end)
+        if getattr(spec.encoder, "segments", 0) < 2:
+            theirs = theirs._replace(segments=ours.segments)
+        if theirs != ours:
+            ours.apply(self.engine)
 
     def _special(self) -> list[tokenizers.AddedToken]:
         return [token for token in self.engine.get_added_tokens_decoder().values() if token.special]

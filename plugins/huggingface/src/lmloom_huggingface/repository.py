@@ -1,6 +1,7 @@
 """The files of one model, on the hub or in a folder."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +9,16 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from lmloom import LmloomError
+
+_ANSWERS = {
+    401: "the hub rejects your token. Run `hf auth login`, or unset HF_TOKEN.",
+    403: "the hub denies access. If the model is gated, accept its terms and run `hf auth login`.",
+    429: "you have hit the hub's rate limit. Wait a few minutes, or run `hf auth login`.",
+}
+
+
+class _Unavailable(LmloomError):
+    """The hub has not said whether there is such a file."""
 
 
 class Repository:
@@ -20,13 +31,18 @@ class Repository:
         self._name = name
         self._folder = Path(name) if name and Path(name).is_dir() else None
         self._id, _, self._revision = name.partition("@")
+        self._side_files: dict[str, dict[str, Any]] = {}
+        self._cache_only = False
+
+    def __str__(self) -> str:
+        return f"hf:{self._name}"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, LmloomError):
-            raise LmloomError(f"hf:{self._name}: {error}") from None
+            raise LmloomError(f"{self}: {error}") from None
 
     def find(self, file: str) -> Path | None:
         """The file, downloaded if it has to be, or None if the model has no such file."""
@@ -37,21 +53,25 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
-            response = getattr(error.__cause__, "response", None)  # A mirror's 404 has no code.
-            if huggingface_hub.is_offline_mode() or getattr(response, "status_code", 0) == 404:
+            cause = error.__cause__ or error  # A mirror's 404 has no code, and ends up here.
+            if huggingface_hub.is_offline_mode() or _status(cause) == 404:
                 return None
-            reason = str(error.__cause__).partition("\n")[0]
-            raise LmloomError(
-                f"{file} is not in the cache, and the hub cannot be reached ({reason})"
-            ) from None
+            raise _unavailable(file, cause) from None
         except errors.GatedRepoError:
             raise LmloomError("it is gated. Accept its terms, and run `hf auth login`.") from None
         except errors.RevisionNotFoundError:
             raise LmloomError(f'it has no revision "{self._revision}"') from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise LmloomError("there is no such folder, and no such model on the hub") from None
-        except OSError as error:
-            raise LmloomError(f"cannot download {file}: {error}") from None
+            raise LmloomError(
+                "there is no such folder, and no such model on the hub. "
+                "If it is private, run `hf auth login`."
+            ) from None
+        except Exception as error:
+            if _status(error) or type(error).__module__.startswith("httpx"):
+                raise _unavailable(file, error) from None
+            if isinstance(error, OSError):
+                raise LmloomError(f"cannot download {file}: {error}") from None
+            raise
 
     def require(self, file: str) -> Path:
         if path := self.find(file):
@@ -63,7 +83,7 @@ class Repository:
             return LmloomError(f"the folder has no {files}")
         if huggingface_hub.is_offline_mode():
             return LmloomError(f"offline mode is on, and the cache has no {files}")
-        return LmloomError(f"the hub has no {files} for it")
+        return LmloomError(f"the hub has no {files} under that name")
 
     def json(self, file: str, *, required: bool = False) -> dict[str, Any]:
         """A file that is not there and not `required` is empty."""
@@ -73,12 +93,39 @@ class Repository:
         except (OSError, ValueError, TypeError) as error:
             raise LmloomError(f"{file} is damaged: {error}") from None
 
+    def side_file(self, file: str) -> dict[str, Any]:
+        """A JSON file that many models lack. A cached model opens without it if the hub is down."""
+        if file not in self._side_files:
+            try:
+                self._side_files[file] = self.json(file)
+            except _Unavailable as error:
+                if not self._cache_only:
+                    message = f"{self}: going on with the files in the cache, as {error}"
+                    warnings.warn(message, stacklevel=1)
+                self._side_files[file], self._cache_only = {}, True
+        return dict(self._side_files[file])
+
     def _download(self, file: str) -> Path | None:
         """The first file settles the commit, so that the cache can answer for the others."""
         revision = self._revision or None
         known = huggingface_hub.try_to_load_from_cache(self._id, file, revision=revision)
         if known is huggingface_hub._CACHED_NO_EXIST:
             return None
+        if self._cache_only and known is None:
+            raise _Unavailable(f"{file} is not in the cache, and the hub is not available")
         path = Path(huggingface_hub.hf_hub_download(self._id, file, revision=revision))
         self._revision = path.parent.name
         return path
+
+
+def _status(error: BaseException) -> int:
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
+
+
+def _unavailable(file: str, error: BaseException) -> _Unavailable:
+    if status := _status(error):
+        reason = _ANSWERS.get(status, "the hub has failed. Try again later.") + f" (HTTP {status})"
+    else:
+        detail = str(error).strip().partition("\n")[0]
+        reason = f"the hub cannot be reached ({detail}). Check the network, or use hf:FOLDER."
+    return _Unavailable(f"{file} is not in the cache, and {reason}")

@@ -11,7 +11,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 import lmloom
-from lmloom_huggingface.definitions import read_engine
+from lmloom_huggingface.definitions import Definition, read_definition
+from lmloom_huggingface.frames import Frame
+from lmloom_huggingface.generation import GENERATION, end_ids
 from lmloom_huggingface.repository import Repository
 
 _NOT_TEXT = re.compile("[\ud800-\udfff]")  # what stands for a byte outside UTF-8
@@ -30,7 +32,7 @@ class Pretrained(lmloom.Tokenizer):
 
     name: str = lmloom.option(attrs.NOTHING, "A hub name, or a folder.")
     definition: str = lmloom.learned("")
-    numbers: dict[str, int] = lmloom.learned(None)  # the size, and the ids that have a role
+    numbers: dict[str, Any] = lmloom.learned(None)  # the size, and the ids that have a role
     chat_template: str = lmloom.learned("")  # kept for export alone
 
     @classmethod
@@ -46,13 +48,14 @@ class Pretrained(lmloom.Tokenizer):
         if self.definition:
             return self
         with Repository(self.name) as repository:
-            return self.read(repository, repository.json("config.json", required=True))
+            config = repository.json("config.json", required=True)
+            return self.read(repository, config, read_definition(repository, config))
 
-    def read(self, repository: Repository, config: Mapping[str, Any]) -> Self:
-        settings = repository.json("tokenizer_config.json")
-        engine = read_engine(repository, settings)
-        numbers = {"size": config.get("vocab_size") or engine.get_vocab_size()}
-        numbers |= _roles(engine, config, settings)
+    def read(self, repository: Repository, config: Mapping[str, Any], files: Definition) -> Self:
+        engine, settings = files
+        ends = end_ids(repository.side_file(GENERATION), GENERATION) or end_ids(config)
+        numbers: dict[str, Any] = {"size": config.get("vocab_size") or engine.get_vocab_size()}
+        numbers |= _roles(files, config, ends)
         if "eos" not in numbers:
             raise lmloom.LmloomError(
                 "config.json has no eos_token_id, and the tokenizer adds no EOS"
@@ -62,6 +65,8 @@ class Pretrained(lmloom.Tokenizer):
         ordinary.append(engine.get_vocab_size(with_added_tokens=False) - 1)
         if (top := max(*ordinary, numbers["bos"], numbers["eos"])) >= numbers["size"]:
             raise lmloom.LmloomError(f"it uses the id {top}, but vocab_size is {numbers['size']}")
+        if stops := [i for i in ends if i != numbers["eos"] and i < numbers["size"]]:
+            numbers["stops"] = stops
         template = settings.get("chat_template")
         if (
             config.get("model_type") == "llama"
@@ -89,15 +94,29 @@ class Pretrained(lmloom.Tokenizer):
     def bos(self) -> int:
         return self.numbers["bos"]
 
+    @property
+    def stop_ids(self) -> Sequence[int]:
+        return tuple(self.numbers.get("stops", ()))
+
     @functools.cached_property
     def separator(self) -> Sequence[int]:
-        frame = self._engine.encode("", "").ids
-        return frame[1:-1] or [self.eos]
+        if not self.reads_pairs:
+            raise lmloom.LmloomError(
+                f"hf:{self.name}: the post_processor of its tokenizer joins two texts in a way "
+                "that is not implemented. Give it one text at a time."
+            )
+        usual = self._engine.encode("", "").ids[1:-1] or [self.eos]
+        return list(self.numbers.get("separator", usual))
 
     @property
-    def starts_with_bos(self) -> bool:
-        """Whether transformers, too, puts it before each text."""
-        return bool(self._engine.encode("").ids[:1] == [self.bos])
+    def reads_pairs(self) -> bool:
+        return self.numbers.get("separator", ()) is not None
+
+    def separated_by(self, separator: list[int] | None) -> Self:
+        """A copy that joins two texts with these ids, or with None refuses to."""
+        if separator == self.separator:
+            return self
+        return attrs.evolve(self, numbers=self.numbers | {"separator": separator})
 
     @property
     def mask(self) -> int:
@@ -172,19 +191,21 @@ class Pretrained(lmloom.Tokenizer):
         return self._verdicts[character]
 
 
-def _roles(
-    engine: tokenizers.Tokenizer, config: Mapping[str, Any], settings: Mapping[str, Any]
-) -> dict[str, int]:
-    """BOS and EOS are what the tokenizer puts round a text, or else what the config says."""
-    frame = engine.encode("").ids
-    bos, eos = frame if len(frame) == 2 else map(config.get, ("bos_token_id", "eos_token_id"))
-    eos = next(iter(eos), None) if isinstance(eos, list) else eos
+def _roles(files: Definition, config: Mapping[str, Any], ends: list[int]) -> dict[str, int]:
+    """BOS and EOS are what the tokenizer puts round a text, or else what the configs say."""
+    engine, frame = files.engine, Frame.of(files.engine)
+    closing = frame.after if frame.before else []
+    eos = _first(*closing, *end_ids(config), *ends, files.id_of("eos"))
     special = {t.content: i for i, t in engine.get_added_tokens_decoder().items() if t.special}
-    masks = (str(settings.get("mask_token")), "[MASK]", "<mask>")
+    masks = (files.id_of("mask"), special.get("[MASK]"), special.get("<mask>"))
     roles = {
-        "bos": eos if bos is None else bos,
+        "bos": _first(*frame.before, config.get("bos_token_id"), eos),
         "eos": eos,
-        "mask": next((special[name] for name in masks if name in special), None),
+        "mask": _first(*(mask for mask in masks if mask in special.values())),
         "unknown": engine.token_to_id(getattr(engine.model, "unk_token", None) or ""),
     }
-    return {role: number for role, number in roles.items() if isinstance(number, int)}
+    return {role: number for role, number in roles.items() if number is not None}
+
+
+def _first(*candidates: object) -> int | None:
+    return next((each for each in candidates if isinstance(each, int)), None)

@@ -1,0 +1,89 @@
+"""The settings that are known to leave ids and outputs alone, and what is said of the others."""
+
+import json
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import lmloom
+
+
+def _any_of(patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns.split()))
+
+
+_BOOKKEEPING = r"_.* .*_version name_or_path tokenizer_class .*_token_ids? vocab_size use_cache"
+
+_DECODING = r"""
+    do_sample temperature top_[kph] min_p typical_p (epsilon|eta)_cutoff num_beams num_beam_groups
+    diversity_penalty length_penalty early_stopping num_return_sequences max_(length|new_tokens)
+    output_.* return_dict(_in_generate)? remove_invalid_values renormalize_logits
+"""  # Here, whoever calls `generate` chooses the decoder and the length.
+
+CONSTRAINTS = {
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "guidance_scale": 1,
+    "token_healing": False,
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
+    "exponential_decay_length_penalty": None,
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+}
+"""Settings that change even a greedy text in transformers, and the value at which each is off."""
+
+GENERATION = _any_of(
+    rf"""{_BOOKKEEPING} {_DECODING} {" ".join(CONSTRAINTS)} cache_.* max_cache_len compile_config
+    disable_compile low_memory prefill_chunk_size .*assistant.* target_lookbehind use_mtp
+    attn_implementation chat_format"""
+)
+
+CONFIG = _any_of(
+    rf"""{GENERATION.pattern} model_type model_name architectures (torch_)?dtype
+    .*dropout.* .*drop initializer_.* gradient_checkpointing chunk_size_feed_forward
+    id2label label2id num_labels problem_type finetuning_task task_specific_params prefix
+    n_ctx n_special predict_special_tokens summary_.* reorder_and_upcast_attn max_sequence_length
+    pretraining_tp is_llama_config rope_(interleaved|parameters|scaling) rms_norm_eps
+    sliding_window use_sliding_window max_window_layers layer_types
+    directionality pooler_.* sinusoidal_pos_embds tie_weights_ tie_encoder_decoder embedding_size
+    is_encoder_decoder torchscript use_bfloat16 tf_legacy_loss keys_to_ignore_at_inference
+    transformers\.js_config sbert_.* sentence_transformers unsloth_.* adapters language name"""
+)
+
+TOKENIZER = _any_of(
+    rf"""{_BOOKKEEPING} .*_token .*_special_tokens added_tokens_decoder .*_file files_loaded
+    add_prefix_space legacy do_lower_case strip_accents tokenize_chinese_chars model_input_names
+    do_basic_tokenize never_split trim_offsets errors sp_model_kwargs from_slow use_fast
+    (model_)?max_len(gth)? padding(_side)? pad_to_multiple_of pad_token_type_id stride
+    truncation(_side|_strategy)? return_.* clean_up_tokenization_spaces.* verbose
+    chat_.* response_(template|schema) sanitize_control_tokens use_default_system_prompt
+    backend is_local local_files_only processor_class trust_remote_code device_map suffix_first"""
+)
+
+
+def vet(
+    file: str, settings: Mapping[str, Any], known: re.Pattern[str], read: Collection[str] = ()
+) -> None:
+    """Name the settings that are neither harmless nor `read` elsewhere."""
+    given = (key for key, value in settings.items() if value not in (None, [], {}))
+    if unknown := [key for key in given if key not in read and not known.fullmatch(key)]:
+        warnings.warn(
+            f"{file} sets {', '.join(unknown)}, which lmloom does not know and ignores. "
+            "If the model depends on that, its results here will differ.",
+            stacklevel=1,
+        )
+
+
+def unimplemented(key: str, value: object, file: str = "config.json") -> lmloom.LmloomError:
+    return lmloom.LmloomError(
+        f"{file} sets {key} = {json.dumps(value)[:80]}, which changes the model's output "
+        "and is not implemented"
+    )
