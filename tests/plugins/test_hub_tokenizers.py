@@ -153,8 +153,11 @@ def test_settings_that_cannot_be_honoured_are_named(settings, message):
 def test_an_added_token_needs_a_row_of_the_embedding():
     save_random("gpt2")
     edit_json("hub/added_tokens.json", lmloom=290)
-    with pytest.raises(lmloom.LmloomError, match="uses the id 290"):
-        load()
+    assert assert_same_ids()[0].size == 291
+    model = load()
+    assert model.score("the dog").log_prob < 0
+    with pytest.raises(lmloom.LmloomError, match='"lmloom" has the id 290'):
+        model.score("the lmloom")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "roberta"])

@@ -49,7 +49,9 @@ class Pretrained(lmloom.Tokenizer):
             return self
         with Repository(self.name) as repository:
             config = repository.json("config.json", required=True)
-            return self.read(repository, config, read_definition(repository, config))
+            read = self.read(repository, config, read_definition(repository, config))
+        size = max(read._rowless, default=read.size - 1) + 1  # A new model has room for them all.
+        return attrs.evolve(read, numbers=read.numbers | {"size": size})
 
     def read(self, repository: Repository, config: Mapping[str, Any], files: Definition) -> Self:
         engine, settings = files
@@ -60,10 +62,8 @@ class Pretrained(lmloom.Tokenizer):
             raise lmloom.LmloomError(
                 "config.json has no eos_token_id, and the tokenizer adds no EOS"
             )
-        added = engine.get_added_tokens_decoder()
-        ordinary = [i for i, token in added.items() if not token.special]
-        ordinary.append(engine.get_vocab_size(with_added_tokens=False) - 1)
-        if (top := max(*ordinary, numbers["bos"], numbers["eos"])) >= numbers["size"]:
+        last = engine.get_vocab_size(with_added_tokens=False) - 1
+        if (top := max(last, numbers["bos"], numbers["eos"])) >= numbers["size"]:
             raise lmloom.LmloomError(f"it uses the id {top}, but vocab_size is {numbers['size']}")
         if stops := [i for i in ends if i != numbers["eos"] and i < numbers["size"]]:
             numbers["stops"] = stops
@@ -84,15 +84,15 @@ class Pretrained(lmloom.Tokenizer):
 
     @property
     def size(self) -> int:
-        return self.numbers["size"]
+        return int(self.numbers["size"])
 
     @property
     def eos(self) -> int:
-        return self.numbers["eos"]
+        return int(self.numbers["eos"])
 
     @property
     def bos(self) -> int:
-        return self.numbers["bos"]
+        return int(self.numbers["bos"])
 
     @property
     def stop_ids(self) -> Sequence[int]:
@@ -120,7 +120,7 @@ class Pretrained(lmloom.Tokenizer):
 
     @property
     def mask(self) -> int:
-        return min(self.numbers.get("mask", self.size), self.size)
+        return min(int(self.numbers.get("mask", self.size)), self.size)
 
     @property
     def unknown(self) -> int | None:
@@ -167,7 +167,19 @@ class Pretrained(lmloom.Tokenizer):
         for character in filter(self._drops, sorted(set().union(*texts))):
             what = "bytes outside UTF-8" if _NOT_TEXT.match(character) else ascii(character)
             warnings.warn(f"the tokenizer of hf:{self.name} drops {what}", stacklevel=1)
-        return self._ids([_NOT_TEXT.sub("", text) for text in texts])
+        rows = self._ids([_NOT_TEXT.sub("", text) for text in texts])
+        for number in self._rowless and self._rowless.keys() & set().union(*rows):
+            raise lmloom.LmloomError(
+                f'hf:{self.name}: its added token "{self._rowless[number]}" has the id {number}, '
+                f"but vocab_size is {self.size}. Resize the model's embedding, or remove the token."
+            )
+        return rows
+
+    @functools.cached_property
+    def _rowless(self) -> dict[int, str]:
+        """Added tokens that a text can give, but that the model's embedding has no row for."""
+        added = self._engine.get_added_tokens_decoder().items()
+        return {i: token.content for i, token in added if i >= self.size and not token.special}
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return [e.ids for e in self._engine.encode_batch_fast(texts, add_special_tokens=False)]

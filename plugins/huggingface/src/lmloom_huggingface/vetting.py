@@ -21,7 +21,7 @@ _DECODING = r"""
     output_.* return_dict(_in_generate)? remove_invalid_values renormalize_logits
 """  # Here, whoever calls `generate` chooses the decoder and the length.
 
-CONSTRAINTS = {
+CONSTRAINTS: Mapping[str, object] = {
     "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
