@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lmloom._corpus.splits import survey
+from lmloom._corpus.survey import survey
 from lmloom._errors import LmloomError
 from lmloom._model import PathLike
 from lmloom._registry.catalog import DEFAULT

@@ -49,7 +49,11 @@ def _write(folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer) -> None:
             warnings.warn(f"the cache in {folder} is damaged, and is rebuilt", stacklevel=1)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        write_tokens(pieces, tokenizer, folder)
+        try:
+            write_tokens(pieces, tokenizer, folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
         (folder / _SEAL).write_bytes(_checksum(folder))
 
 

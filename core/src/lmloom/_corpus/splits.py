@@ -1,72 +1,64 @@
 """The training, validation and test splits of a reader's documents."""
 
-import codecs
+import contextlib
 import hashlib
 import itertools
-import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import attrs
 
 from lmloom._corpus.pieces import Piece, pieces, utf8
+from lmloom._corpus.spans import Selection, Spans, cut_ends, cut_shuffled
+from lmloom._corpus.survey import Survey, survey
 from lmloom._errors import LmloomError, counted
 from lmloom._files.sources import Files, Source
-from lmloom._interfaces.data import Data, Document
-from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.preset import Statistics
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.example import Example
 
 SPLITS = ("train", "validation", "test")
 SAMPLE_BYTES = 10_000_000
 
-
-@attrs.frozen
-class Survey:
-    """What one pass over some files finds. The digest is of their text, not of their names."""
-
-    statistics: Statistics
-    digest: str
-
-
-def survey(data: Data, files: Files) -> Survey:
-    digest = hashlib.sha256()
-    size = characters = documents = 0
-    for text, last in pieces(data.read(files.sources())):
-        encoded = utf8(text)
-        size, characters, documents = size + len(encoded), characters + len(text), documents + last
-        digest.update(encoded + b"%d,%d;" % (len(encoded), last))
-    for example in data.examples(files.sources()) if isinstance(data, ExampleData) else ():
-        digest.update(ascii((example.texts, example.targets)).encode())
-    if not size:
-        raise LmloomError(f"there is no text in {files}")
-    statistics = Statistics(bytes=size, characters=characters, documents=documents)
-    return Survey(statistics, digest.hexdigest())
+_STRETCH = 2048  # bytes of a long document that stay together in a shuffle
 
 
 @attrs.frozen
 class Split:
-    """The bytes from `start` to `stop` of the documents in some files."""
+    """Some spans of the bytes of the documents in some files."""
 
     name: str
     data: Data
-    files: Files
     whole: Survey
-    start: int
-    stop: int
+    spans: Spans
+
+    @property
+    def files(self) -> Files:
+        return self.whole.files
+
+    @property
+    def size(self) -> int:
+        return sum(stop - start for start, stop in self.spans)
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.whole.digest}[{self.start}:{self.stop}]"
+        spans = ",".join(f"{start}:{stop}" for start, stop in self.spans)
+        short = hashlib.sha256(spans.encode()).hexdigest()[:16] if self.spans[1:] else spans
+        return f"{self.whole.digest}[{short}]"
 
     def pieces(self) -> Iterator[Piece]:
-        documents = _Between(self.data.read(self.files.sources()), self.start, self.stop)
-        empty = True
-        for piece in pieces(documents):
+        """The pass ends in an error if it has not read the text that the fingerprint is of."""
+        selection, empty = Selection(self.spans), True
+        for piece in pieces(selection.of(self.whole.documents())):
             empty = False
             yield piece
+        found = self.whole.statistics
+        if (selection.position, selection.checksum) != (found.bytes, self.whole.checksum):
+            raise LmloomError(
+                f"{self.files} changed while it was being read. Try again when nothing is "
+                "writing to it, or use a copy."
+            )
         if empty:
-            found = self.whole.statistics
             raise LmloomError(
                 f"{self.files} is too short to split: {counted(found.bytes, 'byte')} in "
                 f"{counted(found.documents, 'document')} leave nothing for {self.name}. Give more "
@@ -74,19 +66,20 @@ class Split:
             )
 
     def examples(self) -> list[Example]:
-        """Each goes where its text ends."""
-        assert isinstance(self.data, ExampleData)
         next(self.pieces())  # An empty split is refused.
-        examples = list(self.data.examples(self.files.sources()))
-        ends = itertools.accumulate(len(utf8(self.data.text_of(each))) for each in examples)
-        return [e for e, end in zip(examples, ends, strict=True) if self.start < end <= self.stop]
+        return list(self.rows())
+
+    def rows(self) -> Iterator[Example]:
+        """The examples, if there are any. Each goes where its text ends."""
+        inside = map(Selection(self.spans).holds, self.whole.example_ends)
+        return itertools.compress(self.whole.examples, inside)
 
     def sample(self) -> Iterator[str]:
         """All of a small split, or pieces from throughout a large one.
 
         The seed is fixed, so that runs which differ in their own seeds share a tokenizer.
         """
-        draw, share = random.Random(0).random, SAMPLE_BYTES / max(self.stop - self.start, 1)
+        draw, share = random.Random(0).random, SAMPLE_BYTES / max(self.size, 1)
         return (piece.text for piece in self.pieces() if draw() < share)
 
 
@@ -94,19 +87,38 @@ def find_split(data: Data, name: str, train: Survey | None = None) -> Split | No
     """The split of that name, if there is one. `train` spares a second pass over `data.train`."""
     wanted = getattr(data, name)
     if name != "train" and isinstance(wanted, Files):
-        whole = survey(data, wanted)
-        return Split(name, data, wanted, whole, 0, whole.statistics.bytes)
+        return _all_of(name, survey(data, wanted, sketched=bool(train and train.sketch)))
     if not wanted:
         return None
     whole = train or survey(data, data.train)
-    validation, test = (
+    return Split(name, data, whole, _cut(data, whole)[SPLITS.index(name)])
+
+
+def _cut(data: Data, whole: Survey) -> list[Spans]:
+    size, documents = whole.statistics.bytes, whole.statistics.documents
+    fractions = [
         Fraction(0 if isinstance(cut, Files) else str(cut)) for cut in (data.validation, data.test)
-    )
-    edges = [
-        math.floor(whole.statistics.bytes * f) for f in (0, 1 - validation - test, 1 - test, 1)
     ]
-    index = SPLITS.index(name)
-    return Split(name, data, data.train, whole, edges[index], edges[index + 1])
+    if data.held_out_from == "end" or not any(fractions):
+        return cut_ends([size], *fractions)
+    if data.held_out_from == "each":
+        return cut_ends(_file_ends(whole), *fractions)
+    if getattr(data, "outputs", None) == "labels":
+        return cut_shuffled(whole.example_ends, (e.targets for e in whole.examples), *fractions)
+    count = min(max(documents, size // _STRETCH, 20), 100_000)
+    ends = whole.example_ends or [size * number // count for number in range(1, count + 1)]
+    return cut_shuffled(ends, itertools.repeat(None), *fractions)
+
+
+def _file_ends(whole: Survey) -> list[int]:
+    """A reader that takes in all of its files at once is given them one by one, to measure them."""
+    if len(whole.file_ends) == 1 < len(whole.sources):
+        with contextlib.suppress(Exception):  # It may need them together, as with aligned files.
+            alone = (pieces(whole.data.read([source])) for source in whole.sources)
+            ends = [*itertools.accumulate(sum(len(utf8(p.text)) for p in each) for each in alone)]
+            if ends[-1] == whole.statistics.bytes:
+                return ends
+    return sorted(whole.file_ends.values())
 
 
 class Lines(Data):
@@ -117,41 +129,8 @@ class Lines(Data):
 
 
 def unlabelled_split(files: Files) -> Split:
-    whole = survey(lines := Lines(train=files), files)
-    return Split("unlabelled", lines, files, whole, 0, whole.statistics.bytes)
+    return _all_of("unlabelled", survey(Lines(train=files), files))
 
 
-@attrs.define
-class _Between:
-    """Documents by byte position. A string goes where it ends; blocks are cut at a character."""
-
-    documents: Iterable[Document]
-    start: int
-    stop: int
-    position: int = 0
-
-    def __iter__(self) -> Iterator[Document]:
-        for document in self.documents:
-            if isinstance(document, str):
-                self.position += len(utf8(document))
-                if self.start < self.position <= self.stop:
-                    yield document
-            else:
-                yield self._clip(document)
-            if self.position >= self.stop:
-                return
-
-    def _clip(self, blocks: Iterable[str]) -> Iterator[str]:
-        for block in blocks:
-            encoded = utf8(block)
-            first, last = (_characters(encoded, e - self.position) for e in (self.start, self.stop))
-            self.position += len(encoded)
-            yield block[first:last]
-            if self.position >= self.stop:
-                return
-
-
-def _characters(encoded: bytes, size: int) -> int:
-    """How many whole characters the first `size` bytes hold."""
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    return len(decoder.decode(encoded[: max(size, 0)], final=size >= len(encoded)))
+def _all_of(name: str, whole: Survey) -> Split:
+    return Split(name, whole.data, whole, [(0, whole.statistics.bytes)])

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import attrs
 
@@ -22,7 +22,7 @@ def _held_out(default: float, name: str) -> Files | float:
         default=default,
         converter=lambda value: value if isinstance(value, int | float) else _files(value),
         validator=Bounds(at_least=0, below=1),
-        metadata={"help": f"The {name} files, or the fraction to cut from the end of `train`."},
+        metadata={"help": f"The {name} files, or the fraction to cut from `train`."},
     )
 
 
@@ -37,6 +37,9 @@ class Data(Part):
     )
     validation: Files | float = _held_out(0.1, "validation")
     test: Files | float = _held_out(0.0, "test")
+    held_out_from: Literal["end", "each", "shuffled"] = option(
+        "end", "Where fractions are cut: the end, each file's end, or at random within each label."
+    )
     stream: bool = option(True, "Run documents on into each other; false makes each an example.")
 
     def __attrs_post_init__(self) -> None:

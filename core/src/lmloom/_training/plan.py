@@ -1,23 +1,23 @@
 """All that is settled before training: the full spec, the splits and the fitted tokenizer."""
 
 import collections
-import itertools
 import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import attrs
 
+from lmloom._corpus.audit import warn_of_misleading
 from lmloom._corpus.cache import cached_tokens
 from lmloom._corpus.examples import ExampleSet
 from lmloom._corpus.labels import find_labels
 from lmloom._corpus.order import Order, training_order
 from lmloom._corpus.pieces import Piece, utf8
-from lmloom._corpus.splits import SPLITS, Split, Survey, find_split, survey, unlabelled_split
+from lmloom._corpus.splits import SPLITS, Split, find_split, unlabelled_split
+from lmloom._corpus.survey import Survey, survey
 from lmloom._corpus.tokens import Tokens
 from lmloom._display import Display
 from lmloom._errors import LmloomError, SpecError
-from lmloom._files.sources import Files, Source
+from lmloom._files.sources import Source
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.part import learned_of
@@ -90,7 +90,7 @@ class Plan:
 
     def tokens(self, name: str, display: Display) -> Tokens:
         def watch(split: Split) -> Iterator[Piece]:
-            with display.bar(f"tokenising {name}", split.stop - split.start) as update:
+            with display.bar(f"tokenising {name}", split.size) as update:
                 done = 0
                 for count, piece in enumerate(split.pieces()):
                     done += len(utf8(piece.text))
@@ -110,7 +110,7 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
                 f"{spec.tokenizer} has to be fitted. Give [data], or pass `tokenizer.fit(texts)`."
             )
         return Plan(spec, {})
-    corpus = survey(spec.data, spec.data.train)
+    corpus = survey(spec.data, spec.data.train, sketched=True)
     spec = draft.resolve(draft.preset(corpus.statistics), training=training)
     splits = find_splits(spec.data, corpus)
     for key in ("patience", "metric"):
@@ -120,22 +120,11 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
         seen = [splits[name] for name in ("train", "unlabelled") if name in splits]
         spec = attrs.evolve(spec, tokenizer=_fitted(spec.tokenizer, seen))
     if isinstance(data := spec.data, ExampleData) and data.outputs != "tokens":
-        found = spec.head.labels or data.labels(find_labels(data.examples(data.train.sources())))
+        found = spec.head.labels or data.labels(find_labels(splits["train"].whole.examples))
         spec = attrs.evolve(spec, head=attrs.evolve(spec.head, labels=tuple(found)))
-        _warn_if_sorted(splits)
         if conflicts := [f"{draft.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
             raise SpecError(draft.origins.main.label, conflicts)
     return Plan(spec, splits)
-
-
-def _warn_if_sorted(splits: Mapping[str, Split]) -> None:
-    cut = [s for s in splits.values() if s.name in SPLITS[1:] and s.files == splits["train"].files]
-    if cut and getattr(cut[0].data, "outputs", None) == "labels":
-        trained = {each.targets for each in splits["train"].examples()}
-        held_out = {each.targets for split in cut for each in split.examples()}
-        for (label,) in sorted(held_out - trained)[:3]:
-            message = f'only the held-out end of data.train has the label "{label}". Shuffle it.'
-            warnings.warn(message, stacklevel=1)
 
 
 def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
@@ -166,12 +155,10 @@ def _with_intervals(
 def find_splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Split]:
     if data is None:
         return {}
-    corpus = corpus or survey(data, data.train)
-    for name in SPLITS[1:]:
-        if isinstance(files := getattr(data, name), Files):
-            for source in set(files.sources()) & set(data.train.sources()):
-                warnings.warn(f"{source.name} is in both data.train and data.{name}", stacklevel=1)
+    if not (corpus and corpus.serves(data)):
+        corpus = survey(data, data.train, sketched=True)
     splits = {name: split for name in SPLITS if (split := find_split(data, name, corpus))}
+    warn_of_misleading(splits)
     if isinstance(data, ExampleData) and data.unlabelled:
         splits["unlabelled"] = unlabelled_split(data.unlabelled)
     return splits
@@ -183,7 +170,8 @@ def _fitted(tokenizer: Tokenizer, splits: list[Split]) -> Tokenizer:
     for asked, answer in _FITTED:
         if asked == question:
             return answer
-    answer = tokenizer.fit(itertools.chain(*(split.sample() for split in splits)))
+    # A tokenizer may stop early, and only a pass that reaches the end notices an edited file.
+    answer = tokenizer.fit(iter([text for split in splits for text in split.sample()]))
     _FITTED.append((question, answer))
     return answer
 
