@@ -2,7 +2,7 @@
 
 Two kinds of unit are compared, both without their white space. Shingles, the runs of 64 bytes at
 every offset, find a passage however it is wrapped. Whole lines find rows that were reordered.
-A unit's own hash decides whether it is sampled, so all texts keep the same ones (Broder 1997).
+A unit's own bytes give it a rank, and the lowest ranks are kept, so all texts keep the same units.
 """
 
 import zlib
@@ -14,11 +14,11 @@ from lmloom._corpus.spans import Spans
 
 SHINGLE = 64  # bytes, or about 14 words of English
 SHORTEST_LINE = 20  # bytes. Shorter ones, such as speakers' names, repeat by nature.
-CAPACITY = 2**19  # units of each kind
+MOST_SHINGLES, MOST_LINES = 2**19, 2**17
 
 _CHUNK = 2**17  # bytes hashed at once
-_FEWEST = 4  # matches in a sample that are more than chance
-_RANKS = 2**16
+_FEWEST = 3  # matches in a sample that are more than chance
+_GRAM, _RANKS = 16, 2**16  # the bytes that decide a rank, and the number of ranks
 _UNIT = np.dtype([("hash", "u8"), ("position", "i8"), ("size", "u4"), ("rank", "u2")])
 
 Units = NDArray[np.void]
@@ -28,18 +28,16 @@ class _Sample:
     """The units whose rank is below `limit`, which halves whenever they grow too many."""
 
     def __init__(self) -> None:
-        self.limit, self.count, self.chunks = _RANKS, 0, [np.empty(0, _UNIT)]
+        self.limit, self._units = _RANKS, bytearray()
 
-    def add(self, **columns: NDArray[np.number] | int) -> None:
-        units = np.empty(np.size(columns["hash"]), _UNIT)
+    def add(self, most: int, **columns: NDArray[np.number] | int) -> None:
+        units = np.empty(np.size(columns["rank"]), _UNIT)
         for name, column in columns.items():
             units[name] = column
-        self.chunks.append(units)
-        self.count += len(units)
-        while self.count > CAPACITY or len(self.chunks) > 4096:
-            self.limit //= 2 if self.count > CAPACITY else 1
-            self.chunks = [self._below(self.limit)]
-            self.count = len(self.chunks[0])
+        self._units += units.tobytes()
+        while len(self._units) > most * _UNIT.itemsize:
+            self.limit //= 2
+            self._units = bytearray(self._below(self.limit).tobytes())
 
     def within(self, spans: Spans, limit: int) -> Units:
         units = self._below(limit)
@@ -47,7 +45,8 @@ class _Sample:
         return units.compress(edges_passed % 2 == 1)
 
     def _below(self, limit: int) -> Units:
-        return np.concatenate([each.compress(each["rank"] < limit) for each in self.chunks])
+        units = np.frombuffer(self._units, _UNIT)
+        return units.compress(units["rank"] < limit)
 
 
 class Sketch:
@@ -55,64 +54,58 @@ class Sketch:
 
     def __init__(self) -> None:
         self.shingles, self.lines = _Sample(), _Sample()
-        self._waiting = bytearray()
-        self._start = self._stop = 0  # the positions of what is waiting
-        self._shingle = self._line = b""  # the unfinished ones
-        self._printed = 0
-
-    @property
-    def density(self) -> float:
-        """The share of the bytes that are not white space."""
-        return self._printed / self._stop
+        self.size = self.unspaced = 0  # bytes
+        self._waiting, self._flushed = bytearray(), 0
 
     def add(self, text: bytes, last: bool) -> None:
         """The next piece of the text. The end of a document ends a line."""
-        self._waiting += text + b"\n" * last
-        self._stop += len(text)
+        self._waiting += text + b"\n" if last else text
+        self.size += len(text)
         if len(self._waiting) >= _CHUNK:
             self.flush()
 
     def flush(self) -> None:
-        lines = bytes(self._waiting).translate(None, b" \t\r\f\v").split(b"\n")
-        self._printed += len(text := b"".join(lines))
-        self._add_shingles(self._shingle + text)
-        lines[0] = self._line + lines[0]
-        self._line = lines.pop()[-_CHUNK:]
-        self._add_lines(lines)
-        self._waiting, self._start = bytearray(), self._stop
+        """Sample what is waiting. The few units that straddle two chunks are lost."""
+        lines = bytes(self._waiting).translate(None, b" \t\r")
+        text, breaks = lines.replace(b"\n", b""), np.frombuffer(lines, np.uint8) == ord("\n")
+        if len(text) >= SHORTEST_LINE:
+            ranks, stops = _ranks(text), np.flatnonzero(breaks)
+            self._add_lines(text, ranks, stops - np.arange(len(stops)))
+            self._add_shingles(text, ranks[: max(len(text) - SHINGLE + 1, 0)])
+        self.unspaced += len(text)
+        self._waiting, self._flushed = bytearray(), self.size
 
-    def _add_shingles(self, text: bytes) -> None:
-        self._shingle = text[1 - SHINGLE :]
-        if len(text) < SHINGLE:
-            return
-        # A cheap hash ranks every shingle, by doubling its reach. Only the chosen get a good one.
-        ranks = np.frombuffer(text, np.uint8).astype(np.uint16)
-        for reach, factor in ((1, 40503), (2, 30893), (4, 52429), (8, 19037), (16, 45677)):
-            ranks = (ranks[:-reach] ^ ranks[reach:] >> 1) * np.uint16(factor)
-        ranks = ranks[: len(text) - SHINGLE + 1]
-        chosen = np.flatnonzero(ranks < self.shingles.limit)
-        words = np.ndarray((len(ranks), SHINGLE // 8), "<u8", text, strides=(1, 8))[chosen]
-        hashes = np.zeros(len(chosen), np.uint64)
+    def _add_shingles(self, text: bytes, ranks: NDArray[np.uint16]) -> None:
+        starts = np.flatnonzero(ranks < self.shingles.limit)
+        words = np.ndarray((len(ranks), SHINGLE // 8), "<u8", text, strides=(1, 8))[starts]
+        hashes = np.zeros(len(starts), np.uint64)
         for word in words.T:
             hashes = (hashes ^ hashes >> np.uint64(32) ^ word) * np.uint64(0x9E3779B97F4A7C15)
-        positions = self._positions((chosen + SHINGLE / 2) / len(text))
-        self.shingles.add(hash=hashes, position=positions, size=1, rank=ranks[chosen])
+        most = min(2**15 + self.size // SHINGLE, MOST_SHINGLES)  # Neighbours tell the same.
+        positions = self._positions(starts + SHINGLE // 2, len(text))
+        self.shingles.add(most, hash=hashes, position=positions, size=1, rank=ranks[starts])
 
-    def _add_lines(self, lines: list[bytes]) -> None:
-        sizes = np.fromiter(map(len, lines), np.int64)
-        checksums = np.fromiter(map(zlib.crc32, lines), np.int64)
-        middles = (sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)
-        chosen = (checksums % _RANKS < self.lines.limit) & (sizes >= SHORTEST_LINE)
-        sizes, checksums = sizes[chosen], checksums[chosen]
-        self.lines.add(
-            hash=sizes << 32 | checksums,
-            position=self._positions(middles[chosen]),
-            size=sizes,
-            rank=checksums % _RANKS,
-        )
+    def _add_lines(self, text: bytes, ranks: NDArray[np.uint16], stops: NDArray[np.intp]) -> None:
+        sizes = np.diff(stops, prepend=0)
+        stops, sizes = stops[sizes >= SHORTEST_LINE], sizes[sizes >= SHORTEST_LINE]
+        rank = ranks[stops - sizes] ^ ranks[stops - sizes // 2 - _GRAM // 2] ^ ranks[stops - _GRAM]
+        stops, sizes, rank = (each[rank < self.lines.limit] for each in (stops, sizes, rank))
+        lines = map(text.__getitem__, map(slice, (stops - sizes).tolist(), stops.tolist()))
+        hashes = sizes << 32 | np.fromiter(map(zlib.crc32, lines), np.int64)
+        positions = self._positions(stops - sizes // 2, len(text))
+        self.lines.add(MOST_LINES, hash=hashes, position=positions, size=sizes, rank=rank)
 
-    def _positions(self, fractions: NDArray[np.floating]) -> NDArray[np.floating]:
-        return self._start + fractions * (self._stop - self._start)
+    def _positions(self, offsets: NDArray[np.intp], length: int) -> NDArray[np.intp]:
+        """As if the white space had been spread evenly over the chunk."""
+        return self._flushed + offsets * (self.size - self._flushed) // length
+
+
+def _ranks(text: bytes) -> NDArray[np.uint16]:
+    """A cheap hash of the 16 bytes at each offset, made from those of 1, 2, 4 and 8."""
+    ranks = np.frombuffer(text, np.uint8).astype(np.uint16)
+    for reach, factor in ((1, 40503), (2, 30893), (4, 52429), (8, 19037)):
+        ranks = ranks[:-reach] * np.uint16(factor) + ranks[reach:]
+    return ranks * np.uint16(45677)
 
 
 def shared(held_out: Sketch, spans: Spans, trained: Sketch, trained_spans: Spans) -> float:
@@ -130,5 +123,5 @@ def shared(held_out: Sketch, spans: Spans, trained: Sketch, trained_spans: Spans
     lines, _, rate = found(held_out.lines, trained.lines)
     # A line counts once, as one that the held-out text itself repeats is a heading or a refrain.
     line_bytes = int(lines["size"][np.unique(lines["hash"], return_index=True)[1]].sum())
-    size = sum(stop - start for start, stop in spans) * held_out.density
+    size = sum(stop - start for start, stop in spans) * held_out.unspaced / held_out.size
     return max(len(shingles) / max(count, 1), min(line_bytes / max(size * rate, 1), 1))

@@ -35,7 +35,7 @@ class Survey:
     sketch: Sketch | None
 
     def documents(self) -> Iterable[Document]:
-        return _documents(self.data, self.sources, self.examples)
+        return _documents(self.data, [*self.sources], self.examples)
 
     def serves(self, data: Data) -> bool:
         """Whether `data` reads as ours does. A preset may have changed its options since."""
@@ -56,17 +56,17 @@ class _Watched(list[Source]):
 
 def survey(data: Data, files: Files, *, sketched: bool = False) -> Survey:
     """`sketched` also samples running text, so that its overlap with other text can be found."""
-    sources, digest = _Watched(files.sources()), hashlib.sha256()
+    sources, digest = files.sources(), hashlib.sha256()
     sketch = Sketch() if sketched and not isinstance(data, ExampleData) else None
-    examples, example_ends, file_ends = _read_examples(data, sources)
+    examples, example_ends, file_ends = _read_examples(data, _Watched(sources))
     size = characters = documents = checksum = 0
-    for text, last in pieces(_documents(data, sources, examples)):
+    for text, last in pieces(_documents(data, watched := _Watched(sources), examples)):
         encoded = utf8(text)
         size, characters, documents = size + len(encoded), characters + len(text), documents + last
         digest.update(encoded + b"%d,%d;" % (len(encoded), last))
         checksum = zlib.crc32(encoded, checksum) + last
         if not examples:
-            file_ends[sources.current] = size
+            file_ends[watched.current] = size
         if sketch:
             sketch.add(encoded, last)
     for example in examples:
@@ -78,7 +78,7 @@ def survey(data: Data, files: Files, *, sketched: bool = False) -> Survey:
     return Survey(
         data=data,
         files=files,
-        sources=list(sources),
+        sources=sources,
         statistics=Statistics(bytes=size, characters=characters, documents=documents),
         digest=digest.hexdigest(),
         checksum=checksum,
@@ -92,7 +92,7 @@ def survey(data: Data, files: Files, *, sketched: bool = False) -> Survey:
 def _read_examples(
     data: Data, sources: _Watched
 ) -> tuple[list[Example], list[int], dict[str, int]]:
-    """Any examples, the byte at which each ends, and the byte at which each file's end."""
+    """Any examples, the byte at which each ends, and the byte at which each file ends."""
     examples, ends, file_ends, size = [], [], {}, 0
     if isinstance(data, ExampleData):
         for example in data.examples(sources):

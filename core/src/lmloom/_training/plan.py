@@ -84,8 +84,9 @@ class Plan:
         spec, examples = self.spec, self.splits[name].examples()
         if name == "train" and (more := self.splits.get("unlabelled")):
             examples += (
-                each for source in more.files.sources() for each in _unlabelled(spec, source)
+                each for source in more.whole.sources for each in _unlabelled(spec, source)
             )
+            collections.deque(more.pieces(), maxlen=0)  # An edited file is refused.
         return ExampleSet(examples, spec)
 
     def tokens(self, name: str, display: Display) -> Tokens:
