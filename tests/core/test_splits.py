@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom._corpus import overlap as overlap_module
-from lmloom._corpus.audit import overlap
+from lmloom._corpus.audit import overlap, warn_of_misleading
 from lmloom._corpus.cache import cached_tokens
 from lmloom._corpus.splits import SPLITS, find_split
+from lmloom._corpus.survey import survey
 from lmloom._training.plan import find_splits
 from support import tiny, train
 from tasks import task
@@ -49,8 +50,10 @@ def write(name, text):
 
 def audit(data):
     """The splits, and the warnings about them."""
+    splits = find_splits(data, survey(data, data.train, sketched=True))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        return find_splits(data), [str(each.message) for each in caught]
+        warn_of_misleading(splits)
+    return splits, [str(each.message) for each in caught]
 
 
 def text_of(split):

@@ -19,6 +19,7 @@ FEW_CORPORA = 5
 
 
 def warn_of_misleading(splits: Mapping[str, Split]) -> None:
+    """Each leak gets a warning, but only the first skew does, as one option mends them all."""
     train, held_out = splits["train"], [splits[name] for name in SPLITS[1:] if name in splits]
     cut = [split for split in held_out if split.whole is train.whole and split.size]
     skews = (check(train, split) for check in (_sorted_labels, _missed_corpus) for split in cut)

@@ -114,6 +114,7 @@ def plan_new(draft: Draft, *, training: bool = True) -> Plan:
     corpus = survey(spec.data, spec.data.train, sketched=True)
     spec = draft.resolve(draft.preset(corpus.statistics), training=training)
     splits = find_splits(spec.data, corpus)
+    warn_of_misleading(splits)
     for key in ("patience", "metric"):
         if getattr(spec.train, key) and "validation" not in splits:
             raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
@@ -157,9 +158,8 @@ def find_splits(data: Data | None, corpus: Survey | None = None) -> dict[str, Sp
     if data is None:
         return {}
     if not (corpus and corpus.serves(data)):
-        corpus = survey(data, data.train, sketched=True)
+        corpus = survey(data, data.train, sketched=bool(corpus and corpus.sketch))
     splits = {name: split for name in SPLITS if (split := find_split(data, name, corpus))}
-    warn_of_misleading(splits)
     if isinstance(data, ExampleData) and data.unlabelled:
         splits["unlabelled"] = unlabelled_split(data.unlabelled)
     return splits
