@@ -31,6 +31,7 @@ SAMPLES = {
     "pairs": b"source\ttarget\nein Hund\ta dog\n",
     "conll": b"# first\nAda B-PER\nran O\n\nTo O\nRome B-LOC\n",
     "preferences": b'{"prompt": "a", "chosen": "b", "rejected": "c"}\n',
+    "array": b'[{"text": "a, b", "label": 1},\n {"text": "c", "label": 0}]',
     "nbest": b'{"id": "1", "ref": "a b", "hyps": [{"text": "a", "score": -1}]}\n',
     "registry": b'[plugins.a]\nversion = ">=1"\nenabled = false\n[prefer]\n"encoder.b" = "a"\n',
     "spec": b'seed = 1\ntokenizer = "byte"\n[data]\ntrain = "input.txt"\n[encoder]\nwidth = 8\n',
@@ -64,7 +65,7 @@ def read(kind, path):
         return rescore(scorer(), path)
     if kind in ("registry", "spec"):
         return (read_settings if kind == "registry" else lmloom.check)(path)
-    reader = lmloom.get("data", kind)(train=path)
+    reader = lmloom.get("data", kind.replace("array", "table"))(train=path)
     return ["".join(document) for document in reader.read(reader.train.sources())]
 
 

@@ -92,7 +92,7 @@ def test_lists_globs_and_folders_give_sorted_visible_files():
             'line 3: there is no column "text".*txt',
         ),
         ('{"Text": 3}', "a", {"field": "text"}, 'line 1: "text" must be a string, not 3'),
-        ('[{"text": "a"}]', "a", {"field": "text"}, "line 1: expected a JSON object"),
+        ('["a"]', "a.json", {"field": "text"}, "line 1, record 1: expected a JSON object"),
         ('{"text": "\\ud83d"}', "a", {"field": "text"}, "line 1: .*surrogate"),
         ("text", "a", {"encoding": "utf-9"}, 'no text encoding named "utf-9"'),
         ("text", "a", {"encoding": "ascii", "binary": True}, "neither an encoding"),

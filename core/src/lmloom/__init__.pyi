@@ -1,6 +1,6 @@
 from . import cli, testing
 from ._errors import Interrupted, LmloomError, SpecError
-from ._files.records import Record, records
+from ._files.records import Record, column_names, records
 from ._files.sources import Source
 from ._inference.frontier import Frontier, Hypothesis
 from ._inference.generation import Generation
@@ -84,6 +84,7 @@ __all__ = [
     "build",
     "check",
     "cli",
+    "column_names",
     "describe",
     "get",
     "hookimpl",

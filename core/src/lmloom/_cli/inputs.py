@@ -1,20 +1,35 @@
 """Texts from the command line, a file or standard input."""
 
 import atexit
+import gzip
 import itertools
+import re
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lmloom._errors import LmloomError
+from lmloom._files.formats import GZIP
+from lmloom._files.records import column_names, records
 from lmloom._files.sources import Source
 
 _AT_ONCE = 1024
+_TABLES = (".csv", ".tsv")
+_JSON_LINE = re.compile(r'[\s\[]*({\s*"[^"]*"\s*:|[\[{]\s*$)')
 
 T = TypeVar("T")
+
+
+class _StandardInput(Source):
+    """It can be read once, and is read as it comes."""
+
+    def _bytes(self) -> Any:
+        pipe = open(0, "rb", closefd=False)  # noqa: SIM115
+        return gzip.open(pipe) if pipe.peek().startswith(GZIP) else pipe
 
 
 def in_groups(items: Iterator[T]) -> Iterator[list[T]]:
@@ -32,23 +47,50 @@ def as_file(name: Path) -> Path:
         sys.stdin.buffer if name == Path("-") else name.open("rb") as pipe,
     ):
         shutil.copyfileobj(pipe, file)
-    return copy
+    with copy.open("rb") as start:
+        packed = start.read(len(GZIP)) == GZIP
+    return copy.rename(f"{copy}.gz") if packed else copy
 
 
-def read_texts(arguments: list[str], file: str | None) -> Iterator[str]:
+def read_texts(arguments: list[str], file: str | None, field: str | None = None) -> Iterator[str]:
+    """The arguments, or the lines of a file, or the `field` of each of its records.
+
+    Records that are read as lines get a warning, unless `field` is "".
+    """
     if bool(arguments) == (file is not None):
         raise LmloomError("give either TEXT or --input FILE")
-    return iter(arguments) if file is None else _lines(file)
+    if file is None:
+        return iter(arguments)
+    if field:
+        return _fields(file, field)
+    source = _StandardInput("standard input") if file == "-" else Source(file)
+    return _lines(source) if field is None else source.lines()
 
 
-def _lines(file: str) -> Iterator[str]:
-    try:
-        with (
-            open(0, encoding="utf-8-sig", closefd=False) if file == "-" else Source(file).open()
-        ) as lines:
-            for line in lines:
-                yield line.removesuffix("\n")
-    except OSError as error:
-        raise LmloomError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeError:
-        raise LmloomError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+def has_field(file: str, field: str) -> bool:
+    """Whether it is a file of records with that key. Plain lines may start with any word."""
+    having = [field] if Source(file).suffix in _TABLES else []
+    return field.casefold() in column_names(Source(file), having=having)
+
+
+def _fields(file: str, field: str) -> Iterator[str]:
+    source = Source(str(as_file(Path(file))))
+    for record in records(source, columns={field: "data.field"}, empty_rows=True):
+        yield record.text(field)
+
+
+def _lines(source: Source) -> Iterator[str]:
+    begun = False
+    for line in source.lines():
+        if not begun and (begun := bool(line.strip())):
+            _warn_if_records(source, line)
+        yield line
+
+
+def _warn_if_records(source: Source, first: str) -> None:
+    if source.suffix in (*_TABLES, ".json", ".jsonl") or _JSON_LINE.match(first):
+        warnings.warn(
+            f"{source.name} seems to hold records, and each whole line is taken for a text. Name "
+            'the key or column with --set data.field=KEY, or keep the lines with data.field="".',
+            stacklevel=1,
+        )

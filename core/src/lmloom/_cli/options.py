@@ -16,5 +16,11 @@ Overrides = Annotated[
 Texts = Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")]
 InputFile = Annotated[
     str | None,
-    typer.Option("--input", metavar="FILE", help='UTF-8, a text per line; "-" is standard input.'),
+    typer.Option(
+        "--input", metavar="FILE", help='UTF-8, a text per line or record; "-" is standard input.'
+    ),
+]
+InputSettings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="data.field=KEY", help="Where FILE's records have the text."),
 ]

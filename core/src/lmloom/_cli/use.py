@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,14 +10,17 @@ import attrs
 import typer
 
 import lmloom
-from lmloom._cli.inputs import as_file, in_groups, read_texts
-from lmloom._cli.options import AsJson, Device, InputFile, ModelArgument, Texts
+from lmloom._cli.inputs import as_file, has_field, in_groups, read_texts
+from lmloom._cli.options import AsJson, Device, InputFile, InputSettings, ModelArgument, Texts
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._errors import LmloomError
+from lmloom._files.sources import is_run_folder
 from lmloom._registry.catalog import DEFAULT
 from lmloom._spec.layers import parse_overrides
 
 _RULE = "-" * 8  # after each of several texts, which may hold line ends
+_FIELD = "data.field"
+_LINE_ENDS = str.maketrans({"\n": r"\n", "\r": r"\r"})
 
 
 def evaluate(
@@ -61,11 +65,13 @@ def score(
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
     eos: Annotated[bool, typer.Option(help="Without EOS, each text is a prefix.")] = True,
     per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
+    settings: InputSettings = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Print each text's log-probability and number of tokens."""
-    lines, loaded = read_texts(texts or [], input_file), lmloom.load(model, device=device)
+    lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
+    loaded = lmloom.load(model, device=device)
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
     for group in in_groups(lines):
@@ -79,7 +85,8 @@ def score(
             if as_json:
                 write_json(row)
                 continue
-            write(f"{result.log_prob:.4f}\t{result.tokens}\t{result.text}\n")
+            text = result.text.translate(_LINE_ENDS) if input_file else result.text
+            write(f"{result.log_prob:.4f}\t{result.tokens}\t{text}\n")
             for token in row.get("per_token", ()):
                 write(f"  {token['log_prob']:8.4f}\t{token['text']!r}\n")
 
@@ -100,12 +107,12 @@ def generate(
     decoder: Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")] = DEFAULT,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder."),
+        typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder, or data.field."),
     ] = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt, or each line of a file."""
+    """Continue a prompt, or each line or record of a file."""
     from lmloom._inference.generation import make_decoder
 
     if prompt and input_file:
@@ -113,9 +120,13 @@ def generate(
     flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     chosen = {name: value for name, value in flags.items() if value is not None}
     options: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed, "stop": stop or ()}
-    options["decoder"] = make_decoder(decoder, chosen | parse_overrides(settings or []))
+    changes = parse_overrides(settings or [])
+    reading = {
+        key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
+    }
+    options["decoder"] = make_decoder(decoder, chosen | changes)
     count = samples or 1
-    prompts = iter([prompt]) if input_file is None else read_texts([], input_file)
+    prompts = iter([prompt]) if input_file is None else _texts(model, [], input_file, reading)
     loaded = lmloom.load(model, device=device)
     if not (as_json or input_file or count > 1):
         stream = loaded.stream(prompt, **options)
@@ -138,14 +149,40 @@ def tokenize(
     model: ModelArgument,
     texts: Texts = None,
     input_file: InputFile = None,
+    settings: InputSettings = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the ids of a text, and the symbols that they stand for."""
-    lines = read_texts(texts or [], input_file)
+    lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
     tokenizer = lmloom.load_tokenizer(model)
     for ids in map(tokenizer.encode, lines):
         if as_json:
             write_json({"ids": ids})
         else:
-            symbols = map(tokenizer.spelling, ids)
-            write(f"{' '.join(map(str, ids))}\t{'|'.join(symbols)}\n")
+            symbols = "|".join(map(tokenizer.spelling, ids))
+            symbols = symbols.translate(_LINE_ENDS) if input_file else symbols
+            write(f"{' '.join(map(str, ids))}\t{symbols}\n")
+
+
+def _texts(
+    model: str, texts: list[str], file: str | None, settings: Mapping[str, Any]
+) -> Iterator[str]:
+    """Unless a field is set, records are read by the one that the run was trained on."""
+    for key in settings:
+        if key != _FIELD or file is None:
+            raise LmloomError(f"cannot set {key}: only {_FIELD} can be set, for --input FILE")
+    if settings:
+        return read_texts(texts, file, str(settings[_FIELD]))
+    if file and not texts and (own := _trained_field(model)):
+        file = str(as_file(Path(file)))
+        return read_texts(texts, file, own if has_field(file, own) else None)
+    return read_texts(texts, file)
+
+
+def _trained_field(model: str) -> str | None:
+    from lmloom._storage.folder import RunFolder
+
+    if not is_run_folder(Path(model)):
+        return None
+    field = RunFolder(model).spec().table.get("data", {}).get("field")
+    return field if isinstance(field, str) else None

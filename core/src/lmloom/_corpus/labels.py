@@ -25,7 +25,8 @@ def find_labels(examples: Iterable[Example]) -> list[str]:
         warnings.warn(f'"{label}" and "{label}.0" are two labels. See data.rename.', stacklevel=1)
     if not 2 <= len(spellings) <= MOST_LABELS:
         raise LmloomError(
-            f"a head needs from 2 to {MOST_LABELS:,} labels, and data.train has {len(spellings):,}"
+            f"a head needs from 2 to {MOST_LABELS:,} labels, and data.train has "
+            f"{len(spellings):,}. Check which of its columns is read as the label."
         )
     return [spellings[key] for key in sorted(spellings)]
 
@@ -35,8 +36,9 @@ def label_ids(head: HeadOptions, example: Example) -> list[int]:
     for number, label in enumerate(example.targets):
         if (index := head.index(label)) is None:
             known = ", ".join(head.labels[:20]) + (" and more" if head.labels[20:] else "")
+            advice = ". See data.rename and data.skip_labels." if head.outputs == "labels" else ""
             raise LmloomError(
-                f'{example.place(number)}: the model has no label "{label}", only {known}'
+                f'{example.place(number)}: the model has no label "{label}", only {known}{advice}'
             )
         ids.append(index)
     return ids

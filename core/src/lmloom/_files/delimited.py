@@ -14,6 +14,7 @@ from lmloom._files.sources import LONGEST_RECORD, Source
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50
+_MARKDOWN_RULE = re.compile(r"[: ]*-[-: ]{2,}")
 
 
 def folded(name: str) -> str:
@@ -117,9 +118,36 @@ class Delimited:
         except LmloomError:
             return None
 
-    def rows(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-        """Each with the line on which it starts. Empty cells past the last name do not count."""
-        width = max(index + 1 for index, name in enumerate(self.names) if name.strip())
+    def rows(self, quoted: bool, empty: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each with the line on which it starts. Empty cells past the last name do not count.
+
+        Rows of empty cells are left out, unless `empty` keeps them. In a single column, a blank
+        line before a row is then one too.
+        """
+        width = max((index + 1 for index, name in enumerate(self.names) if name.strip()), default=1)
+        gaps = empty and width == 1 and not self._is_double_spaced()
+        blank: list[int] = []
+        for line, cells in self._parsed(quoted):
+            if not cells and gaps:
+                blank.append(line)
+            elif "".join(cells).strip() or (empty and len(cells) >= width):
+                self._refuse_if_ragged(line, cells, width)
+                yield from ((each, [""]) for each in blank)
+                blank.clear()
+                if not self._is_rule(line, cells):
+                    yield line, cells
+
+    def _is_double_spaced(self) -> bool:
+        """As Python's csv module writes it on Windows, to a file that translates line ends."""
+        with self.source.open(encoding=None) as file:
+            return "\r\r\n" in file.read(2**12)
+
+    def _is_rule(self, line: int, cells: list[str]) -> bool:
+        """Markdown draws one under the header."""
+        under = self.separator == "|" and line == self.skipped + 1
+        return under and bool(_MARKDOWN_RULE.fullmatch("".join(cells)))
+
+    def _parsed(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         with self.source.open(self.encoding) as file:
             reader = csv.reader(
                 itertools.islice(file, self.skipped, None),
@@ -131,9 +159,7 @@ class Delimited:
             line = self.skipped + 1
             try:
                 for cells in reader:
-                    if "".join(cells).strip():
-                        self._refuse_if_ragged(line, cells, width)
-                        yield line, cells
+                    yield line, cells
                     line = self.skipped + reader.line_num + 1
             except csv.Error as error:
                 raise LmloomError(

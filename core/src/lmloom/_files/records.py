@@ -1,16 +1,23 @@
 """Files of records, read so that each complaint names a file and a line."""
 
+import contextlib
+import io
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import attrs
 
 from lmloom._errors import LmloomError, suggest
+from lmloom._files.arrays import JsonStream
 from lmloom._files.delimited import Delimited, folded, missing_column
 from lmloom._files.sources import Source
+
+_JSON = re.compile(r'[\s\[]*{\s*["}]')
+_SPREAD = re.compile(r"\s*(\[|{ *\n)")  # an array, or an object over several lines
 
 
 @attrs.frozen
@@ -63,16 +70,17 @@ def records(
     separator: str | None = None,
     header: bool = True,
     quoted: bool | None = None,
+    empty_rows: bool = False,
 ) -> Iterator[Record]:
-    """The objects of a JSON Lines file or, given `columns`, the rows of a CSV or TSV file too.
+    """The objects of JSON Lines or a JSON array or, given `columns`, the rows of CSV or TSV too.
 
     `columns` has the names that must be there, each with the option that names it. With no
     `header` they are "1", "2" and so on. The `separator`, and whether cells are `quoted`, are
-    found out unless they are given.
+    found out unless they are given. A row of empty cells is left out, unless `empty_rows` keeps it.
     """
     if columns and not _is_json(source, encoding):
         table = Delimited.find(source, encoding, columns, separator, header)
-        found = _rows(table, columns, table.is_quoted() if quoted is None else quoted)
+        found = _rows(table, columns, table.is_quoted() if quoted is None else quoted, empty_rows)
     else:
         found = _objects(source, encoding)
     for record in found:
@@ -83,17 +91,41 @@ def records(
         yield record
 
 
-def _is_json(source: Source, encoding: str | None) -> bool:
+def column_names(
+    source: Source, encoding: str | None = "utf-8-sig", *, having: Iterable[str] = ()
+) -> list[str]:
+    """The keys of a JSON file's first record, or the names in a header that has all of `having`.
+
+    They are in lower case. Any other file has none, so this tells records from plain text.
+    """
+    columns, is_json = dict.fromkeys(having, ""), _JSON.match(_start(source, encoding))
+    with contextlib.suppress(LmloomError):
+        if is_json:
+            return [*map(folded, next(_objects(source, encoding)).fields)]
+        if columns:
+            return [*map(folded, Delimited.find(source, encoding, columns, None, True).names)]
+    return []
+
+
+def _start(source: Source, encoding: str | None) -> str:
     with source.open(encoding) as file:
-        return source.suffix == ".jsonl" or bool(re.match(r'[\s\[]*{\s*["}]', file.read(2**12)))
+        return file.read(2**12)
 
 
-def _rows(table: Delimited, columns: Mapping[str, str], quoted: bool) -> Iterator[Record]:
+def _is_json(source: Source, encoding: str | None) -> bool:
+    start = _start(source, encoding)
+    array = source.suffix == ".json" and start.lstrip().startswith("[")
+    return source.suffix == ".jsonl" or array or bool(_JSON.match(start))
+
+
+def _rows(
+    table: Delimited, columns: Mapping[str, str], quoted: bool, empty: bool
+) -> Iterator[Record]:
     names, file = [*map(folded, table.names)], table.source.name
     for name in columns:
         if names.count(folded(name)) > 1:
             raise LmloomError(f'{file}, line {table.skipped}: two columns are named "{name}"')
-    for line, cells in table.rows(quoted):
+    for line, cells in table.rows(quoted, empty):
         record = Record(f"{file}, line {line}", dict(zip(table.names, cells, strict=False)), line)
         if table.skipped and len(names) > 1 and [*map(folded, cells)] == names:
             record.fail("this is the header again. Remove it.")
@@ -101,10 +133,16 @@ def _rows(table: Delimited, columns: Mapping[str, str], quoted: bool) -> Iterato
 
 
 def _objects(source: Source, encoding: str | None) -> Iterator[Record]:
-    with source.open(encoding) as lines:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                yield _parsed(f"{source.name}, line {number}", line, number)
+    with source.open(encoding) as file:  # only once, as it may be a pipe
+        if _SPREAD.match(start := file.read(2**12)):
+            for count, (number, value) in enumerate(JsonStream(source.name, file, start), 1):
+                yield _record(f"{source.name}, line {number}, record {count}", value, number)
+        else:
+            head = io.StringIO(start + next(file, ""), newline="\n")
+            lines = itertools.chain((line.removeprefix("\ufeff") for line in head), file)
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    yield _parsed(f"{source.name}, line {number}", line, number)
 
 
 def _parsed(place: str, text: str, line: int) -> Record:
@@ -112,7 +150,6 @@ def _parsed(place: str, text: str, line: int) -> Record:
         return _record(place, json.loads(text), line)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "too deep or too long")
-        reason = "not one list of them" if text.lstrip().startswith("[") else reason
         raise LmloomError(f"{place}: expected a JSON object on each line ({reason})") from None
 
 

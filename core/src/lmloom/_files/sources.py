@@ -5,6 +5,7 @@ import contextlib
 import glob
 import gzip
 import io
+import itertools
 import os
 import re
 import zlib
@@ -15,9 +16,11 @@ from typing import Any, Self, TextIO
 import attrs
 
 from lmloom._errors import LmloomError
+from lmloom._files.formats import refuse_unless_text
 
 LONGEST_RECORD = 2**26  # characters
 
+_LOOK_AHEAD = 1000  # lines
 _BACKSLASHED = re.compile(r"\S*[\b\t\n\f\r\\]\S*\.\w+")  # "data\news.txt", as TOML reads it
 
 
@@ -45,22 +48,46 @@ class Source:
         """In lower case, and without any ".gz"."""
         return Path(self.name.lower().removesuffix(".gz")).suffix
 
-    @contextlib.contextmanager
-    def open(self, encoding: str | None = "utf-8-sig") -> Iterator[TextIO]:
+    def open(self, encoding: str | None = "utf-8-sig") -> contextlib.AbstractContextManager[TextIO]:
         """Read text with universal newlines, through gzip if the name ends in ".gz".
 
         With `encoding=None` every byte is kept, those outside UTF-8 as lone surrogates.
         """
-        newline = None if encoding else "\n"
+        return self._open(encoding, None if encoding else "\n")
+
+    def blocks(self, encoding: str | None = "utf-8-sig") -> Iterator[str]:
+        """All of the text as one document, a little at a time."""
+        with self.open(encoding) as file:
+            while block := file.read(2**18):
+                yield block
+
+    def lines(self, encoding: str = "utf-8-sig") -> Iterator[str]:
+        """Each line without its end, for a file in which a line's number matters.
+
+        A lone carriage return is part of its line, unless most lines end in one.
+        """
+        with self._open(encoding, "") as file:
+            for before, part in enumerate(file):
+                if part.endswith("\r"):
+                    yield from _after_a_return(itertools.chain([part], file), before)
+                else:
+                    yield part.rstrip("\r\n")
+
+    def _bytes(self) -> Any:
+        return (gzip.open if self.name.lower().endswith(".gz") else open)(self.name, "rb")
+
+    @contextlib.contextmanager
+    def _open(self, encoding: str | None, newline: str | None) -> Iterator[TextIO]:
         if self.text is not None:
             yield io.StringIO(self.text, newline)
             return
         if encoding and codecs.lookup(encoding).name == "utf-8":
             encoding = "utf-8-sig"
         errors = "strict" if encoding else "surrogateescape"
-        opener: Any = gzip.open if self.name.lower().endswith(".gz") else open
         try:
-            with _Text(opener(self.name, "rb"), encoding or "utf-8", errors, newline) as file:
+            with _Text(raw := self._bytes(), encoding or "utf-8", errors, newline) as file:
+                if encoding:
+                    refuse_unless_text(self.name, raw.peek(2**12), encoding)
                 yield file
         except UnicodeError as error:
             name = str(encoding).removesuffix("-sig").upper()
@@ -73,11 +100,19 @@ class Source:
             reason = getattr(error, "strerror", None) or error
             raise LmloomError(f"cannot read {self.name}: {reason}") from None
 
-    def blocks(self, encoding: str | None = "utf-8-sig") -> Iterator[str]:
-        """All of the text as one document, a little at a time."""
-        with self.open(encoding) as file:
-            while block := file.read(2**18):
-                yield block
+
+def _after_a_return(parts: Iterator[str], before: int) -> Iterator[str]:
+    """The lines from the first lone carriage return on. Those `before` it ended in a line feed."""
+    ahead = list(itertools.islice(parts, _LOOK_AHEAD))
+    returns, feeds = (sum(part.endswith(end) for part in ahead) for end in "\r\n")
+    line = ""
+    for part in itertools.chain(ahead, parts):
+        line += part
+        if returns > before + feeds or part.endswith("\n") or len(line) > LONGEST_RECORD:
+            yield line.rstrip("\r\n")
+            line = ""
+    if line:
+        yield line.rstrip("\r")
 
 
 @attrs.frozen

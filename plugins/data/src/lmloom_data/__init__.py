@@ -6,7 +6,11 @@ import lmloom
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
-        "data", "text", "lmloom_data.text:Text", "Plain text or JSON Lines, gzipped or not"
+        "data",
+        "text",
+        "lmloom_data.text:Text",
+        "Plain text or JSON Lines, gzipped or not",
+        default=True,
     )
     registry.add(
         "data", "table", "lmloom_data.table:Table", "Labelled texts in CSV, TSV or JSON Lines"

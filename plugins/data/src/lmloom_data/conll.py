@@ -1,7 +1,9 @@
 """Tagged words, one to a line."""
 
+import collections
 import itertools
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -11,6 +13,9 @@ import lmloom
 from lmloom_data.encoding import encoding_option
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
+_ANY_SCHEME = re.compile(r"[BIMESLUW]-.+|O", re.IGNORECASE)
+_CHUNK_TAG = re.compile(r"[BIES]-([NVP]P|ADJP|ADVP|SBAR|PRT|CONJP|INTJ|LST|UCP|[NVP]C)|O")
+_BEFORE_A_BLANK = re.compile(r"(\d+[ \t])?[ \t]")
 _HEADER = re.compile(
     r"((?:id|sent\w*(?: #)?)\t)?(words?|tokens?|form|text)\t(.*[\t ])?(tags?|labels?|ner|u?pos)",
     re.IGNORECASE,
@@ -28,8 +33,8 @@ class Line(NamedTuple):
 class CoNLL(lmloom.ExampleData):
     """CoNLL columns or CoNLL-U: a word and its tag on each line, and a blank line after a sentence.
 
-    Entity tags in IOB1, IOB2, BIOES or BILOU all become IOB2. Comments, -DOCSTART- lines, and
-    CoNLL-U's ranges and empty nodes are no words.
+    Entity tags in IOB1, IOB2, BIOES, BMES or BILOU all become IOB2. Comments, -DOCSTART- lines,
+    and CoNLL-U's ranges and empty nodes are no words.
     """
 
     outputs = "tags"
@@ -66,10 +71,12 @@ class CoNLL(lmloom.ExampleData):
         numbered = len(first.cells) > 2 and all(map(_is_numbered, sentences))
         word = self.word or (2 if numbered or second else 1)
         tag = self.tag or (4 if numbered and len(first.cells) == _CONLLU else len(first.cells))
+        for number, cells in itertools.chain(*sentences):
+            if problem := _flaw(cells, first, word, tag):
+                raise lmloom.LmloomError(f"{source.name}, line {number}: {problem}")
+        if self.tag is None and (doubt := _doubt(sentences, word, tag)):
+            warnings.warn(f"{source.name}: {doubt}", stacklevel=1)
         for lines in sentences:
-            for number, cells in lines:
-                if problem := _flaw(cells, first, word, tag):
-                    raise lmloom.LmloomError(f"{source.name}, line {number}: {problem}")
             lines = [line for line in lines if not numbered or line.cells[0].isdecimal()]
             texts, tags = (tuple(line.cells[n - 1] for line in lines) for n in (word, tag))
             numbers = tuple(line.number for line in lines)
@@ -81,13 +88,15 @@ class CoNLL(lmloom.ExampleData):
         Where tabs separate the columns, a word may hold a space.
         """
         with source.open(self.encoding) as file:
-            texts = ["" if _BREAK.match(text) else text.strip(" \t\n") for text in file]
+            written = list(file)
+        texts = ["" if _BREAK.match(text) else text.strip(" \t\n") for text in written]
         words = [text for text in texts if text and not text.startswith("#")]
         tabbed = 2 * sum("\t" in text for text in words) > len(words)
         lines = [
             Line(number, re.split(" *\t[ \t]*" if tabbed else "[ \t]+", text) if text else [])
             for number, text in enumerate(texts, 1)
         ]
+        _restore_blank_words(lines, written)
         first = next((line for line in lines if line.cells), None)
         header = first and _HEADER.fullmatch("\t".join(first.cells))
         if first and header:
@@ -95,6 +104,17 @@ class CoNLL(lmloom.ExampleData):
         by_id = header and str(header[1]).lower().startswith("sent")  # A new id is a new sentence.
         runs = itertools.groupby(lines, lambda line: line.cells[:1] if by_id else bool(line.cells))
         return [list(run) for filled, run in runs if filled], bool(header and header[1])
+
+
+def _restore_blank_words(lines: list[Line], written: list[str]) -> None:
+    """A word that is a space went with the separators. Its line has a tag, and one cell too few."""
+    words = [line for line in lines if line.cells and line.cells[0][0] != "#"]
+    for width, _ in collections.Counter(len(line.cells) for line in words).most_common(1):
+        tags = {line.cells[-1] for line in words if len(line.cells) == width}
+        for number, cells in (line for line in words if len(line.cells) == width - 1):
+            before = _BEFORE_A_BLANK.match(written[number - 1])
+            if before and (cells[-1] in tags or _ANY_SCHEME.fullmatch(cells[-1])):
+                cells.insert(1 if before[1] else 0, " ")
 
 
 def _without_comments(blocks: list[list[Line]]) -> list[list[Line]]:
@@ -129,17 +149,40 @@ def _flaw(cells: list[str], first: Line, word: int, tag: int) -> str | None:
     return None
 
 
+def _doubt(sentences: list[list[Line]], word: int, tag: int) -> str | None:
+    """Why the tags may be in another column. CoNLL-2003's phrase chunks are seldom wanted."""
+    cells = (line.cells for line in itertools.chain(*sentences))
+    columns = dict(enumerate(map(set, zip(*cells, strict=True)), 1))
+    rivals = [
+        number
+        for number, values in columns.items()
+        if all(map(_ANY_SCHEME.fullmatch, values)) and not all(map(_CHUNK_TAG.fullmatch, values))
+    ]
+    words, tags = columns[word], columns[tag]
+    wordy = len(tags) > 2 * len(words) + 2 or len(tags) > max(0.8 * len(words), 50)
+    if rivals in ([], [tag]) and (not wordy or tag in rivals):
+        return None
+    shown = (
+        f"column {number} has {', '.join(sorted(columns[number])[:3])}"
+        for number in sorted({*(rivals or [word]), tag})
+    )
+    return (
+        f"the tags are read from column {tag}, but {' and '.join(shown)}. Set data.tag to the "
+        f"column that you mean, and data.word if the words are not in column {word}."
+    )
+
+
 def _in_iob2(example: lmloom.Example) -> lmloom.Example:
     """An entity begins where it says so, or where there is none of its type to go on with."""
     tags, inside = [], None
     for index, tag in enumerate(example.targets):
-        if not _ENTITY_TAG.fullmatch(tag):
+        if not _ANY_SCHEME.fullmatch(tag):
             raise lmloom.LmloomError(
                 f'{example.place(index)}: "{tag}" is no entity tag like the others, such as B-PER '
                 'or O. For other tags, set data.scheme = "plain".'
             )
         start, kind = tag[0].upper(), tag[2:]
-        goes_on = start in "IEL" and kind.casefold() == inside
+        goes_on = start in "IMEL" and kind.casefold() == inside
         tags.append("O" if start == "O" else f"{'I' if goes_on else 'B'}-{kind}")
-        inside = kind.casefold() if start in "BI" else None
+        inside = kind.casefold() if start in "BIM" else None
     return attrs.evolve(example, targets=tuple(tags))

@@ -26,7 +26,7 @@ def _default(side: int, column: str) -> Callable[["Pairs"], str]:
 
 @attrs.frozen(kw_only=True)
 class Pairs(Columns):
-    """Two line-aligned files, the source's first, or two columns of CSV, TSV or JSON Lines.
+    """Two line-aligned files, the source's first, or two columns of CSV, TSV or JSON.
 
     Aligned files whose names differ in the suffix alone find each other: after training on
     ["train.de", "train.en"], "test.de" is enough.
@@ -83,33 +83,43 @@ class Pairs(Columns):
             yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
 
     def _aligned(self, source: lmloom.Source, target: lmloom.Source) -> Iterator[lmloom.Example]:
-        if len(set(lengths := [self._length(source), self._length(target)])) > 1:
-            shorter, longer = (source, target) if lengths[0] < lengths[1] else (target, source)
-            raise lmloom.LmloomError(
-                f"{longer.name}, line {min(lengths) + 1}: {shorter.name} ends before it. Aligned "
-                f"files need as many lines, and these have {lengths[0]:,} and {lengths[1]:,}."
-            )
-        with source.open(self.encoding) as contexts, target.open(self.encoding) as answers:
-            for line, pair in enumerate(itertools.zip_longest(contexts, answers, fillvalue=""), 1):
-                context, answer = map(str.strip, pair)
-                if line == 1 and "\t" in context and "\t" in answer:
-                    raise lmloom.LmloomError(
-                        f"{source.name} and {target.name} look like tables, not aligned texts. "
-                        "Name their columns as data.source and data.target, or set "
-                        "data.header = false."
-                    )
-                if context and answer:
-                    yield lmloom.Example((context,), (answer,), file=source.name, lines=(line,))
-                elif context or answer:
-                    blank, other = (target, source) if context else (source, target)
-                    raise lmloom.LmloomError(
-                        f"{blank.name}, line {line}: it is blank, but not in {other.name}"
-                    )
+        sides = self._in_step(source, target)
+        for line, pair in enumerate(itertools.zip_longest(*sides, fillvalue=""), 1):
+            context, answer = map(str.strip, pair)
+            if line == 1 and "\t" in context and "\t" in answer:
+                raise lmloom.LmloomError(
+                    f"{source.name} and {target.name} look like tables, not aligned texts. "
+                    "Name their columns as data.source and data.target, or set "
+                    "data.header = false."
+                )
+            if context and answer:
+                yield lmloom.Example((context,), (answer,), file=source.name, lines=(line,))
+            elif context or answer:
+                blank, other = (target, source) if context else (source, target)
+                raise lmloom.LmloomError(
+                    f"{blank.name}, line {line}: it is blank, but not in {other.name}"
+                )
 
-    def _length(self, source: lmloom.Source) -> int:
-        """Blank lines at the end do not count."""
-        with source.open(self.encoding) as file:
-            return max((number for number, line in enumerate(file, 1) if line.strip()), default=0)
+    def _in_step(self, source: lmloom.Source, target: lmloom.Source) -> list[list[str]]:
+        """The lines of both. A stray carriage return ends one only if that makes them as many."""
+        sides = [list(each.lines(self.encoding)) for each in (source, target)]
+        for each in (
+            sides,
+            [[part for line in side for part in line.split("\r")] for side in sides],
+        ):
+            if _length(each[0]) == _length(each[1]):
+                return each
+        lengths = [*map(_length, sides)]
+        shorter, longer = (source, target) if lengths[0] < lengths[1] else (target, source)
+        raise lmloom.LmloomError(
+            f"{longer.name}, line {min(lengths) + 1}: {shorter.name} ends before it. Aligned "
+            f"files need as many lines, and these have {lengths[0]:,} and {lengths[1]:,}."
+        )
+
+
+def _length(lines: list[str]) -> int:
+    """Blank lines at the end do not count."""
+    return max((number for number, line in enumerate(lines, 1) if line.strip()), default=0)
 
 
 def _by_suffix(sources: Sequence[lmloom.Source], suffixes: list[str]) -> list[list[lmloom.Source]]:

@@ -16,7 +16,7 @@ _NO_PROMPT = "there is no prompt among {}. If one of them is, name it as data.pr
 
 @attrs.frozen(kw_only=True)
 class Preferences(Columns):
-    """A prompt, a chosen answer and a rejected one, in JSON Lines, CSV or TSV.
+    """A prompt, a chosen answer and a rejected one, in JSON, CSV or TSV.
 
     Without a prompt's column, the prompt is the whole words that the two answers start with. A
     pair of equal answers says nothing, and is left out. An empty answer is one that ends at once.
@@ -43,7 +43,8 @@ class Preferences(Columns):
         """Each row's chosen answer, and then its rejected one."""
         if not self.is_table(source):
             return None
-        return ((e.texts[0], answer) for e in self._rows(source) for answer in e.targets)
+        rows = self._rows(source, empty_rows=True)
+        return ((row.texts[0], answer) for row in rows for answer in row.targets)
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for source in sources:
@@ -60,11 +61,11 @@ class Preferences(Columns):
             _warn(source, equal, "the answers are equal, so the pair is left out")
             _warn(source, empty, "an answer is empty")
 
-    def _rows(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
+    def _rows(self, source: lmloom.Source, empty_rows: bool = False) -> Iterator[lmloom.Example]:
         optional = self.header and self.prompt == "prompt"
         columns = self.given if optional else {self.prompt: "data.prompt", **self.given}
         first = None
-        for record in self.records(source, columns):
+        for record in self.records(source, columns, empty_rows=empty_rows):
             answers = [record.text(self.chosen), record.text(self.rejected)]
             first = first or record
             if self.prompt in first or self.prompt in record:

@@ -1,6 +1,5 @@
 """Minimal pairs: does a model prefer the acceptable sentence?"""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,10 @@ class MinimalPairs(lmloom.Evaluator):
     """
 
     def accepts(self, source: lmloom.Source) -> bool:
+        """Any bytes will do here, so that `evaluate` can refuse another encoding by name."""
         with source.open(encoding=None) as file:
-            start = file.read(2**14).lower().replace("\0", "")  # UTF-16 is to be refused by name.
-        objects = f'"{GOOD}"' in start and "{" in start.partition('"')[0]
-        return objects or any({GOOD, BAD} <= _cells(line) for line in start.splitlines()[:50])
+            start = file.read(2**16).encode(errors="ignore").decode("utf-8-sig").replace("\0", "")
+        return GOOD in lmloom.column_names(lmloom.Source(source.name, start), having=(GOOD, BAD))
 
     def evaluate(self, model: lmloom.Model, sources: Sequence[lmloom.Source]) -> dict[str, Any]:
         files = {source: list(_pairs(source)) for source in sources}
@@ -35,10 +34,6 @@ class MinimalPairs(lmloom.Evaluator):
             shares = (sum(each) / len(each) for each in verdicts.values())
             figures["by_file"] = dict(zip(names, shares, strict=True))
         return figures
-
-
-def _cells(line: str) -> set[str]:
-    return {cell.strip(' "\ufeff') for cell in re.split(r"[\t,;|]", line)}
 
 
 def _pairs(source: lmloom.Source) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,8 @@ import typer
 import lmloom
 from lmloom import cli
 
+_FIELD = "data.field"
+
 
 class Predict(lmloom.Command):
     """`lmloom predict MODEL TEXT...` gives the answer of a model's task for each text."""
@@ -30,8 +32,12 @@ class Predict(lmloom.Command):
         lines, changes = cli.read_texts(texts or [], file), cli.parse_overrides(settings or [])
         options = {k.removeprefix("task."): v for k, v in changes.items() if k.startswith("task.")}
         loaded = lmloom.load(model, device=device)
-        inputs = _inputs(loaded.reader(changes), texts or [], file)
-        for group in cli.in_groups(inputs or lines):
+        if file and _FIELD in changes and not hasattr(loaded.reader(), "field"):
+            inputs: Iterator[Any] = cli.read_texts([], file, str(changes.pop(_FIELD)))
+            loaded.reader(changes)  # A wrong key is still refused.
+        else:
+            inputs = _inputs(loaded.reader(changes), texts or [], file) or lines
+        for group in cli.in_groups(inputs):
             for answer in loaded.predict(group, **options):
                 if as_json:
                     cli.write_json(answer)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_ENTITY_TAG = re.compile(r"[BIESLU]-.+|O")
+_ENTITY_TAG = re.compile(r"[BIMESLU]-.+|O")
 _IMPOSSIBLE = -1e9  # finite, so that a sparse model still has a best path
 
 
@@ -22,7 +22,7 @@ def are_entity_tags(labels: Sequence[str]) -> bool:
 
 
 def _goes_on(before: str, tag: str) -> bool:
-    return before[0] in "BI" and tag[0] in "IEL" and before[2:] == tag[2:]
+    return before[0] in "BIM" and tag[0] in "IMEL" and before[2:] == tag[2:]
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
@@ -41,7 +41,7 @@ class Viterbi:
 
     def __init__(self, labels: Sequence[str]) -> None:
         def step(before: str, tag: str) -> float:
-            return -np.inf if tag[0] in "IEL" and not _goes_on(before, tag) else 0
+            return -np.inf if tag[0] in "IMEL" and not _goes_on(before, tag) else 0
 
         self.first = np.array([step("O", tag) for tag in labels])
         self.steps = np.array([[step(before, tag) for tag in labels] for before in labels])

@@ -1,21 +1,29 @@
 """Any text that answers a context."""
 
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
+import regex
 import sacrebleu
 from torch import Tensor
 
 import lmloom
+
+# Spaces do not mark the words of these scripts, or in Korean mark whole phrases.
+_UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+    r"\p{Javanese}\p{Balinese}\p{Tai_Tham}\p{Yi}]"
+)
 
 
 @attrs.frozen
 class Translation(lmloom.Task):
     """Writes the answer to each context by beam search.
 
-    `bleu` and `chrf` are sacrebleu's, with its defaults, on a scale to 100. `signature` says so in
-    its own terms, for a paper.
+    `bleu` and `chrf` are sacrebleu's, on a scale to 100. BLEU's tokenizer suits the script of the
+    references, and all else is the default. `signature` says so in sacrebleu's terms, for a paper.
     """
 
     reader = "pairs"
@@ -25,6 +33,9 @@ class Translation(lmloom.Task):
     length_penalty: float = lmloom.option(1.0, "Higher favours longer answers.", at_least=0)
     max_tokens: int | None = lmloom.option(
         None, "The longest answer; by default model.context.", at_least=1
+    )
+    bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = lmloom.option(
+        "auto", '"auto" is "zh" for Chinese, "char" for other scripts without spaces, or "13a".'
     )
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
@@ -40,21 +51,53 @@ class Translation(lmloom.Task):
         examples = [self.example(model.spec, each) for each in inputs]
         if any(len(example.texts) != 1 for example in examples):
             raise lmloom.LmloomError("this model answers one text at a time, not a pair")
-        contexts = list(dict.fromkeys(e.texts[0] for e in examples if e.texts[0].strip()))
-        search = {"width": self.beam, "length_penalty": self.length_penalty, "exhaustive": False}
-        limit = self.max_tokens or model.spec.model.context
-        written = model.generate(contexts, max_tokens=limit, decoder="beam", **search)
-        answers = dict(zip(contexts, map(str, written), strict=True))
-        return [{"text": answers.get(example.texts[0], "")} for example in examples]
+        contexts = [example.texts[0] for example in examples]
+        answers = self._answers(model, contexts)
+        if cut := [
+            text for text in contexts if text in answers and _is_cut(model, text, answers[text])
+        ]:
+            warnings.warn(
+                f"{len(cut):,} of {len(contexts):,} examples are cut to the context of "
+                f"{model.spec.model.context} tokens. The first is {cut[0][:60]!r}.",
+                stacklevel=1,
+            )
+        return [{"text": str(answers.get(text, ""))} for text in contexts]
 
     def figures(
         self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]
     ) -> dict[str, Any]:
-        written = [each["text"] for each in self.predict(model, [e.texts for e in examples])]
+        answers = self._answers(model, [example.texts[0] for example in examples])
+        written = [str(answers.get(example.texts[0], "")) for example in examples]
         references = [[example.targets[0] for example in examples]]
-        bleu = sacrebleu.BLEU()
+        chosen = self.bleu_tokenizer
+        bleu = sacrebleu.BLEU(tokenize=_suited(references[0]) if chosen == "auto" else chosen)
         return {
             "bleu": bleu.corpus_score(written, references).score,
             "chrf": sacrebleu.CHRF().corpus_score(written, references).score,
             "signature": str(bleu.get_signature()),
         }
+
+    def _answers(self, model: lmloom.Model, contexts: list[str]) -> dict[str, lmloom.Generation]:
+        """One for each different context that is not blank."""
+        asked = list(dict.fromkeys(filter(str.strip, contexts)))
+        search = {"width": self.beam, "length_penalty": self.length_penalty, "exhaustive": False}
+        limit = self.max_tokens or model.spec.model.context
+        written = model.generate(asked, max_tokens=limit, decoder="beam", **search)
+        return dict(zip(asked, written, strict=True))
+
+
+def _is_cut(model: lmloom.Model, context: str, answer: lmloom.Generation) -> bool:
+    """Whether the window moved off the start of the context. An endless answer does not count."""
+    spec = model.spec
+    length = 1 + len(spec.as_prompt(model.tokenizer.encode(context)))
+    length += len(answer.ids) if answer.finish == "eos" else 0
+    return length > spec.model.context and not spec.encoder.recurrent
+
+
+def _suited(references: Sequence[str]) -> str:
+    """sacrebleu's tokenizer for their script, among those that need nothing more installed."""
+    letters = "".join(filter(str.isalpha, "".join(references)))
+    unspaced = "".join(_UNSPACED.findall(letters))
+    if len(unspaced) <= 0.3 * len(letters):
+        return "13a"
+    return "zh" if len(regex.findall(r"\p{Han}", unspaced)) > 0.95 * len(unspaced) else "char"
