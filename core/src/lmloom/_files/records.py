@@ -114,8 +114,8 @@ def _start(source: Source, encoding: str | None) -> str:
 
 def _is_json(source: Source, encoding: str | None) -> bool:
     start = _start(source, encoding)
-    array = source.suffix == ".json" and start.lstrip().startswith("[")
-    return source.suffix == ".jsonl" or array or bool(_JSON.match(start))
+    named = source.suffix == ".json" and re.search(r"(?m)^ *[\[{]", start)
+    return source.suffix == ".jsonl" or bool(named or _JSON.match(start))
 
 
 def _rows(

@@ -104,11 +104,12 @@ class Source:
 def _after_a_return(parts: Iterator[str], before: int) -> Iterator[str]:
     """The lines from the first lone carriage return on. Those `before` it ended in a line feed."""
     ahead = list(itertools.islice(parts, _LOOK_AHEAD))
-    returns, feeds = (sum(part.endswith(end) for part in ahead) for end in "\r\n")
+    sample = "".join(ahead)
+    old_mac = len(re.findall(r"\r(?!\r?\n)", sample)) > before + sample.count("\n")
     line = ""
     for part in itertools.chain(ahead, parts):
         line += part
-        if returns > before + feeds or part.endswith("\n") or len(line) > LONGEST_RECORD:
+        if old_mac or part.endswith("\n") or len(line) > LONGEST_RECORD:
             yield line.rstrip("\r\n")
             line = ""
     if line:

@@ -11,10 +11,10 @@ import lmloom
 
 # One that is quoted is being talked about, and <s> within a sentence is HTML's strikethrough.
 _USUAL = re.compile(
-    r"""<s>[^\s<][^<\n]{,80}</s>(?=[ ,.]+\w)
-      | (?P<separator> < (?i: \|? (?: end_?of_?(?:text|doc|document) | eo[sdt] ) \|? | /s | /doc ) >
-                     | \[EO[SD]\] | <｜end▁of▁sentence｜> ) (?! [`"'][\s,.)] )""",
-    re.VERBOSE,
+    r"""< (?: s> [^\s<] [^<\n]{,80} </s> (?= [ ,.]+ \w )
+            | (?P<usual> [|｜]? (?: end[_▁]?of[_▁]?(?:text|doc|document|sentence) | eo[sdt] ) [|｜]?
+                       | /s | /doc ) > (?! [`"'][\s,.)] ) )""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _OVERLAP = 128  # characters; more than any match
 
@@ -41,9 +41,10 @@ class Watch:
             yield block
 
     def _search(self, text: str, name: str) -> None:
-        if self.warned or not ("<" in text or "[EO" in text):
+        if self.warned or ("<" not in text and "[EOS]" not in text):
             return
-        if found := next(filter(None, _USUAL.findall(text)), None):
+        usual = (match[0] for match in _USUAL.finditer(text) if match["usual"])
+        if found := next(usual, "[EOS]" if "[EOS]" in text else None):
             self.warned = True
             warnings.warn(
                 f'{name} has "{found}", which is read as ordinary text. If it ends a document, set '

@@ -19,6 +19,8 @@ class MinimalPairs(lmloom.Evaluator):
         """Any bytes will do here, so that `evaluate` can refuse another encoding by name."""
         with source.open(encoding=None) as file:
             start = file.read(2**16).encode(errors="ignore").decode("utf-8-sig").replace("\0", "")
+        if f'"{GOOD}"' in start.lower() and "{" in start.partition('"')[0]:
+            return True  # even if the JSON is broken, which `evaluate` will say
         return GOOD in lmloom.column_names(lmloom.Source(source.name, start), having=(GOOD, BAD))
 
     def evaluate(self, model: lmloom.Model, sources: Sequence[lmloom.Source]) -> dict[str, Any]:
