@@ -59,7 +59,7 @@ eval labels
 eval tags
 eval run minimal.jsonl other.jsonl
 score run a --per-token
-generate run --input minimal.jsonl --samples 2 --max-tokens 1
+generate run --input minimal.jsonl --samples 2 --max-tokens 1 --set data.field=sentence_good
 fill masked [MASK]
 rescore run nbest.jsonl
 rescore run nbest.jsonl --summary
@@ -91,6 +91,7 @@ OPEN = {
     "by_label",
     "by_file",
     "default",
+    "models",
 }
 # Programs get these from lmloom, and do not make them.
 HANDED_OUT = {

@@ -127,7 +127,7 @@ class Model(Network):
     def passages(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[str]:
         """The documents of `files`, or of the validation split. A long one comes in pieces."""
         sources = [] if files is None else Files.parse(files).sources()
-        return (piece.text for piece in self._pieces(self.spec.data, sources, "validation"))
+        return (piece.text for piece in self._pieces(self.reader(), sources, "validation"))
 
     def examples(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[Example]:
         """Those of `files`, or of the validation split, for a model that learns from examples."""

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -76,6 +77,8 @@ def score(
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
     for group in in_groups(lines):
         for result in loaded.score(group, given=given, eos=eos):
+            if result.unknown_tokens and not as_json:
+                warnings.warn("some tokens are unknown, which flatters their scores", stacklevel=1)
             row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
             if per_token:
                 row["per_token"] = [

@@ -135,15 +135,16 @@ def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
     """The rows of a table with the data's own columns, or else the lines."""
     assert isinstance(spec.data, ExampleData)
     assert spec.task
-    with source.open() as file:
-        lines = ((f"line {n}", line.strip()) for n, line in enumerate(file, 1) if line.strip())
-        table = spec.data.inputs(source)
-        rows = ((f"row {n}", row) for n, row in enumerate(table or (), 1))
-        for place, text in lines if table is None else rows:
-            try:
-                yield spec.task.example(spec, text)
-            except LmloomError as error:
-                raise LmloomError(f"{source.name}, {place}: {error}") from None
+    lines = (
+        (f"line {n}", line.strip()) for n, line in enumerate(source.lines(), 1) if line.strip()
+    )
+    table = spec.data.inputs(source)
+    rows = ((f"row {n}", row) for n, row in enumerate(table or (), 1))
+    for place, text in lines if table is None else rows:
+        try:
+            yield spec.task.example(spec, text)
+        except LmloomError as error:
+            raise LmloomError(f"{source.name}, {place}: {error}") from None
 
 
 def _with_intervals(

@@ -51,9 +51,9 @@ class Beam(Greedy):
     def _extensions(
         self, frontier: lmloom.Frontier, totals: Tensor, rows: list[int]
     ) -> list[lmloom.Hypothesis]:
-        """The likeliest that are possible: twice the width, as each row may end in EOS."""
+        """The likeliest that are possible, with spares, as each row may end in several ways."""
         flat, size = totals[rows].flatten(), totals.shape[1]
-        values, places = flat.topk(min(2 * self.width, len(flat)))
+        values, places = flat.topk(min((1 + len(frontier.ends)) * self.width, len(flat)))
         possible = places[values.isfinite()].tolist()
         return frontier.extend([rows[i // size] for i in possible], [i % size for i in possible])
 
