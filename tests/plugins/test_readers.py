@@ -335,3 +335,11 @@ def test_a_table_to_predict_is_found_under_its_title():
     reader, rows = lmloom.get("data", "table")(train="a"), "Reviews\n\ntext,label\nfine,good\n"
     assert list(reader.inputs(Source("a.txt", rows))) == [("fine",)]
     assert reader.inputs(Source("a.txt", "Reviews\nsome, text, here\n")) is None
+
+
+@pytest.mark.parametrize(("choice", "count"), [("keep", 2), ("skip", 1)])
+def test_a_choice_about_empty_answers_ends_the_warning(choice, count):
+    data = lmloom.get("data", "preferences")(
+        train={"text": "prompt,chosen,rejected\na,b,c\na,b,\n"}, empty_answers=choice
+    )
+    assert len([*data.examples(data.train.sources())]) == count

@@ -4,7 +4,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -30,6 +30,9 @@ class Preferences(Columns):
     prompt: str = lmloom.option("prompt", "Its column.")
     chosen: str = lmloom.option("chosen", "The better answer's.")
     rejected: str = lmloom.option("rejected", "The other's.")
+    empty_answers: Literal["warn", "keep", "skip"] = lmloom.option(
+        "warn", 'What becomes of a pair with one. "warn" keeps it too.'
+    )
 
     @property
     def paired(self) -> bool:
@@ -55,9 +58,11 @@ class Preferences(Columns):
                 if chosen == rejected:
                     equal.append(example.lines[0])
                     continue
-                if not (chosen.strip() and rejected.strip()):
+                is_empty = not (chosen.strip() and rejected.strip())
+                if is_empty and self.empty_answers == "warn":
                     empty.append(example.lines[0])
-                yield example
+                if not (is_empty and self.empty_answers == "skip"):
+                    yield example
             _warn(source, equal, "the answers are equal, so the pair is left out")
             _warn(source, empty, "an answer is empty")
 
