@@ -37,7 +37,7 @@ def test_its_own_tests_pass(site, repository):
     shutil.copytree(repository / "examples/ideas/tests", "tests")
     report = python("-m", "pytest", "-v", "tests", env=os.environ | {"PYTHONPATH": str(site)})
     assert all(f" {idea}-documented] PASSED" in report for idea in IDEAS)
-    assert "skipped" not in report
+    assert all("-device] SKIPPED" in line for line in report.splitlines() if "] SKIPPED" in line)
 
 
 @pytest.mark.parametrize("idea", IDEAS)

@@ -141,7 +141,8 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
             train(spec)
         return
 
-    for steps in {"mlm": (100, 300), "ppo": (20, 40)}.get(objective, (30, 150)):  # Most are quick.
+    lengths = {"mlm": (100, 300, 900), "ppo": (20, 40)}.get(objective, (30, 150))  # Most are quick.
+    for steps in lengths:
         spec["train"] |= {"steps": steps, "eval_every": steps // 2}
         if has_learned(model := train(spec, "run", overwrite=True), spec):
             break

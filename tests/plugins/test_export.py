@@ -65,6 +65,7 @@ def test_an_encoder_without_a_head_exports_as_one():
     ],
     ids=lambda tables: str(tables.get("tokenizer", "")),
 )
+@pytest.mark.filterwarnings("ignore:.*is read as ordinary text")
 def test_a_model_of_ours_gives_the_same_ids_and_probabilities_there(tables):
     ours = scrambled(
         tiny(sentences(50) + "café <|endoftext|> [MASK]\n" * 9 + sentences(9), **tables)
@@ -109,6 +110,7 @@ def test_the_llama_preset_trains_exports_and_stops_at_the_same_eos():
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.*is dropped")
 def test_what_stands_in_the_way_is_named_and_nothing_else(overrides, needs):
     with pytest.raises(lmloom.LmloomError) as raised:
         export(lmloom.build(tiny(**GPT2), overrides=overrides), "out")

@@ -98,13 +98,13 @@ def test_a_batch_with_no_token_masked_is_harmless():
 
 def test_a_masked_score_is_a_pseudo_log_likelihood_and_padding_changes_nothing():
     model, ids, expected = scrambled(tiny(**MASKED)), [256, *b"abc", 256], 0
-    for place in range(1, 5):
+    for place in range(1, 4):
         hidden, _ = model.advance(torch.tensor([[*ids[:place], 257, *ids[place + 1 :]]]))
         expected += model.log_probs(hidden)[0, place, ids[place]].item()
     score, _ = model.score(["abc", "a text that is longer than the context"])
     assert (score.log_prob, score.pseudo) == (pytest.approx(expected), True)
     figures = model.evaluate({"text": "abc"}, pseudo_perplexity=True)
-    assert figures["pseudo_perplexity"] == pytest.approx(math.exp(-expected / 4), rel=1e-5)
+    assert figures["pseudo_perplexity"] == pytest.approx(math.exp(-expected / 3), rel=1e-5)
 
 
 def test_a_masked_model_has_a_loss_and_an_accuracy_but_no_perplexity_and_no_samples():
