@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import lmloom
-from lmloom._laws.cases import BENCHES
-from lmloom._laws.parts import Bench
+from lmloom._devkit.laws.cases import BENCHES
+from lmloom._devkit.laws.parts import Bench
 
 DOCS = Path(__file__).parent
 LAWS = "\n## Laws\n"

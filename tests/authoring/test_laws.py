@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lmloom
-from lmloom._laws.cases import BENCHES, cases
+from lmloom._devkit.laws.cases import BENCHES, cases
 
 test_our_own_parts = lmloom.testing.law_tests(*(each["name"] for each in lmloom.list_plugins()))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from lmloom._laws.cases import BENCHES
+from lmloom._devkit.laws.cases import BENCHES
 
 
 @pytest.fixture

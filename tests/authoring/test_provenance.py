@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import lmloom
+from lmloom._api.manifest import digest
 from lmloom._registry import discovery
-from lmloom._storage.manifest import digest
 from support import TAYLOR, project, tiny, train
 
 

@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 import lmloom
-from lmloom._spec.layers import read_layers
-from lmloom._spec.resolve import Draft
+from lmloom._config.layers import read_layers
+from lmloom._config.resolve import RawSpec
 from support import project, tiny
 
 
@@ -42,7 +42,7 @@ def validator():
 )
 def test_the_schema_and_the_reader_agree(line, valid):
     spec = tomllib.loads(line)
-    draft = Draft(read_layers(spec))
+    draft = RawSpec(read_layers(spec))
     try:
         accepted = bool(draft.resolve(draft.preset(), training=False))
     except lmloom.SpecError:

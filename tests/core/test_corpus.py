@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom._corpus import pieces as pieces_module
-from lmloom._corpus import splits
-from lmloom._corpus.cache import cached_tokens
-from lmloom._corpus.order import training_order
-from lmloom._corpus.pieces import PIECE, pieces
-from lmloom._corpus.splits import SPLITS, find_split
+from lmloom._data import chunks as chunks_module
+from lmloom._data import splits
+from lmloom._data.cache import cached_tokens
+from lmloom._data.chunks import CHUNK, chunks
+from lmloom._data.datasets import StreamDataset
+from lmloom._data.loaders import default_loader
+from lmloom._data.splits import SPLITS, find_split
 from support import ENCODERS, sentences, tiny, train
 
 Text, Byte = lmloom.get("data", "text"), lmloom.get("tokenizer", "byte")
@@ -22,7 +23,7 @@ Text, Byte = lmloom.get("data", "text"), lmloom.get("tokenizer", "byte")
 def split_texts(text, **options):
     data = Text(train={"text": text}, **options)
     found = (find_split(data, name) for name in SPLITS)
-    return [[piece.text for piece in split.pieces()] if split else [] for split in found]
+    return [[piece.text for piece in split.chunks()] if split else [] for split in found]
 
 
 def tokens_of(text, tokenizer=None, **options):
@@ -33,9 +34,9 @@ def tokens_of(text, tokenizer=None, **options):
 @given(st.lists(st.text("ab é\n.", max_size=30), max_size=8))
 def test_pieces_are_bounded_and_do_not_depend_on_the_blocks(blocks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces_module, "PIECE", 7)
-        whole = list(pieces(["".join(blocks)]))
-        assert list(pieces([iter(blocks)])) == whole
+        patch.setattr(chunks_module, "CHUNK", 7)
+        whole = list(chunks(["".join(blocks)]))
+        assert list(chunks([iter(blocks)])) == whole
     assert "".join(piece.text for piece in whole) == "".join(blocks)
     assert all(0 < len(piece.text) <= 7 for piece in whole)
     assert [piece.last for piece in whole] == [piece is whole[-1] for piece in whole]
@@ -45,13 +46,13 @@ def test_a_long_document_gets_the_ids_of_one_encoding():
     text = sentences(4000).replace("\nthe cat", ".\n\n  the cat")
     bpe = lmloom.get("tokenizer", "bpe")(vocab_size=280).fit([text])
     tokens = tokens_of(text, bpe)
-    assert len(text) > 3 * PIECE
+    assert len(text) > 3 * CHUNK
     assert tokens.ids().tolist() == [*bpe.encode(text), bpe.eos]
     assert tokens.totals["words"] == len(text.split()) + 1
 
 
 def test_a_word_longer_than_a_piece_counts_once():
-    assert tokens_of("a" * (3 * PIECE) + " b").totals["words"] == 2 + 1
+    assert tokens_of("a" * (3 * CHUNK) + " b").totals["words"] == 2 + 1
 
 
 @given(st.text("aé語😀", min_size=40), st.sampled_from([0.1, 0.25]), st.sampled_from([0, 0.3]))
@@ -134,16 +135,15 @@ def test_an_unwritable_cache_names_the_way_out(monkeypatch):
 
 def order_of(text, **tables):
     spec = lmloom.build(tiny(text, **tables)).spec
-    return training_order(tokens_of(text, documents=spec.data.documents), spec)
+    dataset = StreamDataset(tokens_of(text, documents=spec.data.documents), spec.model.context, 256)
+    return default_loader(stream=True, recurrent=spec.encoder.recurrent).build(dataset, 4, 160, 0)
 
 
 def test_each_epoch_predicts_every_token_once_in_a_new_order():
     text = "".join(map(chr, range(48, 48 + 63)))  # With EOS, 16 windows of 4.
     order = order_of(text, model={"context": 4})
     epochs = [
-        np.concatenate(
-            [order.batch(step, None).targets.flatten() for step in range(first, first + 4)]
-        )
+        np.concatenate([order(step).targets.flatten() for step in range(first, first + 4)])
         for first in (0, 4)
     ]
     assert sorted(epochs[0]) == sorted(epochs[1]) == [*text.encode(), 256]
@@ -152,9 +152,9 @@ def test_each_epoch_predicts_every_token_once_in_a_new_order():
 
 def test_lanes_read_on_from_where_they_stopped():
     order = order_of(sentences(30), encoder=ENCODERS["lstm"])
-    first, second = order.batch(0, None), order.batch(1, "the state")
+    first, second = order(0), order(1)
     assert second.ids[:, 0].tolist() == first.targets[:, -1].tolist()
-    assert second.carry.before == "the state"
+    assert second.carry.follows
 
 
 @pytest.mark.parametrize(("documents", "extra"), [("file", 1 / 16), ("line", 0)])
@@ -162,7 +162,7 @@ def test_bos_is_added_only_where_documents_do_not_supply_it(encoder, documents, 
     order = order_of(sentences(2000), encoder=encoder, data={"documents": documents})
     before = collections.Counter()
     for step in range(160):
-        batch = order.batch(step, None)
+        batch = order(step)
         before.update(
             chr(t) for i, t in zip(batch.ids[:, 0], batch.targets[:, 0], strict=True) if i == 256
         )

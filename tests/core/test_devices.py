@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import lmloom
-from lmloom import _devices
-from lmloom._team import Team
+from lmloom._runtime import devices
+from lmloom._runtime.distributed import World
 from support import python, random_ids, scrambled, tiny
 
 
@@ -19,7 +19,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus and usable))
         monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
-        monkeypatch.setattr(_devices, "agrees_with_cpu", lambda device: sound)
+        monkeypatch.setattr(devices, "agrees_with_cpu", lambda device: sound)
 
     return having
 
@@ -30,18 +30,18 @@ def machine(monkeypatch):
 )
 def test_auto_takes_a_usable_gpu_then_mps_then_the_cpu(machine, hardware, chosen):
     machine(**hardware)
-    assert _devices.pick_device("auto").type == chosen
+    assert devices.pick_device("auto").type == chosen
 
 
 @pytest.mark.parametrize(("asked", "chosen"), [("auto", "cpu"), ("mps", "mps")])
 def test_mps_that_disagrees_with_the_cpu_is_used_only_by_name(machine, asked, chosen):
     machine(mps=1, sound=False)
     with pytest.warns(UserWarning, match="MPS disagrees with the CPU"):
-        assert _devices.pick_device(asked).type == chosen
+        assert devices.pick_device(asked).type == chosen
 
 
 def test_the_probe_notices_a_wrong_gradient(monkeypatch):
-    agrees, cpu = _devices.agrees_with_cpu.__wrapped__, torch.device("cpu")
+    agrees, cpu = devices.agrees_with_cpu.__wrapped__, torch.device("cpu")
     with torch.no_grad():
         assert agrees(cpu)
     slopes, gelu = iter([0, 0.1]), F.gelu
@@ -101,6 +101,6 @@ def test_processes_wait_for_each_other_for_days(monkeypatch):
     for name in ("init_process_group", "new_group"):
         monkeypatch.setattr(dist, name, lambda *_, timeout, **__: waits.append(timeout))
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: None)
-    with Team(0, 2).joined(torch.device("cpu")):
-        Team(0, 2).count(1)
+    with World(0, 2).initialized(torch.device("cpu")):
+        World(0, 2).total(1)
     assert [each >= datetime.timedelta(days=1) for each in waits] == [True, True]

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom import Example
-from lmloom._corpus.examples import ExampleSet
-from lmloom._corpus.order import training_order
+from lmloom._inference.examples import dataset_for
 from support import scrambled
 from tasks import task
 
@@ -126,10 +125,9 @@ def test_prompts_of_any_lengths_continue_as_a_plain_pass_would(end_prompt):
 def test_an_epoch_has_each_example_once_in_batches_of_like_lengths():
     spec = lmloom.build(task("table", tokenizer={"type": "byte"}, model={"context": 64})).spec
     lengths = np.random.default_rng(0).integers(1, 60, 1000)
-    order = training_order(
-        ExampleSet([Example(("a" * n,), ("good",)) for n in lengths], spec), spec
-    )
-    batches = [order.batch(step, None) for step in range(125)]
+    dataset = dataset_for(spec, [Example(("a" * n,), ("good",)) for n in lengths])
+    batch_of = lmloom.get("loader", "length-grouped")().build(dataset, 16, 125, 0)
+    batches = [*map(batch_of, range(125))]
     owners = torch.cat([batch.extras["owner"] for batch in batches]).view(2, 1000)
     assert (owners.sort().values == torch.arange(1000)).all()
     assert not owners[0].equal(owners[1])

@@ -12,8 +12,8 @@ import tomli_w
 import torch
 
 import lmloom
-from lmloom._training.passes import should_compile
-from lmloom._training.update import Updater
+from lmloom._training.compile import should_compile
+from lmloom._training.trainer import Trainer
 from support import (
     COMPILES,
     DROPOUT,
@@ -155,20 +155,20 @@ def test_a_step_never_waits_for_the_gpu(encoder, padded):
     model = lmloom.build(tiny(encoder=encoder, regularizer=DROPOUT)).cuda()
     ids, real = random_ids(8, 17), torch.arange(16) < torch.arange(8, 16)[:, None]
     batch = lmloom.Batch(ids=ids[:, :-1], targets=ids[:, 1:], real=real if padded else None)
-    updater = Updater(model, model.spec.optimizer)
-    updater.update(batch.to("cuda"))
+    trainer = Trainer(model)
+    trainer.update(batch.to("cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        updater.update(batch.to("cuda"))
+        trainer.update(batch.to("cuda"))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert 0 < updater.meter.take()["loss"] < 10
+    assert 0 < trainer.meter.take()["loss"] < 10
 
 
 @COMPILES
 @pytest.mark.parametrize("name", ["transformer", "recomputed", "padded", "entmax", "lstm"])
 def test_compiling_changes_no_result(name, monkeypatch):
-    monkeypatch.setattr("lmloom._network.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
+    monkeypatch.setattr("lmloom._model.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
     spec = tiny(**SGD, **REPEATABLE[name])
     assert_alike(train(spec, overrides=EXACT | {"train.compile": True}), train(spec))
 
@@ -182,7 +182,7 @@ def test_the_loss_in_chunks_has_the_plain_gradients_in_bfloat16(monkeypatch):
         return gradients(model)
 
     plain = found()
-    monkeypatch.setattr("lmloom._network.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
+    monkeypatch.setattr("lmloom._model.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
     torch.testing.assert_close(found(), plain, rtol=0.02, atol=2e-3)
 
 

@@ -15,8 +15,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lmloom
+from lmloom._config.layers import parse_overrides
 from lmloom._registry.settings import read_settings
-from lmloom._spec.layers import parse_overrides
 from lmloom_scoring.rescoring import rescore
 from support import sentences, tiny, train
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmloom
-from lmloom._corpus.windows import Window, collate
-from lmloom._network import chunks
+from lmloom._data.windows import Window, collate
+from lmloom._model import output
 from support import (
     DROPOUT,
     ENCODERS,
@@ -109,10 +109,10 @@ def plain_loss(model, batch):
 @pytest.mark.parametrize("projection", [Softmax(), Mixture()], ids=["softmax", "mixture"])
 @pytest.mark.parametrize("options", [{"tie": True}, {"bias": False}], ids=["tied", "unbiased"])
 def test_chunks_give_the_plain_loss_and_every_gradient(monkeypatch, projection, options):
-    monkeypatch.setattr(chunks, "_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})
     model = scrambled(tiny(projection=projection, model=options)).double()
     batch = lmloom.Batch.from_ids(random_ids(19, 17))
-    assert len(chunks.row_chunks(torch.empty(19 * 16, 1), 257)) == 3
+    assert len(output.row_chunks(torch.empty(19 * 16, 1), 257)) == 3
 
     def per_token():
         return -model.token_log_probs(
@@ -269,7 +269,7 @@ class PerToken(lmloom.Objective):
 @pytest.mark.parametrize("rows", [2, 20])
 @pytest.mark.parametrize("objective", ["mle", PerToken()])
 def test_a_projections_penalty_does_not_depend_on_the_chunks(monkeypatch, objective, rows):
-    monkeypatch.setattr(chunks, "_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})
     model = lmloom.build(tiny(projection=Tempered(), objective=objective))  # Its logits are 0.
     loss = model(lmloom.Batch.from_ids(random_ids(rows, 17))).mean
     loss.backward()
@@ -284,7 +284,7 @@ def test_rows_longer_than_the_context_are_refused():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("onednn", [True, False])
 def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch, onednn):
-    monkeypatch.setattr("lmloom._network.linear._ONEDNN", onednn)
+    monkeypatch.setattr("lmloom._model.linear._ONEDNN", onednn)
     wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
     model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
     for parameter in model.parameters():

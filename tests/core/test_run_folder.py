@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 import lmloom
-from lmloom._storage.folder import RunFolder
-from lmloom._storage.tensors import Checkpoint, write_checkpoint
+from lmloom._api.run_folder import RunFolder
+from lmloom._training.checkpoints import Checkpoint, write_checkpoint
 from support import scrambled, sentences, tiny, train
 
 

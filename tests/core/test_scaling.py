@@ -9,8 +9,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import lmloom
-from lmloom._training.passes import recomputing
-from lmloom._training.update import Updater
+from lmloom._training.compile import recomputing
+from lmloom._training.trainer import Trainer
 from support import COMPILES, DROPOUT, SGD, assert_same_checkpoints, random_ids, tiny, train
 
 
@@ -85,7 +85,7 @@ def test_the_advice_on_memory_can_be_taken_on_resuming():
 def test_a_step_off_the_cpu_needs_no_cpu_tensor_and_reads_no_value(encoder, optimizer, monkeypatch):
     """Fake tensors refuse to mix devices, and have no values for the host to wait for."""
     for name in ("random_state", "set_random_state"):
-        monkeypatch.setattr(f"lmloom._training.update.{name}", lambda *_: None)
+        monkeypatch.setattr(f"lmloom._training.trainer.{name}", lambda *_: None)
     monkeypatch.setattr("torch.autocast", lambda *_, **__: torch.enable_grad())  # meta has none
     monkeypatch.setattr(
         sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None
@@ -95,7 +95,7 @@ def test_a_step_off_the_cpu_needs_no_cpu_tensor_and_reads_no_value(encoder, opti
     model.to("meta")
     with FakeTensorMode(allow_non_fake_inputs=True):
         batch = lmloom.Batch.from_ids(torch.zeros(4, 17, dtype=torch.long, device="meta"))
-        Updater(model, model.spec.optimizer).update(batch)
+        Trainer(model).update(batch)
         with pytest.raises(RuntimeError, match="device"):
             model.head.bias + torch.zeros(257)
     assert all(parameter.grad.is_meta for parameter in model.parameters())

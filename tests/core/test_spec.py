@@ -8,7 +8,7 @@ import tomli_w
 import torch
 
 import lmloom
-from lmloom._spec.layers import parse_overrides
+from lmloom._config.layers import parse_overrides
 from support import sentences, tiny
 
 DATA = '[data]\ntrain = "input.txt"\n[tokenizer]\ntype = "byte"\n'
@@ -116,8 +116,8 @@ def test_a_plain_attrs_validator_keeps_its_field_and_message():
     class Scaled(lmloom.get("projection", "softmax")):
         scale: float = attrs.field(default=1.0, validator=attrs.validators.gt(0))
 
-    from lmloom._tables.origins import Layer, Origins
-    from lmloom._tables.reader import TableReader
+    from lmloom._toml.origins import Layer, Origins
+    from lmloom._toml.reader import TableReader
 
     reader = TableReader(Origins([Layer("", {})]), lambda kind, name: Scaled)
     reader.read(lmloom.Projection, {"type": "scaled", "scale": -2}, ("projection",))

@@ -14,12 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom._corpus import overlap as overlap_module
-from lmloom._corpus.audit import overlap, warn_of_misleading
-from lmloom._corpus.cache import cached_tokens
-from lmloom._corpus.splits import SPLITS, find_split
-from lmloom._corpus.survey import survey
-from lmloom._training.plan import find_splits
+from lmloom._data import overlap as overlap_module
+from lmloom._data.audit import overlap, warn_of_misleading
+from lmloom._data.cache import cached_tokens
+from lmloom._data.scan import scan
+from lmloom._data.splits import SPLITS, find_split, find_splits
 from support import tiny, train
 from tasks import task
 
@@ -50,14 +49,14 @@ def write(name, text):
 
 def audit(data):
     """The splits, and the warnings about them."""
-    splits = find_splits(data, survey(data, data.train, sketched=True))
+    splits = find_splits(data, scan(data, data.train, sketched=True))
     with warnings.catch_warnings(record=True, action="always") as caught:
         warn_of_misleading(splits)
     return splits, [str(each.message) for each in caught]
 
 
 def text_of(split):
-    return "".join(piece.text for piece in split.pieces())
+    return "".join(piece.text for piece in split.chunks())
 
 
 def share(data, name="validation"):

@@ -14,7 +14,7 @@ import tomli_w
 import torch
 
 import lmloom
-from lmloom._team import Team
+from lmloom._runtime.distributed import World
 from support import (
     DROPOUT,
     ENCODERS,
@@ -189,6 +189,6 @@ def test_if_one_process_dies_the_other_exits_and_the_run_resumes():
 
 @pytest.mark.parametrize(("rows", "group", "size"), [(5, 1, 2), (5, 1, 3), (1, 1, 2), (6, 2, 2)])
 def test_the_shares_hold_each_group_once(rows, group, size):
-    shares = [[*range(rows)][Team(rank, size).rows(rows, group)] for rank in range(size)]
+    shares = [[*range(rows)][World(rank, size).shard(rows, group)] for rank in range(size)]
     assert [row for share in shares for row in share] == [*range(rows)]
     assert all(len(share) % group == 0 for share in shares)

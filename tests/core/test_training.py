@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import lmloom
-from lmloom._corpus.windows import Window, collate
-from lmloom._training.keeper import FolderKeeper
-from lmloom._training.meter import Meter
-from lmloom._training.update import Updater
+from lmloom._api.run_folder import FolderCheckpointer
+from lmloom._data.windows import Window, collate
+from lmloom._training.logger import Meter
+from lmloom._training.trainer import Trainer
 from support import (
     DROPOUT,
     ENCODERS,
@@ -71,7 +71,7 @@ def test_every_token_weighs_the_same_however_a_batch_is_split(encoder, accumulat
     expected = gradients(model)
 
     batch = collate([Window(row.numpy(), 0, len(row)) for row in rows], bos=256)
-    Updater(model, model.spec.optimizer).backward(batch, Meter())
+    Trainer(model).backward(batch, Meter())
     torch.testing.assert_close(gradients(model), expected)
 
 
@@ -93,7 +93,7 @@ def test_a_penalty_is_logged_and_stays_out_of_held_out_figures():
 
 def test_clipping_bounds_the_gradient():
     model = scrambled(tiny(train={"clip": 0.01})).train()
-    Updater(model, model.spec.optimizer).backward(lmloom.Batch.from_ids(random_ids(2, 9)), Meter())
+    Trainer(model).backward(lmloom.Batch.from_ids(random_ids(2, 9)), Meter())
     norm = torch.cat([g.flatten() for g in gradients(model).values()]).norm()
     assert norm.item() == pytest.approx(0.01, rel=1e-3)
 
@@ -207,7 +207,7 @@ def test_a_crash_between_the_two_weight_files_is_made_good(monkeypatch):
     spec = tiny(train={"eval_every": 6})
     train(spec, "unbroken")
     with monkeypatch.context() as patch:
-        patch.setattr(FolderKeeper, "keep_best", lambda *_: 1 / 0)
+        patch.setattr(FolderCheckpointer, "save_best", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(spec, "broken")
     train(spec, "broken", resume=True)

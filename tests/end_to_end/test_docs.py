@@ -9,9 +9,9 @@ import pytest
 
 import lmloom
 from lmloom._cli.app import run
+from lmloom._config.spec import ModelOptions, TrainOptions
+from lmloom._devkit.laws.cases import BENCHES
 from lmloom._interfaces.part import options_of
-from lmloom._laws.cases import BENCHES
-from lmloom._spec.schema import HeadOptions, ModelOptions, TrainOptions
 from lmloom_analysis import compare
 from support import python, tiny, train
 from tasks import reviews
@@ -122,7 +122,7 @@ def test_the_other_kinds_of_part_work(blocks, capsys):
 
 
 @pytest.mark.parametrize(
-    "table", [ModelOptions, HeadOptions, TrainOptions, lmloom.get("data", "text")]
+    "table", [ModelOptions, lmloom.Head, TrainOptions, lmloom.get("data", "text")]
 )
 def test_the_spec_page_has_every_key(repository, table):
     rows = re.findall(r"^\| (`.*?) \|", (repository / "docs/specs.md").read_text(), re.MULTILINE)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom import Example, LmloomError, Source
-from lmloom._files import arrays
+from lmloom._data import json_stream
 from lmloom_data.separators import separated
 
 
@@ -62,8 +62,8 @@ def test_an_array_reads_as_json_lines_do(kind, indent, name):
 )
 def test_a_record_may_straddle_any_block(rows, indent, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arrays, "_BLOCK", block)
-        stream = arrays.JsonStream("a", io.StringIO(json.dumps(rows, indent=indent)))
+        patch.setattr(json_stream, "_BLOCK", block)
+        stream = json_stream.JsonStream("a", io.StringIO(json.dumps(rows, indent=indent)))
         assert [value for _, value in stream] == rows
 
 

@@ -18,8 +18,8 @@ import lmloom_analysis
 import lmloom_huggingface
 import lmloom_scoring
 from lmloom._cli.app import _application, run
+from lmloom._config.spec import ModelOptions, TrainOptions
 from lmloom._interfaces.part import options_of
-from lmloom._spec.schema import HeadOptions, ModelOptions, TrainOptions
 
 PROMISED = Path(__file__).with_name("surface.txt")
 MODULES = (lmloom, lmloom.cli, lmloom.testing, lmloom_analysis, lmloom_huggingface, lmloom_scoring)
@@ -135,10 +135,10 @@ def python():
 
 
 def spec_keys():
-    tables = {"": lmloom.Spec, "model": ModelOptions, "head": HeadOptions, "train": TrainOptions}
+    tables = {"": lmloom.Spec, "model": ModelOptions, "head": lmloom.Head, "train": TrainOptions}
     for part in lmloom.list_parts():
         tables[f"{part['kind']} {part['name']}"] = lmloom.get(part["kind"], part["name"])
-    yield from ("spec preset", "spec extends", "spec tokenizer from")
+    yield from ("spec preset", "spec extends", "spec tokenizer from", "spec head outputs")
     for name, cls in tables.items():
         yield from (
             f"spec {name} {key}".replace("  ", " ").strip() for key in ("", *options_of(cls))

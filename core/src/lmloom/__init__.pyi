@@ -1,19 +1,30 @@
 from . import cli, testing
+from ._api.building import build, check
+from ._api.loading import load, load_tokenizer, read_run
+from ._api.model import Model
+from ._api.parts import describe, get, list_parts, list_plugins, schema
+from ._api.starter import init
+from ._api.training import train
+from ._config.serialize import as_table
+from ._config.spec import Spec
+from ._data.records import Record, column_names, records
+from ._devkit.scaffold import new_plugin
 from ._errors import Interrupted, LmloomError, SpecError
-from ._files.records import Record, column_names, records
-from ._files.sources import Source
-from ._inference.frontier import Frontier, Hypothesis
+from ._inference.frontier import Frontier
 from ._inference.generation import Generation
 from ._inference.scoring import Score
+from ._interfaces.adapter import Adapter
 from ._interfaces.batch import Batch, Layout, Loss
 from ._interfaces.blueprint import Blueprint
 from ._interfaces.callback import Callback, Progress
 from ._interfaces.command import Command
 from ._interfaces.data import Data, Document
-from ._interfaces.decoder import Decoder
+from ._interfaces.decoder import Decoder, Hypothesis
 from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
 from ._interfaces.example import Example, ExampleData
+from ._interfaces.head import Framing, Head, Row
+from ._interfaces.loader import Dataset, Loader
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
 from ._interfaces.optimizer import Optimizer, Weight
@@ -23,39 +34,37 @@ from ._interfaces.projection import Projection
 from ._interfaces.regularizer import Regularizer
 from ._interfaces.reports import report
 from ._interfaces.schedule import Schedule
+from ._interfaces.source import Source
 from ._interfaces.state import State
 from ._interfaces.task import Task
 from ._interfaces.tokenizer import Tokenizer
-from ._loading import load, load_tokenizer, read_run
-from ._model import Model
-from ._network.network import Network, inference
-from ._parts import describe, get, list_parts, list_plugins, schema
+from ._model.network import Network, inference
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl
-from ._runs import build, check, train
-from ._scaffold.writer import new_plugin
-from ._spec.schema import Spec
-from ._spec.write import as_table
-from ._starter import init
 
 __all__ = [
+    "Adapter",
     "Batch",
     "Blueprint",
     "Callback",
     "Command",
     "Data",
+    "Dataset",
     "Decoder",
     "Document",
     "Encoder",
     "Evaluator",
     "Example",
     "ExampleData",
+    "Framing",
     "Frontier",
     "Generation",
+    "Head",
     "Hypothesis",
     "Interrupted",
     "Layout",
     "LmloomError",
+    "Loader",
     "Loss",
     "Model",
     "ModelName",
@@ -70,6 +79,7 @@ __all__ = [
     "Record",
     "Registry",
     "Regularizer",
+    "Row",
     "Schedule",
     "Score",
     "Source",

@@ -3,7 +3,7 @@
 from lmloom._cli.inputs import as_file, in_groups, read_texts
 from lmloom._cli.options import AsJson, Device, InputFile, ModelArgument, Overrides, Texts
 from lmloom._cli.output import write, write_columns, write_figures, write_json
-from lmloom._spec.layers import parse_overrides
+from lmloom._config.layers import parse_overrides
 
 __all__ = [
     "AsJson",

@@ -8,8 +8,8 @@ In a plugin's tests, one line makes a pytest case of each law for each of its pa
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from lmloom._interfaces.reports import Report, listening
-from lmloom._laws.cases import Case, Outcome, Subject, cases, distinct
+from lmloom._devkit.laws.cases import Case, Outcome, Subject, cases, distinct
+from lmloom._interfaces.reports import Report, collecting
 
 __all__ = ["Outcome", "check_laws", "law_outcomes", "law_tests", "reports"]
 
@@ -27,7 +27,7 @@ def law_outcomes(subject: Subject) -> Iterator[Outcome]:
 
 def reports() -> AbstractContextManager[list[Report]]:
     """Collects the `name`, `value` and `weight` of each `lmloom.report` in a block."""
-    return listening()
+    return collecting()
 
 
 def law_tests(*subjects: Subject) -> Callable[[Case], None]:

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lmloom._data.records import column_names, records
 from lmloom._errors import LmloomError
-from lmloom._files.formats import GZIP
-from lmloom._files.records import column_names, records
-from lmloom._files.sources import Source
+from lmloom._interfaces.formats import GZIP
+from lmloom._interfaces.source import Source
 
 _AT_ONCE = 1024
 _TABLES = (".csv", ".tsv")

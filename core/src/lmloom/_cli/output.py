@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmloom._errors import inert
-from lmloom._json import json_line
+from lmloom._runtime.jsonl import json_line
 
 
 def write(text: str) -> None:

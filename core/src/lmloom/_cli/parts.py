@@ -8,7 +8,7 @@ import typer
 import lmloom
 from lmloom._cli.options import AsJson
 from lmloom._cli.output import write, write_columns, write_json
-from lmloom._tables.values import shown
+from lmloom._toml.values import shown
 
 
 def list_parts(

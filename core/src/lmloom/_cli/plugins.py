@@ -16,16 +16,15 @@ from lmloom._cli.options import AsJson
 from lmloom._cli.output import write, write_columns, write_json
 from lmloom._errors import counted
 
+_KINDS = "tokenizer, encoder, projection, objective, regularizer, optimizer, head, loader, adapter."
+
 app = typer.Typer(help="Write, check and list plugins.", no_args_is_help=True)
 
 
 @app.command()
 def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    kind: Annotated[
-        str,
-        typer.Option(help="tokenizer, encoder, projection, objective, regularizer or optimizer."),
-    ],
+    kind: Annotated[str, typer.Option(help=_KINDS)],
     name: Annotated[str, typer.Option(help="Of the part and its plugin.")],
     as_json: AsJson = False,
 ) -> None:
@@ -50,7 +49,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Hold a plugin's parts to their laws. Exits with 1 if one fails."""
-    from lmloom._laws.cases import distinct
+    from lmloom._devkit.laws.cases import distinct
 
     outcomes = []
     for part, group in itertools.groupby(lmloom.testing.law_outcomes(plugin), lambda o: o.part):

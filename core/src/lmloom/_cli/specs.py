@@ -11,9 +11,9 @@ import lmloom
 from lmloom._cli.inputs import as_file
 from lmloom._cli.options import AsJson, Overrides
 from lmloom._cli.output import write, write_figures, write_json
+from lmloom._config.layers import parse_overrides
 from lmloom._errors import Interrupted, LmloomError
 from lmloom._registry.catalog import DEFAULT
-from lmloom._spec.layers import parse_overrides
 
 
 def init(
@@ -37,7 +37,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Check a spec and its data, and print it with every default."""
-    from lmloom._spec.write import as_toml
+    from lmloom._config.serialize import as_toml
 
     report = lmloom.check(spec, overrides=parse_overrides(overrides or []))
     if as_json:
@@ -64,10 +64,10 @@ def train(
     """Train a model. Ctrl-C saves it for --resume."""
     if not (spec or data or resume):
         raise LmloomError("give a spec, or a text file with --data")
-    from lmloom._team import Team
+    from lmloom._runtime.distributed import World
 
-    if not (leads := Team.launched().leads):
-        warnings.simplefilter("ignore")  # The leader gives the same.
+    if not (is_main := World.from_environment().is_main):
+        warnings.simplefilter("ignore")  # The main process gives the same.
     data = [*map(as_file, data or ())]
     flags = {"preset": preset, "data.train": data, "train.device": device}
     changes = {key: value for key, value in flags.items() if value}
@@ -76,13 +76,13 @@ def train(
         model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
     except Interrupted as stop:
         again = [word for word in context.obj if word not in ("--overwrite", "--resume")]
-        if leads:
+        if is_main:
             typer.echo(f"{stop} To go on:\n  lmloom {shlex.join(again)} --resume", err=True)
         raise typer.Exit(130) from None
     summary = model.summary
-    if leads and as_json:
+    if is_main and as_json:
         write_json(summary)
-    elif leads:
+    elif is_main:
         write(f"Saved {out} after {summary['steps']:,} steps.\n")
         if summary["validation"]:
             write("The best checkpoint on the validation data:\n")

@@ -14,10 +14,10 @@ import lmloom
 from lmloom._cli.inputs import as_file, has_field, in_groups, read_texts
 from lmloom._cli.options import AsJson, Device, InputFile, InputSettings, ModelArgument, Texts
 from lmloom._cli.output import write, write_figures, write_json
+from lmloom._config.layers import parse_overrides
 from lmloom._errors import LmloomError
-from lmloom._files.sources import is_run_folder
+from lmloom._interfaces.source import is_run_folder
 from lmloom._registry.catalog import DEFAULT
-from lmloom._spec.layers import parse_overrides
 
 _RULE = "-" * 8  # after each of several texts, which may hold line ends
 _FIELD = "data.field"
@@ -183,7 +183,7 @@ def _texts(
 
 
 def _trained_field(model: str) -> str | None:
-    from lmloom._storage.folder import RunFolder
+    from lmloom._api.run_folder import RunFolder
 
     if not is_run_folder(Path(model)):
         return None

@@ -1,4 +1,4 @@
-"""Held-out figures, with every token and every EOS scored exactly once."""
+"""Held-out metrics, with every token and every EOS scored exactly once."""
 
 import functools
 import itertools
@@ -6,68 +6,75 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lmloom._corpus.tokens import Tokens
-from lmloom._corpus.windows import Passage, Sweep
+from lmloom._data.tokens import TokenFile
+from lmloom._data.windows import Passage, SlidingWindows
 from lmloom._errors import LmloomError
-from lmloom._files.sources import Source
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.evaluator import Evaluator
 from lmloom._interfaces.objective import perplexity
-from lmloom._network.network import Network, inference
+from lmloom._interfaces.source import Source
+from lmloom._model.network import Network, inference
 from lmloom._registry.discovery import catalog
-from lmloom._team import ALONE, Team
+from lmloom._runtime.distributed import SINGLE_PROCESS, World
+
+OnProgress = Callable[[int], None]
+"""Hears how many targets are done."""
 
 
-def evaluate(
+def quiet(done: int) -> None:
+    pass
+
+
+def evaluate_text(
     model: Network,
-    tokens: Tokens,
-    sweep: Sweep,
-    tick: Callable[[int], None],
+    tokens: TokenFile,
+    windows: SlidingWindows,
+    on_progress: OnProgress,
     pseudo: bool = False,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """The figures of running text. `tick` hears how many tokens are done."""
+    """The metrics of running text."""
     ids, data = tokens.ids(), model.spec.data
     if pseudo and not model.spec.objective.masked:
         raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
     edges = (0, len(ids)) if data is None or data.stream else tokens.edges()
     passages = (Passage(ids[start:stop]) for start, stop in itertools.pairwise(edges))
-    figures = measure(model, sweep.batches(passages), tokens.totals, tick, pseudo, team)
+    metrics = measure(model, windows.batches(passages), tokens.totals, on_progress, pseudo, world)
     if (unknown := model.tokenizer.unknown) is not None:
-        figures["unknown_tokens"] = tokens.frequencies[unknown]
-    return figures
+        metrics["unknown_tokens"] = tokens.frequencies[unknown]
+    return metrics
 
 
 def measure(
     model: Network,
     batches: Iterable[Batch],
     totals: Mapping[str, int],
-    tick: Callable[[int], None],
+    on_progress: OnProgress,
     pseudo: bool = False,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """The objective's figures and the projection's, always in full precision."""
+    """The objective's metrics and the projection's, always in full precision."""
     objective, done = model.spec.objective, 0
     sums: dict[str, Any] = {}
     with inference(model):
         for number, batch in enumerate(batches):
             done += len(batch.pick(batch.targets))
-            # Each batch goes to one member, and those that carry a state on all to the same.
-            if team.rank == (0 if batch.carry else number % team.size):
+            # Each batch goes to one process, and those that carry a state on all to the same.
+            if world.rank == (0 if batch.carry else number % world.size):
                 batch = batch.to(model.device)
                 sums = _added(sums, objective.measure(model, batch))
                 if pseudo:
                     own = batch.pick(batch.targets) != model.tokenizer.eos
                     nats = -objective.token_log_probs(model, batch)[own].sum()
                     sums = _added(sums, {"pseudo_nats": nats, "pseudo_tokens": own.sum()})
-            tick(done)
-    sums = functools.reduce(_added, team.gathered(sums))
-    figures = objective.figures({**totals, **sums})
+            on_progress(done)
+    sums = functools.reduce(_added, world.all_gather(sums))
+    metrics = objective.figures({**totals, **sums})
     if pseudo:
-        figures["pseudo_perplexity"] = perplexity(
+        metrics["pseudo_perplexity"] = perplexity(
             sums["pseudo_nats"] / max(sums["pseudo_tokens"], 1)
         )
-    return figures | (model.spec.projection.figures(sums) if "rows" in sums else {})
+    return metrics | (model.spec.projection.figures(sums) if "rows" in sums else {})
 
 
 def _added(sums: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,120 +1,136 @@
-"""What a model makes of examples: the logits of their labels, and held-out figures."""
-
-from __future__ import annotations
+"""What a model makes of examples: its outputs for each, and held-out metrics."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lmloom._corpus.examples import ExampleSet
-from lmloom._corpus.pieces import utf8
-from lmloom._errors import LmloomError
-from lmloom._inference.evaluation import measure
-from lmloom._inference.reach import batch_tokens, refuse_if_labelled
+from lmloom._config.spec import Spec
+from lmloom._data.chunks import utf8
+from lmloom._data.datasets import ExampleDataset
+from lmloom._inference.context import batch_tokens
+from lmloom._inference.evaluation import OnProgress, measure, quiet
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.example import Example
+from lmloom._interfaces.head import Framing
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.task import Task
-from lmloom._network.network import Network, inference
-from lmloom._spec.schema import Spec
-from lmloom._team import ALONE, Team
+from lmloom._model.network import Network, inference
+from lmloom._runtime.distributed import SINGLE_PROCESS, World
 
-if TYPE_CHECKING:
-    from lmloom._model import Model
-
-Tick = Callable[[int], None]
-
-_FEW_LABELS, _LOGITS = 100, 2**21
+_FEW_OUTPUTS, _LOGITS = 100, 2**21
 
 
-def label_logits(
-    model: Network, examples: ExampleSet, tick: Tick = lambda done: None, team: Team = ALONE
-) -> Tensor:
-    """[targets, labels] on the CPU, in the order of the examples."""
-    if not model.spec.head.judges:
-        raise LmloomError("this model has no labels")
-    found = _by_row(model, examples, lambda b: model.logits(b.pick(model.encode(b))), tick, team)
-    return torch.cat([torch.empty(0, model.spec.classes), *found])
+def dataset_for(spec: Spec, examples: Sequence[Example]) -> ExampleDataset:
+    framing = Framing(
+        tokenizer=spec.tokenizer,
+        context=spec.model.context,
+        causal=spec.encoder.direction == "causal",
+        end_prompt=spec.model.end_prompt,
+    )
+    return ExampleDataset(examples, spec.head, framing)
 
 
-def asks_objective(spec: Spec) -> bool:
-    """Whether held-out examples go through the objective. Labels do if it has its own figures."""
-    return not spec.head.labels or type(spec.objective).figures is not Objective.figures
+def annotate(model: Network, dataset: ExampleDataset, on_progress: OnProgress = quiet) -> None:
+    for notes in model.spec.objective.annotate(model, dataset.examples):
+        dataset.notes.append(notes)
+        on_progress(len(dataset.notes))
 
 
-def answer_log_probs(model: Network, examples: ExampleSet) -> Tensor:
-    refuse_if_labelled(model)
-    function = functools.partial(model.spec.objective.token_log_probs, model)
-    return torch.cat([torch.empty(0), *_by_row(model, examples, function, lambda done: None)])
-
-
-def _by_row(
+def map_targets(
     model: Network,
-    examples: ExampleSet,
+    dataset: ExampleDataset,
     function: Callable[[Batch], Tensor],
-    tick: Tick,
-    team: Team = ALONE,
-) -> list[Tensor]:
-    """`function` gives a value for each scored position of a batch."""
+    on_progress: OnProgress = quiet,
+    world: World = SINGLE_PROCESS,
+) -> Tensor:
+    """`function` gives a value for each scored position. They come back in order, on the CPU."""
     found: dict[int, Tensor] = {}
     done = 0
     with inference(model):
-        for items in list(examples.by_length(batch_tokens(model)))[team.rank :: team.size]:
-            values = function((batch := examples.batch(items)).to(model.device)).cpu()
+        for items in list(dataset.by_length(batch_tokens(model)))[world.rank :: world.size]:
+            values = function((batch := dataset.batch(items)).to(model.device)).cpu()
             counts = batch.scored_mask.sum(1).tolist()
-            found.update(zip(examples.rows_of(items), values.split(counts), strict=True))
-            tick(done := done + team.size * len(values))
-    found = {row: values for share in team.gathered(found) for row, values in share.items()}
-    return [found[row] for row in sorted(found)]
+            found.update(zip(dataset.rows_of(items), values.split(counts), strict=True))
+            on_progress(done := done + world.size * len(values))
+    found = {row: values for share in world.all_gather(found) for row, values in share.items()}
+    return torch.cat([found[row] for row in sorted(found)]) if found else torch.empty(0)
+
+
+def asks_objective(model: Network) -> bool:
+    """Answers are measured by the objective. Other targets are only if it has its own figures."""
+    spec = model.spec
+    return spec.head.takes == "tokens" or type(spec.objective).figures is not Objective.figures
 
 
 def evaluate_examples(
-    model: Model, examples: ExampleSet, task: Task | None, tick: Tick, team: Team = ALONE
+    model: Any,
+    dataset: ExampleDataset,
+    task: Task | None,
+    on_progress: OnProgress,
+    world: World = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    labelled = bool(model.spec.head.labels)
-    figures, log_probs = (_of_labels if labelled else _of_answers)(model, examples, tick, team)
-    own = task.figures(model, examples.examples, log_probs) if task else {}
-    return {"examples": len(examples.examples)} | own | figures
+    """`model` is a `Network`, and for a `task` a `Model`."""
+    metrics: dict[str, Any] = {}
+    outputs: Sequence[Tensor] = []
+    if model.spec.head.takes != "tokens":
+        outputs = _Outputs(model, dataset, on_progress, world)
+        metrics, on_progress = outputs.metrics(dataset.targets), quiet
+    if asks_objective(model):
+        batches = map(dataset.batch, dataset.by_length(batch_tokens(model)))
+        metrics |= measure(model, batches, _totals(model, dataset), on_progress, world=world)
+    own = task.figures(model, dataset.examples, outputs) if task else {}
+    return {"examples": len(dataset.examples)} | own | metrics
 
 
-def _of_labels(
-    model: Network, examples: ExampleSet, tick: Tick, team: Team
-) -> tuple[dict[str, Any], Sequence[Tensor]]:
-    projection, answers = model.spec.projection, _Answers(model, examples, tick, team)
-    totals: dict[str, float] = collections.defaultdict(float, rows=len(examples))
-    for logits, targets in answers.blocks(examples.targets):
-        for name, value in projection.measure(logits, targets).items():
-            totals[name] += float(value)
-    figures = {"loss": totals["nats"] / len(examples)} | projection.figures(totals)
-    if asks_objective(model.spec):
-        texts = [text for example in examples.examples for text in example.texts]
-        figures |= _measured(model, examples, texts, lambda done: None, team)
-    return figures, answers
+def _totals(model: Network, dataset: ExampleDataset) -> dict[str, int]:
+    """Of the answers, where one that was cut counts as far as its tokens do, or of the texts."""
+    texts = [text for example in dataset.examples for text in example.texts]
+    if model.spec.head.takes == "tokens":
+        answers = (answer for example in dataset.examples for answer in example.targets)
+        texts = [
+            model.tokenizer.decode(row.targets.tolist()) if row.cut else answer
+            for row, answer in zip(dataset.rows, answers, strict=True)
+        ]
+    return {
+        "tokens": dataset.tokens,
+        "bytes": max(sum(len(utf8(text)) for text in texts), 1),
+        "words": sum(len(text.split()) + 1 for text in texts),
+    }
 
 
-class _Answers(Sequence[Tensor]):
-    """Each example's log-probabilities, [targets, labels], which never exist all at once.
+class _Outputs(Sequence[Tensor]):
+    """Each example's [targets, size] for a task, which never exist all at once.
 
-    It keeps the logits, or with many labels the hidden states from which it makes them again.
+    It keeps the logits or, if there are many, the hidden states from which it makes them again.
     """
 
-    def __init__(self, model: Network, examples: ExampleSet, tick: Tick, team: Team) -> None:
-        self.model, self.edges = model, [0, *itertools.accumulate(examples.counts)]
-        self.many = model.spec.classes > max(model.spec.encoder.output_width, _FEW_LABELS)
-        self.size, self.block = max(_LOGITS // model.spec.classes, 1), (0, torch.empty(0))
-        if self.many:
-            hidden = _by_row(model, examples, lambda b: b.pick(model.encode(b)), tick, team)
-            self.rows = torch.cat(hidden)
-        else:
-            self.rows = label_logits(model, examples, tick, team)
+    def __init__(
+        self, model: Network, dataset: ExampleDataset, on_progress: OnProgress, world: World
+    ) -> None:
+        self.model, self.edges = model, [0, *itertools.accumulate(dataset.counts)]
+        self.many = model.head.size > max(model.spec.encoder.output_width, _FEW_OUTPUTS)
+        self.rows_at_once, self.block = max(_LOGITS // model.head.size, 1), (0, torch.empty(0))
 
-    def blocks(self, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows, own in zip(self.rows.split(self.size), targets.split(self.size), strict=True):
-            yield self._logits(rows), own
+        def kept(batch: Batch) -> Tensor:
+            hidden = batch.pick(model.encode(batch))
+            return hidden if self.many else model.logits(hidden)
+
+        self.rows = map_targets(model, dataset, kept, on_progress, world)
+
+    def metrics(self, targets: Tensor) -> dict[str, Any]:
+        head, projection = self.model.spec.head, self.model.spec.projection
+        if head.has_own_loss:
+            total = sum(float(head.loss(*block).sum()) for block in self._blocks(targets))
+            return {"loss": total / len(targets)}
+        totals: dict[str, float] = collections.defaultdict(float, rows=len(targets))
+        for block in self._blocks(targets):
+            for name, value in projection.measure(*block).items():
+                totals[name] += float(value)
+        return {"loss": totals["nats"] / len(targets)} | projection.figures(totals)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -124,35 +140,19 @@ class _Answers(Sequence[Tensor]):
             return [self[each] for each in chosen]
         start, stop = self.edges[chosen : chosen + 2]
         if not self.block[0] <= start <= stop <= self.block[0] + len(self.block[1]):
-            logits = self._logits(self.rows[start : max(stop, start + self.size)])
-            self.block = start, self.model.spec.projection.log_probs(logits)
-        first, log_probs = self.block
-        return log_probs[start - first : stop - first]
+            spec, rows = self.model.spec, self.rows[start : max(stop, start + self.rows_at_once)]
+            logits = self._logits(rows)
+            self.block = (
+                start,
+                logits if spec.head.has_own_loss else spec.projection.log_probs(logits),
+            )
+        first, outputs = self.block
+        return outputs[start - first : stop - first]
+
+    def _blocks(self, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        logits = map(self._logits, self.rows.split(self.rows_at_once))
+        return zip(logits, targets.split(self.rows_at_once), strict=True)
 
     def _logits(self, rows: Tensor) -> Tensor:
         with inference(self.model):
             return self.model.logits(rows.to(self.model.device)).cpu() if self.many else rows
-
-
-def _of_answers(
-    model: Network, examples: ExampleSet, tick: Tick, team: Team
-) -> tuple[dict[str, Any], Sequence[Tensor]]:
-    """Of an answer that was cut, the bytes and the words count as far as its tokens do."""
-    whole = (answer for example in examples.examples for answer in example.targets)
-    answers = [
-        model.tokenizer.decode(row.targets.tolist()) if row.cut else answer
-        for row, answer in zip(examples.rows, whole, strict=True)
-    ]
-    return _measured(model, examples, answers, tick, team), []
-
-
-def _measured(
-    model: Network, examples: ExampleSet, texts: Sequence[str], tick: Tick, team: Team
-) -> dict[str, Any]:
-    totals = {
-        "tokens": len(examples),
-        "bytes": max(sum(len(utf8(text)) for text in texts), 1),
-        "words": sum(len(text.split()) + 1 for text in texts),
-    }
-    batches = map(examples.batch, examples.by_length(batch_tokens(model)))
-    return measure(model, batches, totals, tick, team=team)

@@ -3,53 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
-import attrs
 import torch
 from torch import Tensor
 
 from lmloom._errors import LmloomError
-from lmloom._inference.cursor import Cursor
-from lmloom._inference.reach import refuse_if_labelled
-from lmloom._network.network import Network
-
-Finish = Literal["eos", "stop", "length"]
+from lmloom._inference.context import refuse_if_labelled
+from lmloom._inference.kv_cache import KVCache
+from lmloom._interfaces.decoder import Finish, Hypothesis
+from lmloom._model.network import Network
 
 _LOOK_BACK = 4  # tokens that can change how the next is spelled, as by a space between words
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Hypothesis:
-    """A continuation of prompt number `prompt`: its `parent`, and one more token.
-
-    `length` and `log_prob` cover the new tokens, an EOS included. `finish` is None if it can grow.
-    """
-
-    prompt: int
-    length: int = 0
-    log_prob: float = 0.0
-    finish: Finish | None = None
-    parent: Hypothesis | None = attrs.field(default=None, repr=False)
-    _recent: tuple[int, ...] = ()  # the last few tokens
-    _piece: bytes = b""  # what the last one spells
-    _tail: bytes = b""  # as much of the text's end as could begin a stop string
-
-    @property
-    def ids(self) -> tuple[int, ...]:
-        """The new tokens, an EOS included."""
-        return tuple(step._recent[-1] for step in self._lineage())
-
-    def _lineage(self, since: int = 0) -> list[Hypothesis]:
-        """The hypotheses longer than `since` that led to this one, ending with it."""
-        line, step = [], self
-        while step.length > since and step.parent:
-            line.append(step)
-            step = step.parent
-        return line[::-1]
-
-    def spelled(self, since: int = 0) -> bytes:
-        return b"".join(step._piece for step in self._lineage(since))
 
 
 def refuse_unless_generative(model: Network) -> None:
@@ -86,7 +50,7 @@ class Frontier:
         self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
         self._position = min(map(len, prompts))
         starts = [[model.tokenizer.bos, *prompt[: self._position]] for prompt in prompts]
-        self._cursor = Cursor(model, torch.tensor(starts), [len(p) + 1 for p in prompts])
+        self._cache = KVCache(model, torch.tensor(starts), [len(p) + 1 for p in prompts])
         look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
         roots = [
             Hypothesis(prompt=i, recent=tuple(p[max(len(p) - look_back, 0) :]))
@@ -102,7 +66,7 @@ class Frontier:
     def log_probs(self) -> Tensor:
         """The next token's distribution after each of `live`: [hypotheses, vocabulary]."""
         writing = [index for index, row in enumerate(self._rows) if not self._reading(row)]
-        every = self._cursor.log_probs()
+        every = self._cache.log_probs()
         self._log_probs = every if len(writing) == len(every) else every[writing]
         return self._log_probs
 
@@ -121,11 +85,11 @@ class Frontier:
         for row in filter(self._reading, self._rows):
             moves.append((index[row], self._prompts[row.prompt][self._position], row))
         moves.sort(key=lambda move: move[0])
-        self._cursor.extend([symbol for _, symbol, _ in moves], [number for number, _, _ in moves])
+        self._cache.extend([symbol for _, symbol, _ in moves], [number for number, _, _ in moves])
         self._rows, self._position = [row for _, _, row in moves], self._position + 1
         while self._rows and not self.live:
             ids = [self._prompts[row.prompt][self._position] for row in self._rows]
-            self._cursor.extend(ids, list(range(len(ids))))
+            self._cache.extend(ids, list(range(len(ids))))
             self._position += 1
 
     def _reading(self, row: Hypothesis) -> bool:

@@ -8,15 +8,15 @@ from typing import Any
 import attrs
 import torch
 
-from lmloom._corpus.pieces import utf8
+from lmloom._data.chunks import utf8
 from lmloom._errors import LmloomError, SpecError
-from lmloom._inference.frontier import Finish, Frontier, Hypothesis
-from lmloom._interfaces.decoder import Decoder
-from lmloom._network.network import Network
+from lmloom._inference.frontier import Frontier
+from lmloom._interfaces.decoder import Decoder, Finish, Hypothesis
+from lmloom._model.network import Network
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
-from lmloom._tables.origins import Layer, Origins
-from lmloom._tables.reader import TableReader
+from lmloom._toml.origins import Layer, Origins
+from lmloom._toml.reader import TableReader
 
 _ROWS = 64  # prompts continued at once
 
@@ -43,7 +43,7 @@ def make_decoder(decoder: Decoder | str, options: Mapping[str, Any]) -> Decoder:
     return made
 
 
-class Writer:
+class TextGenerator:
     """Continues prompts with one decoder and one stream of random numbers."""
 
     def __init__(

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmloom._corpus.windows import Passage, Sweep
-from lmloom._inference.reach import half_window, plan_sweep, refuse_if_labelled
+from lmloom._data.windows import Passage, SlidingWindows
+from lmloom._inference.context import half_window, refuse_if_labelled, sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._network.network import Network, inference
+from lmloom._model.network import Network, inference
 
 _EDGE, _CHECKED = 64, 256  # characters on each side of a boundary, and texts
 
@@ -48,8 +48,8 @@ def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> lis
         Passage(np.array([*prefix, *ids, *suffix], np.int64), len(prefix), _inputs(prefix))
         for ids in tokenizer.tokenize_many(texts)
     ]
-    sweep = plan_sweep(model, stride=half_window(model))
-    results = _by_passage(model, sweep, passages, lambda b: objective.token_log_probs(model, b))
+    windows = sliding_windows(model, stride=half_window(model))
+    results = _by_passage(model, windows, passages, lambda b: objective.token_log_probs(model, b))
     if objective.masked and eos:  # It is there to be seen, and is none of the text's own tokens.
         results = [each[:-1] for each in results]
     return [
@@ -90,16 +90,16 @@ def _warn_of_boundary(tokenizer: Tokenizer, given: str, texts: Sequence[str]) ->
 def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tensor]:
     """For BOS and each token, or the `last` of them. A bidirectional encoder's end in EOS too."""
     spec, eos = model.spec, model.tokenizer.eos
-    sweep = plan_sweep(model, stride=half_window(model))
+    windows = sliding_windows(model, stride=half_window(model))
     if both_ways := spec.encoder.direction == "bidirectional":
-        sweep = attrs.evolve(sweep, context=spec.model.context)
+        windows = attrs.evolve(windows, context=spec.model.context)
     encoded = model.tokenizer.tokenize_many(texts)
     inputs = ([*ids, eos] if both_ways else spec.as_prompt(ids) for ids in encoded)
     # The last input needs a target to stand before, and any will do.
     passages = [
         Passage(np.array([*ids, eos], np.int64), len(ids) * last, len(ids) + 1) for ids in inputs
     ]
-    results = _by_passage(model, sweep, passages, lambda b: b.pick(model.encode(b, pool=False)))
+    results = _by_passage(model, windows, passages, lambda b: b.pick(model.encode(b, pool=False)))
     return [each[0] if last else each for each in results]
 
 
@@ -109,14 +109,17 @@ def _inputs(prompt: Sequence[int]) -> int:
 
 
 def _by_passage(
-    model: Network, sweep: Sweep, passages: Sequence[Passage], function: Callable[[Batch], Tensor]
+    model: Network,
+    windows: SlidingWindows,
+    passages: Sequence[Passage],
+    function: Callable[[Batch], Tensor],
 ) -> Sequence[Tensor]:
     """`function` gives a row for each scored position of a batch. They come back in text order."""
     counts = [len(tokens) - given for tokens, given, _ in passages]
     firsts = torch.tensor(np.cumsum(counts) - [len(tokens) for tokens, *_ in passages])
     results = torch.empty(0)
     with inference(model):
-        for batch in sweep.batches(passages):
+        for batch in windows.batches(passages):
             values = function(batch.to(model.device))
             if not len(results):
                 results = values.new_empty(sum(counts), *values.shape[1:])

@@ -10,7 +10,7 @@ import attrs
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._network.network import Network
+    from lmloom._model.network import Network
 
 
 @attrs.define(kw_only=True)

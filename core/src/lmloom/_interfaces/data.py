@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 import attrs
 
-from lmloom._files.sources import Files, Source
 from lmloom._interfaces.part import Bounds, Part, option
+from lmloom._interfaces.source import Files, Source
 
 Document = str | Iterable[str]
 """What an EOS ends. A long one comes as consecutive blocks, so that it is never held whole."""

@@ -5,15 +5,51 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+import attrs
 import torch
 from torch import Tensor
 
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._inference.frontier import Frontier, Hypothesis
+    from lmloom._inference.frontier import Frontier
+
+Finish = Literal["eos", "stop", "length"]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Hypothesis:
+    """A continuation of prompt number `prompt`: its `parent`, and one more token.
+
+    `length` and `log_prob` cover the new tokens, an EOS included. `finish` is None if it can grow.
+    """
+
+    prompt: int
+    length: int = 0
+    log_prob: float = 0.0
+    finish: Finish | None = None
+    parent: Hypothesis | None = attrs.field(default=None, repr=False)
+    _recent: tuple[int, ...] = ()  # the last few tokens
+    _piece: bytes = b""  # what the last one spells
+    _tail: bytes = b""  # as much of the text's end as could begin a stop string
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """The new tokens, an EOS included."""
+        return tuple(step._recent[-1] for step in self._lineage())
+
+    def _lineage(self, since: int = 0) -> list[Hypothesis]:
+        """The hypotheses longer than `since` that led to this one, ending with it."""
+        line, step = [], self
+        while step.length > since and step.parent:
+            line.append(step)
+            step = step.parent
+        return line[::-1]
+
+    def spelled(self, since: int = 0) -> bytes:
+        return b"".join(step._piece for step in self._lineage(since))
 
 
 class Decoder(Part):

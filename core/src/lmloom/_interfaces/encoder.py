@@ -14,7 +14,7 @@ from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._spec.schema import Spec
+    from lmloom._config.spec import Spec
 
 
 class Encoder(Part):

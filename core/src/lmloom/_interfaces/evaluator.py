@@ -6,11 +6,11 @@ import abc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lmloom._files.sources import Source
 from lmloom._interfaces.part import Part
+from lmloom._interfaces.source import Source
 
 if TYPE_CHECKING:
-    from lmloom._model import Model
+    from lmloom._api.model import Model
 
 
 class Evaluator(Part):

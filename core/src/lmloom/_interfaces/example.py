@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
 from lmloom._errors import LmloomError
-from lmloom._files.sources import Files, Source
 from lmloom._interfaces.data import Data
+from lmloom._interfaces.source import Files, Source
 
 if TYPE_CHECKING:
-    from lmloom._spec.schema import Spec
+    from lmloom._config.spec import Spec
 
 
 def _strings(value: str | Iterable[str]) -> tuple[str, ...]:
@@ -47,7 +47,8 @@ class Example:
 class ExampleData(Data):
     """Reads a format of examples. Implement `examples`, and say what their `outputs` are."""
 
-    outputs: ClassVar[Literal["tokens", "labels", "tags"]]
+    outputs: ClassVar[str]
+    """What the targets are: "tokens", "labels", "tags", or whatever another head `takes`."""
 
     answers: ClassVar[int] = 1
     """How many each context has, if the outputs are tokens."""
@@ -90,7 +91,7 @@ class ExampleData(Data):
         return "\n".join(example.texts + answers)
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
-        if spec.head.outputs.replace("reward", "tokens") != self.outputs:
+        if spec.head.takes != self.outputs:
             yield f'it has {self.outputs} to predict, and head.outputs is "{spec.head.outputs}"'
         if spec.objective.masked:
             yield 'a masked model learns from running text. Read it with type = "text".'

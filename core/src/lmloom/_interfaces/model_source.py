@@ -12,7 +12,7 @@ from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from lmloom._model import Model
+    from lmloom._api.model import Model
 
 
 class ModelSource(Part):

@@ -16,8 +16,8 @@ from lmloom._interfaces.example import Example
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._network.network import Network
-    from lmloom._spec.schema import Spec
+    from lmloom._config.spec import Spec
+    from lmloom._model.network import Network
 
 
 class Objective(Part):

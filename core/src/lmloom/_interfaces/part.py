@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import attrs
 
 if TYPE_CHECKING:
-    from lmloom._spec.schema import Spec
+    from lmloom._config.spec import Spec
 
 
 class Part(abc.ABC):

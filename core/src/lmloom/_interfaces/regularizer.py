@@ -12,7 +12,7 @@ from lmloom._interfaces.optimizer import Weight
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._spec.schema import Spec
+    from lmloom._config.spec import Spec
 
 _METHODS = ("build", "retarget", "logit_penalty", "prediction_penalty", "weight_penalty", "perturb")
 

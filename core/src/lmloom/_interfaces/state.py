@@ -38,7 +38,11 @@ def _as_tuple(items: list[Any], like: Any) -> Any:
 
 @attrs.define
 class Carry:
-    """Takes a recurrent state into a batch and the next one out, unseen by the objective."""
+    """Takes a recurrent state into a batch and the next one out, unseen by the objective.
+
+    With `follows`, the rows go on from those of the step before, whose state the trainer fills in.
+    """
 
     before: State = None
     after: State = None
+    follows: bool = False

@@ -12,8 +12,8 @@ from lmloom._interfaces.example import Example
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._model import Model
-    from lmloom._spec.schema import Spec
+    from lmloom._api.model import Model
+    from lmloom._config.spec import Spec
 
 Input = str | tuple[str, ...]
 """A text as its user typed it, or a pair of them."""

@@ -16,7 +16,7 @@ from types import ModuleType
 import pluggy
 
 from lmloom._errors import LmloomError, SpecError
-from lmloom._files.sources import is_run_folder
+from lmloom._interfaces.source import is_run_folder
 from lmloom._registry.catalog import Catalog, Entry, Registry
 from lmloom._registry.plugin import Plugin
 from lmloom._registry.settings import Settings, read_settings

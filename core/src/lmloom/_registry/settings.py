@@ -9,8 +9,8 @@ from packaging.specifiers import SpecifierSet
 
 from lmloom._errors import SpecError
 from lmloom._registry.plugin import Plugin
-from lmloom._tables.origins import Layer, Origins
-from lmloom._tables.reader import TableReader
+from lmloom._toml.origins import Layer, Origins
+from lmloom._toml.reader import TableReader
 
 
 @attrs.frozen(kw_only=True)

@@ -1,1 +1,1 @@
-"""The one training loop, and what it needs before its first step."""
+"""The training loop, in trainer.py, and what it calls on."""

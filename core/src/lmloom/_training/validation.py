@@ -1,32 +1,60 @@
-"""The figures that a run is steered by."""
+"""The held-out metrics that a run is steered by, and early stopping."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+import math
+from collections.abc import Mapping
+from typing import Any
 
-from lmloom._corpus.examples import ExampleSet
-from lmloom._corpus.tokens import Tokens
-from lmloom._inference.evaluation import evaluate
+import attrs
+
+from lmloom._data.datasets import ExampleDataset
+from lmloom._data.tokens import TokenFile
+from lmloom._inference.context import sliding_windows
+from lmloom._inference.evaluation import OnProgress, evaluate_text
 from lmloom._inference.examples import evaluate_examples
-from lmloom._inference.reach import plan_sweep
-from lmloom._network.network import Network
-from lmloom._spec.schema import Spec
-from lmloom._team import Team
-
-if TYPE_CHECKING:
-    from lmloom._model import Model
+from lmloom._model.network import Network
+from lmloom._runtime.distributed import World
 
 
-def validate(
-    model: Network, data: Tokens | ExampleSet, tick: Callable[[int], None], team: Team
-) -> dict[str, Any]:
-    if isinstance(data, Tokens):
-        return evaluate(model, data, plan_sweep(model), tick, team=team)
-    task = model.spec.task
-    skipped = task and task.slow and model.spec.metric == "loss"
-    figures = evaluate_examples(cast("Model", model), data, None if skipped else task, tick, team)
-    return team.gathered(figures)[0]  # A task may sample, and all must agree on the best.
+@attrs.frozen
+class Validation:
+    data: TokenFile | ExampleDataset
+
+    @property
+    def size(self) -> int:
+        """In targets."""
+        return len(self.data) if isinstance(self.data, TokenFile) else self.data.tokens
+
+    def run(self, model: Network, on_progress: OnProgress, world: World) -> dict[str, Any]:
+        if isinstance(self.data, TokenFile):
+            return evaluate_text(model, self.data, sliding_windows(model), on_progress, world=world)
+        task = model.spec.task
+        skipped = task and task.slow and model.spec.metric == "loss"
+        metrics = evaluate_examples(model, self.data, None if skipped else task, on_progress, world)
+        return world.all_gather(metrics)[0]  # A task may sample, and all must agree on the best.
+
+    def criterion(self, model: Network, metrics: Mapping[str, Any]) -> float:
+        """Lower is better."""
+        spec = model.spec
+        return spec.objective.criterion(metrics) if spec.metric == "loss" else -metrics[spec.metric]
 
 
-def criterion(spec: Spec, figures: Mapping[str, Any]) -> float:
-    """Lower is better."""
-    return spec.objective.criterion(figures) if spec.metric == "loss" else -figures[spec.metric]
+@attrs.define
+class EarlyStopping:
+    """`losses` has the criterion of each validation so far, and `step` is that of the last one."""
+
+    patience: int | None
+    losses: list[float] = attrs.Factory(list)
+    step: int = 0
+
+    def is_best(self, step: int) -> bool:
+        return self.step == step > 0 and self._since_best == 0
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._since_best >= (self.patience or math.inf)
+
+    @property
+    def _since_best(self) -> int:
+        """While every loss is infinite, or there is none, the newest counts as best."""
+        lowest = min(self.losses, default=math.inf)
+        return 0 if lowest == math.inf else len(self.losses) - 1 - self.losses.index(lowest)

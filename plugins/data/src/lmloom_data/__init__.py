@@ -22,3 +22,13 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "data", "preferences", "lmloom_data.preferences:Preferences", "Chosen and rejected answers"
     )
+    for name, cls, summary in (
+        ("windows", "Windows", "Windows of a stream, in random order"),
+        (
+            "truncated-bptt",
+            "TruncatedBPTT",
+            "A stream in order, with the recurrent state carried on",
+        ),
+        ("length-grouped", "LengthGrouped", "Whole examples, in batches of like lengths"),
+    ):
+        registry.add("loader", name, f"lmloom.defaults:{cls}", summary)

@@ -19,8 +19,9 @@ def match(model: lmloom.Model) -> tuple[Family, dict[str, Any], PortableTokenize
     """The family, its config and the tokenizer, or an error about the family that comes nearest."""
     options = dict(_dotted(lmloom.as_table(model.spec)))
     masked, outputs = model.spec.encoder.direction == "bidirectional", model.spec.head.outputs
-    if outputs == "reward":
-        raise lmloom.LmloomError("cannot export: a reward head is not implemented")
+    if "head.type" in options or outputs not in ("tokens", "none", "labels", "tags"):
+        name = options.get("head.type", outputs)
+        raise lmloom.LmloomError(f"cannot export: a {name} head is not implemented")
     if not hasattr(model.tokenizer, "tokenizer_json"):
         name = options["tokenizer.type"]
         raise lmloom.LmloomError(f'cannot export: the tokenizer "{name}" has no tokenizer_json')
@@ -81,6 +82,10 @@ def _others(model: lmloom.Model, options: Options) -> Iterator[str]:
         if _acts_in_evaluation(regularizer):
             name = lmloom.as_table(regularizer)["type"]
             yield f'no regularizer[{index}], as "{name}" is part of the trained model'
+    for index, adapter in enumerate(model.spec.adapter):
+        if adapter.lasting:
+            name = lmloom.as_table(adapter)["type"]
+            yield f'no adapter[{index}], as "{name}" is part of the trained model'
     if options["model.end_prompt"]:
         yield "model.end_prompt = false, not true"
     if options.get("encoder.positions") == "rotary" and options[WIDTH] // options[HEADS] % 2:

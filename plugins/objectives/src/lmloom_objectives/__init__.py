@@ -6,8 +6,14 @@ import lmloom
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
-        "objective", "mle", "lmloom_objectives.mle:MLE", "Maximum likelihood of the next token"
+        "objective",
+        "mle",
+        "lmloom_objectives.mle:MLE",
+        "Maximum likelihood of the next token",
+        default=True,
     )
+    registry.add("head", "tokens", "lmloom.defaults:TokenHead", "The next token")
+    registry.add("head", "none", "lmloom.defaults:NoHead", "No outputs, for encodings alone")
     registry.add(
         "objective", "kl", "lmloom_objectives.kl:KL", "KL divergence from the data or a teacher"
     )

@@ -48,3 +48,9 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "lmloom_optimizers.schedules:OnPlateau",
         "Cut the rate when validation stalls",
     )
+    for name, cls, summary in (
+        ("init", "Init", "Draws every matrix by one scheme"),
+        ("freeze", "Freeze", "Leaves the embedding and the lower layers untrained"),
+        ("fast-linear", "FastLinear", "The processor's fastest products; every model has it"),
+    ):
+        registry.add("adapter", name, f"lmloom.defaults:{cls}", summary)

@@ -3,6 +3,7 @@
 import lmloom
 
 _PARTS = [
+    ("head", "reward", "reward_model:RewardHead", "One number for an answer to a prompt"),
     ("objective", "reward", "reward_model:BradleyTerry", "A reward model, from preferences"),
     ("objective", "dpo", "dpo:DPO", "Direct preference optimisation"),
     ("objective", "ppo", "ppo:PPO", "Reinforcement learning from a reward"),

@@ -47,8 +47,16 @@ class _Frozen(lmloom.Objective):
 def reference(model: lmloom.Network) -> lmloom.Model:
     """The model before its first step, built again, so that a resumed run has the same one."""
     spec, start = model.spec, model.spec.model.from_
-    parts = ["seed", "encoder", "projection", "regularizer", *["tokenizer"] * (not start)]
-    tables = {key: lmloom.as_table(getattr(spec, key)) for key in ("model", "head")}
+    parts = [
+        "seed",
+        "encoder",
+        "projection",
+        "regularizer",
+        "head",
+        "adapter",
+        *["tokenizer"] * (not start),
+    ]
+    tables = {"model": lmloom.as_table(spec.model)}
     tables["model"]["from"] = start  # Unlike its spelling, it knows which weights it meant.
     tables |= {key: getattr(spec, key) for key in parts} | {"objective": _Frozen(spec.objective)}
     with warnings.catch_warnings(action="ignore"):  # Building the model itself gave the same.

@@ -1,7 +1,7 @@
 """Reward models."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,6 +10,32 @@ from torch import Tensor
 
 import lmloom
 from lmloom_rlhf.comparison import Comparison
+
+
+@attrs.frozen(kw_only=True)
+class RewardHead(lmloom.Head):
+    """One number for each answer to a prompt, which are laid out as BOS prompt EOS answer EOS."""
+
+    outputs, takes = "reward", "tokens"
+    implies = {}  # noqa: RUF012
+
+    def texts(self, example: lmloom.Example) -> Sequence[str] | None:
+        texts, targets = len(example.texts), len(example.targets)
+        fits = texts == 1 <= targets or (texts, targets) == (2, 0)
+        return example.texts + example.targets if fits else None
+
+    def rows(
+        self, example: lmloom.Example, ids: list[list[int]], framing: lmloom.Framing
+    ) -> Iterator[lmloom.Row]:
+        tokenizer = framing.tokenizer
+        space = max(framing.context - 2 - len(tokenizer.separator), 0)
+        for prompt, answer, cut in framing.truncate(ids[0], ids[1:], space):
+            row = [tokenizer.bos, *prompt, *tokenizer.separator, *answer, tokenizer.eos]
+            place = len(row) - 1 if self.reads == "last" else 0
+            yield lmloom.Row(row, [place], [0], len(prompt) + 2, cut)
+
+    def law_spec(self) -> Mapping[str, Any]:
+        return {"objective": BradleyTerry(), **BradleyTerry().law_spec()}
 
 
 @attrs.frozen

@@ -82,32 +82,33 @@ class SelfAttention(nn.Module):
         if cache:
             k, v = _appended(cache[0], k), _appended(cache[1], v)
         if self.direction == "bidirectional":
-            mixed, cache = _look_round(q, k, v, layout.real), None
+            mixed, cache = _bidirectional_attention(q, k, v, layout.real), None
         else:
             prefix = layout.prefix if self.direction == "prefix" else None
-            mixed, cache = _look_back(q, k, v, prefix), (k, v)
+            mixed, cache = _causal_attention(q, k, v, prefix), (k, v)
         return self.output(mixed.transpose(1, 2).flatten(2)), cache
 
 
 def _appended(old: Tensor, new: Tensor) -> Tensor:
-    """As `torch.cat` along time, but into spare room, so that a token does not copy the cache.
+    """As `torch.cat` along time, but into spare capacity, so that a token does not copy the cache.
 
-    Only the first to extend `old` gets the room. So a state that is used twice stays right.
+    The cache is preallocated. If two continuations share it, the first writes in place and the
+    second gets a copy.
     """
     if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return torch.cat([old, new], dim=2)
     batch, heads, past, width = old.shape
-    unclaimed, time = getattr(old, "room", []), past + new.shape[2]
-    if not unclaimed or (room := unclaimed.pop()).shape[2] < time:
-        room = new.new_empty(batch, heads, time + _SPARE, width)
-        room[:, :, :past] = old
-    room[:, :, past:time] = new
-    joined: Tensor = room[:, :, :time]
-    vars(joined)["room"] = [room]
+    unclaimed, time = getattr(old, "buffer", []), past + new.shape[2]
+    if not unclaimed or (buffer := unclaimed.pop()).shape[2] < time:
+        buffer = new.new_empty(batch, heads, time + _SPARE, width)
+        buffer[:, :, :past] = old
+    buffer[:, :, past:time] = new
+    joined: Tensor = buffer[:, :, :time]
+    vars(joined)["buffer"] = [buffer]
     return joined
 
 
-def _look_back(q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
     """Each query sees the keys up to its own, and those of the first `prefix` queries."""
     queries, keys = q.shape[2], k.shape[2]
     if queries == 1 or (queries == keys and prefix is None):
@@ -120,7 +121,7 @@ def _look_back(q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor
     return _attend(q, k, v, visible)
 
 
-def _look_round(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
+def _bidirectional_attention(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
     return _attend(q, k, v, None if real is None else real[:, None, None])
 
 

@@ -1,0 +1,78 @@
+"""From a spec to an untrained model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmloom._api.loading import blank_model
+from lmloom._api.model import Model
+from lmloom._api.planning import experiment_of, resolve_new, tokenised
+from lmloom._config.layers import SpecSource, read_layers
+from lmloom._config.resolve import RawSpec
+from lmloom._config.serialize import as_table
+from lmloom._config.spec import Spec
+from lmloom._data.splits import Split, fingerprints
+from lmloom._interfaces.example import ExampleData
+from lmloom._model.adapting import adapt, initialise
+from lmloom._model.weights import WeightReader, fill_weights
+from lmloom._runtime.console import Console
+from lmloom._runtime.devices import GENERATORS, seeded
+
+
+def build(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    weights: WeightReader | None = None,
+) -> Model:
+    """An untrained model on the CPU. `[data]` is needed only to fit a tokenizer or a preset.
+
+    `weights(name)` gives each tensor of its state dict, in place of fresh ones.
+    """
+    resolved, splits, base = resolve_new(RawSpec(read_layers(spec, overrides)), training=False)
+    if weights is None:
+        with GENERATORS, seeded(resolved.seed, torch.device("cpu")):
+            return new_model(resolved, splits, base)
+    model = blank_model(resolved, fingerprints(splits))
+    fill_weights(model, weights, "the weights")
+    return model
+
+
+def check(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Raise what `train` would about a spec and its data, or return the spec in full, and sizes."""
+    resolved, splits, base = resolve_new(RawSpec(read_layers(spec, overrides, variant)))
+    for name, split in splits.items():
+        next(split.chunks())  # An empty one is refused.
+        if isinstance(split.data, ExampleData):
+            tokenised(resolved, splits, name, Console(False))
+    with GENERATORS, seeded(resolved.seed, torch.device("cpu")):
+        model = new_model(resolved, splits, base)
+    resolved.objective.set_up(model)
+    return {
+        "spec": as_table(resolved),
+        "parameters": model.summary["parameters"],
+        "vocab_size": model.tokenizer.size,
+        "experiment": experiment_of(resolved, splits),
+    }
+
+
+def new_model(
+    spec: Spec, splits: Mapping[str, Split], base: Model | None, counts: Tensor | None = None
+) -> Model:
+    """With fresh weights, but for those of `base`. `counts` are those of the training targets."""
+    blank_model(spec, {}, copies=2)  # Is there room for it and its gradients?
+    model = Model(spec, fingerprints(splits))
+    initialise(model)
+    # A head that was trained without a bias would be upset by one.
+    upsets = base and base.spec.head.outputs == spec.head.outputs and base.head.bias is None
+    if counts is not None and not upsets:
+        model.head.start_as_unigram(counts)
+    adapt(model, base)
+    return model

@@ -1,0 +1,102 @@
+"""What a spec takes from its kind of data, and from other models with `from`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lmloom._api.loading import load, load_tokenizer
+from lmloom._api.model import Model
+from lmloom._config.layers import combine
+from lmloom._config.resolve import RawSpec
+from lmloom._config.serialize import as_table
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.example import ExampleData
+from lmloom._interfaces.head import Head
+from lmloom._interfaces.model_source import ModelName
+from lmloom._interfaces.objective import Objective
+from lmloom._toml.origins import Layer, Origins
+
+_INHERITED = (
+    "model",
+    "encoder",
+    "head",
+    "projection",
+    "objective",
+    "task",
+    "regularizer",
+    "adapter",
+)
+
+
+def with_base(raw: RawSpec) -> tuple[RawSpec, Model | None]:
+    """The spec over that of the model which `model.from` names, and that model."""
+    raw = _with_implied(raw)
+    with _named(raw, "model") as name:
+        if name is None:
+            return with_tokenizer(raw), None
+        base = load(name, device="cpu")
+        own, theirs = raw.given.get("tokenizer", {}), as_table(base.tokenizer)
+        if not (isinstance(own, Mapping) and all(theirs.get(key) == own[key] for key in own)):
+            raise LmloomError("its weights fit its own tokenizer only. Leave [tokenizer] out.")
+    beneath = Layer("model.from", _bequest(base, raw), role="supplied")
+    above = Layer("model.from", {"tokenizer": base.tokenizer})
+    return RawSpec(Origins([beneath, *raw.origins.layers, above], raw.origins.main)), base
+
+
+def with_tokenizer(raw: RawSpec) -> RawSpec:
+    """The spec with the fitted tokenizer of the model that `tokenizer.from` names."""
+    with _named(raw, "tokenizer") as name:
+        if name is None:
+            return raw
+        if len(raw.given["tokenizer"]) > 1:
+            raise LmloomError("expected the name of a model, and no other key beside it")
+        borrowed = Layer("tokenizer.from", {"tokenizer": load_tokenizer(name)})
+    return RawSpec(Origins([*raw.origins.layers, borrowed], raw.origins.main))
+
+
+def _with_implied(raw: RawSpec) -> RawSpec:
+    """The data may imply the head, and the head the objective. The later one's tables win."""
+    own, implied = raw.origins.layers, []
+    for key, interface in (("data", ExampleData), ("head", Head), ("objective", Objective)):
+        if (cls := raw.class_at(key)) and issubclass(cls, interface):
+            head = {"head": {"outputs": cls.outputs}} if key == "data" else {}
+            tables = combine([head, cls.implies])
+            implied.append(Layer(f"implied by {key}.type", tables, role="supplied"))
+            raw = RawSpec(Origins([*implied, *own], raw.origins.main))
+    return raw
+
+
+def _bequest(base: Model, raw: RawSpec) -> dict[str, Any]:
+    """Its head serves the same outputs only, and its labels yield to those of new data."""
+    table = {key: value for key, value in as_table(base.spec).items() if key in _INHERITED}
+    table["model"].pop("freeze", None)
+    table["adapter"] = [as_table(each) for each in base.spec.adapter if each.lasting]
+    given, theirs = raw.given, base.spec.head.outputs
+    if theirs == "none":  # It needs a head to train.
+        theirs = table["head"]["outputs"] = "tokens"
+    if "data" in given:
+        del table["head"]["labels"]
+        if theirs != getattr(raw.class_at("head"), "outputs", None):
+            del table["head"], table["objective"]
+        table.pop("task", None)
+        objective = raw.class_at("objective")
+        prompted = "task" in given or getattr(objective, "answers", 1) is None
+        if not (prompted and base.spec.model.end_prompt):
+            del table["model"]["end_prompt"]
+    return table
+
+
+@contextlib.contextmanager
+def _named(raw: RawSpec, table: str) -> Iterator[ModelName | None]:
+    """The model that a table's `from` names. That key is blamed for an error in the block."""
+    section, origins, key = raw.given.get(table), raw.origins, (table, "from")
+    name = section.get("from") if isinstance(section, Mapping) else None
+    try:
+        if not isinstance(name, str | os.PathLike | None):
+            raise LmloomError('expected a run folder or "source:name"')
+        yield None if name is None else ModelName.parse(name, origins.of(key).folder)
+    except SpecError:
+        raise
+    except LmloomError as error:
+        raise SpecError(origins.main.label, [f"{origins.place(key)}: {error}"]) from None

@@ -1,0 +1,141 @@
+"""Opens a model: a run folder, or "source:name"."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+import torch
+
+from lmloom._api.manifest import digest
+from lmloom._api.model import Model, PathLike
+from lmloom._api.run_folder import BEST, LATEST, METRICS, RunFolder
+from lmloom._config.dependencies import pinned
+from lmloom._config.resolve import RawSpec
+from lmloom._config.serialize import with_learned_state
+from lmloom._config.spec import Spec
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.model_source import ModelName, ModelSource
+from lmloom._interfaces.part import Part
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._model.adapting import adapt
+from lmloom._model.memory import within_memory
+from lmloom._model.weights import Uninitialised
+from lmloom._registry.discovery import catalog
+from lmloom._runtime.devices import GENERATORS, pick_device, seeded
+from lmloom._toml.origins import Origins
+from lmloom._training.checkpoints import weight_checksums
+
+
+def load(
+    model: PathLike,
+    *,
+    device: str | torch.device = "auto",
+    checkpoint: Literal["best", "latest"] = "best",
+    parts: Iterable[type[Part]] = (),
+) -> Model:
+    """Open a run folder or "source:name", in evaluation mode.
+
+    `parts` are a run's classes that no plugin supplies.
+    """
+    target = pick_device(device)
+    if checkpoint not in ("best", "latest"):
+        raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
+    whole = ModelName.parse(model)
+    source, name = whole.parts
+    opened = (
+        _source(source).open(name) if source else _open(RunFolder(model), checkpoint, (*parts,))
+    )
+    if whole._fingerprint and whole._fingerprint != fingerprint(whole, opened):
+        raise LmloomError(
+            f"{whole} has changed since this run began with it. Put the earlier model back, or "
+            "train this run again."
+        )
+    return opened.to(target).eval()
+
+
+def fingerprint(name: ModelName, model: Model | None = None) -> str:
+    """Of the weights and the vocabulary under a name. `model` spares opening it again."""
+    if not name.parts[0]:
+        run = RunFolder(name)
+        checksums = run.checkpoint(_checkpoints(run)[0]).weight_checksums
+        return digest([sorted(checksums), run.manifest().tokenizer])
+    model = model or load(name, device="cpu")
+    return digest([sorted(weight_checksums(model)), [*model.tokenizer.vocabulary]])
+
+
+def with_fingerprints(spec: Spec, base: Model | None) -> Spec:
+    """A model that cannot be opened gets none. Whichever part needs it will say so."""
+
+    def find(key: str, name: ModelName) -> str | None:
+        with contextlib.suppress(LmloomError):
+            return fingerprint(name, base if key == "model.from" else None)
+        return None
+
+    return pinned(spec, find)
+
+
+def load_tokenizer(model: PathLike) -> Tokenizer:
+    """A model's tokenizer, without its weights."""
+    source, name = ModelName.parse(model).parts
+    return _source(source).tokenizer(name) if source else _spec(RunFolder(model), ()).tokenizer
+
+
+def read_run(folder: PathLike) -> dict[str, Any]:
+    """A run's manifest with its `spec` and `history`, as plain data. It needs no plugin.
+
+    Equal values of `tokenizer` mean the same tokenizer, and those in `data` the same text.
+    """
+    run = RunFolder(folder)
+    manifest, spec, history = run.manifest(), dict(run.spec().table), run.history()
+    if len(history) < manifest.rows:
+        raise LmloomError(f"{run.path / METRICS} is damaged: it is cut short")
+    if manifest.finished:  # Whatever is cut short is noticed, though no weight is read.
+        run.learned()
+        run.checkpoint(BEST)
+    tokenizer = digest([spec.get("tokenizer"), manifest.tokenizer])
+    return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": history}
+
+
+def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: int = 1) -> Model:
+    """One whose weights are all about to be read. Until then they take up no memory."""
+    with GENERATORS, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
+        adapt(model := Model(spec, fingerprints))
+    return model
+
+
+def _source(name: str) -> ModelSource:
+    source = catalog().find(ModelSource.kind, name).load()()
+    assert isinstance(source, ModelSource)
+    return source
+
+
+def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]]) -> Model:
+    fingerprints, names = run.manifest().data, _checkpoints(run)
+    model = blank_model(_spec(run, parts), fingerprints)
+    run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model)
+    model.history = run.history()
+    return model
+
+
+def _checkpoints(run: RunFolder) -> list[str]:
+    if not (names := [name for name in (BEST, LATEST) if run.has(name)]):
+        raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
+    return names
+
+
+def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
+    manifest, stored = run.manifest(), run.spec()
+
+    def resolved(*without: str) -> Spec:
+        table = {key: value for key, value in stored.table.items() if key not in without}
+        raw = RawSpec(Origins([attrs.evolve(stored, table=table)]), parts, manifest.parts)
+        return raw.as_stored()
+
+    try:
+        spec = resolved("callback")
+    except SpecError:  # A model can be used without the parts that only served to train it.
+        spec = resolved("callback", "loader", "optimizer", "schedule")
+    run.warn_of_changed_plugins(spec)
+    spec = pinned(spec, lambda key, _: manifest.models.get(key))
+    return attrs.evolve(spec, tokenizer=with_learned_state(spec.tokenizer, run.learned()))

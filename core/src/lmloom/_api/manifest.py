@@ -1,0 +1,81 @@
+"""What a run folder says about itself, which can be read without the run's plugins."""
+
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import attrs
+import cattrs
+import torch
+
+from lmloom._config.dependencies import fingerprints_of
+from lmloom._config.spec import Spec, parts_of
+from lmloom._model.network import Network
+from lmloom._registry.catalog import Entry
+from lmloom._registry.discovery import catalog
+from lmloom._registry.provenance import Provenance
+
+FORMAT = 1
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def entries_of(spec: Spec) -> list[Entry]:
+    known = catalog()
+    entries = (known.entry_for(type(part)) for _, part in parts_of(spec))
+    return list(dict.fromkeys(filter(None, entries)))
+
+
+@attrs.frozen(kw_only=True)
+class Manifest:
+    """It has the fingerprints of each split of the `data`, of what the `tokenizer` has learned, and
+    of the `models` that the spec names."""
+
+    format: int = FORMAT
+    lmloom: str = attrs.Factory(lambda: importlib.metadata.version("lmloom"))
+    torch: str = str(torch.__version__)
+    parts: list[Provenance]
+    data: dict[str, str]
+    tokenizer: str
+    models: dict[str, str] = attrs.Factory(dict)
+    experiment: str | None
+    parameters: int
+    metric: str
+    masked: bool
+    lossless: bool
+    finished: bool = False
+    rows: int = 0  # of the metrics, once it is finished
+
+    @classmethod
+    def of(
+        cls, model: Network, data: Mapping[str, str], learned: object, experiment: str | None
+    ) -> Self:
+        return cls(
+            parts=[Provenance.of(entry) for entry in entries_of(model.spec)],
+            data=dict(data),
+            tokenizer=digest(learned),
+            models=fingerprints_of(model.spec),
+            experiment=experiment,
+            parameters=sum(parameter.numel() for parameter in model.parameters()),
+            metric=model.spec.metric,
+            masked=model.spec.objective.masked,
+            lossless=model.tokenizer.lossless,
+        )
+
+    @classmethod
+    def parse(cls, table: dict[str, Any]) -> Self:
+        """Raises ValueError for anything but what `text` wrote."""
+        if table.pop("checksum", None) != digest(table):
+            raise ValueError("it does not match its checksum")
+        try:
+            return cattrs.structure(table, cls)
+        except cattrs.BaseValidationError as error:
+            raise ValueError(cattrs.transform_error(error, "manifest")[0]) from None
+
+    def text(self) -> str:
+        table = attrs.asdict(self)
+        return json.dumps(table | {"checksum": digest(table)}, indent=2) + "\n"

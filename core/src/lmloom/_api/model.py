@@ -1,0 +1,272 @@
+"""A model as its user sees it: text in, figures and text out."""
+
+import functools
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import attrs
+import torch
+from torch import Tensor
+
+from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
+from lmloom._config.adjusted import adjusted
+from lmloom._config.spec import Spec
+from lmloom._data.chunks import Chunk, chunks
+from lmloom._data.splits import Split, find_split
+from lmloom._data.tokens import TokenFile, write_tokens
+from lmloom._errors import LmloomError
+from lmloom._inference.context import refuse_if_labelled, sliding_windows
+from lmloom._inference.evaluation import evaluate_text, evaluator_for
+from lmloom._inference.examples import (
+    annotate,
+    asks_objective,
+    dataset_for,
+    evaluate_examples,
+    map_targets,
+)
+from lmloom._inference.frontier import Frontier, refuse_unless_generative
+from lmloom._inference.generation import Generation, TextGenerator
+from lmloom._inference.scoring import Score, encodings, score
+from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.source import Files, Source
+from lmloom._interfaces.task import Input
+from lmloom._model.network import Network, inference
+from lmloom._runtime.console import Console
+
+PathLike = str | os.PathLike[str]
+Texts = list[str] | tuple[str, ...] | Iterator[str]
+
+
+class Model(Network):
+    """A language model: an `nn.Module` that maps a `Batch` to its `Loss`, and knows its text.
+
+    `history` has the rows of the run's metrics.jsonl.
+    """
+
+    history: list[dict[str, Any]]
+
+    def __init__(self, spec: Spec, fingerprints: Mapping[str, str]) -> None:
+        super().__init__(spec)
+        self.history = []
+        self._fingerprints = dict(fingerprints)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The `steps` trained, the number of `parameters`, and the best `validation` figures."""
+        best = [row for row in self.history if row.get("best")]
+        return {
+            "steps": self.history[-1]["step"] if self.history else 0,
+            "parameters": sum(parameter.numel() for parameter in self.parameters()),
+            "validation": best[-1]["validation"] if best else None,
+        }
+
+    def evaluate(
+        self,
+        files: PathLike | Sequence[PathLike] | Mapping[str, Any] | None = None,
+        *,
+        split: Literal["validation", "test"] = "validation",
+        stride: int | None = None,
+        context: int | None = None,
+        pseudo_perplexity: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+        progress: bool = False,
+    ) -> dict[str, Any]:
+        """Figures on `files`, read as the run read its data, or else on one of the run's splits.
+
+        `files` is anything that `data.train` can be, `{"text": "..."}` included. Windows of
+        `context` tokens begin every `stride`, and by default do not overlap. A masked
+        model's `pseudo_perplexity` takes a pass for each token. Files that an `Evaluator`
+        recognises, such as minimal pairs, get its figures instead. `overrides` may change the
+        tables `data` and `task`: `{"data.text": "sentence"}`.
+        """
+        sources = [] if files is None else Files.parse(files).sources()
+        data, task = adjusted(self.spec, overrides)
+        if files is None and any(key.startswith("data") for key in overrides or ()):
+            raise LmloomError(
+                "a split is read as it was in training. Name a file to read otherwise."
+            )
+        if files is not None and split != "validation":
+            raise LmloomError("give files or a split, not both")
+        evaluator, bar = evaluator_for(sources), Console(progress).bar
+        if (evaluator or isinstance(data, ExampleData)) and (
+            stride or context or pseudo_perplexity
+        ):
+            raise LmloomError("this is not plain text, and takes no options for windows")
+        if evaluator and overrides:
+            raise LmloomError(
+                f"{Files.parse(files)} has a format of its own, and takes no settings"
+            )
+        if evaluator:
+            return evaluator.evaluate(self, sources)
+        if isinstance(data, ExampleData):
+            found = data.examples(sources) if sources else self._own_split(split).examples()
+            if not (examples := dataset_for(self.spec, list(found))):
+                raise LmloomError(f"there are no examples in {Files.parse(files)}")
+            if asks_objective(self):
+                annotate(self, examples)
+            with bar("evaluating", examples.tokens) as update:
+                return evaluate_examples(self, examples, task, update)
+        refuse_if_labelled(self)
+        windows = sliding_windows(self, stride, context)
+        with tempfile.TemporaryDirectory() as scratch:
+            write_tokens(self._read_text(data, sources, split), self.tokenizer, Path(scratch))
+            if not (tokens := TokenFile(Path(scratch))):
+                raise LmloomError(f"there is no text in {Files.parse(files)}")
+            with bar("evaluating", len(tokens)) as update:
+                return evaluate_text(self, tokens, windows, update, pseudo_perplexity)
+
+    def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
+        """What `evaluate` reads files with. None means as plain text."""
+        return adjusted(self.spec, overrides)[0]
+
+    def passages(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[str]:
+        """The documents of `files`, or of the validation split. A long one comes in chunks."""
+        sources = [] if files is None else Files.parse(files).sources()
+        return (chunk.text for chunk in self._read_text(self.reader(), sources, "validation"))
+
+    def examples(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[Example]:
+        """Those of `files`, or of the validation split, for a model that learns from examples."""
+        if not isinstance(data := self.reader(), ExampleData):
+            raise LmloomError("this model reads plain text, which `passages` gives")
+        if files is None:
+            return iter(self._own_split("validation").examples())
+        return iter(data.examples(Files.parse(files).sources()))
+
+    def _read_text(self, data: Data | None, sources: list[Source], split: str) -> Iterator[Chunk]:
+        if not sources:
+            return self._own_split(split).chunks()
+        return chunks(data.read(sources) if data else (source.blocks() for source in sources))
+
+    def _own_split(self, name: str) -> Split:
+        if not self.spec.data or name not in self._fingerprints:
+            raise LmloomError(f"this model has no {name} split. Name a file to evaluate on.")
+        try:
+            split = find_split(self.spec.data, name)
+        except LmloomError as error:
+            raise LmloomError(
+                f"cannot read the {name} split: {error}. Name a file instead."
+            ) from None
+        if split is None or split.fingerprint != self._fingerprints[name]:
+            raise LmloomError(f"the {name} data has changed since training. Name a file instead.")
+        return split
+
+    @overload
+    def predict(self, text: Input, **options: Any) -> dict[str, Any]: ...
+    @overload
+    def predict(self, text: list[Input] | Iterator[Input], **options: Any) -> list[Any]: ...
+    def predict(self, text: Input | list[Input] | Iterator[Input], **options: Any) -> Any:
+        """The task's answer for a text, for a pair in a tuple, or for each in a list.
+
+        `options` change those of the task.
+        """
+        _, task = adjusted(self.spec, {f"task.{key}": value for key, value in options.items()})
+        if task is None:
+            raise LmloomError("this model has no task. Use `generate`, `score` or `fill`.")
+        many = isinstance(text, Iterable) and not isinstance(text, str | tuple)
+        inputs: list[Any] = [*text] if many else [text]
+        answers = task.predict(
+            self, [x if isinstance(x, str) else Example(x).texts for x in inputs]
+        )
+        return answers if many else answers[0]
+
+    def label_logits(self, examples: Sequence[Example]) -> list[Tensor]:
+        """[targets, labels] for each example, on the CPU: one row, or a row for each word.
+
+        A reward model takes a prompt and an answer as a pair of texts, and has one column.
+        """
+        if not self.spec.head.judges:
+            raise LmloomError("this model has no labels")
+        dataset = dataset_for(self.spec, [attrs.evolve(each, targets=()) for each in examples])
+        logits = map_targets(self, dataset, lambda b: self.logits(b.pick(self.encode(b))))
+        return list(logits.view(-1, self.head.size).split(dataset.counts))
+
+    def answer_log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """For each example, those of its answers' tokens as training cuts them, on the CPU."""
+        with warnings.catch_warnings(action="ignore"):
+            dataset = dataset_for(self.spec, examples)
+        refuse_if_labelled(self)
+        log_probs = functools.partial(self.spec.objective.token_log_probs, self)
+        return list(map_targets(self, dataset, log_probs).split(dataset.counts))
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        """Some examples as training would have them, for a loop of your own."""
+        if not (dataset := dataset_for(self.spec, examples)):
+            raise LmloomError("a batch needs an example")
+        unlabelled = any(each.texts and not each.targets for each in examples)
+        if unlabelled and self.spec.head.takes != "tokens" and not self.spec.objective.has_teacher:
+            raise LmloomError("every example needs its targets, as the objective has no teacher")
+        annotate(self, dataset)
+        return dataset.batch(range(len(dataset))).to(self.device)
+
+    @overload
+    def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...
+    @overload
+    def score(self, text: Texts, *, given: str = "", eos: bool = True) -> list[Score]: ...
+    def score(self, text: str | Texts, *, given: str = "", eos: bool = True) -> Score | list[Score]:
+        """The log-probability of a text, or of each of several, after BOS and the context `given`.
+
+        It is that of the tokenizer's own way to cut the text, and without `eos` that of a prefix.
+        A masked model sees the EOS, and scores the text's own tokens alone.
+        """
+        scores = score(self, [text] if isinstance(text, str) else list(text), given=given, eos=eos)
+        return scores[0] if isinstance(text, str) else scores
+
+    @overload
+    def encodings(self, text: str, *, last: bool = False) -> Tensor: ...
+    @overload
+    def encodings(self, text: Texts, *, last: bool = False) -> list[Tensor]: ...
+    def encodings(self, text: str | Texts, *, last: bool = False) -> Tensor | list[Tensor]:
+        """The encoder's vectors for a text, or for each of several, on the CPU.
+
+        They are [1 + tokens, width], from BOS on, with one more for EOS if a model reads one.
+        With `last` there is the last alone, [width].
+        """
+        found = encodings(self, [text] if isinstance(text, str) else list(text), last=last)
+        return found[0] if isinstance(text, str) else found
+
+    def next_log_probs(self, context: str | Texts = "") -> Tensor:
+        """The next symbol's distribution, on the CPU: [vocabulary], or a row for each context."""
+        refuse_unless_generative(self)
+        hidden = self.encodings(context, last=True)
+        with inference(self):
+            rows = hidden if isinstance(hidden, Tensor) else torch.stack(hidden)
+            log_probs = self.log_probs(rows.to(self.device)).cpu()
+        return log_probs[0] if isinstance(context, str) else log_probs
+
+    @overload
+    def generate(self, prompt: str = "", **options: Any) -> Generation: ...
+    @overload
+    def generate(self, prompt: Texts, **options: Any) -> list[Generation]: ...
+    def generate(self, prompt: str | Texts = "", **options: Any) -> Generation | list[Generation]:
+        """Continue a prompt, or each of several, until EOS, a `stop` string or `max_tokens` (200).
+
+        `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
+        own: by default `temperature`, where 0 is greedy, `top_k` and `top_p`.
+        """
+        texts = TextGenerator(self, **options).generate(
+            [prompt] if isinstance(prompt, str) else [*prompt]
+        )
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """The text of `generate`, piece by piece as it is written."""
+        return TextGenerator(self, **options).stream(prompt)
+
+    def frontier(self, prompts: Sequence[str], max_tokens: int) -> Frontier:
+        """The start of a search of your own over continuations, with cached state."""
+        return Frontier(self, [self.tokenizer.encode(each) for each in prompts], max_tokens)
+
+    def save(self, out: PathLike, *, overwrite: bool = False) -> None:
+        """Write the model as it is now to a folder that `lmloom.load` and every command open."""
+        run = RunFolder(out)
+        run.refuse_if_taken(replace=overwrite)
+        metadata = RunMetadata.of(self, self._fingerprints)
+        with run.locked():
+            run.replace(metadata, self.history, BEST, self)
+            run.finish()

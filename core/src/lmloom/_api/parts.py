@@ -1,0 +1,94 @@
+"""Questions about the installed parts. Listing them must be quick, so the rest imports late."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import attrs
+
+from lmloom._interfaces.part import Part, options_of
+from lmloom._registry.discovery import catalog
+from lmloom._toml.values import expected
+
+
+def get(kind: str, name: str) -> Any:
+    """The class of a part, such as `get("projection", "softmax")`."""
+    catalog().of_kind(kind)
+    return catalog().find(kind, name).load()
+
+
+def list_parts(kind: str | None = None) -> list[dict[str, str]]:
+    """The `kind`, `name`, `plugin` and `summary` of each installed part. None is imported."""
+    entries = catalog().entries if kind is None else catalog().of_kind(kind)
+    return [
+        {"kind": e.kind, "name": e.name, "plugin": e.plugin.name, "summary": e.summary}
+        for e in entries
+    ]
+
+
+def list_plugins() -> list[dict[str, Any]]:
+    """Each plugin's `name`, `version`, `distribution`, `origin` and `state`, and its `parts`.
+
+    The state is "loaded", "disabled" or "failed", which comes with an `error` and a `traceback`.
+    """
+    known = catalog()
+    return [
+        {
+            "name": plugin.name,
+            "version": plugin.version,
+            "distribution": plugin.distribution,
+            "origin": plugin.origin and str(getattr(plugin.origin, "value", plugin.origin)),
+            "editable": plugin.editable,
+            "state": plugin.state,
+            "parts": [
+                {"kind": e.kind, "name": e.name} for e in known.entries if e.plugin is plugin
+            ],
+            "error": plugin.error,
+            "traceback": plugin.traceback,
+        }
+        for plugin in known.plugins
+    ]
+
+
+def describe(kind: str, name: str) -> dict[str, Any]:
+    """A part's `description`, and the `name`, `expects`, `default` and `help` of its `options`."""
+    cls, entry = get(kind, name), catalog().find(kind, name)
+    return {
+        "kind": kind,
+        "name": entry.name,
+        "plugin": entry.plugin.name,
+        "description": inspect.cleandoc(cls.__doc__ or entry.summary),
+        "options": describe_options(cls),
+    }
+
+
+def schema() -> dict[str, Any]:
+    """A JSON Schema of specs for the installed parts."""
+    from lmloom._config.json_schema import SchemaWriter
+
+    return SchemaWriter(catalog()).spec()
+
+
+def describe_options(cls: type[Part] | type) -> list[dict[str, Any]]:
+    from lmloom._config.serialize import as_table
+
+    fields = options_of(cls)
+    required = {name for name, field in fields.items() if field.default is attrs.NOTHING}
+    # A default may follow from the other options, and then only an instance knows it.
+    example = None if required else cls()
+    return [
+        {
+            "name": name,
+            "expects": expected(field.type, field.validator),
+            "required": name in required,
+            "default": as_table(getattr(example, field.name, _plain_default(field))),
+            "help": field.metadata.get("help", ""),
+        }
+        for name, field in fields.items()
+    ]
+
+
+def _plain_default(field: attrs.Attribute[Any]) -> Any:
+    unknown = field.default is attrs.NOTHING or isinstance(field.default, attrs.Factory)  # type: ignore[arg-type]
+    return None if unknown else field.default

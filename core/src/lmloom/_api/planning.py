@@ -1,0 +1,134 @@
+"""All that is settled before training: the full spec, its splits, and their tokens."""
+
+import collections
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from lmloom._api.inheritance import with_base
+from lmloom._api.loading import with_fingerprints
+from lmloom._api.manifest import digest, entries_of
+from lmloom._api.model import Model
+from lmloom._config.dependencies import fingerprints_of
+from lmloom._config.resolve import RawSpec
+from lmloom._config.serialize import as_table, learned_state
+from lmloom._config.spec import Spec, TrainOptions
+from lmloom._data.audit import warn_of_misleading
+from lmloom._data.cache import cached_tokens
+from lmloom._data.chunks import Chunk, utf8
+from lmloom._data.datasets import ExampleDataset
+from lmloom._data.scan import scan
+from lmloom._data.splits import Split, find_splits, fingerprints
+from lmloom._data.tokens import TokenFile
+from lmloom._errors import LmloomError, SpecError
+from lmloom._inference.examples import dataset_for
+from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.part import learned_of
+from lmloom._interfaces.source import Source
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._runtime.console import Console
+
+Splits = Mapping[str, Split]
+
+_FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
+
+
+def resolve_new(raw: RawSpec, *, training: bool = True) -> tuple[Spec, Splits, Model | None]:
+    """The spec with its tokenizer and its head fitted, its splits, and the model to start from.
+
+    The preset is asked twice, so that a wrong spec is refused before a large corpus is read.
+    """
+    raw.warn_of_dropped_options()
+    raw, base = with_base(raw)
+    spec = raw.resolve(raw.preset(), training=training)
+    if spec.data is None:
+        if _unfitted(spec.tokenizer):
+            raise LmloomError(
+                f"{spec.tokenizer} has to be fitted. Give [data], or pass `tokenizer.fit(texts)`."
+            )
+        return with_fingerprints(spec, base), {}, base
+
+    corpus = scan(spec.data, spec.data.train, sketched=True)
+    spec = raw.resolve(raw.preset(corpus.statistics), training=training)
+    splits = find_splits(spec.data, corpus)
+    warn_of_misleading(splits, classes=not spec.head.has_own_loss)
+    for key in ("patience", "metric"):
+        if getattr(spec.train, key) and "validation" not in splits:
+            raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
+    if _unfitted(spec.tokenizer):
+        seen = [splits[name] for name in ("train", "unlabelled") if name in splits]
+        spec = attrs.evolve(spec, tokenizer=_fitted(spec.tokenizer, seen))
+    if isinstance(spec.data, ExampleData):
+        spec = attrs.evolve(spec, head=spec.head.fit(spec.data, splits["train"].whole.examples))
+        if conflicts := [f"{raw.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
+            raise SpecError(raw.origins.main.label, conflicts)
+    return with_fingerprints(spec, base), splits, base
+
+
+def experiment_of(spec: Spec, splits: Splits) -> str:
+    """A fingerprint of all that decides the result but the seed: spec, inputs and plugins."""
+    spec = attrs.evolve(spec, seed=0, callback=())
+    table = as_table(spec)
+    for key in TrainOptions.neutral:
+        table["train"].pop(key, None)
+    table["train"]["batch_size"] *= table["train"].pop("accumulate")
+    table["data"] = {key: value for key, value in table["data"].items() if key not in splits}
+    sources = {entry.plugin.name: entry.plugin.source_hash for entry in entries_of(spec)}
+    inputs = fingerprints(splits) | fingerprints_of(spec)
+    return digest([table, learned_state(spec.tokenizer), inputs, sources])
+
+
+def tokenised(
+    spec: Spec, splits: Splits, name: str, console: Console
+) -> TokenFile | ExampleDataset:
+    """Running text goes to the token cache, and examples are held in memory."""
+
+    def watch(split: Split) -> Iterator[Chunk]:
+        with console.bar(f"tokenising {name}", split.size) as on_progress:
+            done = 0
+            for count, chunk in enumerate(split.chunks()):
+                done += len(utf8(chunk.text))
+                if count % 64 == 0:
+                    on_progress(done)
+                yield chunk
+
+    if not isinstance(spec.data, ExampleData):
+        return cached_tokens(splits[name], spec.tokenizer, watch)
+    examples = splits[name].examples()
+    if name == "train" and (more := splits.get("unlabelled")):
+        examples += (each for source in more.whole.sources for each in _unlabelled(spec, source))
+        collections.deque(more.chunks(), maxlen=0)  # An edited file is refused.
+    return dataset_for(spec, examples)
+
+
+def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
+    """The rows of a table with the data's own columns, or else the lines."""
+    assert isinstance(spec.data, ExampleData)
+    assert spec.task
+    lines = (
+        (f"line {n}", line.strip()) for n, line in enumerate(source.lines(), 1) if line.strip()
+    )
+    table = spec.data.inputs(source)
+    rows = ((f"row {n}", row) for n, row in enumerate(table or (), 1))
+    for place, text in lines if table is None else rows:
+        try:
+            yield spec.task.example(spec, text)
+        except LmloomError as error:
+            raise LmloomError(f"{source.name}, {place}: {error}") from None
+
+
+def _fitted(tokenizer: Tokenizer, splits: list[Split]) -> Tokenizer:
+    """The last few are remembered, so that a series of runs on one text fits it once."""
+    question = tokenizer, [split.fingerprint for split in splits]
+    for asked, answer in _FITTED:
+        if asked == question:
+            return answer
+    # A tokenizer may stop early, and only a pass that reaches the end notices an edited file.
+    answer = tokenizer.fit(iter([text for split in splits for text in split.sample()]))
+    _FITTED.append((question, answer))
+    return answer
+
+
+def _unfitted(tokenizer: Tokenizer) -> bool:
+    fields = learned_of(type(tokenizer)).values()
+    return bool(fields) and all(getattr(tokenizer, field.name) == field.default for field in fields)

@@ -1,0 +1,78 @@
+"""The spec of a run that goes on, which must be the one that it began with."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from lmloom._api.inheritance import with_tokenizer
+from lmloom._api.run_folder import RunFolder
+from lmloom._config.dependencies import pinned, without_folders
+from lmloom._config.resolve import RawSpec
+from lmloom._config.serialize import as_table, differences, with_learned_state
+from lmloom._config.spec import Spec, TrainOptions, parts_of
+from lmloom._data.splits import SPLITS, Split, find_splits, fingerprints
+from lmloom._errors import LmloomError, SpecError
+from lmloom._toml.origins import Layer, Origins
+from lmloom._toml.values import shown
+
+# What a resumed run may change. Data and other models may move, being known by fingerprints.
+_FREE_KEYS = {
+    "callback",
+    *(f"data.{name}" for name in (*SPLITS, "unlabelled")),
+    *(f"train.{name}" for name in ("steps", "epochs", "eval_every", "patience")),
+    *(f"train.{name}" for name in TrainOptions.neutral),
+}
+
+
+def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, dict[str, Split]]:
+    """The run's own spec stands in for the preset, which may choose otherwise by now."""
+    manifest, stored = run.manifest(), run.spec()
+    base = {key: value for key, value in stored.table.items() if key != "callback"}
+    base["train"] = {k: v for k, v in base["train"].items() if not k.endswith("_every")}
+    stored = attrs.evolve(stored, table=base)
+    raw = attrs.evolve(with_tokenizer(raw), provenance=manifest.parts)
+    spec = raw.resolve(stored, training=True)
+    run.warn_of_changed_plugins(spec)
+    before, free = _as_read_now(stored, raw, spec), _FREE_KEYS
+    sizes = ("batch_size", "accumulate")  # One may make up for the other.
+    if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
+        free = free | {f"train.{key}" for key in sizes}
+    changes = [
+        f"{key} was {shown(old)} and is now {shown(new)}"
+        for key, old, new in differences(before, as_table(without_folders(spec)))
+        if key not in free
+    ]
+    spec = pinned(spec, lambda key, _: manifest.models.get(key))
+    tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
+    splits = find_splits(spec.data)
+    changes += [
+        f"the {name} data is not the same"
+        for name, *_ in differences(manifest.data, fingerprints(splits))
+    ]
+    if changes:
+        raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
+    return attrs.evolve(spec, tokenizer=tokenizer), splits
+
+
+def kept_intervals(options: TrainOptions, run: RunFolder) -> TrainOptions:
+    """A run that keeps its length keeps those of its intervals that the spec leaves out."""
+    had = run.spec().table["train"]
+    if (had.get("steps"), had.get("epochs")) != (options.steps, options.epochs):
+        return options
+    return attrs.evolve(
+        options,
+        eval_every=options.eval_every or had["eval_every"],
+        save_every=options.save_every or had["save_every"],
+    )
+
+
+def _as_read_now(stored: Layer, raw: RawSpec, spec: Spec) -> Mapping[str, Any]:
+    """A run's spec with any options that its parts have gained, under their present names."""
+    own = RawSpec(Origins([stored]), [type(part) for _, part in parts_of(spec)], raw.provenance)
+    try:
+        table: Mapping[str, Any] = as_table(without_folders(own.as_stored()))
+    except SpecError:
+        return stored.table  # It names a part that `spec` has replaced.
+    return table

@@ -1,0 +1,268 @@
+"""The files of a run. A crash at any moment leaves a run that opens, the old one or the new."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import filelock
+import safetensors
+from torch import nn
+
+from lmloom._api.atomic import AtomicFolder
+from lmloom._api.manifest import FORMAT, Manifest, digest, entries_of
+from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
+from lmloom._config.spec import Spec, parts_of
+from lmloom._errors import LmloomError
+from lmloom._model.network import Network
+from lmloom._registry.discovery import catalog
+from lmloom._registry.provenance import warn_of_changes
+from lmloom._runtime.jsonl import json_line
+from lmloom._toml.origins import Layer
+from lmloom._toml.parse import parse_toml
+from lmloom._training.checkpoints import Checkpoint, Checkpointer, write_checkpoint
+
+MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
+BEST, LATEST = "best.safetensors", "latest.safetensors"
+_LOCK = ".lock"
+# What lmloom 0.1, and safetensors under it, left behind when they were killed.
+_LOOSE_DRAFT = re.compile(
+    rf"\.({MANIFEST}|{SPEC}|{TOKENIZER}|{METRICS}|{BEST}|{LATEST}|tmp[a-zA-Z0-9]{{6}})"
+)
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+@attrs.frozen
+class RunMetadata:
+    """What a run is. It is made before anything is written, as a spec may prove unwritable."""
+
+    manifest: Manifest
+    spec: str
+    tokenizer: str
+
+    @classmethod
+    def of(cls, model: Network, data: Mapping[str, str], experiment: str | None = None) -> Self:
+        # A callback changes nothing, so one that no spec could name need not be saved.
+        named = tuple(each for each in model.spec.callback if catalog().entry_for(type(each)))
+        spec = attrs.evolve(model.spec, callback=named)
+        for _, part in parts_of(spec):
+            refuse_if_unwritable(part)
+        learned = json.dumps(learned_state(spec.tokenizer))
+        manifest = Manifest.of(model, data, json.loads(learned), experiment)
+        text = as_toml(as_table(spec))
+        return cls(manifest, f"{text}\n{_seal(parse_toml(text))}\n", learned + "\n")
+
+    def write(self, folder: Path, history: Rows) -> None:
+        texts = {MANIFEST: self.manifest.text(), SPEC: self.spec, TOKENIZER: self.tokenizer}
+        for name, text in (texts | {METRICS: "".join(map(json_line, history))}).items():
+            (folder / name).write_bytes(text.encode())
+
+
+def _seal(spec: Mapping[str, Any]) -> str:
+    """A spec carries its own checksum, as resuming may replace it and be killed at any moment."""
+    return f"# checksum {digest(spec)}"
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser()
+
+
+@attrs.frozen
+class RunFolder:
+    path: Path = attrs.field(converter=_expanded)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.has(BEST) or self.has(LATEST)
+
+    def has(self, name: str) -> bool:
+        return self._files.find(name).is_file()
+
+    @property
+    def _files(self) -> AtomicFolder:
+        return AtomicFolder(self.path, MANIFEST, optional=(BEST, LATEST))
+
+    def file(self, name: str) -> Path:
+        """A file to read. A run may come from anyone, so it must not point at the reader's own."""
+        path = self._files.find(name)
+        if os.path.dirname(os.path.realpath(path)) != os.path.realpath(path.parent):
+            raise LmloomError(f"{path} is a link out of the run. Put a copy of the file there.")
+        if not path.is_file():
+            raise LmloomError(f"{path} is missing")
+        return path
+
+    def manifest(self) -> Manifest:
+        if not self.has(MANIFEST):
+            reason = f"it has no {MANIFEST}" if self.path.is_dir() else "there is no such folder"
+            raise LmloomError(f"{self.path} is not a run: {reason}")
+        with self._reading(MANIFEST) as content:
+            table = dict(json.loads(content))
+            if table.get("format", FORMAT) > FORMAT:
+                raise LmloomError(
+                    f"{self.path} has format {table['format']}, and this lmloom reads format "
+                    f"{FORMAT}. Upgrade lmloom."
+                )
+            return Manifest.parse(table)
+
+    def spec(self) -> Layer:
+        with self._reading(SPEC) as content:
+            table = parse_toml(content.decode("utf-8-sig"))
+            if _seal(table).encode() not in content:
+                raise ValueError("it does not match its checksum. To change a run, use --set.")
+            return Layer(str(self.path / SPEC), table, self.path)
+
+    def learned(self) -> dict[str, Any]:
+        """What the tokenizer has learned."""
+        with self._reading(TOKENIZER) as content:
+            if digest(state := dict(json.loads(content))) != self.manifest().tokenizer:
+                raise ValueError("it does not match its checksum")
+            return state
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        return Checkpoint(self.file(name))
+
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of the metrics, but for a last one that a crash has cut short."""
+        if not self.has(METRICS):
+            return []
+        with self._reading(METRICS) as content:
+            rows = [dict(json.loads(line)) for line in content.split(b"\n")[:-1]]
+            if not all({"step", "tokens", "seconds"} <= row.keys() for row in rows):
+                raise ValueError("a row lacks its step, tokens or seconds")
+            return rows
+
+    def warn_of_changed_plugins(self, spec: Spec) -> None:
+        """Callbacks leave no mark on a model, so theirs may change."""
+        entries = entries_of(attrs.evolve(spec, callback=()))
+        warn_of_changes(self.path, self.manifest().parts, entries)
+
+    def refuse_if_taken(self, *, replace: bool) -> None:
+        """Saved weights are replaced only on request, and files that are not a run's never."""
+        if self.path.exists() and not self.path.is_dir():
+            raise LmloomError(f"{self.path} is a file. A run needs a folder.")
+        if not self._is_run() and any(not p.name.startswith(".") for p in self.path.glob("*")):
+            raise LmloomError(f"{self.path} holds files and is not a run. Choose another folder.")
+        if self.has_weights and not replace:
+            resume = "Continue it with --resume" if self.has(LATEST) else "It cannot be resumed"
+            raise LmloomError(
+                f"{self.path} already holds a run. {resume}. Otherwise replace it with "
+                "--overwrite, or choose another folder."
+            )
+
+    def _is_run(self) -> bool:
+        """Even one whose manifest is damaged, so that it can be replaced."""
+        with contextlib.suppress(LmloomError), self._reading(MANIFEST) as content:
+            return "lmloom" in json.loads(content)
+        return self.has(MANIFEST) and self.has(SPEC) and self.has(METRICS)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            if (self.path / _LOCK).is_symlink():
+                (self.path / _LOCK).unlink()
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise LmloomError(f"another process is writing to {self.path}") from None
+        try:
+            with self._writing():
+                self._files.recover()
+                for path in self.path.glob(".*") if self._is_run() else ():
+                    if _LOOSE_DRAFT.fullmatch(path.name) and not path.is_dir():
+                        path.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def replace(
+        self,
+        metadata: RunMetadata,
+        history: Rows,
+        name: str | None = None,
+        model: nn.Module | None = None,
+        state: Any = None,
+    ) -> None:
+        """Put a new run in place of any old one, with the checkpoint `name` if it has one yet."""
+        with self._writing(), self._files.writing(as_set=True) as drafts:
+            metadata.write(drafts, history)
+            if name and model:
+                write_checkpoint(drafts / name, model, state)
+
+    def update(self, metadata: RunMetadata, history: Rows) -> None:
+        """For a run that goes on, and keeps its weights."""
+        with self._writing(), self._files.writing() as drafts:
+            metadata.write(drafts, history)
+
+    def finish(self) -> None:
+        manifest = attrs.evolve(self.manifest(), finished=True, rows=len(self.history()))
+        with self._writing(), self._files.writing() as drafts:
+            (drafts / MANIFEST).write_bytes(manifest.text().encode())
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json_line(row))
+
+    def save(self, name: str, model: nn.Module, state: Any = None) -> None:
+        with self._writing(), self._files.writing() as drafts:
+            write_checkpoint(drafts / name, model, state)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[bytes]:
+        try:
+            yield self.file(name).read_bytes()
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise LmloomError(f"{self.path / name} is damaged: {error}") from None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, safetensors.SafetensorError) as error:
+            reason = getattr(error, "strerror", None) or error
+            comfort = " Its last checkpoint is whole." * os.path.isfile(self._files.find(LATEST))
+            raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None
+
+
+class FolderCheckpointer(Checkpointer):
+    """A run that it replaces stays as it is until there is a checkpoint to put in its place."""
+
+    def __init__(self, run: RunFolder, metadata: RunMetadata, history: Rows) -> None:
+        self.run, self.metadata, self.history = run, metadata, history
+        self.folder, self.begun = run.path, False
+
+    def start(self, *, resumed: bool) -> None:
+        self.begun = resumed or not self.run.has_weights
+        if self.begun:
+            (self.run.update if resumed else self.run.replace)(self.metadata, self.history)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        if self.begun:
+            self.run.log(row)
+
+    def save_latest(self, model: nn.Module, state: Any) -> None:
+        if self.begun:
+            self.run.save(LATEST, model, state)
+        else:
+            self.run.replace(self.metadata, self.history, LATEST, model, state)
+            self.begun = True
+
+    def save_best(self, model: nn.Module) -> None:
+        self.run.save(BEST, model)
+
+    def finish(self, model: nn.Module) -> None:
+        self.run.checkpoint(BEST).fill(model)
+        self.run.finish()
+
+    def whereabouts(self) -> str:
+        if not self.begun:
+            return f"The earlier run in {self.run.path} is untouched."
+        if self.run.has_weights:
+            return f"The last good checkpoint is in {self.run.path}."
+        return "No checkpoint had been saved yet."

@@ -1,0 +1,121 @@
+"""A spec as written: a file or a dict, the files that it extends, and overrides on top."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.part import Part
+from lmloom._toml.origins import Key, Layer, Origins
+from lmloom._toml.parse import DEEPEST, parse_toml
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+Keep = Callable[[Key, Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
+"""Given a part's key, its table and one of another type, the old options that are to stay."""
+
+_ALTERNATIVES = {"steps": "epochs", "epochs": "steps"}
+_PART_TABLES = (
+    "data", "tokenizer", "encoder", "head", "projection", "objective", "task", "loader",
+    "optimizer", "schedule",
+)  # fmt: skip
+
+
+def read_layers(
+    source: SpecSource,
+    overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+) -> Origins:
+    main = Layer("the spec", source) if isinstance(source, Mapping) else Layer.read(Path(source))
+    layers, seen = [main], set()
+    while (parent := layers[0].table.get("extends")) is not None:
+        if not isinstance(parent, str | os.PathLike) or "\0" in str(parent):
+            raise SpecError(layers[0].label, ["extends: expected the path of one spec"])
+        path = layers[0].folder / os.path.expanduser(parent)
+        if os.path.realpath(path) in seen:
+            raise SpecError(layers[0].label, [f"extends: {path} ends up extending itself"])
+        seen.add(os.path.realpath(path))
+        layers.insert(0, Layer.read(path))
+    layers.append(Layer("--set", _nest(overrides or {})))
+    return Origins([*layers, Layer("--vary", _nest(variant or {}), role="variant")], main)
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """Read each "key=value". The value is TOML where it can be, and otherwise a string."""
+    overrides = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            raise LmloomError(f'--set takes key=value, such as train.steps=500, not "{setting}"')
+        try:
+            overrides[key.strip()] = parse_toml(f"value = {value}")["value"]
+        except ValueError:
+            bare_fraction = re.fullmatch(r"\.\d+", value)
+            overrides[key.strip()] = float(value) if bare_fraction else value.strip()
+    return overrides
+
+
+def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Lay whole specs over each other, the last on top."""
+    return functools.reduce(overlay, tables, {})
+
+
+def overlay(
+    lower: Mapping[str, Any], upper: Mapping[str, Any], keep: Keep = lambda *_: {}
+) -> dict[str, Any]:
+    merged: dict[str, Any] = _merge(_spelled_out(lower), _spelled_out(upper), keep)
+    merged.pop("extends", None)
+    return merged
+
+
+def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
+    """`encoder = "lstm"` is short for a table with that type."""
+    return {
+        key: {"type": value} if key in _PART_TABLES and isinstance(value, str) else value
+        for key, value in table.items()
+    }
+
+
+def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) -> Any:
+    """Tables merge key by key, unless the type changes. An override may index a list."""
+    if isinstance(lower, Part):
+        lower = {"type": lower}
+    if isinstance(lower, Mapping) and isinstance(upper, str | type):
+        kept = keep(key, lower, {"type": upper})
+        return {**kept, "type": upper} if kept else upper
+    if not isinstance(upper, Mapping):
+        return upper
+    if isinstance(lower, list | tuple) and all(isinstance(index, int) for index in upper):
+        return list(_merge(dict(enumerate(lower)), upper, keep, key).values())
+    if not isinstance(lower, Mapping) or _borrows(lower, upper):
+        return dict(upper)
+    if _changes_type(lower, upper):
+        lower = keep(key, lower, upper)
+    kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
+    return kept | {k: _merge(lower.get(k), value, keep, (*key, k)) for k, value in upper.items()}
+
+
+def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
+    """Naming the plugin, as in "recurrent:lstm", changes nothing."""
+    names = {str(table["type"]).rpartition(":")[2] for table in (lower, upper) if "type" in table}
+    return len(names) > 1
+
+
+def _borrows(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
+    """`from` names a part as `type` does, so either replaces a table that has the other."""
+    return ("from" in upper and "type" in lower) or ("type" in upper and "from" in lower)
+
+
+def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
+    """Turn {"regularizer[0].rate": 0.1} into {"regularizer": {0: {"rate": 0.1}}}."""
+    tables = []
+    for key, value in overrides.items():
+        if len(steps := re.findall(r"[^.\[\]]+", key) or [key]) > DEEPEST:
+            raise LmloomError(f"{key[:40]}... is nested more than {DEEPEST} deep")
+        for step in reversed(steps):
+            value = {int(step) if re.fullmatch("[0-9]{1,9}", step) else step: value}
+        tables.append(value)
+    return functools.reduce(_merge, map(_spelled_out, tables), {})

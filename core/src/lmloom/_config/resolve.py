@@ -1,0 +1,184 @@
+"""Lays a user's spec over a preset's, and checks the result."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from lmloom._config.head_names import by_type
+from lmloom._config.layers import overlay
+from lmloom._config.serialize import as_table
+from lmloom._config.spec import Spec
+from lmloom._config.swaps import Swaps
+from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.head import Head
+from lmloom._interfaces.part import Part
+from lmloom._interfaces.preset import Preset, Statistics
+from lmloom._interfaces.source import Files
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
+from lmloom._registry.provenance import Provenance
+from lmloom._runtime.devices import pick_device
+from lmloom._toml.origins import Key, Layer, Origins
+from lmloom._toml.reader import FAILED, TableReader
+from lmloom._toml.values import shown
+
+NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
+
+
+@attrs.frozen
+class RawSpec:
+    """A spec as written. `parts` are classes that it may name although no plugin offers them.
+
+    For a run's spec, `provenance` says which plugins its names meant.
+    """
+
+    origins: Origins
+    parts: Sequence[type[Part]] = ()
+    provenance: Sequence[Provenance] = ()
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self._combined(Swaps(self.origins, self._class_of))
+
+    def _combined(self, swaps: Swaps) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for layer in self.origins.layers:
+            table = overlay(table, layer.table, swaps.keep)
+        return table
+
+    def warn_of_dropped_options(self) -> None:
+        given = Layer("", self._combined(swaps := Swaps(self.origins, self._class_of)))
+        for key, value in swaps.dropped.items():
+            if given.depth(key) < len(key):
+                warnings.warn(
+                    f"{self.origins.place(key)} = {shown(as_table(value))} is dropped, because the "
+                    "part's type is changed. The new type has that option too: set it again.",
+                    stacklevel=1,
+                )
+
+    def read(self, interface: type, key: str) -> Any:
+        """The one part at `key`, or the default of its kind."""
+        reader = TableReader(self.origins, self._find)
+        table = self.given.get(key, DEFAULT)
+        part = reader.read(
+            interface, by_type(table) if issubclass(interface, Head) else table, (key,)
+        )
+        self._refuse(reader)
+        return part
+
+    def class_at(self, key: str) -> type | None:
+        """The class of the part at `key`, if one is named and can be found."""
+        table = by_type(self.given.get(key, {})) if key == Head.kind else self.given.get(key)
+        return self._class_of(key, table.get("type") if isinstance(table, Mapping) else table)
+
+    def _class_of(self, kind: str, named: Any) -> type | None:
+        try:
+            named = self._find(kind, named) if isinstance(named, str) else named
+        except LmloomError:
+            return None  # `resolve` will say so, among all else.
+        return (
+            named if isinstance(named, type) else type(named) if isinstance(named, Part) else None
+        )
+
+    def preset(self, corpus: Statistics = NOMINAL) -> Layer:
+        """What the spec's preset proposes. Unless one is named, none needs to be installed."""
+        given = self.given
+        if "preset" not in given and not catalog().matches("preset", DEFAULT):
+            return Layer("no preset", {})
+        for key, table in given.items():  # A preset sees one spelling of each name.
+            named = isinstance(table, Mapping) and isinstance(table.get("type"), str)
+            if named and (cls := self.class_at(key)):
+                given[key] = {**table, "type": catalog().name_of(cls)}
+        if isinstance(given.get("head"), Mapping) and (head := self.class_at("head")):
+            given["head"] = {**given["head"], "outputs": getattr(head, "outputs", None)}
+        preset = self.read(Preset, "preset")
+        return Layer(f'preset "{catalog().name_of(type(preset))}"', preset.fill(corpus, given))
+
+    def as_stored(self) -> Spec:
+        """A run's own spec. It opens even if its parts have since learned to refuse each other."""
+        spec, reader = self._read_spec(self.given, self.origins)
+        self._refuse(reader)
+        return spec
+
+    def resolve(self, base: Layer, *, training: bool) -> Spec:
+        """The spec over `base`. For `training`, its files and its device must be there too."""
+        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of).keep)
+        table.pop("preset", None)
+        if "data" not in self.given and not training:
+            table.pop("data", None)
+        origins = Origins([base, *self.origins.layers], self.origins.main)
+        spec, reader = self._read_spec(table, origins)
+        if spec is not FAILED:
+            if spec.optimizer and not spec.optimizer.scheduled:
+                if self.given.get("schedule"):
+                    reader.fail(("schedule",), "this optimizer sets its own rates, and takes none")
+                spec = attrs.evolve(spec, schedule=None)
+            for key, conflict in spec.conflicts():
+                reader.fail(key, conflict)
+        if training:
+            for key, problem in _obstacles(table, origins):
+                reader.fail(key, problem)
+        self._refuse(reader)
+        return spec
+
+    def _read_spec(self, table: dict[str, Any], origins: Origins) -> tuple[Spec, TableReader]:
+        catalog()  # A fault in registry.toml is told once, and not for every part.
+        reader, key = TableReader(origins, self._find), ("head", "outputs")
+        spec: Spec = reader.read(Spec, table | {"head": by_type(table.get("head", {}))})
+        outputs, named = (_peek(table, ("head", each)) for each in ("outputs", "type"))
+        insists = origins.of(key).role != "supplied"  # What the data implies yields to a type.
+        if not named:
+            wrong = f"{origins.place(('head', 'type'))}:", f"{origins.place(key)}:"
+            reader.problems = [problem.replace(*wrong) for problem in reader.problems]
+        elif insists and spec is not FAILED and outputs not in (None, spec.head.outputs):
+            reader.fail(key, f'this head predicts "{spec.head.outputs}"')
+        return spec, reader
+
+    def _find(self, kind: str, name: str) -> type[Part]:
+        known = catalog()
+        for cls in self.parts:
+            if cls.kind == kind and name in (known.name_of(cls), f"python:{cls.__name__}"):
+                return cls
+        if name.startswith("python:"):
+            cls_name = name.removeprefix("python:")
+            raise LmloomError(f"no plugin supplies it. Use lmloom.load(..., parts=[{cls_name}]).")
+        for record in self.provenance:
+            if record.covers(kind, name):
+                return record.find(known, name).load()
+        return known.find(kind, name).load()
+
+    def _refuse(self, reader: TableReader) -> None:
+        if reader.problems:
+            raise SpecError(self.origins.main.label, reader.problems)
+
+
+def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
+    """What would stop training here. It reads the raw table, so a typo elsewhere hides nothing."""
+    for name in ("data", "optimizer"):
+        if table.get(name) is None:
+            yield (name,), "missing; training needs this table"
+    if "none" in (_peek(table, ("head", key)) for key in ("outputs", "type")):
+        yield ("head", "outputs"), "a model needs a head to train"
+    for split in ("train", "validation", "test", "unlabelled"):
+        key = ("data", split)
+        try:
+            Files.parse(_peek(table, key), origins.of(key).folder).sources()
+        except LmloomError as error:
+            yield key, str(error)
+        except (TypeError, ValueError):
+            continue  # A fraction, or a value that the reader has already refused.
+    if isinstance(device := _peek(table, ("train", "device")), str):
+        try:
+            pick_device(device)
+        except LmloomError as error:
+            yield ("train", "device"), str(error)
+
+
+def _peek(table: Mapping[str, Any], key: tuple[str, str]) -> object:
+    section = table.get(key[0])
+    if isinstance(section, Data):
+        return getattr(section, key[1], None)
+    return section.get(key[1]) if isinstance(section, Mapping) else None

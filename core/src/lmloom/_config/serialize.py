@@ -1,0 +1,79 @@
+"""Parts and specs as plain tables, which read back to equal objects."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import tomli_w
+from cattrs.preconf.json import make_converter
+
+from lmloom._config.head_names import naming
+from lmloom._errors import LmloomError
+from lmloom._interfaces.head import Head
+from lmloom._interfaces.model_source import ModelName
+from lmloom._interfaces.part import Part, learned_of, options_of, values_of
+from lmloom._interfaces.source import Files
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._registry.discovery import catalog
+
+
+def as_table(value: Any) -> Any:
+    """A spec or a part as a spec file has it, without text in memory or options that are None."""
+    if isinstance(value, Files):
+        paths = [str(pattern) for pattern in value.patterns]
+        return {"text": []} if not paths else paths if paths[1:] else paths[0]
+    if isinstance(value, Part) or attrs.has(type(value)):
+        name = {"type": catalog().name_of(type(value))} if isinstance(value, Part) else {}
+        name = naming(value) if isinstance(value, Head) else name
+        given = {key: each for key, each in values_of(value).items() if each is not None}
+        return name | {key: as_table(each) for key, each in given.items()}
+    if isinstance(value, tuple | list):
+        return [as_table(item) for item in value]
+    return str(value) if isinstance(value, Path | ModelName) else value
+
+
+def as_toml(table: Mapping[str, Any]) -> str:
+    try:
+        return tomli_w.dumps(table)
+    except TypeError as error:
+        raise LmloomError(f"an option of this spec cannot be saved: {error}") from None
+
+
+def refuse_if_unwritable(part: Part) -> None:
+    """A part that would come back from its table as something else must not be saved."""
+    cls = type(part)
+    fields = (options_of(cls) | learned_of(cls)).values()
+    if set(inspect.signature(cls).parameters) - {field.alias for field in fields}:
+        raise LmloomError(
+            f"the options of {cls.__name__} cannot be saved. Make it an @attrs.frozen class, "
+            "with a field for each."
+        )
+    for key, field in options_of(cls).items():
+        if getattr(part, field.name) is None and field.default is not None:
+            raise LmloomError(
+                f"{cls.__name__}({key}=None) cannot be saved, as TOML has no None. Make None its "
+                "default, or use another value."
+            )
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each dotted key at which two tables differ, with both values."""
+    if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, old, new
+
+
+def learned_state(tokenizer: Tokenizer) -> dict[str, Any]:
+    """What `fit` has learned, ready for JSON."""
+    converter, fields = make_converter(), learned_of(type(tokenizer))
+    return {key: converter.unstructure(getattr(tokenizer, f.name)) for key, f in fields.items()}
+
+
+def with_learned_state(tokenizer: Tokenizer, state: Mapping[str, Any]) -> Tokenizer:
+    converter, fields = make_converter(), learned_of(type(tokenizer))
+    values = {key: converter.structure(state[key], f.type or Any) for key, f in fields.items()}
+    return attrs.evolve(tokenizer, **values) if values else tokenizer  # type: ignore[misc]

@@ -1,0 +1,177 @@
+"""The tables of a spec."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, Literal
+
+import attrs
+
+from lmloom._config.heads import TokenHead
+from lmloom._errors import counted, suggest
+from lmloom._interfaces.adapter import Adapter
+from lmloom._interfaces.callback import Callback
+from lmloom._interfaces.data import Data
+from lmloom._interfaces.encoder import Encoder
+from lmloom._interfaces.example import ExampleData
+from lmloom._interfaces.head import Head
+from lmloom._interfaces.loader import Loader
+from lmloom._interfaces.model_source import ModelName
+from lmloom._interfaces.objective import Objective
+from lmloom._interfaces.optimizer import Optimizer
+from lmloom._interfaces.part import Part, option, options_of
+from lmloom._interfaces.projection import Projection
+from lmloom._interfaces.regularizer import Regularizer, having
+from lmloom._interfaces.schedule import Schedule
+from lmloom._interfaces.task import Task
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._registry.discovery import catalog
+from lmloom._toml.origins import Key
+
+
+@attrs.frozen
+class ModelOptions:
+    """What the core builds around the encoder."""
+
+    from_: ModelName | None = option(None, "The model whose parts and weights to start from.")
+    freeze: int | Literal["all"] | None = option(
+        None, "Leave the embedding and so many lower layers as they are.", at_least=0
+    )
+    context: int = option(128, "Tokens in one window.", at_least=1, at_most=2**21)
+    end_prompt: bool = option(False, "An EOS ends each prompt, in training and afterwards.")
+    embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
+    tie: bool = option(False, "Use the embedding as the output matrix too.")
+    bias: bool = option(False, "Add a bias to the logits, which starts as the unigram model.")
+    init: Literal["default", "normal", "uniform", "xavier", "kaiming", "orthogonal"] = option(
+        "default", "How every matrix starts. By default each part chooses for its own."
+    )
+    init_scale: float = option(0.02, 'Standard deviation of "normal" and "uniform".', above=0)
+
+    def __attrs_post_init__(self) -> None:
+        unchanged = self.init_scale == attrs.fields(ModelOptions).init_scale.default
+        if not unchanged and self.init not in ("normal", "uniform"):
+            raise ValueError('init_scale needs init = "normal" or "uniform"')
+
+
+@attrs.frozen
+class TrainOptions:
+    """How long to train, in what batches, and where."""
+
+    steps: int | None = option(None, "The length of the run in steps.", at_least=1)
+    epochs: float | None = option(None, "Its length in passes over the data instead.", above=0)
+    batch_size: int = option(
+        16, "Windows or examples in one forward pass, over all processes.", at_least=1
+    )
+    accumulate: int = option(1, "Batches in one step.", at_least=1)
+    clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
+    eval_every: int | None = option(None, "Steps between validations.", at_least=1)
+    save_every: int | None = option(None, "Steps between checkpoints.", at_least=1)
+    patience: int | None = option(None, "Stop after so many validations with no gain.", at_least=1)
+    metric: str | None = option(
+        None, 'The figure that picks the best checkpoint: "loss", or one of the task\'s.'
+    )
+    device: str = option("auto", 'A torch device; "auto" takes CUDA, then MPS, then the CPU.')
+    precision: Literal["auto", "float32", "bfloat16"] = option(
+        "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
+    )
+    compile: bool | Literal["auto"] = option(
+        "auto", 'Train through torch.compile; "auto" does in long runs on a GPU.'
+    )
+    recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
+
+    neutral: ClassVar = ("device", "compile", "recompute", "save_every")
+    """These change rounding and random draws at most."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+
+    @property
+    def rows(self) -> int:
+        """Of one step."""
+        return self.batch_size * self.accumulate
+
+    def total_steps(self, steps_per_epoch: float) -> int:
+        return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
+
+
+@attrs.frozen(kw_only=True)
+class Spec:
+    """Every part and setting of one model. Only training needs `data` and `optimizer`."""
+
+    seed: int = option(0, "Seeds the weights, the data order and dropout.", at_least=0, below=2**63)
+    data: Data | None = None
+    tokenizer: Tokenizer
+    model: ModelOptions = ModelOptions()
+    encoder: Encoder
+    head: Head = attrs.Factory(TokenHead)
+    projection: Projection
+    objective: Objective
+    task: Task | None = None
+    regularizer: tuple[Regularizer, ...] = ()
+    adapter: tuple[Adapter, ...] = ()
+    loader: Loader | None = None
+    optimizer: Optimizer | None = None
+    schedule: Schedule | None = None
+    train: TrainOptions = TrainOptions()
+    callback: tuple[Callback, ...] = ()
+
+    @property
+    def classes(self) -> int:
+        """The number of logits at one position."""
+        return self.head.size(self.tokenizer.size) or self.tokenizer.size
+
+    @property
+    def metric(self) -> str:
+        return self.train.metric or (self.task.metrics(self)[0] if self.task else "loss")
+
+    def as_prompt(self, ids: Sequence[int]) -> list[int]:
+        return [*ids, *[self.tokenizer.eos] * (self.model.end_prompt and len(ids) > 0)]
+
+    def conflicts(self) -> Iterator[tuple[Key, str]]:
+        """Each reason why its tables cannot work together."""
+        for key, part in parts_of(self):
+            yield from ((key, conflict) for conflict in part.conflicts(self))
+        outputs, text = self.head.outputs, self.data and not isinstance(self.data, ExampleData)
+        if outputs not in (*self.objective.outputs, "none") and not self._head_asks_for_objective():
+            own = " or ".join(self.objective.outputs)
+            yield ("objective",), f"it predicts {own}, not {outputs}"
+        if text and (self.head.judges or self.task):
+            yield ("data",), "a task needs examples. Text for a teacher goes in data.unlabelled."
+        if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
+            wanted = counted(self.objective.answers or 1, "answer")
+            yield ("objective",), f"it needs data with {wanted} to each context"
+        if self.train.recompute and having("perturb", self.regularizer):
+            yield ("train", "recompute"), "a second pass would lack the weights that were perturbed"
+        if self.head.has_own_loss:
+            for method in ("retarget", "prediction_penalty"):
+                if having(method, self.regularizer):
+                    yield ("regularizer",), f"{outputs} are no distribution for {method} to act on"
+        if self.head.judges and self.model.tie:
+            yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
+        if self.head.reads == "first" and self.encoder.direction == "causal":
+            yield ("head", "reads"), "the first position of a causal encoder has seen nothing"
+        metric, metrics = self.metric, ["loss", *(self.task.metrics(self) if self.task else ())]
+        if metric not in metrics:
+            yield ("train", "metric"), f'there is no "{metric}". {suggest(metric, metrics)}'
+
+    def _head_asks_for_objective(self) -> bool:
+        """An objective cannot list the heads that come later, so those may name it instead."""
+        name, entry = self.head.implies.get("objective"), catalog().entry_for(type(self.objective))
+        name = name.get("type") if isinstance(name, dict) else name
+        return bool(entry and isinstance(name, str) and entry.answers_to(name))
+
+    def targets_in(self, window: int) -> int:
+        """The targets in a window of so many tokens. A masked one holds its first input too."""
+        return window - self.objective.masked
+
+
+def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:
+    """Each part of a spec, those inside others included, with its key."""
+    if isinstance(value, Part):
+        yield key, value
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from parts_of(item, (*key, index))
+    elif isinstance(value, Part | Spec):
+        for name, field in options_of(type(value)).items():
+            yield from parts_of(getattr(value, field.name), (*key, name))

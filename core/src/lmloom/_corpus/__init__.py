@@ -1,1 +1,0 @@
-"""From documents to batches, in bounded memory whatever the size of the corpus."""

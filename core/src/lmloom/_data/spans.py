@@ -1,0 +1,108 @@
+"""A split is some spans of a corpus's bytes. This is how they are chosen, and how they are read."""
+
+import bisect
+import codecs
+import collections
+import itertools
+import math
+import operator
+import random
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from fractions import Fraction
+
+from lmloom._data.chunks import utf8
+from lmloom._interfaces.data import Document
+
+Spans = list[tuple[int, int]]
+"""Each has a start and a stop. They are in order, and do not touch."""
+
+
+def cut_ends(ends: Sequence[int], validation: Fraction, test: Fraction) -> list[Spans]:
+    """Train, validation and test, in that order within each of the parts that end at `ends`."""
+    fractions = (0, 1 - validation - test, 1 - test, 1)
+    edges = [
+        [start + math.floor((stop - start) * fraction) for fraction in fractions]
+        for start, stop in itertools.pairwise([0, *ends])
+    ]
+    return [_merged((each[split], each[split + 1]) for each in edges) for split in range(3)]
+
+
+def cut_shuffled(
+    ends: Sequence[int], labels: Iterable[Hashable], validation: Fraction, test: Fraction
+) -> list[Spans]:
+    """Train, validation and test, each with its fraction of the parts that have each label.
+
+    What rounding takes from one label goes to the next, and training keeps one part of each.
+    The seed is fixed, so that runs which differ in their own seeds share their held-out data.
+    """
+    draw, strata = random.Random(0).random, collections.defaultdict(list)
+    for label, span in zip(labels, itertools.pairwise([0, *ends]), strict=False):
+        strata[label].append(span)
+    splits: list[Spans] = [[], [], []]
+    seen = 0
+    for stratum in strata.values():
+        stratum.sort(key=lambda _: draw())
+        seen += len(stratum)
+        for split, fraction in zip(splits[1:], (validation, test), strict=True):
+            owed = round(seen * fraction) - len(split)
+            split += [stratum.pop() for _ in range(min(owed, len(stratum) - 1))]
+        splits[0] += stratum
+    return [_merged(sorted(split)) for split in splits]
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> Spans:
+    merged: Spans = []
+    for start, stop in spans:
+        if merged and merged[-1][1] == start:
+            merged[-1] = merged[-1][0], stop
+        elif start < stop:
+            merged.append((start, stop))
+    return merged
+
+
+class Selection:
+    """The text in some spans. A string goes where it ends; blocks are cut at a character."""
+
+    def __init__(self, spans: Spans) -> None:
+        self.edges = [edge for span in spans for edge in span]
+        self.position = self.checksum = 0
+        """Of all that has been read, inside the spans or not."""
+
+    def holds(self, end: int) -> bool:
+        return bisect.bisect_left(self.edges, end) % 2 == 1
+
+    def of(self, documents: Iterable[Document]) -> Iterator[Document]:
+        """What one span has of a document is a document."""
+        for document in documents:
+            before = self.position
+            if isinstance(document, str):
+                self._read(document)
+                if self.holds(self.position):
+                    yield document
+            else:
+                for _, parts in itertools.groupby(self._clip(document), operator.itemgetter(0)):
+                    yield (text for _, text in parts)
+            self.checksum += self.position > before
+
+    def _read(self, text: str) -> bytes:
+        encoded = utf8(text)
+        self.position += len(encoded)
+        self.checksum = zlib.crc32(encoded, self.checksum) if encoded else self.checksum
+        return encoded
+
+    def _clip(self, blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
+        """The parts of each block, with the number of the span that each is in."""
+        for block in blocks:
+            start, encoded = self.position, self._read(block)
+            first, last = (bisect.bisect_right(self.edges, at) for at in (start, self.position))
+            for span in range(first // 2, (last + 1) // 2):
+                edges = self.edges[2 * span : 2 * span + 2]
+                begin, end = (_characters(encoded, edge - start) for edge in edges)
+                yield span, block[begin:end]
+
+
+def _characters(encoded: bytes, size: int) -> int:
+    """How many whole characters the first `size` bytes hold."""
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    return len(decoder.decode(encoded[: max(size, 0)], final=size >= len(encoded)))

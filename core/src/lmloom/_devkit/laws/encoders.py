@@ -1,0 +1,87 @@
+"""The laws of encoders."""
+
+import math
+
+import attrs
+import torch
+from torch import Tensor
+
+from lmloom._devkit.laws.activations import ActivationBench
+from lmloom._devkit.laws.law import law, require, require_same
+from lmloom._devkit.laws.stand_ins import CONTEXT
+from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.encoder import Encoder
+from lmloom._interfaces.state import map_state
+
+
+@attrs.define
+class EncoderBench(ActivationBench):
+    part: Encoder
+
+    @law("what `forward` returns, `output_width`, and whether inputs have `blueprint.width`")
+    def shapes(self) -> None:
+        """It returns [batch, time, output width] and a state whose tensors are batch-first."""
+        for embedding in ["learned", "one-hot"][: 1 + self.part.any_input_width]:
+            model = self.model(model={"embedding": embedding})
+            for rows, time in ((3, CONTEXT), (1, 1), (2, 5)):
+                inputs = model.embedding(self.ids(model, rows, time))
+                result = model.encoder(inputs, Layout(), None)
+                story = f"for inputs of {list(inputs.shape)}"
+                paired = isinstance(result, tuple) and len(result) == 2
+                require(paired, f"{story} it returns no pair of outputs and state")
+                shape, wanted = list(result[0].shape), [rows, time, self.part.output_width]
+                require(shape == wanted, f"{story} the outputs are {shape}, not {wanted}")
+                tensors: list[Tensor] = []
+                map_state(tensors.append, result[1])  # type: ignore[arg-type]
+                for shape in (list(tensor.shape) for tensor in tensors):
+                    require(shape[:1] == [rows], f"{story} the state has a tensor of {shape}")
+
+    @law("what the state leaves out, and where positions and masks start after it")
+    def stepping(self) -> None:
+        """Tokens fed a few at a time with the state give one pass's outputs, in any row order."""
+        model = self.model()
+        sizes = [5, 1, 6, 1, *[2 * CONTEXT] * self.part.recurrent]
+        ids, state, start = self.ids(model, time=sum(sizes)), None, 0
+        whole = model.advance(ids)[0]
+        for size in sizes:
+            span = slice(start, start + size)
+            outputs, state = model.advance(ids[:, span], state)
+            if state is None and not start:
+                require(not self.part.recurrent, "it claims to be recurrent, but returns no state")
+                return
+            story = f"[row, time, feature] for {size} more after the state of {start} tokens"
+            require_same(story, whole[:, span], outputs)
+            ids, whole, state = map_state(lambda tensor: tensor[[1, 2, 0]], (ids, whole, state))
+            start += size
+
+    @law("how `layout.prefix` enters the mask", applies=lambda bench: bench.is_causal)
+    def prefix(self) -> None:
+        """Unless bidirectional, it sees no later token beyond each row's own prefix."""
+        model, lengths = self.model(), [4, 9, 1]
+        ids, layout = self.ids(model), Layout(prefix=torch.tensor(lengths))
+        whole = model.advance(ids, None, layout)[0]
+        for row, length in enumerate(lengths):
+            for end in (length, length + 2):
+                alone = model.advance(
+                    ids[row, None, :end], None, Layout(prefix=torch.tensor([length]))
+                )
+                story = (
+                    f"[time, feature] of {end} tokens with a prefix of {length}, when more follow"
+                )
+                require_same(story, alone[0][0], whole[row, :end])
+
+    @law("`bound`, and the last step of `forward`")
+    def bound(self) -> None:
+        """No output is longer than the `bound` that it claims."""
+        model = self.model()
+        bound = self.part.bound(model.encoder)
+        for scale in (1, 30, 1000) if bound != math.inf else ():
+            inputs = scale * torch.randn(8, CONTEXT, self.part.width)
+            norm = model.encoder(inputs, Layout(), None)[0].norm(dim=-1).max()
+            story = f"inputs of about {scale} give an output of norm {norm:.4g}"
+            require(norm <= bound * (1 + 1e-4), f"{story}, and the bound is {bound:.4g}")
+
+    @law("a module that is never called, `detach`, and steps with no slope such as argmax")
+    def gradients(self) -> None:
+        """Every parameter gets a gradient, and it is finite."""
+        self.require_gradients()

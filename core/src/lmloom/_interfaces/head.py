@@ -1,0 +1,212 @@
+"""What a model predicts, and how an example is laid out for it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import attrs
+from torch import Tensor, nn
+
+from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.part import Part, option
+from lmloom._interfaces.tokenizer import Tokenizer
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu-tanh": lambda: nn.GELU("tanh"),
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+}
+
+
+class Row(NamedTuple):
+    """One input of the encoder. The outputs at `places` predict `targets`, one each.
+
+    The first `prefix` ids are a prompt, or the first of two texts. `cut` says that text was lost.
+    """
+
+    ids: Sequence[int]
+    places: Sequence[int]
+    targets: Sequence[Any]
+    prefix: int
+    cut: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Framing:
+    """What a head knows of its model when it lays an example out."""
+
+    tokenizer: Tokenizer
+    context: int
+    causal: bool = True
+    end_prompt: bool = False
+
+    @property
+    def end(self) -> list[int]:
+        """What closes a text: an EOS, but only for an encoder that can look ahead to it."""
+        return [] if self.causal else [self.tokenizer.eos]
+
+    @staticmethod
+    def truncate(
+        prompt: list[int], answers: Sequence[list[int]], length: int
+    ) -> Iterator[tuple[list[int], list[int], bool]]:
+        """Each answer after the same prompt, together at most `length`, and whether they were cut.
+
+        The prompt loses its start, down to a quarter of the length. Then answers lose their ends.
+        """
+        kept = min(len(prompt), max(length - max(map(len, answers)), length // 4))
+        for answer in answers:
+            cut = kept < len(prompt) or kept + len(answer) > length
+            yield prompt[len(prompt) - kept :], answer[: length - kept], cut
+
+
+@attrs.frozen(kw_only=True)
+class Head(Part):
+    """Says what a model predicts. Implement `targets`, and `loss` unless they are class ids.
+
+    The other methods suit a head that gives one answer for a text or a pair of texts.
+    """
+
+    kind = "head"
+
+    outputs: ClassVar[str] = "scores"
+    """What it predicts, as objectives and tasks know it."""
+
+    takes: ClassVar[str] = "labels"
+    """The `outputs` of the data that it learns from."""
+
+    implies: ClassVar[Mapping[str, Any]] = {"objective": "default", "task": "default"}
+    """Tables that it calls for. The default objective and task serve any head, by these methods."""
+
+    metrics: ClassVar[Sequence[str]] = ()
+    """Those of its `figures` that training may maximise. It follows the first."""
+
+    judges: ClassVar[bool] = True
+    """It says something about text, and writes none."""
+
+    pooled: ClassVar[bool] = True
+    """It answers once for a whole text."""
+
+    labelled: ClassVar[bool] = False
+    """Its outputs have names, which are its `labels`."""
+
+    labels: tuple[str, ...] = option((), "Their names. By default, those in `data.train`.")
+    reads: Literal["mean", "first", "last"] = option("mean", "The positions that decide a label.")
+    transform: Literal["none", "gelu", "gelu-tanh", "relu", "tanh"] = option(
+        "none", "A square layer with this activation, before the output matrix."
+    )
+    norm: bool = option(False, "A layer norm after it.")
+    norm_eps: float = option(1e-5, "Added to the variance in that norm.", above=0)
+
+    def __attrs_post_init__(self) -> None:
+        if self.labels and not self.labelled:
+            raise ValueError('labels need outputs = "labels" or "tags"')
+        if self.reads != "mean" and not self.pooled:
+            raise ValueError('reads needs outputs = "labels" or "reward"')
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("labels must differ")
+
+    # From an example to rows
+
+    def fit(self, data: ExampleData, examples: Sequence[Example]) -> Self:
+        """A copy with any options that follow from the training files, such as its `labels`."""
+        return self
+
+    def texts(self, example: Example) -> Sequence[str] | None:
+        """What to tokenise for `rows`, or None if this head cannot take such an example."""
+        return example.texts if len(example.texts) in (1, 2) and len(example.targets) <= 1 else None
+
+    def targets(self, example: Example) -> Sequence[Any]:
+        """A class id, a number or a list of numbers for each of the example's own targets."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method `targets`")
+
+    def rows(self, example: Example, ids: list[list[int]], framing: Framing) -> Iterable[Row]:
+        """Lay out the `ids` of each of its `texts`. An example to predict has the targets -1.
+
+        By default that is BOS first [EOS second] [EOS], and the longer text loses its end.
+        """
+        first, second = ids[0], ids[1] if ids[1:] else []
+        between = list(framing.tokenizer.separator) if ids[1:] else []
+        space = max(framing.context - 1 - len(between) - len(framing.end), 0)
+        kept = min(len(first), max(space - len(second), (space + 1) // 2))
+        row = [
+            framing.tokenizer.bos,
+            *first[:kept],
+            *between,
+            *second[: space - kept],
+            *framing.end,
+        ]
+        yield Row(
+            row,
+            places=[len(row) - 1 if self.reads == "last" else 0],
+            targets=self.targets(example) or [-1],
+            prefix=kept + 2 if between else len(row),
+            cut=len(first) + len(second) > space,
+        )
+
+    # From hidden states to outputs
+
+    def size(self, vocab_size: int) -> int:
+        """The number of outputs at one position."""
+        return len(self.labels) or 1
+
+    def build(self, blueprint: Blueprint) -> nn.Module:
+        """What comes before the output matrix, and keeps the width: `model.head.transform`."""
+        layers, width = nn.Sequential(), blueprint.width
+        if activation := _ACTIVATIONS.get(self.transform):
+            layers.add_module("linear", nn.Linear(width, width))
+            layers.add_module("activation", activation())
+        if self.norm:
+            layers.add_module("norm", nn.LayerNorm(width, self.norm_eps))
+        return layers
+
+    def initialise(self, matrix: Tensor) -> None:
+        """At the low rates of fine-tuning, zeros would long keep all gradient from the encoder."""
+        nn.init.normal_(matrix, std=0.6 / math.sqrt(matrix.shape[1]))
+
+    def pool(self, module: nn.Module, hidden: Tensor, batch: Batch) -> Tensor | None:
+        """One vector for each row of [batch, time, width], or None to read the rows' `places`."""
+        if not self.pooled or self.reads != "mean":
+            return None
+        real = batch.real_mask[..., None]
+        return hidden.where(real, 0).sum(1) / real.sum(1)
+
+    def inherit(
+        self, base: "Head", fresh: Mapping[str, Tensor], trained: Mapping[str, Tensor]
+    ) -> Mapping[str, Tensor]:
+        """The weights to start with, given those of the head of the model in `model.from`."""
+        unrelated = base.outputs != self.outputs and (self.judges or base.judges)
+        return fresh if unrelated else trained
+
+    # From outputs to a loss and an answer
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each row of [rows, size]. Without it, they are logits for the projection."""
+        raise NotImplementedError
+
+    @property
+    def has_own_loss(self) -> bool:
+        return type(self).loss is not Head.loss
+
+    def answer(self, outputs: Tensor) -> dict[str, Any]:
+        """What `predict` gives, from one example's [targets, size].
+
+        Here and in `figures` the outputs are log-probabilities, unless it has its own `loss`.
+        """
+        return {"outputs": outputs.tolist()}
+
+    def figures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        """What `eval` reports beside the loss, from all of the held-out rows."""
+        return {}
+
+    def index(self, label: str) -> int | None:
+        """Labels are known by name, in any letter case, and never by their order."""
+        return self._indices.get(label, self._indices.get(label.casefold()))
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        exact = {label: index for index, label in enumerate(self.labels)}
+        return {label.casefold(): index for label, index in exact.items()} | exact

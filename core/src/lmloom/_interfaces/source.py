@@ -1,0 +1,183 @@
+"""Where data comes from: paths, globs and folders, or strings in memory."""
+
+import codecs
+import contextlib
+import glob
+import gzip
+import io
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+import attrs
+
+from lmloom._errors import LmloomError
+from lmloom._interfaces.formats import refuse_unless_text
+
+LONGEST_RECORD = 2**26  # characters
+
+_LOOK_AHEAD = 1000  # lines
+_BACKSLASHED = re.compile(r"\S*[\b\t\n\f\r\\]\S*\.\w+")  # "data\news.txt", as TOML reads it
+
+
+class _Text(io.TextIOWrapper):
+    """A file whose lines cannot fill the memory."""
+
+    def __next__(self) -> str:  # type: ignore[override]
+        if len(line := self.readline(LONGEST_RECORD + 1)) > LONGEST_RECORD:
+            raise LmloomError(f"{self.name} has a line of over {LONGEST_RECORD:,} characters")
+        if not line:
+            raise StopIteration
+        # Files that were joined each bring their BOM. Only binary data keeps it.
+        return line.removeprefix("\ufeff") if self.errors == "strict" else line
+
+
+@attrs.frozen
+class Source:
+    """One file, or one string that stands in for a file."""
+
+    name: str
+    text: str | None = attrs.field(default=None, repr=False)
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, and without any ".gz"."""
+        return Path(self.name.lower().removesuffix(".gz")).suffix
+
+    def open(self, encoding: str | None = "utf-8-sig") -> contextlib.AbstractContextManager[TextIO]:
+        """Read text with universal newlines, through gzip if the name ends in ".gz".
+
+        With `encoding=None` every byte is kept, those outside UTF-8 as lone surrogates.
+        """
+        return self._open(encoding, None if encoding else "\n")
+
+    def blocks(self, encoding: str | None = "utf-8-sig") -> Iterator[str]:
+        """All of the text as one document, a little at a time."""
+        with self.open(encoding) as file:
+            while block := file.read(2**18):
+                yield block
+
+    def lines(self, encoding: str = "utf-8-sig") -> Iterator[str]:
+        """Each line without its end, for a file in which a line's number matters.
+
+        A lone carriage return is part of its line, unless most lines end in one.
+        """
+        with self._open(encoding, "") as file:
+            for before, part in enumerate(file):
+                if part.endswith("\r"):
+                    yield from _after_a_return(itertools.chain([part], file), before)
+                else:
+                    yield part.rstrip("\r\n")
+
+    def _bytes(self) -> Any:
+        return (gzip.open if self.name.lower().endswith(".gz") else open)(self.name, "rb")
+
+    @contextlib.contextmanager
+    def _open(self, encoding: str | None, newline: str | None) -> Iterator[TextIO]:
+        if self.text is not None:
+            yield io.StringIO(self.text, newline)
+            return
+        if encoding and codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"
+        errors = "strict" if encoding else "surrogateescape"
+        try:
+            with _Text(raw := self._bytes(), encoding or "utf-8", errors, newline) as file:
+                if encoding:
+                    refuse_unless_text(self.name, raw.peek(2**12), encoding)
+                yield file
+        except UnicodeError as error:
+            name = str(encoding).removesuffix("-sig").upper()
+            raise LmloomError(
+                f"{self.name} is not {name} text ({getattr(error, 'reason', error)}). Save it as "
+                'UTF-8. (For [data] there is also data.encoding, such as "cp1252" or "utf-16", '
+                "and for plain text data.binary.)"
+            ) from None
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise LmloomError(f"cannot read {self.name}: {reason}") from None
+
+
+def _after_a_return(parts: Iterator[str], before: int) -> Iterator[str]:
+    """The lines from the first lone carriage return on. Those `before` it ended in a line feed."""
+    ahead = list(itertools.islice(parts, _LOOK_AHEAD))
+    sample = "".join(ahead)
+    old_mac = len(re.findall(r"\r(?!\r?\n)", sample)) > before + sample.count("\n")
+    line = ""
+    for part in itertools.chain(ahead, parts):
+        line += part
+        if old_mac or part.endswith("\n") or len(line) > LONGEST_RECORD:
+            yield line.rstrip("\r\n")
+            line = ""
+    if line:
+        yield line.rstrip("\r")
+
+
+@attrs.frozen
+class Files:
+    """The value of `train`, `validation` or `test`. Nothing is looked for until `sources`."""
+
+    patterns: tuple[Path, ...] = ()
+    texts: tuple[str, ...] = attrs.field(default=(), repr=False)
+
+    @classmethod
+    def parse(cls, value: object, folder: Path = Path()) -> Self:
+        """Take a path or a list of them, relative to `folder`, or `{"text": strings}`."""
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, dict) and set(value) == {"text"}:
+            return cls(texts=tuple(_one_or_many(value["text"], str)))
+        names = _one_or_many(value, str, os.PathLike)
+        if not names or "" in names or any("\0" in str(name) for name in names):
+            raise ValueError("no file is named")
+        return cls(tuple((folder / os.path.expanduser(name)).absolute() for name in names))
+
+    def sources(self) -> list[Source]:
+        if not self.patterns and not self.texts:
+            raise LmloomError("no text is given, and a run does not store text from memory")
+        # A file that is named twice is read once. Its copy could end up among the held-out text.
+        paths = (os.path.abspath(path) for pattern in self.patterns for path in _expand(pattern))
+        files = [Source(path) for path in dict.fromkeys(paths)]
+        return files + [Source(f"text[{i}]", text) for i, text in enumerate(self.texts)]
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.patterns)) or "the text in memory"
+
+
+def _one_or_many(value: object, *types: type) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, types) for item in items):
+        raise TypeError(f"expected a string or a list of strings, got {value!r}")
+    return items
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file() and (folder / "spec.toml").is_file()
+
+
+def _expand(pattern: Path) -> list[Path]:
+    """The files that a path, a folder or a glob names, sorted, without hidden files or runs."""
+    if _BACKSLASHED.fullmatch(pattern.name[:255]) and not os.path.exists(pattern):
+        raise LmloomError(f"no file found at {str(pattern)!r}. Write paths with /.")
+    if "\n" in str(pattern) or max(len(os.fsencode(part)) for part in pattern.parts) > 255:
+        raise LmloomError('a string names a file. For the text itself, give {"text": string}.')
+    if pattern.is_file():
+        return [pattern]
+    if pattern.is_dir():
+        root, rest = pattern, Path("**/*")
+    elif pattern.exists():
+        raise LmloomError(f"{pattern} is not a regular file. Save the data to one first.")
+    else:  # Brackets in the part that exists are letters of a name, not a character class.
+        root = next(parent for parent in pattern.parents if parent.is_dir())
+        rest = pattern.relative_to(root)
+    matches = (root / name for name in glob.iglob(str(rest), root_dir=root, recursive=True))
+    if files := sorted(
+        path for path in matches if path.is_file() and not is_run_folder(path.parent)
+    ):
+        return files
+    if re.fullmatch(r"\d*[.,]\d+|\d+ ?%", pattern.name):
+        raise LmloomError(f"no file found at {pattern}. A fraction is written 0.1, without quotes.")
+    raise LmloomError(f"no file found at {pattern}")

@@ -1,0 +1,77 @@
+"""When a model or its batches do not fit."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lmloom._config.spec import TrainOptions
+from lmloom._errors import LmloomError
+
+MOST_TENSORS = 50_000  # The largest public transformers have about a thousand.
+
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
+
+
+class _Budget(TorchFunctionMode):
+    """Adds up new tensors, and stops before they outgrow the machine."""
+
+    def __init__(self, copies: int) -> None:
+        self.tensors, self.bytes, self.limit = 0, 0, psutil.virtual_memory().total // copies
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func in _FACTORIES and args:
+            self.tensors += 1
+            dtype = (kwargs or {}).get("dtype")
+            self.bytes += torch.empty(*args, dtype=dtype, device="meta").nbytes
+            if self.bytes > self.limit or self.tensors > MOST_TENSORS:
+                raise MemoryError
+        return func(*args, **kwargs or {})
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    signs = ("can't allocate memory", "out of memory", "size calculation overflowed")
+    return isinstance(error, MemoryError | OverflowError) or any(s in str(error) for s in signs)
+
+
+@contextlib.contextmanager
+def within_memory(copies: int) -> Iterator[None]:
+    """Refuses a model unless so many `copies` of it would fit."""
+    try:
+        with _Budget(copies) as budget:
+            yield
+    except (RuntimeError, MemoryError, OverflowError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise LmloomError(
+            f"this model does not fit in memory: its first {budget.tensors:,} tensors need "
+            f"{copies * budget.bytes / 1e9:,.1f} GB. Lower its sizes, vocabulary or context."
+        ) from None
+
+
+@contextlib.contextmanager
+def advising_on_memory(options: TrainOptions) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        size, ways = options.batch_size, ["a smaller model or model.context"]
+        if not options.recompute:
+            ways.insert(0, "--set train.recompute=true")
+        if parts := next((n for n in range(2, min(size, 10**4) + 1) if size % n == 0), None):
+            ways.insert(
+                0,
+                f"--set train.batch_size={size // parts} --set train.accumulate="
+                f"{options.accumulate * parts}, which keeps the effective batch size",
+            )
+        raise LmloomError(f"out of memory. Try {'; or '.join(ways)}.") from error

@@ -1,0 +1,302 @@
+"""The locally normalised model: p(next symbol | context) = projection(E · enc(context))."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from lmloom._config.spec import Spec
+from lmloom._errors import LmloomError
+from lmloom._interfaces.batch import Batch, Layout, Loss
+from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.objective import Objective
+from lmloom._interfaces.optimizer import Role, Weight
+from lmloom._interfaces.projection import Projection
+from lmloom._interfaces.regularizer import Regularizer, having
+from lmloom._interfaces.reports import collecting, penalised
+from lmloom._interfaces.state import State
+from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._model.embedding import OneHot, build_embedding, build_mask_embedding
+from lmloom._model.modes import restoring_modes
+from lmloom._model.output import HeadFunction, OutputLayer, chunked_loss, row_chunks
+from lmloom._model.sites import SiteBuilder
+from lmloom._runtime.devices import true_float32
+
+RowLoss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Network(nn.Module):
+    """A model as objectives see it. `spec` holds its parts, and these attributes their modules."""
+
+    spec: Spec
+    embedding: nn.Embedding | OneHot
+    embedding_site: nn.Module
+    encoder: nn.Module
+    head: OutputLayer
+    projection: nn.Module | None
+    objective: nn.Module | None
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        options, tokenizer, site = spec.model, spec.tokenizer, SiteBuilder(spec.regularizer)
+        one_hot, tie = options.embedding == "one-hot", options.tie
+
+        self.embedding = build_embedding(tokenizer.size, spec.encoder, one_hot=one_hot, tie=tie)
+        inputs = Blueprint(
+            width=self.embedding.embedding_dim,
+            context=options.context,
+            vocab_size=tokenizer.size,
+            site=site,
+        )
+        needs_mask = spec.objective.masked and tokenizer.mask >= tokenizer.size
+        self.mask_embedding = build_mask_embedding(inputs.width) if needs_mask else None
+        self.embedding_site = site("embedding", inputs.width)
+        self.encoder = spec.encoder.build(inputs)
+
+        hidden = attrs.evolve(inputs, width=spec.encoder.output_width, vocab_size=spec.classes)
+        self.output_site = site("output", hidden.width)
+        self._at_output = site.builders["output"]
+        size = spec.head.size(tokenizer.size)
+        self.head = OutputLayer(spec.head, hidden, size, tie=tie, bias=options.bias)
+        self.projection = spec.projection.build(hidden)
+        self.objective = spec.objective.build(hidden)
+
+        site.refuse_unknown_sites()
+        _refuse_if_unnormalised(spec.projection, tokenizer.size)
+
+    def forward(self, batch: Batch, *, prepared: bool = False) -> Loss:
+        """The objective's loss. In training mode it includes the penalties that modules report.
+
+        It leaves out the objective's `prepare` and any weight penalty, and warns of that unless the
+        caller has `prepared` for them. `training_losses` leaves out nothing.
+        """
+        if self.training and torch.is_grad_enabled() and not prepared:
+            _warn_of_unapplied(self.spec.objective, self.spec.regularizer)
+        with collecting() as reports:
+            total, terms = self.spec.objective.loss(self, batch)
+        return Loss(penalised(total, reports, terms) if self.training else total, terms)
+
+    def training_losses(self, batch: Batch, done: float = 0.0) -> Iterator[Tensor]:
+        """For a loop of your own: the mean loss of each update that training makes from `batch`.
+
+        Most objectives make one. `done` is the share of the run that is over, from 0 to 1.
+        """
+        for prepared in self.spec.objective.prepare(self, batch, done):
+            loss = self(prepared, prepared=True).mean
+            for regularizer in having("weight_penalty", self.spec.regularizer):
+                loss = loss + regularizer.weight_penalty(self.weights())
+            yield loss
+
+    def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
+        """What the head reads at each position of a batch: [batch, time, width].
+
+        That is the hidden state, unless the head pools a row into one vector and `pool` is left on.
+        """
+        hidden, state = self.advance(batch.ids, batch.carry and batch.carry.before, batch.layout)
+        if batch.carry:
+            batch.carry.after = state
+        pooled = self.spec.head.pool(self.head.transform, hidden, batch) if pool else None
+        return hidden if pooled is None else pooled[:, None].expand(hidden.shape)
+
+    def advance(
+        self, ids: Tensor, state: State = None, layout: Layout | None = None
+    ) -> tuple[Tensor, State]:
+        """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
+        layout, context = layout or Layout(), self.spec.model.context
+        if ids.shape[1] > context and not self.spec.encoder.recurrent:
+            raise LmloomError(f"{ids.shape[1]} tokens do not fit in model.context = {context}")
+        inputs = self.embedding_site(self._embed(ids), layout)
+        outputs, state = self._encoder()(inputs, layout, state)
+        return self.output_site(outputs, layout), state
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if self.mask_embedding is None:
+            vectors: Tensor = self.embedding(ids)
+            return vectors
+        masks = ids == self.tokenizer.mask
+        vectors = self.embedding(ids.masked_fill(masks, 0))
+        return torch.where(masks[..., None], self.mask_embedding.weight, vectors)
+
+    def _encoder(self) -> Callable[..., tuple[Tensor, State]]:
+        """The encoder, with any weights that regularizers swap in for this pass."""
+        if not (regularizers := having("perturb", self.spec.regularizer if self.training else ())):
+            return self.encoder
+        own = {w.name: w for w in self.weights() if w.name.startswith("encoder.")}
+        for regularizer in regularizers:
+            for name, tensor in regularizer.perturb(list(own.values())).items():
+                own[name] = attrs.evolve(own[name], parameter=tensor)
+        swapped = {name.removeprefix("encoder."): weight.parameter for name, weight in own.items()}
+        return lambda *arguments: functional_call(self.encoder, swapped, arguments)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
+        head, matrix = self.head, self.output_matrix
+        return _wide(
+            self._logits(head.transform(hidden), lambda h: head.linear(h, matrix, head.bias))
+        )
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        """The distribution of the next symbol after each hidden state, [..., width], whole."""
+        logits = self.logits(hidden.reshape(-1, hidden.shape[-1]))
+        return self.spec.projection.log_probs(logits.unflatten(0, hidden.shape[:-1] or (1,)))
+
+    def map_logits(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Join `function(logits, rows)` over chunks of `hidden`, [rows, width]. Differentiable."""
+
+        def chunk(rows: slice) -> Tensor:
+            with collecting(pass_on=len(hidden[rows]) / max(len(hidden), 1)):
+                return function(self.logits(hidden[rows]), rows)
+
+        chunks = self._chunks(hidden)
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            return torch.cat([checkpoint(chunk, rows, use_reentrant=False) for rows in chunks])
+        return torch.cat([chunk(rows) for rows in chunks])
+
+    def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The log-probability of each row's target, [rows]."""
+        log_probs = self.spec.projection.log_probs
+        return self.map_logits(
+            hidden, lambda logits, rows: log_probs(logits).gather(-1, targets[rows, None])[:, 0]
+        )
+
+    def measure(
+        self, hidden: Tensor, targets: Tensor, *, accuracy: bool = False
+    ) -> dict[str, Tensor]:
+        """The projection's held-out sums over `hidden`, [rows, width], and the number of "rows".
+
+        With `accuracy`, "right" counts the rows whose target is the likeliest symbol.
+        """
+        projection = self.spec.projection
+
+        def chunk(rows: slice) -> dict[str, Tensor]:
+            logits = self.logits(hidden[rows])
+            sums = projection.measure(logits, targets[rows])
+            if accuracy:
+                sums["right"] = (projection.log_probs(logits).argmax(-1) == targets[rows]).sum()
+            return sums
+
+        parts = [chunk(rows) for rows in self._chunks(hidden)]
+        sums = {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+        return sums | {"rows": torch.tensor(len(hidden))}
+
+    def loss(
+        self,
+        hidden: Tensor,
+        targets: Tensor | Callable[[slice], Tensor],
+        row_loss: RowLoss | None = None,
+    ) -> Loss:
+        """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training.
+
+        `targets` may be a function that gives them for a slice of the rows, as a teacher's
+        distributions must be. `row_loss(logits, targets)` replaces the projection's loss.
+        """
+        targets_of = targets if callable(targets) else targets.__getitem__
+        row_loss = (
+            row_loss
+            or (self.spec.head if self.spec.head.has_own_loss else self.spec.projection).loss
+        )
+
+        def chunk(hidden: Tensor, head: HeadFunction, rows: slice) -> Tensor:
+            with collecting() as reports:
+                total = self._summed_loss(self._logits(hidden, head), targets_of(rows), row_loss)
+            return penalised(total, reports, len(hidden)) if self.training else total
+
+        own = self.projection.parameters() if self.projection else ()
+        others = [parameter for parameter in own if parameter.requires_grad]
+        chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
+        total = chunked_loss(chunk, chunks, hidden, self.output_matrix, self.head.bias, others)
+        return Loss(total, len(hidden))
+
+    def _chunks(self, hidden: Tensor) -> list[slice]:
+        return row_chunks(hidden, self.spec.classes)
+
+    def _logits(self, hidden: Tensor, head: HeadFunction) -> Tensor:
+        logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)
+        return logits
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
+        projection, logits = self.spec.projection, _wide(logits)
+        regularizers = self.spec.regularizer if self.training else ()
+        for regularizer in regularizers:
+            targets = regularizer.retarget(targets, logits.shape[-1])
+        total = row_loss(logits, targets).sum()
+        for regularizer in having("logit_penalty", regularizers):
+            total = total + regularizer.logit_penalty(logits).sum()
+        for regularizer in having("prediction_penalty", regularizers):
+            total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
+        return total
+
+    def bound(self) -> float:
+        """In evaluation, no vector that meets the output matrix is longer. It may be infinite."""
+        norm = self.spec.encoder.bound(self.encoder)
+        for regularizer, module in zip(self._at_output, self.output_site, strict=True):
+            norm = regularizer.bound(module, norm)
+        return self.head.bound(norm)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.spec.tokenizer
+
+    @property
+    def output_matrix(self) -> Tensor:
+        """E, [vocabulary, width]."""
+        if not self.head.size:
+            raise LmloomError(
+                "this model is an encoder with no head, so it predicts no tokens. Use its "
+                "`encodings`, or train a head on it with model.from."
+            )
+        return self.embedding.weight if self.head.weight is None else self.head.weight
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def weights(self) -> list[Weight]:
+        """Each trainable parameter once, with its role."""
+        tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
+        roles: dict[Tensor, Role] = {table.weight: "embedding" for table in tables}
+        if self.head.size:
+            roles[self.output_matrix] = "output"
+        return [
+            Weight(name, p, roles.get(p, "hidden" if p.ndim > 1 else "vector"))
+            for name, p in self.named_parameters()
+            if p.requires_grad
+        ]
+
+
+def _wide(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _warn_of_unapplied(objective: Objective, regularizers: Sequence[Regularizer]) -> None:
+    for part in (*[objective] * objective.needs_prepare, *having("weight_penalty", regularizers)):
+        warnings.warn(
+            f"model(batch) does not apply {type(part).__name__} in full. In a loop of your own, "
+            "write `for loss in model.training_losses(batch):`.",
+            stacklevel=1,
+        )
+
+
+def _refuse_if_unnormalised(projection: Projection, size: int) -> None:
+    """A projection that forgets its logarithm would train, and report wonderful figures."""
+    logits = torch.linspace(-1, 1, size)[None]
+    if abs((total := projection.log_probs(logits).exp().sum().item()) - 1) > 1e-3:
+        raise LmloomError(
+            f"{type(projection).__name__}.log_probs must give log-probabilities, but their "
+            f"exponentials sum to {total:g}"
+        )
+
+
+@contextlib.contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients, after which the model is as its owner had it."""
+    with collecting(pass_on=1), restoring_modes(model) as modes, torch.no_grad(), true_float32():
+        if any(modes.values()):
+            model.eval()
+        yield

@@ -1,0 +1,145 @@
+"""The output layer, and its loss a few rows at a time, so that the logits never exist whole."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.head import Head
+
+HeadFunction = Callable[[Tensor], Tensor]
+ChunkLoss = Callable[[Tensor, HeadFunction, slice], Tensor]
+"""The summed loss of some rows, from their hidden states, the output layer and their place."""
+
+
+# Logits in a chunk: few enough for a CPU to reuse their memory, and enough to keep a GPU busy.
+_LOGITS = {"cpu": 2**21, "cuda": 2**28}
+
+
+class OutputLayer(nn.Module):
+    """`model.head`: the head's own module, then a matrix of `size` rows unless it is tied."""
+
+    def __init__(
+        self, head: Head, blueprint: Blueprint, size: int, *, tie: bool, bias: bool
+    ) -> None:
+        super().__init__()
+        self.size, self.transform = size, head.build(blueprint)
+        self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear
+        self.weight = nn.Parameter(torch.empty(size, blueprint.width)) if size and not tie else None
+        self.bias = nn.Parameter(torch.zeros(size)) if size and bias else None
+        if self.weight is not None:
+            head.initialise(self.weight)
+
+    @torch.no_grad()
+    def start_as_unigram(self, counts: Tensor) -> None:
+        """Spare training the steps that it would spend on learning how common each target is."""
+        if self.bias is not None:
+            self.bias.copy_(counts.log1p() - counts.log1p().mean())
+
+    def bound(self, norm: float) -> float:
+        """The longest output of `transform` for inputs up to `norm`."""
+        for step in self.transform if isinstance(self.transform, nn.Sequential) else [None]:
+            if isinstance(step, nn.Linear):
+                stretch = torch.linalg.matrix_norm(step.weight, 2).item()
+                norm = stretch * norm + (0 if step.bias is None else step.bias.norm().item())
+            elif isinstance(step, nn.LayerNorm):
+                longest = math.sqrt(len(step.weight)) * step.weight.abs().max().item()
+                norm = longest + step.bias.norm().item()
+            elif not isinstance(step, nn.GELU | nn.ReLU | nn.Tanh):  # These lengthen nothing.
+                return math.inf
+        return norm
+
+
+def row_chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
+    rows = max(_LOGITS.get(hidden.device.type, 2**24) // vocab_size, 128)
+    if not hidden.is_cpu:  # A power of two fills a GPU's tiles, and divides most batches evenly.
+        rows = 1 << (rows.bit_length() - 1)
+    return [slice(start, start + rows) for start in range(0, max(len(hidden), 1), rows)]
+
+
+def chunked_loss(
+    loss: ChunkLoss,
+    chunks: list[slice],
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    others: Sequence[Tensor],
+) -> Tensor:
+    """The sum of `loss` over `hidden`, [rows, width]. `others` are any other weights it uses."""
+    if len(chunks) > 1 and torch.is_grad_enabled():
+        differentiate: Callable[..., Tensor] = _EarlyGradient.apply
+        return differentiate(loss, chunks, hidden, weight, bias, *others)
+    losses = [loss(hidden[rows], lambda h: F.linear(h, weight, bias), rows) for rows in chunks]
+    return torch.stack(losses).sum()
+
+
+class _EarlyGradient(torch.autograd.Function):
+    """Differentiates each chunk in the forward pass, while its logits are at hand.
+
+    That works because the result is a scalar: the backward pass has only to scale the gradients.
+    Unlike checkpointing, it computes nothing twice.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        loss: ChunkLoss,
+        chunks: list[slice],
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *others: Tensor,
+    ) -> Tensor:
+        head = _AccumulatingHead(weight, bias)
+        hidden_gradient = torch.empty_like(hidden)
+        other_gradients = [torch.zeros_like(other) for other in others]
+        total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        for rows in chunks:
+            with torch.enable_grad():
+                chunk = hidden[rows].detach().requires_grad_()
+                value = loss(chunk, head, rows)
+            gradients = torch.autograd.grad(value, [chunk, *others], materialize_grads=True)
+            hidden_gradient[rows] = gradients[0]
+            for so_far, gradient in zip(other_gradients, gradients[1:], strict=True):
+                so_far += gradient
+            total += value
+            # Whatever outlives a chunk, however small, can keep malloc from reusing its logits.
+            del chunk, value, gradients
+        ctx.save_for_backward(
+            hidden_gradient, head.weight_gradient, head.bias_gradient, *other_gradients
+        )
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if g is None else g * scale for g in ctx.saved_tensors)
+
+
+class _AccumulatingHead:
+    """An output layer that sums its gradients in place. Autograd would allocate them per chunk."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
+        if torch.is_autocast_enabled(weight.device.type):  # Cast once, not for each chunk.
+            self.weight = self.weight.to(torch.get_autocast_dtype(weight.device.type))
+        self.weight_gradient = torch.zeros_like(weight)
+        self.bias_gradient = None if bias is None else torch.zeros_like(bias)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.weight, self.bias)
+        logits.register_hook(lambda gradient: self._accumulate(hidden.detach(), gradient))
+        return logits
+
+    def _accumulate(self, hidden: Tensor, gradient: Tensor) -> None:
+        hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
+        if gradient.dtype == self.weight_gradient.dtype:
+            self.weight_gradient.addmm_(gradient.T, hidden)
+        else:
+            self.weight_gradient += gradient.T @ hidden
+        if self.bias_gradient is not None:
+            self.bias_gradient += gradient.sum(0)

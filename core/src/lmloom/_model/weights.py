@@ -1,0 +1,88 @@
+"""Weights that come from elsewhere: from a file, or from the model that a new one starts from."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lmloom._errors import LmloomError
+from lmloom._model.network import Network
+
+WeightReader = Callable[[str], Tensor]
+
+_INITIALISERS = {"constant_", "fill_", "kaiming_uniform_", "normal_", "uniform_", "zero_"}
+
+
+class Uninitialised(TorchFunctionMode):
+    """Parameters made under it are left unwritten, and cost neither time nor memory until read."""
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if isinstance(target, nn.Parameter) and func.__name__ in _INITIALISERS:
+            return target
+        return func(*args, **kwargs or {})
+
+
+@torch.no_grad()
+def fill_weights(model: nn.Module, read: WeightReader, origin: object) -> None:
+    """One at a time and the largest first, so that little more than the model is ever in memory."""
+    own = model.state_dict()
+    for name in sorted(own, key=lambda name: -own[name].numel()):
+        _copy(read(name), own[name], f"{origin}: {name}")
+    model.load_state_dict(own)  # It copies nothing, but modules get to hear of their new state.
+
+
+def take_over(model: Network, base: Network) -> None:
+    """Give `model` each weight that `base` has under the same name, and say which are left."""
+    ours, theirs = model.state_dict(), base.state_dict()
+    if base.spec.model.tie and "head.weight" in ours:
+        theirs["head.weight"] = theirs["embedding.weight"]
+    if model.objective is None or base.objective is None:  # One's own weights are no loss.
+        theirs = {k: v for k, v in theirs.items() if not k.startswith("objective.")}
+        theirs |= {k: v for k, v in ours.items() if k.startswith("objective.")}
+    if not model.spec.objective.masked:
+        theirs.pop("mask_embedding.weight", None)
+    head = model.spec.head.inherit(base.spec.head, _of_head(ours), _of_head(theirs))
+    theirs = {k: v for k, v in theirs.items() if not k.startswith("head.")}
+    theirs |= {f"head.{name}": tensor for name, tensor in head.items()}
+    shorter, longer = model.spec.model.context, base.spec.model.context
+
+    def read(name: str) -> Tensor:
+        tensor: Tensor = theirs.get(name, ours[name])
+        by_position = (tensor.shape[:1], ours[name].shape[:1]) == ((longer,), (shorter,))
+        return tensor[:shorter] if by_position else tensor
+
+    origin = f"model.from = {model.spec.model.from_}"
+    fill_weights(model, read, origin)
+    for names, fate in (
+        (ours.keys() - theirs.keys(), "it lacks these weights, which start afresh"),
+        (theirs.keys() - ours.keys(), "these of its weights are not used"),
+    ):
+        if names:
+            warnings.warn(f"{origin}: {fate}: {_patterns(names)}", stacklevel=1)
+
+
+def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
+
+
+def _copy(source: Tensor, target: Tensor, label: str) -> None:
+    if source.shape != target.shape:
+        raise LmloomError(f"{label} has shape {[*source.shape]}, expected {[*target.shape]}")
+    target.copy_(source)
+
+
+def _patterns(names: Iterable[str]) -> str:
+    """The modules that hold the weights, with a star for the number of a layer."""
+    modules = (name.split(".")[:4] for name in names)
+    starred = {".".join("*" if step.isdecimal() else step for step in each) for each in modules}
+    return ", ".join(sorted(starred))

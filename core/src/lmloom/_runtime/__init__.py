@@ -1,0 +1,1 @@
+"""The process that lmloom runs in: its device, its peers under torchrun, and its console."""

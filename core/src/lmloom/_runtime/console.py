@@ -1,0 +1,66 @@
+"""What a person sees while waiting: bars on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console as RichConsole
+
+from lmloom._errors import inert
+
+LINE_EVERY = 30  # seconds, where there is no bar to move
+
+Update = Callable[..., None]
+"""Moves a bar to the amount that is done, and may set the words beside it."""
+
+
+class _Console(RichConsole):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit, but the work matters more than the word of it.
+
+
+class Console:
+    """Writes to standard error, or nowhere if it is not `shown`."""
+
+    def __init__(self, shown: bool) -> None:
+        self._console = _Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=20),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn("left  {task.fields[words]}", markup=False),
+            console=self._console,
+            disable=not (shown and (self._console.is_interactive or self._console.is_jupyter)),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._last_line = time.monotonic()
+
+    def say(self, line: str) -> None:
+        self._last_line = time.monotonic()
+        with contextlib.suppress(OSError):  # The terminal may have hung up.
+            self._console.print(inert(line), soft_wrap=True, emoji=False)
+
+    @contextlib.contextmanager
+    def bar(self, name: str, total: int, done: int = 0) -> Iterator[Update]:
+        task = self._bars.add_task(name, total=total, completed=done, words="")
+        self._bars.start()
+        first, started = done, time.monotonic()
+
+        def update(done: int, words: str = "") -> None:
+            self._bars.update(task, completed=done, words=inert(words))
+            now = time.monotonic()
+            if self._bars.disable and now - self._last_line >= LINE_EVERY and done > first:
+                left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
+                self.say(f"{name} {done:,} of {total:,}  {left} left  {words}".rstrip())
+
+        try:
+            yield update
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks and not self._bars.disable:
+                self._bars.stop()

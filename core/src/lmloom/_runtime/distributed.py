@@ -1,0 +1,126 @@
+"""The processes that train one model together, as torchrun starts them. Most often there is one."""
+
+import atexit
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lmloom._errors import LmloomError
+
+T = TypeVar("T")
+
+# One process may tokenise or validate for hours. One that dies is noticed at once all the same.
+_TIMEOUT = datetime.timedelta(days=7)
+
+
+@attrs.frozen
+class World:
+    """All processes must make the same calls in the same order, or they wait for each other."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        if dist.is_available() and dist.is_initialized():
+            return cls(dist.get_rank(), dist.get_world_size())
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def is_main(self) -> bool:
+        """The main process writes the files, and does the talking."""
+        return self.rank == 0
+
+    @contextlib.contextmanager
+    def initialized(self, device: torch.device) -> Iterator[torch.device]:
+        """Yields this process's own device of that type."""
+        if self.size == 1:
+            yield device
+            return
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        try:
+            yield device
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+                raise
+            raise LmloomError("another process of this run has stopped. Use --resume.") from error
+
+    def shard(self, count: int, group: int = 1) -> slice:
+        """This process's share of some rows, in whole groups. It may be empty."""
+        start, stop = (-(-n * (count // group) // self.size) for n in (self.rank, self.rank + 1))
+        return slice(start * group, stop * group)
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every process's, in the order of their ranks."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, _hosts(dist.group.WORLD))
+        return values
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(value, group=_hosts(dist.group.WORLD) if value.is_cpu else None)
+        return value
+
+    def total(self, own: int) -> int:
+        return own if self.size == 1 else int(self.all_reduce(torch.tensor(int(own))))
+
+    def barrier(self) -> None:
+        self.total(0)
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Take on the main process's values."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.detach(), 0)
+
+
+class DataParallel:
+    """The loss of a prepared batch, or of none, whose gradient is averaged over the processes."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self.model, self.ddp = model, None
+        if world.size > 1:
+            self.ddp = DistributedDataParallel(_Anchored(model), find_unused_parameters=True)
+
+    def __call__(self, batch: object) -> Any:
+        return self.ddp(batch) if self.ddp else self.model(batch, prepared=True)
+
+    def synchronising(self, last: bool) -> contextlib.AbstractContextManager[None]:
+        """Gradients are exchanged once, in the `last` backward pass of an update."""
+        return self.ddp.no_sync() if self.ddp and not last else contextlib.nullcontext()
+
+
+class _Anchored(nn.Module):
+    """DDP waits for a gradient from every process in every step. The `anchor` gives one even where
+    there are no rows, or none that reach a weight."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        device = next(model.parameters()).device
+        self.model, self.anchor = model, nn.Parameter(torch.zeros((), device=device))
+
+    def forward(self, batch: object) -> tuple[Tensor, int]:
+        total, terms = self.model(batch, prepared=True) if batch else (0, 0)
+        return total + 0 * self.anchor, terms
+
+
+@functools.cache
+def _hosts(world: object) -> Any:
+    """Counts and flags go by gloo, so that no GPU has to wait for them."""
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+
+SINGLE_PROCESS = World()

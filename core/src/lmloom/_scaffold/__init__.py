@@ -1,1 +1,0 @@
-"""A new plugin, ready to install."""

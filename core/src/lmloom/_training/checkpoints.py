@@ -1,0 +1,147 @@
+"""Checkpoints: weights under their plain names, and beside them any tree of other state."""
+
+import contextlib
+import copy
+import json
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from lmloom._errors import LmloomError
+from lmloom._model.weights import fill_weights
+
+_STATE = "state/"
+
+
+class Checkpointer:
+    """Keeps the best weights in memory. A run with a folder has a subclass that writes there."""
+
+    folder: Path | None = None
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        pass
+
+    def save_latest(self, model: nn.Module, state: Any) -> None:
+        pass
+
+    def save_best(self, model: nn.Module) -> None:
+        self._best = copy.deepcopy(model.state_dict())
+
+    def finish(self, model: nn.Module) -> None:
+        """Leave the best weights in the model."""
+        model.load_state_dict(self._best)
+
+    def whereabouts(self) -> str:
+        return "The run has no folder, so nothing is saved."
+
+
+def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
+    """The tensors in `state` are stored as tensors, and the rest as JSON in the file's header."""
+    extra: dict[str, Tensor] = {}
+    header = {_STATE: json.dumps(_flatten(state, extra))}
+    tensors, storages = {}, set()
+    weights = {_plain(name): tensor for name, tensor in model.state_dict().items()}
+    for name, tensor in (weights | extra).items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors shares none
+        storages.add(storage)
+    checksums = {name: _checksum(value) for name, value in (tensors | header).items()}
+    safetensors.torch.save_file(tensors, path, header | {"checksums": json.dumps(checksums)})
+
+
+class Checkpoint:
+    """Reads what `write_checkpoint` wrote, and nothing else."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as file:
+            self.names, self.header = set(file.keys()), file.metadata() or {}
+        try:
+            self.checksums = dict(json.loads(self.header["checksums"]))
+        except (KeyError, TypeError, ValueError):
+            raise LmloomError(f"{path} is damaged: it has no checksums") from None
+
+    def fill(self, model: nn.Module) -> None:
+        """Load every weight of `model`, or say which one the file gets wrong."""
+        names = {name for name in self.names if not name.startswith(_STATE)}
+        for name in sorted(names ^ model.state_dict().keys()):
+            if name in names:
+                raise LmloomError(f"{self.path} has a weight {name}, which this model does not")
+            raise LmloomError(f"{self.path} lacks the weight {name}")
+        fill_weights(model, self._tensor, self.path)
+
+    @property
+    def weight_checksums(self) -> list[int]:
+        return [value for name, value in self.checksums.items() if not name.startswith(_STATE)]
+
+    def state(self) -> Any:
+        return _rebuild(
+            json.loads(self._checked(_STATE, self.header.get(_STATE, ""))), self._tensor
+        )
+
+    def _tensor(self, name: str) -> Tensor:
+        with self._opened() as file:  # An open file keeps all that was read from it in memory.
+            tensor: Tensor = self._checked(name, file.get_tensor(name))
+            return tensor
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if _checksum(value) != self.checksums.get(name):
+            raise LmloomError(f"{self.path} is damaged: {name} does not match its checksum")
+        return value
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(self.path, framework="pt") as file:
+                yield file
+        except (safetensors.SafetensorError, OSError) as error:
+            raise LmloomError(f"{self.path} is damaged: {error}") from None
+
+
+def weight_checksums(model: nn.Module) -> list[int]:
+    return [_checksum(each.detach().cpu().contiguous()) for each in model.state_dict().values()]
+
+
+def _checksum(value: Tensor | str) -> int:
+    if isinstance(value, str):
+        return zlib.crc32(value.encode())
+    form = _checksum(f"{value.dtype} {[*value.shape]}")
+    return zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, form)
+
+
+def _plain(name: str) -> str:
+    """Without the step that `torch.compile` adds to the names inside a module which it wraps."""
+    return name.replace("_orig_mod.", "")
+
+
+def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """JSON knows neither tuples nor number keys, so each container is tagged with its type."""
+    if isinstance(tree, Tensor):
+        name = f"{_STATE}{len(tensors)}"
+        tensors[name] = tree
+        return {"tensor": name}
+    if isinstance(tree, Mapping):
+        return {"dict": [[key, _flatten(value, tensors)] for key, value in tree.items()]}
+    if isinstance(tree, list | tuple):
+        return {"list" if isinstance(tree, list) else "tuple": [_flatten(v, tensors) for v in tree]}
+    return tree
+
+
+def _rebuild(tree: Any, read: Callable[[str], Tensor]) -> Any:
+    match tree:
+        case {"tensor": name}:
+            return read(name).clone()
+        case {"dict": pairs}:
+            return {key: _rebuild(value, read) for key, value in pairs}
+        case {"list": items}:
+            return [_rebuild(item, read) for item in items]
+        case {"tuple": items}:
+            return tuple(_rebuild(item, read) for item in items)
+    return tree

@@ -1,0 +1,151 @@
+"""What training tells the outside: the rows of the history, the callbacks and the progress bar."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lmloom._interfaces.batch import Loss
+from lmloom._interfaces.callback import Progress
+from lmloom._interfaces.reports import Report, collecting
+from lmloom._runtime.console import Console
+from lmloom._runtime.distributed import SINGLE_PROCESS, World
+
+
+class Meter:
+    """Means since they were last taken. The sums stay on their device until then."""
+
+    def __init__(self, world: World = SINGLE_PROCESS) -> None:
+        self.world = world
+        self.sums: dict[str, tuple[Tensor | float, int]] = {}
+
+    def add(self, name: str, total: Tensor, terms: int) -> None:
+        before, count = self.sums.get(name, (0.0, 0))
+        self.sums[name] = before + total.detach().float(), count + terms
+
+    def add_loss(self, loss: Loss, reports: Iterable[Report]) -> None:
+        self.add("loss", *loss)
+        for name, value, _ in reports:
+            self.add(name, value * loss.terms, loss.terms)
+
+    @contextlib.contextmanager
+    def collecting(self, *, in_any_mode: bool = True) -> Iterator[None]:
+        """For what is reported outside any loss, as by an optimizer or a callback."""
+        with collecting(None, in_any_mode) as reports:
+            yield
+        for name, value, weight in reports:
+            if weight and in_any_mode:
+                warnings.warn(f'the penalty "{name}" comes too late for the loss', stacklevel=1)
+            self.add(name, value, 1)
+
+    def totals(self) -> dict[str, tuple[float, int]]:
+        """Over all processes."""
+        shares = self.world.all_gather(
+            {k: (float(total), n) for k, (total, n) in self.sums.items()}
+        )
+        found = {k: [each[k] for each in shares if k in each] for own in shares for k in own}
+        return {k: (sum(t for t, _ in each), sum(n for _, n in each)) for k, each in found.items()}
+
+    def take(self) -> dict[str, float]:
+        totals, self.sums = self.totals(), {}
+        return {name: total / max(terms, 1) for name, (total, terms) in totals.items()}
+
+
+class Logger:
+    """`write` stores a finished row. Only the main process has callbacks."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        write: Callable[[Mapping[str, Any]], None],
+        console: Console,
+        world: World,
+    ) -> None:
+        self.progress, self.write, self.console, self.bar = progress, write, console, console.bar
+        self.spec = progress.model.spec
+        self.callbacks = self.spec.callback if world.is_main else ()
+        self.meter, self.callback_meter = Meter(world), Meter()
+        self._clock = 0.0
+        self._tokens, self._seconds = 0, 0.0  # of this process's steps alone, for the speed
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        progress, model = self.progress, self.progress.model
+        parameters = sum(weight.parameter.numel() for weight in model.weights())
+        classes = self.spec.head.outputs if self.spec.head.judges else "symbols"
+        self.console.say(
+            f"Training {parameters:,} parameters over {self.spec.classes:,} {classes} "
+            f"on {model.device}, from step {progress.step:,} to {progress.steps:,}"
+        )
+        self._clock = time.perf_counter()
+        with self.bar("training", progress.steps, progress.step) as self._move_bar:
+            self.announce("on_start")
+            try:
+                yield
+            finally:
+                self.announce("on_end")
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        start, tokens = time.perf_counter(), self.progress.tokens
+        with self.meter.collecting():
+            yield
+        self._tokens += self.progress.tokens - tokens
+        self._seconds += time.perf_counter() - start
+
+    def announce(self, event: str, metrics: dict[str, Any] | None = None) -> None:
+        """Callbacks see any new row of `metrics`, and then what they have reported joins it."""
+        progress = self.progress
+        if event in ("on_step", "on_evaluate"):
+            before, self._clock = self._clock, time.perf_counter()
+            progress.seconds += self._clock - before
+        with contextlib.nullcontext() if metrics is None else self._new_row(metrics):
+            if event == "on_step":
+                self._move_bar(progress.step, self._pace())
+            elif event == "on_evaluate":
+                self.console.say(self._verdict())
+            with self.callback_meter.collecting():
+                for callback in self.callbacks:
+                    getattr(callback, event)(progress)
+
+    def finish(self, spent_patience: int | None) -> None:
+        if self.callback_meter.sums:
+            with self._new_row({}):
+                pass
+        if spent_patience:
+            self.console.say(f"Stopped early: train.patience = {spent_patience} has run out")
+
+    @contextlib.contextmanager
+    def _new_row(self, metrics: dict[str, Any]) -> Iterator[None]:
+        progress = self.progress
+        row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
+        progress.history.append(row := row | metrics)
+        try:
+            yield
+        finally:
+            for name, mean in self.callback_meter.take().items():
+                row[f"callback_{name}" if name in row else name] = mean
+            self.write(row)
+
+    def _pace(self) -> str:
+        row: dict[str, Any] = next((r for r in reversed(self.progress.history) if "loss" in r), {})
+        names = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
+        words = [f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in names[:3]]
+        if self._seconds:
+            unit = self.spec.head.outputs.removesuffix("s") + "s"
+            words.append(f"{self._tokens / self._seconds:,.0f} {unit}/s")
+        return "  ".join(words)
+
+    def _verdict(self) -> str:
+        progress, spec = self.progress, self.spec
+        row, digits = progress.history[-1], len(f"{progress.steps:,}")
+        words = [f"step {progress.step:>{digits},}", self._pace()]
+        if metrics := row["validation"]:
+            words.append(f"validation {spec.objective.criterion(metrics):#.5g}")
+            if spec.metric != "loss":
+                words.append(f"{spec.metric} {metrics[spec.metric]:#.4g}")
+            words.append("best" * row["best"])
+        return "  ".join(words).rstrip()

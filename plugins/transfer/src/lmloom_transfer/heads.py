@@ -1,0 +1,117 @@
+"""The heads that give a text its label, and each word its tag."""
+
+import bisect
+import collections
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Self
+
+import attrs
+from torch import Tensor, nn
+
+import lmloom
+
+MOST_LABELS = 100_000
+
+
+@attrs.frozen(kw_only=True)
+class Labels(lmloom.Head):
+    """A logit for each label, once for a text or a pair of texts."""
+
+    outputs, labelled = "labels", True
+    implies = {}  # noqa: RUF012
+
+    def fit(self, data: lmloom.ExampleData, examples: Sequence[lmloom.Example]) -> Self:
+        return attrs.evolve(self, labels=self.labels or tuple(data.labels(_find_labels(examples))))
+
+    def targets(self, example: lmloom.Example) -> Sequence[int]:
+        ids = []
+        for number, label in enumerate(example.targets):
+            if (index := self.index(label)) is None:
+                known = ", ".join(self.labels[:20]) + (" and more" if self.labels[20:] else "")
+                advice = ". See data.rename and data.skip_labels." * self.pooled
+                problem = f'the model has no label "{label}", only {known}{advice}'
+                raise lmloom.LmloomError(f"{example.place(number)}: {problem}")
+            ids.append(index)
+        return ids
+
+    def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
+        if not self.labels:
+            raise lmloom.LmloomError("head.labels: give them, or [data] to find them in")
+        return super().build(blueprint)
+
+    def inherit(
+        self, base: lmloom.Head, fresh: Mapping[str, Tensor], trained: Mapping[str, Tensor]
+    ) -> Mapping[str, Tensor]:
+        """Each label keeps its row of the matrix, by name."""
+        if base.outputs != self.outputs:
+            return fresh
+        rows = [base.index(label) for label in self.labels]
+        if new := [label for label, old in zip(self.labels, rows, strict=True) if old is None]:
+            message = (
+                f"model.from: its head lacks these labels, which start afresh: {', '.join(new)}"
+            )
+            warnings.warn(message, stacklevel=1)
+        by_label = {name: fresh[name] for name in {"weight", "bias"} & {*fresh} & {*trained}}
+        for name, (row, old) in itertools.product(by_label, enumerate(rows)):
+            if old is not None:
+                by_label[name][row] = trained[name][old]
+        return {**trained, **by_label}
+
+
+@attrs.frozen(kw_only=True)
+class Tags(Labels):
+    """A logit for each tag, once for each word: at its first piece, or if causal at its last.
+
+    A long sentence takes several rows, which overlap, so that a word near the edge of one is read
+    in the next.
+    """
+
+    outputs = takes = "tags"
+    pooled = False
+
+    def texts(self, example: lmloom.Example) -> Sequence[str] | None:
+        fits = len(example.targets) in (0, len(example.texts))
+        return [f" {word}" for word in example.texts] if fits else None
+
+    def rows(
+        self, example: lmloom.Example, ids: list[list[int]], framing: lmloom.Framing
+    ) -> Iterator[lmloom.Row]:
+        tokenizer, causal = framing.tokenizer, framing.causal
+        space = max(framing.context - 1 - len(framing.end), 1)
+        blank = tokenizer.eos if tokenizer.unknown is None else tokenizer.unknown
+        words = [pieces[:space] or [blank] for pieces in ids]
+        edges = [0, *itertools.accumulate(map(len, words))]
+        tags, done = self.targets(example) or [-1] * len(words), 0
+        while done < len(words):
+            start = bisect.bisect_left(
+                edges, max(edges[done] - space // 4, edges[done + 1] - space)
+            )
+            stop = until = bisect.bisect_right(edges, edges[start] + space) - 1
+            if stop < len(words) and not causal:
+                until = max(bisect.bisect_right(edges, edges[stop] - space // 4) - 1, done + 1)
+            row = [tokenizer.bos, *itertools.chain(*words[start:stop]), *framing.end]
+            reads = (edges[i + 1] if causal else edges[i] + 1 for i in range(done, until))
+            yield lmloom.Row(row, [at - edges[start] for at in reads], tags[done:until], len(row))
+            done = until
+
+
+def _find_labels(examples: Iterable[lmloom.Example]) -> list[str]:
+    """In alphabetical order, each in its commonest spelling."""
+    counts = collections.Counter(label for example in examples for label in example.targets)
+    spellings: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+            warnings.warn(
+                f'the label "{label}" is taken for "{usual}". To keep both, list head.labels.',
+                stacklevel=1,
+            )
+    for label in (label for label in counts if f"{label}.0" in counts):
+        warnings.warn(f'"{label}" and "{label}.0" are two labels. See data.rename.', stacklevel=1)
+    if not 2 <= len(spellings) <= MOST_LABELS:
+        raise lmloom.LmloomError(
+            f"a head needs from 2 to {MOST_LABELS:,} labels, and data.train has "
+            f"{len(spellings):,}. Check which of its columns is read as the label."
+        )
+    return [spellings[key] for key in sorted(spellings)]
