@@ -9,6 +9,7 @@ import pytest
 import lmloom
 from lmloom._registry import discovery
 from support import PressControlC, assert_same_checkpoints, python, train, unigram_loss
+from tasks import task
 
 IDEAS = ["experts", "gated-conv", "mixture", "multi-token", "schedule-free", "z-loss"]
 
@@ -61,3 +62,35 @@ def test_gated_conv_works_with_sparsemax_and_beam_search(specs, cli):
     cli("train", "gated-conv.toml", "--out", "run", *changes)
     beam = ["--decoder", "beam", "--max-tokens", 6, "--json"]
     assert cli("generate", "run", "--prompt", "the owl ", *beam)[0]["text"] == "hoots\n"
+
+
+def test_a_curriculum_goes_from_short_to_long_and_resumes_exactly(specs, cli):
+    Path("input.txt").write_text("".join(f"{'ab' * (n % 50 + 1)}{n}\n" for n in range(300)))
+    short = {"train.steps": 30, "train.batch_size": 8, "train.eval_every": 10}
+    history = train("curriculum.toml", "whole", overrides=short).history
+    first, second, third = (row["tokens"] for row in history if "validation" in row)
+    assert 2 * first < third - second
+    with pytest.raises(lmloom.Interrupted):
+        train("curriculum.toml", "broken", overrides=short | {"callback": [PressControlC(at=13)]})
+    cli("train", "--out", "broken", "--resume")
+    assert_same_checkpoints(Path("whole"), Path("broken"))
+
+
+def test_a_regression_head_trains_predicts_compares_and_trains_on(specs, cli):
+    spec = task("table", head="regression", train={"steps": 80})
+    for name in ("train.txt", "valid.txt"):
+        Path(name).write_text(Path(name).read_text().replace("good", "2.5").replace("bad", "-1"))
+    assert train(spec, "run").summary["validation"]["pearson"] > 0.99
+    scores = [
+        each["score"] for each in cli("predict", "run", "a fine film", "a dull film", "--json")
+    ]
+    assert scores == pytest.approx([2.5, -1], abs=0.3)
+    (figures,) = cli("eval", "run", "valid.txt", "--json")
+    assert set(figures) == {"examples", "pearson", "loss"}
+    assert cli("compare", "run", "--json")[0]["arms"][0]["metric"] == "pearson"
+    cli("report", "run", "--out", "page.html")
+    again = {"data": spec["data"], "head": "regression", "model": {"from": "run"}}
+    assert lmloom.build(again).predict("a fine film")["score"] == pytest.approx(scores[0], abs=1e-5)
+    assert "regression head" in cli("export", "run", "--to", "out", status=2)
+    Path("valid.txt").write_text("text,label\na,1\nb,high\n")
+    assert "valid.txt, line 3" in cli("eval", "run", "valid.txt", status=2)

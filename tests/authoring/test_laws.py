@@ -6,6 +6,7 @@ import re
 from typing import Literal
 
 import attrs
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,7 +146,44 @@ def rooted(z):
     return (z + z.abs().sqrt()).log_softmax(-1)
 
 
+def head(**members):
+    numbers = {
+        "targets": lambda _, example: [*map(float, example.targets)],
+        "loss": lambda _, outputs, targets: (outputs[:, 0] - targets).square(),
+    }
+    return part(lmloom.Head, **numbers | members)
+
+
+def uncut(self, example, ids, framing):
+    yield lmloom.Row(ids[0], [0], self.targets(example) or [-1], 0)
+
+
+def loader(items):
+    def build(self, dataset, rows, steps, seed):
+        return lambda step: dataset.batch([n % len(dataset) for n in items(rows)])
+
+    return part(lmloom.Loader, build=build)
+
+
+def adapter(apply):
+    return part(lmloom.Adapter, apply=lambda _, model: apply(model))
+
+
+def scale_by_the_first_weight(model):
+    factor = model.encoder.mix.weight.flatten()[0].item()
+    model.encoder.mix.register_forward_hook(lambda module, inputs, outputs: outputs * factor)
+
+
 WRONG = [
+    ("rows", head(rows=uncut), "has 360 ids, not 16"),
+    ("blind", head(texts=lambda _, example: ["".join(example.targets) + "a"]), "in `predict`"),
+    ("padding", head(pool=lambda _, module, hidden, batch: hidden.mean(1)), "a short example"),
+    ("sums", head(loss=lambda _, outputs, targets: (outputs - targets).square()), "batch's total"),
+    ("learns", head(loss=lambda _, outputs, targets: 0 * outputs[:, 0] + 1), "from 1 to 1"),
+    ("rows", loader(lambda rows: range(min(rows, 8))), "has 8 items, not 40"),
+    ("repeatable", loader(lambda rows: np.random.randint(99, size=rows)), "asked for first"),
+    ("gradients", adapter(lambda m: m.encoder.add_module("idle", nn.Linear(2, 2))), "idle.weight"),
+    ("reopens", adapter(scale_by_the_first_weight), "of the log-probabilities"),
     ("documented", Undocumented(), "no docstring"),
     ("options", Doubling(), "gain = 2.0 comes back as 4.0"),
     ("ids", part(Byte, tokenize=lambda _, text: list(map(ord, text))), "'日本' gives 26085"),

@@ -35,7 +35,7 @@ def shell():
     return run
 
 
-def test_all_six_scaffolds_install_and_pass_as_generated(shell):
+def test_all_scaffolds_install_and_pass_as_generated(shell):
     folders = {kind: f"my {kind}" for kind in BENCHES}
     for kind, folder in folders.items():
         lmloom.new_plugin(folder, kind=kind, name=f"new-{kind}")

@@ -1,15 +1,18 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import lmloom
+from lmloom_ideas.curriculum import Curriculum
 from lmloom_ideas.experts import Experts, imbalance
 from lmloom_ideas.gated_conv import GatedConv
 from lmloom_ideas.mixture import Mixer
 from lmloom_ideas.multi_token import MultiToken
+from lmloom_ideas.regression import Regression
 from lmloom_ideas.schedule_free import ScheduleFree
 from lmloom_ideas.z_loss import ZLoss
 
@@ -93,3 +96,20 @@ def test_schedule_free_by_hand():
         optimizer.step()
     assert part.kept_weights([optimizer])[y].item() == pytest.approx(-2)
     assert y.item() == pytest.approx(-2.1)
+
+
+def test_regression_has_the_squared_error_and_pearsons_r():
+    outputs, targets = torch.tensor([[1.0], [2], [3]]), torch.tensor([1.0, 3, 2])
+    assert Regression().loss(outputs, targets).tolist() == [0, 1, 1]
+    assert Regression().figures(outputs, targets) == {"pearson": pytest.approx(0.5)}
+
+
+def test_the_curriculum_admits_longer_texts_in_a_straight_line():
+    class Lengths(lmloom.Dataset):
+        lengths = np.random.default_rng(0).permutation(100) + 1
+
+        def batch(self, items):
+            return self.lengths[items]
+
+    batch_of = Curriculum(start=0.25, ramp=0.5).build(Lengths(), rows=2000, steps=8, seed=0)
+    assert [batch_of(step).max() for step in (0, 2, 4, 7)] == [25, 63, 100, 100]

@@ -58,11 +58,16 @@ def resolve_new(raw: RawSpec, *, training: bool = True) -> tuple[Spec, Splits, M
     if _unfitted(spec.tokenizer):
         seen = [splits[name] for name in ("train", "unlabelled") if name in splits]
         spec = attrs.evolve(spec, tokenizer=_fitted(spec.tokenizer, seen))
-    if isinstance(spec.data, ExampleData):
-        spec = attrs.evolve(spec, head=spec.head.fit(spec.data, splits["train"].whole.examples))
-        if conflicts := [f"{raw.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
-            raise SpecError(raw.origins.main.label, conflicts)
+    spec = with_fitted_head(spec, splits)
+    if conflicts := [f"{raw.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
+        raise SpecError(raw.origins.main.label, conflicts)
     return with_fingerprints(spec, base), splits, base
+
+
+def with_fitted_head(spec: Spec, splits: Splits) -> Spec:
+    if not isinstance(spec.data, ExampleData):
+        return spec
+    return attrs.evolve(spec, head=spec.head.fit(spec.data, splits["train"].whole.examples))
 
 
 def experiment_of(spec: Spec, splits: Splits) -> str:

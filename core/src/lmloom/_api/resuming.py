@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from lmloom._api.inheritance import with_tokenizer
+from lmloom._api.planning import with_fitted_head
 from lmloom._api.run_folder import RunFolder
 from lmloom._config.dependencies import pinned, without_folders
 from lmloom._config.resolve import RawSpec
@@ -35,6 +36,8 @@ def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, dict[str, Split
     raw = attrs.evolve(with_tokenizer(raw), provenance=manifest.parts)
     spec = raw.resolve(stored, training=True)
     run.warn_of_changed_plugins(spec)
+    splits = find_splits(spec.data)
+    spec = with_fitted_head(spec, splits)  # One that comes as an object has not been.
     before, free = _as_read_now(stored, raw, spec), _FREE_KEYS
     sizes = ("batch_size", "accumulate")  # One may make up for the other.
     if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
@@ -46,7 +49,6 @@ def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, dict[str, Split
     ]
     spec = pinned(spec, lambda key, _: manifest.models.get(key))
     tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
-    splits = find_splits(spec.data)
     changes += [
         f"the {name} data is not the same"
         for name, *_ in differences(manifest.data, fingerprints(splits))

@@ -1,4 +1,4 @@
-"""Six research ideas as lmloom parts."""
+"""Research ideas as lmloom parts."""
 
 import lmloom
 
@@ -9,6 +9,8 @@ PARTS = [
     ("objective", "multi-token", "multi_token:MultiToken", "Predicts several tokens ahead"),
     ("regularizer", "z-loss", "z_loss:ZLoss", "Keeps the softmax's normaliser near 1"),
     ("optimizer", "schedule-free", "schedule_free:ScheduleFree", "AdamW, averaged, with no decay"),
+    ("head", "regression", "regression:Regression", "A number for a text or a pair"),
+    ("loader", "curriculum", "curriculum:Curriculum", "Short texts first, and then longer ones"),
 ]
 
 
