@@ -214,3 +214,12 @@ def test_batches_of_a_dpo_run_open_its_base_once(monkeypatch):
     for _ in range(3):
         model(model.batch(examples[:2]))
     assert len(built) == 1
+
+
+def test_a_callback_can_end_a_run_at_a_validation():
+    class Enough(lmloom.Callback):
+        def on_evaluate(self, progress):
+            raise lmloom.Interrupted
+
+    with pytest.raises(lmloom.Interrupted):
+        train(tiny(callback=[Enough()]))

@@ -12,7 +12,7 @@ import tomli_w
 import torch
 
 import lmloom
-from lmloom._training.compile import should_compile
+from lmloom._training.acceleration import should_compile
 from lmloom._training.trainer import Trainer
 from support import (
     COMPILES,

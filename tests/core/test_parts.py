@@ -25,6 +25,17 @@ def test_a_head_is_named_by_its_type_or_by_its_outputs():
     assert (first["head"]["outputs"], "type" in first["head"]) == ("labels", False)
 
 
+def test_a_later_layer_names_the_head_by_either_key():
+    tagger = {
+        "tokenizer": "byte",
+        "objective": "kl",
+        "head": {"type": "tags", "labels": ["a", "b"]},
+    }
+    assert lmloom.build(tagger, overrides={"head.outputs": "labels"}).spec.head.outputs == "labels"
+    spec = task("table", head={"outputs": "labels"})
+    assert lmloom.build(spec, overrides={"head.type": MultiLabel}).spec.head.outputs == "sets"
+
+
 @pytest.mark.parametrize(
     ("head", "problem"),
     [
@@ -142,7 +153,6 @@ class LowRank(nn.Module):
         return self.base(x) + F.linear(F.linear(x, self.down), self.up)
 
 
-@attrs.frozen
 class Wrapping(lmloom.Adapter):
     """It changes the names of the weights that it wraps."""
 
@@ -179,6 +189,16 @@ def test_an_adapter_wraps_trained_weights_and_goes_with_them(registered):
     assert dpo.history[0]["margin"] == pytest.approx(0, abs=1e-5)
 
 
+def test_a_new_adapter_acts_on_the_trained_weights_wherever_it_is_listed():
+    class Pruning(lmloom.Adapter):
+        def apply(self, model):
+            model.head.weight.data[0] = 0
+
+    scrambled(tiny(adapter=["freeze"])).save("base")
+    model = lmloom.build({"model": {"from": "base"}, "adapter": [Pruning(), "freeze"]})
+    assert model.head.weight.any(1).tolist() == [False, *[True] * 256]
+
+
 def test_freezing_is_not_inherited():
     scrambled(tiny(adapter=["freeze"])).save("base")
     assert all(p.requires_grad for p in lmloom.build({"model": {"from": "base"}}).parameters())
@@ -192,4 +212,4 @@ def test_an_adapter_that_does_nothing_or_leaves_nothing_to_train_is_refused():
     with pytest.raises(lmloom.SpecError, match="would do nothing"):
         lmloom.check(tiny(adapter=[lmloom.Adapter()]))
     with pytest.raises(lmloom.LmloomError, match="nothing to train"):
-        train(tiny(adapter=[Stopping()]))
+        lmloom.check(tiny(adapter=[Stopping()]))

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import lmloom
-from lmloom._training.compile import recomputing
+from lmloom._training.acceleration import recomputing
 from lmloom._training.trainer import Trainer
 from support import COMPILES, DROPOUT, SGD, assert_same_checkpoints, random_ids, tiny, train
 

@@ -7,6 +7,7 @@ import pytest
 
 import lmloom
 from lmloom_analysis import sweep
+from lmloom_transformer.feed_forward import FeedForward
 from support import scrambled, tiny
 from tasks import task
 
@@ -103,3 +104,12 @@ def test_an_outside_preset_sees_the_plain_name():
 
     lmloom.build(tiny(preset=Watching(), encoder="recurrent:gru"))
     assert set(seen) == {"gru"}
+
+
+def test_a_part_keeps_them_in_an_option_that_is_not_named_for_its_kind():
+    @attrs.frozen
+    class Renamed(Transformer):
+        mixer: FeedForward = Transformer().feed_forward
+
+    spec = tiny(encoder={"type": Renamed, "mixer": {"type": Wide, "expansion": 2}})
+    assert checked(spec, variant={"encoder.mixer": "mlp"})["encoder"]["mixer"]["expansion"] == 2

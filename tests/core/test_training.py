@@ -71,7 +71,7 @@ def test_every_token_weighs_the_same_however_a_batch_is_split(encoder, accumulat
     expected = gradients(model)
 
     batch = collate([Window(row.numpy(), 0, len(row)) for row in rows], bos=256)
-    Trainer(model).backward(batch, Meter())
+    Trainer(model).compute_gradients(batch, Meter())
     torch.testing.assert_close(gradients(model), expected)
 
 
@@ -93,7 +93,7 @@ def test_a_penalty_is_logged_and_stays_out_of_held_out_figures():
 
 def test_clipping_bounds_the_gradient():
     model = scrambled(tiny(train={"clip": 0.01})).train()
-    Trainer(model).backward(lmloom.Batch.from_ids(random_ids(2, 9)), Meter())
+    Trainer(model).compute_gradients(lmloom.Batch.from_ids(random_ids(2, 9)), Meter())
     norm = torch.cat([g.flatten() for g in gradients(model).values()]).norm()
     assert norm.item() == pytest.approx(0.01, rel=1e-3)
 

@@ -36,7 +36,7 @@ def test_a_stored_run_opens_scores_the_same_and_resumes(folder, name):
     assert answer(model) == pytest.approx(answers["finished"], abs=2e-3)
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed")
+@pytest.mark.filterwarnings("ignore:plugins have changed", "ignore:objective.* has moved")
 @pytest.mark.parametrize("name", kinds.specs(""))
 @pytest.mark.parametrize("folder", KINDS, ids=lambda folder: folder.name)
 def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, name):
@@ -52,3 +52,10 @@ def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, na
 def test_a_stored_sweep_is_compared(folder):
     (arm,) = lmloom_analysis.compare(folder / "sweep")["arms"]
     assert arm["validation"]["high"] == pytest.approx(expected(folder, "sweep")["high"])
+
+
+@pytest.mark.filterwarnings("ignore:plugins have changed")
+def test_a_run_without_fingerprints_warns_of_a_teacher_from_another_folder():
+    run = shutil.copytree(KINDS[0] / "student", "run")
+    with pytest.warns(UserWarning, match="objective.teacher has moved"):
+        kinds.resumed(kinds.specs(KINDS[0])["student"], run)

@@ -1,6 +1,7 @@
-"""The parts that a model has unless its spec names others, so that the core runs with no plugin.
+"""The parts that the core ships, so that it runs with no plugin.
 
-They use the interfaces alone, and plugins register their names as they would any others.
+A spec gets the heads and loaders unless it names others, and the adapters through `[model]`.
+Plugins register their names as they would any others.
 """
 
 from lmloom._config.heads import NoHead, TokenHead

@@ -14,11 +14,12 @@ from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
 from lmloom._config.spec import Spec
 from lmloom._data.splits import Split, fingerprints
+from lmloom._errors import LmloomError
 from lmloom._interfaces.example import ExampleData
 from lmloom._model.adapting import adapt, initialise
 from lmloom._model.weights import WeightReader, fill_weights
 from lmloom._runtime.console import Console
-from lmloom._runtime.devices import GENERATORS, seeded
+from lmloom._runtime.devices import RNG_LOCK, seeded
 
 
 def build(
@@ -33,7 +34,7 @@ def build(
     """
     resolved, splits, base = resolve_new(RawSpec(read_layers(spec, overrides)), training=False)
     if weights is None:
-        with GENERATORS, seeded(resolved.seed, torch.device("cpu")):
+        with RNG_LOCK, seeded(resolved.seed, torch.device("cpu")):
             return new_model(resolved, splits, base)
     model = blank_model(resolved, fingerprints(splits))
     fill_weights(model, weights, "the weights")
@@ -52,15 +53,22 @@ def check(
         next(split.chunks())  # An empty one is refused.
         if isinstance(split.data, ExampleData):
             tokenised(resolved, splits, name, Console(False))
-    with GENERATORS, seeded(resolved.seed, torch.device("cpu")):
+    with RNG_LOCK, seeded(resolved.seed, torch.device("cpu")):
         model = new_model(resolved, splits, base)
-    resolved.objective.set_up(model)
+    set_up(model)
     return {
         "spec": as_table(resolved),
         "parameters": model.summary["parameters"],
         "vocab_size": model.tokenizer.size,
         "experiment": experiment_of(resolved, splits),
     }
+
+
+def set_up(model: Model) -> None:
+    """What only training needs of a model."""
+    if not model.weights():
+        raise LmloomError("the adapters leave nothing to train")
+    model.spec.objective.set_up(model)
 
 
 def new_model(

@@ -39,7 +39,7 @@ def with_base(raw: RawSpec) -> tuple[RawSpec, Model | None]:
         own, theirs = raw.given.get("tokenizer", {}), as_table(base.tokenizer)
         if not (isinstance(own, Mapping) and all(theirs.get(key) == own[key] for key in own)):
             raise LmloomError("its weights fit its own tokenizer only. Leave [tokenizer] out.")
-    beneath = Layer("model.from", _bequest(base, raw), role="supplied")
+    beneath = Layer("model.from", _inherited_tables(base, raw), role="supplied")
     above = Layer("model.from", {"tokenizer": base.tokenizer})
     return RawSpec(Origins([beneath, *raw.origins.layers, above], raw.origins.main)), base
 
@@ -67,7 +67,7 @@ def _with_implied(raw: RawSpec) -> RawSpec:
     return raw
 
 
-def _bequest(base: Model, raw: RawSpec) -> dict[str, Any]:
+def _inherited_tables(base: Model, raw: RawSpec) -> dict[str, Any]:
     """Its head serves the same outputs only, and its labels yield to those of new data."""
     table = {key: value for key, value in as_table(base.spec).items() if key in _INHERITED}
     table["model"].pop("freeze", None)

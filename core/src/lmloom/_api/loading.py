@@ -22,7 +22,7 @@ from lmloom._model.adapting import adapt
 from lmloom._model.memory import within_memory
 from lmloom._model.weights import Uninitialised
 from lmloom._registry.discovery import catalog
-from lmloom._runtime.devices import GENERATORS, pick_device, seeded
+from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
 from lmloom._toml.origins import Origins
 from lmloom._training.checkpoints import weight_checksums
 
@@ -99,7 +99,7 @@ def read_run(folder: PathLike) -> dict[str, Any]:
 
 def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: int = 1) -> Model:
     """One whose weights are all about to be read. Until then they take up no memory."""
-    with GENERATORS, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
+    with RNG_LOCK, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
         adapt(model := Model(spec, fingerprints))
     return model
 

@@ -1,7 +1,9 @@
 """The spec of a run that goes on, which must be the one that it began with."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -9,12 +11,13 @@ import attrs
 from lmloom._api.inheritance import with_tokenizer
 from lmloom._api.planning import with_fitted_head
 from lmloom._api.run_folder import RunFolder
-from lmloom._config.dependencies import pinned, without_folders
+from lmloom._config.dependencies import model_names, pinned
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table, differences, with_learned_state
 from lmloom._config.spec import Spec, TrainOptions, parts_of
 from lmloom._data.splits import SPLITS, Split, find_splits, fingerprints
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.model_source import ModelName
 from lmloom._toml.origins import Layer, Origins
 from lmloom._toml.values import shown
 
@@ -27,7 +30,7 @@ _FREE_KEYS = {
 }
 
 
-def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, dict[str, Split]]:
+def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, Mapping[str, Split]]:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
     manifest, stored = run.manifest(), run.spec()
     base = {key: value for key, value in stored.table.items() if key != "callback"}
@@ -38,15 +41,7 @@ def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, dict[str, Split
     run.warn_of_changed_plugins(spec)
     splits = find_splits(spec.data)
     spec = with_fitted_head(spec, splits)  # One that comes as an object has not been.
-    before, free = _as_read_now(stored, raw, spec), _FREE_KEYS
-    sizes = ("batch_size", "accumulate")  # One may make up for the other.
-    if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
-        free = free | {f"train.{key}" for key in sizes}
-    changes = [
-        f"{key} was {shown(old)} and is now {shown(new)}"
-        for key, old, new in differences(before, as_table(without_folders(spec)))
-        if key not in free
-    ]
+    changes = list(_changes(_as_read_now(stored, raw, spec), spec, manifest.models))
     spec = pinned(spec, lambda key, _: manifest.models.get(key))
     tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
     changes += [
@@ -74,7 +69,26 @@ def _as_read_now(stored: Layer, raw: RawSpec, spec: Spec) -> Mapping[str, Any]:
     """A run's spec with any options that its parts have gained, under their present names."""
     own = RawSpec(Origins([stored]), [type(part) for _, part in parts_of(spec)], raw.provenance)
     try:
-        table: Mapping[str, Any] = as_table(without_folders(own.as_stored()))
+        table: Mapping[str, Any] = as_table(own.as_stored())
     except SpecError:
         return stored.table  # It names a part that `spec` has replaced.
     return table
+
+
+def _changes(before: Mapping[str, Any], spec: Spec, known: Collection[str]) -> Iterator[str]:
+    """Another model may move. If it is opened again, its fingerprint, if `known`, has to match."""
+    free, sizes = _FREE_KEYS, ("batch_size", "accumulate")  # One may make up for the other.
+    if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
+        free = free | {f"train.{key}" for key in sizes}
+    models = {key.partition("[")[0] for key in model_names(spec)}
+    for key, old, new in differences(before, as_table(spec)):
+        if key in models and _last_steps(old) == _last_steps(new):
+            if key != "model.from" and not known:
+                warnings.warn(f"{key} has moved, and may not be the same model", stacklevel=1)
+        elif key not in free:
+            yield f"{key} was {shown(old)} and is now {shown(new)}"
+
+
+def _last_steps(names: object) -> list[str]:
+    every = names if isinstance(names, list) else [names]
+    return [Path(ModelName(name).parts[1]).name for name in every]

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from lmloom._api.building import new_model
+from lmloom._api.building import new_model, set_up
 from lmloom._api.model import Model, PathLike
 from lmloom._api.planning import experiment_of, resolve_new, tokenised
 from lmloom._api.resuming import kept_intervals, resolve_resumed
@@ -24,12 +24,14 @@ from lmloom._data.splits import fingerprints
 from lmloom._data.tokens import TokenFile
 from lmloom._errors import LmloomError
 from lmloom._inference.examples import annotate, asks_objective
+from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.loader import Dataset
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
-from lmloom._runtime.devices import GENERATORS, default_modes, pick_device, seeded
+from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
 from lmloom._runtime.distributed import World
-from lmloom._training.compile import training_passes
+from lmloom._training.acceleration import training_passes
+from lmloom._training.checkpoints import Checkpointer
 from lmloom._training.trainer import Trainer
 from lmloom._training.validation import Validation
 
@@ -62,45 +64,47 @@ def train(
     """
     if resume and (overwrite or out is None):
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
-    world, raw = World.from_environment(), RawSpec(read_layers(spec, overrides, variant))
-    console, run = Console(progress and world.is_main), None if out is None else RunFolder(out)
-    resumed = run if run and resume and run.has(LATEST) else None
-    written, replace = run if world.is_main else None, overwrite or bool(resumed)
-    if written:
-        written.refuse_if_taken(replace=replace)
+    world = World.from_environment()
+    console = Console(progress and world.is_main)
+    raw = RawSpec(read_layers(spec, overrides, variant))
+    run = None if out is None else RunFolder(out)
+    resuming = bool(run and resume and run.has(LATEST))
+    if run and world.is_main:
+        run.refuse_if_taken(replace=overwrite or resuming)
 
     # The spec and the data
-    resolved, splits, base = (*resolve_resumed(raw, resumed), None) if resumed else resolve_new(raw)
+    if run and resuming:
+        (resolved, splits), base = resolve_resumed(raw, run), None
+    else:
+        resolved, splits, base = resolve_new(raw)
     experiment = experiment_of(resolved, splits)
-    tokens = tokenised(resolved, splits, "train", console)
-    held_out = (
-        tokenised(resolved, splits, "validation", console) if "validation" in splits else None
+    train_data, validation_data = (
+        tokenised(resolved, splits, name, console) if name in splits else None
+        for name in ("train", "validation")
     )
-    dataset = as_dataset(tokens, resolved)
-    rows = (
-        len(dataset)
-        if resolved.optimizer and resolved.optimizer.full_batch
-        else resolved.train.rows
-    )
-    steps = resolved.train.total_steps(len(dataset) / rows)
-    options = kept_intervals(resolved.train, resumed) if resumed else resolved.train
+    assert train_data is not None
+    dataset = as_dataset(train_data, resolved)
+    full_batch = resolved.optimizer and resolved.optimizer.full_batch
+    batch_size = len(dataset) if full_batch else resolved.train.rows
+    steps = resolved.train.total_steps(len(dataset) / batch_size)
+    options = kept_intervals(resolved.train, run) if run and resuming else resolved.train
     resolved = attrs.evolve(resolved, train=_with_intervals(options, steps))
-    loader = resolved.loader or default_loader(
-        stream=dataset.stream, recurrent=resolved.encoder.recurrent
-    )
+    recurrent = resolved.encoder.recurrent
+    loader = resolved.loader or default_loader(stream=dataset.stream, recurrent=recurrent)
+    get_batch = loader.build(dataset, batch_size, steps, resolved.seed)
 
     with contextlib.ExitStack() as stack:
         # The model
         device = stack.enter_context(world.initialized(pick_device(options.device)))
-        if len(set(world.all_gather((experiment, resolved.seed, bool(resumed))))) > 1:
+        if len(set(world.all_gather((experiment, resolved.seed, resuming)))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(options))
         stack.enter_context(seeded(resolved.seed, device))
-        with GENERATORS:
-            model = new_model(resolved, splits, base, _counts(tokens, resolved)).to(device)
+        with RNG_LOCK:
+            model = new_model(resolved, splits, base, _counts(train_data, resolved)).to(device)
         del base
-        resolved.objective.set_up(model)
-        for examples in (tokens, held_out if asks_objective(model) else None):
+        set_up(model)
+        for examples in (train_data, validation_data if asks_objective(model) else None):
             if isinstance(examples, ExampleDataset):
                 with console.bar("annotating", len(examples.examples)) as on_progress:
                     annotate(model, examples, on_progress)
@@ -108,23 +112,27 @@ def train(
         if not world.is_main:  # It has the same weights, but its own dropout.
             stack.enter_context(seeded(hash((resolved.seed, world.rank)) % 2**63, device))
 
-        # The run
-        checkpointer = None
-        if written:
+        # The trainer and the run folder
+        checkpointer = Checkpointer()
+        if run and world.is_main:
             metadata = RunMetadata.of(model, fingerprints(splits), experiment)
-            checkpointer = FolderCheckpointer(written, metadata, model.history)
-        trainer = Trainer(model, steps, checkpointer=checkpointer, console=console, world=world)
-        trainer.progress.history = model.history
-        batch_of = loader.build(dataset, rows, steps, resolved.seed)
-        if written:
-            stack.enter_context(written.locked())
-            written.refuse_if_taken(replace=replace)  # Another may have come meanwhile.
-        if resumed:
-            (checkpoint := resumed.checkpoint(LATEST)).fill(model)
-            trainer.load_state_dict(checkpoint.state(), resumed.history())
-        if checkpointer:
-            checkpointer.start(resumed=bool(resumed))
-        trainer.fit(batch_of, None if held_out is None else Validation(held_out))
+            checkpointer = FolderCheckpointer(run, metadata, model.history)
+        trainer = Trainer(
+            model,
+            Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder),
+            validation=None if validation_data is None else Validation(validation_data),
+            checkpointer=checkpointer,
+            console=console,
+            world=world,
+        )
+        if run and world.is_main:
+            stack.enter_context(run.locked())
+            run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
+        if run and resuming:
+            (checkpoint := run.checkpoint(LATEST)).fill(model)
+            trainer.load_state_dict(checkpoint.state(), run.history())
+        checkpointer.start(resumed=resuming)
+        trainer.fit(get_batch)
     return model
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -13,17 +12,15 @@ from lmloom._interfaces.part import options_of
 from lmloom._toml.values import arms
 
 
-def fingerprints_of(spec: Spec) -> dict[str, str]:
+def model_names(spec: Spec) -> dict[str, ModelName]:
     """Each under its key, such as "objective.teacher"."""
     names: dict[str, ModelName] = {}
     _map_names(spec, names.setdefault)
-    return {key: name._fingerprint for key, name in names.items() if name._fingerprint}
+    return names
 
 
-def without_folders(spec: Spec) -> Spec:
-    """Each name is cut down to its last step, which stays the same when a model is moved."""
-    changed: Spec = _map_names(spec, lambda _, name: ModelName(Path(name.parts[1]).name))
-    return changed
+def fingerprints_of(spec: Spec) -> dict[str, str]:
+    return {key: name._fingerprint for key, name in model_names(spec).items() if name._fingerprint}
 
 
 def pinned(spec: Spec, fingerprint: Callable[[str, ModelName], str | None]) -> Spec:

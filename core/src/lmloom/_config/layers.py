@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lmloom._config.head_names import without_older_name
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
 from lmloom._toml.origins import Key, Layer, Origins
@@ -94,6 +95,8 @@ def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) ->
         return dict(upper)
     if _changes_type(lower, upper):
         lower = keep(key, lower, upper)
+    if key == ("head",):
+        lower = without_older_name(lower, upper)
     kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
     return kept | {k: _merge(lower.get(k), value, keep, (*key, k)) for k, value in upper.items()}
 

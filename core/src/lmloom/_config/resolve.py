@@ -76,7 +76,7 @@ class RawSpec:
 
     def _class_of(self, kind: str, named: Any) -> type | None:
         try:
-            named = self._find(kind, named) if isinstance(named, str) else named
+            named = self._find(_kind_of(kind, named), named) if isinstance(named, str) else named
         except LmloomError:
             return None  # `resolve` will say so, among all else.
         return (
@@ -129,11 +129,10 @@ class RawSpec:
         reader, key = TableReader(origins, self._find), ("head", "outputs")
         spec: Spec = reader.read(Spec, table | {"head": by_type(table.get("head", {}))})
         outputs, named = (_peek(table, ("head", each)) for each in ("outputs", "type"))
-        insists = origins.of(key).role != "supplied"  # What the data implies yields to a type.
         if not named:
             wrong = f"{origins.place(('head', 'type'))}:", f"{origins.place(key)}:"
             reader.problems = [problem.replace(*wrong) for problem in reader.problems]
-        elif insists and spec is not FAILED and outputs not in (None, spec.head.outputs):
+        elif spec is not FAILED and outputs not in (None, spec.head.outputs):
             reader.fail(key, f'this head predicts "{spec.head.outputs}"')
         return spec, reader
 
@@ -153,6 +152,13 @@ class RawSpec:
     def _refuse(self, reader: TableReader) -> None:
         if reader.problems:
             raise SpecError(self.origins.main.label, reader.problems)
+
+
+def _kind_of(option: str, name: str) -> str:
+    """An option is mostly named for the kind of part that it takes. If not, the name tells."""
+    entries = catalog().entries
+    kinds = {entry.kind for entry in entries if entry.answers_to(name)}
+    return kinds.pop() if len(kinds) == 1 and all(e.kind != option for e in entries) else option
 
 
 def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:

@@ -23,7 +23,7 @@ class Swaps:
     dropped: dict[Key, Any] = attrs.Factory(dict)
 
     def keep(self, key: Key, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-        kind = next(step for step in reversed(key) if isinstance(step, str))
+        kind = next((step for step in reversed(key) if isinstance(step, str)), "")
         before, after = (self.class_of(kind, table.get("type")) for table in (old, new))
         if after is None:
             return {}

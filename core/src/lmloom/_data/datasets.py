@@ -41,9 +41,9 @@ class StreamDataset(Dataset):
         numbers = np.fromiter(items, np.int64)
         return self.windows(numbers * self.context, numbers)
 
-    def windows(self, starts: ArrayLike, turns: ArrayLike, *, carry: bool = False) -> Batch:
-        turns, share = np.asarray(turns), self._bos_share
-        from_bos = np.floor((turns + 1) * share) > np.floor(turns * share)  # evenly spread
+    def windows(self, starts: ArrayLike, numbers: ArrayLike, *, carry: bool = False) -> Batch:
+        numbers, share = np.asarray(numbers), self._bos_share
+        from_bos = np.floor((numbers + 1) * share) > np.floor(numbers * share)  # evenly spread
         places = (np.asarray(starts)[:, None] + np.arange(-1, self.context)) % self.tokens
         rows = self.file.ids()[places].astype(np.int64)
         rows[:, 0] = np.where(from_bos, self.bos, rows[:, 0])
@@ -178,7 +178,9 @@ def _stored(rows: Iterable[Row], owner: int) -> list[StoredRow]:
             np.array(row.places, np.int32),
             np.array(row.targets),
         )
-        targets = targets.astype(np.float32 if targets.dtype.kind == "f" else np.int32)
+        targets = targets.astype(
+            np.float32 if targets.size and targets.dtype.kind == "f" else np.int32
+        )
         stored.append(StoredRow(ids, places, targets, row.prefix, row.cut, owner, first))
         first += len(targets)
     return stored

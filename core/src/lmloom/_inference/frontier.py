@@ -61,11 +61,11 @@ class Frontier:
     @property
     def live(self) -> list[Hypothesis]:
         """The hypotheses that want a next token. When there are none, the search is over."""
-        return [row for row in self._rows if not self._reading(row)]
+        return [row for row in self._rows if not self._in_prompt(row)]
 
     def log_probs(self) -> Tensor:
         """The next token's distribution after each of `live`: [hypotheses, vocabulary]."""
-        writing = [index for index, row in enumerate(self._rows) if not self._reading(row)]
+        writing = [index for index, row in enumerate(self._rows) if not self._in_prompt(row)]
         every = self._cache.log_probs()
         self._log_probs = every if len(writing) == len(every) else every[writing]
         return self._log_probs
@@ -82,17 +82,17 @@ class Frontier:
         moves = [
             (index[h.parent], h._recent[-1], h) for h in hypotheses if h.parent and not h.finish
         ]
-        for row in filter(self._reading, self._rows):
+        for row in filter(self._in_prompt, self._rows):
             moves.append((index[row], self._prompts[row.prompt][self._position], row))
         moves.sort(key=lambda move: move[0])
-        self._cache.extend([symbol for _, symbol, _ in moves], [number for number, _, _ in moves])
+        self._cache.append([symbol for _, symbol, _ in moves], [number for number, _, _ in moves])
         self._rows, self._position = [row for _, _, row in moves], self._position + 1
         while self._rows and not self.live:
             ids = [self._prompts[row.prompt][self._position] for row in self._rows]
-            self._cache.extend(ids, list(range(len(ids))))
+            self._cache.append(ids, list(range(len(ids))))
             self._position += 1
 
-    def _reading(self, row: Hypothesis) -> bool:
+    def _in_prompt(self, row: Hypothesis) -> bool:
         return self._position < len(self._prompts[row.prompt])
 
     def _child(self, parent: Hypothesis, symbol: int, log_prob: float) -> Hypothesis:

@@ -23,25 +23,29 @@ class KVCache:
         self.encoded = 0  # tokens of the window that the state stands for
 
     def log_probs(self) -> Tensor:
-        """The distribution of each row's next token. Call it once after extending."""
+        """The distribution of each row's next token. Call it once after appending."""
         with inference(self.model):
-            hidden = self._recur() if self.model.spec.encoder.recurrent else self._attend()
+            hidden = (
+                self._step_recurrent()
+                if self.model.spec.encoder.recurrent
+                else self._step_windowed()
+            )
             return self.model.log_probs(hidden[:, -1])
 
-    def extend(self, ids: list[int], rows: list[int]) -> None:
+    def append(self, ids: list[int], rows: list[int]) -> None:
         """Go on with `rows` alone, each followed by its token in `ids`."""
         if rows != list(range(len(self.window))):
             own = self.window, self.prefixes, self.state
             self.window, self.prefixes, self.state = map_state(lambda t: t[rows], own)
         self.window = torch.cat([self.window, self.window.new_tensor(ids)[:, None]], dim=1)
 
-    def _recur(self) -> Tensor:
+    def _step_recurrent(self) -> Tensor:
         for ids in self.window.split(batch_tokens(self.model), dim=1):
             hidden, self.state = self.model.advance(ids, self.state)
         self.window = self.window[:, :0]
         return hidden
 
-    def _attend(self) -> Tensor:
+    def _step_windowed(self) -> Tensor:
         excess, half = self.window.shape[1] - self.model.spec.model.context, half_window(self.model)
         if excess > 0:
             moves = math.ceil(excess / half)

@@ -36,10 +36,10 @@ class Dataset(abc.ABC):
     def batch(self, items: Iterable[int]) -> Batch:
         """Those items, padded to one length."""
 
-    def windows(self, starts: ArrayLike, turns: ArrayLike, *, carry: bool = False) -> Batch:
+    def windows(self, starts: ArrayLike, numbers: ArrayLike, *, carry: bool = False) -> Batch:
         """Rows of a stream from any tokens on. After its end the stream starts again.
 
-        `turns` numbers the windows over the run, and a few of the numbers get a BOS. With `carry`
+        `numbers` counts the windows over the run, and a few numbers get a BOS. With `carry`
         it is one number, and each row takes up the recurrent state of the step before.
         """
         raise LmloomError("this loader needs running text, with data.stream = true")

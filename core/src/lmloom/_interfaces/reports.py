@@ -34,7 +34,7 @@ def report(name: str, value: Tensor | float, *, weight: float = 0.0) -> None:
 
 
 @contextlib.contextmanager
-def collecting(pass_on: float | None = 0.0, in_any_mode: bool = False) -> Iterator[list[Report]]:
+def collecting(*, pass_on: float | None = 0.0, in_any_mode: bool = False) -> Iterator[list[Report]]:
     """Collect the reports made in a block. Outer blocks hear them too, unless `pass_on` is None.
 
     It scales their weights. With `in_any_mode`, those made without gradients count as well.

@@ -1,9 +1,11 @@
 """The order in which adapters change a model."""
 
+from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError
+from lmloom._interfaces.adapter import Adapter
 from lmloom._model.adapters import FastLinear, Freeze, Init
 from lmloom._model.network import Network
-from lmloom._model.weights import take_over
+from lmloom._model.weights import load_pretrained
 
 
 def initialise(model: Network) -> None:
@@ -16,15 +18,22 @@ def initialise(model: Network) -> None:
 
 
 def adapt(model: Network, base: Network | None = None) -> None:
-    """The weights of `base` arrive after the adapters that it has too, and before any new ones."""
-    adapters, freeze = model.spec.adapter, model.spec.model.freeze
-    inherited = [n for n, each in enumerate(adapters, 1) if base and each in base.spec.adapter]
-    old = max(inherited, default=0)
-    for adapter in (*([] if freeze is None else [Freeze(layers=freeze)]), *adapters[:old]):
+    """The weights of `base` arrive after the adapters that last from it, and before any others."""
+    freeze = model.spec.model.freeze
+    lasting = [as_table(each) for each in base.spec.adapter if each.lasting] if base else []
+    inherited: list[Adapter] = [] if freeze is None else [Freeze(layers=freeze)]
+    new: list[Adapter] = []
+    for adapter in model.spec.adapter:
+        is_next = lasting[:1] == [as_table(adapter)]
+        (inherited if is_next else new).append(adapter)
+        del lasting[:is_next]
+        if is_next and any(each.lasting for each in new):  # The run would reopen in another order.
+            raise LmloomError("adapter: list those of model.from first, and any new ones after")
+    for adapter in inherited:
         adapter.apply(model)
     if base:
-        take_over(model, base)
-    for adapter in (*adapters[old:], FastLinear()):
+        load_pretrained(model, base)
+    for adapter in (*new, FastLinear()):
         adapter.apply(model)
     if freeze is not None and not model.weights():
         raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")

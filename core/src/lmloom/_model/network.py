@@ -137,7 +137,7 @@ class Network(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
         head, matrix = self.head, self.output_matrix
-        return _wide(
+        return _upcast(
             self._logits(head.transform(hidden), lambda h: head.linear(h, matrix, head.bias))
         )
 
@@ -221,7 +221,7 @@ class Network(nn.Module):
         return logits
 
     def _summed_loss(self, logits: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
-        projection, logits = self.spec.projection, _wide(logits)
+        projection, logits = self.spec.projection, _upcast(logits)
         regularizers = self.spec.regularizer if self.training else ()
         for regularizer in regularizers:
             targets = regularizer.retarget(targets, logits.shape[-1])
@@ -270,7 +270,7 @@ class Network(nn.Module):
         ]
 
 
-def _wide(logits: Tensor) -> Tensor:
+def _upcast(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 

@@ -41,7 +41,7 @@ def fill_weights(model: nn.Module, read: WeightReader, origin: object) -> None:
     model.load_state_dict(own)  # It copies nothing, but modules get to hear of their new state.
 
 
-def take_over(model: Network, base: Network) -> None:
+def load_pretrained(model: Network, base: Network) -> None:
     """Give `model` each weight that `base` has under the same name, and say which are left."""
     ours, theirs = model.state_dict(), base.state_dict()
     if base.spec.model.tie and "head.weight" in ours:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmloom._errors import LmloomError
 
-GENERATORS = threading.RLock()
+RNG_LOCK = threading.RLock()
 """Held while drawing from torch's generators, which all threads share."""
 
 
@@ -93,7 +93,7 @@ def true_float32() -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:
-    with GENERATORS:
+    with RNG_LOCK:
         state = {"cpu": torch.get_rng_state()}
         if device.type != "cpu":
             state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -101,7 +101,7 @@ def random_state(device: torch.device) -> dict[str, Tensor]:
 
 
 def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
-    with GENERATORS:
+    with RNG_LOCK:
         torch.set_rng_state(state["cpu"])
         if device.type != "cpu" and device.type in state:
             torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -78,6 +78,9 @@ class World:
     def total(self, own: int) -> int:
         return own if self.size == 1 else int(self.all_reduce(torch.tensor(int(own))))
 
+    def any(self, flag: bool) -> bool:
+        return self.total(flag) > 0
+
     def barrier(self) -> None:
         self.total(0)
 

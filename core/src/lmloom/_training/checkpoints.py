@@ -24,6 +24,9 @@ class Checkpointer:
 
     folder: Path | None = None
 
+    def start(self, *, resumed: bool) -> None:
+        pass
+
     def log(self, row: Mapping[str, Any]) -> None:
         pass
 

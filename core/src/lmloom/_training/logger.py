@@ -32,9 +32,9 @@ class Meter:
             self.add(name, value * loss.terms, loss.terms)
 
     @contextlib.contextmanager
-    def collecting(self, *, in_any_mode: bool = True) -> Iterator[None]:
+    def collecting(self, *, in_any_mode: bool) -> Iterator[None]:
         """For what is reported outside any loss, as by an optimizer or a callback."""
-        with collecting(None, in_any_mode) as reports:
+        with collecting(pass_on=None, in_any_mode=in_any_mode) as reports:
             yield
         for name, value, weight in reports:
             if weight and in_any_mode:
@@ -82,34 +82,36 @@ class Logger:
         )
         self._clock = time.perf_counter()
         with self.bar("training", progress.steps, progress.step) as self._move_bar:
-            self.announce("on_start")
+            self.notify("on_start")
             try:
                 yield
             finally:
-                self.announce("on_end")
+                self.notify("on_end")
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def timing_step(self) -> Iterator[None]:
         start, tokens = time.perf_counter(), self.progress.tokens
-        with self.meter.collecting():
+        with self.meter.collecting(in_any_mode=True):
             yield
         self._tokens += self.progress.tokens - tokens
         self._seconds += time.perf_counter() - start
 
-    def announce(self, event: str, metrics: dict[str, Any] | None = None) -> None:
-        """Callbacks see any new row of `metrics`, and then what they have reported joins it."""
-        progress = self.progress
-        if event in ("on_step", "on_evaluate"):
-            before, self._clock = self._clock, time.perf_counter()
-            progress.seconds += self._clock - before
+    def on_step(self, metrics: dict[str, Any] | None) -> None:
+        self._read_clock()
         with contextlib.nullcontext() if metrics is None else self._new_row(metrics):
-            if event == "on_step":
-                self._move_bar(progress.step, self._pace())
-            elif event == "on_evaluate":
-                self.console.say(self._verdict())
-            with self.callback_meter.collecting():
-                for callback in self.callbacks:
-                    getattr(callback, event)(progress)
+            self._move_bar(self.progress.step, self._format_training())
+            self.notify("on_step")
+
+    def on_evaluate(self, metrics: dict[str, Any]) -> None:
+        self._read_clock()
+        with self._new_row(metrics):
+            self.console.say(self._format_validation())
+            self.notify("on_evaluate")
+
+    def notify(self, event: str) -> None:
+        with self.callback_meter.collecting(in_any_mode=True):
+            for callback in self.callbacks:
+                getattr(callback, event)(self.progress)
 
     def finish(self, spent_patience: int | None) -> None:
         if self.callback_meter.sums:
@@ -120,6 +122,7 @@ class Logger:
 
     @contextlib.contextmanager
     def _new_row(self, metrics: dict[str, Any]) -> Iterator[None]:
+        """Callbacks see it during the block. Then their reports join it, and it is written."""
         progress = self.progress
         row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
         progress.history.append(row := row | metrics)
@@ -130,7 +133,11 @@ class Logger:
                 row[f"callback_{name}" if name in row else name] = mean
             self.write(row)
 
-    def _pace(self) -> str:
+    def _read_clock(self) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self.progress.seconds += self._clock - before
+
+    def _format_training(self) -> str:
         row: dict[str, Any] = next((r for r in reversed(self.progress.history) if "loss" in r), {})
         names = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
         words = [f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in names[:3]]
@@ -139,10 +146,10 @@ class Logger:
             words.append(f"{self._tokens / self._seconds:,.0f} {unit}/s")
         return "  ".join(words)
 
-    def _verdict(self) -> str:
+    def _format_validation(self) -> str:
         progress, spec = self.progress, self.spec
         row, digits = progress.history[-1], len(f"{progress.steps:,}")
-        words = [f"step {progress.step:>{digits},}", self._pace()]
+        words = [f"step {progress.step:>{digits},}", self._format_training()]
         if metrics := row["validation"]:
             words.append(f"validation {spec.objective.criterion(metrics):#.5g}")
             if spec.metric != "loss":

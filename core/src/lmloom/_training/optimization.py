@@ -19,8 +19,6 @@ class Optimizers:
     def __init__(self, model: Network) -> None:
         assert model.spec.optimizer  # A spec for training is refused without one.
         self.part, self.weights = model.spec.optimizer, model.weights()
-        if not self.weights:
-            raise LmloomError("the adapters leave nothing to train")
         self.parameters = [weight.parameter for weight in self.weights]
         built = self.part.build(self.weights)
         self.optimizers = [built] if isinstance(built, torch.optim.Optimizer) else list(built)

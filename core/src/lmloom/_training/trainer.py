@@ -4,7 +4,6 @@ Losses are sums, and the gradient is divided once for each update. So every targ
 however a batch is split, be it for gradient accumulation or between processes.
 """
 
-import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -19,16 +18,16 @@ from lmloom._inference.evaluation import OnProgress
 from lmloom._interfaces.batch import Batch, Loss
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.reports import collecting
-from lmloom._interfaces.state import State, map_state, with_classes_of
+from lmloom._interfaces.state import Carry, State, map_state, with_classes_of
 from lmloom._model.network import Network, inference
 from lmloom._runtime.console import Console
-from lmloom._runtime.devices import GENERATORS, autocast, random_state, set_random_state
+from lmloom._runtime.devices import RNG_LOCK, autocast, random_state, set_random_state
 from lmloom._runtime.distributed import SINGLE_PROCESS, DataParallel, World
 from lmloom._training.checkpoints import Checkpointer
 from lmloom._training.logger import Logger, Meter
 from lmloom._training.optimization import Optimizers
 from lmloom._training.signals import deferred_signals
-from lmloom._training.validation import EarlyStopping, Validation
+from lmloom._training.validation import Validation, ValidationHistory
 
 LOG_EVERY = 10  # steps
 
@@ -39,99 +38,102 @@ class Trainer:
     def __init__(
         self,
         model: Network,
-        steps: int = 1,
+        progress: Progress | None = None,
         *,
+        validation: Validation | None = None,
         checkpointer: Checkpointer | None = None,
         console: Console | None = None,
         world: World = SINGLE_PROCESS,
     ) -> None:
         self.model, self.options, self.world = model, model.spec.train, world
-        self.forward = DataParallel(model, world)
+        self.progress = progress or Progress(model=model, steps=1)
+        self.parallel_model = DataParallel(model, world)
         self.optimizers = Optimizers(model)
+        self.validation, self.validations = validation, ValidationHistory(self.options.patience)
         self.checkpointer = checkpointer or Checkpointer()
-        self.progress = Progress(model=model, steps=steps, folder=self.checkpointer.folder)
         self.logger = Logger(self.progress, self.checkpointer.log, console or Console(False), world)
-        self.early_stopping = EarlyStopping(self.options.patience)
         self.recurrent_state: State = None  # of this process's rows, for truncated BPTT
         self.interrupt = threading.Event()
 
-    def fit(self, batch_of: Callable[[int], Batch], validation: Validation | None) -> None:
+    def fit(self, get_batch: Callable[[int], Batch]) -> None:
         """Train to the end, and leave the best weights in the model."""
         self.model.train()
         with self.logger.running(), deferred_signals(self.interrupt):
-            stop = self.validate_and_save(validation)  # A resumed run may still owe either.
+            stop = self.validate_and_save()  # A resumed run may still owe either.
             while not stop:
-                with self.logger.step(), GENERATORS:
-                    self.train_step(batch_of(self.progress.step))
+                with self.logger.timing_step(), RNG_LOCK:
+                    batch = get_batch(self.progress.step)
+                    self.set_learning_rate()
+                    self.train_step(batch)
                 self.log_step()
-                stop = self.validate_and_save(validation)
+                stop = self.validate_and_save()
         self.finish()
 
-    def train_step(self, batch: Batch) -> None:
-        """Every process has the whole batch and trains on its own rows, if it has any."""
-        progress, spec = self.progress, self.model.spec
-        if spec.schedule:
-            factor = spec.schedule.factor(progress.step, progress.steps, self.early_stopping.losses)
-            self.optimizers.scale_learning_rates(factor)
+    # One step
 
-        own = attrs.evolve(batch, carry=None).rows(self.world.shard(len(batch.ids), batch.group))
-        if batch.carry and batch.carry.follows:
-            batch.carry.before = self.recurrent_state
-        on_device = attrs.evolve(own, carry=batch.carry).to(self.model.device)
+    def set_learning_rate(self) -> None:
+        if schedule := self.model.spec.schedule:
+            step, steps = self.progress.step, self.progress.steps
+            self.optimizers.scale_learning_rates(
+                schedule.factor(step, steps, self.validations.losses)
+            )
+
+    def train_step(self, global_batch: Batch) -> None:
+        """Every process has the whole batch and trains on its own rows, if it has any."""
+        rows = self.world.shard(len(global_batch.ids), global_batch.group)
+        on_host = attrs.evolve(global_batch, carry=None).rows(rows)
+        carry = global_batch.carry and Carry(
+            self.recurrent_state if global_batch.carry.follows else None
+        )
+        batch = attrs.evolve(on_host, carry=carry).to(self.model.device)
 
         tokens = 0
-        for prepared in self.prepare(on_device if len(own.ids) else None):
+        for prepared in self.prepare(batch if len(batch.ids) else None):
             self.update(prepared)
             if prepared:  # To count on the host spares a GPU the wait.
-                tokens += int((own if prepared is on_device else prepared).scored_mask.sum())
+                tokens += int((on_host if prepared is batch else prepared).scored_mask.sum())
 
-        self.recurrent_state = batch.carry and batch.carry.after
-        progress.step += 1
-        progress.tokens += self.world.total(tokens)
+        self.recurrent_state = carry and carry.after
+        self.progress.step += 1
+        self.progress.tokens += self.world.total(tokens)
 
     def prepare(self, batch: Batch | None) -> Iterator[Batch | None]:
-        """The objective may mask the batch or make several from it. Most leave it as it is."""
-        objective, done = self.model.spec.objective, self.progress.step / self.progress.steps
-        batches = None
+        """The objective may mask the batch, or make several from it. Most leave it as it is."""
+
+        def own() -> Iterator[Batch]:
+            done = self.progress.step / self.progress.steps
+            yield from self.model.spec.objective.prepare(self.model, batch, done) if batch else ()
+
+        batches = own()
         while True:
             with self.logger.meter.collecting(in_any_mode=False):
-                batches = batches or iter(
-                    objective.prepare(self.model, batch, done) if batch else ()
-                )
                 prepared = next(batches, None)
-            if not self.world.total(prepared is not None):  # All go on while any has one.
+            if not self.world.any(prepared is not None):
                 return
             yield prepared
 
     def update(self, batch: Batch | None) -> None:
-        """The optimizer calls for the gradients, and steps. Most call once, and some again."""
-        device, meters = self.model.device, iter([self.logger.meter])
-        generators = random_state(device)
+        """`optimizer.step(closure)`, as in torch. Most optimizers call the closure once."""
+        rng_state, meter = random_state(self.model.device), self.logger.meter
 
-        def backward() -> Tensor:
-            set_random_state(generators, device)  # A second pass has the same dropout,
-            return self.backward(batch, next(meters, Meter()))  # and is not logged.
+        def closure() -> Tensor:
+            nonlocal meter
+            set_random_state(rng_state, self.model.device)  # A second call has the same dropout.
+            loss = self.compute_gradients(batch, meter)
+            meter = Meter()  # It is not logged.
+            return loss
 
-        self.optimizers.step(backward)
+        self.optimizers.step(closure)
 
-    def backward(self, batch: Batch | None, meter: Meter) -> Tensor:
-        """Set the gradients of the mean loss, accumulated over micro-batches and clipped."""
+    def compute_gradients(self, batch: Batch | None, meter: Meter) -> Tensor:
+        """Those of the mean loss, accumulated over micro-batches and clipped."""
         self.optimizers.zero_grad()
         size = math.ceil(self.options.batch_size / self.world.size)
         micro_batches: list[Batch | None] = [*batch.split(size)] if batch else [None]
         losses = []
         for micro_batch in micro_batches:
-            with self.forward.synchronising(micro_batch is micro_batches[-1]):
-                with (
-                    autocast(self.model.device, self.options.precision),
-                    collecting(None) as reports,
-                ):
-                    loss = Loss(*self.forward(micro_batch))
-                if loss.total.requires_grad:
-                    with collecting(None):  # A layer that is recomputed would report again.
-                        loss.total.backward()
-            meter.add_loss(loss, reports)
-            losses.append(Loss(loss.total.detach(), loss.terms))
+            with self.parallel_model.synchronising(micro_batch is micro_batches[-1]):
+                losses.append(self.forward_backward(micro_batch, meter))
 
         total = self.world.all_reduce(torch.stack([each.total for each in losses]).sum().float())
         terms = self.world.total(sum(each.terms for each in losses))
@@ -144,46 +146,57 @@ class Trainer:
             batch.carry.after = map_state(lambda *rows: torch.cat(rows).detach(), *states)
         return Loss(total, terms).mean
 
-    def log_step(self) -> None:
-        row = None
-        if (
-            self.progress.step == 1
-            or self.is_due(LOG_EVERY)
-            or self.is_due(self.options.eval_every)
+    def forward_backward(self, batch: Batch | None, meter: Meter) -> Loss:
+        with (
+            autocast(self.model.device, self.options.precision),
+            collecting(pass_on=None) as reports,
         ):
+            total, terms = self.parallel_model(batch)
+        if total.requires_grad:
+            with collecting(pass_on=None):  # A layer that is recomputed would report again.
+                total.backward()
+        meter.add_loss(loss := Loss(total.detach(), terms), reports)
+        return loss
+
+    # After a step
+
+    def log_step(self) -> None:
+        row, step = None, self.progress.step
+        if step == 1 or self.is_due(LOG_EVERY) or self.is_due(self.options.eval_every):
             row = {"loss": 0.0} | self.logger.meter.take() | {"lr": self.optimizers.learning_rate}
             if not math.isfinite(row["loss"]):
                 ruled_out = ", as when a target has probability 0" * math.isinf(row["loss"])
                 self.diverged(f"the training loss is {row['loss']}{ruled_out}")
-        self.logger.announce("on_step", row)
+        self.logger.on_step(row)
 
-    def validate_and_save(self, validation: Validation | None) -> bool:
+    def validate_and_save(self) -> bool:
         """Each if it is due. Returns whether training is to stop."""
-        step, stopping = self.progress.step, self.early_stopping
-        if stopping.step != step and self.is_due(self.options.eval_every):
-            with contextlib.suppress(Interrupted):  # It will still be due on resuming.
-                self.validate(validation)
-        stop = self.is_finished or self.world.total(self.interrupt.is_set()) > 0
-        if stop or stopping.is_best(step) or self.is_due(self.options.save_every):
+        step = self.progress.step
+        if self.is_due(self.options.eval_every) and self.validations.last_step != step:
+            self.validate()
+        stop = self.is_finished or self.world.any(self.interrupt.is_set())
+        if self.is_due(self.options.save_every) or self.validations.is_best(step) or stop:
             self.save_checkpoint()
         return stop
 
-    def validate(self, validation: Validation | None) -> None:
+    def validate(self) -> None:
         self.check_weights()
-        metrics = None
-        if validation:
+        step, metrics = self.progress.step, None
+        if validation := self.validation:
             self.world.broadcast(self.model.buffers())
             with (
                 self.optimizers.evaluating(),
                 self.logger.bar("validating", validation.size) as bar,
             ):
-                metrics = validation.run(self.model, self.interruptible(bar), self.world)
-            self.early_stopping.losses.append(loss := validation.criterion(self.model, metrics))
+                try:
+                    metrics = validation.run(self.model, self.interruptible(bar), self.world)
+                except Interrupted:
+                    return  # It will still be due on resuming.
+            self.validations.losses.append(loss := validation.criterion(self.model, metrics))
             if math.isnan(loss):
                 self.diverged("the validation loss is nan")
-        self.early_stopping.step = step = self.progress.step
-        row = {"validation": metrics, "best": self.early_stopping.is_best(step)}
-        self.logger.announce("on_evaluate", row)
+        self.validations.last_step = step
+        self.logger.on_evaluate({"validation": metrics, "best": self.validations.is_best(step)})
 
     def save_checkpoint(self) -> None:
         self.check_weights()
@@ -191,11 +204,11 @@ class Trainer:
         if self.world.is_main:
             # In this order, resuming makes good a crash between the two, as it saves again.
             self.checkpointer.save_latest(self.model, state)
-            if self.early_stopping.is_best(self.progress.step):
+            if self.validations.is_best(self.progress.step):
                 with self.optimizers.evaluating():
                     self.checkpointer.save_best(self.model)
         self.world.barrier()  # If the others left now, torchrun would cut the save short.
-        self.logger.announce("on_save")
+        self.logger.notify("on_save")
 
     def finish(self) -> None:
         step, steps = self.progress.step, self.progress.steps
@@ -213,13 +226,13 @@ class Trainer:
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
-        """All that resuming needs beside the weights, from every process."""
+        """All that resuming needs beside the weights. The stored format fixes these keys."""
         progress, world = self.progress, self.world
         shares = world.all_gather(map_state(Tensor.cpu, self.recurrent_state))
         shares = [share for share in shares if share is not None] or [None]
         return {
             "progress": (progress.step, progress.tokens, progress.seconds, len(progress.history)),
-            "validation": (self.early_stopping.losses, self.early_stopping.step),
+            "validation": (self.validations.losses, self.validations.last_step),
             "carried": map_state(lambda *rows: torch.cat(rows), *shares),
             "updater": {
                 "optimizers": self.optimizers.state_dict(),
@@ -238,7 +251,7 @@ class Trainer:
                 f"the run is at step {progress.step:,}, past the {progress.steps:,} asked for"
             )
         progress.history[:] = history[:rows]
-        self.early_stopping.losses, self.early_stopping.step = state["validation"]
+        self.validations.losses, self.validations.last_step = state["validation"]
         self.optimizers.load_state_dict(state["updater"]["optimizers"])
         if world.is_main:
             self.logger.meter.sums = state["updater"]["sums"]
@@ -259,7 +272,7 @@ class Trainer:
 
     @property
     def is_finished(self) -> bool:
-        return self.early_stopping.step >= self.progress.steps or self.early_stopping.is_exhausted
+        return self.validations.last_step >= self.progress.steps or self.validations.is_exhausted
 
     def interruptible(self, on_progress: OnProgress) -> OnProgress:
         def checked(done: int) -> None:

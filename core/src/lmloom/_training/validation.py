@@ -39,15 +39,15 @@ class Validation:
 
 
 @attrs.define
-class EarlyStopping:
-    """`losses` has the criterion of each validation so far, and `step` is that of the last one."""
+class ValidationHistory:
+    """`losses` has the criterion of each. They pick the best checkpoint, and stop a run early."""
 
     patience: int | None
     losses: list[float] = attrs.Factory(list)
-    step: int = 0
+    last_step: int = 0
 
     def is_best(self, step: int) -> bool:
-        return self.step == step > 0 and self._since_best == 0
+        return self.last_step == step > 0 and self._since_best == 0
 
     @property
     def is_exhausted(self) -> bool:

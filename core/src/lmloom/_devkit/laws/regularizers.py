@@ -43,7 +43,7 @@ class RegularizerBench(ActivationBench):
     def held_out(self) -> None:
         """No penalty enters a held-out figure, and it acts on weights by their gradient alone."""
         model, untouched = self.model(), self.model()
-        Trainer(model.train()).backward(self.batch(model), Meter())
+        Trainer(model.train()).compute_gradients(self.batch(model), Meter())
         for before, after in zip(untouched.weights(), model.weights(), strict=True):
             story = f"{after.name} after a training pass with no update"
             require_same(story, before.parameter, after.parameter, 0)
