@@ -16,7 +16,7 @@ from hub import assert_same_outputs, save_random
 from lmloom import Example
 from lmloom_tokenizers.bpe import BPE
 from lmloom_tokenizers.word import Word
-from lmloom_transformer.positions import Rotary
+from lmloom_transformer import Heads
 from support import (
     DROPOUT,
     ENCODERS,
@@ -185,8 +185,14 @@ def test_a_llama_saved_in_bfloat16_keeps_its_far_positions():
 
 
 def test_rotary_angles_stay_exact_in_mixed_precision():
+    blueprint = lmloom.Blueprint(width=4, context=300, vocab_size=2)
+    heads = Heads(count=1, kv_count=1, width=4, direction="causal")
+    rotation = lmloom.get("positions", "rotary")(base=100.0).build(blueprint, heads).bfloat16()
+    x = torch.tensor([1.0, 1, 0, 0]).expand(1, 300, 1, 4)
     with torch.autocast("cpu", torch.bfloat16):
-        turned = Rotary(4, 300, 100.0)(torch.tensor([1.0, 1, 0, 0]).expand(1, 300, 1, 4), 0)
+        turned, _, _ = rotation.qkv_mod(
+            x, x, x, x, lmloom.Layout(positions=torch.arange(300)[None])
+        )
     expected = [[f(t / slow) for f in (math.cos, math.sin) for slow in (1, 10)] for t in range(300)]
     torch.testing.assert_close(turned[0, :, 0], torch.tensor(expected), atol=1e-4, rtol=0)
 

@@ -19,7 +19,8 @@ from ._interfaces.blueprint import Blueprint
 from ._interfaces.callback import Callback, Progress
 from ._interfaces.command import Command
 from ._interfaces.data import Data, Document
-from ._interfaces.decoder import Decoder, Hypothesis
+from ._interfaces.decoder import Decoder, Hypothesis, Processor
+from ._interfaces.embedding import Embedding
 from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
 from ._interfaces.example import Example, ExampleData
@@ -52,6 +53,7 @@ __all__ = [
     "Dataset",
     "Decoder",
     "Document",
+    "Embedding",
     "Encoder",
     "Evaluator",
     "Example",
@@ -74,6 +76,7 @@ __all__ = [
     "Optimizer",
     "Part",
     "Preset",
+    "Processor",
     "Progress",
     "Projection",
     "Record",

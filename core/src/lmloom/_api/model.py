@@ -247,7 +247,8 @@ class Model(Network):
         """Continue a prompt, or each of several, until EOS, a `stop` string or `max_tokens` (200).
 
         `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
-        own: by default `temperature`, where 0 is greedy, `top_k` and `top_p`.
+        own: by default `temperature`, where 0 is greedy, `top_k`, `top_p` and `min_p`. Under any
+        decoder, `processors` change the distribution, as does `repetition_penalty`.
         """
         texts = TextGenerator(self, **options).generate(
             [prompt] if isinstance(prompt, str) else [*prompt]

@@ -106,11 +106,19 @@ def generate(
     temperature: Annotated[float | None, typer.Option(help="1 unless given; 0 is greedy.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Keep so many likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Keep the fewest that sum to this.")] = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Keep those with this share of the top probability.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the sample repeatable.")] = None,
     decoder: Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")] = DEFAULT,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder, or data.field."),
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="A decoder's option, a processor, or data.field."
+        ),
     ] = None,
     device: Device = "auto",
     as_json: AsJson = False,
@@ -120,14 +128,16 @@ def generate(
 
     if prompt and input_file:
         raise LmloomError("give either --prompt or --input FILE")
-    flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    flags["repetition_penalty"] = repetition_penalty
     chosen = {name: value for name, value in flags.items() if value is not None}
     options: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed, "stop": stop or ()}
     changes = parse_overrides(settings or [])
     reading = {
         key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
     }
-    options["decoder"] = make_decoder(decoder, chosen | changes)
+    options["decoder"], processors = make_decoder(decoder, chosen | changes)
+    options |= {"processors": processors} if processors else {}
     count = samples or 1
     prompts = iter([prompt]) if input_file is None else _texts(model, [], input_file, reading)
     loaded = lmloom.load(model, device=device)

@@ -10,6 +10,7 @@ from typing import Any
 from lmloom._config.head_names import without_older_name
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
+from lmloom._registry.discovery import catalog
 from lmloom._toml.origins import Key, Layer, Origins
 from lmloom._toml.parse import DEEPEST, parse_toml
 
@@ -84,6 +85,13 @@ def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) ->
     """Tables merge key by key, unless the type changes. An override may index a list."""
     if isinstance(lower, Part):
         lower = {"type": lower}
+    if lower is not None and isinstance(upper, Mapping | list | tuple) and _takes_parts(key):
+        if isinstance(upper, Mapping) and isinstance(lower, str):
+            lower = {"type": lower}
+        elif isinstance(upper, list | tuple) and isinstance(lower, Mapping):
+            return [_merge(lower, entry, keep, (*key, i)) for i, entry in enumerate(upper)]
+        elif isinstance(lower, list | tuple) and _are_options(upper):
+            upper = dict.fromkeys(range(len(lower)), upper)
     if isinstance(lower, Mapping) and isinstance(upper, str | type):
         kept = keep(key, lower, {"type": upper})
         return {**kept, "type": upper} if kept else upper
@@ -99,6 +107,19 @@ def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) ->
         lower = without_older_name(lower, upper)
     kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
     return kept | {k: _merge(lower.get(k), value, keep, (*key, k)) for k, value in upper.items()}
+
+
+def _takes_parts(key: Key) -> bool:
+    """An option that is named for a kind takes a name, a table, or a list of these.
+
+    A table's options go to the part that is named below it, or to each of a list above or below.
+    """
+    names = [step for step in key if isinstance(step, str)]
+    return len(names) > 1 and any(entry.kind == names[-1] for entry in catalog().entries)
+
+
+def _are_options(table: Any) -> bool:
+    return isinstance(table, Mapping) and all(isinstance(k, str) and k != "type" for k in table)
 
 
 def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:

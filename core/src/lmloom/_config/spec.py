@@ -6,11 +6,13 @@ from typing import ClassVar, Literal
 
 import attrs
 
+from lmloom._config.embeddings import WORDS
 from lmloom._config.heads import TokenHead
 from lmloom._errors import counted, suggest
 from lmloom._interfaces.adapter import Adapter
 from lmloom._interfaces.callback import Callback
 from lmloom._interfaces.data import Data
+from lmloom._interfaces.embedding import Embedding
 from lmloom._interfaces.encoder import Encoder
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.head import Head
@@ -38,7 +40,9 @@ class ModelOptions:
     )
     context: int = option(128, "Tokens in one window.", at_least=1, at_most=2**21)
     end_prompt: bool = option(False, "An EOS ends each prompt, in training and afterwards.")
-    embedding: Literal["learned", "one-hot"] = option("learned", "How a symbol becomes a vector.")
+    embedding: Literal["learned", "one-hot"] | Embedding = option(
+        "learned", "How a symbol becomes a vector."
+    )
     tie: bool = option(False, "Use the embedding as the output matrix too.")
     bias: bool = option(False, "Add a bias to the logits, which starts as the unigram model.")
     init: Literal["default", "normal", "uniform", "xavier", "kaiming", "orthogonal"] = option(
@@ -47,6 +51,8 @@ class ModelOptions:
     init_scale: float = option(0.02, 'Standard deviation of "normal" and "uniform".', above=0)
 
     def __attrs_post_init__(self) -> None:
+        for word in (word for word, part in WORDS.items() if part == self.embedding):
+            object.__setattr__(self, "embedding", word)
         unchanged = self.init_scale == attrs.fields(ModelOptions).init_scale.default
         if not unchanged and self.init not in ("normal", "uniform"):
             raise ValueError('init_scale needs init = "normal" or "uniform"')
@@ -172,6 +178,6 @@ def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:
     if isinstance(value, tuple):
         for index, item in enumerate(value):
             yield from parts_of(item, (*key, index))
-    elif isinstance(value, Part | Spec):
+    elif isinstance(value, Part | Spec | ModelOptions):
         for name, field in options_of(type(value)).items():
             yield from parts_of(getattr(value, field.name), (*key, name))

@@ -37,8 +37,11 @@ def sliding_windows(
     if model.spec.encoder.recurrent and context is None:
         return SlidingWindows(context=size, stride=size, carry=True, bos=bos, batch_tokens=size)
     context = context or trained
-    if context > trained and not model.spec.encoder.recurrent:
-        raise LmloomError(f"a context of {context} is longer than this model's {trained} tokens")
+    if context > trained and not (model.spec.encoder.recurrent or model.spec.encoder.extrapolates):
+        raise LmloomError(
+            f"a context of {context} is longer than this model's {trained} tokens, and its "
+            "encoder does not extrapolate, as one with rotary or ALiBi positions would"
+        )
     context = model.spec.targets_in(context)
     if (stride or 1) > context:
         raise LmloomError(f"a stride of {stride or 1} would skip tokens: a window scores {context}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled
 from lmloom._inference.kv_cache import KVCache
-from lmloom._interfaces.decoder import Finish, Hypothesis
+from lmloom._interfaces.decoder import Finish, Hypothesis, Processor
 from lmloom._model.network import Network
 
 _LOOK_BACK = 4  # tokens that can change how the next is spelled, as by a space between words
@@ -42,18 +42,20 @@ class Frontier:
         prompts: Sequence[list[int]],
         max_tokens: int,
         stop: Sequence[bytes] = (),
+        processors: Sequence[Processor] = (),
     ) -> None:
         refuse_unless_generative(model)
         prompts = [model.spec.as_prompt(prompt) for prompt in prompts]
         self.max_tokens = max_tokens
         self.ends = frozenset((model.tokenizer.eos, *model.tokenizer.stop_ids))
         self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
+        self._projection, self._processors = model.spec.projection, processors
         self._position = min(map(len, prompts))
         starts = [[model.tokenizer.bos, *prompt[: self._position]] for prompt in prompts]
         self._cache = KVCache(model, torch.tensor(starts), [len(p) + 1 for p in prompts])
         look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
         roots = [
-            Hypothesis(prompt=i, recent=tuple(p[max(len(p) - look_back, 0) :]))
+            Hypothesis(prompt=i, prompt_ids=tuple(p), recent=tuple(p[max(len(p) - look_back, 0) :]))
             for i, p in enumerate(prompts)
         ]
         self._rows = roots if max_tokens else []
@@ -63,12 +65,25 @@ class Frontier:
         """The hypotheses that want a next token. When there are none, the search is over."""
         return [row for row in self._rows if not self._in_prompt(row)]
 
+    @torch.no_grad()
     def log_probs(self) -> Tensor:
-        """The next token's distribution after each of `live`: [hypotheses, vocabulary]."""
+        """The next token's distribution after each of `live`: [hypotheses, vocabulary].
+
+        It is the model's, as the processors leave it.
+        """
         writing = [index for index, row in enumerate(self._rows) if not self._in_prompt(row)]
-        every = self._cache.log_probs()
-        self._log_probs = every if len(writing) == len(every) else every[writing]
-        return self._log_probs
+        every, live = self._cache.logits(), self.live
+        logits = every if len(writing) == len(every) else every[writing]
+        for processor in self._processors:
+            logits = processor.adjust_logits(logits, live)
+        log_probs = self._projection.log_probs(logits)
+        for processor in self._processors:
+            if type(processor).adjust_log_probs is not Processor.adjust_log_probs:
+                log_probs = processor.adjust_log_probs(log_probs, live).log_softmax(-1)
+                if log_probs.isnan().any():
+                    raise LmloomError(f"after {type(processor).__name__}, no token is possible")
+        self._log_probs = log_probs
+        return log_probs
 
     def extend(self, rows: Iterable[int], ids: Iterable[int]) -> list[Hypothesis]:
         """What each of `live[rows]` would be with its token from `ids`. Nothing changes yet."""
@@ -108,6 +123,7 @@ class Frontier:
             finish = "length"
         return Hypothesis(
             prompt=parent.prompt,
+            prompt_ids=parent.prompt_ids,
             length=parent.length + 1,
             log_prob=parent.log_prob + log_prob,
             finish=finish,

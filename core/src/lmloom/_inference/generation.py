@@ -11,7 +11,8 @@ import torch
 from lmloom._data.chunks import utf8
 from lmloom._errors import LmloomError, SpecError
 from lmloom._inference.frontier import Frontier
-from lmloom._interfaces.decoder import Decoder, Finish, Hypothesis
+from lmloom._interfaces.decoder import Decoder, Finish, Hypothesis, Processor
+from lmloom._interfaces.part import options_of
 from lmloom._model.network import Network
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
@@ -33,14 +34,37 @@ class Generation:
         return self.text
 
 
-def make_decoder(decoder: Decoder | str, options: Mapping[str, Any]) -> Decoder:
-    """A decoder by name or as an object, with `options` checked and set."""
-    named = catalog().find("decoder", decoder).load() if isinstance(decoder, str) else decoder
-    reader = TableReader(Origins([Layer("", options)]))
-    made: Decoder = reader.read(Decoder, {**options, "type": named})
+def make_decoder(
+    decoder: Decoder | str, options: Mapping[str, Any]
+) -> tuple[Decoder, tuple[Processor, ...]]:
+    """A decoder by name or as an object, with `options` checked and set, and its processors.
+
+    An option that the decoder lacks may be `processors`, a list of them, or the name of one.
+    Its value is then a table of that processor's options, or the value of the first.
+    """
+    known = catalog()
+    named = known.find("decoder", decoder).load() if isinstance(decoder, str) else decoder
+    reader = TableReader(Origins([Layer("", options)]), lambda *name: known.find(*name).load())
+    fields = options_of(named if isinstance(named, type) else type(named))
+    own, processors = {}, []
+    for key, value in options.items():
+        if key not in fields and (cls := _processor_named(key)):
+            first = dict.fromkeys([*options_of(cls)][:1], value)
+            table = {"type": cls, **(value if isinstance(value, Mapping) else first)}
+            processors.append(reader.read(Processor, table, (key,)))
+        elif key not in fields and key == "processors":
+            processors += reader.read(tuple[Processor, ...], value, (key,))
+        else:
+            own[key] = value
+    made: Decoder = reader.read(Decoder, {**own, "type": named})
     if reader.problems:
         raise SpecError(f"the decoder {getattr(named, '__name__', named)}".lower(), reader.problems)
-    return made
+    return made, tuple(processors)
+
+
+def _processor_named(option: str) -> type | None:
+    known, name = catalog(), option.replace("_", "-")
+    return known.find("processor", name).load() if known.matches("processor", name) else None
 
 
 class TextGenerator:
@@ -62,7 +86,8 @@ class TextGenerator:
             raise LmloomError(f"max_tokens cannot be negative, got {max_tokens}")
         if not all(self.stop):
             raise LmloomError("a stop string cannot be empty")
-        self.decoder, self.generator = make_decoder(decoder, options), None
+        (self.decoder, processors), self.generator = make_decoder(decoder, options), None
+        self.processors = (*processors, self.decoder)
         if seed is not None:
             self.generator = torch.Generator(model.device).manual_seed(seed % 2**64)
 
@@ -101,7 +126,7 @@ class TextGenerator:
                 yield group
 
     def _search(self, prompts: list[list[int]]) -> Iterator[Hypothesis]:
-        frontier = Frontier(self.model, prompts, self.max_tokens, self.stop)
+        frontier = Frontier(self.model, prompts, self.max_tokens, self.stop, self.processors)
         return self.decoder.search(frontier, self.generator)
 
     def _before_stop(self, text: bytes) -> bytes:

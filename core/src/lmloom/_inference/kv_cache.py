@@ -22,15 +22,15 @@ class KVCache:
         self.state: State = None
         self.encoded = 0  # tokens of the window that the state stands for
 
-    def log_probs(self) -> Tensor:
-        """The distribution of each row's next token. Call it once after appending."""
+    def logits(self) -> Tensor:
+        """Those of each row's next token. Call it once after appending."""
         with inference(self.model):
             hidden = (
                 self._step_recurrent()
                 if self.model.spec.encoder.recurrent
                 else self._step_windowed()
             )
-            return self.model.log_probs(hidden[:, -1])
+            return self.model.logits(hidden[:, -1])
 
     def append(self, ids: list[int], rows: list[int]) -> None:
         """Go on with `rows` alone, each followed by its token in `ids`."""

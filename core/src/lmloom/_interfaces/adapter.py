@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
+from lmloom._interfaces.optimizer import Weight
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Adapter(Part):
-    """Changes a model's modules or weights in place. Override `apply`, `initialise` or both."""
+    """Changes a model's modules or weights in place. Override any of its three methods."""
 
     kind = "adapter"
 
@@ -30,6 +31,11 @@ class Adapter(Part):
         the same modules whatever the weights hold.
         """
 
+    def lr_scale(self, model: Network, weight: Weight) -> float:
+        """What to multiply the learning rate of one weight by, under any optimizer."""
+        return 1.0
+
     def conflicts(self, spec: Spec) -> Iterable[str]:
-        if (type(self).initialise, type(self).apply) == (Adapter.initialise, Adapter.apply):
-            yield f"{type(self).__name__} would do nothing. Override apply or initialise."
+        methods = ("initialise", "apply", "lr_scale")
+        if all(getattr(type(self), name) is getattr(Adapter, name) for name in methods):
+            yield f"{type(self).__name__} would do nothing. Override apply, initialise or lr_scale."

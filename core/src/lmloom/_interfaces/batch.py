@@ -20,10 +20,22 @@ class Layout:
 
     `prefix` is [batch]: how many of these inputs belong to a context, or to the first of two
     texts. It is None in running text.
+
+    `ids`, [batch, time], are the tokens. A mask that is no symbol of the vocabulary has the id 0.
+
+    `positions` is [batch or 1, time], or None when they count on from the state. `documents`,
+    [batch, time], numbers the texts that share a row and must not see each other. No state is kept
+    from such a batch either. An encoder gets these two only if its `honours` names them.
+
+    `memo` is for what the modules of one pass share.
     """
 
     real: Tensor | None = None
     prefix: Tensor | None = None
+    ids: Tensor | None = None
+    positions: Tensor | None = None
+    documents: Tensor | None = None
+    memo: dict[str, Any] = attrs.field(factory=dict, init=False, repr=False)
 
     def pick(self, values: Tensor) -> Tensor:
         """The real positions of `values`: [batch, time, ...] becomes [real, ...]."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
+from torch import Tensor
 
 from lmloom._interfaces.part import Part
 
@@ -15,7 +16,10 @@ if TYPE_CHECKING:
 
 @attrs.define(kw_only=True)
 class Progress:
-    """Where a run stands. The counts include what was done before a resume."""
+    """Where a run stands. The counts include what was done before a resume.
+
+    `grad_norm` is that of the latest gradient, before it was clipped.
+    """
 
     model: Network
     steps: int
@@ -24,15 +28,22 @@ class Progress:
     seconds: float = 0.0
     history: list[dict[str, Any]] = attrs.Factory(list)
     folder: Path | None = None
+    grad_norm: Tensor | None = None
 
 
 class Callback(Part):
-    """Hears what happens in training and changes nothing. Every method is optional."""
+    """Hears what happens in training and changes nothing. Every method is optional.
+
+    What it gives to `lmloom.report` joins the next row of the history, as a mean.
+    """
 
     kind = "callback"
 
     def on_start(self, progress: Progress) -> None:
         """Before the first step, also on resuming."""
+
+    def on_gradients(self, progress: Progress) -> None:
+        """Before each update, when each weight's `grad` is what the optimizer will get."""
 
     def on_step(self, progress: Progress) -> None:
         """After each step."""

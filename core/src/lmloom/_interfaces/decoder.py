@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import attrs
@@ -24,9 +24,11 @@ class Hypothesis:
     """A continuation of prompt number `prompt`: its `parent`, and one more token.
 
     `length` and `log_prob` cover the new tokens, an EOS included. `finish` is None if it can grow.
+    The tokens so far are `prompt_ids`, which have no BOS, and then `ids`.
     """
 
     prompt: int
+    prompt_ids: tuple[int, ...] = attrs.field(default=(), repr=False)
     length: int = 0
     log_prob: float = 0.0
     finish: Finish | None = None
@@ -52,8 +54,28 @@ class Hypothesis:
         return b"".join(step._piece for step in self._lineage(since))
 
 
-class Decoder(Part):
-    """Chooses the tokens of generated text. Implement `choose`, and `search` to look ahead."""
+class Processor(Part):
+    """Changes the next token's distribution, under any decoder. Override either method.
+
+    Each gets [hypotheses, vocabulary], and returns a new tensor of that shape.
+    """
+
+    kind = "processor"
+
+    def adjust_logits(self, logits: Tensor, hypotheses: Sequence[Hypothesis]) -> Tensor:
+        """Before the projection."""
+        return logits
+
+    def adjust_log_probs(self, log_probs: Tensor, hypotheses: Sequence[Hypothesis]) -> Tensor:
+        """After it, and after earlier processors. The core normalises the result."""
+        return log_probs
+
+
+class Decoder(Processor):
+    """Chooses the tokens of generated text. Implement `choose`, and `search` to look ahead.
+
+    It is also the last of the processors, and so can see the tokens so far.
+    """
 
     kind = "decoder"
 

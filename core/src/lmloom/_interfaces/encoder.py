@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Literal
 
 from torch import nn
@@ -40,6 +40,12 @@ class Encoder(Part):
     any_input_width: bool = False
     """Inputs may have another width than `width`, as one-hot vectors do: see the blueprint."""
 
+    extrapolates: bool = False
+    """It can read more than `blueprint.context` tokens, as `eval --context` may then ask."""
+
+    honours: Collection[str] = ()
+    """Which of "positions" and "documents" it heeds in a `Layout`. It is given no others."""
+
     @property
     def output_width(self) -> int:
         return self.width
@@ -48,9 +54,9 @@ class Encoder(Part):
     def build(self, blueprint: Blueprint) -> nn.Module:
         """A module whose `forward(inputs, layout, state)` returns the outputs and the next state.
 
-        Inputs and outputs are [batch, time, width]. Unless the encoder is recurrent, the inputs
-        and those behind the state are at most `blueprint.context` long. A module with no state
-        returns None for it, and the core encodes the whole window again for each new token.
+        Inputs and outputs are [batch, time, width]. Unless it is recurrent or extrapolates, the
+        inputs and those behind the state are at most `blueprint.context` long. A module with no
+        state returns None for it, and the core encodes the whole window again for each new token.
         """
 
     def bound(self, module: nn.Module) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
@@ -29,6 +29,13 @@ class Part(abc.ABC):
     def law_spec(self) -> Mapping[str, Any]:
         """Tables of a spec that this part needs around it when its laws are checked."""
         return {}
+
+    def law_checks(self) -> Iterable[Callable[[], None]]:
+        """More laws, as for a new kind. A function's name names one, and its docstring states it.
+
+        It objects with an `AssertionError`, and is skipped if it needs a package that is missing.
+        """
+        return ()
 
     def law_exemptions(self) -> Mapping[str, str]:
         """The laws that this part cannot keep, by name, each with the reason."""

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import attrs
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from lmloom._config.embeddings import as_part
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch, Layout, Loss
@@ -21,7 +23,13 @@ from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.reports import collecting, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._model.embedding import OneHot, build_embedding, build_mask_embedding
+from lmloom._model.inputs import (
+    build_embedding,
+    build_mask_embedding,
+    completed,
+    input_width,
+    with_history,
+)
 from lmloom._model.modes import restoring_modes
 from lmloom._model.output import HeadFunction, OutputLayer, chunked_loss, row_chunks
 from lmloom._model.sites import SiteBuilder
@@ -34,7 +42,7 @@ class Network(nn.Module):
     """A model as objectives see it. `spec` holds its parts, and these attributes their modules."""
 
     spec: Spec
-    embedding: nn.Embedding | OneHot
+    embedding: nn.Module
     embedding_site: nn.Module
     encoder: nn.Module
     head: OutputLayer
@@ -45,15 +53,16 @@ class Network(nn.Module):
         super().__init__()
         self.spec = spec
         options, tokenizer, site = spec.model, spec.tokenizer, SiteBuilder(spec.regularizer)
-        one_hot, tie = options.embedding == "one-hot", options.tie
 
-        self.embedding = build_embedding(tokenizer.size, spec.encoder, one_hot=one_hot, tie=tie)
         inputs = Blueprint(
-            width=self.embedding.embedding_dim,
+            width=input_width(spec),
             context=options.context,
             vocab_size=tokenizer.size,
             site=site,
+            tied=options.tie,
         )
+        self.embedding = build_embedding(spec, inputs)
+        self._look_back = as_part(options.embedding).look_back
         needs_mask = spec.objective.masked and tokenizer.mask >= tokenizer.size
         self.mask_embedding = build_mask_embedding(inputs.width) if needs_mask else None
         self.embedding_site = site("embedding", inputs.width)
@@ -63,7 +72,7 @@ class Network(nn.Module):
         self.output_site = site("output", hidden.width)
         self._at_output = site.builders["output"]
         size = spec.head.size(tokenizer.size)
-        self.head = OutputLayer(spec.head, hidden, size, tie=tie, bias=options.bias)
+        self.head = OutputLayer(spec.head, hidden, size, tie=options.tie, bias=options.bias)
         self.projection = spec.projection.build(hidden)
         self.objective = spec.objective.build(hidden)
 
@@ -108,20 +117,20 @@ class Network(nn.Module):
         self, ids: Tensor, state: State = None, layout: Layout | None = None
     ) -> tuple[Tensor, State]:
         """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
-        layout, context = layout or Layout(), self.spec.model.context
-        if ids.shape[1] > context and not self.spec.encoder.recurrent:
-            raise LmloomError(f"{ids.shape[1]} tokens do not fit in model.context = {context}")
-        inputs = self.embedding_site(self._embed(ids), layout)
-        outputs, state = self._encoder()(inputs, layout, state)
+        masks = None if self.mask_embedding is None else ids == self.tokenizer.mask
+        ids = ids if masks is None else ids.masked_fill(masks, 0)
+        layout = completed(layout or Layout(), ids, state, self.spec)
+        if self._look_back:  # The last few ids join the encoder's state.
+            bos = self.tokenizer.bos
+            recent, state = state or (ids.new_full((len(ids), self._look_back), bos), None)
+            ids = with_history(ids, recent, layout.documents, bos)
+        inputs = self.embedding(ids)
+        if masks is not None and self.mask_embedding is not None:
+            inputs = torch.where(masks[..., None], self.mask_embedding.weight, inputs)
+        outputs, state = self._encoder()(self.embedding_site(inputs, layout), layout, state)
+        if self._look_back and state is not None:
+            state = ids[:, -1, 1:], state
         return self.output_site(outputs, layout), state
-
-    def _embed(self, ids: Tensor) -> Tensor:
-        if self.mask_embedding is None:
-            vectors: Tensor = self.embedding(ids)
-            return vectors
-        masks = ids == self.tokenizer.mask
-        vectors = self.embedding(ids.masked_fill(masks, 0))
-        return torch.where(masks[..., None], self.mask_embedding.weight, vectors)
 
     def _encoder(self) -> Callable[..., tuple[Tensor, State]]:
         """The encoder, with any weights that regularizers swap in for this pass."""
@@ -251,7 +260,7 @@ class Network(nn.Module):
                 "this model is an encoder with no head, so it predicts no tokens. Use its "
                 "`encodings`, or train a head on it with model.from."
             )
-        return self.embedding.weight if self.head.weight is None else self.head.weight
+        return cast(Tensor, self.embedding.weight) if self.head.weight is None else self.head.weight
 
     @property
     def device(self) -> torch.device:

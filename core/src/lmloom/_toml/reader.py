@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import attrs
 
@@ -30,11 +30,12 @@ class TableReader:
         inner, *others = arms(annotation)
         if value is None and inner is not annotation and type(None) in get_args(annotation):
             return None
+        for arm in filter(_is_list_of_tables, (inner, *others)):
+            if not others or isinstance(value, list | tuple):
+                return self._tables(get_args(arm)[0], value, key)
         for table in filter(_is_table, (inner, *others)):
-            if not others or isinstance(value, Mapping | Part | type):
+            if isinstance(value, Mapping | Part | type) or not _may_be_plain(annotation, value):
                 return self._table(table, value, key)
-        if get_origin(inner) is tuple and _is_table(get_args(inner)[0]):
-            return self._tables(get_args(inner)[0], value, key)
         if get_origin(inner) is dict and isinstance(value, Mapping):
             item = get_args(inner)[1]
             return {name: self.read(item, each, (*key, name)) for name, each in value.items()}
@@ -47,11 +48,11 @@ class TableReader:
         self.problems.append(f"{self.origins.place(key)}: {problem}")
         return FAILED
 
-    def _tables(self, cls: type, value: Any, key: Key) -> tuple[Any, ...]:
+    def _tables(self, annotation: Any, value: Any, key: Key) -> tuple[Any, ...]:
         if isinstance(value, Mapping) and any(isinstance(index, int) for index in value):
             return self.fail((*key, next(iter(value))), "the list has no such entry")  # type: ignore[no-any-return]
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(self._table(cls, item, (*key, index)) for index, item in enumerate(items))
+        return tuple(self.read(annotation, item, (*key, index)) for index, item in enumerate(items))
 
     def _table(self, cls: type, value: Any, key: Key) -> Any:
         if issubclass(cls, Part) and isinstance(value, str | type | Part):
@@ -113,8 +114,9 @@ class TableReader:
         return FAILED if len(self.problems) > before else values
 
     def _option(self, field: attrs.Attribute[Any], value: Any, key: Key) -> Any:
-        if isinstance(field.default, Part) and isinstance(value, Mapping) and "type" not in value:
-            value = {"type": field.default, **value}
+        named = isinstance(field.default, str) and any(map(_is_table, arms(field.type)))
+        if named or isinstance(field.default, Part):
+            value = _typed(value, field.default)
         option = self.read(field.type or Any, value, key, field.validator)
         if option is FAILED or field.validator is None:
             return option
@@ -138,6 +140,23 @@ def _unimplemented(cls: Any, interface: Any) -> set[str]:
 def _is_table(annotation: Any) -> bool:
     part = isinstance(annotation, type) and issubclass(annotation, Part)
     return part or (attrs.has(annotation) and annotation is not Files)
+
+
+def _is_list_of_tables(annotation: Any) -> bool:
+    return get_origin(annotation) is tuple and any(map(_is_table, arms(get_args(annotation)[0])))
+
+
+def _may_be_plain(annotation: Any, value: Any) -> bool:
+    """Whether an alternative that is no table could take it. If not, a string names a part."""
+    plain = (arm for arm in arms(annotation) if not (_is_table(arm) or _is_list_of_tables(arm)))
+    return any(get_origin(arm) is not Literal or value in get_args(arm) for arm in plain)
+
+
+def _typed(value: Any, default: object) -> Any:
+    """A table with no type, alone or in a list, changes the options of the default part."""
+    if isinstance(value, list | tuple):
+        return [_typed(item, default) for item in value]
+    return {"type": default, **value} if isinstance(value, Mapping) else value
 
 
 def _complaint(error: Exception) -> str:

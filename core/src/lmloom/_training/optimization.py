@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ class Optimizers:
         self.parameters = [weight.parameter for weight in self.weights]
         built = self.part.build(self.weights)
         self.optimizers = [built] if isinstance(built, torch.optim.Optimizer) else list(built)
+        scales = {
+            weight.parameter: math.prod(each.lr_scale(model, weight) for each in model.spec.adapter)
+            for weight in self.weights
+        }
+        for optimizer in self.optimizers if set(scales.values()) != {1} else ():
+            groups = optimizer.param_groups
+            groups[:] = [part for group in groups for part in _split(group, scales)]
         self.base_rates = [group["lr"] for group in self.groups]
         held = collections.Counter(p for group in self.groups for p in group["params"])
         for weight in self.weights:
@@ -53,14 +61,16 @@ class Optimizers:
                 if gradient is not None:
                     parameter.grad = gradient + (0 if parameter.grad is None else parameter.grad)
 
-    def scale_and_clip_gradients(self, scale: float, clip: float) -> None:
-        """Multiply by `scale` and then limit the norm to `clip`, in one pass."""
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        if gradients and clip:
-            norm = scale * nn.utils.get_total_norm(gradients)
-            torch._foreach_mul_(gradients, scale * (clip / (norm + 1e-6)).clamp(max=1))
-        elif gradients:
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm(self._gradients)
+
+    def scale_gradients(self, scale: Tensor | float) -> None:
+        if gradients := self._gradients:
             torch._foreach_mul_(gradients, scale)
+
+    @property
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.parameters if p.grad is not None]
 
     def step(self, backward: Callable[[], Tensor]) -> None:
         self.part.step(self.optimizers, backward)
@@ -82,6 +92,17 @@ class Optimizers:
     def load_state_dict(self, states: Sequence[dict[str, Any]]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
+
+
+def _split(group: dict[str, Any], scales: Mapping[Tensor, float]) -> Iterator[dict[str, Any]]:
+    """A parameter group for each scale of the learning rate."""
+    by_scale = collections.defaultdict(list)
+    for index, parameter in enumerate(group["params"]):
+        by_scale[scales.get(parameter, 1)].append(index)
+    for scale, indices in by_scale.items() or [(1, [])]:
+        lists = (key for key in ("params", "param_names") if key in group)
+        own = {key: [group[key][index] for index in indices] for key in lists}
+        yield group | own | {"lr": group["lr"] * scale}
 
 
 @torch.no_grad()

@@ -120,6 +120,8 @@ class Trainer:
             nonlocal meter
             set_random_state(rng_state, self.model.device)  # A second call has the same dropout.
             loss = self.compute_gradients(batch, meter)
+            if meter is self.logger.meter:
+                self.logger.notify("on_gradients")
             meter = Meter()  # It is not logged.
             return loss
 
@@ -139,7 +141,9 @@ class Trainer:
         terms = self.world.total(sum(each.terms for each in losses))
         scale = self.world.size / max(terms, 1)  # DDP has taken the mean over the processes.
         self.optimizers.add_weight_penalties(self.model.spec.regularizer, scale)
-        self.optimizers.scale_and_clip_gradients(scale, self.options.clip)
+        norm = self.progress.grad_norm = scale * self.optimizers.gradient_norm()
+        clipping = (self.options.clip / (norm + 1e-6)).clamp(max=1) if self.options.clip else 1
+        self.optimizers.scale_gradients(scale * clipping)
 
         if batch and batch.carry:  # Truncated BPTT: the state goes on, and its gradient stops here.
             states = [each.carry.after for each in micro_batches if each and each.carry]

@@ -1,4 +1,4 @@
-"""Decoders for lmloom: greedy, sampling and beam search."""
+"""Decoders for lmloom: greedy, sampling and beam search, and processors for any of them."""
 
 import lmloom
 
@@ -10,9 +10,18 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "decoder",
         "sampling",
         "lmloom_decoding.sampling:Sampling",
-        "Sampling with temperature, top-k and top-p",
+        "Sampling with temperature, top-k, top-p and min-p",
         default=True,
     )
     registry.add(
         "decoder", "beam", "lmloom_decoding.beam:Beam", "Beam search with a length penalty"
+    )
+    registry.add(
+        "processor",
+        "repetition-penalty",
+        "lmloom_decoding.processors:RepetitionPenalty",
+        "Makes the tokens so far less likely",
+    )
+    registry.add(
+        "processor", "min-p", "lmloom_decoding.processors:MinP", "Rules out the far less likely"
     )

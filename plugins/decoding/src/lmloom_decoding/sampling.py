@@ -8,11 +8,12 @@ from torch import Tensor
 
 import lmloom
 from lmloom_decoding.greedy import Greedy
+from lmloom_decoding.processors import MinP
 
 
 @attrs.frozen
 class Sampling(lmloom.Decoder):
-    """Draws each token from the model's distribution, after temperature, top-k and then top-p.
+    """Draws each token from the model's distribution, after temperature, top-k, top-p and min-p.
 
     They act on log-probabilities, so they mean the same for every projection, and a token that
     the model rules out is never drawn.
@@ -21,6 +22,9 @@ class Sampling(lmloom.Decoder):
     temperature: float = lmloom.option(1.0, "Below 1 sharpens, and 0 is greedy.", at_least=0)
     top_k: int | None = lmloom.option(None, "Keep so many likeliest tokens.", at_least=1)
     top_p: float = lmloom.option(1.0, "Keep the fewest that sum to this.", above=0, at_most=1)
+    min_p: float = lmloom.option(
+        0.0, "Keep those with this share of the top probability.", at_least=0, at_most=1
+    )
 
     def choose(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
         if self.temperature == 0:
@@ -28,9 +32,8 @@ class Sampling(lmloom.Decoder):
         return torch.multinomial(self.distribution(log_probs), 1, generator=generator)[:, 0]
 
     def log_odds_bound(self, log_odds: Tensor) -> Tensor:
-        whole = (
-            self.temperature > 0 and self.top_p == 1 and (self.top_k or math.inf) >= len(log_odds)
-        )
+        cuts = self.top_p < 1 or self.min_p or (self.top_k or math.inf) < len(log_odds)
+        whole = self.temperature > 0 and not cuts
         return log_odds / self.temperature if whole else super().log_odds_bound(log_odds)
 
     def distribution(self, log_probs: Tensor) -> Tensor:
@@ -39,10 +42,14 @@ class Sampling(lmloom.Decoder):
         gaps, limits = log_probs - log_probs.amax(-1, keepdim=True), torch.finfo(log_probs.dtype)
         scores = gaps / min(max(self.temperature, limits.tiny), limits.max)
         if self.top_k is None and self.top_p == 1:
-            return scores.softmax(-1)
+            return self._probabilities(scores)
         ranked, order = scores.sort(dim=-1, descending=True, stable=True)
         ranked, order = ranked[:, : self.top_k], order[:, : self.top_k]
         if self.top_p < 1:
             enough = ranked.softmax(-1).cumsum(-1)[:, :-1] >= self.top_p * (1 - 1e-6)  # rounding
             ranked[:, 1:].masked_fill_(enough, -math.inf)
-        return torch.zeros_like(scores).scatter(-1, order, ranked.softmax(-1))
+        return torch.zeros_like(scores).scatter(-1, order, self._probabilities(ranked))
+
+    def _probabilities(self, scores: Tensor) -> Tensor:
+        kept = MinP(p=self.min_p).adjust_log_probs(scores, ()) if self.min_p else scores
+        return kept.softmax(-1)

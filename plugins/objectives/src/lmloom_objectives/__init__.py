@@ -12,6 +12,8 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "Maximum likelihood of the next token",
         default=True,
     )
+    registry.add("embedding", "learned", "lmloom.defaults:LearnedEmbedding", "A table of vectors")
+    registry.add("embedding", "one-hot", "lmloom.defaults:OneHotEmbedding", "Basis vectors")
     registry.add("head", "tokens", "lmloom.defaults:TokenHead", "The next token")
     registry.add("head", "none", "lmloom.defaults:NoHead", "No outputs, for encodings alone")
     registry.add(

@@ -1,25 +1,36 @@
-"""The transformer encoder for lmloom, with its attention and feed-forward as parts."""
+"""The transformer encoder for lmloom, in which every piece is a part.
+
+A part of one of these kinds may subclass its interface from here, or `lmloom.Part` with a `kind`.
+"""
+
+import lazy_loader
 
 import lmloom
+
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+_PARTS = [
+    ("encoder", "transformer", "transformer:Transformer", "A transformer, causal or bidirectional"),
+    ("attention", "multi-head", "attention:MultiHead", "Scaled dot-product attention in heads"),
+    ("attention_mod", "softcap", "mods:Softcap", "Bounds the scores with a tanh"),
+    ("attention_mod", "sinks", "mods:Sinks", "Lets a head attend to nothing"),
+    ("feed_forward", "mlp", "feed_forward:MLP", "Two linear maps and an activation"),
+    ("norm", "layer", "norms:LayerNorm", "Subtracts the mean and divides by the deviation"),
+    ("norm", "rms", "norms:RMSNorm", "Divides by the root mean square"),
+    ("positions", "rotary", "rotary:Rotary", "RoPE: turns queries and keys"),
+    ("positions", "llama3", "rotary:Llama3", "RoPE with its long waves stretched"),
+    ("positions", "yarn", "rotary:YaRN", "RoPE with its long waves stretched, and sharper scores"),
+    ("positions", "longrope", "rotary:LongRoPE", "RoPE with a factor for each wave"),
+    ("positions", "alibi", "positions:ALiBi", "Lowers each score in proportion to the distance"),
+    ("positions", "learned", "positions:Learned", "Adds a learned vector to each input"),
+    ("positions", "sinusoidal", "positions:Sinusoidal", "Adds sines and cosines to each input"),
+    ("positions", "none", "positions:NoPositions", "NoPE: only the causal mask tells the order"),
+    ("residual", "sequential", "residual:Sequential", "Attention, and then the feed-forward"),
+    ("residual", "parallel", "residual:Parallel", "Attention beside the feed-forward"),
+]
 
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "encoder",
-        "transformer",
-        "lmloom_transformer.transformer:Transformer",
-        "A transformer, causal or bidirectional",
-    )
-    registry.add(
-        "attention",
-        "multi-head",
-        "lmloom_transformer.attention:MultiHead",
-        "Scaled dot-product attention in several heads",
-    )
-    registry.add(
-        "feed_forward",
-        "mlp",
-        "lmloom_transformer.feed_forward:MLP",
-        "Two linear maps and an activation",
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_transformer.{place}", summary)

@@ -1,22 +1,34 @@
-"""The transformer.
-
-Each layer adds attention and then a feed-forward to the residual stream. Both are parts, so
-another plugin's can take their place. The matrices that write to the stream start at zero, so
-each layer starts as the identity.
-"""
+"""The transformer's options, most of which are parts. stack.py has its equations."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Collection, Iterable
+from typing import Any, Literal, Self, TypeVar
 
 import attrs
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 import lmloom
 from lmloom_transformer.attention import Attention, MultiHead
 from lmloom_transformer.feed_forward import MLP, FeedForward
-from lmloom_transformer.positions import Absolute
+from lmloom_transformer.mods import HOOKS
+from lmloom_transformer.norms import LayerNorm, Norm, RMSNorm
+from lmloom_transformer.positions import Learned, Positions, Sinusoidal
+from lmloom_transformer.residual import Residual, Sequential
+from lmloom_transformer.rotary import Rotary
+from lmloom_transformer.stack import Stack
+
+T = TypeVar("T")
+PositionsWord = Literal["rotary", "learned", "sinusoidal"]
+
+# With their default options these parts are held as words, which other parts may compare with.
+_WORDS: dict[str, Any] = {
+    "rotary": Rotary(),
+    "learned": Learned(),
+    "sinusoidal": Sinusoidal(),
+    "layer": LayerNorm(),
+    "rms": RMSNorm(),
+}
+_BY_LAYER = ("positions", "attention", "feed_forward")
 
 
 def _fitting_heads(options: "Transformer") -> int:
@@ -28,6 +40,7 @@ def _fitting_heads(options: "Transformer") -> int:
 class Transformer(lmloom.Encoder):
     """A transformer that looks back, both ways, or both ways within a prompt.
 
+    `positions`, `attention` and `feed_forward` also take a list, which repeats over the layers.
     Regularizers find the site "hidden" on all that a layer adds to the residual stream.
     """
 
@@ -39,103 +52,138 @@ class Transformer(lmloom.Encoder):
     direction: Literal["causal", "prefix", "bidirectional"] = lmloom.option(
         "causal", "Where a position sees later ones too: nowhere, within a prompt, or everywhere."
     )
-    positions: Literal["rotary", "learned", "sinusoidal"] = lmloom.option(
-        "rotary", "Rotary turns queries and keys; the others add a vector to each input."
+    positions: PositionsWord | Positions | tuple[PositionsWord | Positions, ...] = lmloom.option(
+        "rotary", "How it tells one position from another."
     )
     segments: int = lmloom.option(0, "2 learns a vector for each text of a pair.", at_least=0)
-    norm: Literal["layer", "rms"] = lmloom.option("layer", "An RMS norm subtracts no mean.")
-    norm_position: Literal["pre", "post"] = lmloom.option(
-        "pre", "Before each block and after the last, or on the inputs and after each block."
+    norm: Literal["layer", "rms"] | Norm = lmloom.option("layer", "An RMS norm subtracts no mean.")
+    norm_position: Literal["pre", "post", "sandwich", "output"] = lmloom.option(
+        "pre",
+        "A norm of what each block reads, of the sum after it, of what it reads and what it adds, "
+        'or of what it adds. One more ends the stack, or with "post" begins it.',
+    )
+    input_norm: bool | Literal["instead"] = lmloom.option(
+        False, 'A norm of the inputs, besides that of the first attention or "instead" of it.'
     )
     norm_bias: bool = lmloom.option(False, "A layer norm adds a bias.")
     norm_eps: float = lmloom.option(1e-5, "Added to the variance in each norm.", above=0)
-    attention: Attention = lmloom.option(MultiHead(), "How positions exchange information.")
-    feed_forward: FeedForward = lmloom.option(MLP(), "What happens at each position alone.")
+    attention: Attention | tuple[Attention, ...] = lmloom.option(
+        MultiHead(), "How positions exchange information."
+    )
+    feed_forward: FeedForward | tuple[FeedForward, ...] = lmloom.option(
+        MLP(), "What happens at each position alone."
+    )
+    residual: Residual = lmloom.option(Sequential(), "How the layers read and write the stream.")
 
     def __attrs_post_init__(self) -> None:
-        if self.width % self.heads:
+        for name in (*_BY_LAYER, "norm"):
+            object.__setattr__(self, name, _held(getattr(self, name)))
+        for name in _BY_LAYER:
+            if not 1 <= (count := len(_each(getattr(self, name)))) <= self.layers:
+                raise ValueError(f"{name} lists {count} parts, and there are {self.layers} layers")
+        if self.width % self.heads and not all(getattr(a, "head_width", 0) for a in self._mixers):
             raise ValueError(f"a width of {self.width} cannot be shared by {self.heads} heads")
-        if self.norm == "rms" and self.norm_bias:
+        if self.norm_bias and isinstance(_part(self.norm), RMSNorm):
             raise ValueError("an RMS norm has no bias")
+        if self.input_norm and self.norm_position == "post":
+            raise ValueError('with norm_position = "post" the inputs have a norm already')
+        for layer in range(math.lcm(len(self._mixers), len(_each(self.positions)))):
+            attention, positions = self.attention_at(layer), _at(self.positions, layer)
+            if _acts_in_attention(positions) and not _honours(attention, "positions"):
+                raise ValueError(
+                    f"the attention {type(attention).__name__} would ignore the positions "
+                    f'{type(positions).__name__}, as its `honours` lacks "positions"'
+                )
+
+    # The parts of each layer
+
+    def at(self, layer: int) -> Self:
+        """The options as one layer sees them, with no lists."""
+        return attrs.evolve(self, **{name: _at(getattr(self, name), layer) for name in _BY_LAYER})
+
+    def positions_at(self, layer: int) -> Positions:
+        positions: Positions = _part(_at(self.positions, layer))
+        return positions
+
+    def attention_at(self, layer: int) -> Attention:
+        return _at(self.attention, layer)
+
+    def feed_forward_at(self, layer: int) -> FeedForward:
+        return _at(self.feed_forward, layer)
+
+    @property
+    def _mixers(self) -> tuple[Attention, ...]:
+        return _each(self.attention)
+
+    # Modules
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Stack(self, blueprint)
 
+    def build_norm(self, blueprint: lmloom.Blueprint) -> nn.Module:
+        """One of its norms, for vectors of `blueprint.width`."""
+        norm: Norm = _part(self.norm)
+        return norm.build(blueprint, self)
+
+    def build_positions(self, blueprint: lmloom.Blueprint) -> nn.Module | None:
+        """What marks the inputs with their positions, if anything does."""
+        parts = [_part(each) for each in _each(self.positions)]
+        built = (part.build_input(blueprint) for part in parts if hasattr(part, "build_input"))
+        modules: list[nn.Module] = [module for module in built if module is not None]
+        if modules[1:]:
+            raise lmloom.LmloomError("encoder.positions: only one of them can act on the inputs")
+        return modules[0] if modules else None
+
+    # What the core may rely on
+
+    @property
+    def honours(self) -> Collection[str]:  # type: ignore[override]
+        """What every layer's attention does. A subclass with another module has to say so."""
+        own = ("positions", "documents") if type(self).build is Transformer.build else ()
+        return [name for name in own if all(_honours(each, name) for each in self._mixers)]
+
+    @property
+    def extrapolates(self) -> bool:  # type: ignore[override]
+        mods = (mod for each in self._mixers for mod in getattr(each, "mods", ()))
+        parts = (*map(_part, _each(self.positions)), *self._mixers, *mods)
+        return "positions" in self.honours and all(getattr(p, "extrapolates", True) for p in parts)
+
     def lower_weights(self, module: nn.Module, layers: int) -> Iterable[nn.Parameter]:
-        above = ("layers.", "norm.") if self.norm_position == "pre" else "layers."
+        above = ("layers.", "residual.", *["norm."] * (self.norm_position != "post"))
         yield from (p for name, p in module.named_parameters() if not name.startswith(above))
         yield from super().lower_weights(module, layers)
 
     def bound(self, module: nn.Module) -> float:
-        post = self.norm_position == "post"
+        norm, post = _part(self.norm), self.norm_position == "post"
+        if not hasattr(norm, "bound") or (post and self.residual != Sequential()):
+            return math.inf
         last = f"layers.{self.layers - 1}.feed_forward_norm" if post else "norm"
-        gain, *bias = module.get_submodule(last).parameters()
-        return math.sqrt(self.width) * gain.abs().max().item() + sum(b.norm().item() for b in bias)
+        return float(norm.bound(module.get_submodule(last)))
 
 
-def _norm(options: Transformer) -> nn.Module:
-    if options.norm == "rms":
-        return nn.RMSNorm(options.width, options.norm_eps)
-    return nn.LayerNorm(options.width, options.norm_eps, bias=options.norm_bias)
+def _held(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_held, value))
+    return next((word for word, part in _WORDS.items() if part == value), value)
 
 
-class Stack(nn.Module):
-    def __init__(self, options: Transformer, blueprint: lmloom.Blueprint) -> None:
-        super().__init__()
-        self.positions = self.segments = None
-        if options.positions != "rotary":
-            self.positions = Absolute(blueprint, learned=options.positions == "learned")
-        if options.segments:
-            self.segments = nn.Embedding(options.segments, options.width)
-            nn.init.zeros_(self.segments.weight)
-        self.layers = nn.ModuleList(Layer(options, blueprint) for _ in range(options.layers))
-        self.norm, self.post = _norm(options), options.norm_position == "post"
-
-    def forward(
-        self, x: Tensor, layout: lmloom.Layout, state: lmloom.State
-    ) -> tuple[Tensor, lmloom.State]:
-        length, caches = state or (None, [None] * len(self.layers))  # x: [batch, time, width]
-        if self.positions:
-            x, length = self.positions(x, length)
-        if self.segments:
-            x = x + self._segment(x, layout.prefix, self.segments.weight)
-        if self.post:
-            x = self.norm(x)
-        after = []
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, layout, cache)
-            after.append(cache)
-        stateless = any(cache is None for cache in after)
-        return x if self.post else self.norm(x), None if stateless else (length, after)
-
-    def _segment(self, x: Tensor, prefix: Tensor | None, vectors: Tensor) -> Tensor:
-        if prefix is None or len(vectors) == 1:
-            return vectors[0]
-        first = torch.arange(x.shape[1], device=x.device) < prefix[:, None]
-        return torch.where(first[..., None], vectors[0], vectors[1])
+def _part(value: object) -> Any:
+    return _WORDS[value] if isinstance(value, str) else value
 
 
-class Layer(nn.Module):
-    def __init__(self, options: Transformer, blueprint: lmloom.Blueprint) -> None:
-        super().__init__()
-        self.post = options.norm_position == "post"
-        self.attention_norm = _norm(options)
-        self.attention = options.attention.build(blueprint, options)
-        self.attention_site = blueprint.site("hidden", options.width)
-        self.feed_forward_norm = _norm(options)
-        self.feed_forward = options.feed_forward.build(blueprint)
-        self.feed_forward_site = blueprint.site("hidden", options.width)
+def _each(value: T | tuple[T, ...]) -> tuple[T, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
-    def forward(
-        self, x: Tensor, layout: lmloom.Layout, cache: lmloom.State
-    ) -> tuple[Tensor, lmloom.State]:
-        attended, cache = self.attention(self._read(x, self.attention_norm), layout, cache)
-        x = self._write(x + self.attention_site(attended, layout), self.attention_norm)
-        fed = self.feed_forward(self._read(x, self.feed_forward_norm), layout)
-        return self._write(x + self.feed_forward_site(fed, layout), self.feed_forward_norm), cache
 
-    def _read(self, stream: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
-        return stream if self.post else norm(stream)
+def _at(value: T | tuple[T, ...], layer: int) -> T:
+    return value[layer % len(value)] if isinstance(value, tuple) else value
 
-    def _write(self, stream: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
-        return norm(stream) if self.post else stream
+
+def _honours(attention: Attention, name: str) -> bool:
+    return name in getattr(attention, "honours", ())
+
+
+def _acts_in_attention(positions: Any) -> bool:
+    """In a way that is left to `DotProduct`. Any attention knows what to do about the words."""
+    builds = getattr(type(positions), "build", Positions.build) is not Positions.build
+    return builds or any(hasattr(positions, hook) for hook in HOOKS)

@@ -1,5 +1,6 @@
 """What a law is, and how it objects."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,21 @@ class Law:
     check: Callable[[Any], None]
     look_at: str
     applies: Callable[[Any], bool]
+
+    @classmethod
+    def of(cls, check: Callable[[], None], look_at: str) -> "Law":
+        """One of a part's `law_checks`."""
+
+        @functools.wraps(check)
+        def checked(bench: object) -> None:
+            try:
+                check()
+            except AssertionError as objection:
+                raise Violation(str(objection)) from None
+            except ModuleNotFoundError as missing:
+                raise Unchecked(f"It needs the package {missing.name}.") from None
+
+        return cls(checked, look_at, lambda bench: True)
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from torch import Tensor
 
 import lmloom
 from lmloom_analysis import plots
@@ -31,7 +32,7 @@ def neighbors(
     if space == "output" and not tokens:
         raise lmloom.LmloomError("this model's outputs are not symbols. Use the input space.")
     with lmloom.inference(model):
-        matrix = model.output_matrix if space == "output" else model.embedding.weight
+        matrix = model.output_matrix if space == "output" else _input_matrix(model)
         own = None if symbol is None else _id_of(tokenizer, symbol)
         if own is None:
             refuse_unless_writer(model, "a context's vector")
@@ -69,3 +70,9 @@ def _id_of(tokenizer: lmloom.Tokenizer, symbol: str) -> int:
 def plot(data: Mapping[str, Any]) -> Figure:
     rows = [(repr(each["text"]), {"mean": each["similarity"]}) for each in data["neighbors"]]
     return plots.dots((f"cosine similarity to {data['query']!r}", rows))
+
+
+def _input_matrix(model: lmloom.Model) -> Tensor:
+    if not isinstance(matrix := getattr(model.embedding, "weight", None), Tensor):
+        raise lmloom.LmloomError("this embedding has no `weight`, with a vector for each symbol")
+    return matrix
