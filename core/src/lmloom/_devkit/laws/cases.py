@@ -179,14 +179,14 @@ def _of_example(label: str, example: Part) -> Iterator[Case]:
         hosted = [(note, part, attrs.evolve(host, **{option: part})) for note, part in trials]  # type: ignore[misc]
         hosted += [(note, example, other) for note, other in _variations(hosted[0][2])]
         benches += [(name + note, part, _bench(whole)) for note, part, whole in hosted]
-    names = {law.name for *_, bench in benches for law in bench.laws()}
+    names = {law.name for *_, bench in benches for law in bench.all_laws()}
     for note, part, bench in benches:
         exemptions = {**bench.part.law_exemptions(), **part.law_exemptions()}  # a host's too
         for name, reason in exemptions.items():
             require(name in names, f'there is no law "{name}". {suggest(name, names)}')
             require(str(reason or "").strip(), f'the exemption from "{name}" gives no reason')
         if not ("=" in note and bench.refused()):
-            for each in (each for each in bench.laws() if each.applies(bench)):
+            for each in (each for each in bench.all_laws() if each.applies(bench)):
                 yield Case(label + note, each, bench, exemptions.get(each.name))
 
 

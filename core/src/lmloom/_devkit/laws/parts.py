@@ -19,10 +19,15 @@ class Bench:
 
     part: Part
 
-    def laws(self) -> list[Law]:
-        members = (each for base in reversed(type(self).__mro__) for each in vars(base).values())
-        own = [Law.of(check, type(self.part).__name__) for check in self.part.law_checks()]
-        return [member for member in members if isinstance(member, Law)] + own
+    @classmethod
+    def laws(cls) -> list[Law]:
+        members = (each for base in reversed(cls.__mro__) for each in vars(base).values())
+        return [member for member in members if isinstance(member, Law)]
+
+    def all_laws(self) -> list[Law]:
+        """With those that the part brings along."""
+        own = (Law.of(check, type(self.part).__name__) for check in self.part.law_checks())
+        return [*self.laws(), *own]
 
     def laws_apply(self) -> bool:
         """False leaves it the laws of every part alone."""
