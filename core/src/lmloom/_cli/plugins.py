@@ -16,7 +16,11 @@ from lmloom._cli.options import AsJson
 from lmloom._cli.output import write, write_columns, write_json
 from lmloom._errors import counted
 
-_KINDS = "tokenizer, encoder, projection, objective, regularizer, optimizer, head, loader, adapter."
+_KINDS = (
+    "tokenizer, embedding, encoder, head, projection, objective, regularizer, optimizer, loader, "
+    "adapter, processor or family; in the transformer, attention, attention_mod, feed_forward, "
+    "norm, positions or residual."
+)
 
 app = typer.Typer(help="Write, check and list plugins.", no_args_is_help=True)
 

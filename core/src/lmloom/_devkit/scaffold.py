@@ -21,16 +21,16 @@ _FILES = {
     "src/$package/$kind.py": "$kind/part.py",
     "tests/test_$module.py": "$kind/test.py",
 }
-_IN_TEMPLATES = {
-    "Any",
-    "Callable",
-    "Counter",
-    "Iterable",
-    "Module",
-    "Self",
-    "Sequence",
-    "Tensor",
-    "Update",
+_TABLES = {
+    "adapter": "[[adapter]]",
+    "attention": "[encoder.attention]",
+    "attention_mod": "[[encoder.attention.mods]]",
+    "embedding": "[model.embedding]",
+    "feed_forward": "[encoder.feed_forward]",
+    "norm": "[encoder.norm]",
+    "positions": "[encoder.positions]",
+    "regularizer": "[[regularizer]]",
+    "residual": "[encoder.residual]",
 }
 
 
@@ -45,24 +45,24 @@ def new_plugin(folder: str | os.PathLike[str], *, kind: str, name: str) -> list[
     _refuse_if_taken(kind, name)
     if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
         raise LmloomError(f"{folder} is not an empty folder. Choose another.")
-    cls = "".join(word[0].upper() + word[1:] for word in re.split("[-_]", name))
-    module = name.lower().replace("-", "_")
+    cls, module = _camel_case(name), name.lower().replace("-", "_")
     words = {
         "kind": kind,
         "name": name,
         "module": module,
         "package": f"lmloom_{module}",
-        "Class": cls + kind.title() * (keyword.iskeyword(cls) or cls in _IN_TEMPLATES),
+        "Class": cls + _camel_case(kind) * (keyword.iskeyword(cls) or cls in _names_in(kind)),
         "use": 'predict runs/first "warp weft"'
         if kind == "head"
         else 'generate runs/first --prompt "The"',
-        "table": f"[[{kind}]]" if kind in ("regularizer", "adapter") else f"[{kind}]",
+        "table": _TABLES.get(kind, f"[{kind}]"),
     }
 
     def filled(text: str) -> str:
         return string.Template(text).substitute(words)
 
-    own = {file.stem: f"$kind/{file.stem}" for file in (_TEMPLATES / kind).glob("example.*")}
+    stems = {file.stem for file in (_TEMPLATES / kind).glob("*.in")} - {"part.py", "test.py"}
+    own = {stem: f"$kind/{stem}" for stem in sorted(stems)}
     paths = {folder / filled(path): filled(source) for path, source in (_FILES | own).items()}
     paths = {path: template for path, template in paths.items() if not path.exists()}
     try:
@@ -73,6 +73,17 @@ def new_plugin(folder: str | os.PathLike[str], *, kind: str, name: str) -> list[
     except OSError as error:
         raise LmloomError(f"cannot write to {folder}: {error.strerror}") from None
     return list(paths)
+
+
+def _camel_case(name: str) -> str:
+    return "".join(word[0].upper() + word[1:] for word in re.split("[-_]", name))
+
+
+def _names_in(kind: str) -> set[str]:
+    """The classes that a template imports or defines, which the new one must not hide."""
+    files = (_TEMPLATES / kind).glob("*.py.in")
+    code = "".join(file.read_text(encoding="utf-8") for file in files)
+    return set(re.findall(r"(?:import|class|,) ([A-Z]\w*)", code))
 
 
 def _refuse_if_taken(kind: str, name: str) -> None:

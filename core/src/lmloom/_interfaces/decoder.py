@@ -57,7 +57,7 @@ class Hypothesis:
 class Processor(Part):
     """Changes the next token's distribution, under any decoder. Override either method.
 
-    Each gets [hypotheses, vocabulary], and returns a new tensor of that shape.
+    Each gets [hypotheses, vocabulary], and returns that shape.
     """
 
     kind = "processor"

@@ -11,6 +11,11 @@ PARTS = [
     ("optimizer", "schedule-free", "schedule_free:ScheduleFree", "AdamW, averaged, with no decay"),
     ("head", "regression", "regression:Regression", "A number for a text or a pair"),
     ("loader", "curriculum", "curriculum:Curriculum", "Short texts first, and then longer ones"),
+    ("norm", "dynamic-tanh", "dynamic_tanh:DynamicTanh", "A learned tanh in place of each norm"),
+    ("positions", "t5-buckets", "t5_buckets:T5Buckets", "A bias for each range of distances"),
+    ("residual", "u-net", "u_net:UNet", "Skips from the lower layers to the upper"),
+    ("attention_mod", "output-gate", "output_gate:OutputGate", "A gate on each head's output"),
+    ("adapter", "mup", "mup:MuP", "Learning rates that carry over to other widths"),
 ]
 
 

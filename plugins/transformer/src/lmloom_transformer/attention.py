@@ -24,6 +24,7 @@ class Attention(lmloom.Part):
     """Mixes positions. Any part of this kind will do; it need not import this class."""
 
     kind = "attention"
+    law_variations = ("direction", "positions")
 
     honours: Collection[str] = ()
     """With "positions", it applies any positions part at `layout.positions`, however large.

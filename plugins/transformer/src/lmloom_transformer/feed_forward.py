@@ -23,6 +23,7 @@ class FeedForward(lmloom.Part):
     """Any part of this kind will do; it need not import this class."""
 
     kind = "feed_forward"
+    law_variations = ("direction",)
 
     @abc.abstractmethod
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:

@@ -38,7 +38,7 @@ class AttentionMod(lmloom.Part):
     """
 
     kind = "attention_mod"
-    tried_with = ("direction",)
+    law_variations = ("direction",)
 
     def build(self, blueprint: lmloom.Blueprint, heads: Heads) -> object:
         """What has the hooks, for one layer: a module if there are weights, or else the part."""

@@ -21,7 +21,7 @@ class Norm(lmloom.Part):
     """Stands wherever the transformer has a norm."""
 
     kind = "norm"
-    tried_with = ("norm_position",)
+    law_variations = ("norm_position",)
 
     @abc.abstractmethod
     def build(self, blueprint: lmloom.Blueprint, transformer: Transformer) -> nn.Module:

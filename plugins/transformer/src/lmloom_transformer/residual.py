@@ -32,7 +32,7 @@ class Residual(lmloom.Part):
     """Takes the stream through the layers."""
 
     kind = "residual"
-    tried_with = ("direction", "norm_position")
+    law_variations = ("direction", "norm_position")
 
     @abc.abstractmethod
     def build(self, blueprint: lmloom.Blueprint, transformer: Transformer) -> nn.Module:

@@ -7,13 +7,14 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import attrs
 import torch
 
 import lmloom
 from lmloom._devkit.laws.adapters import AdapterBench
+from lmloom._devkit.laws.embeddings import EmbeddingBench
 from lmloom._devkit.laws.encoders import EncoderBench
 from lmloom._devkit.laws.heads import HeadBench
 from lmloom._devkit.laws.law import Law, Unchecked, Violation, law, require
@@ -21,15 +22,16 @@ from lmloom._devkit.laws.loaders import LoaderBench
 from lmloom._devkit.laws.objectives import ObjectiveBench
 from lmloom._devkit.laws.optimizers import OptimizerBench
 from lmloom._devkit.laws.parts import Bench
+from lmloom._devkit.laws.processors import ProcessorBench
 from lmloom._devkit.laws.projections import ProjectionBench
 from lmloom._devkit.laws.regularizers import RegularizerBench
 from lmloom._devkit.laws.tokenizers import TokenizerBench
+from lmloom._devkit.laws.variations import hosts_of, variations
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.part import Part, options_of, values_of
+from lmloom._interfaces.part import Part
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import default_modes, pick_device, seeded
-from lmloom._toml.values import arms
 
 Subject = str | Part | type[Part]
 
@@ -43,6 +45,8 @@ BENCHES: dict[str, type[Bench]] = {
     "head": HeadBench,
     "loader": LoaderBench,
     "adapter": AdapterBench,
+    "embedding": EmbeddingBench,
+    "processor": ProcessorBench,
 }
 
 
@@ -170,14 +174,15 @@ def _of_part(label: str, subject: Entry | Part | type[Part]) -> list[Case]:
 
 
 def _of_example(label: str, example: Part) -> Iterator[Case]:
-    trials = [("", example), *_variations(example)]
+    trials = [("", example), *variations(example)]
     benches = [(note, part, _bench(part)) for note, part in trials]
-    if not (hosts := list(_hosts(example.kind))):
+    if not (hosts := list(hosts_of(example.kind, BENCHES))):
         _refuse_misspelt(example.kind)
-    for host, option in hosts:  # Its kind has no laws, so it answers to theirs.
+    for interface, around in hosts:  # Its kind has no laws, so it answers to theirs.
+        host, bearing = around(example), getattr(interface, "law_variations", None)
         name = f" in {catalog().name_of(type(host))}"
-        hosted = [(note, part, attrs.evolve(host, **{option: part})) for note, part in trials]  # type: ignore[misc]
-        hosted += [(note, example, other) for note, other in _variations(hosted[0][2])]
+        hosted = [(note, part, around(part)) for note, part in trials]
+        hosted += [(note, example, other) for note, other in variations(host, bearing)]
         benches += [(name + note, part, _bench(whole)) for note, part, whole in hosted]
     names = {law.name for *_, bench in benches for law in bench.all_laws()}
     for note, part, bench in benches:
@@ -194,30 +199,10 @@ def _refuse_misspelt(kind: str) -> None:
     """A kind that no part takes may be a new one, unless it is nearly one that there is."""
     others = {entry.kind for entry in catalog().entries} - {kind}
     for near in difflib.get_close_matches(kind, others, n=1, cutoff=0.9):
-        taken = near in BENCHES or any(_hosts(near))
+        taken = near in BENCHES or any(hosts_of(near, BENCHES))
         require(kind in BENCHES or not taken, f'no part takes a "{kind}". Did you mean "{near}"?')
 
 
 def _bench(part: Part) -> Bench:
     bench = BENCHES.get(part.kind, Bench)(part)
     return bench if bench.laws_apply() else Bench(part)
-
-
-def _variations(part: Part) -> Iterator[tuple[str, Part]]:
-    """The part with one flag or one choice changed, wherever that is allowed."""
-    for name, field in options_of(type(part)).items():
-        choices = get_args(field.type) if get_origin(field.type) is Literal else ()
-        for value in (False, True) if field.type is bool else choices:
-            if value != values_of(part)[name]:
-                with contextlib.suppress(ValueError, LmloomError):
-                    changed = attrs.evolve(part, **{str(field.alias): value})  # type: ignore[misc]
-                    yield f" {name}={str(value).lower()}", changed
-
-
-def _hosts(kind: str) -> Iterator[tuple[Part, str]]:
-    """Each part with laws that takes this kind as an option, and the name of the option."""
-    for entry in catalog().entries if kind not in BENCHES else ():
-        with contextlib.suppress(Exception):  # Another's fault is not this plugin's.
-            for field in options_of(entry.load()).values() if entry.kind in BENCHES else ():
-                if any(getattr(arm, "kind", None) == kind for arm in arms(field.type)):
-                    yield next(iter(entry.load().law_examples())), str(field.alias)

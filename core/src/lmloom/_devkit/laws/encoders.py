@@ -24,8 +24,8 @@ class EncoderBench(ActivationBench):
         for embedding in ["learned", "one-hot"][: 1 + self.part.any_input_width]:
             model = self.model(model={"embedding": embedding})
             for rows, time in ((3, CONTEXT), (1, 1), (2, 5)):
-                inputs = model.embedding(self.ids(model, rows, time))
-                result = model.encoder(inputs, Layout(), None)
+                inputs = model.embedding(ids := self.ids(model, rows, time))
+                result = model.encoder(inputs, Layout(ids=ids), None)
                 story = f"for inputs of {list(inputs.shape)}"
                 paired = isinstance(result, tuple) and len(result) == 2
                 require(paired, f"{story} it returns no pair of outputs and state")
@@ -70,6 +70,43 @@ class EncoderBench(ActivationBench):
                 )
                 require_same(story, alone[0][0], whole[row, :end])
 
+    @law(
+        "places that come from `arange` or a shape, and not from `layout.positions`",
+        applies=lambda bench: "positions" in bench.part.honours,
+    )
+    def positions(self) -> None:
+        """If it honours positions, each row may have its own, and by default they count from 0."""
+        model, places = self.model(), torch.arange(5)[None]
+        ids, positions = self.ids(model, time=5), torch.cat([places, 3 * places, places + 7])
+        together = model.advance(ids, None, Layout(positions=positions))[0]
+        for row, own in enumerate(positions):
+            layout = Layout(positions=own[None] if row else None)
+            story = f"[time, feature] at the positions {own.tolist()}, beside rows at others"
+            require_same(story, model.advance(ids[row, None], None, layout)[0][0], together[row])
+
+    @law(
+        "sums and shifts along time that ignore `layout.documents`",
+        applies=lambda bench: "documents" in bench.part.honours,
+    )
+    def documents(self) -> None:
+        """If it honours documents, each of those in one row gets the outputs that it gets alone."""
+        model, lengths = self.model(), [6, 1, 8]
+        ids = self.ids(model, rows=1, time=sum(lengths))
+        layout = Layout(documents=torch.repeat_interleave(torch.tensor(lengths))[None])
+        alone = torch.cat([model.advance(each)[0] for each in ids.split(lengths, 1)], 1)
+        story = f"[row, time, feature] of documents of {lengths} tokens in one row"
+        require_same(story, alone, model.advance(ids, None, layout)[0])
+
+    @law(
+        "tables of `blueprint.context` rows. With one, declare `extrapolates = False`",
+        applies=lambda bench: bench.part.extrapolates,
+    )
+    def lengths(self) -> None:
+        """If it extrapolates, it reads a text of several times its context."""
+        model = self.model()
+        outputs = model.advance(self.ids(model, time=3 * CONTEXT))[0]
+        require(outputs.isfinite().all(), f"the outputs for {3 * CONTEXT} tokens are not finite")
+
     @law("`bound`, and the last step of `forward`")
     def bound(self) -> None:
         """No output is longer than the `bound` that it claims."""
@@ -77,7 +114,7 @@ class EncoderBench(ActivationBench):
         bound = self.part.bound(model.encoder)
         for scale in (1, 30, 1000) if bound != math.inf else ():
             inputs = scale * torch.randn(8, CONTEXT, self.part.width)
-            norm = model.encoder(inputs, Layout(), None)[0].norm(dim=-1).max()
+            norm = model.encoder(inputs, Layout(ids=self.ids(model, 8)), None)[0].norm(dim=-1).max()
             story = f"inputs of about {scale} give an output of norm {norm:.4g}"
             require(norm <= bound * (1 + 1e-4), f"{story}, and the bound is {bound:.4g}")
 

@@ -31,7 +31,7 @@ from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.part import options_of
+from lmloom._interfaces.part import Part, options_of
 from lmloom._runtime.devices import pick_device
 from lmloom._training.checkpoints import Checkpoint
 from lmloom._training.trainer import Trainer
@@ -63,7 +63,10 @@ class ModelBench(Bench):
             if isinstance(spec[key], dict) and (cls := RawSpec(read_layers(spec)).class_at(key)):
                 known = {k: v for k, v in spec[key].items() if k in ("type", *options_of(cls))}
                 spec[key] = RawSpec(read_layers({key: known})).read(cls, key)
-        return spec | {self.part.kind: copy.deepcopy(self.part)}
+        return self.placed(copy.deepcopy(self.part), spec)
+
+    def placed(self, part: Part, spec: dict[str, Any]) -> dict[str, Any]:
+        return spec | {part.kind: part}
 
     def implied(self) -> Mapping[str, Any]:
         return getattr(self.part, "implies", {})
