@@ -22,6 +22,16 @@ ENCODERS = {
     "gru": {"type": "gru", "width": 16, "layers": 2},
     "lstm": {"type": "lstm", "width": 16, "layers": 2},
 }
+OPEN_TRANSFORMERS = {
+    "windows": {"positions": "alibi", "attention": [{"window": 4}, {"kv_heads": 1}]},
+    "scores": {"positions": ["yarn", "none"], "attention": {"mods": ["softcap", "sinks"]}},
+    "stream": {
+        "residual": "parallel",
+        "norm": {"type": "rms", "zero_centered": True},
+        "norm_position": "sandwich",
+        "attention": {"qk_norm": "head", "head_width": 12},
+    },
+}
 MASKED = {
     "objective": "mlm",
     "encoder": {"type": "transformer", "width": 16, "heads": 2, "direction": "bidirectional"},

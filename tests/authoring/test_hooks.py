@@ -9,7 +9,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmloom
-from support import PressControlC, assert_same_checkpoints, scrambled, tiny, train
+from support import (
+    PressControlC,
+    assert_same_checkpoints,
+    gradients,
+    random_ids,
+    scrambled,
+    tiny,
+    train,
+)
 from tasks import from_model, task
 
 MLE = lmloom.get("objective", "mle")
@@ -223,3 +231,63 @@ def test_a_callback_can_end_a_run_at_a_validation():
 
     with pytest.raises(lmloom.Interrupted):
         train(tiny(callback=[Enough()]))
+
+
+def test_a_callback_sees_the_gradients_that_make_the_update():
+    seen = {}
+
+    class Spy(lmloom.Callback):
+        def on_gradients(self, progress):
+            weight = progress.model.output_matrix
+            seen.update(before=weight.detach().clone(), grad=weight.grad.clone())
+            norms = torch.stack([each.norm() for each in gradients(progress.model).values()])
+            lmloom.report("seen", norms.norm())
+
+    spec = tiny(optimizer={"type": "sgd", "lr": 0.1, "momentum": 0}, callback=[Spy()])
+    model = train(spec, overrides={"train.steps": 1, "train.clip": 0.01})
+    step = next(row for row in model.history if "seen" in row)
+    assert step["seen"] == pytest.approx(0.01, rel=1e-3)
+    moved = seen["before"] - model.output_matrix
+    torch.testing.assert_close(
+        moved / moved.norm(), seen["grad"] / seen["grad"].norm(), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_an_adapter_scales_the_rate_of_single_weights(optimizer):
+    def moves(factor):
+        class Scaled(lmloom.Adapter):
+            def lr_scale(self, model, weight):
+                return factor if weight.name.endswith("down.weight") else 1
+
+        spec = tiny(optimizer={"type": optimizer}, adapter=[Scaled()], model={"tie": True})
+        layer = train(spec, overrides={"train.steps": 1}).encoder.layers[
+            0
+        ]  # These two start at zero.
+        return layer.feed_forward.down.weight, layer.attention.output.weight
+
+    (scaled, other), (plain, same) = moves(0.25), moves(1)
+    assert plain.any()
+    torch.testing.assert_close((4 * scaled, other), (plain, same), atol=1e-8, rtol=1e-4)
+
+
+class Bigrams(lmloom.Embedding):
+    look_back = 1
+
+    def build(self, blueprint):
+        return HashedPairs(97, blueprint.width)
+
+
+class HashedPairs(nn.Embedding):
+    def forward(self, ids):
+        return super().forward((31 * ids[..., 0] + ids[..., 1]) % 97)
+
+
+def test_an_embedding_that_looks_back_gets_the_earlier_ids_from_the_state(encoder):
+    model, ids = scrambled(tiny(encoder=encoder, model={"embedding": Bigrams()})), random_ids(2, 6)
+    pairs = torch.stack([ids.roll(1, 1), ids], -1)
+    pairs[:, 0, 0] = model.tokenizer.bos
+    plain, _ = model.encoder(model.embedding(pairs), lmloom.Layout(), None)
+    first, state = model.advance(ids[:, :4])
+    found = torch.cat([first, model.advance(ids[:, 4:], state)[0]], 1)
+    torch.testing.assert_close(found, plain, atol=1e-5, rtol=0)

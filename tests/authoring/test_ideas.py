@@ -11,7 +11,10 @@ from lmloom._registry import discovery
 from support import PressControlC, assert_same_checkpoints, python, train, unigram_loss
 from tasks import task
 
-IDEAS = ["experts", "gated-conv", "mixture", "multi-token", "schedule-free", "z-loss"]
+IDEAS = [
+    *("experts", "gated-conv", "mixture", "multi-token", "schedule-free", "z-loss"),
+    *("dynamic-tanh", "t5-buckets", "u-net", "output-gate", "mup"),
+]
 
 
 @pytest.fixture(scope="module")

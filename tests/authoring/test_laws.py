@@ -14,6 +14,7 @@ from torch import nn
 
 import lmloom
 from lmloom._devkit.laws.cases import BENCHES, cases
+from lmloom_transformer import AttentionMod, Norm, Positions, Residual
 
 test_our_own_parts = lmloom.testing.law_tests(*(each["name"] for each in lmloom.list_plugins()))
 
@@ -174,8 +175,38 @@ def scale_by_the_first_weight(model):
     model.encoder.mix.register_forward_hook(lambda module, inputs, outputs: outputs * factor)
 
 
+def placed(outputs, **members):
+    def forward(module, x, layout, state):
+        return outputs(module.linear(x), layout), None
+
+    return part(lmloom.Encoder, width=8, build=lambda _, b: Applying(8, forward), **members)
+
+
+def by_the_first_rows_positions(x, layout):
+    return x + (torch.arange(5) if layout.positions is None else layout.positions[0])[:, None]
+
+
+def embedding(outputs):
+    def build(self, blueprint):
+        ones = torch.ones(blueprint.width)
+        return Applying(blueprint.width, lambda m, ids: outputs(m.linear(ids[..., None] * ones)))
+
+    return part(lmloom.Embedding, build=build)
+
+
+def processor(adjust):
+    return part(lmloom.Processor, adjust_log_probs=lambda _, scores, live: adjust(scores))
+
+
 WRONG = [
-    ("rows", head(rows=uncut), "has 360 ids, not 16"),
+    ("positions", placed(by_the_first_rows_positions, honours=("positions",)), "beside rows"),
+    ("documents", placed(lambda x, _: x.cumsum(1), honours=("documents",)), "in one row"),
+    ("lengths", placed(lambda x, _: x[:, :16] + x, extrapolates=True), "must match the size"),
+    ("stepping", embedding(lambda x: x.cumsum(1)), "a token at a time"),
+    ("gradients", embedding(lambda x: x.round()), "gets no gradient"),
+    ("distribution", processor(lambda scores: 0 * scores), "best scores are .*nan"),
+    ("rows", processor(lambda scores: scores - scores.amax(0).clamp(min=-9)), "among 3"),
+    ("rows", head(rows=uncut), "has 520 ids, not 16"),
     ("blind", head(texts=lambda _, example: ["".join(example.targets) + "a"]), "in `predict`"),
     ("padding", head(pool=lambda _, module, hidden, batch: hidden.mean(1)), "a short example"),
     ("sums", head(loss=lambda _, outputs, targets: (outputs - targets).square()), "batch's total"),
@@ -262,6 +293,41 @@ def test_every_law_has_a_wrong_part():
 
     every = {law for bench in BENCHES.values() for law in bench.laws()}
     assert {law_of(wrong.kind, name) for name, wrong, _ in WRONG} == every
+
+
+def inside(base, forward, **members):
+    return part(base, build=lambda _, b, host: Applying(b.width, forward), **members)
+
+
+def counted_from_zero(self, q, k, v, x, layout):
+    return q, k, v + torch.arange(v.shape[1], device=v.device)[:, None, None]
+
+
+def one_row_each(self, b, h, q_idx, kv_idx):
+    return torch.arange(16.0, device=b.device)[q_idx - kv_idx]
+
+
+WRONG_INSIDE = [
+    ("causal", inside(Norm, lambda m, x: m.linear(x - x.mean(-2, keepdim=True)))),
+    ("bound", inside(Norm, lambda m, x: m.linear(x), bound=lambda *_: 4.0)),
+    ("causal", part(AttentionMod, score_mod=lambda _, s, *where: s / s.std(-1, keepdim=True))),
+    ("causal", part(AttentionMod, qkv_mod=lambda _, q, k, v, *rest: (q, k, v.roll(-1, 1)))),
+    ("causal", part(AttentionMod, softmax=lambda _, scores: scores.softmax(-2))),
+    ("stepping", part(AttentionMod, output_mod=lambda _, heads, *rest: heads.cumsum(1))),
+    ("stepping", part(Positions, qkv_mod=counted_from_zero)),
+    ("lengths", part(Positions, score_bias=one_row_each)),
+    ("causal", inside(Residual, lambda m, x, layers, _: m.linear(layers[0](x.flip(1))))),
+    ("gradients", inside(Residual, lambda m, x, layers, _: m.linear(x))),
+]
+
+
+@pytest.mark.parametrize(
+    ("law", "wrong"), WRONG_INSIDE, ids=[f"{part.kind}-{law}" for law, part in WRONG_INSIDE]
+)
+def test_a_part_inside_the_transformer_answers_to_its_laws(law, wrong):
+    found = outcome(wrong, law)
+    assert found.state == "failed"
+    assert law == "lengths" or "it raises" not in found.detail
 
 
 def taylor(z):

@@ -20,6 +20,7 @@ from support import (
     ENCODERS,
     LINES,
     MASKED,
+    OPEN_TRANSFORMERS,
     SGD,
     PressControlC,
     gradients,
@@ -38,7 +39,7 @@ EXACT = GPU | {"train.precision": "float32"}
 REGULARIZERS = ["label-smoothing", "weight-decay", "entropy", "layer-norm", "batch-norm"]
 
 REPEATABLE = {
-    **{name: {"encoder": encoder} for name, encoder in ENCODERS.items()},
+    **{name: {"encoder": encoder} for name, encoder in (ENCODERS | OPEN_TRANSFORMERS).items()},
     **{name: {"projection": name} for name in ("sparsemax", "entmax")},
     **{name: {"regularizer": [{"type": name}]} for name in REGULARIZERS},
     "padded": {"data": LINES, "train": {"accumulate": 2}},
@@ -166,7 +167,9 @@ def test_a_step_never_waits_for_the_gpu(encoder, padded):
 
 
 @COMPILES
-@pytest.mark.parametrize("name", ["transformer", "recomputed", "padded", "entmax", "lstm"])
+@pytest.mark.parametrize(
+    "name", ["transformer", "recomputed", "padded", "entmax", "lstm", *OPEN_TRANSFORMERS]
+)
 def test_compiling_changes_no_result(name, monkeypatch):
     monkeypatch.setattr("lmloom._model.network.row_chunks", lambda *_: [slice(9), slice(9, None)])
     spec = tiny(**SGD, **REPEATABLE[name])

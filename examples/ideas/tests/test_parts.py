@@ -3,17 +3,23 @@ import math
 import numpy as np
 import pytest
 import torch
+from lmloom_transformer import Heads, Transformer
 from torch import nn
 from torch.testing import assert_close
 
 import lmloom
 from lmloom_ideas.curriculum import Curriculum
+from lmloom_ideas.dynamic_tanh import DynamicTanh
 from lmloom_ideas.experts import Experts, imbalance
 from lmloom_ideas.gated_conv import GatedConv
 from lmloom_ideas.mixture import Mixer
 from lmloom_ideas.multi_token import MultiToken
+from lmloom_ideas.mup import MuP
+from lmloom_ideas.output_gate import Gate
 from lmloom_ideas.regression import Regression
 from lmloom_ideas.schedule_free import ScheduleFree
+from lmloom_ideas.t5_buckets import Buckets, T5Buckets
+from lmloom_ideas.u_net import Skips
 from lmloom_ideas.z_loss import ZLoss
 
 test_laws = lmloom.testing.law_tests("ideas")
@@ -113,3 +119,59 @@ def test_the_curriculum_admits_longer_texts_in_a_straight_line():
 
     batch_of = Curriculum(start=0.25, ramp=0.5).build(Lengths(), rows=2000, steps=8, seed=0)
     assert [batch_of(step).max() for step in (0, 2, 4, 7)] == [25, 63, 100, 100]
+
+
+def test_dynamic_tanh_by_hand():
+    norm = DynamicTanh().build(BLUEPRINT, Transformer())
+    assert norm(torch.full((4,), math.log(3))).tolist() == pytest.approx([0.5] * 4)
+
+
+@pytest.mark.parametrize("direction", ["causal", "bidirectional"])
+def test_the_buckets_are_those_of_t5(direction):
+    t5 = pytest.importorskip("transformers.models.t5.modeling_t5")
+    config = t5.T5Config(num_heads=2, is_decoder=direction == "causal")
+    theirs = t5.T5Attention(config, has_relative_attention_bias=True, layer_idx=0)
+    ours = Buckets(Heads(count=2, kv_count=2, width=4, direction=direction))
+    ours.table, places = theirs.relative_attention_bias, torch.arange(200)
+    found = ours.score_bias(None, None, places.view(1, 1, -1, 1), places.view(1, 1, 1, -1))
+    seen = torch.tril if direction == "causal" else torch.clone
+    assert_close(seen(found), seen(theirs.compute_bias(200, 200)))
+
+
+def test_all_layers_share_the_buckets():
+    stack = Transformer(width=4, layers=3, positions=T5Buckets()).build(BLUEPRINT)
+    assert sum(isinstance(each, Buckets) for each in stack.modules()) == 1
+
+
+@pytest.mark.parametrize(("layers", "expected"), [(1, 2), (2, 8), (3, 12), (4, 52)])
+def test_u_net_by_hand(layers, expected):
+    """Each layer doubles. With shares of 5 and 1, four give 2, 4, 2 (4 + 4) and 2 (16 + 5 * 2)."""
+    skips = Skips(layers // 2)
+    skips.shares.data[0 : layers // 4] = 5
+    assert skips(torch.tensor(1.0), [lambda x: 2 * x] * layers, lmloom.Layout()) == expected
+
+
+def test_the_gate_scales_each_head():
+    gate = Gate(width=1, heads=2)
+    gate.linear.weight.data = torch.tensor([[0.0], [math.log(3)]])
+    gated = gate.output_mod(torch.ones(1, 1, 2, 3), torch.ones(1, 1, 1), lmloom.Layout())
+    assert_close(gated[0, 0], torch.tensor([[0.5] * 3, [0.75] * 3]))
+
+
+def test_under_mup_the_first_updates_move_the_logits_alike_at_any_width():
+    def spread(width, adapters):
+        spec = {
+            "data": {"train": {"text": "the dog barks\n" * 99}},
+            "tokenizer": "byte",
+            "model": {"context": 16, "tie": False},
+            "encoder": {"type": "transformer", "width": width, "layers": 1},
+            "optimizer": {"type": "adamw", "lr": 0.003},
+            "adapter": adapters,
+            "train": {"steps": 3, "batch_size": 4},
+        }
+        model = lmloom.train(spec, progress=False)
+        log_probs = model.log_probs(model.advance(torch.tensor([[*b"the dog"]]))[0][0])
+        return (log_probs.amax(-1) - log_probs.median(-1).values).mean().item()
+
+    assert spread(512, [MuP()]) == pytest.approx(spread(64, [MuP()]), rel=0.25)
+    assert spread(512, []) > 2 * spread(64, [])

@@ -19,13 +19,6 @@ def by_type(table: Any) -> Any:
     return {"type": named} | {key: value for key, value in table.items() if key != "outputs"}
 
 
-def without_older_name(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Either key replaces the other, unless it only repeats what the lower table predicts."""
-    renamed = upper.get("outputs", lower.get("outputs")) != lower.get("outputs")
-    stale = "outputs" if "type" in upper else "type" if renamed else None
-    return {key: value for key, value in lower.items() if key != stale}
-
-
 def naming(head: Head) -> dict[str, str]:
     """The keys that name it. Where `outputs` says enough, there is no `type`."""
     name = catalog().name_of(type(head))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lmloom._config.head_names import without_older_name
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
 from lmloom._registry.discovery import catalog
@@ -104,7 +103,7 @@ def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) ->
     if _changes_type(lower, upper):
         lower = keep(key, lower, upper)
     if key == ("head",):
-        lower = without_older_name(lower, upper)
+        lower = _without_older_name(lower, upper)
     kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
     return kept | {k: _merge(lower.get(k), value, keep, (*key, k)) for k, value in upper.items()}
 
@@ -143,3 +142,10 @@ def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
             value = {int(step) if re.fullmatch("[0-9]{1,9}", step) else step: value}
         tables.append(value)
     return functools.reduce(_merge, map(_spelled_out, tables), {})
+
+
+def _without_older_name(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """A head's `type` and `outputs` replace each other, unless `outputs` is only repeated."""
+    renamed = upper.get("outputs", lower.get("outputs")) != lower.get("outputs")
+    stale = "outputs" if "type" in upper else "type" if renamed else None
+    return {key: value for key, value in lower.items() if key != stale}

@@ -35,7 +35,10 @@ class Layout:
     ids: Tensor | None = None
     positions: Tensor | None = None
     documents: Tensor | None = None
-    memo: dict[str, Any] = attrs.field(factory=dict, init=False, repr=False)
+    memo: dict[str, Any] = attrs.field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.memo = {}  # torch.compile cannot follow a factory.
 
     def pick(self, values: Tensor) -> Tensor:
         """The real positions of `values`: [batch, time, ...] becomes [real, ...]."""

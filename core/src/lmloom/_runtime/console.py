@@ -50,13 +50,16 @@ class Console:
         task = self._bars.add_task(name, total=total, completed=done, words="")
         self._bars.start()
         first, started = done, time.monotonic()
+        rate = 0.0  # as of the previous update, so that the start of a burst does not distort it
 
         def update(done: int, words: str = "") -> None:
+            nonlocal rate
             self._bars.update(task, completed=done, words=inert(words))
             now = time.monotonic()
-            if self._bars.disable and now - self._last_line >= LINE_EVERY and done > first:
-                left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
+            if self._bars.disable and now - self._last_line >= LINE_EVERY and rate:
+                left = timedelta(seconds=round((total - done) / rate))
                 self.say(f"{name} {done:,} of {total:,}  {left} left  {words}".rstrip())
+            rate = (done - first) / max(now - started, 1e-9)
 
         try:
             yield update

@@ -34,7 +34,9 @@ class Labelled(lmloom.ExampleData):
     outputs = "labels"
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        return (lmloom.Example((line[4:],), (line[4:7],)) for line in TEXT.splitlines())
+        for _, animal, sound in map(str.split, TEXT.splitlines()):
+            # The animal stands at both ends, since a head may read the first token or the last.
+            yield lmloom.Example((f"{animal} {sound} {animal}",), (animal,))
 
 
 class Tagged(lmloom.ExampleData):
