@@ -133,7 +133,7 @@ def python(*arguments, **options):
     """Run a new interpreter, and return its standard output."""
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout[-5000:] + result.stderr
     return result.stdout
 
 

@@ -25,7 +25,7 @@ def test_list_and_check_show_where_a_plugin_failed(cli):
     rows = {line.split()[0]: line for line in cli("plugin", "list").splitlines()}
     assert rows["mine"].split()[1:4] == ["-", str(Path("parts.py").absolute()), "failed:"]
     assert rows["recurrent"].endswith("disabled")
-    assert rows["transformer"].endswith("loaded: 3 parts")
+    assert rows["transformer"].endswith("loaded: 17 parts")
     assert 'parts.py", line 1' in cli("plugin", "list", "--traceback")
     assert 'parts.py", line 1' in cli("plugin", "check", "mine", status=1)
 

@@ -161,16 +161,16 @@ def test_the_gate_scales_each_head():
 def test_under_mup_the_first_updates_move_the_logits_alike_at_any_width():
     def spread(width, adapters):
         spec = {
-            "data": {"train": {"text": "the dog barks\n" * 99}},
+            "data": {"train": {"text": " ".join(map(str, range(300)))}},
             "tokenizer": "byte",
-            "model": {"context": 16, "tie": False},
+            "model": {"context": 16, "tie": False, "bias": False},
             "encoder": {"type": "transformer", "width": width, "layers": 1},
-            "optimizer": {"type": "adamw", "lr": 0.003},
+            "optimizer": {"type": "adamw", "lr": 0.001},
             "adapter": adapters,
             "train": {"steps": 3, "batch_size": 4},
         }
         model = lmloom.train(spec, progress=False)
-        log_probs = model.log_probs(model.advance(torch.tensor([[*b"the dog"]]))[0][0])
+        log_probs = model.log_probs(model.advance(torch.tensor([[*b"12 13 1"]]))[0][0])
         return (log_probs.amax(-1) - log_probs.median(-1).values).mean().item()
 
     assert spread(512, [MuP()]) == pytest.approx(spread(64, [MuP()]), rel=0.25)
