@@ -46,6 +46,7 @@ def test_the_interval_is_students():
 @settings(max_examples=8)
 @given(st.integers(0, 10**6), st.integers(2, 4))
 def test_p_values_are_those_of_games_and_howell(seed, arms):
+    pytest.importorskip("scipy", "1.16", "an older tukey_hsd takes the variances to be equal")
     draw = np.random.default_rng(seed)
     samples = [draw.normal(i, 1 + i, draw.integers(2, 6)).tolist() for i in range(arms)]
     found = noise.p_value(noise.estimate(samples[0]), noise.estimate(samples[1]), arms)
