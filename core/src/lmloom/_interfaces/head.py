@@ -100,6 +100,8 @@ class Head(Part):
     )
     norm: bool = option(False, "A layer norm after it.")
     norm_eps: float = option(1e-5, "Added to the variance in that norm.", above=0)
+    transform_bias: bool = option(True, "The square layer adds a bias.")
+    norm_bias: bool = option(True, "The norm adds a bias.")
 
     def __attrs_post_init__(self) -> None:
         if self.labels and not self.labelled:
@@ -157,10 +159,10 @@ class Head(Part):
         """What comes before the output matrix, and keeps the width: `model.head.transform`."""
         layers, width = nn.Sequential(), blueprint.width
         if activation := _ACTIVATIONS.get(self.transform):
-            layers.add_module("linear", nn.Linear(width, width))
+            layers.add_module("linear", nn.Linear(width, width, self.transform_bias))
             layers.add_module("activation", activation())
         if self.norm:
-            layers.add_module("norm", nn.LayerNorm(width, self.norm_eps))
+            layers.add_module("norm", nn.LayerNorm(width, self.norm_eps, bias=self.norm_bias))
         return layers
 
     def initialise(self, matrix: Tensor) -> None:

@@ -48,7 +48,7 @@ class OutputLayer(nn.Module):
                 norm = stretch * norm + (0 if step.bias is None else step.bias.norm().item())
             elif isinstance(step, nn.LayerNorm):
                 longest = math.sqrt(len(step.weight)) * step.weight.abs().max().item()
-                norm = longest + step.bias.norm().item()
+                norm = longest + (0 if step.bias is None else step.bias.norm().item())
             elif not isinstance(step, nn.GELU | nn.ReLU | nn.Tanh):  # These lengthen nothing.
                 return math.inf
         return norm
