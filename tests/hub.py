@@ -22,7 +22,21 @@ FAMILIES = {
     "roberta": SIZES | {"type_vocab_size": 1, "layer_norm_eps": 1e-3},
     "distilbert": {"dim": 24, "n_layers": 2, "n_heads": 4, "hidden_dim": 40},
 }
-CAUSAL = ("gpt2", "llama")
+LARGER = SIZES | {"hidden_size": 32, "num_hidden_layers": 4, "pad_token_id": 1}
+GROUPED = LARGER | {"num_key_value_heads": 2, "sliding_window": 5}
+LATER_LAYERS = {"use_sliding_window": True, "max_window_layers": 2}
+NEWER = {
+    "mistral": GROUPED | {"head_dim": 6},
+    "qwen2": GROUPED | LATER_LAYERS,
+    "qwen3": GROUPED | LATER_LAYERS | {"head_dim": 12},
+    "gemma3_text": GROUPED | {"head_dim": 12, "sliding_window_pattern": 3},
+    "phi3": GROUPED,
+    "olmo2": LARGER | {"num_key_value_heads": 2},
+    "gpt_neox": LARGER,
+    "xlm-roberta": FAMILIES["roberta"],
+    "modernbert": LARGER | {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2},
+}
+CAUSAL = ("gpt2", "llama", *(name for name in NEWER if "bert" not in name))
 
 
 def auto(masked):
@@ -38,7 +52,7 @@ def trained_tokenizer(family):
     built = implementations.ByteLevelBPETokenizer()
     special = ["<s>", "<pad>", "</s>", "<mask>"]
     built.train_from_iterator(corpus, 290, show_progress=False, special_tokens=special)
-    if family == "roberta":
+    if family not in CAUSAL:
         built.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
     return built
 
@@ -46,8 +60,10 @@ def trained_tokenizer(family):
 def save_random(family, folder="hub", *, cls=None, shard="1GB", **settings):
     """Returns the model. Noise on every weight lets no bias or gain go unnoticed."""
     tokenizer = trained_tokenizer(family)
-    ends = {"bos_token_id": 0, "eos_token_id": 2} if family in CAUSAL else {}
-    settings = {"vocab_size": tokenizer.get_vocab_size()} | FAMILIES[family] | ends | settings
+    ends = {"bos_token_id": 0, "eos_token_id": 2} if family in (*CAUSAL, *NEWER) else {}
+    settings = (
+        {"vocab_size": tokenizer.get_vocab_size()} | (FAMILIES | NEWER)[family] | ends | settings
+    )
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **settings)
     model = (cls or auto(family not in CAUSAL)).from_config(config).eval()
@@ -55,6 +71,8 @@ def save_random(family, folder="hub", *, cls=None, shard="1GB", **settings):
         parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=shard)
     tokenizer.save(f"{folder}/tokenizer.json")
+    if family in ("gemma3_text", "xlm-roberta"):  # Their own classes take other vocabularies.
+        edit_json(f"{folder}/tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     return model
 
 

@@ -15,6 +15,8 @@ from support import scrambled, sentences, tiny, train
 
 PLAIN = {"type": "transformer", "width": 16, "heads": 2, "attention": {"qk_norm": False}}
 GPT2 = {"model": {"context": 64, "bias": False}, "encoder": PLAIN | {"positions": "learned"}}
+NORMED = {"qk_norm": "head"}
+LLAMA = PLAIN | {"norm": "rms", "feed_forward": {"gated": True}}
 BERT = {
     "model": {"context": 64, "bias": False},
     "encoder": GPT2["encoder"]
@@ -59,7 +61,12 @@ def test_an_encoder_without_a_head_exports_as_one():
         *(GPT2 | {"tokenizer": name} for name in ("bpe", "byte", "char", "word")),
         GPT2 | {"encoder": PLAIN | {"positions": "sinusoidal"}, "regularizer": ["dropout"]},
         GPT2 | {"model": {"context": 64, "bias": False, "tie": True}},
-        GPT2 | {"encoder": PLAIN | {"norm": "rms", "feed_forward": {"gated": True}}},
+        GPT2 | {"encoder": LLAMA},
+        GPT2 | {"encoder": PLAIN},
+        GPT2 | {"encoder": PLAIN | {"positions": {"type": "yarn", "base": 50, "factor": 2}}},
+        GPT2 | {"encoder": LLAMA | {"attention": {"qk_norm": False, "bias": "qkv"}}},
+        GPT2 | {"encoder": LLAMA | {"attention": {"qk_norm": False, "window": 3}}},
+        GPT2 | {"encoder": LLAMA | {"attention": [NORMED | {"window": 3}, NORMED]}},
         BERT,
         BERT | {"model": {"context": 64, "tie": True}, "tokenizer": "word"},
     ],
@@ -104,7 +111,14 @@ def test_the_llama_preset_trains_exports_and_stops_at_the_same_eos():
         ({"model.bias": True}, "model.bias = false, not true"),
         ({"encoder.attention.qk_norm": True}, "encoder.attention.qk_norm = false, not true"),
         ({"encoder.attention.kv_heads": 1}, "no encoder.attention.kv_heads, not 1"),
-        ({"encoder.positions": "rotary"}, 'encoder.positions = "learned", not "rotary"'),
+        ({"encoder.positions": "alibi"}, 'encoder.positions.type = "learned", not "alibi"'),
+        ({"encoder.attention.window": 4}, "no encoder.attention.window, not 4"),
+        ({"encoder.attention.scale": 2}, "no encoder.attention.scale, not 2"),
+        ({"encoder.attention.mods": ["sinks"]}, 'mods = [], not [{"type": "sinks"}]'),
+        ({"encoder.residual": "parallel"}, 'residual.type = "sequential", not "parallel"'),
+        ({"encoder.input_norm": True}, "encoder.input_norm = false, not true"),
+        ({"model.embedding": {"type": "learned", "scaled": True}}, "scaled = false, not true"),
+        ({"encoder.feed_forward": [{}, {"expansion": 2}]}, "expansion = 4.0, not [4.0, 2.0]"),
         ({"head.transform": "tanh"}, 'head.transform = "none", not "tanh"'),
         ({"regularizer": ["layer-norm"]}, 'no regularizer[0], as "layer-norm" is part of the'),
     ],

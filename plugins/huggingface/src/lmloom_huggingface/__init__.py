@@ -3,8 +3,9 @@
 import lazy_loader
 
 import lmloom
+from lmloom_huggingface.families import FAMILIES as _FAMILIES
 
-__getattr__, _, __all__ = lazy_loader.attach(__name__, submod_attrs={"exporting": ["export"]})
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 @lmloom.hookimpl
@@ -27,3 +28,6 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "lmloom_huggingface.commands:Export",
         "Write a folder that transformers loads",
     )
+    for name, (cls, summary) in _FAMILIES.items():
+        module = f"lmloom_huggingface.families.{name.replace('-', '_')}"
+        registry.add("family", name, f"{module}:{cls}", summary)

@@ -10,14 +10,14 @@ import safetensors
 from torch import Tensor
 
 import lmloom
-from lmloom_huggingface.families import Family
+from lmloom_huggingface.configs import Architecture
 from lmloom_huggingface.repository import Repository
 
 WEIGHTS = "model.safetensors"
 
 # Buffers that are no weights, and heads that may have been left beside the model's own.
 _IGNORED = re.compile(
-    r"\.(attn\.bias|masked_bias|inv_freq|position_ids|token_type_ids)$"
+    r"\.((attn|attention)\.bias|masked_bias|inv_freq|position_ids|token_type_ids)$"
     r"|(^|\.)(pooler|seq_relationship|classifier|pre_classifier|qa_outputs)\."
 )
 
@@ -25,9 +25,10 @@ _IGNORED = re.compile(
 class Checkpoint:
     """Knows tensors by the names that transformers gives them today, with the family's prefix."""
 
-    def __init__(self, repository: Repository, family: Family) -> None:
+    def __init__(self, repository: Repository, architecture: Architecture) -> None:
         self._stored: dict[str, tuple[Path, str]] = {}
-        heads = tuple(names.partition(".")[0] + "." for names in family.head.values())
+        family, head = architecture.family, architecture.head
+        heads = tuple(names.partition(".")[0] + "." for names in head.names.values())
         for path in _files(repository):
             with _opened(path) as file:
                 for stored in file.keys():  # noqa: SIM118

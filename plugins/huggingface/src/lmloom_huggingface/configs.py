@@ -1,37 +1,26 @@
 """From config.json to the keys of a spec, and back."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
+
 import lmloom
-from lmloom_huggingface.families import (
-    ACTIVATION,
-    CLASSIFIER,
+from lmloom_huggingface.families import FAMILIES
+from lmloom_huggingface.family import Config, Family, FamilyHead
+from lmloom_huggingface.options import (
     CONTEXT,
-    FAMILIES,
     HEADS,
-    INNER,
-    KV_HEADS,
-    TAGGER,
+    TIE,
     WIDTH,
-    Family,
+    Options,
+    by_layer,
+    joined,
+    plain,
 )
 from lmloom_huggingface.vetting import unimplemented
 
-Options = dict[str, Any]
-"""A spec by its dotted keys, as `overrides` takes them."""
-
-_ACTIVATIONS = {  # theirs to ours
-    "gelu": "gelu",
-    "gelu_pytorch_tanh": "gelu-tanh",
-    "gelu_fast": "gelu-tanh",
-    "gelu_new": "gelu-tanh",
-    "relu": "relu",
-    "relu2": "squared-relu",
-    "swish": "silu",
-    "silu": "silu",
-}
 _NEVER = (
     "auto_map",
     "quantization_config",
@@ -41,58 +30,96 @@ _NEVER = (
     "attention_chunk_size",
     "transformers_weights",
 )
-
-KEYS = {*_NEVER, "head_dim", "is_causal"}.union(
-    *((*family.only, *(each.key for each in family.settings)) for family in FAMILIES.values())
-)
-"""The keys that are honoured or refused. transformers ignores those of one family in another."""
+_PLAIN_HEAD = {"head.transform": "none", "head.norm": False, "model.bias": True, TIE: False}
+_OUTPUTS = {"ForSequenceClassification": "labels", "ForTokenClassification": "tags"}
 
 
-def family_of(config: Mapping[str, Any]) -> Family:
-    if family := FAMILIES.get(str(config.get("model_type"))):
+def families() -> Iterator[Family]:
+    """All that are installed, ours first. Each is imported when its turn comes."""
+    names = [each["name"] for each in lmloom.list_parts("family")]
+    for name in [*filter(names.__contains__, FAMILIES), *(n for n in names if n not in FAMILIES)]:
+        yield lmloom.get("family", name)()
+
+
+def family_of(config: Mapping[str, Any]) -> Family | None:
+    return next((each for each in families() if each.model_type == config.get("model_type")), None)
+
+
+@attrs.frozen
+class Architecture:
+    """A family with one of its heads."""
+
+    family: Family
+    outputs: str
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Architecture":
+        if not (family := family_of(config)):
+            known = ", ".join(sorted(each.model_type for each in families()))
+            raise lmloom.LmloomError(
+                f"its architecture, model_type = {json.dumps(config.get('model_type'))}, is not "
+                f"one of {known}. A plugin can add it in one small file: see "
+                "docs/plugins/family.md, or start with `lmloom plugin new --kind family`."
+            )
         classes = str(config.get("architectures"))
-        return family.predicting(
-            "labels" if CLASSIFIER in classes else "tags" * (TAGGER in classes)
-        )
-    raise lmloom.LmloomError(
-        f"its architecture, model_type = {json.dumps(config.get('model_type'))}, is not one of "
-        f"{', '.join(sorted(FAMILIES))}"
-    )
+        outputs = next((_OUTPUTS[suffix] for suffix in _OUTPUTS if suffix in classes), "tokens")
+        if outputs not in family.heads:
+            raise unimplemented("architectures", config.get("architectures"))
+        return cls(family, outputs)
 
+    @property
+    def head(self) -> FamilyHead:
+        return self.family.heads["tokens" if self.outputs == "none" else self.outputs]
 
-def first_position(family: Family, config: Mapping[str, Any]) -> int:
-    if not family.after_padding:
-        return 0
-    if not isinstance(pad := config.get("pad_token_id", 1), int):
-        raise unimplemented("pad_token_id", pad)
-    return pad + 1
+    @property
+    def class_name(self) -> str:
+        return self.family.class_name + ("Model" if self.outputs == "none" else self.head.suffix)
 
+    @property
+    def keys(self) -> set[str]:
+        """Those honoured or refused. transformers ignores those of one of ours in another."""
+        known = {*_NEVER, "head_dim", "is_causal", "partial_rotary_factor"}
+        for family in (self.family, *(each for each, _ in zip(families(), FAMILIES, strict=False))):
+            known.update(family.settings, family.defaults, family.only, family.ignored)
+        return known.union(*(head.settings for head in self.family.heads.values()))
 
-def options_of(family: Family, config: Mapping[str, Any]) -> Options:
-    config = _flattened(config)
-    config |= {key: config[alias] for alias, key in family.aliases.items() if config.get(alias)}
-    options = dict(family.options)
-    for key, default, names in family.settings:
-        value = default if config.get(key) is None else config[key]
-        if not isinstance(value, str if isinstance(default, str) else int | float | None):
-            raise unimplemented(key, value)
-        if ACTIVATION in names and not (value := _ACTIVATIONS.get(str(value))):
-            raise unimplemented(key, config[key])
-        options |= dict.fromkeys(names.split(), value)
-    if not options[WIDTH] > 0 < options[HEADS]:
-        raise unimplemented("the width and the heads", [options[WIDTH], options[HEADS]])
-    options[INNER] = options[INNER] / options[WIDTH] if options[INNER] else 4.0
-    options[CONTEXT] -= first_position(family, config)
-    if options[KV_HEADS] == options[HEADS]:
-        options[KV_HEADS] = None
-    only = {**family.only, "head_dim": options[WIDTH] // options[HEADS]}
-    only["is_causal"] = not family.masked
-    for key, value in config.items():
-        if value if key in _NEVER else value is not None and value != only.get(key, value):
-            raise unimplemented(key, value)
-    if set(config.get("layer_types") or ()) - {"full_attention"}:
-        raise unimplemented("layer_types", config["layer_types"])
-    return options
+    def first_position(self, config: Mapping[str, Any]) -> int:
+        if not self.family.after_padding:
+            return 0
+        if not isinstance(pad := config.get("pad_token_id", 1), int):
+            raise unimplemented("pad_token_id", pad)
+        return pad + 1
+
+    def options_of(self, config: Mapping[str, Any]) -> Options:
+        family = self.family
+        given = {key: config[alias] for alias, key in family.aliases.items() if config.get(alias)}
+        config = family.defaults | dict(config) | given
+        try:
+            options = family.read(config)
+        except (TypeError, ArithmeticError) as error:
+            raise lmloom.LmloomError(
+                f"config.json has a setting that makes no sense: {error}"
+            ) from None
+        options = joined([plain(layer) for layer in by_layer(options)])
+        options |= _PLAIN_HEAD | {"head.outputs": self.outputs} | dict(self.head.options)
+        options |= family.read_settings(self.head.settings, config)
+        options[CONTEXT] -= self.first_position(config)
+        only = {**family.only, "is_causal": not family.masked}
+        if "head_dim" not in family.settings:
+            only["head_dim"] = options[WIDTH] // options[HEADS]
+        for key, value in ((k, v) for k, v in config.items() if k not in family.ignored):
+            if value if key in _NEVER else value is not None and value != only.get(key, value):
+                raise unimplemented(key, value)
+        return options
+
+    def config_of(self, options: Options, pad: int | None) -> Config:
+        config: Config = {"model_type": self.family.model_type, "pad_token_id": pad}
+        if labels := options.get("head.labels"):
+            config["id2label"] = dict(enumerate(labels))
+            config["label2id"] = {label: number for number, label in enumerate(labels)}
+        config |= self.family.write_settings(self.head.settings, options)
+        context = options[CONTEXT] + self.first_position(config)
+        return config | self.family.write(options | {CONTEXT: context})
 
 
 def labels_of(config: Mapping[str, Any]) -> list[str]:
@@ -108,29 +135,3 @@ def labels_of(config: Mapping[str, Any]) -> list[str]:
     if not isinstance(names, dict) or len(names) < 2 or names.keys() != set(numbers):
         raise unimplemented("id2label", names)
     return [str(names[number]) for number in numbers]
-
-
-def config_of(family: Family, options: Options, pad: int | None) -> dict[str, Any]:
-    """The nearest config. Where `options` has no value for a setting, it is the default."""
-    config: dict[str, Any] = {"model_type": family.model_type, "pad_token_id": pad}
-    theirs = {ours: name for name, ours in _ACTIVATIONS.items()}
-    values = dict(options)
-    values[CONTEXT] += first_position(family, config)
-    values[ACTIVATION] = theirs.get(options.get(ACTIVATION, ""))
-    if INNER in options:
-        values[INNER] = max(round(options[INNER] * options[WIDTH]), 1)
-    if labels := options.get("head.labels"):
-        config["id2label"] = dict(enumerate(labels))
-        config["label2id"] = {label: number for number, label in enumerate(labels)}
-    for key, default, names in family.settings:
-        value = values.get(names.split()[0])
-        config[key] = default if value is None else value
-    return config
-
-
-def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The rotation's settings have had three homes, and two names for their type."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
-        raise unimplemented("rope_parameters", rope)
-    return {**config, **rope, "rope_type": rope.get("rope_type") or rope.get("type")}

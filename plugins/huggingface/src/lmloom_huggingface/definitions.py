@@ -10,14 +10,14 @@ from tokenizers import AddedToken, Tokenizer, models
 
 import lmloom
 from lmloom_huggingface import vetting
-from lmloom_huggingface.families import FAMILIES
+from lmloom_huggingface.configs import family_of
+from lmloom_huggingface.family import Family
 from lmloom_huggingface.frames import set_template
 from lmloom_huggingface.recipes import (
     BERT,
     GPT2,
     LLAMA,
     RECIPES,
-    USUAL,
     Json,
     Recipe,
     content,
@@ -61,9 +61,11 @@ def _assembled(repository: Repository, config: Json) -> Definition:
     settings = _settings(repository)
     engine, bare = _stored(repository)
     file = json.loads(engine.to_str())
-    recipe = _recipe(file, settings, config, bare=bare)
+    family = family_of(config)
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    recipe = _recipe(file, name, family, bare=bare)
     added = _added_tokens(repository, file, settings)
-    if config.get("model_type") in FAMILIES:
+    if family:
         vetting.vet(f"{repository}: {SETTINGS}", settings, vetting.TOKENIZER, _NEVER)
     if recipe:
         settings = {**recipe.defaults, **settings}
@@ -110,18 +112,22 @@ def _stored(repository: Repository) -> tuple[Tokenizer, bool]:
     raise repository.lacks("tokenizer.json, vocab.txt or vocab.json")
 
 
-def _recipe(file: Json, settings: Json, config: Json, *, bare: bool) -> Recipe | None:
-    family, kind = config.get("model_type"), file["model"]["type"]
-    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    recipe = RECIPES.get(name.removesuffix("Fast")) if name else USUAL.get(str(family))
-    if name and name.removesuffix("Fast") not in RECIPES and (bare or family in FAMILIES):
-        raise lmloom.LmloomError(f'its tokenizer_class, "{name}", is not implemented. {_WAY_OUT}')
+def _recipe(file: Json, name: str | None, family: Family | None, *, bare: bool) -> Recipe | None:
+    kind = file["model"]["type"]
+    used = (
+        family.tokenizer_class
+        if family and (family.overrules_tokenizer_class or not name)
+        else name
+    )
+    recipe = RECIPES.get(str(used).removesuffix("Fast"))
+    if used and used.removesuffix("Fast") not in RECIPES and (bare or family):
+        raise lmloom.LmloomError(f'its tokenizer_class, "{used}", is not implemented. {_WAY_OUT}')
     if recipe is LLAMA and "ByteLevel" in _kinds_of_step(file, "pre_tokenizer", "decoder"):
         return None  # transformers knows that such a file has named the wrong class.
     if recipe and recipe.model != kind:
         raise lmloom.LmloomError(
-            f"its vocabulary is for {kind}, but its tokenizer_class, "
-            f"{name or f'by default that of {family}'}, is for {recipe.model}. {_WAY_OUT}"
+            f"its vocabulary is for {kind}, but its tokenizer_class, {used}, "
+            f"is for {recipe.model}. {_WAY_OUT}"
         )
     return recipe or ({"WordPiece": BERT, "BPE": GPT2}[kind] if bare else None)
 

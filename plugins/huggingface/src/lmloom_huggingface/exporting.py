@@ -2,10 +2,9 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,13 +12,12 @@ from torch import Tensor
 
 import lmloom
 from lmloom_huggingface.checkpoint import WEIGHTS
-from lmloom_huggingface.configs import first_position, options_of
 from lmloom_huggingface.definitions import SETTINGS
-from lmloom_huggingface.families import ATTENTION_BIAS, MLP_BIAS, SEGMENTS, Family
 from lmloom_huggingface.generation import GENERATION
 from lmloom_huggingface.matching import match
+from lmloom_huggingface.options import SEGMENTS, Options
 from lmloom_huggingface.replacing import is_pending, replacing
-from lmloom_huggingface.tensors import POSITIONS, their_tensors
+from lmloom_huggingface.tensors import TABLE, Places
 
 _NEVER = -1e9  # the logit of a mask that is no symbol of ours
 _FILES = (WEIGHTS, "tokenizer.json", SETTINGS, GENERATION, "config.json")
@@ -27,16 +25,16 @@ _FILES = (WEIGHTS, "tokenizer.json", SETTINGS, GENERATION, "config.json")
 
 def architecture(model: lmloom.Model) -> str:
     """The class in transformers that a model exports as. Raises what stands in the way."""
-    return _class_name(match(model)[0], model)
+    return match(model)[0].class_name
 
 
 def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write the config, the weights and the tokenizer. `overwrite` replaces an earlier export."""
-    folder, (family, config, tokenizer) = Path(to).expanduser(), match(model)
+    folder, (matched, config, tokenizer) = Path(to).expanduser(), match(model)
     _refuse_if_taken(folder, overwrite=overwrite)
-    options = options_of(family, config)
+    options = matched.options_of(config)
     ends = {"bos_token_id": model.tokenizer.bos, "eos_token_id": model.tokenizer.eos}
-    config |= {"architectures": [_class_name(family, model)], "vocab_size": tokenizer.size, **ends}
+    config |= {"architectures": [matched.class_name], "vocab_size": tokenizer.size, **ends}
     stops = [model.tokenizer.eos, *model.tokenizer.stop_ids]
     documents = {
         SETTINGS: tokenizer.settings(model.spec.model.context, segments=options[SEGMENTS] > 1),
@@ -45,7 +43,7 @@ def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool =
         "config.json": config | {"dtype": "float32"},
     }
     weights = _with_mask(_completed(model, options))
-    tensors = their_tensors(family, weights, first_position(family, config))
+    tensors = Places(matched, config).their_tensors(weights)
     try:
         with replacing(folder, _FILES) as draft:
             _refuse_if_taken(folder, overwrite=overwrite)  # Another may have finished meanwhile.
@@ -92,25 +90,28 @@ def _is_export(folder: Path) -> bool:
     )
 
 
-def _class_name(family: Family, model: lmloom.Model) -> str:
-    return family.class_name + ("Model" if model.spec.head.outputs == "none" else family.suffix)
-
-
-def _completed(model: lmloom.Model, options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _completed(model: lmloom.Model, options: Options) -> dict[str, Tensor]:
     """The weights that predict, with zeros for those that only the family has."""
     own = {**model.state_dict(), "embedding.weight": model.embedding.weight}
     weights = {k: v.detach().float().cpu() for k, v in own.items() if not k.startswith("objective")}
-    if options["encoder.positions"] == "learned":
+    if options["encoder.positions.type"] == "learned":
         places = torch.arange(model.spec.model.context, device=model.device)
-        table = model.get_submodule(POSITIONS.removesuffix(".weight"))
-        weights[POSITIONS] = table(places).detach().float().cpu()
+        table = model.get_submodule(TABLE.removesuffix(".weight"))
+        weights[TABLE] = table(places).detach().float().cpu()
     if options[SEGMENTS]:
         weights.setdefault("encoder.segments.weight", torch.zeros(1, model.spec.encoder.width))
     if options["model.bias"] and model.spec.head.outputs != "none":
         weights.setdefault("head.bias", torch.zeros(model.spec.classes))
-    biased = {"norm.": "encoder.norm_bias", ".attention.": ATTENTION_BIAS, "forward.": MLP_BIAS}
-    for name in [name for name in weights if name.endswith(".weight")]:
-        if any(part in name and options[option] for part, option in biased.items()):
+    biased = {
+        r"encoder.*norm": options["encoder.norm_bias"],
+        r".*attention\.(query|key|value)": options.get("encoder.attention.bias"),
+        r".*attention\.output": options.get("encoder.attention.bias") is True,
+        r".*feed_forward\.(up|gate|down)": options.get("encoder.feed_forward.bias"),
+        r"head\.transform\.linear": options.get("head.transform_bias", True),
+        r"head\.transform\.norm": options.get("head.norm_bias", True),
+    }
+    for name in list(weights):
+        if any(has and re.fullmatch(rf"{module}\.weight", name) for module, has in biased.items()):
             weights.setdefault(name.replace(".weight", ".bias"), torch.zeros(len(weights[name])))
     return weights
 

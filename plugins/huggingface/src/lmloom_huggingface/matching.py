@@ -4,80 +4,88 @@ A model's options go to a config and back. Whatever comes back changed, that fam
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 import lmloom
-from lmloom_huggingface.configs import Options, config_of, options_of
-from lmloom_huggingface.families import FAMILIES, HEADS, INNER, KV_HEADS, SEGMENTS, WIDTH, Family
+from lmloom_huggingface.configs import Architecture, families, family_of
+from lmloom_huggingface.family import Config, Family
+from lmloom_huggingface.options import POSITIONS, ROTARY_BASE, SEGMENTS, Options, complete, of_spec
 from lmloom_huggingface.portable import PortableTokenizer
 
+_BIASES: tuple[object, ...] = (False, "qkv", True)  # Each can hold those before it, with zeros.
 
-def match(model: lmloom.Model) -> tuple[Family, dict[str, Any], PortableTokenizer]:
+
+def match(model: lmloom.Model) -> tuple[Architecture, Config, PortableTokenizer]:
     """The family, its config and the tokenizer, or an error about the family that comes nearest."""
-    options = dict(_dotted(lmloom.as_table(model.spec)))
-    masked, outputs = model.spec.encoder.direction == "bidirectional", model.spec.head.outputs
+    options, outputs = of_spec(model.spec), model.spec.head.outputs
+    masked = model.spec.encoder.direction == "bidirectional"
     if "head.type" in options or outputs not in ("tokens", "none", "labels", "tags"):
         name = options.get("head.type", outputs)
         raise lmloom.LmloomError(f"cannot export: a {name} head is not implemented")
     if not hasattr(model.tokenizer, "tokenizer_json"):
-        name = options["tokenizer.type"]
+        name = lmloom.as_table(model.tokenizer)["type"]
         raise lmloom.LmloomError(f'cannot export: the tokenizer "{name}" has no tokenizer_json')
-    tokenizer = PortableTokenizer(model.spec)
-    if options.get(KV_HEADS, 0) == options.get(HEADS):
-        del options[KV_HEADS]
-    pads_apart = tokenizer.pad == 1 != model.tokenizer.eos
-    obstacles = {}
-    for family in (each.predicting(outputs) for each in FAMILIES.values()):
-        if family.masked == masked and (pads_apart or not family.after_padding):
-            widened = _widened(family, options)
-            config = config_of(
-                family, widened, tokenizer.pad if masked or outputs == "labels" else None
-            )
-            found = [*_differences(widened, options_of(family, config)), *_others(model, options)]
-            if not found:
-                return family, config, tokenizer
+    tokenizer, others, obstacles = PortableTokenizer(model.spec), list(_others(model)), {}
+    for family in _candidates(model):
+        if (
+            family.masked == masked
+            and outputs in (*family.heads, "none")
+            and tokenizer.suits(family)
+        ):
+            architecture, ours = Architecture(family, outputs), _widened(family, options)
+            pad = tokenizer.pad if masked or outputs == "labels" else None
+            config = architecture.config_of(ours, pad)
+            theirs = complete(architecture.options_of(config))
+            if not (found := [*_differences(ours, theirs), *family.needs(ours), *others]):
+                return architecture, config, tokenizer
             obstacles[family.class_name] = found
     nearest = min(obstacles, key=lambda name: len(obstacles[name]))
     heading = f"cannot export: no family in transformers is like it. The nearest, {nearest}, needs:"
     raise lmloom.LmloomError("\n  ".join([heading, *obstacles[nearest]]))
 
 
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def _candidates(model: lmloom.Model) -> Iterator[Family]:
+    """First comes the family that the model was opened from."""
+    if origin := family_of({"model_type": getattr(model.tokenizer, "model_type", None)}):
+        yield origin
+    yield from families()
 
 
 def _widened(family: Family, options: Options) -> Options:
-    """A bias or a segment can be zero, and a table of positions can hold sinusoids."""
-    wider = {key: True for key, value in family.options.items() if "bias" in key and value}
-    for _, _, names in family.settings:
-        wider.pop(names, None)
-    if options.get("encoder.positions") == "sinusoidal":
-        options = options | {"encoder.positions": "learned"}
-    if any(setting.options == SEGMENTS for setting in family.settings):
+    """A segment can be zero, and a table of positions can hold sinusoids."""
+    if options.get(f"{POSITIONS}.type") == "sinusoidal":
+        options = options | {f"{POSITIONS}.type": "learned"}
+    if SEGMENTS in family.settings.values():
         options = options | {SEGMENTS: options.get(SEGMENTS) or 1}
-    return options | wider
+    return options
 
 
 def _differences(ours: Options, theirs: Options) -> Iterator[str]:
     """The options of a part that is of the wrong type are beside the point."""
-    wrong: list[str] = ["head."] * (ours["head.outputs"] == "none")
-    for key in sorted(theirs, key=lambda key: (key.count("."), not key.endswith(".type"))):
-        if key == INNER or key.startswith(tuple(wrong)) or ours.get(key) == theirs[key]:
-            continue
-        if key.endswith(".type"):
-            wrong.append(key.removesuffix("type"))
-        wanted = f"no {key}" if theirs[key] is None else f"{key} = {json.dumps(theirs[key])}"
-        yield f"{wanted}, not {json.dumps(ours.get(key))}"
+    idle = ["head.", "model.bias", "model.tie"] * (ours["head.outputs"] == "none")
+    idle += [ROTARY_BASE] * (f"{POSITIONS}.fraction" not in ours.keys() & theirs.keys())
+    idle += ["head.labels", "head.reads"] if "head.reads" not in theirs else ["head.labels"]
+    idle += ["head.norm_"] * (not theirs["head.norm"])
+    idle += ["head.transform_"] * (theirs["head.transform"] == "none")
+    usual = {"head.transform_bias": True, "head.norm_bias": True, "model.end_prompt": False}
+    theirs = usual | theirs
+    for key in sorted(theirs | ours, key=lambda key: (key.count("."), not key.endswith(".type"))):
+        if not key.startswith(tuple(idle)) and not _holds(key, theirs.get(key), ours.get(key)):
+            idle += [key.removesuffix("type")] * key.endswith(".type")
+            wanted = f"{key} = {json.dumps(theirs[key])}" if theirs.get(key) is not None else ""
+            yield f"{wanted or f'no {key}'}, not {json.dumps(ours.get(key))}"
 
 
-def _others(model: lmloom.Model, options: Options) -> Iterator[str]:
+def _holds(key: str, theirs: Any, ours: Any) -> bool:
+    if key.endswith("bias") and theirs in _BIASES and ours in _BIASES:
+        return _BIASES.index(theirs) >= _BIASES.index(ours)
+    return bool(theirs == ours)
+
+
+def _others(model: lmloom.Model) -> Iterator[str]:
     for index, regularizer in enumerate(model.spec.regularizer):
         if _acts_in_evaluation(regularizer):
             name = lmloom.as_table(regularizer)["type"]
@@ -86,10 +94,6 @@ def _others(model: lmloom.Model, options: Options) -> Iterator[str]:
         if adapter.lasting:
             name = lmloom.as_table(adapter)["type"]
             yield f'no adapter[{index}], as "{name}" is part of the trained model'
-    if options["model.end_prompt"]:
-        yield "model.end_prompt = false, not true"
-    if options.get("encoder.positions") == "rotary" and options[WIDTH] // options[HEADS] % 2:
-        yield f"an even {WIDTH} / {HEADS}"
 
 
 def _acts_in_evaluation(regularizer: lmloom.Regularizer) -> bool:

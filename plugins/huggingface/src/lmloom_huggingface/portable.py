@@ -1,11 +1,14 @@
 """Any of our tokenizers as the two files that transformers reads."""
 
+import json
 from typing import Any
 
 import tokenizers
 
 import lmloom
+from lmloom_huggingface.family import Family
 from lmloom_huggingface.frames import Frame
+from lmloom_huggingface.recipes import RECIPES
 from lmloom_huggingface.tokenizer import Pretrained
 
 
@@ -31,6 +34,20 @@ class PortableTokenizer:
         self.chat_template = getattr(tokenizer, "chat_template", "")
         if not isinstance(tokenizer, Pretrained) or tokenizer.reads_pairs:
             self._frame(spec)
+
+    def suits(self, family: Family) -> bool:
+        """Whether transformers would leave the ids and the positions alone in that family."""
+        if family.after_padding and not (
+            self.pad == 1 and self.tokens["pad"] != self.tokens["eos"]
+        ):
+            return False
+        if not (recipe := family.overrules_tokenizer_class and RECIPES.get(family.tokenizer_class)):
+            return True
+        own = json.loads(self.engine.to_str())
+        if own["model"]["type"] != recipe.model:
+            return False
+        rebuilt = json.loads(recipe.build(own, recipe.defaults).to_str())
+        return all(own[step] == rebuilt[step] for step in ("normalizer", "pre_tokenizer", "model"))
 
     def _frame(self, spec: lmloom.Spec) -> None:
         """Have it put round each text what the model has always seen there."""

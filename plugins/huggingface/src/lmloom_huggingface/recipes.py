@@ -23,6 +23,7 @@ _QWEN_WORDS = "|".join(
         r"\s+",
     )
 )
+_UNSPACING = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
 class Recipe(NamedTuple):
@@ -98,13 +99,21 @@ def _sentence_pieces(file: Json, settings: Json) -> Tokenizer:
     spaced = settings.get("add_prefix_space") is not False
     scheme = "never" if not spaced else "always" if settings.get("legacy") else "first"
     engine.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    engine.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * spaced])
+    engine.decoder = decoders.Sequence([*_UNSPACING, *[decoders.Strip(" ", 1)] * spaced])
     return engine
 
 
 def _code_pieces(file: Json, settings: Json) -> Tokenizer:
     return _sentence_pieces(file, {**settings, "legacy": False})
+
+
+def _gemma_pieces(file: Json, settings: Json) -> Tokenizer:
+    unknown = content(settings["unk_token"] or "<unk>")
+    engine = _merged(file, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    engine.normalizer = normalizers.Replace(" ", "▁")
+    engine.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    engine.decoder = decoders.Sequence(_UNSPACING)
+    return engine
 
 
 def _unigrams(file: Json, settings: Json) -> Tokenizer:
@@ -128,6 +137,7 @@ def _tokens(**roles: str) -> dict[str, Any]:
 _END = _tokens(bos="<|endoftext|>", eos="<|endoftext|>", unk="<|endoftext|>")
 _LLAMA = _tokens(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA = _LLAMA | _tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+_GEMMA = _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
 _BERT = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
 
 DISTILBERT = Recipe("WordPiece", _word_pieces, _BERT, ("cls $A sep", "cls $A sep $B:1 sep:1"))
@@ -144,6 +154,7 @@ RECIPES: Mapping[str, Recipe | None] = {
     "GPT2Tokenizer": GPT2,
     "GPTNeoXTokenizer": Recipe("BPE", _neox, _END, ("$A", "$A $B:1")),
     "Qwen2Tokenizer": Recipe("BPE", _qwen, _END | {"bos_token": None}),
+    "GemmaTokenizer": Recipe("BPE", _gemma_pieces, _GEMMA),
     "LlamaTokenizer": LLAMA,
     "CodeLlamaTokenizer": Recipe("BPE", _code_pieces, _LLAMA, ("bos $A", "bos $A bos:1 $B:1")),
     "XLMRobertaTokenizer": Recipe(
@@ -151,6 +162,3 @@ RECIPES: Mapping[str, Recipe | None] = {
     ),
 }
 """By the name of the class, without "Fast". None takes tokenizer.json as it is."""
-
-USUAL = {"gpt2": GPT2, "bert": BERT, "distilbert": BERT, "roberta": ROBERTA}
-"""By `model_type`, for files that name no class."""

@@ -31,7 +31,7 @@ class Repository:
         self._name = name
         self._folder = Path(name) if name and Path(name).is_dir() else None
         self._id, _, self._revision = name.partition("@")
-        self._side_files: dict[str, dict[str, Any]] = {}
+        self._side_paths: dict[str, Path | None] = {}
         self._cache_only = False
 
     def __str__(self) -> str:
@@ -93,17 +93,20 @@ class Repository:
         except (OSError, ValueError, TypeError) as error:
             raise LmloomError(f"{file} is damaged: {error}") from None
 
-    def side_file(self, file: str) -> dict[str, Any]:
-        """A JSON file that many models lack. A cached model opens without it if the hub is down."""
-        if file not in self._side_files:
+    def side_path(self, file: str) -> Path | None:
+        """A file that many models lack. A cached model opens without it if the hub is down."""
+        if file not in self._side_paths:
             try:
-                self._side_files[file] = self.json(file)
+                self._side_paths[file] = self.find(file)
             except _Unavailable as error:
                 if not self._cache_only:
                     message = f"{self}: going on with the files in the cache, as {error}"
                     warnings.warn(message, stacklevel=1)
-                self._side_files[file], self._cache_only = {}, True
-        return dict(self._side_files[file])
+                self._side_paths[file], self._cache_only = None, True
+        return self._side_paths[file]
+
+    def side_file(self, file: str) -> dict[str, Any]:
+        return self.json(file) if self.side_path(file) else {}
 
     def _download(self, file: str) -> Path | None:
         """The first file settles the commit, so that the cache can answer for the others."""

@@ -3,15 +3,17 @@
 import collections
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmloom_huggingface.families import Family
+import lmloom
+from lmloom_huggingface.configs import Architecture
+from lmloom_huggingface.options import HEADS, KV_HEADS, by_layer, explicit
 
-POSITIONS = "encoder.positions.table.weight"
+TABLE = "encoder.positions.table.weight"
 
 
 class Place(NamedTuple):
@@ -19,42 +21,63 @@ class Place(NamedTuple):
 
     names: list[str]
     part: int = 0
-    parts: int = 1
+    shares: tuple[int, ...] = (1,)  # of the rows, for each weight in the stack
+    groups: int = 1  # of rows, each a stack of its own
     transposed: bool = False
     skipped: int = 0  # rows before ours
 
     def extract(self, tensor: Tensor) -> Tensor:
         stack = tensor.t() if self.transposed else tensor
-        return stack.tensor_split(self.parts)[self.part][self.skipped :]
+        unit, rest = divmod(len(stack), self.groups * sum(self.shares))
+        if rest:
+            raise lmloom.LmloomError(f"its tensor {self.names[0]} does not fit its heads")
+        parts = stack.unflatten(0, (self.groups, -1)).split([unit * n for n in self.shares], 1)
+        return parts[self.part].flatten(0, 1)[self.skipped :]
+
+    def stack(self, weights: Mapping[int, Tensor]) -> Tensor:
+        """The inverse of `extract`, for all the parts."""
+        parts = [weights[part].unflatten(0, (self.groups, -1)) for part in sorted(weights)]
+        stack = torch.cat(parts, 1).flatten(0, 1)
+        stack = F.pad(stack, (0, 0, self.skipped, 0)) if self.skipped else stack
+        return (stack.t() if self.transposed else stack).contiguous()
 
 
-def place_of(family: Family, name: str, first_position: int = 0) -> Place | None:
-    module, _, leaf = name.rpartition(".")
-    if inside := re.fullmatch(r"encoder\.layers\.(\d+)\.(.*)", module):
-        if not (theirs := family.layer.get(inside[2])):
-            return None
+class Places:
+    def __init__(self, architecture: Architecture, config: Mapping[str, Any]) -> None:
+        self._family, self._head = architecture.family, architecture.head.names
+        self._layers = [explicit(each) for each in by_layer(architecture.options_of(config))]
+        self._first_position = architecture.first_position(config)
+
+    def __getitem__(self, name: str) -> Place:
+        family, (module, _, leaf) = self._family, name.rpartition(".")
+        inside = re.fullmatch(r"encoder\.layers\.(\d+)\.(.*)", module)
+        if inside and inside[2] in family.layer:
+            return self._in_layer(int(inside[1]), inside[2], leaf)
+        if module in family.trunk:
+            skipped = self._first_position if name == TABLE else 0
+            return Place([f"{family.prefix}{family.trunk[module]}.{leaf}"], skipped=skipped)
+        if name in self._head:
+            return Place(self._head[name].split())
+        if module in self._head:
+            return Place([f"{self._head[module]}.{leaf}"])
+        raise lmloom.LmloomError(f"the family {family.model_type} has no name for {name}")
+
+    def _in_layer(self, number: int, module: str, leaf: str) -> Place:
+        family, layer = self._family, self._layers[number]
+        theirs = family.layer[module]
         stacked = [ours for ours in family.layer if family.layer[ours] == theirs]
-        names = [f"{family.prefix}{family.layers}.{inside[1]}.{theirs}.{leaf}"]
-        return Place(names, stacked.index(inside[2]), len(stacked), family.transposed)
-    if module in family.trunk:
-        skipped = first_position if name == POSITIONS else 0
-        return Place([f"{family.prefix}{family.trunk[module]}.{leaf}"], skipped=skipped)
-    if name in family.head:
-        return Place(family.head[name].split())
-    return Place([f"{family.head[module]}.{leaf}"]) if module in family.head else None
+        names = [f"{family.prefix}{family.layers}.{number}.{theirs}.{leaf}"]
+        place = Place(names, stacked.index(module), (1,) * len(stacked), 1, family.transposed)
+        if "attention.query" not in stacked or not stacked[1:]:
+            return place
+        queries = layer[HEADS] // layer[KV_HEADS]
+        shares = tuple(queries if ours == "attention.query" else 1 for ours in stacked)
+        return place._replace(shares=shares, groups=layer[KV_HEADS] if family.interleaved else 1)
 
-
-def their_tensors(
-    family: Family, weights: Mapping[str, Tensor], first_position: int
-) -> dict[str, Tensor]:
-    """The inverse of `Place.extract`, for all of a model's weights."""
-    stacks: dict[str, dict[int, Tensor]] = collections.defaultdict(dict)
-    transposed = {}
-    for name, weight in weights.items():
-        place = place_of(family, name, first_position)
-        assert place  # The export has been checked.
-        for theirs in place.names:
-            padded = F.pad(weight, (0, 0, place.skipped, 0)) if place.skipped else weight
-            stacks[theirs][place.part], transposed[theirs] = padded, place.transposed
-    joined = {name: torch.cat([each[i] for i in sorted(each)]) for name, each in stacks.items()}
-    return {name: (t.t() if transposed[name] else t).contiguous() for name, t in joined.items()}
+    def their_tensors(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        stacks: dict[str, dict[int, Tensor]] = collections.defaultdict(dict)
+        places = {}
+        for name, weight in weights.items():
+            for theirs in (place := self[name]).names:
+                stacks[theirs][place.part], places[theirs] = weight, place
+        return {name: places[name].stack(parts) for name, parts in stacks.items()}

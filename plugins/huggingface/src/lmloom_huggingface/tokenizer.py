@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 import lmloom
+from lmloom_huggingface.configs import family_of
 from lmloom_huggingface.definitions import Definition, read_definition
 from lmloom_huggingface.frames import Frame
 from lmloom_huggingface.generation import GENERATION, end_ids
@@ -51,7 +52,8 @@ class Pretrained(lmloom.Tokenizer):
             config = repository.json("config.json", required=True)
             read = self.read(repository, config, read_definition(repository, config))
         size = max(read._rowless, default=read.size - 1) + 1  # A new model has room for them all.
-        return attrs.evolve(read, numbers=read.numbers | {"size": size})
+        numbers = {key: value for key, value in read.numbers.items() if key != "model_type"}
+        return attrs.evolve(read, numbers=numbers | {"size": size})
 
     def read(self, repository: Repository, config: Mapping[str, Any], files: Definition) -> Self:
         engine, settings = files
@@ -68,12 +70,12 @@ class Pretrained(lmloom.Tokenizer):
         if stops := [i for i in ends if i != numbers["eos"] and i < numbers["size"]]:
             numbers["stops"] = stops
         template = settings.get("chat_template")
-        if (
-            config.get("model_type") == "llama"
-            and not template
-            and (path := repository.find("chat_template.jinja"))
-        ):
-            template = path.read_text("utf-8")
+        if family := family_of(config):
+            numbers["model_type"] = family.model_type
+            path = (
+                None if template or family.masked else repository.side_path("chat_template.jinja")
+            )
+            template = path.read_text("utf-8") if path else template
         template = template if isinstance(template, str) else ""
         return attrs.evolve(
             self, definition=engine.to_str(), numbers=numbers, chat_template=template
@@ -81,6 +83,11 @@ class Pretrained(lmloom.Tokenizer):
 
     def tokenizer_json(self) -> str:
         return self.definition
+
+    @property
+    def model_type(self) -> str | None:
+        """Of the model whose weights it came with. A borrowed one has none."""
+        return self.numbers.get("model_type")
 
     @property
     def size(self) -> int:

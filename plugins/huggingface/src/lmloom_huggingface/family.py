@@ -1,0 +1,188 @@
+"""What an architecture of the hub is in lmloom's terms. Opening and exporting both read it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+import lmloom
+from lmloom_huggingface.options import (
+    HEAD_WIDTH,
+    HEADS,
+    INNER,
+    KV_HEADS,
+    LAYERS,
+    WIDTH,
+    WINDOW,
+    Options,
+    by_layer,
+    explicit,
+)
+from lmloom_huggingface.vetting import unimplemented
+
+Config = dict[str, Any]
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu-tanh",
+    "gelu_fast": "gelu-tanh",
+    "gelu_new": "gelu-tanh",
+    "relu": "relu",
+    "relu2": "squared-relu",
+    "swish": "silu",
+    "silu": "silu",
+}
+_OPTIONAL = (INNER, KV_HEADS, HEAD_WIDTH, WINDOW)  # For other options, null means the default.
+
+
+@attrs.frozen
+class FamilyHead:
+    """One of a family's classes in transformers, such as that for sequence classification.
+
+    `names` maps our modules, or single tensors, to theirs. A tensor that they keep twice has both
+    names. `options` and `settings` add to the family's.
+    """
+
+    suffix: str
+    names: Mapping[str, str]
+    options: Mapping[str, Any] = attrs.Factory(dict)
+    settings: Mapping[str, str] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class Family(lmloom.Part):
+    """Tables that say how a config and its tensors become parts and weights of lmloom."""
+
+    kind = "family"
+
+    model_type: ClassVar[str]
+    class_name: ClassVar[str]
+    """Of its classes in transformers, without the suffix of a head."""
+
+    options: ClassVar[Options] = {
+        "model.embedding.type": "learned",
+        "encoder.type": "transformer",
+        "encoder.direction": "causal",
+        "encoder.positions.type": "learned",
+        "encoder.segments": 0,
+        "encoder.norm.type": "layer",
+        "encoder.norm_position": "pre",
+        "encoder.norm_bias": True,
+        "encoder.attention.type": "multi-head",
+        "encoder.attention.qk_norm": False,
+        "encoder.attention.bias": True,
+        "encoder.feed_forward.type": "mlp",
+        "encoder.feed_forward.gated": False,
+        "encoder.feed_forward.bias": True,
+        "encoder.residual.type": "sequential",
+        "projection.type": "softmax",
+        "projection.temperature": 1.0,
+    }
+    """The spec keys that are the same in all of its models, unless a setting says otherwise."""
+
+    settings: ClassVar[dict[str, str]]
+    """Keys of config.json, each with the spec keys that it sets, separated by spaces."""
+
+    defaults: ClassVar[Config]
+    """What transformers assumes for a key that a config lacks."""
+
+    spellings: ClassVar[dict[str, dict[Any, Any]]] = {}
+    """For a setting whose values differ from ours: theirs to ours. Activations are known."""
+
+    aliases: ClassVar[dict[str, str]] = {}
+    """Keys that win over those that they stand for."""
+
+    only: ClassVar[Config] = {}
+    """Keys that are refused with any other value."""
+
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """Keys that leave the outputs alone, or that the family's own `read` sees to."""
+
+    dropout: ClassVar[str | None] = None
+    """The key of the rate that further training inherits."""
+
+    prefix: ClassVar[str]
+    """Before the names in `trunk` and `layers`."""
+
+    trunk: ClassVar[dict[str, str]]
+    """Our modules outside the layers and the head, and theirs."""
+
+    layers: ClassVar[str]
+    layer: ClassVar[dict[str, str]]
+    """Our modules in a layer, and theirs. Those that share a name are stacked in that order."""
+
+    heads: ClassVar[dict[str, FamilyHead]]
+    """By their outputs: "tokens", and perhaps "labels" and "tags"."""
+
+    transposed: ClassVar[bool] = False
+    """The matrices of its layers are [inputs, outputs]."""
+
+    interleaved: ClassVar[bool] = False
+    """Queries, keys and values are stacked head by head."""
+
+    after_padding: ClassVar[bool] = False
+    """Its positions are counted from pad_token_id + 1."""
+
+    tokenizer_class: ClassVar[str] = "TokenizersBackend"
+    """For files that name none."""
+
+    overrules_tokenizer_class: ClassVar[bool] = False
+    """transformers uses that class whatever the files name."""
+
+    example: ClassVar[Config] = {}
+    """Settings of the tiny model on which its laws are checked, besides the usual sizes."""
+
+    @property
+    def masked(self) -> bool:
+        return bool(self.options["encoder.direction"] == "bidirectional")
+
+    def read(self, config: Config) -> Options:
+        """The options for a config that has all of `defaults`. A tuple repeats over the layers."""
+        options = self.options | self.read_settings(self.settings, config)
+        sizes = [options[key] for key in (WIDTH, HEADS, LAYERS)]
+        if not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise unimplemented("the width, the heads and the layers", sizes)
+        options[INNER] = options[INNER] / options[WIDTH] if options.get(INNER) else 4.0
+        return options
+
+    def write(self, options: Options) -> Config:
+        """The nearest config. An export is refused unless `read` gives the options back."""
+        first = explicit(by_layer(options)[0])
+        first[INNER] = round((first.get(INNER) or 4) * first[WIDTH])
+        return self.write_settings(self.settings, first)
+
+    def needs(self, options: Options) -> Iterable[str]:
+        """What these options lack if lmloom and transformers are to agree, though both are read."""
+        return ()
+
+    def read_settings(self, settings: Mapping[str, str], config: Config) -> Options:
+        options: Options = {}
+        for key, names in settings.items():
+            value, default = config.get(key), self.defaults.get(key)
+            value = default if value is None and names not in _OPTIONAL else value
+            if not isinstance(value, str if isinstance(default, str) else int | float | None):
+                raise unimplemented(key, value)
+            if (words := self._words(key, names)) and value not in words:
+                raise unimplemented(key, value)
+            options |= dict.fromkeys(names.split(), words.get(value, value))
+        return options
+
+    def write_settings(self, settings: Mapping[str, str], options: Options) -> Config:
+        config: Config = {}
+        for key, names in settings.items():
+            value, default = options.get(names.split()[0]), self.defaults.get(key)
+            if words := self._words(key, names):
+                value = {ours: theirs for theirs, ours in words.items()}.get(value)
+            value = default if value is None and names not in _OPTIONAL else value
+            config[key] = bool(value) if isinstance(default, bool) else value
+        return config
+
+    def _words(self, key: str, names: str) -> Mapping[Any, Any]:
+        activates = names.endswith(("activation", "head.transform"))
+        return self.spellings.get(key, _ACTIVATIONS if activates else {})
+
+    def law_checks(self) -> Iterable[Callable[[], None]]:
+        from lmloom_huggingface.laws import Laws
+
+        laws = Laws(self)
+        return [laws.defaults, laws.logits, laws.heads, laws.export, laws.greedy][: 5 - self.masked]
