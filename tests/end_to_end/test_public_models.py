@@ -17,6 +17,9 @@ OTHERS = [
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "EleutherAI/pythia-70m",
+    "answerdotai/ModernBERT-base",
+    "FacebookAI/xlm-roberta-base",
 ]
 
 

@@ -61,7 +61,8 @@ def test_it_agrees_when_opened_and_again_when_trained_and_exported(family, setti
             assert_same_greedy_text(ours, theirs)
 
     original = save_random(family, **json.loads(json.dumps(settings)))
-    assert len(framed(opened := load(), TEXTS[1])) > 2 * 5
+    opened = load()
+    assert len(framed(opened, TEXTS[1])) > 2 * 5  # the window
     assert_same(opened, original)
     spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(100)}}}
     train(spec, "run", overrides={"train.steps": 3})
@@ -124,10 +125,15 @@ def test_the_tokenizer_is_the_one_that_the_family_insists_on():
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text", "modernbert"])
 def test_positions_cost_nothing_until_they_are_used(family):
-    """No machine has the memory for a number at each of these."""
     save_random(family)
-    expected = load().score(TEXTS)
-    edit_json("hub/config.json", max_position_embeddings=2**40)
-    ours = load()
-    assert ours.score(TEXTS) == expected
-    assert family not in CAUSAL or ours.generate("the", max_tokens=3, temperature=0).ids
+    positions = 2**21
+    edit_json("hub/config.json", max_position_embeddings=positions)
+    spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(100)}}}
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        ours = load()
+        ours.score(TEXTS)
+        if family in CAUSAL:
+            ours.generate("the", max_tokens=3)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < positions
+    trained = train(spec, overrides={"train.steps": 1}).spec
+    assert (trained.model.context, trained.train.window) == (positions, 2048)

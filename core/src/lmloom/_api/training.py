@@ -140,7 +140,7 @@ def as_dataset(tokens: TokenFile | ExampleDataset, spec: Spec) -> Dataset:
     if isinstance(tokens, ExampleDataset):
         return tokens
     kind = StreamDataset if spec.data and spec.data.stream else DocumentDataset
-    return kind(tokens, spec.targets_in(spec.model.context), spec.tokenizer.bos)
+    return kind(tokens, spec.targets_in(spec.window), spec.tokenizer.bos)
 
 
 def _counts(tokens: TokenFile | ExampleDataset, spec: Spec) -> Tensor | None:

@@ -67,6 +67,9 @@ class TrainOptions:
     batch_size: int = option(
         16, "Windows or examples in one forward pass, over all processes.", at_least=1
     )
+    window: int | None = option(
+        None, "The tokens in a training window, if fewer than model.context.", at_least=2
+    )
     accumulate: int = option(1, "Batches in one step.", at_least=1)
     clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     eval_every: int | None = option(None, "Steps between validations.", at_least=1)
@@ -165,6 +168,11 @@ class Spec:
         name, entry = self.head.implies.get("objective"), catalog().entry_for(type(self.objective))
         name = name.get("type") if isinstance(name, dict) else name
         return bool(entry and isinstance(name, str) and entry.answers_to(name))
+
+    @property
+    def window(self) -> int:
+        """The most tokens of text in one row of a training batch."""
+        return min(self.train.window or self.model.context, self.model.context)
 
     def targets_in(self, window: int) -> int:
         """The targets in a window of so many tokens. A masked one holds its first input too."""

@@ -49,7 +49,7 @@ def should_compile(model: Network, steps: int) -> bool:
         spec.data and spec.data.stream and not (spec.encoder.recurrent or spec.objective.masked)
     )
     parameters = sum(weight.parameter.numel() for weight in model.weights())
-    work = parameters * steps * spec.train.rows * spec.model.context
+    work = parameters * steps * spec.train.rows * spec.window
     return bool(steady) and model.device.type == "cuda" and work >= _WORTH_COMPILING
 
 

@@ -83,10 +83,11 @@ def complete(options: Options) -> Options:
 
 def of_spec(spec: lmloom.Spec) -> Options:
     """The options that decide a model's outputs."""
-    tables, options = lmloom.as_table(spec), {}
+    tables = lmloom.as_table(spec)
+    options: Options = {}
     for name in ("model", "encoder", "head", "projection"):
         options |= {f"{name}.{key}": value for key, value in tables[name].items()}
-    for key in filter(options.__contains__, _PARTS):
+    for key in [key for key in _PARTS if key in options]:
         value = options.pop(key)
         parts = value if isinstance(value, list) else [value]
         parts = [part if isinstance(part, Mapping) else {"type": part} for part in parts]

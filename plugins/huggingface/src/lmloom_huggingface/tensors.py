@@ -31,7 +31,9 @@ class Place(NamedTuple):
         unit, rest = divmod(len(stack), self.groups * sum(self.shares))
         if rest:
             raise lmloom.LmloomError(f"its tensor {self.names[0]} does not fit its heads")
-        parts = stack.unflatten(0, (self.groups, -1)).split([unit * n for n in self.shares], 1)
+        parts = torch.split(
+            stack.unflatten(0, (self.groups, -1)), [unit * n for n in self.shares], 1
+        )
         return parts[self.part].flatten(0, 1)[self.skipped :]
 
     def stack(self, weights: Mapping[int, Tensor]) -> Tensor:

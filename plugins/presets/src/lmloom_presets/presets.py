@@ -13,6 +13,7 @@ from lmloom_presets.tasks import for_ppo, for_task
 CONTEXT, BATCH_SIZE = 64, 16
 VALIDATION_BYTES = 200_000
 FEWEST_STEPS, MOST_STEPS = 50, 1500  # Even a step over a few tokens takes its time.
+LONGEST_WINDOW, LONG_WINDOW = 16_384, 2048  # A model that reads more is tuned on the second.
 
 
 @attrs.frozen
@@ -48,7 +49,7 @@ class Default(lmloom.Preset):
         vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
         tokens = corpus.characters / (1.1 if dense else 2.4)
 
-        row = number(given, "model", "context", CONTEXT)
+        row = _row(given)
         if value(given, "data", "stream") is False:  # Each row holds one document.
             row = min(row, tokens / corpus.documents + 1)
         rows = number(given, "train", "batch_size", BATCH_SIZE)
@@ -136,9 +137,11 @@ class Llama(Default):
 
 def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
     """The model brings its own parts, which `given` holds by now."""
-    row = number(given, "model", "context", CONTEXT)
+    row, window = _row(given), {}
     if value(given, "data", "stream") is False:
         row = min(row, corpus.bytes / 4 / corpus.documents + 1)
+    elif row > LONGEST_WINDOW and not value(given, "train", "window"):
+        row, window = LONG_WINDOW, {"window": LONG_WINDOW}
     rows = max(round(CONTEXT * BATCH_SIZE / row), 1)
     step_tokens = row * number(given, "train", "batch_size", rows)
     steps = round(corpus.bytes / 4 / step_tokens / number(given, "train", "accumulate", 1))
@@ -146,8 +149,13 @@ def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[st
     return {
         "objective": "mlm" if value(given, "encoder", "direction") == "bidirectional" else "mle",
         "optimizer": {"type": "adamw", "lr": rate},
-        "train": {"steps": min(max(steps, 20), MOST_STEPS), "batch_size": rows},
+        "train": {"steps": min(max(steps, 20), MOST_STEPS), "batch_size": rows, **window},
     }
+
+
+def _row(given: Mapping[str, Any]) -> float:
+    context = number(given, "model", "context", CONTEXT)
+    return min(context, number(given, "train", "window", context))
 
 
 def _dropout(repetition: float) -> float:

@@ -87,7 +87,7 @@ class ModernBert(RotaryFamily):
         "labels": _head(CLASSIFIER, "classifier", classifier_pooling="head.reads"),
         "tags": _head(TAGGER, "classifier"),
     }
-    example = {"local_attention": 8, "global_attn_every_n_layers": 2}
+    example = {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 2}
 
     def slides(self, config: Config, layer: int) -> bool:
         return bool(layer % config["global_attn_every_n_layers"])
