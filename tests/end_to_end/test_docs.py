@@ -1,8 +1,11 @@
 """The documentation's examples, run as printed but for a few steps only."""
 
+import json
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,6 +105,33 @@ def test_the_part_on_each_interfaces_page_keeps_its_laws(blocks, kind):
     assert {
         str(each) for each in lmloom.testing.law_outcomes(part) if each.state != "passed"
     } == set()
+
+
+@pytest.mark.parametrize("kind", ["attention", "attention_mod", "norm", "positions", "residual"])
+def test_the_page_of_each_piece_of_the_transformer_trains_as_written(blocks, kind):
+    Path("mine.py").write_text(blocks(f"docs/plugins/{kind}.md", "python")[0])
+    Path("registry.toml").write_text('[plugins.mine]\nmodule = "mine.py"')
+    Path("model.toml").write_text(blocks(f"docs/plugins/{kind}.md", "toml")[0])
+    overrides = {"data.train": "other.txt", "tokenizer": "byte", "train.steps": 10}
+    losses = [row["loss"] for row in train("model.toml", overrides=overrides).history[:2]]
+    assert losses[1] < losses[0]
+
+
+def test_the_family_on_its_page_keeps_its_laws_and_a_wrong_one_breaks_them(blocks):
+    source = blocks("docs/plugins/family.md", "python")[0]
+    wrong = source.replace("False}", 'False, "encoder.residual.type": "parallel"}')
+    for name, code in {"right": source, "wrong": wrong.replace("2560", "256")}.items():
+        Path(f"{name}.py").write_text(code)
+        Path("registry.toml").write_text(f'[plugins.{name}]\nmodule = "{name}.py"')
+        found = subprocess.run(
+            [sys.executable, "-m", "lmloom", "plugin", "check", name, "--json"], capture_output=True
+        )
+        failed = {
+            law["law"] for law in json.loads(found.stdout)["laws"] if law["state"] != "passed"
+        }
+        assert failed == (
+            {"defaults", "logits", "heads", "export", "greedy"} if name == "wrong" else set()
+        )
 
 
 def test_the_other_kinds_of_part_work(blocks, capsys):

@@ -31,7 +31,10 @@ def test_ids_and_logits_agree(name):
     for text in TEXTS:
         assert ours.tokenizer.encode(text) == oracle.encode(text, add_special_tokens=False).ids
     cls = transformers.AutoModel if name == HEADLESS else auto(ours.spec.objective.masked)
-    assert_same_outputs(ours, cls.from_pretrained(name, dtype="float32"), tolerance=1e-3)
+    theirs = cls.from_pretrained(name, dtype="float32")
+    if "pythia" in name:  # Its logits exceed 1,000, and float32 alone moves them by 3e-3.
+        ours, theirs = ours.double(), theirs.double()
+    assert_same_outputs(ours, theirs, tolerance=1e-3)
 
 
 def test_gpt2s_scores():
