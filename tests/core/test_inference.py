@@ -88,8 +88,9 @@ def test_a_file_is_read_as_the_run_read_its_data():
     ],
 )
 def test_an_impossible_evaluation_is_refused(options, message):
+    model = lmloom.build(tiny(encoder={"type": "transformer", "positions": "learned"}))
     with pytest.raises(lmloom.LmloomError, match=message):
-        lmloom.build(tiny()).evaluate(**options)
+        model.evaluate(**options)
 
 
 def test_a_long_text_is_scored_in_windows_that_move_by_half():

@@ -277,8 +277,9 @@ def test_a_projections_penalty_does_not_depend_on_the_chunks(monkeypatch, object
 
 
 def test_rows_longer_than_the_context_are_refused():
+    model = lmloom.build(tiny(encoder={"type": "transformer", "positions": "learned"}))
     with pytest.raises(lmloom.LmloomError, match=r"17 tokens do not fit in model\.context = 16"):
-        lmloom.build(tiny())(lmloom.Batch.from_ids(random_ids(1, 18)))
+        model(lmloom.Batch.from_ids(random_ids(1, 18)))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -74,7 +74,7 @@ def test_every_problem_is_reported_at_once():
         "model.context=true",
         "model.context='64'",
         "model.context=64.0",
-        "model.embedding=onehot",
+        "model.embedding=3",
         "optimizer.lr=nan",
         "optimizer.lr=inf",
         "optimizer.lr=true",

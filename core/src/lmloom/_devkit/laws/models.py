@@ -83,7 +83,7 @@ class ModelBench(Bench):
     def model(self, **tables: Any) -> Model:
         """In evaluation mode, with noise on every weight. Fresh zeros would hide most faults."""
         model, generator = build(self.spec(**tables)).eval(), torch.Generator().manual_seed(0)
-        for parameter in (weight.parameter.detach() for weight in model.weights()):
+        for parameter in (each.detach() for each in model.parameters()):  # frozen ones too
             scale = (parameter[0].numel() if parameter.ndim > 1 else 25) ** -0.5
             parameter += scale * torch.randn(parameter.shape, generator=generator)
         model.spec.objective.set_up(model)
