@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from packaging.version import Version
 from tokenizers import implementations
 
 import lmloom
@@ -37,6 +38,11 @@ NEWER = {
     "modernbert": LARGER | {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2},
 }
 CAUSAL = ("gpt2", "llama", *(name for name in NEWER if "bert" not in name))
+
+as_transformers_reads_it_today = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="older versions of transformers read these settings otherwise",
+)
 
 
 def auto(masked):

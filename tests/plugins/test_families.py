@@ -12,6 +12,7 @@ from hub import (
     CAUSAL,
     NEWER,
     TEXTS,
+    as_transformers_reads_it_today,
     assert_same_outputs,
     auto,
     edit_json,
@@ -98,6 +99,7 @@ def test_it_agrees_when_opened_and_again_when_trained_and_exported(family, setti
     ],
     ids=str,
 )
+@as_transformers_reads_it_today
 def test_a_config_in_the_older_spelling_means_the_same(family, older):
     save_random(family)
     config = json.loads(Path("hub/config.json").read_text())
@@ -115,6 +117,7 @@ def test_longrope_beyond_its_first_context_is_not_exported():
         export(longer, "out")
 
 
+@as_transformers_reads_it_today
 def test_the_tokenizer_is_the_one_that_the_family_insists_on():
     for family, named in (("qwen2", "GPT2Tokenizer"), ("olmo2", "Qwen2Tokenizer")):
         save_random(family, family)

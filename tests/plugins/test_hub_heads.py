@@ -9,7 +9,15 @@ import torch
 import transformers
 
 import lmloom
-from hub import CAUSAL, FAMILIES, edit_json, load, public_model, save_random
+from hub import (
+    CAUSAL,
+    FAMILIES,
+    as_transformers_reads_it_today,
+    edit_json,
+    load,
+    public_model,
+    save_random,
+)
 from lmloom import Example
 from lmloom_huggingface.exporting import export
 from support import train
@@ -83,6 +91,7 @@ def set_template(single, pair=None):
     ids=str,
 )
 @torch.no_grad()
+@as_transformers_reads_it_today
 def test_a_pair_is_laid_out_as_its_own_tokenizer_does_it(family, config, settings):
     save_random(family, cls=CLASSES["table"], **config)
     edit_json("hub/tokenizer_config.json", **settings)

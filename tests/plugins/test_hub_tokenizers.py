@@ -8,7 +8,16 @@ import transformers
 from tokenizers import models, normalizers, processors
 
 import lmloom
-from hub import TEXTS, edit_json, framed, load, public_model, save_random, trained_tokenizer
+from hub import (
+    TEXTS,
+    as_transformers_reads_it_today,
+    edit_json,
+    framed,
+    load,
+    public_model,
+    save_random,
+    trained_tokenizer,
+)
 from lmloom_huggingface import export
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* drops .*u0301")  # an accent that BERT strips
@@ -72,6 +81,7 @@ ADDED = {"lmloom": 301, "weft": 300}
     ],
     ids=str,
 )
+@as_transformers_reads_it_today
 def test_settings_give_the_ids_that_transformers_gives(family, files, bare):
     save(family, bare=bare, **files)
     assert_same_ids()
@@ -88,6 +98,7 @@ def test_a_class_that_takes_the_file_as_it_is_ignores_add_prefix_space(name):
     [{}, {"legacy": True}, {"add_prefix_space": False}, {"tokenizer_class": "CodeLlamaTokenizer"}],
     ids=str,
 )
+@as_transformers_reads_it_today
 def test_llamas_classes_place_their_spaces_by_the_settings(settings):
     save("llama", tokenizer_config={"tokenizer_class": "LlamaTokenizerFast"} | decoder() | settings)
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "t", "▁t"]
@@ -104,6 +115,7 @@ def test_llamas_classes_place_their_spaces_by_the_settings(settings):
     assert ours.decode(ours.encode(TEXTS[1])) == TEXTS[1]
 
 
+@as_transformers_reads_it_today
 def test_a_multilingual_vocabulary_on_a_bert():
     save("bert", tokenizer_config={"tokenizer_class": "XLMRobertaTokenizer"})
     letters = sorted(set("▁".join(PROBES)))
@@ -128,6 +140,7 @@ def test_a_word_that_also_pads_is_still_spelled():
     assert tokenizer.decode(tokenizer.encode("a!")) == "a!"
 
 
+@as_transformers_reads_it_today
 def test_the_mask_may_be_named_in_the_map_of_special_tokens():
     save("bert", bare=True, special_tokens_map={"mask_token": {"content": "<hole>"}})
     ours, theirs = assert_same_ids()

@@ -67,7 +67,8 @@ class Repository:
                 "If it is private, run `hf auth login`."
             ) from None
         except Exception as error:
-            if _status(error) or type(error).__module__.startswith("httpx"):
+            closed = "client has been closed" in str(error)  # Old clients retry on a closed one.
+            if _status(error) or closed or type(error).__module__.startswith("httpx"):
                 raise _unavailable(file, error) from None
             if isinstance(error, OSError):
                 raise LmloomError(f"cannot download {file}: {error}") from None
