@@ -91,10 +91,12 @@ class Laws:
         family = self.family
         optional = {key: value for key, value in _IF_IT_HAS.items() if key in family.settings}
         config = self._config(**_SIZES | optional | family.example)
+        if not hasattr(transformers, name := Architecture(family, outputs).class_name):
+            raise ModuleNotFoundError(name=f"transformers, in a version that has {name}")
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]), torch.no_grad():
             torch.manual_seed(0)
-            theirs = getattr(transformers, Architecture(family, outputs).class_name)(config).eval()
+            theirs = getattr(transformers, name)(config).eval()
             for weight in theirs.parameters():
                 weight += 0.2 * torch.randn_like(weight)
             theirs.save_pretrained(folder)
