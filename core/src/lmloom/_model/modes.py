@@ -9,7 +9,13 @@ Modes = Mapping[nn.Module, bool]
 
 
 def modes_of(model: nn.Module) -> Modes:
-    return {module: module.training for module in model.modules()}
+    """Generation asks for every token, and `model.modules()` takes several times as long."""
+    modes, queue = {}, [model]
+    for module in queue:
+        if module not in modes:
+            modes[module] = module.training
+            queue += [child for child in module._modules.values() if child is not None]
+    return modes
 
 
 def set_modes(modes: Modes) -> None:
