@@ -202,6 +202,16 @@ def test_an_encoder_without_a_head_encodes_and_can_be_given_one():
         assert fill(train(spec, overrides={"train.steps": 2}), "the [MASK]")
 
 
+@pytest.mark.filterwarnings("ignore:.*start afresh")
+def test_an_encoder_without_a_head_can_become_a_classifier():
+    save_random("bert", cls=transformers.AutoModel)
+    Path("rows.csv").write_text("text,label\n" + "".join(f"dog {n},{n % 2}\n" for n in range(40)))
+    data = {"type": "table", "train": "rows.csv"}
+    ours = lmloom.build({"model": {"from": "hf:hub"}, "data": data})
+    assert ours.output_matrix.shape == (2, 24)
+    torch.testing.assert_close(ours.encodings(TEXTS[0]), load().encodings(TEXTS[0]))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tokenizer_is_the_files_own_but_never_pads_cuts_or_reads_special_tokens(family):
     save_random(family)
