@@ -1,5 +1,6 @@
 from . import cli, testing
-from ._api.building import build, check
+from ._api.building import build
+from ._api.checking import check
 from ._api.loading import load, load_tokenizer, read_run
 from ._api.model import Model
 from ._api.parts import describe, get, list_parts, list_plugins, schema
@@ -16,6 +17,7 @@ from ._inference.scoring import Score
 from ._interfaces.adapter import Adapter
 from ._interfaces.batch import Batch, Layout, Loss
 from ._interfaces.blueprint import Blueprint
+from ._interfaces.budget import Budget
 from ._interfaces.callback import Callback, Progress
 from ._interfaces.command import Command
 from ._interfaces.data import Data, Document
@@ -47,6 +49,7 @@ __all__ = [
     "Adapter",
     "Batch",
     "Blueprint",
+    "Budget",
     "Callback",
     "Command",
     "Data",

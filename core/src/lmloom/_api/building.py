@@ -8,17 +8,14 @@ from torch import Tensor
 
 from lmloom._api.loading import blank_model
 from lmloom._api.model import Model
-from lmloom._api.planning import experiment_of, resolve_new, tokenised
+from lmloom._api.planning import resolve_new
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
-from lmloom._config.serialize import as_table
 from lmloom._config.spec import Spec
 from lmloom._data.splits import Split, fingerprints
 from lmloom._errors import LmloomError
-from lmloom._interfaces.example import ExampleData
 from lmloom._model.adapting import adapt, initialise
 from lmloom._model.weights import WeightReader, fill_weights
-from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, seeded
 
 
@@ -39,29 +36,6 @@ def build(
     model = blank_model(resolved, fingerprints(splits))
     fill_weights(model, weights, "the weights")
     return model
-
-
-def check(
-    spec: SpecSource,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    variant: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Raise what `train` would about a spec and its data, or return the spec in full, and sizes."""
-    resolved, splits, base = resolve_new(RawSpec(read_layers(spec, overrides, variant)))
-    for name, split in splits.items():
-        next(split.chunks())  # An empty one is refused.
-        if isinstance(split.data, ExampleData):
-            tokenised(resolved, splits, name, Console(False))
-    with RNG_LOCK, seeded(resolved.seed, torch.device("cpu")):
-        model = new_model(resolved, splits, base)
-    set_up(model)
-    return {
-        "spec": as_table(resolved),
-        "parameters": model.summary["parameters"],
-        "vocab_size": model.tokenizer.size,
-        "experiment": experiment_of(resolved, splits),
-    }
 
 
 def set_up(model: Model) -> None:

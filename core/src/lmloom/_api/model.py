@@ -41,6 +41,7 @@ from lmloom._runtime.console import Console
 
 PathLike = str | os.PathLike[str]
 Texts = list[str] | tuple[str, ...] | Iterator[str]
+_SPENT = ("tokens", "flops", "seconds")
 
 
 class Model(Network):
@@ -58,11 +59,17 @@ class Model(Network):
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The `steps` trained, the number of `parameters`, and the best `validation` figures."""
+        """What the run spent, its `parameters` and how many are `trainable`, and its best figures.
+
+        `flops` is None for a run from before they were counted.
+        """
+        last = self.history[-1] if self.history else dict.fromkeys(("step", *_SPENT), 0)
         best = [row for row in self.history if row.get("best")]
         return {
-            "steps": self.history[-1]["step"] if self.history else 0,
+            "steps": last["step"],
+            **{name: last.get(name) for name in _SPENT},
             "parameters": sum(parameter.numel() for parameter in self.parameters()),
+            "trainable": sum(weight.parameter.numel() for weight in self.weights()),
             "validation": best[-1]["validation"] if best else None,
         }
 

@@ -3,7 +3,7 @@
 import shlex
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,14 @@ from lmloom._cli.output import write, write_figures, write_json
 from lmloom._config.layers import parse_overrides
 from lmloom._errors import Interrupted, LmloomError
 from lmloom._registry.catalog import DEFAULT
+
+SpecFile = Annotated[Path | None, typer.Argument(help="A TOML file; or give --data.")]
+Data = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Text; repeatable.")]
+Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Fills in the rest.")]
+Budget = Annotated[
+    str | None,
+    typer.Option(metavar="AMOUNT", help='Plan the run for "10min", "200M tokens" or "1e15 FLOPs".'),
+]
 
 
 def init(
@@ -32,29 +40,35 @@ def init(
 
 
 def check(
-    spec: Annotated[Path, typer.Argument(help="A TOML file.")],
+    spec: SpecFile = None,
+    data: Data = None,
+    preset: Preset = None,
+    budget: Budget = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a spec and its data, and print it with every default."""
+    """Check a spec and its data, and print it with every default and with its plan."""
+    if not (spec or data):
+        raise LmloomError("give a spec, or a text file with --data")
+    from lmloom._api.setting_up import in_words
     from lmloom._config.serialize import as_toml
 
-    report = lmloom.check(spec, overrides=parse_overrides(overrides or []))
+    report = lmloom.check(spec or {}, overrides=_changes(data, preset, budget, None, overrides))
     if as_json:
         write_json(report)
     else:
         sizes = f"{report['parameters']:,} parameters, {report['vocab_size']:,} symbols"
-        write(f"{as_toml(report['spec'])}\n# No problems found: {sizes}.\n")
+        plan = f"# {in_words(report['plan'])}\n" if "plan" in report else ""
+        write(f"{as_toml(report['spec'])}\n{plan}# No problems found: {sizes}.\n")
 
 
 def train(
     context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
-    spec: Annotated[Path | None, typer.Argument(help="A TOML file; or give --data.")] = None,
-    data: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Text; repeatable.")
-    ] = None,
-    preset: Annotated[str | None, typer.Option(metavar="NAME", help="Fills in the rest.")] = None,
+    spec: SpecFile = None,
+    data: Data = None,
+    preset: Preset = None,
+    budget: Budget = None,
     overrides: Overrides = None,
     device: Annotated[str | None, typer.Option(help="Short for --set train.device=...")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
@@ -68,10 +82,7 @@ def train(
 
     if not (is_main := World.from_environment().is_main):
         warnings.simplefilter("ignore")  # The main process gives the same.
-    data = [*map(as_file, data or ())]
-    flags = {"preset": preset, "data.train": data, "train.device": device}
-    changes = {key: value for key, value in flags.items() if value}
-    changes |= parse_overrides(overrides or [])
+    changes = _changes(data, preset, budget, device, overrides)
     try:
         model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
     except Interrupted as stop:
@@ -87,3 +98,16 @@ def train(
         if summary["validation"]:
             write("The best checkpoint on the validation data:\n")
             write_figures(summary["validation"], indent="  ")
+
+
+def _changes(
+    data: list[Path] | None,
+    preset: str | None,
+    budget: str | None,
+    device: str | None,
+    overrides: list[str] | None,
+) -> dict[str, Any]:
+    flags = {"preset": preset, "train.budget": budget, "train.device": device}
+    given = {key: value for key, value in flags.items() if value}
+    files = {"data.train": [*map(as_file, data)]} if data else {}
+    return {**given, **files, **parse_overrides(overrides or [])}

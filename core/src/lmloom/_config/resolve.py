@@ -12,6 +12,7 @@ from lmloom._config.serialize import as_table
 from lmloom._config.spec import Spec
 from lmloom._config.swaps import Swaps
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.head import Head
 from lmloom._interfaces.part import Part
@@ -21,6 +22,8 @@ from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
 from lmloom._runtime.devices import pick_device
+from lmloom._runtime.distributed import World
+from lmloom._runtime.machine import on_machine
 from lmloom._toml.origins import Key, Layer, Origins
 from lmloom._toml.reader import FAILED, TableReader
 from lmloom._toml.values import shown
@@ -85,7 +88,8 @@ class RawSpec:
 
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
-        given = self.given
+        budget = self._budget()
+        given = (self._baseline() if budget else self).given
         if "preset" not in given and not catalog().matches("preset", DEFAULT):
             return Layer("no preset", {})
         for key, table in given.items():  # A preset sees one spelling of each name.
@@ -95,7 +99,27 @@ class RawSpec:
         if isinstance(given.get("head"), Mapping) and (head := self.class_at("head")):
             given["head"] = {**given["head"], "outputs": getattr(head, "outputs", None)}
         preset = self.read(Preset, "preset")
-        return Layer(f'preset "{catalog().name_of(type(preset))}"', preset.fill(corpus, given))
+        tables = preset.plan(corpus, given, budget) if budget else preset.fill(corpus, given)
+        return Layer(f'preset "{catalog().name_of(type(preset))}"', tables)
+
+    @property
+    def leaves_length_open(self) -> bool:
+        """It has a budget, and neither steps nor epochs of its own to win over that."""
+        budget, *lengths = (_peek(self.given, ("train", k)) for k in ("budget", "steps", "epochs"))
+        return budget is not None and not any(lengths)
+
+    def _budget(self) -> Budget | None:
+        budget, device = (_peek(self.given, ("train", key)) for key in ("budget", "device"))
+        try:
+            parsed, device = Budget.parse(str(budget)), pick_device(str(device or "auto"))
+        except (ValueError, LmloomError):
+            return None  # `resolve` will say so, among all else.
+        return on_machine(parsed, device, World.from_environment().size)
+
+    def _baseline(self) -> "RawSpec":
+        """Without its variant, so that swapping one part does not replan the others."""
+        layers = [layer for layer in self.origins.layers if layer.role != "variant"]
+        return attrs.evolve(self, origins=Origins(layers, self.origins.main))
 
     def as_stored(self) -> Spec:
         """A run's own spec. It opens even if its parts have since learned to refuse each other."""

@@ -10,6 +10,7 @@ from lmloom._config.embeddings import WORDS
 from lmloom._config.heads import TokenHead
 from lmloom._errors import counted, suggest
 from lmloom._interfaces.adapter import Adapter
+from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Callback
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.embedding import Embedding
@@ -62,6 +63,9 @@ class ModelOptions:
 class TrainOptions:
     """How long to train, in what batches, and where."""
 
+    budget: str | None = option(
+        None, 'A time, tokens or FLOPs to plan the run for, as "10min" or "200M tokens".'
+    )
     steps: int | None = option(None, "The length of the run in steps.", at_least=1)
     epochs: float | None = option(None, "Its length in passes over the data instead.", above=0)
     batch_size: int = option(
@@ -93,6 +97,8 @@ class TrainOptions:
     def __attrs_post_init__(self) -> None:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+        if self.budget is not None:
+            Budget.parse(self.budget)
 
     @property
     def rows(self) -> int:

@@ -1,7 +1,6 @@
 """Each split is tokenised once, and found again by its text and its tokenizer."""
 
 import hashlib
-import os
 import shutil
 import warnings
 import zlib
@@ -9,7 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from lmloom._config.serialize import as_table, learned_state
 from lmloom._data.chunks import Chunk
@@ -18,6 +16,7 @@ from lmloom._data.tokens import TokenFile, write_tokens
 from lmloom._errors import LmloomError
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
+from lmloom._runtime.machine import cache_folder
 
 _LAYOUT = 1  # Raise it whenever the same text and tokenizer would give other files.
 _SEAL = "checksum"  # It is written last.
@@ -27,7 +26,7 @@ def cached_tokens(
     split: Split, tokenizer: Tokenizer, watch: Callable[[Split], Iterable[Chunk]] = Split.chunks
 ) -> TokenFile:
     """`watch` gives the split's chunks, and may show how far they have come."""
-    root = Path(os.environ.get("LMLOOM_CACHE") or platformdirs.user_cache_dir("lmloom"))
+    root = cache_folder()
     folder = root / "tokens" / _key(split, tokenizer)
     try:
         if not _whole(folder):

@@ -25,6 +25,7 @@ class Progress:
     steps: int
     step: int = 0
     tokens: int = 0
+    flops: float | None = 0.0
     seconds: float = 0.0
     history: list[dict[str, Any]] = attrs.Factory(list)
     folder: Path | None = None

@@ -21,6 +21,8 @@ class Weight:
     name: str
     parameter: Tensor
     role: Role
+    sparse: bool = False
+    """It is a table of which a step reads few rows: an `nn.Embedding` with `sparse=True`."""
 
 
 class Optimizer(Part):
@@ -33,6 +35,9 @@ class Optimizer(Part):
 
     full_batch: bool = False
     """True makes each step one pass over all of the training data, accumulated in batches."""
+
+    takes_sparse: bool = False
+    """True lets the gradient of a `sparse` weight be a sparse tensor. Others get a dense one."""
 
     @abc.abstractmethod
     def build(

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.part import Part
 
 
@@ -30,3 +31,12 @@ class Preset(Part):
         `given` is not yet checked, so it may hold anything. The first call is for a nominal
         corpus, which lets a wrong spec be refused before any data is read.
         """
+
+    def plan(self, corpus: Statistics, given: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
+        """As `fill`, for a spec with a budget. The core then fits the steps to that.
+
+        A `train.steps` or `train.epochs` that it gives is the most that the corpus is good for.
+        """
+        tables = self.fill(corpus, given)
+        train = {k: v for k, v in tables.get("train", {}).items() if k not in ("steps", "epochs")}
+        return tables | {"train": train}

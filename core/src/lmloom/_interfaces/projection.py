@@ -38,6 +38,11 @@ class Projection(Part):
         """Whether `loss` is something other than the cross-entropy."""
         return type(self).loss is not Projection.loss
 
+    @property
+    def is_softmax(self) -> bool:
+        """True promises that `log_probs` is exactly `log_softmax`, and may spare it the call."""
+        return False
+
     def measure(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Sums over some held-out rows and their target ids. The core adds them up."""
         log_probs = self.log_probs(logits)

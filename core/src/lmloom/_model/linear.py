@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmloom._runtime.machine import PROCESSOR
+
 LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves
 _FEW_ROWS = range(8, 33)
 
-_PROCESSOR = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-_AMD = _PROCESSOR.get("sse4a") and _PROCESSOR.get("avx512_f")
+_AMD = PROCESSOR.get("sse4a") and PROCESSOR.get("avx512_f")
 _ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mkl.is_available()
 
 

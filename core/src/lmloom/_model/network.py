@@ -23,6 +23,7 @@ from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.reports import collecting, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._model.cross_entropy import SoftmaxLoss
 from lmloom._model.inputs import (
     build_embedding,
     build_mask_embedding,
@@ -75,6 +76,12 @@ class Network(nn.Module):
         self.head = OutputLayer(spec.head, hidden, size, tie=options.tie, bias=options.bias)
         self.projection = spec.projection.build(hidden)
         self.objective = spec.objective.build(hidden)
+
+        # Most optimizers cannot take sparse gradients, so only a trainer switches them on.
+        tables = {name: m for name, m in self.named_modules() if isinstance(m, nn.Embedding)}
+        self._sparse = {f"{name}.weight" for name, table in tables.items() if table.sparse}
+        for table in tables.values():
+            table.sparse = False
 
         site.refuse_unknown_sites()
         _refuse_if_unnormalised(spec.projection, tokenizer.size)
@@ -205,6 +212,10 @@ class Network(nn.Module):
         `targets` may be a function that gives them for a slice of the rows, as a teacher's
         distributions must be. `row_loss(logits, targets)` replaces the projection's loss.
         """
+        if row_loss is None and isinstance(targets, Tensor) and self._is_plain(hidden, targets):
+            fused: Callable[..., Tensor] = SoftmaxLoss.apply
+            inputs = self.head.transform(hidden), self.output_matrix, self.head.bias
+            return Loss(fused(targets, self._chunks(hidden), *inputs), len(hidden))
         targets_of = targets if callable(targets) else targets.__getitem__
         row_loss = (
             row_loss
@@ -221,6 +232,15 @@ class Network(nn.Module):
         chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
         total = chunked_loss(chunk, chunks, hidden, self.output_matrix, self.head.bias, others)
         return Loss(total, len(hidden))
+
+    def _is_plain(self, hidden: Tensor, targets: Tensor) -> bool:
+        """Whether the loss is the softmax's cross-entropy and no more, of many rows on a CPU."""
+        spec, hooks = self.spec, ("retarget", "logit_penalty", "prediction_penalty")
+        changed = self.training and any(having(hook, spec.regularizer) for hook in hooks)
+        own = spec.head.has_own_loss or spec.projection.has_own_loss or self.projection is not None
+        many = hidden.is_cpu and torch.is_grad_enabled() and len(self._chunks(hidden)) > 1
+        ids = many and not targets.is_floating_point() and bool(targets.min() >= 0)
+        return ids and spec.projection.is_softmax and not (changed or own)
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
         return row_chunks(hidden, self.spec.classes)
@@ -268,12 +288,14 @@ class Network(nn.Module):
 
     def weights(self) -> list[Weight]:
         """Each trainable parameter once, with its role."""
-        tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
+        tables = [module for module in self.modules() if isinstance(module, nn.Embedding)]
         roles: dict[Tensor, Role] = {table.weight: "embedding" for table in tables}
         if self.head.size:
             roles[self.output_matrix] = "output"
         return [
-            Weight(name, p, roles.get(p, "hidden" if p.ndim > 1 else "vector"))
+            Weight(
+                name, p, roles.get(p, "hidden" if p.ndim > 1 else "vector"), name in self._sparse
+            )
             for name, p in self.named_parameters()
             if p.requires_grad
         ]

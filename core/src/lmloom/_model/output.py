@@ -77,10 +77,18 @@ def chunked_loss(
     return torch.stack(losses).sum()
 
 
-class _EarlyGradient(torch.autograd.Function):
+class ScaledOnTheWayBack(torch.autograd.Function):
+    """For a scalar whose forward pass has saved its gradients, by the third argument and on."""
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if g is None else g * scale for g in ctx.saved_tensors)
+
+
+class _EarlyGradient(ScaledOnTheWayBack):
     """Differentiates each chunk in the forward pass, while its logits are at hand.
 
-    That works because the result is a scalar: the backward pass has only to scale the gradients.
     Unlike checkpointing, it computes nothing twice.
     """
 
@@ -94,7 +102,7 @@ class _EarlyGradient(torch.autograd.Function):
         bias: Tensor | None,
         *others: Tensor,
     ) -> Tensor:
-        head = _AccumulatingHead(weight, bias)
+        head = AccumulatingHead(weight, bias)
         hidden_gradient = torch.empty_like(hidden)
         other_gradients = [torch.zeros_like(other) for other in others]
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
@@ -114,13 +122,8 @@ class _EarlyGradient(torch.autograd.Function):
         )
         return total
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if g is None else g * scale for g in ctx.saved_tensors)
 
-
-class _AccumulatingHead:
+class AccumulatingHead:
     """An output layer that sums its gradients in place. Autograd would allocate them per chunk."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -132,10 +135,10 @@ class _AccumulatingHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = F.linear(hidden, self.weight, self.bias)
-        logits.register_hook(lambda gradient: self._accumulate(hidden.detach(), gradient))
+        logits.register_hook(lambda gradient: self.accumulate(hidden.detach(), gradient))
         return logits
 
-    def _accumulate(self, hidden: Tensor, gradient: Tensor) -> None:
+    def accumulate(self, hidden: Tensor, gradient: Tensor) -> None:
         hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
         if gradient.dtype == self.weight_gradient.dtype:
             self.weight_gradient.addmm_(gradient.T, hidden)

@@ -25,6 +25,7 @@ class Console:
     """Writes to standard error, or nowhere if it is not `shown`."""
 
     def __init__(self, shown: bool) -> None:
+        self.shown = shown
         self._console = _Console(stderr=True, quiet=not shown, markup=False, highlight=False)
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmloom._errors import LmloomError
+from lmloom._runtime.machine import has_bfloat16
 
 RNG_LOCK = threading.RLock()
 """Held while drawing from torch's generators, which all threads share."""
@@ -69,11 +70,14 @@ def default_modes() -> Iterator[None]:
         yield
 
 
+def is_mixed(device: torch.device, precision: str) -> bool:
+    """On a CPU, bfloat16 is left to the spec or to its plan."""
+    native = device.type == "cuda" and has_bfloat16(device)
+    return native if precision == "auto" else precision == "bfloat16"
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    """Before Ampere a GPU only emulates bfloat16, and on a CPU small models lose by it."""
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    mixed = native if precision == "auto" else precision == "bfloat16"
-    return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_mixed(device, precision))
 
 
 @contextlib.contextmanager

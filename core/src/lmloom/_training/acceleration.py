@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lmloom._interfaces.optimizer import Optimizer
 from lmloom._model.modes import Modes, modes_of, restoring_modes, set_modes
 from lmloom._model.network import Network
 from lmloom._runtime.devices import true_float32
@@ -27,17 +28,36 @@ _WORTH_COMPILING = 1e16
 
 
 @contextlib.contextmanager
-def training_passes(model: Network, steps: int) -> Iterator[None]:
-    """As `[train]` asks for them, with its `precision`, `compile` and `recompute`."""
+def training_passes(model: Network, steps: int, *, alone: bool = True) -> Iterator[None]:
+    """As `[train]` asks for them, with its `precision`, `compile` and `recompute`.
+
+    The model is `alone` unless other processes train it too.
+    """
     options = model.spec.train
     with contextlib.ExitStack() as stack:
         if options.precision == "float32":
             stack.enter_context(true_float32())
         if should_compile(model, steps):
             stack.enter_context(compiling(model))
+        elif alone and model.device.type == "cpu" and model.spec.optimizer:
+            stack.enter_context(_sparse_gradients(model, model.spec.optimizer))
         if options.recompute:
             stack.enter_context(recomputing(model.encoder))
         yield
+
+
+@contextlib.contextmanager
+def _sparse_gradients(model: Network, optimizer: Optimizer) -> Iterator[None]:
+    """They spare a CPU several passes over a large table in each step."""
+    sparse = {w.parameter for w in model.weights() if w.sparse and optimizer.takes_sparse}
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight in sparse]
+    try:
+        for table in tables:
+            table.sparse = True
+        yield
+    finally:
+        for table in tables:
+            table.sparse = False
 
 
 def should_compile(model: Network, steps: int) -> bool:

@@ -4,15 +4,21 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
 
 from lmloom._interfaces.batch import Loss
+from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.reports import Report, collecting
 from lmloom._runtime.console import Console
+from lmloom._runtime.devices import is_mixed
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
+from lmloom._runtime.machine import matrix_rate
+
+_CLOCKS = ("step", "tokens", "seconds", "flops", "lr")
 
 
 class Meter:
@@ -69,7 +75,9 @@ class Logger:
         self.callbacks = self.spec.callback if world.is_main else ()
         self.meter, self.callback_meter = Meter(world), Meter()
         self._clock = 0.0
-        self._tokens, self._seconds = 0, 0.0  # of this process's steps alone, for the speed
+        self._tokens, self._flops, self._seconds = 0, 0.0, 0.0  # of this process's steps alone
+        self._processes, self._rate, self._start = world.size, 0.0, (0, 0.0)
+        self._budget = Budget.parse(text).seconds if (text := self.spec.train.budget) else None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -80,7 +88,10 @@ class Logger:
             f"Training {parameters:,} parameters over {self.spec.classes:,} {classes} "
             f"on {model.device}, from step {progress.step:,} to {progress.steps:,}"
         )
-        self._clock = time.perf_counter()
+        if self.console.shown:
+            bfloat16 = is_mixed(model.device, self.spec.train.precision)
+            self._rate = matrix_rate(model.device, bfloat16=bfloat16) * self._processes
+        self._clock, self._start = time.perf_counter(), (progress.step, progress.seconds)
         with self.bar("training", progress.steps, progress.step) as self._move_bar:
             self.notify("on_start")
             try:
@@ -90,10 +101,11 @@ class Logger:
 
     @contextlib.contextmanager
     def timing_step(self) -> Iterator[None]:
-        start, tokens = time.perf_counter(), self.progress.tokens
+        start, tokens, flops = time.perf_counter(), self.progress.tokens, self.progress.flops
         with self.meter.collecting(in_any_mode=True):
             yield
         self._tokens += self.progress.tokens - tokens
+        self._flops += (self.progress.flops or 0) - (flops or 0)
         self._seconds += time.perf_counter() - start
 
     def on_step(self, metrics: dict[str, Any] | None) -> None:
@@ -101,6 +113,7 @@ class Logger:
         with contextlib.nullcontext() if metrics is None else self._new_row(metrics):
             self._move_bar(self.progress.step, self._format_training())
             self.notify("on_step")
+        self._warn_of_overrun()
 
     def on_evaluate(self, metrics: dict[str, Any]) -> None:
         self._read_clock()
@@ -125,7 +138,8 @@ class Logger:
         """Callbacks see it during the block. Then their reports join it, and it is written."""
         progress = self.progress
         row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
-        progress.history.append(row := row | metrics)
+        counted = {} if progress.flops is None else {"flops": progress.flops}
+        progress.history.append(row := row | metrics | counted)
         try:
             yield
         finally:
@@ -133,17 +147,40 @@ class Logger:
                 row[f"callback_{name}" if name in row else name] = mean
             self.write(row)
 
+    @property
+    def _seconds_left(self) -> float:
+        progress, (step, seconds) = self.progress, self._start
+        pace = (progress.seconds - seconds) / max(progress.step - step, 1)
+        return pace * (progress.steps - progress.step)
+
+    def _warn_of_overrun(self) -> None:
+        """Once, and when enough has been run to tell. A schedule that is cut short wastes a run."""
+        spent, left = self.progress.seconds, self._seconds_left
+        if (
+            self._budget
+            and spent - self._start[1] > self._budget / 4
+            and spent + left > 1.1 * self._budget
+        ):
+            warnings.warn(
+                f"this run will take about {spent + left:,.0f} s, and its budget is "
+                f"{self._budget:,.0f} s. It goes on to the end of its schedule.",
+                stacklevel=1,
+            )
+            self._budget = None
+
     def _read_clock(self) -> None:
         before, self._clock = self._clock, time.perf_counter()
         self.progress.seconds += self._clock - before
 
     def _format_training(self) -> str:
         row: dict[str, Any] = next((r for r in reversed(self.progress.history) if "loss" in r), {})
-        names = [name for name in row if name not in ("step", "tokens", "seconds", "lr")]
+        names = [name for name in row if name not in _CLOCKS]
         words = [f"{name} {row[name]:#.{5 if name == 'loss' else 3}g}" for name in names[:3]]
         if self._seconds:
             unit = self.spec.head.outputs.removesuffix("s") + "s"
             words.append(f"{self._tokens / self._seconds:,.0f} {unit}/s")
+        if self._rate and self._flops:
+            words.append(f"{self._flops / self._seconds / self._rate:.0%} of peak")
         return "  ".join(words)
 
     def _format_validation(self) -> str:
@@ -155,4 +192,6 @@ class Logger:
             if spec.metric != "loss":
                 words.append(f"{spec.metric} {metrics[spec.metric]:#.4g}")
             words.append("best" * row["best"])
-        return "  ".join(words).rstrip()
+        if progress.step < progress.steps:
+            words.append(f"{timedelta(seconds=round(self._seconds_left))} left")
+        return "  ".join(filter(None, words))

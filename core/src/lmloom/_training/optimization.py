@@ -70,7 +70,12 @@ class Optimizers:
 
     @property
     def _gradients(self) -> list[Tensor]:
-        return [p.grad for p in self.parameters if p.grad is not None]
+        """Of a sparse one, the rows that it has."""
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        gradients = (p.grad for p in self.parameters if p.grad is not None)
+        return [each.values() if each.is_sparse else each for each in gradients]
 
     def step(self, backward: Callable[[], Tensor]) -> None:
         self.part.step(self.optimizers, backward)

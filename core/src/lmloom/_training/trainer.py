@@ -24,6 +24,7 @@ from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, autocast, random_state, set_random_state
 from lmloom._runtime.distributed import SINGLE_PROCESS, DataParallel, World
 from lmloom._training.checkpoints import Checkpointer
+from lmloom._training.flops import FlopMeter
 from lmloom._training.logger import Logger, Meter
 from lmloom._training.optimization import Optimizers
 from lmloom._training.signals import deferred_signals
@@ -52,6 +53,7 @@ class Trainer:
         self.validation, self.validations = validation, ValidationHistory(self.options.patience)
         self.checkpointer = checkpointer or Checkpointer()
         self.logger = Logger(self.progress, self.checkpointer.log, console or Console(False), world)
+        self.flops = FlopMeter()
         self.recurrent_state: State = None  # of this process's rows, for truncated BPTT
         self.interrupt = threading.Event()
 
@@ -61,15 +63,20 @@ class Trainer:
         with self.logger.running(), deferred_signals(self.interrupt):
             stop = self.validate_and_save()  # A resumed run may still owe either.
             while not stop:
-                with self.logger.timing_step(), RNG_LOCK:
-                    batch = get_batch(self.progress.step)
-                    self.set_learning_rate()
-                    self.train_step(batch)
+                self.take_step(get_batch)
                 self.log_step()
                 stop = self.validate_and_save()
         self.finish()
 
     # One step
+
+    def take_step(self, get_batch: Callable[[int], Batch]) -> None:
+        with self.logger.timing_step(), RNG_LOCK:
+            batch = get_batch(self.progress.step)
+            self.set_learning_rate()
+            with self.flops.step(self.progress.step + 1, batch, self.world):
+                self.train_step(batch)
+            self.progress.flops = self.flops.total
 
     def set_learning_rate(self) -> None:
         if schedule := self.model.spec.schedule:
@@ -119,13 +126,15 @@ class Trainer:
         def closure() -> Tensor:
             nonlocal meter
             set_random_state(rng_state, self.model.device)  # A second call has the same dropout.
-            loss = self.compute_gradients(batch, meter)
+            with self.flops.updating(-1):
+                loss = self.compute_gradients(batch, meter)
             if meter is self.logger.meter:
                 self.logger.notify("on_gradients")
             meter = Meter()  # It is not logged.
             return loss
 
-        self.optimizers.step(closure)
+        with self.flops.updating():
+            self.optimizers.step(closure)
 
     def compute_gradients(self, batch: Batch | None, meter: Meter) -> Tensor:
         """Those of the mean loss, accumulated over micro-batches and clipped."""
@@ -242,6 +251,7 @@ class Trainer:
                 "optimizers": self.optimizers.state_dict(),
                 "sums": self.logger.meter.totals(),
             },
+            "flops": self.flops.state_dict(),
             "remarks": self.logger.callback_meter.totals(),
             "random": world.all_gather(random_state(self.model.device)),
         }
@@ -254,6 +264,8 @@ class Trainer:
             raise LmloomError(
                 f"the run is at step {progress.step:,}, past the {progress.steps:,} asked for"
             )
+        self.flops = FlopMeter(**state.get("flops", {"total": None}))
+        progress.flops = self.flops.total
         progress.history[:] = history[:rows]
         self.validations.losses, self.validations.last_step = state["validation"]
         self.optimizers.load_state_dict(state["updater"]["optimizers"])

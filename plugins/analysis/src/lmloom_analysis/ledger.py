@@ -28,6 +28,7 @@ class Entry:
     seed: int
     experiment: str
     error: str | None = None
+    plan: dict[str, Any] | None = None  # the steps that a budget came to, and for what
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import attrs
 
 import lmloom
 from lmloom_analysis.ledger import LEDGER, Damaged, Entry, locked, read_ledger, write_ledger
+from lmloom_analysis.pinning import Plans
 from lmloom_analysis.settings import label, printable, shown
 
 MAX_RUNS = 1000
@@ -48,7 +49,7 @@ def sweep(
     out, vary = Path(out).expanduser(), vary or {}
     _refuse_if_unfit(out, vary, seeds, max_runs)
     # One seed of every arm comes before the next, so that a sweep cut short can be compared.
-    cells = list(_checked_cells(spec, vary, overrides or {}))
+    cells = list(_checked_cells(Plans(spec, overrides or {}, out), vary))
     planned = (_with_seed(cell, offset) for offset in range(seeds) for cell in cells)
     jobs = list({job.entry.folder: job for job in planned}.values())
     with locked(out):
@@ -92,22 +93,20 @@ def _refuse_if_unreadable(out: Path) -> None:
         read_ledger(out)
 
 
-def _checked_cells(
-    spec: SpecSource, vary: Mapping[str, Sequence[Any]], shared: Mapping[str, Any]
-) -> Iterator[Job]:
+def _checked_cells(plans: Plans, vary: Mapping[str, Sequence[Any]]) -> Iterator[Job]:
     problems: dict[str, str] = {}  # Each is told once, with the first cell that has it.
     for values in itertools.product(*vary.values()):
         cell = dict(zip(vary, values, strict=True))
         settings = {key: lmloom.as_table(value) for key, value in cell.items() if key != "seed"}
         try:
-            found = lmloom.check(spec, overrides=shared, variant=cell)
+            found, overrides, plan = plans.check(cell)
         except lmloom.LmloomError as error:
             for problem in getattr(error, "problems", [str(error)]):
                 problems.setdefault(problem, f"with {label(settings)}: " * bool(settings))
             continue
         name, seed = _folder_name(settings), found["spec"]["seed"]
         entry = Entry(folder=name, settings=settings, seed=seed, experiment=found["experiment"])
-        yield Job(entry, shared, cell)
+        yield Job(attrs.evolve(entry, plan=plan), overrides, cell)
     if problems:
         raise lmloom.SpecError("the sweep", [cell + text for text, cell in problems.items()])
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import lmloom
 from lmloom_optimizers.eager import EagerOptimizer, eager
+from lmloom_optimizers.rows import RowAdam
 
 
 @attrs.frozen
@@ -18,9 +19,12 @@ class Muon(lmloom.Optimizer):
     AdamW's rates are multiples of `lr`, so one number scales the whole optimizer.
     """
 
+    takes_sparse = True
+
     lr: float = lmloom.option(0.03, "The rate of the hidden matrices.", above=0)
     embedding_scale: float = lmloom.option(1.0, "The embedding's rate over lr.", above=0)
     output_scale: float = lmloom.option(0.2, "That of the output matrix and vectors.", above=0)
+    table_scale: float = lmloom.option(3.0, "That of sparse tables, such as of n-grams.", above=0)
     momentum: float = lmloom.option(0.9, "Nesterov momentum.", at_least=0, below=1)
     betas: tuple[float, float] = lmloom.option(
         (0.8, 0.95),
@@ -35,7 +39,8 @@ class Muon(lmloom.Optimizer):
 
     def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
         def group(role: str, **settings: float) -> dict[str, object]:
-            return {"params": [each.parameter for each in weights if each.role == role], **settings}
+            own = [each.parameter for each in weights if each.role == role and not each.sparse]
+            return {"params": own, **settings}
 
         hidden = group("hidden", lr=self.lr, momentum=self.momentum, iterations=self.iterations)
         others = [
@@ -44,9 +49,12 @@ class Muon(lmloom.Optimizer):
             group("vector", lr=self.lr * self.output_scale, weight_decay=0.0),
         ]
         decay = {"weight_decay": self.weight_decay}
+        tables = [each.parameter for each in weights if each.sparse]
+        by_row = {"lr": self.lr * self.table_scale, "beta": self.betas[1]}
         return [
             OrthogonalMomentum([hidden], decay),
             eager(torch.optim.AdamW)(others, betas=self.betas, eps=1e-10, fused=True, **decay),
+            *([RowAdam(tables, by_row)] if tables else []),
         ]
 
 

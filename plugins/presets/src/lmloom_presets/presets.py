@@ -8,6 +8,8 @@ import attrs
 
 import lmloom
 from lmloom_presets.given import number, uses, value
+from lmloom_presets.recipe import on_budget
+from lmloom_presets.scaling import MOST_PASSES
 from lmloom_presets.tasks import for_ppo, for_task
 
 CONTEXT, BATCH_SIZE = 64, 16
@@ -21,12 +23,15 @@ class Default(lmloom.Preset):
     """A two-layer transformer over BPE, trained with Muon for about a minute on two cores.
 
     A smaller corpus gets a smaller vocabulary, fewer steps and more dropout. A larger one gets
-    the same minute, so raise `train.steps` and the encoder's sizes to make use of it. Beside
+    the same minute, so give it a `train.budget`, for which it plans a run of its own. Beside
     `model.from` it fine-tunes instead: about one pass with AdamW, at a rate that fits the width.
     With a task it takes several passes over the examples, however long that is.
     """
 
     most_epochs: ClassVar[float] = 9
+    ngrams: ClassVar[bool] = True
+    """A plan for a budget may give it a table of n-grams."""
+
     minutes: ClassVar[float] = 1
     """The budget, in multiples of the tokens that the default takes in its minute."""
 
@@ -42,6 +47,19 @@ class Default(lmloom.Preset):
         if uses(given, "objective", "rlhf:ppo"):
             return for_ppo(tables, given)
         return for_task(tables, corpus, given) if "task" in given else tables
+
+    def plan(
+        self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
+    ) -> dict[str, Any]:
+        """A model that is given, or that is for a task, keeps its sizes, and gets only a length."""
+        tables = super().plan(corpus, given, budget)
+        if uses(given, "objective", "rlhf:ppo"):
+            return tables
+        if value(given, "model", "from") or "task" in given:
+            return tables | {"train": tables["train"] | {"epochs": MOST_PASSES}}
+        variant = {name: _without_sizes(table) for name, table in self.tables(0).items()}
+        planned = on_budget(corpus, _under(variant, given), budget, ngrams=self.ngrams)
+        return tables | _under(planned, variant)
 
     def _from_scratch(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
         # Scripts of three bytes to a character have thousands of them, and about one to a token.
@@ -123,6 +141,8 @@ class Sparse(Default):
 class Llama(Default):
     """The default's size in Llama's architecture, so that `export` can write it."""
 
+    ngrams = False
+
     def tables(self, width: int) -> dict[str, Any]:
         encoder = {
             "type": "transformer",
@@ -132,7 +152,7 @@ class Llama(Default):
             "attention": {"qk_norm": False},
             "feed_forward": {"activation": "silu", "gated": True, "expansion": 3},
         }
-        return {"model": {"context": CONTEXT}, "encoder": encoder}
+        return {"model": {"context": CONTEXT, "bias": False}, "encoder": encoder}
 
 
 def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,3 +181,18 @@ def _row(given: Mapping[str, Any]) -> float:
 def _dropout(repetition: float) -> float:
     """Only text that comes round again can be overfitted. 1 is the most epochs a preset takes."""
     return 0.0 if repetition < 0.28 else 0.1 if repetition < 0.88 else 0.2
+
+
+def _without_sizes(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in table.items() if key not in ("width", "layers", "context")}
+
+
+def _under(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables of the same name are merged, unless they name different types."""
+    merged = {**lower, **upper}
+    for name, table in upper.items():
+        below = lower.get(name)
+        if isinstance(table, Mapping) and isinstance(below, Mapping):
+            same = table.get("type", below.get("type")) == below.get("type")
+            merged[name] = {**below, **table} if same else table
+    return merged

@@ -25,6 +25,10 @@ class Softmax(lmloom.Projection):
             return torch.full_like(logits, -math.inf).scatter(-1, logits.argmax(-1, True), 0)
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
 
+    @property
+    def is_softmax(self) -> bool:
+        return self.temperature == 1 and type(self).log_probs is Softmax.log_probs
+
     def log_odds_bound(self, gaps: Tensor) -> Tensor:
         return gaps / self.temperature
 

@@ -129,6 +129,11 @@ class DotProduct(nn.Module):
     def _fused(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False
     ) -> Tensor:
+        if q.is_cpu and q.dtype == torch.bfloat16 and torch.is_grad_enabled():
+            # There the gradient takes ten times as long in bfloat16.
+            with torch.autocast("cpu", enabled=False):
+                mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+                return self._fused(q.float(), k.float(), v.float(), mask, causal).to(q.dtype)
         # On a GPU only flash attention shares heads, and it takes neither float32 nor a mask. torch
         # would fall back on a kernel whose memory is quadratic.
         if not q.is_cpu and (q.dtype == torch.float32 or mask is not None):

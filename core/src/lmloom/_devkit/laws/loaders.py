@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from lmloom._api.planning import resolve_new, tokenised
-from lmloom._api.training import as_dataset
+from lmloom._api.setting_up import as_dataset
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._devkit.laws.law import law, require

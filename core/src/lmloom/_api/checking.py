@@ -1,0 +1,54 @@
+"""`lmloom.check`: all that `train` does before its first step."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lmloom._api.building import new_model, set_up
+from lmloom._api.planning import experiment_of, resolve_new, tokenised
+from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
+from lmloom._config.layers import SpecSource, read_layers
+from lmloom._config.resolve import RawSpec
+from lmloom._config.serialize import as_table
+from lmloom._interfaces.example import ExampleData
+from lmloom._model.memory import advising_on_memory
+from lmloom._runtime.console import Console
+from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
+from lmloom._runtime.distributed import SINGLE_PROCESS
+
+
+def check(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Raise what `train` would about a spec and its data, or return the spec in full, and sizes.
+
+    If a budget is to set the steps, it tokenises the data, takes a few, and gives the `plan` too.
+    """
+    raw, quiet, planned = RawSpec(read_layers(spec, overrides, variant)), Console(False), {}
+    resolved, splits, base = resolve_new(raw)
+    for name, split in splits.items():
+        next(split.chunks())  # An empty one is refused.
+        if isinstance(split.data, ExampleData):
+            tokenised(resolved, splits, name, quiet)
+    device = pick_device(resolved.train.device) if raw.leaves_length_open else torch.device("cpu")
+    with RNG_LOCK, seeded(resolved.seed, device), contextlib.ExitStack() as stack:
+        if raw.leaves_length_open:
+            stack.enter_context(default_modes())
+            stack.enter_context(advising_on_memory(resolved.train))
+            data, started = TrainingData.of(resolved, splits, quiet), time.perf_counter()
+            model = ready_model(resolved, splits, base, data, device, quiet)
+            planned["plan"] = fit_to_budget(model, data, SINGLE_PROCESS, started, stack)
+        else:
+            set_up(model := new_model(resolved, splits, base))
+    return {
+        "spec": as_table(model.spec),
+        "parameters": model.summary["parameters"],
+        "vocab_size": model.tokenizer.size,
+        "experiment": experiment_of(model.spec, splits),
+    } | planned

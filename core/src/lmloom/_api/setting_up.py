@@ -1,0 +1,152 @@
+"""From a resolved spec to a model that is ready for its first step, and the length of its run."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from lmloom._api.building import new_model, set_up
+from lmloom._api.model import Model
+from lmloom._api.planning import tokenised
+from lmloom._config.spec import Spec, TrainOptions
+from lmloom._data.datasets import DocumentDataset, ExampleDataset, StreamDataset
+from lmloom._data.loaders import default_loader
+from lmloom._data.splits import Split
+from lmloom._data.tokens import TokenFile
+from lmloom._inference.examples import annotate, asks_objective
+from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.budget import Budget
+from lmloom._interfaces.loader import Dataset
+from lmloom._runtime.console import Console
+from lmloom._runtime.devices import RNG_LOCK
+from lmloom._runtime.distributed import World
+from lmloom._runtime.machine import on_machine
+from lmloom._training import rehearsal
+from lmloom._training.acceleration import training_passes
+from lmloom._training.validation import Validation
+
+
+@attrs.frozen
+class TrainingData:
+    """The tokens of a run. Each step takes `rows` items of the `dataset`."""
+
+    train: TokenFile | ExampleDataset
+    validation: Validation | None
+    dataset: Dataset
+    rows: int
+
+    @classmethod
+    def of(cls, spec: Spec, splits: Mapping[str, Split], console: Console) -> "TrainingData":
+        train = tokenised(spec, splits, "train", console)
+        held_out = "validation" in splits
+        validation = (
+            Validation(tokenised(spec, splits, "validation", console)) if held_out else None
+        )
+        dataset = as_dataset(train, spec)
+        full_batch = spec.optimizer and spec.optimizer.full_batch
+        return cls(train, validation, dataset, len(dataset) if full_batch else spec.train.rows)
+
+    @property
+    def held_out(self) -> int:
+        return self.validation.size if self.validation else 0
+
+    def steps(self, options: TrainOptions) -> int:
+        return options.total_steps(len(self.dataset) / self.rows)
+
+    def batches(self, spec: Spec, steps: int) -> Callable[[int], Batch]:
+        stream, recurrent = self.dataset.stream, spec.encoder.recurrent
+        loader = spec.loader or default_loader(stream=stream, recurrent=recurrent)
+        return loader.build(self.dataset, self.rows, steps, spec.seed)
+
+    def with_intervals(self, options: TrainOptions) -> TrainOptions:
+        """Unless told otherwise, validate and save five times, and at least every 1,000 steps.
+
+        On a budget, validation has to be cheap as well.
+        """
+        every = min(math.ceil((steps := self.steps(options)) / 5), 1000)
+        if options.budget:
+            every = rehearsal.validation_interval(steps, self.step_tokens, self.held_out)
+        every = options.eval_every or every
+        return attrs.evolve(options, eval_every=every, save_every=options.save_every or every)
+
+    @property
+    def step_tokens(self) -> float:
+        return self.rows * self.dataset.tokens / len(self.dataset)
+
+
+def ready_model(
+    spec: Spec,
+    splits: Mapping[str, Split],
+    base: Model | None,
+    data: TrainingData,
+    device: torch.device,
+    console: Console,
+) -> Model:
+    with RNG_LOCK:
+        model = new_model(spec, splits, base, _counts(data.train, spec)).to(device)
+    set_up(model)
+    held_out = data.validation and asks_objective(model) and data.validation.data
+    for examples in (data.train, held_out):
+        if isinstance(examples, ExampleDataset):
+            with console.bar("annotating", len(examples.examples)) as on_progress:
+                annotate(model, examples, on_progress)
+    return model
+
+
+def fit_to_budget(
+    model: Model, data: TrainingData, world: World, started: float, stack: contextlib.ExitStack
+) -> dict[str, Any]:
+    """Set the steps in the model's spec, and return the plan. Its passes go on the `stack`.
+
+    Any length that the spec has by now is the preset's, and is a limit.
+    """
+    spec, options = model.spec, model.spec.train
+    budget = on_machine(Budget.parse(options.budget or ""), model.device, world.size)
+    weights = sum(w.parameter.numel() for w in model.weights() if w.role != "embedding")
+    flops = budget.flops or (budget.seconds or 0) * budget.rate / 3
+    about = (budget.tokens or flops / 6 / max(weights, 1)) / data.step_tokens
+    stack.enter_context(training_passes(model, int(about), alone=world.size == 1))
+    batches, even = data.batches(spec, rehearsal.STEPS), data.dataset.stream
+    costs = rehearsal.rehearse(model, batches, budget, world, even=even)
+    spent = world.all_gather(time.perf_counter() - started)[0]
+    affordable = costs.steps_in(budget, spent, data.held_out, data.step_tokens, options.eval_every)
+    steps = min(affordable, data.steps(options)) if options.steps or options.epochs else affordable
+    model.spec = attrs.evolve(spec, train=attrs.evolve(options, steps=steps, epochs=None))
+    return {
+        "budget": options.budget,
+        "steps": steps,
+        "tokens": round(steps * costs.tokens),
+        "flops": steps * costs.flops,
+        "epochs": steps * data.rows / len(data.dataset),
+        "limited_by_data": steps < affordable,
+    }
+
+
+def as_dataset(tokens: TokenFile | ExampleDataset, spec: Spec) -> Dataset:
+    if isinstance(tokens, ExampleDataset):
+        return tokens
+    kind = StreamDataset if spec.data and spec.data.stream else DocumentDataset
+    return kind(tokens, spec.targets_in(spec.window), spec.tokenizer.bos)
+
+
+def _counts(tokens: TokenFile | ExampleDataset, spec: Spec) -> Tensor | None:
+    """How often each class is a target, if the targets are classes."""
+    if isinstance(tokens, TokenFile):
+        return torch.tensor(tokens.frequencies)
+    if spec.head.has_own_loss or (targets := tokens.targets).is_floating_point():
+        return None
+    return targets[targets >= 0].bincount(minlength=spec.classes)
+
+
+def in_words(plan: Mapping[str, Any]) -> str:
+    text = (
+        f"The plan for {plan['budget']}: {plan['steps']:,} steps, {plan['tokens']:,} tokens, "
+        f"{plan['epochs']:.2g} passes over the data, {plan['flops']:.3g} FLOPs."
+    ).replace("e+", "e")
+    early = " It stops early, as more passes over so little data would not help."
+    return text + early * plan["limited_by_data"]

@@ -1,0 +1,43 @@
+"""A sweep on a budget plans once, so that every arm and every seed gets the same steps."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import lmloom
+from lmloom_analysis.ledger import read_ledger
+
+_REPLANNED = ("train.budget", "preset", "data")  # Each value of these has a plan of its own.
+
+
+@attrs.define
+class Plans:
+    """Timing never repeats. So a sweep that is run again takes its steps from its ledger."""
+
+    spec: Any
+    shared: Mapping[str, Any]
+    folder: Path
+    _made: dict[str, tuple[dict[str, Any], dict[str, Any]]] = attrs.Factory(dict)
+
+    def check(self, cell: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any], Any]:
+        """What `lmloom.check` finds, the overrides to train with, and the plan to remember."""
+        own = {key: value for key, value in cell.items() if key.startswith(_REPLANNED)}
+        if repr(own) not in self._made:
+            found = lmloom.check(self.spec, overrides=self.shared, variant=cell)
+            if "plan" not in found:
+                return found, self.shared, None
+            self._made[repr(own)] = self._planned({**self.shared, **own})
+        overrides, plan = self._made[repr(own)]
+        return lmloom.check(self.spec, overrides=overrides, variant=cell), overrides, plan
+
+    def _planned(self, overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        baseline = lmloom.check(self.spec, overrides=overrides | {"train.steps": 1})["experiment"]
+        earlier = []
+        with contextlib.suppress(lmloom.LmloomError):
+            plans = (entry.plan or {} for entry in read_ledger(self.folder))
+            earlier = [plan["steps"] for plan in plans if plan.get("baseline") == baseline]
+        (steps, *_) = earlier or [lmloom.check(self.spec, overrides=overrides)["plan"]["steps"]]
+        return overrides | {"train.steps": steps}, {"baseline": baseline, "steps": steps}

@@ -1,0 +1,188 @@
+"""Budgets, and the FLOPs that they are counted in. A made-up clock stands in for time."""
+
+import json
+import time
+import tomllib
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+
+import lmloom
+from lmloom._training.flops import Counter
+from lmloom._training.trainer import Trainer
+from lmloom_analysis import sweep
+from support import DROPOUT, LINES, SGD, sentences, tiny, train
+
+
+def budgeted(budget, **tables):
+    spec = tiny(sentences(2000), **tables)
+    spec["train"] = {k: v for k, v in spec["train"].items() if k != "steps"} | {"budget": budget}
+    return spec
+
+
+def same_weights(one, other):
+    return all(a.equal(b) for a, b in zip(one.parameters(), other.parameters(), strict=True))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Only steps take time: `clock.step` seconds each."""
+
+    @attrs.define
+    class Clock:
+        step: float = 0.1
+        now: float = 0.0
+
+    def slow_step(self, batch, real=Trainer.train_step):
+        clock.now += clock.step
+        real(self, batch)
+
+    clock = Clock()
+    lmloom.check(budgeted("1s"), overrides={"train.steps": 1})  # It measures the machine.
+    monkeypatch.setattr(Trainer, "train_step", slow_step)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("90s", {"seconds": 90}),
+        ("10min", {"seconds": 600}),
+        (" 1.5 Hours ", {"seconds": 5400}),
+        ("200M tokens", {"tokens": 2e8}),
+        ("1,500,000 tokens", {"tokens": 1.5e6}),
+        ("2B tokens", {"tokens": 2e9}),
+        ("1e15 FLOPs", {"flops": 1e15}),
+        ("2 PFLOPs", {"flops": 2e15}),
+    ],
+)
+def test_a_budget_is_read_as_people_write_it(text, amount):
+    assert lmloom.Budget.parse(text) == lmloom.Budget(**amount)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("10m", "ambiguous"),
+        ("10M", "ambiguous"),
+        *((text, "is no budget") for text in ("10", "", "soon", "-5s", "1,5h", "5 steps")),
+        *((text, "above 0 and at most") for text in ("0s", "1e999 FLOPs")),
+    ],
+)
+def test_any_other_is_refused(text, message):
+    with pytest.raises(lmloom.SpecError, match=message):
+        lmloom.check(budgeted(text))
+
+
+def test_flops_are_those_worked_out_by_hand():
+    """Each weight costs 2 forward and 4 backward. Attention's backward pass is 2.5 forward ones."""
+    width, layers, context, tokens = 16, 2, 16, 6 * 4 * 16
+    matrices = layers * 12 * width**2 + width * 257
+    expected = tokens * (6 * matrices + layers * 3.5 * 4 * context * width)
+    summary = train(tiny(**SGD)).summary
+    assert (summary["tokens"], summary["flops"]) == (tokens, expected)
+
+    def newton_schulz(long):  # two products with the matrix, and one of its Gram matrix
+        return 4 * (4 * width**2 * long + 2 * width**3)
+
+    muon = 6 * layers * (4 * newton_schulz(width) + 2 * newton_schulz(4 * width))
+    assert train(tiny(optimizer="muon")).summary["flops"] == expected + muon
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_is_counted_whichever_kernel_runs_it(layer):
+    module, x = layer(8, 8), torch.zeros(50, 3, 8, requires_grad=True)
+    with Counter() as counter:
+        module(x)[0].sum().backward()
+    weights = sum(each.numel() for each in module.parameters() if each.ndim == 2)
+    assert counter.total == pytest.approx(6 * weights * 150, rel=0.01)
+
+
+def test_the_summary_tells_trainable_from_frozen(cli):
+    (summary,) = cli("train", "model.toml", "--out", "run", "--set", "model.freeze=0", "--json")
+    frozen = lmloom.load("run").embedding.weight.numel()
+    assert summary["trainable"] == summary["parameters"] - frozen
+    assert min(summary["tokens"], summary["flops"], summary["seconds"]) > 0
+
+
+@pytest.mark.parametrize("tables", [{}, {"encoder": {"type": "lstm", "width": 16}}], ids=str)
+def test_tokens_and_flops_are_spent_to_the_nearest_step(tables):
+    by_tokens = train(budgeted("1280 tokens", **tables))
+    assert (by_tokens.summary["steps"], by_tokens.summary["tokens"]) == (20, 1280)
+    flops = f"{by_tokens.summary['flops']:.3g} FLOPs"
+    assert lmloom.check(budgeted(flops, **tables))["plan"]["steps"] == 20
+
+
+def test_documents_of_uneven_lengths_keep_to_the_budget_too():
+    tokens = train(budgeted("2000 tokens", data=LINES)).summary["tokens"]
+    assert tokens == pytest.approx(2000, rel=0.05)
+
+
+def test_a_time_is_filled_and_its_spec_repeats_it_on_a_slower_machine(clock):
+    Path("text.txt").write_text(sentences(2000))
+    first = train(budgeted("6s", regularizer=DROPOUT, data={"train": "text.txt"}), "run")
+    assert 5.8 <= first.summary["seconds"] <= 6
+    assert tomllib.loads(Path("run/spec.toml").read_text())["train"]["steps"] in (54, 55)
+    clock.step = 0.2
+    with pytest.warns(UserWarning, match="about 11 s, and its budget is 6 s") as heard:
+        again = train("run/spec.toml", "again")
+    assert len(heard) == 1
+    assert same_weights(first, again)
+    assert lmloom.read_run("again")["experiment"] == lmloom.read_run("run")["experiment"]
+
+
+def test_a_run_resumes_with_the_steps_that_it_was_planned_for(clock, monkeypatch):
+    spec = budgeted("4s", regularizer=DROPOUT)
+    whole = train(spec)
+    with monkeypatch.context() as patch, pytest.raises(lmloom.Interrupted):  # noqa: PT012
+        patch.setattr(Trainer, "log_step", _interrupting(Trainer.log_step))
+        train(spec, "run")
+    clock.step = 0.01
+    resumed = train(spec, "run", resume=True)
+    assert same_weights(whole, resumed)
+    assert resumed.summary["flops"] == whole.summary["flops"]
+
+
+def _interrupting(log_step):
+    def logged(trainer):
+        log_step(trainer)
+        if trainer.progress.step == 11:
+            trainer.interrupt.set()
+
+    return logged
+
+
+def test_steps_and_epochs_win_over_a_budget():
+    assert train(budgeted("1e12 FLOPs"), overrides={"train.steps": 3}).summary["steps"] == 3
+    assert "plan" not in lmloom.check(budgeted("1e12 FLOPs"), overrides={"train.epochs": 1})
+
+
+def test_a_small_corpus_is_not_read_over_and_over(cli):
+    printed = cli("check", "--data", "other.txt", "--budget", "1e15 FLOPs")
+    assert "It stops early" in printed
+    (found,) = cli("check", "--data", "other.txt", "--budget", "1e15 FLOPs", "--json")
+    assert found["plan"]["limited_by_data"]
+    assert found["spec"]["regularizer"][0]["rate"] > 0
+
+
+def test_a_large_validation_set_is_measured_less_often():
+    def validations(lines):
+        spec = budgeted("6400 tokens", data={"validation": {"text": sentences(lines, seed=1)}})
+        return sum("validation" in row for row in train(spec).history)
+
+    assert (validations(5), validations(500)) == (5, 1)
+
+
+def test_a_sweep_plans_once_and_remembers_it(clock):
+    spec, vary = budgeted("2s"), {"optimizer": ["muon", "adamw"]}
+    sweep(spec, "study", vary=vary, seeds=2, progress=False)
+    runs = json.loads(Path("study/sweep.json").read_text())["runs"]
+    specs = [tomllib.loads(Path("study", run["folder"], "spec.toml").read_text()) for run in runs]
+    shared = [{k: v for k, v in each.items() if k not in ("optimizer", "seed")} for each in specs]
+    assert shared == shared[:1] * 4
+    clock.step = 0.05
+    again = sweep(spec, "study", vary=vary, seeds=2, progress=False)
+    assert {run["state"] for run in again} == {"kept"}
