@@ -9,7 +9,7 @@ DATA ?= $(or $(LMLOOM_DATA),examples/data)
 demo: $(READY)
 	@mkdir -p runs
 	$(BIN)/python examples/python_docs.py runs/python-docs.txt
-	$(BIN)/lmloom train --data runs/python-docs.txt --out runs/demo --overwrite
+	$(BIN)/lmloom train --data runs/python-docs.txt --budget 60s --out runs/demo --overwrite
 	$(BIN)/lmloom generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --temperature 0.7 --seed 1
 
 # The tests that need a GPU are left to `make gpu`.
@@ -38,6 +38,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sparsemax.py
 	$(BIN)/python benchmarks/bpe.py "$(DATA)/tinyshakespeare/input.txt" "$(DATA)"/ptb/*.txt "$(DATA)"/wikitext2_raw/*.raw
 	$(BIN)/python benchmarks/shakespeare.py "$(DATA)/tinyshakespeare/input.txt" --peer-steps 400
+	$(BIN)/python benchmarks/budget.py "$(DATA)/novels"
 	$(BIN)/python benchmarks/ptb.py "$(DATA)/ptb"
 
 gpu: $(READY)

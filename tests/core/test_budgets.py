@@ -13,6 +13,7 @@ import lmloom
 from lmloom._training.flops import Counter
 from lmloom._training.trainer import Trainer
 from lmloom_analysis import sweep
+from lmloom_huggingface.exporting import architecture
 from support import DROPOUT, LINES, SGD, sentences, tiny, train
 
 
@@ -186,3 +187,31 @@ def test_a_sweep_plans_once_and_remembers_it(clock):
     clock.step = 0.05
     again = sweep(spec, "study", vary=vary, seeds=2, progress=False)
     assert {run["state"] for run in again} == {"kept"}
+
+
+@pytest.mark.parametrize("preset", ["default", "transformer", "lstm", "masked", "sparse", "llama"])
+def test_every_preset_learns_on_a_budget_and_llama_still_exports(preset):
+    spec = {"preset": preset, "data": {"train": {"text": sentences(3000)}}}
+    model = train(spec, overrides={"tokenizer": "word", "train.budget": "2000 tokens"})
+    losses = [row["loss"] for row in model.history if "loss" in row]
+    assert min(losses[1:]) < losses[0]
+    assert preset != "llama" or architecture(model) == "LlamaForCausalLM"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"encoder.width": 20, "model.context": 10, "train.batch_size": 3},
+        {"encoder.heads": 5, "encoder.layers": 3},
+        {"encoder.type": "gru"},
+        {"optimizer.type": "adamw"},
+        {"objective.type": "mlm"},
+    ],
+    ids=str,
+)
+def test_a_plan_fits_round_what_is_given(given):
+    spec = {"data": {"train": {"text": sentences(3000)}}, "tokenizer": "byte"}
+    found = lmloom.check(spec, overrides=given | {"train.budget": "2e9 FLOPs"})
+    assert {key: found["spec"][key.split(".")[0]][key.split(".")[1]] for key in given} == given
+    assert found["plan"]["flops"] == pytest.approx(2e9, rel=0.05)
+    assert ("n-gram" in str(found["spec"])) == (len(given) > 1)

@@ -295,3 +295,10 @@ def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch,
         tuned = model.log_probs(model.advance(ids)[0])
     assert sum(each.name == "mkldnn::_linear_pointwise" for each in profile.events()) == 7 * onednn
     torch.testing.assert_close(tuned, plain, rtol=0, atol=1e-4)
+
+
+def test_a_target_too_unlikely_for_a_probability_keeps_its_loss(monkeypatch):
+    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})
+    model, batch = scrambled(tiny()), lmloom.Batch.from_ids(random_ids(19, 17))
+    model.head.bias.data[0] = 200
+    torch.testing.assert_close(model(batch).total, plain_loss(model, batch))
