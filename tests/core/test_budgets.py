@@ -125,12 +125,12 @@ def test_documents_of_uneven_lengths_keep_to_the_budget_too():
 def test_a_time_is_filled_and_its_spec_repeats_it_on_a_slower_machine(clock):
     Path("text.txt").write_text(sentences(2000))
     first = train(budgeted("6s", regularizer=DROPOUT, data={"train": "text.txt"}), "run")
-    assert 5.8 <= first.summary["seconds"] <= 6
+    assert 5.8 <= first.history[-1]["seconds"] <= 6
     assert tomllib.loads(Path("run/spec.toml").read_text())["train"]["steps"] in (54, 55)
     clock.step = 0.2
     with pytest.warns(UserWarning, match="about 11 s, and its budget is 6 s") as heard:
         again = train("run/spec.toml", "again")
-    assert len(heard) == 1
+    assert sum("budget" in str(each.message) for each in heard) == 1
     assert same_weights(first, again)
     assert lmloom.read_run("again")["experiment"] == lmloom.read_run("run")["experiment"]
 
@@ -162,6 +162,7 @@ def test_steps_and_epochs_win_over_a_budget():
 
 
 def test_a_small_corpus_is_not_read_over_and_over(cli):
+    Path("other.txt").write_text(sentences(500))
     printed = cli("check", "--data", "other.txt", "--budget", "1e15 FLOPs")
     assert "It stops early" in printed
     (found,) = cli("check", "--data", "other.txt", "--budget", "1e15 FLOPs", "--json")

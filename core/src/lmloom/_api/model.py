@@ -41,7 +41,7 @@ from lmloom._runtime.console import Console
 
 PathLike = str | os.PathLike[str]
 Texts = list[str] | tuple[str, ...] | Iterator[str]
-_SPENT = ("tokens", "flops", "seconds")
+_SPENT = ("tokens", "flops")
 
 
 class Model(Network):

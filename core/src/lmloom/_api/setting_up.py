@@ -13,6 +13,7 @@ from torch import Tensor
 from lmloom._api.building import new_model, set_up
 from lmloom._api.model import Model
 from lmloom._api.planning import tokenised
+from lmloom._config.budgets import on_machine
 from lmloom._config.spec import Spec, TrainOptions
 from lmloom._data.datasets import DocumentDataset, ExampleDataset, StreamDataset
 from lmloom._data.loaders import default_loader
@@ -25,7 +26,6 @@ from lmloom._interfaces.loader import Dataset
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK
 from lmloom._runtime.distributed import World
-from lmloom._runtime.machine import on_machine
 from lmloom._training import rehearsal
 from lmloom._training.acceleration import training_passes
 from lmloom._training.validation import Validation
@@ -149,4 +149,4 @@ def in_words(plan: Mapping[str, Any]) -> str:
         f"{plan['epochs']:.2g} passes over the data, {plan['flops']:.3g} FLOPs."
     ).replace("e+", "e")
     early = " It stops early, as more passes over so little data would not help."
-    return text + early * plan["limited_by_data"]
+    return text + early * bool(plan["limited_by_data"])

@@ -92,7 +92,7 @@ def train(
         raise typer.Exit(130) from None
     summary = model.summary
     if is_main and as_json:
-        write_json(summary)
+        write_json(summary | {"seconds": model.history[-1]["seconds"]})
     elif is_main:
         write(f"Saved {out} after {summary['steps']:,} steps.\n")
         if summary["validation"]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from lmloom._config.budgets import on_machine
 from lmloom._config.head_names import by_type
 from lmloom._config.layers import overlay
 from lmloom._config.serialize import as_table
@@ -23,7 +24,6 @@ from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
 from lmloom._runtime.devices import pick_device
 from lmloom._runtime.distributed import World
-from lmloom._runtime.machine import on_machine
 from lmloom._toml.origins import Key, Layer, Origins
 from lmloom._toml.reader import FAILED, TableReader
 from lmloom._toml.values import shown

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ def load_pretrained(model: Network, base: Network) -> None:
     """Give `model` each weight that `base` has under the same name, and say which are left."""
     ours, theirs = model.state_dict(), base.state_dict()
     if base.spec.model.tie and "head.weight" in ours:
-        theirs["head.weight"] = base.embedding.weight.detach()
+        theirs["head.weight"] = cast(Tensor, base.embedding.weight).detach()
     if model.objective is None or base.objective is None:  # One's own weights are no loss.
         theirs = {k: v for k, v in theirs.items() if not k.startswith("objective.")}
         theirs |= {k: v for k, v in ours.items() if k.startswith("objective.")}

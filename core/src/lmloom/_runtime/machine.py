@@ -8,12 +8,9 @@ import platform
 import time
 from pathlib import Path
 
-import attrs
 import filelock
 import platformdirs
 import torch
-
-from lmloom._interfaces.budget import Budget
 
 PROCESSOR = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 
@@ -27,16 +24,6 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(PROCESSOR.get("avx512_bf16"))
-
-
-def on_machine(budget: Budget, device: torch.device, processes: int) -> Budget:
-    """The rate is rounded to a power of two, so that like machines plan alike."""
-    if not budget.seconds:
-        return attrs.evolve(budget, device=device.type)
-    bfloat16 = has_bfloat16(device)
-    rate = matrix_rate(device, bfloat16=bfloat16 and device.type != "cpu") * processes
-    coarse = 2.0 ** round(math.log2(rate))
-    return attrs.evolve(budget, device=device.type, rate=coarse, bfloat16=bfloat16)
 
 
 def matrix_rate(device: torch.device, *, bfloat16: bool) -> float:
@@ -58,7 +45,8 @@ def matrix_rate(device: torch.device, *, bfloat16: bool) -> float:
 
 def _measured(device: torch.device, bfloat16: bool) -> float:
     """The best of some tries, as nothing but the machine's limit makes one fast."""
-    size, times = 1024 if device.type == "cpu" else 4096, []
+    size = 1024 if device.type == "cpu" else 4096
+    times: list[float] = []
     x = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bfloat16 else torch.float32)
     while len(times) < 2 or (sum(times) < 0.3 and len(times) < 30):
         start = time.perf_counter()

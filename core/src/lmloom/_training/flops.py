@@ -83,7 +83,7 @@ class FlopMeter:
                 torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext()
             )
             self.per_update, self.shape = 0.0, list(batch.ids.shape)
-            with eager, Counter() as self._counter:
+            with eager, Counter() as self._counter:  # type: ignore[no-untyped-call]
                 yield
             passes, self._counter = self._counter.total - self.per_update, None
             self.per_input = world.total(round(passes)) / inputs

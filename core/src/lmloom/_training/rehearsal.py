@@ -65,7 +65,8 @@ def rehearse(
     """Only a time is timed. If the batches are not `even`, several stand for them all."""
     fewest = (_WARM_UP + 3 if budget.seconds else 1) if even else 8
     enough = min(_TIMED_SHARE * (budget.seconds or 0), _LONGEST)
-    trainer, times = Trainer(model, Progress(model=model, steps=STEPS), world=world), []
+    trainer = Trainer(model, Progress(model=model, steps=STEPS), world=world)
+    times: list[float] = []
     trainer.logger.callbacks = ()
     with RNG_LOCK, _undone(model):
         model.train()
@@ -85,7 +86,8 @@ def rehearse(
 
 
 def _validating(model: Network, batch: Batch) -> float:
-    batch, times = attrs.evolve(batch, carry=None).rows(slice(model.spec.train.batch_size)), []
+    batch = attrs.evolve(batch, carry=None).rows(slice(model.spec.train.batch_size))
+    times: list[float] = []
     with inference(model), _timed(model.device, times):
         batch = batch.to(model.device)
         model.logits(batch.pick(model.encode(batch))[:256])
