@@ -161,6 +161,7 @@ def test_steps_and_epochs_win_over_a_budget():
     assert "plan" not in lmloom.check(budgeted("1e12 FLOPs"), overrides={"train.epochs": 1})
 
 
+@pytest.mark.filterwarnings("ignore:BPE ran out")
 def test_a_small_corpus_is_not_read_over_and_over(cli):
     Path("other.txt").write_text(sentences(500))
     printed = cli("check", "--data", "other.txt", "--budget", "1e15 FLOPs")

@@ -16,4 +16,6 @@ def on_machine(budget: Budget, device: torch.device, processes: int) -> Budget:
     bfloat16 = has_bfloat16(device)
     rate = matrix_rate(device, bfloat16=bfloat16 and device.type != "cpu") * processes
     coarse = 2.0 ** round(math.log2(rate))
-    return attrs.evolve(budget, device=device.type, rate=coarse, bfloat16=bfloat16)
+    return attrs.evolve(
+        budget, device=device.type, rate=coarse, bfloat16=bfloat16, processes=processes
+    )

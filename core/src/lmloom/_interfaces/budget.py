@@ -23,7 +23,8 @@ class Budget:
 
     A time comes with what the machine can do in it. `rate` is the FLOPs a second of a large matrix
     product, coarsely rounded: in float32 on a CPU, and in the usual precision on another `device`.
-    `bfloat16` says that it has that type in hardware. Other budgets have the `device` alone.
+    `bfloat16` says that it has that type in hardware. The rate is that of all `processes`.
+    Other budgets have the `device` alone.
     """
 
     seconds: float | None = None
@@ -32,6 +33,7 @@ class Budget:
     device: str = "cpu"
     rate: float = 0.0
     bfloat16: bool = False
+    processes: int = 1
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -22,7 +22,8 @@ def on_budget(
     corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget, *, ngrams: bool
 ) -> dict[str, Any]:
     sizes = Sizes.of(budget, corpus, given)
-    ngrams = ngrams and _suits_ngrams(sizes, given)
+    alone = budget.processes == 1  # Several would exchange the whole table in each step.
+    ngrams = ngrams and alone and _suits_ngrams(sizes, given)
     most = _TABLE_PASSES if ngrams else MOST_PASSES
     sizes = attrs.evolve(sizes, tokens=min(sizes.tokens, most * sizes.corpus_tokens))
     train: dict[str, Any] = {**sizes.batch(corpus, given, budget), "epochs": most}
