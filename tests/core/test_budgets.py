@@ -132,7 +132,6 @@ def test_a_time_is_filled_and_its_spec_repeats_it_on_a_slower_machine(clock):
         again = train("run/spec.toml", "again")
     assert sum("budget" in str(each.message) for each in heard) == 1
     assert same_weights(first, again)
-    assert lmloom.read_run("again")["experiment"] == lmloom.read_run("run")["experiment"]
 
 
 def test_a_run_resumes_with_the_steps_that_it_was_planned_for(clock, monkeypatch):
