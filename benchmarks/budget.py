@@ -1,54 +1,64 @@
-"""A run with nothing but data and a budget, in a half and a quarter of a hand-tuned spec's time."""
+"""A run with nothing but data and a budget, in shares of a hand-tuned spec's time."""
 
 import argparse
 import json
-import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 
-HAND_TUNED = {
-    "tokenizer.vocab_size": 4096,
-    "model.context": 256,
-    "encoder": "{layers = 2, width = 128}",
-    "regularizer": [],
-    "train": "{steps = 800, batch_size = 8}",
-}
+# The layers, width, batch and steps. The long one has the shape that a budget's rules would give.
+HAND_TUNED = {"short": (2, 128, 8, 800), "long": (3, 192, 16, 3200)}
 
 
-def train(folder: Path, settings: dict[str, Any], **variables: str) -> tuple[float, float]:
-    """The seconds of training and validation, and the bits per byte."""
-    data = {f"data.{split}": folder / split for split in ("train", "validation")}
+class Result(NamedTuple):
+    name: str
+    seconds: float  # of training and validation
+    bits_per_byte: float
+    flops: float | None
+
+
+def hand_tuned(layers: int, width: int, batch: int, steps: int) -> dict[str, Any]:
+    return {
+        "tokenizer.vocab_size": 4096,
+        "model.context": 256,
+        "encoder": f"{{layers = {layers}, width = {width}}}",
+        "regularizer": [],
+        "train": f"{{steps = {steps}, batch_size = {batch}}}",
+    }
+
+
+def train(name: str, corpus: Path, settings: dict[str, Any], **variables: str) -> Result:
+    data = {f"data.{split}": corpus / split for split in ("train", "validation")}
+    data = data if corpus.is_dir() else {"data.train": corpus}
     flags = [f"--set={key}={value}" for key, value in (settings | data).items()]
     with tempfile.TemporaryDirectory() as scratch:
         (spec := Path(scratch, "empty.toml")).touch()
         options = [spec, "--json", "--device=cpu", f"--out={scratch}/run", *flags]
         summary = harness.process("-m", "lmloom", "train", *options, **variables).summary
         last = Path(scratch, "run/metrics.jsonl").read_text().splitlines()[-1]
-    return json.loads(last)["seconds"], summary["validation"]["bits_per_byte"]
+    seconds, loss = json.loads(last)["seconds"], summary["validation"]["bits_per_byte"]
+    flops = summary.get("flops")
+    work = f", {flops:.2g} FLOPs" if flops else ""
+    print(f"{name}: {loss:.3f} bits per byte in {seconds:.0f} s{work}", flush=True)
+    return Result(name, seconds, loss, flops)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="with the folders train and validation")
-    parser.add_argument("--peer", type=Path, help="a checkout to run the hand-tuned spec with")
+    parser.add_argument("corpus", type=Path, help="a file, or a folder with train and validation")
+    parser.add_argument("--release", type=Path, help="a checkout to run the hand-tuned spec with")
+    parser.add_argument("--length", choices=HAND_TUNED, default="short")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.5, 0.25])
+    parser.add_argument("--set", action="append", default=[], help="KEY=VALUE for the hand-tuned")
     options = parser.parse_args()
-    sources = (
-        [*options.peer.glob("core/src"), *options.peer.glob("plugins/*/src")]
-        if options.peer
-        else []
-    )
-    variables = {"PYTHONPATH": os.pathsep.join(map(str, sources))}
     print(harness.machine())
-    whole, loss = train(options.folder, HAND_TUNED, **variables)
-    print(f"hand-tuned: {loss:.3f} bits per byte in {whole:.0f} s", flush=True)
-    for share in (2, 4):
-        for name, settings in (("as planned", {}), ("in float32", {"train.precision": "float32"})):
-            budget = {"train.budget": f"{whole / share:.0f}s"}
-            seconds, loss = train(options.folder, settings | budget)
-            print(f"1/{share} of that, {name}: {loss:.3f} in {seconds:.0f} s", flush=True)
+    spec = hand_tuned(*HAND_TUNED[options.length]) | dict(s.split("=", 1) for s in options.set)
+    peer = train("hand-tuned", options.corpus, spec, **harness.checkout(options.release))
+    for share in options.shares:
+        budget = f"{peer.seconds * share:.0f}s"
+        train(f"a budget of {budget}", options.corpus, {"train.budget": budget})
 
 
 if __name__ == "__main__":

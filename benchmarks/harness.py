@@ -52,6 +52,14 @@ def process(*arguments: object, **variables: str) -> Run:
     return Run(output, time.perf_counter() - start, peak)
 
 
+def checkout(folder: Path | None) -> dict[str, str]:
+    """The variables with which a process runs the lmloom of that folder, if there is one."""
+    sources = [*folder.glob("core/src"), *folder.glob("plugins/*/src")] if folder else []
+    if folder and not sources:
+        sys.exit(f"{folder} is not a checkout of lmloom")
+    return {"PYTHONPATH": os.pathsep.join(map(str, sources))} if sources else {}
+
+
 def rounds(count: int, *jobs: Callable[[], object]) -> list[tuple[float, ...]]:
     """The seconds of each job in each round. They take turns, so that a slow spell falls on all."""
     times = [[timeit.timeit(job, number=1) for job in jobs] for _ in range(count)]

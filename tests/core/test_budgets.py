@@ -86,10 +86,11 @@ def test_flops_are_those_worked_out_by_hand():
     summary = train(tiny(**SGD)).summary
     assert (summary["tokens"], summary["flops"]) == (tokens, expected)
 
-    def newton_schulz(long):  # two products with the matrix, and one of its Gram matrix
-        return 4 * (4 * width**2 * long + 2 * width**3)
-
-    muon = 6 * layers * (4 * newton_schulz(width) + 2 * newton_schulz(4 * width))
+    # Four steps of three products. A wide matrix is in the first and the last product alone, and
+    # its steps are joined by two more for each Gram matrix and one for each factor.
+    square = 4 * 3 * 2 * width**3
+    wide = 2 * 2 * 4 * width**3 + (4 + 3 * 2 + 3) * 2 * width**3
+    muon = 6 * layers * (4 * square + 2 * wide)
     assert train(tiny(optimizer="muon")).summary["flops"] == expected + muon
 
 
@@ -216,3 +217,13 @@ def test_a_plan_fits_round_what_is_given(given):
     assert {key: found["spec"][key.split(".")[0]][key.split(".")[1]] for key in given} == given
     assert found["plan"]["flops"] == pytest.approx(2e9, rel=0.05)
     assert ("n-gram" in str(found["spec"])) == (len(given) > 1)
+
+
+@pytest.mark.parametrize(
+    ("flops", "given", "layers"),
+    [(1e12, {}, 1), (1e12, {"encoder": {"heads": 2}}, 2), (4e12, {}, 2), (1e15, {}, 4)],
+)
+def test_only_a_short_run_that_leaves_the_encoder_open_has_one_layer(flops, given, layers):
+    corpus = lmloom.Statistics(bytes=10**10, characters=10**10, documents=100)
+    plan = lmloom.get("preset", "default")().plan(corpus, given, lmloom.Budget(flops=flops))
+    assert plan["encoder"]["layers"] == layers

@@ -57,6 +57,20 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(shape
     assert 0.6 < diagonal.min() <= diagonal.max() < 1.3
 
 
+@pytest.mark.parametrize("iterations", [1, 4, 5, 9])
+@pytest.mark.parametrize("shape", [(96, 24), (24, 96), (24, 36)])
+def test_each_singular_value_goes_through_the_polynomial_however_small_it_is(shape, iterations):
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    u, _, vh = torch.linalg.svd(noise, full_matrices=False)
+    values = torch.logspace(0, -5, 24, dtype=torch.float64)
+    found = orthogonalise((u * values @ vh).float()[None], iterations)[0]
+    values /= values.norm()
+    for _ in range(iterations):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    error = (found - u * values @ vh).norm() / values.norm()
+    assert error < (1e-4 if iterations <= 4 else 1e-2)
+
+
 @pytest.mark.parametrize(
     "part", [AdamW(weight_decay=0.1), Muon(weight_decay=0.1)], ids=["adamw", "muon"]
 )

@@ -29,11 +29,12 @@ class SoftmaxLoss(ScaledOnTheWayBack):
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         for rows in chunks:
             logits, ids = F.linear(hidden[rows], head.weight, head.bias), targets[rows]
-            probabilities = logits.softmax(-1)
+            probabilities = torch.softmax(logits, -1, out=logits)
             right = probabilities[places := (torch.arange(len(ids)), ids)]
             if right.min() > _SMALLEST:
                 total -= right.to(total.dtype).log().sum()
             else:
+                logits = F.linear(hidden[rows], head.weight, head.bias)
                 total += F.cross_entropy(logits.to(total.dtype), ids, reduction="sum")
             gradient = probabilities.index_put_(places, right - 1)
             hidden_gradient[rows] = gradient @ head.weight

@@ -11,6 +11,9 @@ import lmloom
 from lmloom_optimizers.eager import EagerOptimizer, eager
 from lmloom_optimizers.rows import RowAdam
 
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_STEPS_AT_ONCE = 4  # Each one multiplies the rounding error of the Gram matrix by 12.
+
 
 @attrs.frozen
 class Muon(lmloom.Optimizer):
@@ -90,13 +93,22 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
     Each Newton-Schulz step applies a s + b s^3 + c s^5 to them, with Keller Jordan's coefficients.
     Half precision is enough for that, but it is faster only on a GPU.
     """
-    a, b, c = 3.4445, -4.7750, 2.0315
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
         x = x.bfloat16()
-    for _ in range(iterations):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+    short, long = sorted(x.shape[1:])
+    at_once = _STEPS_AT_ONCE if long >= 2 * short and x.itemsize > 2 else 1
+    for done in range(0, iterations, at_once):
+        steps = min(at_once, iterations - done)
+        if x.shape[1] == short:
+            x = _left_factor(x @ x.mT, steps) @ x
+        else:
+            x = x @ _left_factor(x.mT @ x, steps).mT
+    return x
+
+
+def _left_factor(gram: Tensor, steps: int) -> Tensor:
+    """What so many steps multiply x by, from x x^T alone, which for a wide x is far smaller."""
+    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    factor.diagonal(dim1=1, dim2=2).add_(_A)
+    return factor if steps == 1 else _left_factor(factor @ gram @ factor, steps - 1) @ factor

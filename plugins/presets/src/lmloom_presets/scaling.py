@@ -53,7 +53,8 @@ class Sizes:
 
         # Scripts of three bytes to a character have thousands of them, and about one to a token.
         dense = corpus.bytes > 2.5 * corpus.characters
-        vocab_size = 2 ** math.floor(math.log2(2500 * (width / 96) ** (4 / 3)))
+        symbols = max(2500 * (width / 96) ** (4 / 3), min(32 * width, 2048))
+        vocab_size = 2 ** math.floor(math.log2(symbols))
         vocab_size = min(vocab_size, max(corpus.bytes // 1000, 1024), 32_768) * (1 + dense)
         vocab_size = max(min(vocab_size, 257 + corpus.bytes // 150), 257)
         vocab_size = math.ceil(number(given, "tokenizer", "vocab_size", vocab_size))
