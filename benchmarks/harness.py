@@ -76,14 +76,15 @@ def ratio(peer: Sequence[float], ours: Sequence[float]) -> str:
     return f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
-def train(*arguments: object, measured_with: Sequence[str] = ()) -> Run:
+def train(*arguments: object, measured_with: Sequence[str] = (), **variables: str) -> Run:
     """`lmloom train` with a cold cache, on the CPU unless told otherwise.
 
     Given flags of `eval`, the output is that command's, which is not timed.
     """
     with tempfile.TemporaryDirectory() as scratch:
+        variables["LMLOOM_CACHE"] = scratch
         options = ["--json", "--set=train.device=cpu", f"--out={scratch}/run"]
-        run = process("-m", "lmloom", "train", *options, *arguments, LMLOOM_CACHE=scratch)
+        run = process("-m", "lmloom", "train", *options, *arguments, **variables)
         if measured_with:
             figures = process("-m", "lmloom", "eval", f"{scratch}/run", "--json", *measured_with)
             run = run._replace(output=figures.output)

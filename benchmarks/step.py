@@ -1,9 +1,11 @@
 """One training step of the same model, batch and optimizer: `lmloom train`, and a plain loop.
 
 Each runs in a process of its own, on random tokens. The first steps are not timed.
+With --release, the peer is another checkout of lmloom, and whole processes are timed.
 """
 
 import argparse
+import functools
 import random
 import statistics
 import tempfile
@@ -15,24 +17,32 @@ import harness
 # The symbols, layers, heads, width, context and batch; then the steps that warm up, and all steps.
 CASES = {
     "small": ((65, 4, 4, 128, 64, 12), 10, 110),
+    "wide": ((65, 4, 4, 256, 64, 12), 10, 60),
     "large": ((50_000, 2, 4, 256, 128, 32), 1, 4),
     "gpu": ((50_304, 12, 12, 768, 1024, 16), 20, 70),
 }
 
+WHOLE_STEPS = 1200
 
-def ours(case: str) -> tuple[float, int]:
-    (symbols, layers, heads, width, context, batch), warm, steps = CASES[case]
+NANOGPT = {
+    "model.tie": "true",
+    "model.bias": "false",
+    "encoder.positions": "learned",
+    "encoder.attention.qk_norm": "false",
+    "encoder.feed_forward.activation": "gelu",
+    "optimizer": '{type = "adamw", lr = 1e-3}',
+}
+
+
+def train(case: str, steps: int, parts: dict[str, str], **variables: str) -> harness.Run:
+    (symbols, layers, heads, width, context, batch), *_ = CASES[case]
     words = [f"w{number}" for number in range(symbols - 2)]  # beside EOS and the unknown word
     settings = {
         "data.validation": 0,
         "tokenizer": f'{{type = "word", vocab_size = {symbols}}}',
-        "model": f"{{context = {context}, tie = true, bias = false}}",
+        "model.context": context,
         "encoder": f"{{layers = {layers}, heads = {heads}, width = {width}}}",
-        "encoder.positions": "learned",
-        "encoder.attention.qk_norm": "false",
-        "encoder.feed_forward.activation": "gelu",
         "regularizer": [],
-        "optimizer": '{type = "adamw", lr = 1e-3}',
         "train": f"{{steps = {steps}, eval_every = {steps}, batch_size = {batch}}}",
         "train.device": _device(case),
         "train.compile": str(case == "gpu").lower(),
@@ -40,9 +50,25 @@ def ours(case: str) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "words.txt")
         text.write_text(" ".join(words + random.Random(0).choices(words, k=200_000)))
-        run = harness.train(f"--data={text}", *(f"--set={k}={v}" for k, v in settings.items()))
+        flags = (f"--set={key}={value}" for key, value in (settings | parts).items())
+        return harness.train(f"--data={text}", *flags, **variables)
+
+
+def ours(case: str) -> tuple[float, int]:
+    _, warm, steps = CASES[case]
+    run = train(case, steps, NANOGPT)
     clock = {row["step"]: row["seconds"] for row in run.history if "loss" in row}
     return (clock[steps] - clock[warm]) / (steps - warm), run.peak_bytes
+
+
+def beside_release(case: str, checkout: Path, rounds: int) -> None:
+    print(harness.machine())
+    for name, parts in (("nanoGPT's parts", NANOGPT), ("the default parts", {})):
+        job = functools.partial(train, case, WHOLE_STEPS, parts)
+        theirs, own = harness.rounds(
+            rounds, functools.partial(job, **harness.checkout(checkout)), job
+        )
+        print(f"{name}: {harness.ratio(theirs, own)}, in {statistics.median(own):.0f} s")
 
 
 def peer(case: str) -> float:
@@ -84,7 +110,11 @@ def main() -> None:
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", action="store_true", help="be the peer's process")
+    parser.add_argument("--release", type=Path, help="a checkout of lmloom, as the peer")
     options = parser.parse_args()
+    if options.release:
+        beside_release(options.case, options.release, options.rounds)
+        return
     if options.peer:
         print(peer(options.case))
         return
