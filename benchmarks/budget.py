@@ -6,6 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import matplotlib
+from matplotlib.figure import Figure
+
 import harness
 
 # The layers, width, batch and steps. The long one has the shape that a budget's rules would give.
@@ -13,10 +16,8 @@ HAND_TUNED = {"short": (2, 128, 8, 800), "long": (3, 192, 16, 3200)}
 
 
 class Result(NamedTuple):
-    name: str
     seconds: float  # of training and validation
     bits_per_byte: float
-    flops: float | None
 
 
 def hand_tuned(layers: int, width: int, batch: int, steps: int) -> dict[str, Any]:
@@ -42,7 +43,20 @@ def train(name: str, corpus: Path, settings: dict[str, Any], **variables: str) -
     flops = summary.get("flops")
     work = f", {flops:.2g} FLOPs" if flops else ""
     print(f"{name}: {loss:.3f} bits per byte in {seconds:.0f} s{work}", flush=True)
-    return Result(name, seconds, loss, flops)
+    return Result(seconds, loss)
+
+
+def plot(lines: dict[str, list[Result]], path: Path) -> None:
+    """Each point is the end of a run of its own."""
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        axes = Figure((5.5, 3.3), layout="constrained").subplots()
+        for (name, results), style in zip(lines.items(), ("ks", "o-", "^--"), strict=False):
+            axes.plot(*zip(*results, strict=True), style, label=name)
+        axes.axhline(lines["hand-tuned"][0].bits_per_byte, color="k", linewidth=0.5)
+        axes.set(xlabel="seconds", ylabel="validation bits per byte", xlim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        axes.figure.savefig(path)
 
 
 def main() -> None:
@@ -52,13 +66,22 @@ def main() -> None:
     parser.add_argument("--length", choices=HAND_TUNED, default="short")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.5, 0.25])
     parser.add_argument("--set", action="append", default=[], help="KEY=VALUE for the hand-tuned")
+    parser.add_argument("--float32", action="store_true", help="repeat each budget in float32")
+    parser.add_argument("--plot", type=Path, help="a file for loss against time")
     options = parser.parse_args()
     print(harness.machine())
     spec = hand_tuned(*HAND_TUNED[options.length]) | dict(s.split("=", 1) for s in options.set)
     peer = train("hand-tuned", options.corpus, spec, **harness.checkout(options.release))
-    for share in options.shares:
-        budget = f"{peer.seconds * share:.0f}s"
-        train(f"a budget of {budget}", options.corpus, {"train.budget": budget})
+    lines = {"hand-tuned": [peer]}
+    precisions = {"a budget": {}, "a budget in float32": {"train.precision": "float32"}}
+    for name, settings in [*precisions.items()][: 1 + options.float32]:
+        budgets = [f"{peer.seconds * share:.0f}s" for share in options.shares]
+        lines[name] = [
+            train(f"{name}, {budget}", options.corpus, settings | {"train.budget": budget})
+            for budget in budgets
+        ]
+    if options.plot:
+        plot(lines, options.plot)
 
 
 if __name__ == "__main__":

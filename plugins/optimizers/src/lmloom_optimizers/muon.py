@@ -93,7 +93,7 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
     Each Newton-Schulz step applies a s + b s^3 + c s^5 to them, with Keller Jordan's coefficients.
     Half precision is enough for that, but it is faster only on a GPU.
     """
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
         x = x.bfloat16()
     short, long = sorted(x.shape[1:])

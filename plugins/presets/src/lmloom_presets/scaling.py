@@ -45,7 +45,7 @@ class Sizes:
 
     @classmethod
     def _for_flops(cls, flops: float, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> Self:
-        ideal = 96 * (flops / 4e12) ** (1 / 6)
+        ideal = 96 * (flops / 8e12) ** (1 / 6)
         width = min(_WIDTHS, key=lambda each: abs(math.log(each / ideal)))
         pair = 2 * math.ceil(number(given, "encoder", "heads", 1))
         width = math.ceil(number(given, "encoder", "width", pair * math.ceil(width / pair)))
