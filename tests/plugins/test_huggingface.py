@@ -141,6 +141,33 @@ def test_generation_stops_at_any_of_several_ends(file):
     assert "".join(ours.stream("the dog", temperature=0)) == found.text
 
 
+def test_without_bos_scores_and_text_are_those_of_transformers_on_the_bare_prompt(cli):
+    save_random("gpt2")
+    ours, theirs = load(), auto(False).from_pretrained("hub")
+    prompts = ["the dog saw a cat", "the dog"]
+    written = ours.generate(prompts, bos=False, temperature=0, max_tokens=5)
+    for prompt, score, found in zip(
+        prompts, ours.score(prompts, bos=False, eos=False), written, strict=True
+    ):
+        ids = torch.tensor([ours.tokenizer.encode(prompt)])
+        assert score.ids == tuple(ids[0, 1:].tolist())
+        loss = theirs(ids, labels=ids).loss.item()
+        assert score.log_prob == pytest.approx(-loss * score.tokens, abs=1e-3)
+        expected = theirs.generate(ids, max_new_tokens=5)[0, ids.shape[1] :].tolist()
+        assert list(found.ids) == expected[: len(found.ids)] != []
+    rest = ours.score(" saw a cat", given="the dog", bos=False, eos=False)
+    whole, start = ours.score(prompts, bos=False, eos=False)
+    assert rest.log_prob == pytest.approx(whole.log_prob - start.log_prob, abs=1e-3)
+    assert cli("score", "hf:hub", prompts[0], "--no-bos", "--no-eos").startswith(
+        f"{whole.log_prob:.2f}"[:-1]
+    )
+    flags = "--prompt=the dog", "--no-bos", "--temperature=0", "--max-tokens=5"
+    assert cli("generate", "hf:hub", *flags) == written[1].text + "\n"
+    assert ours.score("", bos=False, eos=False).tokens == 0
+    with pytest.raises(lmloom.LmloomError, match="needs a prompt"):
+        ours.generate("", bos=False)
+
+
 def test_several_ends_survive_training_saving_and_export():
     end = save_with_a_second_end()
     spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(50)}}}

@@ -212,16 +212,23 @@ class Model(Network):
         return dataset.batch(range(len(dataset))).to(self.device)
 
     @overload
-    def score(self, text: str, *, given: str = "", eos: bool = True) -> Score: ...
+    def score(self, text: str, *, given: str = "", bos: bool = True, eos: bool = True) -> Score: ...
     @overload
-    def score(self, text: Texts, *, given: str = "", eos: bool = True) -> list[Score]: ...
-    def score(self, text: str | Texts, *, given: str = "", eos: bool = True) -> Score | list[Score]:
+    def score(
+        self, text: Texts, *, given: str = "", bos: bool = True, eos: bool = True
+    ) -> list[Score]: ...
+    def score(
+        self, text: str | Texts, *, given: str = "", bos: bool = True, eos: bool = True
+    ) -> Score | list[Score]:
         """The log-probability of a text, or of each of several, after BOS and the context `given`.
 
         It is that of the tokenizer's own way to cut the text, and without `eos` that of a prefix.
+        Without `bos` or a context, the first token has nothing to follow, and is not scored.
         A masked model sees the EOS, and scores the text's own tokens alone.
         """
-        scores = score(self, [text] if isinstance(text, str) else list(text), given=given, eos=eos)
+        scores = score(
+            self, [text] if isinstance(text, str) else list(text), given=given, bos=bos, eos=eos
+        )
         return scores[0] if isinstance(text, str) else scores
 
     @overload
@@ -256,6 +263,7 @@ class Model(Network):
         `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
         own: by default `temperature`, where 0 is greedy, `top_k`, `top_p` and `min_p`. Under any
         decoder, `processors` change the distribution, as does `repetition_penalty`.
+        With `bos=False` no BOS comes before the prompt.
         """
         texts = TextGenerator(self, **options).generate(
             [prompt] if isinstance(prompt, str) else [*prompt]

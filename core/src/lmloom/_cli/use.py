@@ -23,6 +23,8 @@ _RULE = "-" * 8  # after each of several texts, which may hold line ends
 _FIELD = "data.field"
 _LINE_ENDS = str.maketrans({"\n": r"\n", "\r": r"\r"})
 
+Bos = Annotated[bool, typer.Option(help="Whether BOS comes first, as in training.")]
+
 
 def evaluate(
     model: ModelArgument,
@@ -64,6 +66,7 @@ def score(
     texts: Texts = None,
     input_file: InputFile = None,
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
+    bos: Bos = True,
     eos: Annotated[bool, typer.Option(help="Without EOS, each text is a prefix.")] = True,
     per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
     settings: InputSettings = None,
@@ -76,7 +79,7 @@ def score(
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
     for group in in_groups(lines):
-        for result in loaded.score(group, given=given, eos=eos):
+        for result in loaded.score(group, given=given, bos=bos, eos=eos):
             if result.unknown_tokens and not as_json:
                 warnings.warn("some tokens are unknown, which flatters their scores", stacklevel=1)
             row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
@@ -98,6 +101,7 @@ def generate(
     model: ModelArgument,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
     input_file: InputFile = None,
+    bos: Bos = True,
     samples: Annotated[int | None, typer.Option(min=1, help="So many for each prompt.")] = None,
     max_tokens: Annotated[int, typer.Option(help="Stop here unless EOS comes first.")] = 200,
     stop: Annotated[
@@ -132,7 +136,7 @@ def generate(
     flags["repetition_penalty"] = repetition_penalty
     chosen = {name: value for name, value in flags.items() if value is not None}
     options: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed, "stop": stop or ()}
-    changes = parse_overrides(settings or [])
+    options["bos"], changes = bos, parse_overrides(settings or [])
     reading = {
         key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
     }

@@ -19,11 +19,13 @@ class Passage(NamedTuple):
     """Tokens to predict after a BOS. The first `given` of them are context and are not scored.
 
     The first `prefix` inputs, BOS among them, are a prompt that an encoder may read both ways.
+    `first` is a token that stands in place of the BOS.
     """
 
     tokens: Ids
     given: int = 0
     prefix: int = 0
+    first: int | None = None
 
 
 class Window(NamedTuple):
@@ -35,6 +37,7 @@ class Window(NamedTuple):
     scored_from: int = 0
     owner: int = 0
     prefix: int = 0
+    first: int | None = None
 
     @property
     def length(self) -> int:
@@ -45,7 +48,8 @@ def collate(windows: Sequence[Window], bos: int) -> Batch:
     """Each row starts with the token before its window. Padding is known by position, not by id."""
     longest = max(window.length for window in windows)
     rows = np.full((len(windows), longest + 1), bos, np.int64)
-    for row, (tokens, start, stop, *_) in zip(rows, windows, strict=True):
+    for row, (tokens, start, stop, *_, first) in zip(rows, windows, strict=True):
+        row[0] = bos if first is None else first
         row[int(start == 0) : stop - start + 1] = tokens[max(start - 1, 0) : stop]
     position = torch.arange(longest)
     real = position < torch.tensor([[window.length] for window in windows])
@@ -89,12 +93,12 @@ class SlidingWindows:
                 state = carry.after
 
     def _windows(self, passage: Passage, owner: int) -> Iterator[Window]:
+        tokens, given, prefix, first = passage
         start = done = 0
-        while done < len(passage.tokens):
-            stop = min(start + self.context, len(passage.tokens))
-            if stop > passage.given or self.carry:
-                scored_from = max(done, passage.given)
-                yield Window(passage.tokens, start, stop, scored_from, owner, passage.prefix)
+        while done < len(tokens):
+            stop = min(start + self.context, len(tokens))
+            if stop > given or self.carry:
+                yield Window(tokens, start, stop, max(done, given), owner, prefix, first)
             start, done = start + self.stride, stop
 
     def _chained(self, window: Window) -> bool:

@@ -43,16 +43,21 @@ class Frontier:
         max_tokens: int,
         stop: Sequence[bytes] = (),
         processors: Sequence[Processor] = (),
+        *,
+        bos: bool = True,
     ) -> None:
         refuse_unless_generative(model)
         prompts = [model.spec.as_prompt(prompt) for prompt in prompts]
+        inputs = [[model.tokenizer.bos] * bos + prompt for prompt in prompts]
+        if not all(inputs):
+            raise LmloomError("without BOS, generating needs a prompt")
         self.max_tokens = max_tokens
         self.ends = frozenset((model.tokenizer.eos, *model.tokenizer.stop_ids))
-        self._tokenizer, self._prompts, self._stop = model.tokenizer, prompts, stop
+        self._tokenizer, self._prompts, self._stop = model.tokenizer, inputs, stop
         self._projection, self._processors = model.spec.projection, processors
-        self._position = min(map(len, prompts))
-        starts = [[model.tokenizer.bos, *prompt[: self._position]] for prompt in prompts]
-        self._cache = KVCache(model, torch.tensor(starts), [len(p) + 1 for p in prompts])
+        self._position = min(lengths := [len(each) for each in inputs])
+        starts = [each[: self._position] for each in inputs]
+        self._cache = KVCache(model, torch.tensor(starts), lengths)
         look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
         roots = [
             Hypothesis(prompt=i, prompt_ids=tuple(p), recent=tuple(p[max(len(p) - look_back, 0) :]))

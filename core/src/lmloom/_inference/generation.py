@@ -78,9 +78,10 @@ class TextGenerator:
         stop: str | Sequence[str] = (),
         seed: int | None = None,
         decoder: Decoder | str = DEFAULT,
+        bos: bool = True,
         **options: Any,
     ) -> None:
-        self.model, self.max_tokens = model, max_tokens
+        self.model, self.max_tokens, self.bos = model, max_tokens, bos
         self.stop = [utf8(each) for each in ([stop] if isinstance(stop, str) else stop)]
         if max_tokens < 0:
             raise LmloomError(f"max_tokens cannot be negative, got {max_tokens}")
@@ -126,7 +127,9 @@ class TextGenerator:
                 yield group
 
     def _search(self, prompts: list[list[int]]) -> Iterator[Hypothesis]:
-        frontier = Frontier(self.model, prompts, self.max_tokens, self.stop, self.processors)
+        frontier = Frontier(
+            self.model, prompts, self.max_tokens, self.stop, self.processors, bos=self.bos
+        )
         return self.decoder.search(frontier, self.generator)
 
     def _before_stop(self, text: bytes) -> bytes:

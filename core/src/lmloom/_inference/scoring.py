@@ -38,16 +38,17 @@ class Score:
         return self.log_prob
 
 
-def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> list[Score]:
+def score(model: Network, texts: Sequence[str], *, given: str, bos: bool, eos: bool) -> list[Score]:
     tokenizer, objective = model.tokenizer, model.spec.objective
     refuse_if_labelled(model)
     if given and not model.spec.model.end_prompt:
         _warn_of_boundary(tokenizer, given, texts)
-    prefix, suffix = model.spec.as_prompt(tokenizer.encode(given)), [tokenizer.eos] * eos
-    passages = [
-        Passage(np.array([*prefix, *ids, *suffix], np.int64), len(prefix), _inputs(prefix))
-        for ids in tokenizer.tokenize_many(texts)
-    ]
+    prompt = [tokenizer.bos] * bos + model.spec.as_prompt(tokenizer.encode(given))
+    both_ways = len(prompt) if len(prompt) > bos else 0  # Running text has no prompt.
+    passages = []
+    for ids in tokenizer.tokenize_many(texts):
+        first, *rest = [*prompt, *ids, *[tokenizer.eos] * eos] or [tokenizer.bos]
+        passages.append(Passage(np.array(rest, np.int64), len(prompt[1:]), both_ways, first))
     windows = sliding_windows(model, stride=half_window(model))
     results = _by_passage(model, windows, passages, lambda b: objective.token_log_probs(model, b))
     if objective.masked and eos:  # It is there to be seen, and is none of the text's own tokens.
@@ -58,12 +59,12 @@ def score(model: Network, texts: Sequence[str], *, given: str, eos: bool) -> lis
             tokens=len(log_probs),
             log_prob=sum(log_probs, 0.0),
             zero_probability_tokens=log_probs.count(-np.inf),
-            unknown_tokens=int((ids[len(prefix) :] == tokenizer.unknown).sum()),
+            unknown_tokens=int((ids[unscored:] == tokenizer.unknown).sum()),
             pseudo=objective.masked,
-            ids=tuple(ids[len(prefix) :][: len(log_probs)].tolist()),
+            ids=tuple(ids[unscored:][: len(log_probs)].tolist()),
             log_probs=log_probs,
         )
-        for text, (ids, *_), log_probs in zip(
+        for text, (ids, unscored, *_), log_probs in zip(
             texts, passages, (tuple(each.tolist()) for each in results), strict=True
         )
     ]
@@ -103,11 +104,6 @@ def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tenso
     return [each[0] if last else each for each in results]
 
 
-def _inputs(prompt: Sequence[int]) -> int:
-    """With BOS. Running text has no prompt."""
-    return len(prompt) + 1 if prompt else 0
-
-
 def _by_passage(
     model: Network,
     windows: SlidingWindows,
@@ -115,7 +111,7 @@ def _by_passage(
     function: Callable[[Batch], Tensor],
 ) -> Sequence[Tensor]:
     """`function` gives a row for each scored position of a batch. They come back in text order."""
-    counts = [len(tokens) - given for tokens, given, _ in passages]
+    counts = [len(tokens) - given for tokens, given, *_ in passages]
     firsts = torch.tensor(np.cumsum(counts) - [len(tokens) for tokens, *_ in passages])
     results = torch.empty(0)
     with inference(model):
