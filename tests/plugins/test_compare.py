@@ -189,3 +189,70 @@ def test_a_bare_class_under_one_name_is_not_taken_to_be_the_same():
         for run in runs:
             claim(run["folder"], loss + run["seed"] / 100)
     assert [arm["verdict"] for arm in compare(["before", "after"])["arms"]] == ["best", "worse"]
+
+
+def test_a_paired_difference_takes_out_what_a_seed_does_to_both_arms(cli):
+    arms_with(lstm=[2.0, 3.0, 4.0], gru=[2.1, 3.12, 4.11, 5.0], rnn=[6.0])
+    best, gru, rnn = compare("runs")["arms"]
+    test = stats.ttest_rel([2.1, 3.12, 4.11], [2.0, 3.0, 4.0])
+    interval = gru["paired_difference"]["low"], gru["paired_difference"]["high"]
+    assert interval == pytest.approx(test.confidence_interval(1 - 0.05 / 3))
+    assert best["paired_difference"] is rnn["paired_difference"] is None
+    assert "0.1100 ± 0.0442" in cli("compare", "runs", "--format=markdown")
+
+
+def test_flops_are_shown_for_the_runs_that_counted_them(cli):
+    flops = train(tiny(), "new").summary["flops"]
+    assert compare("new")["arms"][0]["flops"] == flops
+    assert "FLOPs" in cli("compare", "new")
+    rows = [{k: v for k, v in r.items() if k != "flops"} for r in lmloom.read_run("new")["history"]]
+    Path("new/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert compare("new")["arms"][0]["flops"] is None
+    assert "FLOPs" not in cli("compare", "new")
+
+
+@pytest.mark.parametrize(
+    ("losses", "best_over", "edge"),
+    [
+        ([1, 2, 3], (), "is 0.1, the lowest"),
+        ([3, 2, 1], "optimizer.lr", "is 0.3, the highest"),
+        ([2, 1], "optimizer.lr", "is 0.2, the highest"),
+        ([2, 1], (), None),
+        ([2, 1, 3], "optimizer.lr", None),
+    ],
+)
+def test_a_best_value_at_the_edge_of_the_grid_is_pointed_out(losses, best_over, edge):
+    for tenths, loss in enumerate(losses, 1):
+        with_loss(f"runs/{tenths}", loss, optimizer={"lr": tenths / 10})
+    found = notes(compare("runs", best_over=best_over))
+    assert edge in found if edge else "that was tried" not in found
+
+
+def test_a_rate_that_diverged_closes_the_grid():
+    spec, rates = tiny(), [1e-6, 0.01, 1e38]
+    runs = sweep(spec, "grid", vary={"optimizer.lr": rates}, progress=False)
+    assert [bool(run["error"]) for run in runs] == [False, False, True]
+    data = compare("grid", best_over="optimizer.lr")
+    assert data["arms"][0]["settings"] == {"optimizer.lr": 0.01}
+    assert "that was tried" not in notes(data)
+
+
+@pytest.mark.parametrize(
+    ("declared", "first"), [({"regret": "lower"}, 1.0), ({"regret": "higher"}, 2.0), ({}, 2.0)]
+)
+def test_a_figure_is_ranked_as_its_part_declares(declared, first):
+    class Regretful(lmloom.get("projection", "softmax")):
+        def figures(self, totals):
+            return super().figures(totals) | {"regret": self.temperature}
+
+        def figure_directions(self):
+            return declared
+
+    for temperature in (1.0, 2.0):
+        train(tiny(projection=Regretful(temperature=temperature)), f"runs/{temperature}")
+    data = compare("runs", metric="regret")
+    assert data["arms"][0]["validation"]["mean"] == first
+    assert ("By its name" in notes(data)) == (not declared)
+    declared["regret"] = "less"
+    with pytest.raises(lmloom.LmloomError, match='must be "lower" or "higher"'):
+        train(tiny(projection=Regretful()), "refused")

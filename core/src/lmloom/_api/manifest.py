@@ -12,6 +12,7 @@ import torch
 
 from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.spec import Spec, parts_of
+from lmloom._errors import LmloomError
 from lmloom._model.network import Network
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
@@ -30,6 +31,21 @@ def entries_of(spec: Spec) -> list[Entry]:
     return list(dict.fromkeys(filter(None, entries)))
 
 
+def directions_of(spec: Spec) -> dict[str, str]:
+    """Training maximises a task's metrics and minimises the loss, whatever else is declared."""
+    directions = {}
+    for _, part in parts_of(spec):
+        for name, direction in part.figure_directions().items():
+            if direction not in ("lower", "higher"):
+                raise LmloomError(
+                    f'{type(part).__name__}.figure_directions gives "{name}" {direction!r}. '
+                    'It must be "lower" or "higher".'
+                )
+            directions[name] = direction
+    maximised = spec.task.metrics(spec) if spec.task else ()
+    return directions | dict.fromkeys(maximised, "higher") | {"loss": "lower"}
+
+
 @attrs.frozen(kw_only=True)
 class Manifest:
     """It has the fingerprints of each split of the `data`, of what the `tokenizer` has learned, and
@@ -45,6 +61,7 @@ class Manifest:
     experiment: str | None
     parameters: int
     metric: str
+    directions: dict[str, str] = attrs.Factory(dict)
     masked: bool
     lossless: bool
     finished: bool = False
@@ -62,6 +79,7 @@ class Manifest:
             experiment=experiment,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             metric=model.spec.metric,
+            directions=directions_of(model.spec),
             masked=model.spec.objective.masked,
             lossless=model.tokenizer.lossless,
         )

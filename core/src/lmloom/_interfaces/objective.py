@@ -107,6 +107,9 @@ class Objective(Part):
             "bits_per_byte": nats / math.log(2) / totals["bytes"],
         }
 
+    def figure_directions(self) -> Mapping[str, str]:
+        return dict.fromkeys(("loss", "perplexity", "word_perplexity", "bits_per_byte"), "lower")
+
     def criterion(self, figures: Mapping[str, Any]) -> float:
         """The figure whose lowest value picks the best checkpoint and stops training early."""
         return float(figures.get("projection_loss", figures["loss"]))

@@ -21,6 +21,10 @@ class Part(abc.ABC):
         """The reasons why this part cannot work with the rest of `spec`. Any one refuses it."""
         return ()
 
+    def figure_directions(self) -> Mapping[str, str]:
+        """Whether "lower" or "higher" is better, for the figures that this part adds to `eval`."""
+        return {}
+
     @classmethod
     def law_examples(cls) -> Iterable[Self]:
         """The instances to check the laws on, each also with every flag or choice changed."""

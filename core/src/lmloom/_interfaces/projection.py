@@ -62,6 +62,9 @@ class Projection(Part):
             figures["projection_loss"] = totals["projection_loss"] / totals["rows"]
         return figures
 
+    def figure_directions(self) -> Mapping[str, str]:
+        return {"sparsemax_score": "higher", "projection_loss": "lower"}
+
     def log_odds_bound(self, gaps: Tensor) -> Tensor:
         """The most that ln(p(y) / p(x)) can be if y's logit exceeds x's by at most `gaps`."""
         return torch.full_like(gaps, math.inf)

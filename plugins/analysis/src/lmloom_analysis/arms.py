@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_analysis.metrics import grouped, higher_is_better, value
+from lmloom_analysis.metrics import direction, grouped, value
 from lmloom_analysis.noise import Estimate, estimate
 from lmloom_analysis.runs import LeftOut, Run
 from lmloom_analysis.settings import shown
@@ -17,15 +17,17 @@ from lmloom_analysis.settings import shown
 
 @attrs.define(eq=False)
 class Arm:
-    """`tried` counts the settings that it is the best of. The fields after it come with ranking."""
+    """It is the best of itself and its `rivals`. The fields after those come with ranking."""
 
     runs: list[Run]
     metric: str
+    direction: str
     validation: Estimate
-    tried: int = 1
+    rivals: Sequence["Arm"] = ()
     name: str = ""
     test: Estimate | None = None
     difference: float | None = None
+    paired_difference: Estimate | None = None
     p_value: float | None = None
     verdict: str = "not ranked"
 
@@ -41,7 +43,19 @@ class Arm:
     @property
     def badness(self) -> float:
         mean = self.validation.mean
-        return -mean if higher_is_better(self.metric) and math.isfinite(mean) else mean
+        return -mean if self.direction == "higher" and math.isfinite(mean) else mean
+
+    @property
+    def tried(self) -> int:
+        return 1 + len(self.rivals)
+
+    @property
+    def flops(self) -> float | None:
+        return self.spent("flops") if all("flops" in run.spent for run in self.runs) else None
+
+    @property
+    def by_seed(self) -> dict[int, float]:
+        return dict(zip((run.seed for run in self.runs), self.validation.values, strict=True))
 
     def spent(self, what: str) -> float:
         return statistics.fmean(run.spent[what] for run in self.runs)
@@ -58,13 +72,14 @@ class Arm:
 
 def gather(runs: Sequence[Run], metric: str) -> tuple[list[Arm], list[LeftOut]]:
     """Each sweep has its own arms. A seed counts once, as a copy of a run is no new evidence."""
-    arms, repeats = [], []
+    arms, repeats, better = [], [], direction(runs, metric)
     for alike in grouped(runs, lambda run: str((run.sweep, run.cell, run.settings, run.code))):
         by_seed = grouped(sorted(alike, key=lambda run: run.seed), lambda run: run.seed)
         for first, *rest in by_seed:
             repeats += [LeftOut(str(r.path), "repeated", f"it repeats {first.path}") for r in rest]
         kept = [same[0] for same in by_seed]
-        arms.append(Arm(kept, metric, estimate([value(run.figures, metric) for run in kept])))
+        figures = estimate([value(run.figures, metric) for run in kept])
+        arms.append(Arm(kept, metric, better, figures))
     return arms, repeats
 
 
@@ -80,8 +95,8 @@ def best_over(arms: Sequence[Arm], keys: Collection[str]) -> list[Arm]:
         own = run.cell if varied else run.settings
         return str((run.sweep, {k: v for k, v in own.items() if not _under(k, keys)}))
 
-    rivals = grouped(arms, rest)
-    return [attrs.evolve(min(each, key=lambda a: a.badness), tried=len(each)) for each in rivals]
+    ranked = (sorted(each, key=lambda arm: arm.badness) for each in grouped(arms, rest))
+    return [attrs.evolve(best, rivals=others) for best, *others in ranked]
 
 
 def refuse_unknown(keys: Collection[str], runs: Sequence[Run]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_analysis import arms, metrics, noise
+from lmloom_analysis import arms, edges, metrics, noise
 from lmloom_analysis.arms import Arm
 from lmloom_analysis.runs import LeftOut, Paths, read_runs
 from lmloom_analysis.settings import differing
@@ -43,10 +43,13 @@ class Comparison:
             "parameters": round(arm.spent("parameters")),
             "tokens": round(arm.spent("tokens")),
             "seconds": arm.spent("seconds"),
+            "flops": arm.flops,
             "metric": arm.metric,
+            "direction": arm.direction,
             "validation": attrs.asdict(arm.validation),
             **({"test": attrs.asdict(arm.test)} if arm.test else {}),
             "difference": arm.difference,
+            "paired_difference": arm.paired_difference and attrs.asdict(arm.paired_difference),
             "p_value": arm.p_value,
             "verdict": arm.verdict,
         }
@@ -101,6 +104,7 @@ def _ranked(group: list[Arm]) -> list[Arm]:
         best.verdict = "best"
     for arm in others if best.verdict == "best" else ():
         arm.difference = arm.validation.mean - best.validation.mean
+        arm.paired_difference = noise.paired(arm.by_seed, best.by_seed, len(group))
         arm.p_value = noise.p_value(best.validation, arm.validation, len(group))
         if not math.isfinite(arm.difference):
             arm.verdict = "infinite"
@@ -130,6 +134,14 @@ def _notes(group: Sequence[Arm]) -> Iterator[str]:
         yield "The tokenizers differ, so the figure is bits per byte."
     if any(not math.isfinite(arm.badness) for arm in group):
         yield "A model that rules out a token has an infinite loss. Try --metric sparsemax_score."
+    runs = [run for arm in group for run in arm.runs]
+    declaring = any(run.record["directions"] for run in runs)
+    if declaring and not metrics.declared_direction(runs, best.metric):
+        yield (
+            f"By its name, {best.metric} is taken to be better when {best.direction}. "
+            "The part that defines it can say, with `figure_directions`."
+        )
+    yield from edges.notes(group)
     if unequal := list(_unequal(group)):
         yield f"The budgets were unequal: {', '.join(unequal)}."
     if any(arm.tried > 1 for arm in group):

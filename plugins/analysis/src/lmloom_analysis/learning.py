@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from lmloom_analysis import plots
 from lmloom_analysis.arms import Arm
-from lmloom_analysis.metrics import grouped, higher_is_better, value
+from lmloom_analysis.metrics import grouped, value
 
 MOST_LINES = 16
 
@@ -21,7 +21,7 @@ def ranking(groups: Sequence[Sequence[Arm]]) -> Figure:
     return plots.dots(
         *(
             (
-                f"validation {_title(group[0].metric)}",
+                f"validation {_title(group[0])}",
                 [(arm.name, attrs.asdict(arm.validation)) for arm in group[: 2 * MOST_LINES]],
             )
             for group in groups
@@ -37,17 +37,16 @@ def learning_curves(group: Sequence[Arm]) -> Iterator[tuple[str, Figure]]:
         return value(row["validation"], metric) if row.get("validation") else None
 
     for caption, y_label, read, clock in (
-        ("Validation by step", _title(metric), held_out, "step"),
-        ("Validation by time", _title(metric), held_out, "seconds"),
+        ("Validation by step", _title(group[0]), held_out, "step"),
+        ("Validation by time", _title(group[0]), held_out, "seconds"),
         ("Training by step", "training loss, with penalties", lambda row: row.get("loss"), "step"),
     ):
         lines = [_line(arm, read, clock) for arm in shown]
         yield caption, plots.curves(plots.Panel(clock, y_label, lines))
 
 
-def _title(metric: str) -> str:
-    better = "higher" if higher_is_better(metric) else "lower"
-    return f"{metric.replace('_', ' ')} ({better} is better)"
+def _title(arm: Arm) -> str:
+    return f"{arm.metric.replace('_', ' ')} ({arm.direction} is better)"
 
 
 def _line(arm: Arm, read: Callable[[Row], float | None], clock: str) -> plots.Line:

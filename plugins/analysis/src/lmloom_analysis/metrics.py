@@ -33,8 +33,16 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def higher_is_better(metric: str) -> bool:
-    return _LOWER_IS_BETTER.isdisjoint(metric.split("_"))
+def declared_direction(runs: Iterable[Run], metric: str) -> str | None:
+    """ "lower" or "higher", if the parts of these runs agree on one."""
+    declared = {run.directions[metric] for run in runs if metric in run.directions}
+    return declared.pop() if len(declared) == 1 else None
+
+
+def direction(runs: Iterable[Run], metric: str) -> str:
+    """Which is better. Where nothing is declared, the name is all that there is to go by."""
+    guess = "higher" if _LOWER_IS_BETTER.isdisjoint(metric.split("_")) else "lower"
+    return declared_direction(runs, metric) or guess
 
 
 def value(figures: Mapping[str, Any], metric: str) -> float:

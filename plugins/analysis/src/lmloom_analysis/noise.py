@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 from scipy import stats
@@ -20,12 +20,20 @@ class Estimate:
     values: tuple[float, ...]
 
 
-def estimate(values: Sequence[float]) -> Estimate:
+def estimate(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
     mean = statistics.fmean(values)
     if len(values) < 2 or not math.isfinite(mean):
         return Estimate(mean, None, None, tuple(values))
-    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)) * _variance(values) ** 0.5
+    half = float(stats.t.ppf((1 + confidence) / 2, len(values) - 1)) * _variance(values) ** 0.5
     return Estimate(mean, mean - half, mean + half, tuple(values))
+
+
+def paired(one: Mapping[int, float], other: Mapping[int, float], arms: int) -> Estimate | None:
+    """One minus the other, seed by seed. The intervals of all pairs of `arms` hold together."""
+    differences = [one[seed] - other[seed] for seed in one if seed in other]
+    if len(differences) < 2 or not all(map(math.isfinite, differences)):
+        return None
+    return estimate(differences, 1 - (1 - CONFIDENCE) / math.comb(arms, 2))
 
 
 def p_value(one: Estimate, other: Estimate, arms: int) -> float | None:

@@ -32,8 +32,14 @@ class Run:
 
     @property
     def spent(self) -> dict[str, float]:
-        last = self.record["history"][-1]
-        return {key: (self.record | last)[key] for key in ("parameters", "tokens", "seconds")}
+        """A run from before FLOPs were counted has none."""
+        known = self.record | self.record["history"][-1]
+        return {k: known[k] for k in ("parameters", "tokens", "seconds", "flops") if k in known}
+
+    @property
+    def directions(self) -> dict[str, str]:
+        """Any run shows the direction of the figure that it was trained for."""
+        return {self.record["metric"]: "higher", "loss": "lower", **self.record["directions"]}
 
     @property
     def code(self) -> list[str]:

@@ -21,28 +21,33 @@ def tables(data: Data) -> list[Table]:
     result = []
     for group in grouped(data["arms"], lambda arm: arm["group"]):
         rows = [_cells(arm, placed) for arm in group]
-        header = list(dict.fromkeys(key for row in rows for key in row))
-        result.append([header, *([printable(row.get(key, "-")) for key in header] for row in rows)])
+        filled = dict.fromkeys(key for row in rows for key in row)
+        header = [key for key in filled if any(row.get(key) is not None for row in rows)]
+        result.append(
+            [header, *([printable(shown(row.get(key))) for key in header] for row in rows)]
+        )
     return result
 
 
-def _cells(arm: Data, placed: bool) -> dict[str, str]:
-    metric = arm["metric"].replace("_", " ")
+def _cells(arm: Data, placed: bool) -> dict[str, str | None]:
+    metric, paired = arm["metric"].replace("_", " "), arm["paired_difference"]
     return {
         **({"runs": arm["folder"]} if placed else {}),
         **{printable(key): shown(value) for key, value in arm["settings"].items()},
         "seeds": str(len(arm["seeds"])),
         "parameters": f"{arm['parameters']:,}",
+        "FLOPs": f"{arm['flops']:.1e}".replace("e+", "e") if arm["flops"] else None,
         "time": f"{arm['seconds']:,.{int(arm['seconds'] < 10)}f} s",
         metric: _interval(arm["validation"]),
         **({f"test {metric}": _interval(arm["test"])} if "test" in arm else {}),
+        "paired gap": paired and _interval(paired),
         "verdict": arm["verdict"],
     }
 
 
 def _interval(estimate: Data) -> str:
     mean, high = estimate["mean"], estimate["high"]
-    digits = 4 if mean < 1 else 3 if mean < 10 else 1
+    digits = 4 if abs(mean) < 1 else 3 if abs(mean) < 10 else 1
     return f"{mean:.{digits}f}" + ("" if high is None else f" ± {high - mean:.{digits}f}")
 
 
@@ -82,6 +87,7 @@ def as_csv(data: Data) -> str:
 
 def _record(arm: Data) -> dict[str, Any]:
     splits = [split for split in ("validation", "test") if split in arm]
+    paired = arm["paired_difference"] or {}
     return {
         **{key: arm[key] for key in ("group", "name")},
         **arm["settings"],
@@ -90,7 +96,8 @@ def _record(arm: Data) -> dict[str, Any]:
         **{
             f"{split}_{key}": arm[split][key] for split in splits for key in ("mean", "low", "high")
         },
-        **{key: arm[key] for key in ("difference", "p_value", "verdict")},
+        **{key: arm[key] for key in ("difference", "p_value", "verdict", "flops")},
+        **{f"paired_{key}": paired.get(key) for key in ("mean", "low", "high")},
     }
 
 

@@ -63,6 +63,9 @@ class MLM(MLE):
         whole = attrs.evolve(whole, ids=whole.ids.masked_fill(chosen, model.tokenizer.mask))
         return model.measure(model.encode(whole)[chosen], whole.targets[chosen], accuracy=True)
 
+    def figure_directions(self) -> Mapping[str, str]:
+        return {**super().figure_directions(), "accuracy": "higher"}
+
     def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
         return {
             "tokens": totals["tokens"],

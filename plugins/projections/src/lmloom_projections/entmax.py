@@ -55,6 +55,13 @@ class Entmax(lmloom.Projection):
             "jensen_shannon": divergence.sum(),
         }
 
+    def figure_directions(self) -> Mapping[str, str]:
+        return {
+            **super().figure_directions(),
+            "epsilon_perplexity": "lower",
+            "jensen_shannon": "lower",
+        }
+
     def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
         return super().figures(totals) | {
             "epsilon_perplexity": math.exp(totals["epsilon_nats"] / totals["rows"]),

@@ -36,6 +36,9 @@ class Comparison(lmloom.Objective):
         sums = {"nats": -F.logsigmoid(margins), "margin": margins, "wins": _wins(margins)}
         return {name: each.sum() for name, each in sums.items()} | {"pairs": len(margins)}
 
+    def figure_directions(self) -> Mapping[str, str]:
+        return {**super().figure_directions(), "accuracy": "higher", "margin": "higher"}
+
     def figures(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         pairs = totals["pairs"]
         accuracy = totals["wins"] / pairs

@@ -118,6 +118,9 @@ class PPO(lmloom.Objective):
         samples = list(zip(rollouts.prompts, rollouts.answers, strict=True))
         return _sums(rollouts, *outcome) | {"samples": samples[:_SAMPLES]}
 
+    def figure_directions(self) -> Mapping[str, str]:
+        return {**super().figure_directions(), "reward": "higher", "kl": "lower"}
+
     def figures(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         means = _means(totals)
         return {
