@@ -33,6 +33,7 @@ lint: $(READY)
 # docs/benchmarks.md says where the corpora in DATA come from.
 bench: $(READY)
 	$(BIN)/python benchmarks/step.py small
+	$(BIN)/python benchmarks/step.py wide
 	$(BIN)/python benchmarks/step.py large
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/sparsemax.py

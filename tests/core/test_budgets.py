@@ -221,7 +221,7 @@ def test_a_plan_fits_round_what_is_given(given):
 
 @pytest.mark.parametrize(
     ("flops", "given", "layers"),
-    [(2e12, {}, 1), (2e12, {"encoder": {"heads": 2}}, 2), (4e12, {}, 2), (2e18, {}, 12)],
+    [(2e12, {}, 1), (2e12, {"encoder": {"heads": 2}}, 2), (4e12, {}, 2), (1e18, {}, 12)],
 )
 def test_only_a_short_run_that_leaves_the_encoder_open_has_one_layer(flops, given, layers):
     corpus = lmloom.Statistics(bytes=10**10, characters=10**10, documents=100)

@@ -16,7 +16,9 @@ _LR = 0.02
 # unless the budget allows so many passes that weight decay does better without it.
 _TABLE_PASSES, _PASSES_WITHOUT = 1.5, 6
 _WIDEST_WITH_TABLE, _TABLE_ENTRIES = 384, 2**26
-_WIDEST_WITH_ONE_LAYER = 64  # In so short a run, the table does the work of a first layer.
+
+# In so short a run, the table does the work of a first layer.
+_ONE_LAYER_FLOPS, _ONE_LAYER_WIDTH = 3e12, 64
 
 
 def on_budget(
@@ -25,8 +27,9 @@ def on_budget(
     sizes = Sizes.of(budget, corpus, given)
     alone = budget.processes == 1  # Several would exchange the whole table in each step.
     ngrams = ngrams and alone and _suits_ngrams(sizes, given)
-    if ngrams and sizes.width <= _WIDEST_WITH_ONE_LAYER and not given.get("encoder"):
-        sizes = Sizes.of(budget, corpus, {**given, "encoder": {"width": sizes.width, "layers": 1}})
+    if ngrams and sizes.flops <= _ONE_LAYER_FLOPS and not given.get("encoder"):
+        shape = {"width": min(sizes.width, _ONE_LAYER_WIDTH), "layers": 1}
+        sizes = Sizes.of(budget, corpus, {**given, "encoder": shape})
     most = _TABLE_PASSES if ngrams else MOST_PASSES
     sizes = attrs.evolve(sizes, tokens=min(sizes.tokens, most * sizes.corpus_tokens))
     train: dict[str, Any] = {**sizes.batch(corpus, given, budget), "epochs": most}

@@ -21,6 +21,7 @@ _LADDER = [2.0**power for power in range(30, 90)]  # of FLOPs
 class Sizes:
     """Those of a run that reads `tokens`, from a corpus of about `corpus_tokens`."""
 
+    flops: float  # those that the shape was chosen for
     width: int
     layers: int
     vocab_size: int
@@ -37,7 +38,7 @@ class Sizes:
             rung = attrs.evolve(rung, tokens=budget.tokens)
         else:
             flops = budget.flops or (budget.seconds or 0) * budget.rate * _utilisation(budget)
-            rung = ladder[min(range(len(ladder)), key=lambda i: abs(math.log(_LADDER[i] / flops)))]
+            rung = min(ladder, key=lambda each: abs(math.log(each.flops / flops)))
         if rung.passes <= MOST_PASSES:
             return rung
         largest = next(each for each in ladder if each.passes > MOST_PASSES or each is ladder[-1])
@@ -45,7 +46,7 @@ class Sizes:
 
     @classmethod
     def _for_flops(cls, flops: float, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> Self:
-        ideal = 96 * (flops / 8e12) ** (1 / 6)
+        ideal = 96 * (flops / 4e12) ** (1 / 6)
         width = min(_WIDTHS, key=lambda each: abs(math.log(each / ideal)))
         pair = 2 * math.ceil(number(given, "encoder", "heads", 1))
         width = math.ceil(number(given, "encoder", "width", pair * math.ceil(width / pair)))
@@ -66,7 +67,7 @@ class Sizes:
         context = math.ceil(number(given, "model", "context", context))
         weights = layers * (4 + 2 * EXPANSION) * width**2 + width * vocab_size
         per_input = 6 * weights + 14 * layers * context * width
-        return cls(width, layers, vocab_size, context, flops / per_input, corpus_tokens)
+        return cls(flops, width, layers, vocab_size, context, flops / per_input, corpus_tokens)
 
     @property
     def passes(self) -> float:
