@@ -93,7 +93,10 @@ class ASCII(lmloom.Tokenizer):
 
 @attrs.frozen
 class Neighbours(lmloom.Encoder):
-    """Sees each input with the one before it, and the one after where its direction allows."""
+    """Sees each input with the one before it, and the one after where its direction allows.
+
+    A bidirectional one also sees the whole row, which a head may read at any one position.
+    """
 
     width: int = 16
     direction: Literal["causal", "prefix", "bidirectional"] = "causal"
@@ -114,6 +117,8 @@ class Glance(nn.Module):
     def forward(self, x: Tensor, layout: lmloom.Layout, state: None) -> tuple[Tensor, None]:
         padded = F.pad(x if layout.real is None else x * layout.real[..., None], (0, 0, 1, 1))
         ahead = padded[:, 2:] * (self.direction == "bidirectional")
+        if self.direction == "bidirectional":
+            ahead = ahead + padded.sum(1, keepdim=True) / CONTEXT
         if self.direction == "prefix" and layout.prefix is not None:
             following = torch.arange(1, x.shape[1] + 1, device=x.device)
             ahead = padded[:, 2:] * (following < layout.prefix[:, None])[..., None]
