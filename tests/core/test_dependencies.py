@@ -60,7 +60,7 @@ def test_eval_does_too_while_the_model_still_writes():
     for each in (model, lmloom.load("run"), lmloom.load("copy")):
         with pytest.raises(lmloom.LmloomError, match=CHANGED):
             each.evaluate()
-        assert each.generate("a", max_tokens=1).ids
+        assert each.generate("a", max_tokens=1, seed=0).ids
 
 
 def test_a_hub_folder_is_known_by_its_weights():

@@ -201,7 +201,7 @@ def test_inference_uses_no_dropout_and_leaves_the_mode_alone():
     model = scrambled(tiny(regularizer=DROPOUT))
     expected = model.score(TEXT)
     assert model.train().score(TEXT) == expected
-    next(model.stream())
+    next(model.stream(seed=0))
     assert all(module.training for module in model.modules())
     assert torch.is_grad_enabled()
 
