@@ -62,7 +62,13 @@ def lmloom_register(registry):
 '''
 
 SCRIPT = """
-import contextlib, json, os, lmloom
+import atexit, contextlib, json, os, pathlib, lmloom
+
+@atexit.register  # It runs after lmloom's own.
+def list_threads():
+    names = (each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm"))
+    pathlib.Path(f"threads.{os.environ['RANK']}").write_text("".join(names))
+
 for name, spec, resume in json.load(open("jobs.json")):
     with contextlib.suppress(lmloom.Interrupted):
         model = lmloom.train(spec, name, resume=resume, progress=False)
@@ -119,6 +125,8 @@ def run_together(jobs, processes=2):
     launched = torchrun("script.py", processes=processes)
     errors = launched.communicate(timeout=300)[1]
     assert launched.returncode == 0, errors
+    for rank in range(processes):  # A thread that outlives Python aborts it now and then.
+        assert "gloo" not in Path(f"threads.{rank}").read_text()
 
 
 def assert_alike(folder, expected):

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import functools
+import importlib
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -49,8 +50,10 @@ class World:
         if device.type == "cuda":
             torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         if not dist.is_initialized():
+            # Imported later, it would keep the group for ever, as a default argument.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(_destroy_groups)
         try:
             yield device
         except RuntimeError as error:
@@ -124,6 +127,13 @@ class _Anchored(nn.Module):
 def _hosts(world: object) -> Any:
     """Counts and flags go by gloo, so that no GPU has to wait for them."""
     return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+
+def _destroy_groups() -> None:
+    """A group's threads end with its last reference. One that outlives Python may abort it."""
+    _hosts.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 SINGLE_PROCESS = World()
