@@ -60,3 +60,7 @@ def label(settings: Settings) -> str:
 def printable(text: str) -> str:
     """With escapes for line ends and for all that a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lmloom_analysis.metrics import grouped
 from lmloom_analysis.noise import CONFIDENCE
-from lmloom_analysis.settings import printable, shown
+from lmloom_analysis.settings import is_number, printable, shown
 
 Data = Mapping[str, Any]
 Table = list[list[str]]  # The first row is the header.
@@ -104,7 +104,7 @@ def _record(arm: Data) -> dict[str, Any]:
 def _inert(row: Sequence[Any]) -> Iterator[Any]:
     """A spreadsheet would run a cell that starts like a formula."""
     for cell in row:
-        if cell is None or (isinstance(cell, int | float) and not isinstance(cell, bool)):
+        if cell is None or is_number(cell):
             yield cell
         else:
             yield re.sub(r"^(?=\s*[=+@-])", "'", printable(shown(cell)))
