@@ -135,8 +135,13 @@ def generate(
     flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     flags["repetition_penalty"] = repetition_penalty
     chosen = {name: value for name, value in flags.items() if value is not None}
-    options: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed, "stop": stop or ()}
-    options["bos"], changes = bos, parse_overrides(settings or [])
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "seed": seed,
+        "stop": stop or (),
+        "bos": bos,
+    }
+    changes = parse_overrides(settings or [])
     reading = {
         key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
     }

@@ -49,7 +49,8 @@ def collate(windows: Sequence[Window], bos: int) -> Batch:
     longest = max(window.length for window in windows)
     rows = np.full((len(windows), longest + 1), bos, np.int64)
     for row, (tokens, start, stop, *_, first) in zip(rows, windows, strict=True):
-        row[0] = bos if first is None else first
+        if first is not None:
+            row[0] = first
         row[int(start == 0) : stop - start + 1] = tokens[max(start - 1, 0) : stop]
     position = torch.arange(longest)
     real = position < torch.tensor([[window.length] for window in windows])

@@ -116,12 +116,13 @@ class Glance(nn.Module):
 
     def forward(self, x: Tensor, layout: lmloom.Layout, state: None) -> tuple[Tensor, None]:
         padded = F.pad(x if layout.real is None else x * layout.real[..., None], (0, 0, 1, 1))
-        ahead = padded[:, 2:] * (self.direction == "bidirectional")
         if self.direction == "bidirectional":
-            ahead = ahead + padded.sum(1, keepdim=True) / CONTEXT
-        if self.direction == "prefix" and layout.prefix is not None:
+            ahead = padded[:, 2:] + padded.sum(1, keepdim=True) / CONTEXT
+        elif self.direction == "prefix" and layout.prefix is not None:
             following = torch.arange(1, x.shape[1] + 1, device=x.device)
             ahead = padded[:, 2:] * (following < layout.prefix[:, None])[..., None]
+        else:
+            ahead = torch.zeros_like(x)
         x = self.mix(torch.cat([padded[:, :-2], x, ahead], -1)).tanh()
         for site in self.sites:
             x = site(x, layout)
