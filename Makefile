@@ -39,7 +39,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sparsemax.py
 	$(BIN)/python benchmarks/bpe.py "$(DATA)/tinyshakespeare/input.txt" "$(DATA)"/ptb/*.txt "$(DATA)"/wikitext2_raw/*.raw
 	$(BIN)/python benchmarks/shakespeare.py "$(DATA)/tinyshakespeare/input.txt" --peer-steps 400
-	$(BIN)/python benchmarks/budget.py "$(DATA)/novels"
+	$(BIN)/python benchmarks/budget.py "$(DATA)/novels" --float32
 	$(BIN)/python benchmarks/ptb.py "$(DATA)/ptb"
 
 gpu: $(READY)

@@ -73,9 +73,11 @@ def main() -> None:
     spec = hand_tuned(*HAND_TUNED[options.length]) | dict(s.split("=", 1) for s in options.set)
     peer = train("hand-tuned", options.corpus, spec, **harness.checkout(options.release))
     lines = {"hand-tuned": [peer]}
-    precisions = {"a budget": {}, "a budget in float32": {"train.precision": "float32"}}
-    for name, settings in [*precisions.items()][: 1 + options.float32]:
-        budgets = [f"{peer.seconds * share:.0f}s" for share in options.shares]
+    budgets = [f"{peer.seconds * share:.0f}s" for share in options.shares]
+    variants: dict[str, dict[str, str]] = {"a budget": {}}
+    if options.float32:
+        variants["a budget in float32"] = {"train.precision": "float32"}
+    for name, settings in variants.items():
         lines[name] = [
             train(f"{name}, {budget}", options.corpus, settings | {"train.budget": budget})
             for budget in budgets
