@@ -10,7 +10,7 @@ from ._config.serialize import as_table
 from ._config.spec import Spec
 from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
-from ._errors import Interrupted, LmloomError, SpecError
+from ._errors import Diverged, Interrupted, LmloomError, SpecError
 from ._inference.frontier import Frontier
 from ._inference.generation import Generation
 from ._inference.scoring import Score
@@ -55,6 +55,7 @@ __all__ = [
     "Data",
     "Dataset",
     "Decoder",
+    "Diverged",
     "Document",
     "Embedding",
     "Encoder",

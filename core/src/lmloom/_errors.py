@@ -24,6 +24,10 @@ class SpecError(LmloomError):
         return "\n  ".join([heading, *self.problems])
 
 
+class Diverged(LmloomError):
+    """In training, the loss or a weight stopped being finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training was told to stop. `model` is the model as it then stood."""
 

@@ -9,15 +9,26 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from lmloom._devkit.laws.cases import Case, Outcome, Subject, cases, distinct
+from lmloom._devkit.laws.causality import require_causal_model
+from lmloom._devkit.laws.law import Violation
 from lmloom._interfaces.reports import Report, collecting
+from lmloom._model.network import Network
 
-__all__ = ["Outcome", "check_laws", "law_outcomes", "law_tests", "reports"]
+__all__ = ["Outcome", "check_causality", "check_laws", "law_outcomes", "law_tests", "reports"]
 
 
 def check_laws(subject: Subject) -> None:
     """Raise `AssertionError` if a plugin, given by name, or a part, or its class, breaks a law."""
     if failures := [each for each in law_outcomes(subject) if each.state == "failed"]:
         raise AssertionError("\n\n".join(map(str, distinct(failures))))
+
+
+def check_causality(model: Network) -> None:
+    """Raise `AssertionError` if an assembled model, unless it is bidirectional, sees the future."""
+    try:
+        require_causal_model(model)
+    except Violation as violation:
+        raise AssertionError(str(violation)) from None
 
 
 def law_outcomes(subject: Subject) -> Iterator[Outcome]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
 from lmloom._registry.discovery import catalog
@@ -31,7 +33,16 @@ def read_layers(
     variant: Mapping[str, Any] | None = None,
 ) -> Origins:
     main = Layer("the spec", source) if isinstance(source, Mapping) else Layer.read(Path(source))
-    layers, seen = [main], set()
+    layers = [*_with_parents(main), Layer("--set", _nest(overrides or {}))]
+    files = {os.path.realpath(layer.label) for layer in layers}
+    for layer in _with_parents(Layer("--vary", _nest(variant or {}))):
+        if os.path.realpath(layer.label) not in files:  # A variant's file may extend the spec.
+            layers.append(attrs.evolve(layer, role="variant"))
+    return Origins(layers, main)
+
+
+def _with_parents(layer: Layer) -> list[Layer]:
+    layers, seen = [layer], set()
     while (parent := layers[0].table.get("extends")) is not None:
         if not isinstance(parent, str | os.PathLike) or "\0" in str(parent):
             raise SpecError(layers[0].label, ["extends: expected the path of one spec"])
@@ -40,8 +51,7 @@ def read_layers(
             raise SpecError(layers[0].label, [f"extends: {path} ends up extending itself"])
         seen.add(os.path.realpath(path))
         layers.insert(0, Layer.read(path))
-    layers.append(Layer("--set", _nest(overrides or {})))
-    return Origins([*layers, Layer("--vary", _nest(variant or {}), role="variant")], main)
+    return layers
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:

@@ -88,19 +88,33 @@ class RawSpec:
 
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
-        budget = self._budget()
-        given = (self._baseline() if budget else self).given
-        if "preset" not in given and not catalog().matches("preset", DEFAULT):
+        if "preset" not in self.given and not catalog().matches("preset", DEFAULT):
             return Layer("no preset", {})
-        for key, table in given.items():  # A preset sees one spelling of each name.
+        preset, budget = self.read(Preset, "preset"), self._budget()
+        tables = self._plan(preset, corpus, budget) if budget else preset.fill(corpus, self._named)
+        return Layer(f'preset "{catalog().name_of(type(preset))}"', tables)
+
+    def _plan(self, preset: Preset, corpus: Statistics, budget: Budget) -> dict[str, Any]:
+        """A variant does not replan the other parts. But another optimizer needs its own rates."""
+        layers = [layer for layer in self.origins.layers if layer.role != "variant"]
+        baseline = attrs.evolve(self, origins=Origins(layers, self.origins.main))
+        tables = preset.plan(corpus, baseline._named, budget)
+        if (cls := self.class_at("optimizer")) and cls is not baseline.class_at("optimizer"):
+            swapped = baseline._named | {"optimizer": {"type": cls}}
+            tables["optimizer"] = preset.plan(corpus, swapped, budget).get("optimizer", {})
+        return tables
+
+    @property
+    def _named(self) -> dict[str, Any]:
+        """As a preset sees it, with one spelling of each name."""
+        given = self.given
+        for key, table in given.items():
             named = isinstance(table, Mapping) and isinstance(table.get("type"), str)
             if named and (cls := self.class_at(key)):
                 given[key] = {**table, "type": catalog().name_of(cls)}
         if isinstance(given.get("head"), Mapping) and (head := self.class_at("head")):
             given["head"] = {**given["head"], "outputs": getattr(head, "outputs", None)}
-        preset = self.read(Preset, "preset")
-        tables = preset.plan(corpus, given, budget) if budget else preset.fill(corpus, given)
-        return Layer(f'preset "{catalog().name_of(type(preset))}"', tables)
+        return given
 
     @property
     def leaves_length_open(self) -> bool:
@@ -116,11 +130,6 @@ class RawSpec:
             return None  # `resolve` will say so, among all else.
         return on_machine(parsed, device, World.from_environment().size)
 
-    def _baseline(self) -> "RawSpec":
-        """Without its variant, so that swapping one part does not replan the others."""
-        layers = [layer for layer in self.origins.layers if layer.role != "variant"]
-        return attrs.evolve(self, origins=Origins(layers, self.origins.main))
-
     def as_stored(self) -> Spec:
         """A run's own spec. It opens even if its parts have since learned to refuse each other."""
         spec, reader = self._read_spec(self.given, self.origins)
@@ -129,7 +138,8 @@ class RawSpec:
 
     def resolve(self, base: Layer, *, training: bool) -> Spec:
         """The spec over `base`. For `training`, its files and its device must be there too."""
-        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of).keep)
+        planned = _peek(self.given, ("train", "budget")) is not None
+        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of, planned).keep)
         table.pop("preset", None)
         if "data" not in self.given and not training:
             table.pop("data", None)

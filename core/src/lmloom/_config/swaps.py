@@ -16,10 +16,14 @@ from lmloom._toml.values import arms
 
 @attrs.define
 class Swaps:
-    """`keep` serves `overlay`. `dropped` gathers the user's options that a new type has too."""
+    """`keep` serves `overlay`. `dropped` gathers the user's options that a new type has too.
+
+    Sizes that were `planned` for a budget are kept as the user's own are.
+    """
 
     origins: Origins
     class_of: Callable[[str, Any], type | None]
+    planned: bool = False
     dropped: dict[Key, Any] = attrs.Factory(dict)
 
     def keep(self, key: Key, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +37,7 @@ class Swaps:
         for name, value in _options(old).items():
             if name in fields:
                 own = name not in old or self._gives("user", (*key, name))
-                if varied and (related or (own and _is_size(fields[name]))):
+                if varied and (related or ((own or self.planned) and _is_size(fields[name]))):
                     kept[name] = value
                 elif own and name not in new:
                     self.dropped[*key, name] = value

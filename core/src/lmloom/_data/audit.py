@@ -107,7 +107,7 @@ def _missed_corpus(train: Split, split: Split) -> str | None:
     """Among many files, one that is left out matters only if it is much of the whole."""
     if train.data.held_out_from != "end":
         return None
-    [(first, last)], corpus_of = split.spans, _corpora(train.whole)
+    first, last, corpus_of = split.spans[0][0], split.spans[-1][1], _corpora(train.whole)
     sizes: collections.Counter[str] = collections.Counter()
     reached, start = set(), 0
     for file, stop in train.whole.file_ends.items():

@@ -1,6 +1,10 @@
 """The first pass over some files, which every later pass must agree with."""
 
+import collections
+import contextlib
 import hashlib
+import os
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +18,9 @@ from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.part import values_of
 from lmloom._interfaces.preset import Statistics
 from lmloom._interfaces.source import Files, Source
+
+_COARSEST_CLOCK = 2  # seconds, of a file system
+_SCANS: collections.deque[tuple[object, "Scan"]] = collections.deque(maxlen=3)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -39,7 +46,8 @@ class Scan:
 
     def serves(self, data: Data) -> bool:
         """Whether `data` reads as ours does. A preset may have changed its options since."""
-        ours, theirs = (values_of(d) | {"validation": 0, "test": 0} for d in (self.data, data))
+        cuts = dict.fromkeys(("validation", "validation_half", "test"))
+        ours, theirs = (values_of(each) | cuts for each in (self.data, data))
         return type(data) is type(self.data) and ours == theirs
 
 
@@ -55,8 +63,32 @@ class _Watched(list[Source]):
 
 
 def scan(data: Data, files: Files, *, sketched: bool = False) -> Scan:
-    """`sketched` also samples running text, so that its overlap with other text can be found."""
-    sources, digest = files.sources(), hashlib.sha256()
+    """`sketched` also samples running text, so that its overlap with other text can be found.
+
+    The last few of running text are remembered, so that a series of runs reads its corpus once.
+    """
+    sources = files.sources()
+    stamps = [_stamp(source) for source in sources]
+    for asked, earlier in list(_SCANS):
+        if asked == (stamps, sketched) and earlier.serves(data):
+            return attrs.evolve(earlier, data=data, files=files)
+    found = _scanned(data, files, sources, sketched)
+    if all(stamps) and not found.examples:
+        _SCANS.append(((stamps, sketched), found))
+    return found
+
+
+def _stamp(source: Source) -> tuple[object, ...] | None:
+    """It changes whenever the file does. A file that has only just been written has none."""
+    with contextlib.suppress(OSError):
+        stat = os.stat(source.name) if source.text is None else None
+        if stat and time.time() - max(stat.st_mtime, stat.st_ctime) > _COARSEST_CLOCK:
+            return source.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return None
+
+
+def _scanned(data: Data, files: Files, sources: list[Source], sketched: bool) -> Scan:
+    digest = hashlib.sha256()
     sketch = Sketch() if sketched and not isinstance(data, ExampleData) else None
     examples, example_ends, file_ends = _read_examples(data, _Watched(sources))
     size = characters = documents = checksum = 0

@@ -17,6 +17,8 @@ from lmloom._interfaces.data import Document
 Spans = list[tuple[int, int]]
 """Each has a start and a stop. They are in order, and do not touch."""
 
+_STRETCHES = 16
+
 
 def cut_ends(ends: Sequence[int], validation: Fraction, test: Fraction) -> list[Spans]:
     """Train, validation and test, in that order within each of the parts that end at `ends`."""
@@ -49,6 +51,17 @@ def cut_shuffled(
             split += [stratum.pop() for _ in range(min(owed, len(stratum) - 1))]
         splits[0] += stratum
     return [_merged(sorted(split)) for split in splits]
+
+
+def half_of(spans: Spans, half: int) -> Spans:
+    """Every other one of some equal stretches, so that the two halves are alike."""
+    size, done, chosen = sum(stop - start for start, stop in spans), 0, []
+    edges = [size * number // _STRETCHES for number in range(_STRETCHES + 1)]
+    for start, stop in spans:
+        for low, high in zip(edges[half - 1 :: 2], edges[half::2], strict=False):
+            chosen.append((start + max(low - done, 0), min(start + high - done, stop)))
+        done += stop - start
+    return _merged(span for span in chosen if span[0] < span[1])
 
 
 def _merged(spans: Iterable[tuple[int, int]]) -> Spans:

@@ -11,7 +11,7 @@ import attrs
 
 from lmloom._data.chunks import Chunk, chunks, utf8
 from lmloom._data.scan import Scan, scan
-from lmloom._data.spans import Selection, Spans, cut_ends, cut_shuffled
+from lmloom._data.spans import Selection, Spans, cut_ends, cut_shuffled, half_of
 from lmloom._errors import LmloomError, counted
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
@@ -87,11 +87,14 @@ def find_split(data: Data, name: str, train: Scan | None = None) -> Split | None
     """The split of that name, if there is one. `train` spares a second pass over `data.train`."""
     wanted = getattr(data, name)
     if name != "train" and isinstance(wanted, Files):
-        return _all_of(name, scan(data, wanted, sketched=bool(train and train.sketch)))
-    if not wanted:
+        split = _all_of(name, scan(data, wanted, sketched=bool(train and train.sketch)))
+    elif wanted:
+        whole = train or scan(data, data.train)
+        split = Split(name, data, whole, _cut(data, whole)[SPLITS.index(name)])
+    else:
         return None
-    whole = train or scan(data, data.train)
-    return Split(name, data, whole, _cut(data, whole)[SPLITS.index(name)])
+    half = data.validation_half if name == "validation" else None
+    return attrs.evolve(split, spans=half_of(split.spans, half)) if half else split
 
 
 def _cut(data: Data, whole: Scan) -> list[Spans]:

@@ -40,6 +40,9 @@ class Data(Part):
     held_out_from: Literal["end", "each", "shuffled"] = option(
         "end", "Where fractions are cut: the end, each file's end, or at random within each label."
     )
+    validation_half: Literal[1, 2] | None = option(
+        None, "Validate on this half of the validation data alone, to tune on one and report one."
+    )
     stream: bool = option(True, "Run documents on into each other; false makes each an example.")
 
     def __attrs_post_init__(self) -> None:

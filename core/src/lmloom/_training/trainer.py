@@ -13,7 +13,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from lmloom._errors import Interrupted, LmloomError
+from lmloom._errors import Diverged, Interrupted, LmloomError
 from lmloom._inference.evaluation import OnProgress
 from lmloom._interfaces.batch import Batch, Loss
 from lmloom._interfaces.callback import Progress
@@ -304,7 +304,7 @@ class Trainer:
                 self.diverged(f"{name} is no longer finite")
 
     def diverged(self, symptom: str) -> NoReturn:
-        raise LmloomError(
+        raise Diverged(
             f"training diverged: by step {self.progress.step:,} {symptom}. "
             f"{self.whereabouts} Try again with a lower optimizer.lr or train.clip."
         )

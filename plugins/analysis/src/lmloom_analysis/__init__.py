@@ -8,6 +8,7 @@ __getattr__, _, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
         "sweeping": ["sweep"],
+        "trials.conducting": ["trial"],
         "comparing": ["compare"],
         "reporting": ["report"],
         "diagnostics.tightness": ["tightness"],
@@ -21,6 +22,7 @@ __getattr__, _, __all__ = lazy_loader.attach(
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
     for name, place, summary in (
+        ("trial", "trials.commands:Trial", "Find out whether an idea is better, on a budget"),
         ("sweep", "commands:Sweep", "Train a grid of specs over several seeds"),
         ("compare", "commands:Compare", "Rank runs, with intervals over seeds"),
         ("report", "commands:Report", "Write a page about some runs"),

@@ -1,5 +1,6 @@
 """The commands about several runs. They import no torch until one runs."""
 
+import contextlib
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,11 @@ BestOver = Annotated[
 ]
 Metric = Annotated[str | None, typer.Option(metavar="NAME", help="Rank by this figure of eval.")]
 Test = Annotated[bool, typer.Option("--test", help="Measure the chosen arms on test data too.")]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="Runs at a time, in parallel.")]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Cores for each job; 1 by default.")]
+ExecutorName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Where jobs run: local or slurm.")
+]
 
 
 class Sweep(lmloom.Command):
@@ -34,6 +40,9 @@ class Sweep(lmloom.Command):
         overrides: cli.Overrides = None,
         best_over: BestOver = None,
         max_runs: Annotated[int, typer.Option(help="Refuse a larger grid.")] = MAX_RUNS,
+        jobs: Jobs = None,
+        threads: Threads = None,
+        executor: ExecutorName = None,
         as_json: cli.AsJson = False,
     ) -> None:
         """Train every combination of some values, and compare them. Run it again to go on."""
@@ -46,17 +55,26 @@ class Sweep(lmloom.Command):
             if not any(f"{each}.".startswith(f"{key.removesuffix('.type')}.") for each in grid):
                 raise lmloom.LmloomError(f'--best-over takes a key of --vary, not "{key}"')
         shared = cli.parse_overrides(overrides or [])
-        try:
-            runs = sweep(spec, out, vary=grid, seeds=seeds, overrides=shared, max_runs=max_runs)
-        except lmloom.Interrupted as stop:
-            typer.echo(f"{stop} To go on, run the same command again.", err=True)
-            raise typer.Exit(130) from None
+        where: dict[str, Any] = {"jobs": jobs, "threads": threads, "executor": executor}
+        with resumable():
+            runs = sweep(
+                spec, out, vary=grid, seeds=seeds, overrides=shared, max_runs=max_runs, **where
+            )
         data = compare(out, best_over=best_over or ())
         if as_json:
             cli.write_json({"runs": runs} | data)
         else:
             _write_tables(data)
         raise typer.Exit(int(any(run["error"] for run in runs)))
+
+
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        typer.echo(f"{str(stop) or 'Stopped.'} To go on, run the same command again.", err=True)
+        raise typer.Exit(130) from None
 
 
 def _values(axis: str) -> Iterator[tuple[str, Any]]:

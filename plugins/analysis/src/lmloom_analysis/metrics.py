@@ -101,17 +101,21 @@ def _choose(runs: Sequence[Run]) -> str:
     return "sparsemax_score" if infinite and shared("sparsemax_score") else "loss"
 
 
+def is_portable(run: Run, metric: str) -> bool:
+    """Whether the figure would mean the same with another tokenizer."""
+    return metric in _OF_THE_TEXT and bool(run.record["lossless"])
+
+
 def _basis(run: Run, metric: str) -> dict[str, Hashable]:
     """What two runs must share for `metric` to rank them."""
     kind, spec = _kind(run), run.record["spec"]
     of_tokens = kind in ("causal", "masked") and metric not in _OF_ANSWERS
-    portable = metric in _OF_THE_TEXT and run.record["lossless"]
     own_loss = metric == "loss" and kind not in ("causal", "labels", "tags", "reward")
     return {
         "text": run.record["data"]["validation"],
         "kind": kind,
         "cuts": of_tokens and run.figures.get("bytes"),
-        "tokenizer": of_tokens and not portable and run.record["tokenizer"],
+        "tokenizer": of_tokens and not is_portable(run, metric) and run.record["tokenizer"],
         "definition": (
             (own_loss or kind == "masked") and str(spec["objective"]),
             str([spec["objective"].get(key) for key in ("reward", "label")]),

@@ -30,6 +30,8 @@ class Line:
     x: Sequence[float]
     y: Sequence[float]
     band: tuple[Sequence[float], Sequence[float]] | None = None
+    marked: bool = False
+    chosen: float | None = None  # an x to point at
 
 
 @attrs.frozen
@@ -46,15 +48,20 @@ def curves(*panels: Panel) -> Figure:
     columns = max(int(len(panels) * 50 / (max(map(len, names), default=0) + 8)), 1)
     height = _PANEL[1] + 0.22 * sum(name.count("\n") + 1 for name in names) / columns
     figure = Figure((_PANEL[0] * len(panels), height), layout="constrained")
+    handles = []
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         styles = itertools.cycle(itertools.product(("-", "--", ":"), COLOURS))
         for line, (dashes, colour) in zip(panel.lines, styles, strict=False):
-            axes.plot(line.x, line.y, dashes, color=colour, marker="o" * (len(line.x) < 2))
+            marker = "o" if len(line.x) < 2 else "." * line.marked
+            handles += axes.plot(line.x, line.y, dashes, color=colour, marker=marker)
+            if line.chosen:
+                on_axis = axes.get_xaxis_transform()
+                axes.plot(line.chosen, 0.03, "^", color=colour, transform=on_axis)
             if line.band:
                 axes.fill_between(line.x, *line.band, color=colour, alpha=0.18, linewidth=0)
         _finish(axes, panel.x_label, panel.y_label).set(**panel.options)
     if names:
-        handles = figure.axes[0].get_lines()[: len(names)]
+        handles = handles[: len(names)]
         figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 

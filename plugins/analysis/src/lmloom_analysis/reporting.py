@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import importlib.resources
 import itertools
 import os
 import warnings
@@ -10,11 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tomli_w
 
 import lmloom
-from lmloom_analysis import learning, plots, tables
+from lmloom_analysis import learning, pages, plots, tables
 from lmloom_analysis.arms import Arm
 from lmloom_analysis.comparing import comparison
 from lmloom_analysis.diagnostics import exposure, gradients, neighbors, texts, tightness
@@ -58,13 +56,8 @@ def report(
         for group in found.groups
         for rank, arm in enumerate(group)
     ]
-    source = (importlib.resources.files(__package__) / "report.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-    page = template.render(
-        title=out.stem, groups=groups, remarks=tables.remarks(data), arms=arms, darkest=_DARKEST
-    )
-    plots.write_file(out, page.encode(errors="backslashreplace"))
-    return out
+    shown = {"groups": groups, "remarks": tables.remarks(data), "arms": arms, "darkest": _DARKEST}
+    return pages.write("report.html", out, title=out.stem, **shown)
 
 
 def _recipe(arm: Arm) -> dict[str, Any]:

@@ -100,10 +100,9 @@ def _read(
         return LeftOut(str(path), "unfinished", f"it is at step {step:,}")
     if entry and entry.experiment != record["experiment"]:
         return LeftOut(str(path), "unfinished", "it is from before the sweep was changed")
-    best = [row["validation"] for row in history if row.get("best") and row.get("validation")]
-    if not best:
+    if not (run := run_of(path, record)).figures:
         return LeftOut(str(path), "unmeasured", "it has no validation figures")
-    settings = dict(flatten(record["spec"]))
+    settings = run.settings
     for split, fingerprint in record["data"].items():  # A text is known by its content.
         name, key = Path(shown(settings.get(f"data.{split}"))).name, f"data.{split}"
         short = hashlib.sha256(fingerprint.encode()).hexdigest()[:4]
@@ -111,4 +110,9 @@ def _read(
     for key, fingerprint in record["models"].items():  # So is a model that was trained again.
         if texts.setdefault(f"{key}={settings.get(key)}", fingerprint) != fingerprint:
             settings[key] = f"{settings.get(key)} #{fingerprint[:4]}"
-    return Run(path, record, settings, best[-1], sweep, entry.settings if entry else {})
+    return attrs.evolve(run, sweep=sweep, cell=entry.settings if entry else {})
+
+
+def run_of(path: Path, record: dict[str, Any]) -> Run:
+    best = [row["validation"] or {} for row in record["history"] if row.get("best")]
+    return Run(path, record, dict(flatten(record["spec"])), best[-1] if best else {}, None, {})

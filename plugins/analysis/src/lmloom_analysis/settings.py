@@ -1,10 +1,12 @@
 """Specs as flat settings, and those among them that tell runs apart."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 Settings = Mapping[str, Any]
+SpecSource = str | os.PathLike[str] | Settings
 
 # The seed is what runs are averaged over, and the others only say how a run is watched.
 _UNIMPORTANT = {"seed", "callback", "train.save_every"}

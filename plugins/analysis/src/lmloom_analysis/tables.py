@@ -13,6 +13,11 @@ from lmloom_analysis.settings import is_number, printable, shown
 Data = Mapping[str, Any]
 Table = list[list[str]]  # The first row is the header.
 
+_LATEX = {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}",
+}  # fmt: skip
+
 
 def tables(data: Data) -> list[Table]:
     """One for each group of arms, for people to read."""
@@ -60,13 +65,31 @@ def remarks(data: Data) -> Iterator[str]:
         yield printable(f"Left out as {each['state']}: {each['folder']}: {reason}")
 
 
+def aligned(table: Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
 def as_markdown(data: Data) -> str:
-    blocks = []
-    for header, *rows in tables(data):
-        lines = (f"| {' | '.join(map(_markdown, row))} |" for row in (header, *rows))
-        blocks.append("\n".join([next(lines), "|" + "---|" * len(header), *lines]))
-    blocks.append("\n".join(f"- {_markdown(remark)}" for remark in remarks(data)))
-    return "\n\n".join(blocks).rstrip() + "\n"
+    notes = "\n".join(f"- {_markdown(remark)}" for remark in remarks(data))
+    return "\n\n".join([*map(markdown_table, tables(data)), notes]).rstrip() + "\n"
+
+
+def markdown_table(table: Table) -> str:
+    header, *rows = (f"| {' | '.join(map(_markdown, row))} |" for row in table)
+    return "\n".join([header, "|" + "---|" * len(table[0]), *rows])
+
+
+def latex_table(table: Table) -> str:
+    """It needs booktabs."""
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in table)
+    lines = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", *lines, r"\end{tabular}"])
+
+
+def _latex(text: str) -> str:
+    escaped = re.sub(r"[\\~^<>|&%$#_{}]", lambda c: _LATEX.get(c[0], f"\\{c[0]}"), text)
+    return re.sub(r"^(?=[\[*])", "{}", re.sub(r"(?<![\w.])-(?=\d)", "$-$", escaped))
 
 
 def _markdown(text: str) -> str:

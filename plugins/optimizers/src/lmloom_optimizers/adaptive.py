@@ -41,9 +41,17 @@ class AdamW(Adam):
     """Adam with decoupled weight decay, which spares biases and the gains of norms."""
 
     weight_decay: float = lmloom.option(0.1, "Shrinks matrices by lr times this.", at_least=0)
+    embedding_scale: float = lmloom.option(1.0, "The embedding's rate over lr.", above=0)
+    output_scale: float = lmloom.option(1.0, "That of the output matrix.", above=0)
 
     def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
-        matrices = [weight.parameter for weight in weights if weight.role != "vector"]
+        scales = {"embedding": self.embedding_scale, "output": self.output_scale}
+        matrices: dict[float, list[torch.Tensor]] = {1: []}
+        for weight in weights:
+            if weight.role != "vector":
+                matrices.setdefault(scales.get(weight.role, 1), []).append(weight.parameter)
+        groups = [{"params": each, "lr": self.lr * scale} for scale, each in matrices.items()]
         vectors = [weight.parameter for weight in weights if weight.role == "vector"]
-        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        return [eager(torch.optim.AdamW)(groups, **attrs.asdict(self), fused=True)]
+        options = attrs.asdict(self, filter=lambda field, _: not field.name.endswith("_scale"))
+        groups.append({"params": vectors, "weight_decay": 0.0})
+        return [eager(torch.optim.AdamW)(groups, **options, fused=True)]

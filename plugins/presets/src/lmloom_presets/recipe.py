@@ -47,7 +47,7 @@ def on_budget(
         "model": model,
         "encoder": _encoder(sizes, given),
         "regularizer": [{"type": "dropout", "rate": 0.1}] * (sizes.passes > 8),
-        "optimizer": _muon(sizes, given, sizes.corpus_tokens / step_tokens),
+        "optimizer": _adamw(given) or _muon(sizes, given, sizes.corpus_tokens / step_tokens),
         "train": train,
     }
 
@@ -83,6 +83,13 @@ def _encoder(sizes: Sizes, given: Mapping[str, Any]) -> dict[str, Any]:
         "direction": "bidirectional" if uses(given, "objective", "objectives:mlm") else "causal",
         "feed_forward": {"type": "mlp", "expansion": EXPANSION},
     } | ({} if sizes.width % (2 * heads) else {"heads": heads})
+
+
+def _adamw(given: Mapping[str, Any]) -> dict[str, Any]:
+    """If it is asked for, it gets separate rates as Muon does, or no comparison would be fair."""
+    if not uses(given, "optimizer", "optimizers:adamw"):
+        return {}
+    return {"type": "adamw", "embedding_scale": 8.0, "output_scale": 1.5}
 
 
 def _muon(sizes: Sizes, given: Mapping[str, Any], steps_per_pass: float) -> dict[str, Any]:

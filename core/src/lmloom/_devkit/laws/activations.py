@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lmloom._api.model import Model
+from lmloom._devkit.laws.causality import require_causal
 from lmloom._devkit.laws.law import law, require_same
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT
@@ -41,13 +42,7 @@ class ActivationBench(ModelBench):
             model = self.model() if prefix is None else self.model(**self.with_prompts())
             return model.train(training).advance(ids, None, Layout(prefix=prefix))[0]
 
-        ids = self.ids(self.model())
-        for mode, training in (("evaluation", False), ("training", True)):
-            before = outputs(ids, training)
-            for t in (CONTEXT - 1, 5, 1):
-                changed = torch.cat([ids[:, :t], (ids[:, t:] == 0).long()], dim=1)
-                story = f"in {mode}, [row, time, feature] after changing the tokens from time {t}"
-                require_same(story, before[:, :t], outputs(changed, training)[:, :t])
+        require_causal(outputs, ids := self.ids(self.model()))
         # By way of a row with a longer prompt, statistics of the batch could bring a token back.
         prefix, changed = torch.tensor([1, 9, 5]), ids.clone()
         changed[0, 4:] = ids[0, 4:] == 0

@@ -23,6 +23,7 @@ from lmloom._config.layers import combine, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import parts_of
 from lmloom._data.windows import Window, collate
+from lmloom._devkit.laws.causality import add_noise
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.parts import Bench
 from lmloom._devkit.laws.stand_ins import CONTEXT, TEXT, stand_ins
@@ -82,10 +83,7 @@ class ModelBench(Bench):
 
     def model(self, **tables: Any) -> Model:
         """In evaluation mode, with noise on every weight. Fresh zeros would hide most faults."""
-        model, generator = build(self.spec(**tables)).eval(), torch.Generator().manual_seed(0)
-        for parameter in (each.detach() for each in model.parameters()):  # frozen ones too
-            scale = (parameter[0].numel() if parameter.ndim > 1 else 25) ** -0.5
-            parameter += scale * torch.randn(parameter.shape, generator=generator)
+        add_noise(model := build(self.spec(**tables)).eval())
         model.spec.objective.set_up(model)
         return model
 

@@ -1,0 +1,115 @@
+"""A trial from its start to its result."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import lmloom
+from lmloom_analysis import folders
+from lmloom_analysis.settings import SpecSource
+from lmloom_analysis.spreading import spread
+from lmloom_analysis.trials import page, wording
+from lmloom_analysis.trials.arms import Arm, Candidate, named
+from lmloom_analysis.trials.field import Field
+from lmloom_analysis.trials.findings import findings
+from lmloom_analysis.trials.ledger import Books, Ledger, Plan
+from lmloom_analysis.trials.planning import Planner
+from lmloom_analysis.trials.running import Runner
+
+MOST_CANDIDATES = 100
+
+
+def trial(
+    spec: SpecSource,
+    out: str | os.PathLike[str],
+    *,
+    candidates: Sequence[Candidate] | Mapping[str, Candidate],
+    budget: str,
+    tune: Sequence[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    metric: str | None = None,
+    test: bool = False,
+    jobs: int | None = None,
+    threads: int | None = None,
+    executor: str | Executor = "local",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Find out whether each candidate is better than `spec`, and write `report.html` in `out`.
+
+    A candidate is a dict of overrides, "key=value" or a file, and may be given under a name.
+    `tune` names settings to tune beside the learning rate. The `budget` is for the whole trial.
+    `jobs`, `threads` and `executor` are as in `sweep`, but by default all of this machine is used.
+    """
+    started, out = time.monotonic(), Path(out).expanduser()
+    variants, limit = named(candidates), _parsed(budget)
+    if len(variants) > MOST_CANDIDATES:
+        raise lmloom.LmloomError(f"a trial takes up to {MOST_CANDIDATES} candidates")
+    folders.refuse_if_foreign(out, "trial")
+    with folders.locked(out, "trial"):
+        ledger = Ledger.read(out)
+        if ledger.plan and threads not in (None, ledger.threads):
+            raise lmloom.LmloomError(
+                f"this trial was planned with --threads {ledger.threads}, which decides how its "
+                "runs round. Leave the option out, or choose another folder."
+            )
+        with spread(out, jobs, threads or ledger.threads, executor) as pool:
+            field = Field(Arm("baseline", spec, overrides or {}, {}), variants, pool, ledger.pilots)
+            if test and not field.checked[0]["spec"]["data"]["test"]:
+                raise lmloom.LmloomError("--test needs a test split, and data.test is 0")
+            field.admit(metric, [tune] if isinstance(tune, str) else tune)
+            books = _books(out, ledger, field, started, progress)
+            planner = Planner(field, books, limit)
+            _plan(planner, budget, progress)
+            runners = _run(planner, test, progress)
+            result = books.ledger.result = findings(runners, planner)
+            books.save()
+    return result | {"report": str(page.write(result, out / "report.html"))}
+
+
+def _parsed(budget: str) -> lmloom.Budget:
+    try:
+        return lmloom.Budget.parse(str(budget))
+    except ValueError as error:
+        raise lmloom.LmloomError(str(error)) from None
+
+
+def _books(out: Path, ledger: Ledger, field: Field, started: float, progress: bool) -> Books:
+    if ledger.baseline != (baseline := field.checked[0]["experiment"]):
+        if ledger.plan:
+            folders.say(progress, "The baseline has changed, so the trial starts again.")
+        ledger = Ledger(baseline=baseline, threads=field.pool.threads, pilots=ledger.pilots)
+    return Books(out, ledger, started)
+
+
+def _plan(planner: Planner, budget: str, progress: bool) -> None:
+    ledger = planner.books.ledger
+    same_budget = bool(ledger.budget) and _parsed(ledger.budget) == planner.budget
+    plan = planner.plan(same_budget=same_budget)
+    if not same_budget or plan != ledger.plan:
+        ledger.plan, ledger.budget, ledger.jobs = plan, budget, planner.field.pool.jobs
+    planner.books.save()
+    for line in wording.plan(planner.describe(plan)):
+        folders.say(progress, line)
+
+
+def _run(planner: Planner, test: bool, progress: bool) -> list[Runner]:
+    field, books, plan = planner.field, planner.books, planner.books.plan
+    runners = [Runner(field, index, books, progress) for index in range(len(field.arms))]
+
+    def everyone(phase: Callable[[Runner, Plan], None]) -> None:
+        field.pool.map(lambda runner: runner.attempt(phase, plan), runners)
+        if runners[0].error:
+            raise lmloom.LmloomError(f"the baseline failed: {runners[0].error}")
+
+    everyone(Runner.tune)
+    if (kept := planner.after_tuning(plan)).seeds < plan.seeds:
+        folders.say(progress, f"Tuning took more than was planned. That leaves {kept.seeds} seeds.")
+    plan = books.ledger.plan = kept
+    books.save()
+    everyone(Runner.measure)
+    if test:
+        everyone(Runner.test)
+    return runners

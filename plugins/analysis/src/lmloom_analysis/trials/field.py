@@ -1,0 +1,127 @@
+"""The arms of a trial at the sizes that it considers, once they are known to be a fair match."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import attrs
+
+import lmloom
+from lmloom_analysis import metrics
+from lmloom_analysis.runs import Run, run_of
+from lmloom_analysis.settings import Settings, shown
+from lmloom_analysis.spreading import Pool
+from lmloom_analysis.trials.arms import Arm, Outcome, Size
+from lmloom_analysis.trials.tuning import RATE
+
+FEWEST_STEPS = 200
+
+_LOWEST_RUNG = 24
+
+
+@attrs.frozen
+class Metric:
+    name: str
+    direction: str
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.direction == "lower" else -1
+
+    def loss(self, figures: Mapping[str, float | None]) -> float:
+        """Less is better, whichever way the figure goes."""
+        return math.inf if (value := figures.get(self.name)) is None else self.sign * value
+
+
+class Field:
+    """The baseline is arm 0. `lowest` is the first rung at which every arm takes enough steps."""
+
+    def __init__(
+        self,
+        baseline: Arm,
+        candidates: Mapping[str, Settings],
+        pool: Pool,
+        pilots: dict[str, Outcome],
+    ) -> None:
+        self.pool, self.pilots = pool, pilots
+        self.sizes: dict[int, list[Size]] = {}
+        self.arms = [baseline]
+        self.arms += [attrs.evolve(baseline, name=k, variant=v) for k, v in candidates.items()]
+        self.checked = pool.map(lambda arm: pool.call(arm.check), self.arms)
+        self._refuse_if_unfit()
+        # A budget might plan a table of n-grams, which suits one optimizer and has no FLOPs.
+        self._pin("model.embedding", self.checked[0]["spec"]["model"]["embedding"])
+
+    def _refuse_if_unfit(self) -> None:
+        baseline = self.checked[0]["spec"]
+        for arm, spec in zip(self.arms, (each["spec"] for each in self.checked), strict=True):
+            if not spec["data"]["validation"]:
+                raise lmloom.LmloomError("a trial needs validation data, and data.validation is 0")
+            if spec["seed"] != baseline["seed"] or "budget" in spec["train"]:
+                raise lmloom.LmloomError(f"{arm.name} sets the seed or the budget, as a trial does")
+
+    def _pin(self, key: str, value: object) -> None:
+        self.arms = [attrs.evolve(a, overrides={**a.overrides, key: value}) for a in self.arms]
+
+    def admit(self, metric: str | None, tune: Sequence[str]) -> None:
+        """Find the lowest rung, and try every arm there. Any that is unfit is refused."""
+        self.lowest = _LOWEST_RUNG
+        while (steps := min(size.steps for size in self.at(self.lowest))) < FEWEST_STEPS:
+            self.lowest += max(math.floor(math.log2(FEWEST_STEPS / steps)), 1)
+        self.sizes = {self.lowest: self.at(self.lowest)}
+        self._choose_keys(tune)
+        runs = self.pool.map(lambda index: self._pilot(self.lowest, index), range(len(self.arms)))
+        self.metric = _common_metric(runs, metric)
+        vocabulary = self.at(self.lowest)[0].setting("tokenizer.vocab_size")
+        if vocabulary and not metrics.is_portable(runs[0], self.metric.name):
+            self._pin("tokenizer.vocab_size", vocabulary)  # Or the sizes could not be compared.
+
+    def _choose_keys(self, tune: Sequence[str]) -> None:
+        """Each arm tunes those of the settings that it has."""
+        sizes, self.keys = self.at(self.lowest), list(dict.fromkeys([RATE, *tune]))
+        for key in tune:
+            values = [value for size in sizes if (value := size.setting(key)) is not None]
+            if not values:
+                raise lmloom.LmloomError(f'--tune: no arm has a setting "{key}"')
+            if wrong := [each for each in values if not (isinstance(each, float) and each > 0)]:
+                raise lmloom.LmloomError(
+                    f"--tune takes a rate or a strength that starts above 0, and {key} is "
+                    f"{shown(wrong[0])}. To try a size or a choice, use --try."
+                )
+        self.shares = [
+            {k for k in tune if k != RATE and size.setting(k) and self.pool.call(arm.is_share, k)}
+            for arm, size in zip(self.arms, sizes, strict=True)
+        ]
+
+    def at(self, rung: int) -> list[Size]:
+        if rung not in self.sizes:
+            self.sizes[rung] = self.pool.map(lambda a: self.pool.call(a.size, 2**rung), self.arms)
+        return self.sizes[rung]
+
+    def survey(self, rung: int) -> None:
+        """Find out what a run of each arm costs at that rung."""
+        new = [i for i, size in enumerate(self.at(rung)) if size.experiment not in self.pilots]
+        self.pool.map(lambda index: self._pilot(rung, index), new)
+
+    def _pilot(self, rung: int, index: int) -> Run:
+        size, arm = self.at(rung)[index], self.arms[index]
+        try:
+            (outcome, record), start_up = self.pool.timed(arm.pilot, size)
+        except lmloom.LmloomError as error:
+            raise lmloom.LmloomError(f"{arm.name}: {error}") from None
+        self.pilots.setdefault(size.experiment, attrs.evolve(outcome, wall=outcome.wall + start_up))
+        return run_of(Path(arm.name), record)
+
+
+def _common_metric(runs: Sequence[Run], asked: str | None) -> Metric:
+    """That of `compare`, but bits per byte where it can be, as the vocabulary grows with size."""
+    groups = list(metrics.comparable_groups(runs, asked))
+    if len(groups) > 1:
+        apart = next(members[0].path for _, members in groups if runs[0] not in members)
+        why = metrics.why_not_ranked(groups)[0]
+        raise lmloom.LmloomError(f"{apart} cannot be compared with the baseline, as {why}")
+    name, in_bytes = groups[0][0], "bits_per_byte"
+    if name == "loss" and not asked:
+        fits = (metrics.is_portable(run, in_bytes) and run.figures.get(in_bytes) for run in runs)
+        name = in_bytes if all(fits) else name
+    return Metric(name, metrics.direction(runs, name))

@@ -1,0 +1,105 @@
+"""A trial's own file: its plan, what each run gave, and the results that it has shown."""
+
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import cattrs
+
+import lmloom
+from lmloom_analysis.folders import write_json
+from lmloom_analysis.trials.arms import Outcome
+
+LEDGER, FORMAT = "trial.json", 1
+
+MOST_SIZES = 3
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """Rates are tuned at each of the `rungs`, which are powers of two of the FLOPs of one run.
+
+    `seeds` may yet fall to `fewest_seeds`, if tuning takes more of the budget than was expected.
+    """
+
+    rungs: tuple[int, ...]
+    seeds: int
+    fewest_seeds: int
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The rungs that are measured. Earlier ones are left from a smaller budget."""
+        return self.rungs[-MOST_SIZES:]
+
+
+@attrs.define(kw_only=True)
+class Ledger:
+    """`pilots` and `runs` are filed under the `experiment` of an arm at a size.
+
+    Each of the `looks` lists the comparisons that one result was the first to show.
+    """
+
+    baseline: str = ""
+    budget: str = ""
+    jobs: int = 1
+    threads: int = 1
+    plan: Plan | None = None
+    wanted_seeds: int = 0
+    seconds: float = 0.0
+    pilots: dict[str, Outcome] = attrs.Factory(dict)
+    runs: dict[str, dict[str, Outcome]] = attrs.Factory(dict)
+    looks: list[list[str]] = attrs.Factory(list)
+    result: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            table = json.loads((folder / LEDGER).read_bytes())
+            if table["format"] > FORMAT:
+                raise lmloom.LmloomError(f"{folder} has format {table['format']}. Upgrade lmloom.")
+            return cattrs.structure(table, cls)
+        except FileNotFoundError:
+            return cls()
+        except (OSError, ValueError, TypeError, KeyError, cattrs.BaseValidationError):
+            raise lmloom.LmloomError(
+                f"{folder / LEDGER} is damaged. Put a copy back, or choose another folder."
+            ) from None
+
+
+class Books:
+    """A ledger that several threads write to, and the clock of the command that has it open."""
+
+    def __init__(self, folder: Path, ledger: Ledger, started: float) -> None:
+        self.folder, self.ledger, self.started = folder, ledger, started
+        self._earlier, self._lock = ledger.seconds, threading.RLock()
+
+    @property
+    def plan(self) -> Plan:
+        assert self.ledger.plan
+        return self.ledger.plan
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def seconds(self) -> float:
+        """Of this command, and of those before it."""
+        return self._earlier + self.elapsed
+
+    def runs(self, experiment: str) -> dict[str, Outcome]:
+        with self._lock:
+            return dict(self.ledger.runs.get(experiment, {}))
+
+    def add(self, experiment: str, name: str, outcome: Outcome) -> None:
+        with self._lock:
+            self.ledger.runs.setdefault(experiment, {})[name] = outcome
+            self.save()
+
+    def save(self) -> None:
+        with self._lock:
+            self.ledger.seconds = self.seconds
+            write_json(self.folder / LEDGER, {"format": FORMAT} | attrs.asdict(self.ledger))

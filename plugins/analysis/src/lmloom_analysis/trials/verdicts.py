@@ -1,0 +1,206 @@
+"""What two arms' losses at some sizes say. It sees numbers alone, so it can be simulated."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from lmloom_analysis.noise import CONFIDENCE
+
+Array = NDArray[np.float64]
+Verdict = Literal["better", "worse", "same", "unclear"]
+
+SAME, DEAD_ZONE = 1.1, 1.03  # times the compute
+USUAL_SLOPE = 0.05
+"""The share of a loss that e times the compute takes off it (Kaplan et al. 2020)."""
+
+MOST_SEEDS = 500
+_POWER = 0.8
+_MISTUNING, _BEND = 0.15, 0.2  # benchmarks/verdicts.py shows the coverage that these give.
+_GRID = np.linspace(-1, 1, 2001)
+
+
+def error_rate(look: int, candidates: int) -> float:
+    """For each of the candidates of a trial's first, second or later result. All add up to 5%."""
+    return (1 - CONFIDENCE) * 6 / (math.pi * look) ** 2 / candidates
+
+
+def paired_interval(differences: Array, error: float) -> tuple[Array, Array, Array]:
+    """The mean over the last axis, which is the seeds', and Student's interval for it."""
+    seeds, mean = differences.shape[-1], _array(differences.mean(-1))
+    half = stats.t.isf(error / 2, seeds - 1) * _standard_error(seeds) * differences.std(-1, ddof=1)
+    return mean, mean - half, mean + half
+
+
+def _standard_error(seeds: int) -> float:
+    """In standard deviations. A rate that noise has put slightly off is so for every seed."""
+    return math.sqrt(1 / seeds + _MISTUNING**2)
+
+
+def _array(values: object) -> Array:
+    return np.asarray(values, np.float64)
+
+
+@attrs.frozen(eq=False)
+class Curve:
+    """An arm from its smallest size up. `losses` and `seconds` have a column for each seed."""
+
+    flops: Array = attrs.field(converter=_array)
+    losses: Array = attrs.field(converter=_array)
+    seconds: Array = attrs.field(converter=_array)
+
+    @property
+    def falls(self) -> bool:
+        return len(self.flops) > 1 and bool((np.diff(self.losses.mean(1)) < 0).all())
+
+    @property
+    def places(self) -> Array:
+        """In log compute, below the largest size."""
+        return np.log(self.flops / self.flops[-1])
+
+    def at(self, places: Array) -> Array:
+        """[places, seeds], on each seed's line through two sizes or parabola through three."""
+        degree = len(self.flops) - 1
+        return _array(np.vander(places, degree + 1) @ np.polyfit(self.places, self.losses, degree))
+
+    def leeway(self, places: Array) -> Array:
+        """How far the true curve may stray from that between the sizes, where it was not seen."""
+        own, means = self.places, self.losses.mean(1)
+        below = np.clip(np.searchsorted(own, places) - 1, 0, len(own) - 2)
+        fall, width = np.abs(np.diff(means))[below], np.diff(own)[below]
+        share = (places - own[below]) / width
+        return _array(_BEND * width * fall * share * (1 - share))
+
+    @property
+    def slope(self) -> float:
+        """The loss that a unit of log compute is worth at the largest size."""
+        step = math.log(SAME)
+        own = -np.diff(self.at(np.array([-step, 0])).mean(1))[0] / step if self.falls else 0
+        return float(own if own > 0 else USUAL_SLOPE * abs(self.losses[-1].mean()))
+
+
+@attrs.frozen
+class Interval:
+    """None stands for what lies beyond the sizes that were run."""
+
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def of(cls, differences: Array, error: float) -> "Interval":
+        finite = np.isfinite(differences).all()
+        return cls(*map(float, paired_interval(differences, error))) if finite else cls()
+
+    def map(self, increasing: Callable[[float], float]) -> "Interval":
+        return Interval(*(x if x is None else increasing(x) for x in attrs.astuple(self)))
+
+
+@attrs.frozen(eq=False)
+class Contest:
+    """Each of its intervals misses the truth with the chance `error`."""
+
+    baseline: Curve
+    candidate: Curve
+    error: float
+
+    @property
+    def differences(self) -> Array:
+        return self.candidate.losses - self.baseline.losses
+
+    @property
+    def difference(self) -> Interval:
+        return Interval.of(self.differences[-1], self.error)
+
+    @property
+    def _handicaps(self) -> Array:
+        """The differences at the largest size, in log compute, and allowing for unequal FLOPs."""
+        extra = math.log(self.candidate.flops[-1] / self.baseline.flops[-1])
+        return _array(self.differences[-1] / max(self.baseline.slope, 1e-12) + extra)
+
+    @property
+    def verdict(self) -> Verdict:
+        _, low, high = paired_interval(self._handicaps, self.error)
+        verdict, bounds = _verdict(float(low), float(high)), attrs.astuple(self.multiplier)
+        if verdict == "same" and not all(1 / SAME <= each <= SAME for each in bounds if each):
+            return _verdict(float(low), float(high), same=1)
+        return verdict
+
+    def seeds_to_settle(self, error: float) -> int | None:
+        """So many would probably give a verdict at that `error`, if the mean and spread hold."""
+        mean, spread = self._handicaps.mean(), self._handicaps.std(ddof=1)
+        counts = range(len(self._handicaps) + 1, MOST_SEEDS + 1)
+        errors = stats.t.isf(error / 2, np.array(counts) - 1) + stats.norm.ppf(_POWER)
+        halves = (
+            each * spread * _standard_error(n) for n, each in zip(counts, errors, strict=True)
+        )
+        verdicts = (_verdict(mean - half, mean + half) for half in halves)
+        return next(
+            (n for n, each in zip(counts, verdicts, strict=True) if each != "unclear"), None
+        )
+
+    @property
+    def has_trend(self) -> bool:
+        """Whether the difference at the largest size is not that at the smallest."""
+        _, low, high = paired_interval(self.differences[-1] - self.differences[0], self.error)
+        slack = self.baseline.slope * math.log(DEAD_ZONE)
+        return bool(low > slack or high < -slack)
+
+    @property
+    def multiplier(self) -> Interval:
+        return self._savings.map(self._cost_ratio(self.baseline.flops, self.candidate.flops))
+
+    @property
+    def time_multiplier(self) -> Interval:
+        """Times are noisy too, so their own interval widens it."""
+        ours, theirs = self.baseline.seconds, self.candidate.seconds
+        found = self._savings.map(self._cost_ratio(ours.mean(1), theirs.mean(1)))
+        mean, _, high = paired_interval(np.log(ours[-1] / theirs[-1]), self.error)
+        noise = math.exp(high - mean)
+        return Interval(
+            found.mean, found.low and found.low / noise, found.high and found.high * noise
+        )
+
+    def _cost_ratio(self, ours: Array, theirs: Array) -> Callable[[float], float]:
+        def ratio(saving: float) -> float:
+            baseline = np.interp(min(saving, 0), self.baseline.places, np.log(ours))
+            candidate = np.interp(min(-saving, 0), self.candidate.places, np.log(theirs))
+            return math.exp(baseline - candidate)
+
+        return ratio
+
+    @property
+    def _savings(self) -> Interval:
+        """In log compute. A positive one takes the candidate down its curve, to meet the baseline.
+
+        A negative one takes the baseline down. The interval holds each saving at which the paired
+        test cannot tell the two apart (Fieller's method), so it has the errors of both curves.
+        """
+        baseline, candidate = self.baseline, self.candidate
+        if not (candidate if self.differences[-1].mean() < 0 else baseline).falls:
+            return Interval()
+        savings = _GRID * -max(baseline.places[0], candidate.places[0])
+        theirs, ours = np.minimum(-savings, 0), np.minimum(savings, 0)
+        mean, _, high = paired_interval(candidate.at(theirs) - baseline.at(ours), self.error)
+        half = np.hypot(high - mean, candidate.leeway(theirs) + baseline.leeway(ours))
+        low, high = mean - half, mean + half
+        crossings = savings[:-1][(mean[:-1] <= 0) & (mean[1:] > 0)].tolist()
+        best = min(crossings, key=abs, default=None)
+        least = min(savings[high >= 0], default=savings[-1])
+        most = max(savings[low <= 0], default=savings[0])
+        return Interval(
+            best,
+            None if high[0] >= 0 else float(least if best is None else min(least, best)),
+            None if low[-1] <= 0 else float(most),
+        )
+
+
+def _verdict(low: float, high: float, same: float = SAME) -> Verdict:
+    if -math.log(same) <= low and high <= math.log(same):
+        return "same"
+    zone = math.log(DEAD_ZONE)
+    return "better" if high < -zone else "worse" if low > zone else "unclear"

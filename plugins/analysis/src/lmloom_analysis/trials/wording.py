@@ -1,0 +1,212 @@
+"""A trial's data in sentences and in a table."""
+
+import shutil
+import statistics
+import sys
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lmloom_analysis.noise import CONFIDENCE
+from lmloom_analysis.settings import printable
+from lmloom_analysis.tables import Table, aligned
+from lmloom_analysis.trials.tuning import RATE
+from lmloom_analysis.trials.verdicts import DEAD_ZONE, SAME
+
+Data = Mapping[str, Any]
+
+
+def in_flops(flops: float) -> str:
+    return f"{flops:.1e}".replace("e+0", "e").replace("e+", "e")
+
+
+def _count(number: float) -> str:
+    """To two digits, as in "1.4 M"."""
+    number = float(f"{number:.2g}")
+    return next(
+        (f"{number / size:g} {unit}" for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size),
+        f"{number:,.0f}",
+    )
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def corpus(train: object) -> str:
+    """A file that is only called "train" is known by its folder."""
+    if isinstance(train, Mapping):
+        return "this text"
+    first, *others = map(Path, train if isinstance(train, list) else [str(train)])
+    name = f"{first.parent.name}/" * first.name.startswith(("train", "*")) + first.name
+    return name + f" and {_counted(len(others), 'other')}" * bool(others)
+
+
+def plan(data: Data) -> Iterator[str]:
+    arms, seeds, jobs = (_counted(data[f"{noun}s"], noun) for noun in ("arm", "seed", "job"))
+    yield f"The plan for {data['budget']} is to tune {arms}, and measure them on {seeds}."
+    rows = [
+        [in_flops(size["flops"]), *(f"{size[key]:,}" for key in ("parameters", "tokens", "steps"))]
+        for size in data["sizes"]
+    ]
+    header = ["FLOPs", "parameters", "tokens", "steps"]
+    yield from (f"  {line}" for line in aligned([header, *rows]))
+    left = timedelta(seconds=round(data["seconds"]))
+    yield f"With {jobs} of {_counted(data['threads'], 'thread')}, that should take {left} more."
+
+
+def sentence(candidate: Data, result: Data) -> str:
+    name, verdict = candidate["name"], candidate["verdict"]
+    if candidate["failed"]:
+        return f"{name} failed: {candidate['obstacle']}"
+    if candidate["obstacle"]:
+        return f"{name} cannot be judged, on any budget: {candidate['obstacle']}."
+    ours, theirs = (candidate["sizes"][-1][arm] for arm in ("baseline", "candidate"))
+    claim = _need(candidate["multiplier"], "compute", verdict) or _gap(candidate, result)
+    scale = f"{_count(ours['parameters'])} parameters and {_count(ours['tokens'])} tokens"
+    others = [key for key in result["plan"]["tuned"] if key != RATE]
+    rates = ["learning rates"] * all(RATE in arm["tuned"] for arm in (ours, theirs))
+    tuned = f"{listed(rates + others)} tuned" if rates or others else "no learning rate tuned"
+    claims = [f"{name} {claim} at {scale} of {result['corpus']}, with {tuned}."]
+    return " ".join([*claims, *_asides(candidate, result)])
+
+
+def _asides(candidate: Data, result: Data) -> Iterator[str]:
+    first, *_, last = candidate["sizes"][:1] + candidate["sizes"]
+    parameters, seconds = (
+        last["candidate"][key] / last["baseline"][key] for key in ("parameters", "seconds")
+    )
+    if not 1 / SAME < parameters < SAME:
+        yield f"It has {_times(parameters)}× the parameters."
+    if not 1 / SAME < seconds < SAME:
+        need = _need(candidate["time_multiplier"], "time")
+        yield f"Its runs take {_times(seconds)}× as long{f', and it {need}' * bool(need)}."
+    if candidate["trend"]:
+        yield (
+            f"Its difference in {figure_name(result)} goes from {first['difference']['mean']:+.3f} "
+            f"at {in_flops(first['flops'])} FLOPs to {last['difference']['mean']:+.3f}."
+        )
+    if settle := candidate["settle"]:
+        yield f"A budget of {settle['budget']} would probably settle it ({settle['seeds']} seeds)."
+    elif candidate["verdict"] == "unclear":
+        yield "Runs of this size are too noisy for any budget to settle it. Try a larger model."
+
+
+def _need(multiplier: Data, what: str, verdict: str = "") -> str:
+    mean, low, high = (multiplier[key] for key in ("mean", "low", "high"))
+    if not (low or high):
+        return ""
+    if verdict == "same":
+        return f"needs the same {what}, to within {SAME}×,"
+    if (low or 0) <= 1 <= (high or float("inf")):
+        ends = [f"{_times(1 / low)}× more" if low else "far more"]
+        ends += [f"{_times(high)}× less" if high else "far less"]
+        return f"needs anything from {ends[0]} {what} to {ends[1]}"
+    word = "less" if (low or 0) > 1 else "more"
+    if word == "more":
+        mean, low, high = (each and 1 / each for each in (mean, high, low))
+    if not mean:
+        return f"needs at least {_times(low)}× {word} {what}"
+    digits = 2 if low < 1.05 or (high or 2 * low) - low < 0.2 else 1
+    span = f"{low:.{digits}f} to {high:.{digits}f}" if high else f"at least {low:.{digits}f}"
+    return f"needs {mean:.{digits}f}× {word} {what} ({span})"
+
+
+def _gap(candidate: Data, result: Data) -> str:
+    return f"changes the {figure_name(result)} by {_signed(candidate['sizes'][-1]['difference'])}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 1.25 else 1 if ratio < 9.95 else 0}f}"
+
+
+def _signed(interval: Data) -> str:
+    if interval["mean"] is None:
+        return "-"
+    return "{mean:+.4f} ({low:+.4f} to {high:+.4f})".format_map(interval)
+
+
+def _ratio(interval: Data) -> str:
+    mean, low, high = (interval[key] and f"{interval[key]:.2f}" for key in ("mean", "low", "high"))
+    if not (low or high):
+        return "-"
+    span = f"{low} to {high}" if low and high else f"over {low}" if low else f"under {high}"
+    return f"{mean} ({span})" if mean else span
+
+
+def figure_name(result: Data) -> str:
+    return str(result["metric"]).replace("_", " ")
+
+
+def summary(result: Data) -> Iterator[str]:
+    """For a terminal, with the verdicts last, where the eye is."""
+
+    def wrapped(head: str, text: str) -> list[str]:
+        lines = {"initial_indent": head, "subsequent_indent": " " * len(head)}
+        width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else 10_000
+        return textwrap.wrap(printable(text), width, break_on_hyphens=False, **lines)  # type: ignore[arg-type]
+
+    yield from ["", *aligned(table(result)), ""]
+    for note in result["notes"]:
+        yield from wrapped("- ", note)
+    for each in result["candidates"]:
+        yield from ["", *wrapped(f"{each['verdict']}: ".ljust(9), each["sentence"])]
+    yield from ["", printable(f"The report is {result['report']}.")]
+
+
+def table(result: Data) -> Table:
+    """Each arm at the largest size."""
+    name, rows = figure_name(result), list[dict[str, str]]()
+    for each in result["candidates"]:
+        row = {"arm": each["name"]}
+        if each["sizes"]:
+            top, test = each["sizes"][-1], each["test"]
+            rows = rows or [{"arm": "baseline"} | _cells(top, test, "baseline", name)]
+            row |= _cells(top, test, "candidate", name) | {"difference": _signed(top["difference"])}
+            row |= {"test difference": _signed(test["difference"])} if test else {}
+            row |= {"multiplier": _ratio(each["multiplier"])}
+        rows.append(row | {"verdict": each["verdict"]})
+    header = [*dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)]
+    return [header, *([printable(row.get(key, "")) for key in header] for row in rows)]
+
+
+def _cells(size: Data, test: Data | None, arm: str, name: str) -> dict[str, str]:
+    def mean(values: Sequence[float]) -> str:
+        return "diverged" if None in values else f"{statistics.fmean(values):.4f}"
+
+    point = size[arm]
+    return {
+        "lr": f"{point['lr']:g}" if point["lr"] else "-",
+        "parameters": f"{point['parameters']:,}",
+        name: mean(point["values"]),
+        **({f"test {name}": mean(test[arm])} if test else {}),
+    }
+
+
+def method(result: Data) -> str:
+    plan, optimizer = result["plan"], result["spec"]["optimizer"]["type"]
+    sizes = listed([in_flops(size["flops"]) for size in plan["sizes"]])
+    tuned = listed(["the learning rate" if key == RATE else key for key in plan["tuned"]])
+    return (
+        f"We trained a baseline ({result['spec']['encoder']['type']}, {optimizer}) and "
+        f"{_counted(plan['arms'] - 1, 'candidate')} on {result['corpus']} for {sizes} FLOPs. "
+        "The candidates took the baseline's shape and batch, and their steps were set so that the "
+        "counted FLOPs matched. For each arm and size we tuned "
+        f"{tuned} on one half of the validation data, by bracketing the best value on a "
+        "logarithmic grid and taking the vertex of a parabola. We then measured the "
+        f"{figure_name(result)} of the final weights on the other half, with {plan['seeds']} fresh "
+        "seeds that all arms shared. Differences are paired by seed, and their Student intervals "
+        f"hold jointly at {CONFIDENCE:.0%} over the candidates and over any extensions of the "
+        "trial. The compute multiplier is how much more compute the baseline needs to match the "
+        "candidate. It comes from interpolating the better arm's figures in log compute, and its "
+        "interval from inverting the paired test. At the largest size, a candidate is called the "
+        f"same if its interval lies within {SAME}× of compute either way, and otherwise better or "
+        f"worse if it lies beyond {DEAD_ZONE - 1:.0%} of compute. The design follows Wen et al. "
+        "(2025), and the runs were made with lmloom."
+    )

@@ -1,0 +1,167 @@
+"""The places where a run can happen. Each imports its engine when it is first needed."""
+
+import contextlib
+import os
+import shutil
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future
+from pathlib import Path
+from typing import Any, Protocol
+
+import lmloom
+
+Task = Callable[[], Any]
+
+# glibc is to keep freed memory, as it does under the `lmloom` command.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_POLL = 0.2  # seconds
+
+
+class Worker(Protocol):
+    lasting: bool
+    """One process serves many tasks, so that it starts Python and fits a tokenizer once."""
+
+    def run(self, task: Task) -> Any:
+        """Wait for its result."""
+
+    def stop(self) -> None:
+        """From another thread, at any time."""
+
+
+def room(threads: int) -> int:
+    """How many runs this machine has room for: one on each GPU, or else on so many cores."""
+    import loky
+    import torch
+
+    return len(_gpus()) or max(min(torch.get_num_threads(), int(loky.cpu_count())) // threads, 1)
+
+
+def processes(jobs: int, threads: int) -> list[Worker]:
+    """They share out the cores and the GPUs."""
+    gpus, known = _gpus(), hasattr(os, "sched_getaffinity")
+    cores = sorted(os.sched_getaffinity(0)) if known else []
+    if not (share := len(cores) // jobs) >= threads and known:
+        share = 0
+        warnings.warn(f"{jobs * threads} threads will share {len(cores)} cores", stacklevel=1)
+    return [
+        Process(cores[n * share :][:share], gpus[n % len(gpus)] if gpus else None, threads)
+        for n in range(jobs)
+    ]
+
+
+def _gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+class Process:
+    """One of our own, which is replaced if it dies."""
+
+    lasting = True
+
+    def __init__(self, cores: Sequence[int], gpu: str | None, threads: int) -> None:
+        self.cores, self.env = cores, {**_ALLOCATOR, "OMP_NUM_THREADS": str(threads)}
+        self.env |= {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
+        self._start()
+
+    def _start(self) -> None:
+        import loky
+
+        self._executor = loky.ProcessPoolExecutor(
+            1, initializer=_settle_in, initargs=(self.cores, os.getpid()), env=self.env
+        )
+
+    def run(self, task: Task) -> Any:
+        try:
+            return self._executor.submit(task).result()
+        except BrokenExecutor:
+            self._start()
+            raise lmloom.LmloomError(
+                "its process died. If the memory ran out, try fewer --jobs."
+            ) from None
+
+    def stop(self) -> None:
+        self._executor.shutdown(kill_workers=True)
+
+
+def _settle_in(cores: Sequence[int], parent: int) -> None:
+    """Ctrl-C is for the parent to handle. And an orphan would keep its run's folder locked."""
+
+    def outlive_no_parent() -> None:
+        import psutil
+
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if cores:
+        os.sched_setaffinity(0, cores)
+    threading.Thread(target=outlive_no_parent, daemon=True).start()
+
+
+class Borrowed:
+    """A place in an executor that the caller owns, and shuts down."""
+
+    lasting = True
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._future = executor, Future[Any]()
+
+    def run(self, task: Task) -> Any:
+        self._future = self._executor.submit(task)
+        return self._future.result()
+
+    def stop(self) -> None:
+        self._future.cancel()
+
+
+class Slurm:
+    """Each task is a job. sbatch takes its other options from variables such as SBATCH_ACCOUNT."""
+
+    lasting = False
+
+    def __init__(self, logs: Path, threads: int) -> None:
+        try:
+            import submitit
+        except ModuleNotFoundError:
+            raise lmloom.LmloomError("--executor slurm needs `pip install submitit`") from None
+        if not (shutil.which("sbatch") and shutil.which("srun")):
+            raise lmloom.LmloomError("--executor slurm needs sbatch and srun, which are not here")
+        self._executor, self._stopped = submitit.SlurmExecutor(logs), threading.Event()
+        self._executor.update_parameters(
+            job_name="lmloom",
+            cpus_per_task=threads,
+            time=None,  # The partition's own limit, and not submitit's five minutes.
+            setup=[f"export {name}={value}" for name, value in _ALLOCATOR.items()],
+        )
+
+    def run(self, task: Task) -> Any:
+        from submitit.core.utils import FailedJobError, UncompletedJobError
+
+        try:
+            job = self._executor.submit(task)
+        except FailedJobError as error:
+            raise lmloom.LmloomError(f"Slurm refused a job: {str(error).strip()}") from None
+        while not job.done():
+            if self._stopped.wait(_POLL):
+                job.cancel(check=False)
+                raise lmloom.LmloomError(f"job {job.job_id} was cancelled")
+        try:
+            return job.result()
+        except UncompletedJobError:
+            raise lmloom.LmloomError(
+                f"job {job.job_id} ended as {job.state}. Its log is {job.paths.stderr}."
+            ) from None
+
+    def stop(self) -> None:
+        self._stopped.set()
