@@ -37,6 +37,15 @@ def test_the_bundle_repeats_every_entry_point_and_dependency():
     assert (bundle["version"], bundle["scripts"]) == (core["version"] + "+all", core["scripts"])
 
 
+def test_the_bundle_has_every_extra_and_one_that_holds_them_all():
+    extras = {}
+    for folder in PLUGINS.values():
+        extras |= project(folder).get("optional-dependencies", {})
+    bundle = project(ROOT)["optional-dependencies"]
+    assert {name: bundle[name] for name in extras} == extras
+    assert bundle["all"] == sorted(each for needed in extras.values() for each in needed)
+
+
 @pytest.mark.parametrize("name", sorted(PLUGINS))
 def test_a_plugin_installs_on_the_core_and_not_on_the_bundle(name):
     requirements = map(Requirement, project(PLUGINS[name])["dependencies"])

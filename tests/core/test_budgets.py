@@ -227,3 +227,30 @@ def test_only_a_short_run_that_leaves_the_encoder_open_has_one_layer(flops, give
     corpus = lmloom.Statistics(bytes=10**10, characters=10**10, documents=100)
     plan = lmloom.get("preset", "default")().plan(corpus, given, lmloom.Budget(flops=flops))
     assert plan["encoder"]["layers"] == layers
+
+
+def test_a_variant_keeps_the_planned_sizes_and_gets_the_rates_of_its_own_optimizer():
+    spec = {"data": {"train": {"text": sentences(3000)}}, "tokenizer": "byte"}
+    spec["model"] = {"embedding": "learned"}
+
+    def planned(overrides=(), variant=None):
+        overrides = {"train.budget": "1e11 FLOPs", "train.steps": 1, **dict(overrides)}
+        return lmloom.check(spec, overrides=overrides, variant=variant)["spec"]
+
+    muon, adamw = planned(), planned({"optimizer": "adamw"})
+    assert adamw["optimizer"]["embedding_scale"] > 1
+    assert planned(variant={"optimizer": "adamw"}) == muon | {"optimizer": adamw["optimizer"]}
+    assert planned({"optimizer": "adamw"}, {"optimizer": "muon"})["optimizer"] == muon["optimizer"]
+    gru = planned(variant={"encoder": "gru"})["encoder"]
+    assert (gru["width"], gru["layers"]) == (muon["encoder"]["width"], muon["encoder"]["layers"])
+
+
+def test_a_loader_whose_batches_grow_keeps_to_the_budget():
+    class Growing(lmloom.Loader):
+        def build(self, dataset, rows, steps, seed):
+            order = dataset.lengths.argsort()
+            return lambda step: dataset.batch([order[step * len(order) // steps]] * rows)
+
+    spec = budgeted("4e8 FLOPs", loader=Growing(), data=LINES, model={"context": 64})
+    spec["data"]["train"] = {"text": "".join("a" * (n % 60 + 1) + "\n" for n in range(600))}
+    assert train(spec).summary["flops"] == pytest.approx(4e8, rel=0.15)

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import textwrap
+import time
 import warnings
 from pathlib import Path
 
@@ -284,3 +285,47 @@ def test_a_table_is_parsed_once(command, monkeypatch):
     write("train.txt", table("ab" * 30))
     command(spec)
     assert len(parsed) == 1
+
+
+@pytest.mark.parametrize("held_out", [*STRATEGIES, "file"])
+@pytest.mark.parametrize("documents", ["file", "line"])
+def test_the_halves_of_the_validation_text_are_alike_and_make_up_the_whole(held_out, documents):
+    Path("train.txt").write_text(prose(1500))
+    Path("held.txt").write_text(prose(150, seed=1))
+    cut = {"validation": "held.txt"} if held_out == "file" else {"held_out_from": held_out}
+    splits = [
+        find_splits(Text(train="train.txt", documents=documents, validation_half=half, **cut))
+        for half in (None, 1, 2)
+    ]
+    whole, one, other = ("".join(c.text for c in each["validation"].chunks()) for each in splits)
+    assert sorted(one + other) == sorted(whole)
+    assert len(one) == pytest.approx(len(other), rel=0.15)
+    assert whole.index(other[:20]) < len(whole) / 4 < whole.index(one[-20:])
+    assert len({each["validation"].fingerprint for each in splits}) == 3
+    assert len({each["train"].fingerprint for each in splits}) == 1
+    warn_of_misleading(splits[1])
+
+
+def test_a_corpus_is_scanned_once_until_it_changes(monkeypatch):
+    monkeypatch.setattr("lmloom._data.scan._COARSEST_CLOCK", 0.02)
+    reads = []
+
+    class Watched(Text):
+        def read(self, sources):
+            reads.append(1)
+            return super().read(sources)
+
+    def digest(**options):
+        data = Watched(train="input.txt", **options)
+        return scan(data, data.train).digest
+
+    (path := Path("input.txt")).write_text("one\ntwo")
+    time.sleep(0.05)
+    assert (first := digest()) == digest(validation=0.5)
+    assert len(reads) == 1
+    assert digest(documents="line") != first
+    before = path.stat()
+    path.write_text("one\ntoo")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    time.sleep(0.05)
+    assert digest() != first

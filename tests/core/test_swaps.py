@@ -113,3 +113,23 @@ def test_a_part_keeps_them_in_an_option_that_is_not_named_for_its_kind():
 
     spec = tiny(encoder={"type": Renamed, "mixer": {"type": Wide, "expansion": 2}})
     assert checked(spec, variant={"encoder.mixer": "mlp"})["encoder"]["mixer"]["expansion"] == 2
+
+
+def test_a_variant_may_be_a_file_with_paths_of_its_own_that_extends_the_spec():
+    Path("ideas").mkdir()
+    Path("input.txt").write_text("the loom hums\n" * 50)
+    Path("ideas/held.txt").write_text("a weaver")
+    Path("base.toml").write_text('data.train = "input.txt"\nencoder.width = 24\nseed = 1')
+    idea = 'extends = "../base.toml"\nencoder = "gru"\ndata.validation = "held.txt"'
+    Path("ideas/gru.toml").write_text(idea)
+    variant = {"extends": "ideas/gru.toml", "encoder.layers": 3}
+    spec = lmloom.check("base.toml", overrides={"seed": 2}, variant=variant)["spec"]
+    assert [spec["encoder"][key] for key in ("type", "width", "layers")] == ["gru", 24, 3]
+    assert (spec["seed"], Path(spec["data"]["validation"]).parent.name) == (2, "ideas")
+
+
+def test_an_option_is_set_on_a_class_as_on_a_name_or_an_object():
+    wide = {"encoder.width": 24}
+    for spec, overrides in [(tiny(encoder=Mine), wide), (tiny(encoder="gru"), {"encoder": Mine} | wide)]:
+        encoder = lmloom.build(spec, overrides=overrides).spec.encoder
+        assert (type(encoder), encoder.width) == (Mine, 24)

@@ -34,6 +34,14 @@ def test_adamw_equals_torchs():
     )
 
 
+def test_adamw_has_rates_of_its_own_for_the_embedding_and_the_output():
+    weights = lmloom.build(tiny()).weights()
+    (optimizer,) = AdamW(lr=0.01, embedding_scale=8, output_scale=2).build(weights)
+    rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
+    expected = {"embedding": 0.08, "output": 0.02, "hidden": 0.01, "vector": 0.01}
+    assert {(weight.role, rates[weight.parameter]) for weight in weights} == {*expected.items()}
+
+
 def test_muon_equals_torchs_to_its_half_precision():
     ours = [nn.Parameter(torch.ones(shape)) for shape in [(8, 24), (24, 8), (8, 24)]]
     theirs = copy.deepcopy(ours)

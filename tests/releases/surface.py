@@ -16,6 +16,7 @@ import typer
 import lmloom
 import lmloom.defaults
 import lmloom_analysis
+import lmloom_harness
 import lmloom_huggingface
 import lmloom_scoring
 from lmloom._cli.app import _application, run
@@ -23,7 +24,15 @@ from lmloom._config.spec import ModelOptions, TrainOptions
 from lmloom._interfaces.part import options_of
 
 PROMISED = Path(__file__).with_name("surface.txt")
-MODULES = (lmloom, lmloom.cli, lmloom.testing, lmloom_analysis, lmloom_huggingface, lmloom_scoring)
+MODULES = (
+    lmloom,
+    lmloom.cli,
+    lmloom.testing,
+    lmloom_analysis,
+    lmloom_harness,
+    lmloom_huggingface,
+    lmloom_scoring,
+)
 
 FILES = {
     "input.txt": "the loom hums\nthe weaver sings\n" * 20,
@@ -93,6 +102,7 @@ OPEN = {
     "by_file",
     "default",
     "models",
+    "benchmarks",
 }
 # Programs get these from lmloom, and do not make them.
 HANDED_OUT = {

@@ -92,7 +92,7 @@ def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) -> Any:
     """Tables merge key by key, unless the type changes. An override may index a list."""
-    if isinstance(lower, Part):
+    if isinstance(lower, Part | type):
         lower = {"type": lower}
     if lower is not None and isinstance(upper, Mapping | list | tuple) and _takes_parts(key):
         if isinstance(upper, Mapping) and isinstance(lower, str):

@@ -56,6 +56,11 @@ class Tokenizer(Part):
         return self.eos
 
     @property
+    def adds_bos(self) -> bool:
+        """Whether other tools would start a text with BOS too. For GPT-2 they do not."""
+        return True
+
+    @property
     def separator(self) -> Sequence[int]:
         """The inputs between the two texts of a pair."""
         return [self.eos]

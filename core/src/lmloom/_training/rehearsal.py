@@ -18,11 +18,12 @@ from lmloom._runtime.devices import RNG_LOCK, seeded
 from lmloom._runtime.distributed import World
 from lmloom._training.trainer import Trainer
 
-STEPS = 1000  # The rehearsal is the start of a run of this length.
+STEPS = 1000  # The rehearsal is part of a run of this length.
 
 _TIMED_SHARE, _LONGEST = 0.03, 20  # of a time budget, and in seconds
 _VALIDATION_SHARE = 0.03
 _SAVED_A_SECOND = 1e8  # bytes of weights, which go to two files with their optimizer's state
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _WARM_UP = 2  # The first step is counted, and the second may be compiled.
 
 
@@ -74,7 +75,7 @@ def rehearse(
             len(times) < fewest or sum(times[_WARM_UP:]) < enough
         ):
             with _timed(model.device, times):
-                trainer.take_step(get_batch)
+                trainer.take_step(get_batch if even else lambda step: get_batch(_scattered(step)))
         validating = _validating(model, get_batch(0)) if budget.seconds else 0.0
     steps, warm = len(times), times[_WARM_UP:] or times
     seconds = statistics.fmean(sorted(warm)[: max(len(warm) * 9 // 10, 1)])
@@ -83,6 +84,11 @@ def rehearse(
     costs = Costs(max(tokens, 1), max(flops, 1), seconds, validating, saving)
     own: Costs = world.all_gather(costs)[0]
     return own
+
+
+def _scattered(step: int) -> int:
+    """Any few of these are spread over the run, whose batches may grow, as in a curriculum."""
+    return int((step + 0.5) * _GOLDEN_RATIO % 1 * STEPS)
 
 
 def _validating(model: Network, batch: Batch) -> float:

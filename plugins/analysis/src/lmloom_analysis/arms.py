@@ -57,6 +57,15 @@ class Arm:
     def by_seed(self) -> dict[int, float]:
         return dict(zip((run.seed for run in self.runs), self.validation.values, strict=True))
 
+    @property
+    def benchmarks(self) -> dict[str, dict[str, Estimate]]:
+        """By task and metric, over the seeds that have them."""
+        found: dict[str, dict[str, list[float]]] = {}
+        for task, figures in (each for run in self.runs for each in run.benchmarks.items()):
+            for name, figure in figures.items():
+                found.setdefault(task, {}).setdefault(name, []).append(figure)
+        return {task: {k: estimate(v) for k, v in each.items()} for task, each in found.items()}
+
     def spent(self, what: str) -> float:
         return statistics.fmean(run.spent[what] for run in self.runs)
 

@@ -52,6 +52,10 @@ class Comparison:
             "paired_difference": arm.paired_difference and attrs.asdict(arm.paired_difference),
             "p_value": arm.p_value,
             "verdict": arm.verdict,
+            "benchmarks": {
+                task: {name: attrs.asdict(figure) for name, figure in figures.items()}
+                for task, figures in arm.benchmarks.items()
+            },
         }
 
 

@@ -17,6 +17,8 @@ from lmloom_analysis.arms import Arm
 from lmloom_analysis.comparing import comparison
 from lmloom_analysis.diagnostics import exposure, gradients, neighbors, texts, tightness
 from lmloom_analysis.runs import Paths
+from lmloom_analysis.trials import page
+from lmloom_analysis.trials.ledger import LEDGER, result_in
 
 _PASSAGE = 700  # characters
 _DARKEST = 10  # nats
@@ -37,9 +39,13 @@ def report(
     """Write the page. Of each group's best `details` arms, the first seed is looked into.
 
     They read `files`, or else their validation split. The other options are those of `compare`.
+    A trial has a page of its own.
     """
     if (out := Path(out).expanduser()).suffix.lower() not in (".html", ".htm"):
         raise lmloom.LmloomError(f"a report is a page, so {out} should end in .html")
+    runs = [Path(p).expanduser() for p in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if len(runs) == 1 and (runs[0] / LEDGER).is_file():
+        return page.write(result_in(runs[0]), out)
     loading: dict[str, Any] = {"device": device, "parts": tuple(parts)}
     found = comparison(runs, best_over, metric, test, **loading)
     data = found.as_data()

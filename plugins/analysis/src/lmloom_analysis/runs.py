@@ -1,6 +1,9 @@
 """The runs that some paths name, as far as they can be read."""
 
+import contextlib
 import hashlib
+import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +14,7 @@ import attrs
 import lmloom
 from lmloom_analysis.ledger import LEDGER, Entry, read_ledger
 from lmloom_analysis.settings import flatten, shown
+from lmloom_analysis.trials import ledger as trial_ledger
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -42,6 +46,18 @@ class Run:
         return {self.record["metric"]: "higher", "loss": "lower", **self.record["directions"]}
 
     @property
+    def benchmarks(self) -> dict[str, dict[str, float]]:
+        """What `lmloom benchmark` has kept, unless the run has changed since."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            kept = json.loads((self.path / "benchmark.json").read_bytes())
+            if kept["format"] == 1 and kept["after"] == self.record["history"][-1]:
+                return {
+                    task: {k: math.inf if v is None else float(v) for k, v in figures.items()}
+                    for task, figures in kept["results"].items()
+                }
+        return {}
+
+    @property
     def code(self) -> list[str]:
         """The versions and the sources of its plugins."""
         parts = self.record["parts"]
@@ -69,8 +85,15 @@ def read_runs(paths: Paths) -> tuple[list[Run], list[LeftOut]]:
 
 
 def _read_folder(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
-    """A sweep, a run, or a folder of those."""
-    if (path / LEDGER).is_file():
+    """A sweep, a run, or a folder of those. Of a trial, it is the largest runs."""
+    if (path / trial_ledger.LEDGER).is_file():
+        candidates = trial_ledger.result_in(path)["candidates"]
+        tops = [top for each in candidates for top in each["sizes"][-1:]]
+        names = (
+            run for top in tops for arm in ("baseline", "candidate") for run in top[arm]["runs"]
+        )
+        yield from (_read(path.joinpath(*Path(n).parts[-2:]), texts) for n in dict.fromkeys(names))
+    elif (path / LEDGER).is_file():
         try:
             yield from (_read(path / e.folder, texts, path, e) for e in read_ledger(path))
         except lmloom.LmloomError as error:

@@ -52,6 +52,8 @@ def shown(value: Any) -> str:
         return f"{value.get('type', '')}{f'({options})' * bool(options)}"
     if isinstance(value, list | tuple):
         return " + ".join(map(shown, value)) or "none"
+    if isinstance(value, type):
+        return value.__name__
     return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 

@@ -36,7 +36,7 @@ class Pool:
 
     def __init__(self, own: Iterable[workers.Worker] = (), threads: int = 1) -> None:
         self.workers, self.threads = list(own), threads
-        self._idle: queue.SimpleQueue[workers.Worker] = queue.SimpleQueue()
+        self._idle: queue.Queue[workers.Worker] = queue.Queue()  # It serves its callers in turn.
         self._closed, self._warned = threading.Event(), set[str]()
         for worker in self.workers:
             self._idle.put(worker)

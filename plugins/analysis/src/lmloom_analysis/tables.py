@@ -47,7 +47,13 @@ def _cells(arm: Data, placed: bool) -> dict[str, str | None]:
         **({f"test {metric}": _interval(arm["test"])} if "test" in arm else {}),
         "paired gap": paired and _interval(paired),
         "verdict": arm["verdict"],
+        **{printable(name): _interval(figure) for name, figure in _benchmarks(arm)},
     }
+
+
+def _benchmarks(arm: Data) -> Iterator[tuple[str, Data]]:
+    for task, figures in arm["benchmarks"].items():
+        yield from ((f"{task} {name}", figure) for name, figure in figures.items())
 
 
 def _interval(estimate: Data) -> str:
@@ -121,6 +127,7 @@ def _record(arm: Data) -> dict[str, Any]:
         },
         **{key: arm[key] for key in ("difference", "p_value", "verdict", "flops")},
         **{f"paired_{key}": paired.get(key) for key in ("mean", "low", "high")},
+        **{name: figure["mean"] for name, figure in _benchmarks(arm)},
     }
 
 

@@ -101,6 +101,10 @@ class Pretrained(lmloom.Tokenizer):
     def bos(self) -> int:
         return int(self.numbers["bos"])
 
+    @functools.cached_property
+    def adds_bos(self) -> bool:
+        return bool(Frame.of(self._engine).before)
+
     @property
     def stop_ids(self) -> Sequence[int]:
         return tuple(self.numbers.get("stops", ()))

@@ -1,5 +1,6 @@
 """The baseline and the candidates, and what a worker does with one of them."""
 
+import hashlib
 import math
 import os
 import re
@@ -25,9 +26,13 @@ _SAVE_EVERY = 1000
 
 @attrs.frozen
 class Size:
-    """An arm as it is planned for some FLOPs. `spec` has all of its settings."""
+    """An arm as it is planned for some FLOPs. `spec` has all of its settings.
+
+    Its shape and batch are those for `stretch` times fewer FLOPs.
+    """
 
     flops: int
+    stretch: int
     experiment: str
     steps: int
     parameters: int
@@ -74,17 +79,26 @@ class Arm:
             problems = [problem.replace("(--vary)", "(--try)") for problem in error.problems]
             raise lmloom.SpecError(self.name if self.variant else error.source, problems) from None
 
-    def size(self, flops: int) -> Size:
-        found = lmloom.check(self.spec, overrides=self._on_budget(flops), variant=self.variant)
-        if "plan" not in found:
+    def size(self, flops: int, stretch: int) -> Size:
+        overrides = self._on_budget(flops // stretch)
+        found = lmloom.check(self.spec, overrides=overrides, variant=self.variant)
+        if not (plan := found.get("plan")):
             raise lmloom.LmloomError(f"{self.name} sets the length of a run, which a trial plans")
-        steps, tokens, passes = (found["plan"][key] for key in ("steps", "tokens", "epochs"))
-        experiment, parameters = found["experiment"], found["parameters"]
-        return Size(flops, experiment, steps, parameters, tokens, passes, found["spec"])
+        steps = max(round(plan["steps"] * flops / plan["flops"]), 1)
+        return Size(
+            flops=flops,
+            stretch=stretch,
+            experiment=hashlib.sha256(f"{found['experiment']} {steps}".encode()).hexdigest()[:12],
+            steps=steps,
+            parameters=found["parameters"],
+            tokens=round(plan["tokens"] * steps / plan["steps"]),
+            passes=plan["epochs"] * steps / plan["steps"],
+            spec=found["spec"] | {"train": found["spec"]["train"] | {"steps": steps}},
+        )
 
     def pilot(self, size: Size) -> tuple[Outcome, dict[str, Any]]:
         """A few steps. They show what a whole run would cost, and give a record of its kind."""
-        self.size(size.flops)  # What a worker does only once, such as to fit, is not to be timed.
+        self.size(size.flops, size.stretch)  # What a worker does only once is not to be timed.
         changes: dict[str, Any] = {"train.steps": _PILOT_STEPS, "callback": []}
         changes |= {RATE: rate * _PILOT_RATE} if (rate := size.setting(RATE)) else {}
         with tempfile.TemporaryDirectory() as folder:
@@ -129,7 +143,8 @@ class Arm:
         """It validates once, so its best weights are its last."""
         fixed = {"train.steps": size.steps, "train.eval_every": size.steps}
         fixed |= {"train.save_every": _SAVE_EVERY, "data.validation_half": half}
-        overrides, variant = self._on_budget(size.flops), {**self.variant, **fixed, **changes}
+        overrides = self._on_budget(size.flops // size.stretch)
+        variant = {**self.variant, **fixed, **changes}
         return lmloom.train(
             self.spec, folder, overrides=overrides, variant=variant, resume=True, progress=False
         )

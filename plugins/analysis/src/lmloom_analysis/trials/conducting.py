@@ -7,13 +7,15 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 import lmloom
 from lmloom_analysis import folders
 from lmloom_analysis.settings import SpecSource
 from lmloom_analysis.spreading import spread
 from lmloom_analysis.trials import page, wording
 from lmloom_analysis.trials.arms import Arm, Candidate, named
-from lmloom_analysis.trials.field import Field
+from lmloom_analysis.trials.field import FEWEST_STEPS, Field, fewest_steps
 from lmloom_analysis.trials.findings import findings
 from lmloom_analysis.trials.ledger import Books, Ledger, Plan
 from lmloom_analysis.trials.planning import Planner
@@ -59,8 +61,8 @@ def trial(
             field = Field(Arm("baseline", spec, overrides or {}, {}), variants, pool, ledger.pilots)
             if test and not field.checked[0]["spec"]["data"]["test"]:
                 raise lmloom.LmloomError("--test needs a test split, and data.test is 0")
-            field.admit(metric, [tune] if isinstance(tune, str) else tune)
-            books = _books(out, ledger, field, started, progress)
+            keys = [tune] if isinstance(tune, str) else tune
+            books = Books(out, _admitted(field, ledger, metric, keys, progress), started)
             planner = Planner(field, books, limit)
             _plan(planner, budget, progress)
             runners = _run(planner, test, progress)
@@ -76,12 +78,21 @@ def _parsed(budget: str) -> lmloom.Budget:
         raise lmloom.LmloomError(str(error)) from None
 
 
-def _books(out: Path, ledger: Ledger, field: Field, started: float, progress: bool) -> Books:
+def _admitted(
+    field: Field, ledger: Ledger, metric: str | None, tune: Sequence[str], progress: bool
+) -> Ledger:
+    """The ledger to go on with, which has no plan if the earlier one no longer serves."""
     if ledger.baseline != (baseline := field.checked[0]["experiment"]):
-        if ledger.plan:
-            folders.say(progress, "The baseline has changed, so the trial starts again.")
+        folders.say(
+            progress and bool(ledger.plan), "The baseline has changed, so this starts again."
+        )
         ledger = Ledger(baseline=baseline, threads=field.pool.threads, pilots=ledger.pilots)
-    return Books(out, ledger, started)
+    field.admit(metric, tune, ledger.stretches)
+    if ledger.plan and fewest_steps(field.at(ledger.plan.rungs[-1])) < FEWEST_STEPS:
+        folders.say(progress, "A candidate would get too few steps, so this is planned again.")
+        ledger = attrs.evolve(ledger, plan=None, stretches={})
+        field.admit(metric, tune, {})
+    return ledger
 
 
 def _plan(planner: Planner, budget: str, progress: bool) -> None:
@@ -90,6 +101,7 @@ def _plan(planner: Planner, budget: str, progress: bool) -> None:
     plan = planner.plan(same_budget=same_budget)
     if not same_budget or plan != ledger.plan:
         ledger.plan, ledger.budget, ledger.jobs = plan, budget, planner.field.pool.jobs
+    ledger.stretches = {rung: planner.field.at(rung)[0].stretch for rung in plan.rungs}
     planner.books.save()
     for line in wording.plan(planner.describe(plan)):
         folders.say(progress, line)

@@ -17,6 +17,7 @@ from lmloom_analysis.trials.tuning import RATE
 FEWEST_STEPS = 200
 
 _LOWEST_RUNG = 24
+_REAL_GAIN = 1.2
 
 
 @attrs.frozen
@@ -45,6 +46,7 @@ class Field:
     ) -> None:
         self.pool, self.pilots = pool, pilots
         self.sizes: dict[int, list[Size]] = {}
+        self.stretches: Mapping[int, int] = {}
         self.arms = [baseline]
         self.arms += [attrs.evolve(baseline, name=k, variant=v) for k, v in candidates.items()]
         self.checked = pool.map(lambda arm: pool.call(arm.check), self.arms)
@@ -63,10 +65,13 @@ class Field:
     def _pin(self, key: str, value: object) -> None:
         self.arms = [attrs.evolve(a, overrides={**a.overrides, key: value}) for a in self.arms]
 
-    def admit(self, metric: str | None, tune: Sequence[str]) -> None:
-        """Find the lowest rung, and try every arm there. Any that is unfit is refused."""
-        self.lowest = _LOWEST_RUNG
-        while (steps := min(size.steps for size in self.at(self.lowest))) < FEWEST_STEPS:
+    def admit(self, metric: str | None, tune: Sequence[str], stretches: Mapping[int, int]) -> None:
+        """Find the lowest rung, and try every arm there. Any that is unfit is refused.
+
+        `stretches` has the rungs of an earlier plan, which stay as they were.
+        """
+        self.lowest, self.stretches, self.sizes = _LOWEST_RUNG, stretches, {}
+        while (steps := fewest_steps(self.at(self.lowest))) < FEWEST_STEPS:
             self.lowest += max(math.floor(math.log2(FEWEST_STEPS / steps)), 1)
         self.sizes = {self.lowest: self.at(self.lowest)}
         self._choose_keys(tune)
@@ -95,8 +100,22 @@ class Field:
 
     def at(self, rung: int) -> list[Size]:
         if rung not in self.sizes:
-            self.sizes[rung] = self.pool.map(lambda a: self.pool.call(a.size, 2**rung), self.arms)
+            self.sizes[rung] = self._sized(rung)
         return self.sizes[rung]
+
+    def _sized(self, rung: int) -> list[Size]:
+        """A candidate whose steps are dear may get too few. Then all get a smaller plan's batch."""
+
+        def stretched(stretch: int) -> list[Size]:
+            return self.pool.map(lambda arm: self.pool.call(arm.size, 2**rung, stretch), self.arms)
+
+        sizes = stretched(self.stretches.get(rung, 1))
+        while rung not in self.stretches and fewest_steps(sizes) < FEWEST_STEPS <= sizes[0].steps:
+            longer = stretched(2 * sizes[0].stretch)
+            if longer[0].steps < _REAL_GAIN * sizes[0].steps:  # The spec fixes the batch.
+                break
+            sizes = longer
+        return sizes
 
     def survey(self, rung: int) -> None:
         """Find out what a run of each arm costs at that rung."""
@@ -111,6 +130,10 @@ class Field:
             raise lmloom.LmloomError(f"{arm.name}: {error}") from None
         self.pilots.setdefault(size.experiment, attrs.evolve(outcome, wall=outcome.wall + start_up))
         return run_of(Path(arm.name), record)
+
+
+def fewest_steps(sizes: Sequence[Size]) -> int:
+    return min(size.steps for size in sizes)
 
 
 def _common_metric(runs: Sequence[Run], asked: str | None) -> Metric:

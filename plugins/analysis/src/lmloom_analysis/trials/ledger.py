@@ -1,5 +1,6 @@
 """A trial's own file: its plan, what each run gave, and the results that it has shown."""
 
+import contextlib
 import json
 import threading
 import time
@@ -47,6 +48,7 @@ class Ledger:
     jobs: int = 1
     threads: int = 1
     plan: Plan | None = None
+    stretches: dict[int, int] = attrs.Factory(dict)
     wanted_seeds: int = 0
     seconds: float = 0.0
     pilots: dict[str, Outcome] = attrs.Factory(dict)
@@ -69,12 +71,20 @@ class Ledger:
             ) from None
 
 
+def result_in(folder: Path) -> dict[str, Any]:
+    if not (result := Ledger.read(folder).result):
+        raise lmloom.LmloomError(f"the trial in {folder} has no result yet. Run it again to go on.")
+    return result
+
+
 class Books:
     """A ledger that several threads write to, and the clock of the command that has it open."""
 
     def __init__(self, folder: Path, ledger: Ledger, started: float) -> None:
         self.folder, self.ledger, self.started = folder, ledger, started
+        self.last_news = 0.0  # when a line of progress was last shown
         self._earlier, self._lock = ledger.seconds, threading.RLock()
+        self._claims: dict[Path, threading.Lock] = {}
 
     @property
     def plan(self) -> Plan:
@@ -89,6 +99,11 @@ class Books:
     def seconds(self) -> float:
         """Of this command, and of those before it."""
         return self._earlier + self.elapsed
+
+    def claim(self, folder: Path) -> contextlib.AbstractContextManager[object]:
+        """Two arms may come to the same thing, and then share their runs."""
+        with self._lock:
+            return self._claims.setdefault(folder, threading.Lock())
 
     def runs(self, experiment: str) -> dict[str, Outcome]:
         with self._lock:

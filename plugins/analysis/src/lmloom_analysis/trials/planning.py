@@ -14,6 +14,7 @@ from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field
 from lmloom_analysis.trials.ledger import Books, Plan
 from lmloom_analysis.trials.tuning import RATE
+from lmloom_analysis.trials.wording import in_flops
 
 FEWEST_SEEDS, _MOST_SEEDS = 5, 30
 MOST_PASSES = 12
@@ -48,7 +49,7 @@ class Planner:
         """An earlier plan stays or grows if it can, so that its runs still count."""
         earlier, before = self.books.ledger.plan, self.spent
         before -= self.books.elapsed if self.budget.seconds else 0
-        if earlier and earlier.rungs[-1] >= self.field.lowest:
+        if earlier:
             for rung in earlier.rungs:
                 self.field.survey(rung)
             if not same_budget and self._affords(earlier):
@@ -74,7 +75,7 @@ class Planner:
         """A budget that would be enough, as `--budget` takes it."""
         amount = (self.spent - before + _RESERVE * self.cost(plan)) * _NEXT_TIME
         if not self.budget.seconds:
-            return f'"{amount:.2g} {self.unit.replace("flops", "FLOPs")}"'.replace("e+", "e")
+            return f'"{in_flops(amount)} {"FLOPs" if self.budget.flops else "tokens"}"'
         if amount < 7200:
             return f"{math.ceil(amount / 60)}min"
         return f"{math.ceil(amount / 3600)}h"

@@ -17,6 +17,7 @@ from lmloom_analysis.trials.ledger import Books, Plan
 from lmloom_analysis.trials.tuning import Search, Values
 from lmloom_analysis.trials.wording import in_flops
 
+_NEWS_EVERY = 30  # seconds
 _TIE_BREAKER = 1e-9  # times the loss. An accuracy is the same at every rate that learns nothing.
 
 
@@ -103,33 +104,40 @@ class Runner:
         point, arm = self.points[plan.rungs[-1]], self.field.arms[self.index]
 
         def loss(seed: int) -> float:
-            folder = self._folder(point.size, point.values, seed, MEASURING)
-            figures = self.field.pool.call(arm.test, point.size, point.values, seed, folder)
+            with self.books.claim(
+                folder := self._folder(point.size, point.values, seed, MEASURING)
+            ):
+                figures = self.field.pool.call(arm.test, point.size, point.values, seed, folder)
             return self.field.metric.loss(figures)
 
         if all(run.figures for run in point.outcomes):
             point.test = self.field.pool.map(loss, _seeds(point.size, plan.seeds))
 
     def _run(self, size: Size, values: Values, seed: int, half: int) -> Outcome:
-        """Only the runs that are measured keep their folders."""
         name = f"{half}:{_label(values, seed)}"
-        if known := self.books.runs(size.experiment).get(name):
-            return known
-        folders.refuse_if_link(folder := self._folder(size, values, seed, half), "trial")
-        folders.earlier_run(folder, self.progress)
+        with self.books.claim(folder := self._folder(size, values, seed, half)):
+            if not (outcome := self.books.runs(size.experiment).get(name)):
+                folders.refuse_if_link(folder, "trial")
+                folders.earlier_run(folder, self.progress)
+                outcome = self._trained(size, values, seed, half, folder)
+                self.books.add(size.experiment, name, outcome)
+                if half == TUNING or not outcome.figures:  # Only what was measured is kept.
+                    shutil.rmtree(folder, ignore_errors=True)
+        return outcome
+
+    def _trained(self, size: Size, values: Values, seed: int, half: int, folder: Path) -> Outcome:
         arm = self.field.arms[self.index]
         outcome, start_up = self.field.pool.timed(arm.run, size, values, seed, half, folder)
-        outcome = attrs.evolve(outcome, wall=outcome.wall + start_up)
-        self.books.add(size.experiment, name, outcome)
-        if half == TUNING or not outcome.figures:
-            shutil.rmtree(folder, ignore_errors=True)
-        return outcome
+        if self.books.elapsed > self.books.last_news + _NEWS_EVERY:
+            self._say(size, f"seed {seed} is done" if half == MEASURING else "still tuning")
+        return attrs.evolve(outcome, wall=outcome.wall + start_up)
 
     def _folder(self, size: Size, values: Values, seed: int, half: int) -> Path:
         parent = ".tuning" if half == TUNING else in_flops(size.flops)
-        return self.books.folder / parent / f"{size.experiment[:12]},{_label(values, seed)}"
+        return self.books.folder / parent / f"{size.experiment},{_label(values, seed)}"
 
     def _say(self, size: Size, news: str) -> None:
+        self.books.last_news = self.books.elapsed
         clock = timedelta(seconds=round(self.books.elapsed))
         folders.say(self.progress, f"{clock}  {self.name} at {in_flops(size.flops)} FLOPs: {news}")
 

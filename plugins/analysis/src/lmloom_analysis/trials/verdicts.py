@@ -60,7 +60,7 @@ class Curve:
     @property
     def places(self) -> Array:
         """In log compute, below the largest size."""
-        return np.log(self.flops / self.flops[-1])
+        return _array(np.log(self.flops / self.flops[-1]))
 
     def at(self, places: Array) -> Array:
         """[places, seeds], on each seed's line through two sizes or parabola through three."""

@@ -68,7 +68,7 @@ def sentence(candidate: Data, result: Data) -> str:
     if candidate["obstacle"]:
         return f"{name} cannot be judged, on any budget: {candidate['obstacle']}."
     ours, theirs = (candidate["sizes"][-1][arm] for arm in ("baseline", "candidate"))
-    claim = _need(candidate["multiplier"], "compute", verdict) or _gap(candidate, result)
+    claim = need(candidate["multiplier"], "compute", verdict) or _gap(candidate, result)
     scale = f"{_count(ours['parameters'])} parameters and {_count(ours['tokens'])} tokens"
     others = [key for key in result["plan"]["tuned"] if key != RATE]
     rates = ["learning rates"] * all(RATE in arm["tuned"] for arm in (ours, theirs))
@@ -85,8 +85,8 @@ def _asides(candidate: Data, result: Data) -> Iterator[str]:
     if not 1 / SAME < parameters < SAME:
         yield f"It has {_times(parameters)}× the parameters."
     if not 1 / SAME < seconds < SAME:
-        need = _need(candidate["time_multiplier"], "time")
-        yield f"Its runs take {_times(seconds)}× as long{f', and it {need}' * bool(need)}."
+        claim = need(candidate["time_multiplier"], "time")
+        yield f"Its runs take {_times(seconds)}× as long{f', and it {claim}' * bool(claim)}."
     if candidate["trend"]:
         yield (
             f"Its difference in {figure_name(result)} goes from {first['difference']['mean']:+.3f} "
@@ -98,7 +98,7 @@ def _asides(candidate: Data, result: Data) -> Iterator[str]:
         yield "Runs of this size are too noisy for any budget to settle it. Try a larger model."
 
 
-def _need(multiplier: Data, what: str, verdict: str = "") -> str:
+def need(multiplier: Data, what: str = "compute", verdict: str = "") -> str:
     mean, low, high = (multiplier[key] for key in ("mean", "low", "high"))
     if not (low or high):
         return ""

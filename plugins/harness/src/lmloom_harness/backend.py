@@ -1,0 +1,145 @@
+"""An lmloom model as the harness wants one, with the conventions of its transformers back end."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+import lmloom
+
+Request = tuple[Any, list[int], list[int]]
+"""Its texts, and the ids of its context and of its continuation."""
+
+Row = tuple[int, ...]
+
+_CPU_TOKENS, _GPU_TOKENS = 1024, 16_384  # in a batch
+_RECURRENT_REACH = 8192  # tokens
+_MOST_NEW_TOKENS = 256  # unless a task says otherwise
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class HarnessModel(TemplateLM):  # type: ignore[misc]
+    """A context begins with BOS only if the tokenizer `adds_bos`, and is cut on the left to fit."""
+
+    def __init__(self, model: lmloom.Model, *, progress: bool = True) -> None:
+        super().__init__()
+        spec = model.spec
+        if spec.head.outputs != "tokens" or spec.objective.masked:
+            raise lmloom.LmloomError("the harness needs a model that predicts the next token")
+        self._model, self._progress = model, progress
+        self.max_length = _RECURRENT_REACH if spec.encoder.recurrent else spec.model.context
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._model.tokenizer.eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._model.tokenizer.bos
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        tokenizer = self._model.tokenizer
+        bos = tokenizer.adds_bos and add_special_tokens is not False
+        return [tokenizer.bos] * bos + tokenizer.encode(string)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """A model that was trained with an EOS after each prompt gets one here too."""
+        before, after = super()._encode_pair(context, continuation)
+        return self._model.spec.as_prompt(before) or [self.prefix_token_id], after
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Request], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """Continuations that need the same inputs, as those of one token do, share one row."""
+        rows: dict[Row, list[tuple[int, list[int]]]] = {}
+        for number, (_, context, continuation) in enumerate(requests):
+            for inputs, targets in self._windows(context, continuation):
+                rows.setdefault(inputs, []).append((number, targets))
+        totals, greedy = [0.0] * len(requests), [True] * len(requests)
+        quiet = disable_tqdm or not self._progress or None  # None asks whether it is a terminal.
+        for batch in tqdm([*self._batches(rows)], "scoring", leave=False, disable=quiet):
+            asked = [(place, *each) for place, row in enumerate(batch) for each in rows[row]]
+            scores = self._scores(batch, [(place, targets) for place, _, targets in asked])
+            for (_, number, _), own in zip(asked, scores, strict=True):
+                totals[number] += float(own[:, 0].sum())
+                greedy[number] &= bool(own[:, 1].all())
+        return list(zip(totals, greedy, strict=True))
+
+    def _windows(self, context: list[int], rest: list[int]) -> Iterator[tuple[Row, list[int]]]:
+        """Inputs and their last targets. What one window cannot hold goes half of one at a time."""
+        size = max(len(rest) if len(rest) <= self.max_length else self.max_length // 2, 1)
+        for start in range(0, len(rest), size):
+            seen = context + rest[: start + size]
+            yield tuple(seen[-self.max_length - 1 : -1]), rest[start : start + size]
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        ordered, start = sorted(rows, key=len, reverse=True), 0
+        room = _CPU_TOKENS if self._model.device.type == "cpu" else _GPU_TOKENS
+        while start < len(ordered):
+            size = max(room // len(ordered[start]), 1)
+            yield ordered[start : (start := start + size)]
+
+    def _scores(self, rows: list[Row], asked: list[tuple[int, list[int]]]) -> Sequence[Tensor]:
+        """For the targets that end a row: their log-probabilities, and which are the likeliest."""
+        model, device = self._model, self._model.device
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        places = [(n, t) for n, own in asked for t in range(len(rows[n]) - len(own), len(rows[n]))]
+        targets = torch.tensor([each for _, own in asked for each in own], device=device)
+
+        def score(logits: Tensor, chunk: slice) -> Tensor:
+            log_probs, wanted = model.spec.projection.log_probs(logits), targets[chunk, None]
+            is_greedy = log_probs.argmax(-1, keepdim=True) == wanted
+            return torch.cat([log_probs.gather(-1, wanted), is_greedy], dim=1)
+
+        with lmloom.inference(model):
+            hidden = model.advance(ids.to(device))[0][torch.tensor(places).to(device).unbind(1)]
+            scores = model.map_logits(hidden, score)
+        return list(scores.cpu().double().split([len(own) for _, own in asked]))
+
+    def loglikelihood_rolling(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[float]:
+        windows: list[Any] = [
+            (number, *utils.make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in utils.get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+            )
+        ]
+        totals, scores = [0.0] * len(requests), self._loglikelihood_tokens(windows, disable_tqdm)
+        for (number, *_), (log_prob, _) in zip(windows, scores, strict=True):
+            totals[number] += log_prob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        alike: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            alike.setdefault(repr(request.args[1]), []).append(number)
+        texts: dict[int, str] = {}
+        for numbers in alike.values():
+            prompts, settings = [requests[n].args[0] for n in numbers], requests[numbers[0]].args[1]
+            texts |= zip(numbers, self._generate(prompts, settings), strict=True)
+        return [texts[number] for number in range(len(requests))]
+
+    def _generate(self, prompts: list[str], settings: dict[str, Any]) -> list[str]:
+        settings, tokenizer = (
+            normalize_gen_kwargs(settings, _MOST_NEW_TOKENS),
+            self._model.tokenizer,
+        )
+        room = self.max_length - settings["max_gen_toks"] - tokenizer.adds_bos
+        encoded = zip(prompts, tokenizer.tokenize_many(prompts), strict=True)
+        found = self._model.generate(
+            [tokenizer.decode(ids[-room:]) if 0 < room < len(ids) else p for p, ids in encoded],
+            max_tokens=settings["max_gen_toks"],
+            stop=[each for each in settings["until"] if each],
+            bos=tokenizer.adds_bos or not all(prompts),
+            **{key: settings[key] for key in _SAMPLING if key in settings}
+            | ({} if settings["do_sample"] else {"temperature": 0}),
+        )
+        return [each.text for each in found]

@@ -1,0 +1,79 @@
+import functools
+import multiprocessing
+import os
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import lmloom
+from lmloom_analysis import spreading, sweep, workers
+from support import assert_same_checkpoints, tiny
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:\d+ threads will share")
+
+
+def spawned():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [
+        "local",
+        ThreadPoolExecutor,
+        pytest.param(spawned, marks=pytest.mark.slow),
+        pytest.param("slurm", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sweep_gives_the_same_weights_wherever_it_runs(executor, request):
+    if executor == "slurm" and not os.environ.get("LMLOOM_TEST_SLURM"):
+        pytest.skip("set LMLOOM_TEST_SLURM to submit jobs")
+    if callable(executor):
+        request.addfinalizer((executor := executor()).shutdown)
+    grid = {"vary": {"optimizer.lr": [0.01, 0.02, 1e38]}, "progress": False}
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    plain, spread = (
+        sweep(tiny(), "a", **grid),
+        sweep(tiny(), "b", jobs=2, executor=executor, **grid),
+    )
+    assert [run["state"] for run in spread] == ["trained", "trained", "failed"]
+    assert "training diverged" in spread[2]["error"]
+    for one, other in zip(plain[:2], spread, strict=False):
+        assert_same_checkpoints(Path(one["folder"]), Path(other["folder"]))
+
+
+def test_a_worker_is_reused_passes_on_its_warnings_and_is_replaced_if_it_dies():
+    with spreading.spread(Path(), 1, 1, "local") as pool:
+        first = pool.call(os.getpid)
+        with pytest.warns(UserWarning, match="mind"):
+            pool.call(warnings.warn, "mind")
+        assert pool.call(os.getpid) == first != os.getpid()
+        assert pool.call(torch.get_num_threads) == 1
+        with pytest.raises(lmloom.LmloomError, match="its process died"):
+            pool.call(os._exit, 1)
+        assert pool.call(os.getpid) != first
+
+
+def test_each_job_has_cores_and_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9}, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    own = workers.processes(workers.room(threads=2), threads=2)
+    places = [(each.cores, each.env["CUDA_VISIBLE_DEVICES"]) for each in own]
+    assert places == [([0, 1, 2], "5"), ([3, 8, 9], "7")]
+    for each in own:
+        each.stop()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--executor", "pbs"], "Choose from: local, slurm"), (["--executor", "slurm"], "sbatch")],
+)
+def test_an_executor_that_is_not_there_is_refused(cli, monkeypatch, flags, message):
+    monkeypatch.setenv("PATH", "")
+    assert message in cli("sweep", "model.toml", "--out", "grid", *flags, status=2)
