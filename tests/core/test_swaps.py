@@ -130,6 +130,9 @@ def test_a_variant_may_be_a_file_with_paths_of_its_own_that_extends_the_spec():
 
 def test_an_option_is_set_on_a_class_as_on_a_name_or_an_object():
     wide = {"encoder.width": 24}
-    for spec, overrides in [(tiny(encoder=Mine), wide), (tiny(encoder="gru"), {"encoder": Mine} | wide)]:
+    for spec, overrides in [
+        (tiny(encoder=Mine), wide),
+        (tiny(encoder="gru"), {"encoder": Mine} | wide),
+    ]:
         encoder = lmloom.build(spec, overrides=overrides).spec.encoder
         assert (type(encoder), encoder.width) == (Mine, 24)

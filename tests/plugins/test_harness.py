@@ -6,14 +6,16 @@ from pathlib import Path
 import pytest
 import tokenizers
 import transformers
-from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
 
 import lmloom
+import lmloom_harness
 from hub import edit_json, load, public_model, save_random
 from lmloom_analysis import sweep
-from lmloom_harness import HarnessModel, benchmark
 from support import MASKED, scrambled, sentences, tiny, train
+
+Instance = pytest.importorskip("lm_eval.api.instance").Instance
+HFLM = pytest.importorskip("lm_eval.models.huggingface").HFLM
+HarnessModel, benchmark = lmloom_harness.HarnessModel, lmloom_harness.benchmark
 
 TASK = """
 task: animals

@@ -15,6 +15,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 import lmloom
 from lmloom_analysis.settings import printable
@@ -60,6 +61,8 @@ def curves(*panels: Panel) -> Figure:
             if line.band:
                 axes.fill_between(line.x, *line.band, color=colour, alpha=0.18, linewidth=0)
         _finish(axes, panel.x_label, panel.y_label).set(**panel.options)
+        if axes.get_xscale() == "log":
+            _label_plainly(axes)
     if names:
         handles = handles[: len(names)]
         figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
@@ -88,6 +91,14 @@ def _finish(axes: Axes, x_label: str, y_label: str) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes
+
+
+def _label_plainly(axes: Axes) -> None:
+    """On a short logarithmic axis, matplotlib's own labels run into each other."""
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,)))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}".replace("e+0", "e").replace("e+", "e"))
+    axes.minorticks_off()
 
 
 def _text(label: str) -> str:

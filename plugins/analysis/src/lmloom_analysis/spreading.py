@@ -143,7 +143,7 @@ def _reply(task: Callable[[], Any], threads: int) -> _Reply:
         torch.set_num_threads(threads)
         try:
             reply.value = task()
-        except Exception as error:
+        except (Exception, lmloom.Interrupted) as error:  # A scheduler may stop just this run.
             reply.error = _portable(error)
         finally:
             torch.set_num_threads(before)
@@ -152,11 +152,13 @@ def _reply(task: Callable[[], Any], threads: int) -> _Reply:
     return reply
 
 
-def _portable(error: Exception) -> lmloom.LmloomError:
+def _portable(error: BaseException) -> lmloom.LmloomError:
     """Another exception may not survive pickling, and its traceback never does."""
     if type(error) in (lmloom.LmloomError, lmloom.SpecError, lmloom.Diverged):
         assert isinstance(error, lmloom.LmloomError)
         return error
+    if isinstance(error, lmloom.Interrupted):
+        return lmloom.LmloomError(str(error))
     *_, last = traceback.extract_tb(error.__traceback__)
     return lmloom.LmloomError(
         f"{type(error).__name__}: {error} ({last.filename}, line {last.lineno})"

@@ -1,9 +1,11 @@
 """The places where a run can happen. Each imports its engine when it is first needed."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
+import subprocess
 import threading
 import time
 import warnings
@@ -19,6 +21,7 @@ Task = Callable[[], Any]
 # glibc is to keep freed memory, as it does under the `lmloom` command.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 _POLL = 0.2  # seconds
+_POLLS_TO_ASK = 150  # between questions to Slurm
 
 
 class Worker(Protocol):
@@ -138,6 +141,7 @@ class Slurm:
         if not (shutil.which("sbatch") and shutil.which("srun")):
             raise lmloom.LmloomError("--executor slurm needs sbatch and srun, which are not here")
         self._executor, self._stopped = submitit.SlurmExecutor(logs), threading.Event()
+        self._job: Any = None
         self._executor.update_parameters(
             job_name="lmloom",
             cpus_per_task=threads,
@@ -146,22 +150,34 @@ class Slurm:
         )
 
     def run(self, task: Task) -> Any:
-        from submitit.core.utils import FailedJobError, UncompletedJobError
+        from submitit.core.utils import FailedJobError
 
         try:
-            job = self._executor.submit(task)
+            job = self._job = self._executor.submit(task)
         except FailedJobError as error:
             raise lmloom.LmloomError(f"Slurm refused a job: {str(error).strip()}") from None
-        while not job.done():
+        # submitit would ask sacct, which not every cluster has, and complain on standard output.
+        polls, gone = itertools.count(1), False
+        while not job.paths.result_pickle.exists():
             if self._stopped.wait(_POLL):
                 job.cancel(check=False)
                 raise lmloom.LmloomError(f"job {job.job_id} was cancelled")
-        try:
-            return job.result()
-        except UncompletedJobError:
-            raise lmloom.LmloomError(
-                f"job {job.job_id} ended as {job.state}. Its log is {job.paths.stderr}."
-            ) from None
+            if next(polls) % _POLLS_TO_ASK == 0:
+                if gone:  # A shared disk has had its time to show the result.
+                    raise lmloom.LmloomError(f"its job was ended. The log is {job.paths.stderr}.")
+                gone = not _is_queued(job.job_id)
+        self._job = None
+        return job.result()
 
     def stop(self) -> None:
         self._stopped.set()
+        if job := self._job:  # At once, as a second Ctrl-C would not wait for `run`.
+            job.cancel(check=False)
+
+
+def _is_queued(job: str) -> bool:
+    """A controller that does not answer may still have it."""
+    asked = subprocess.run(
+        ["squeue", "--noheader", f"--jobs={job}"], capture_output=True, text=True
+    )
+    return bool(asked.stdout.strip()) if not asked.returncode else "Invalid job" not in asked.stderr

@@ -88,7 +88,7 @@ class Arm:
         return Size(
             flops=flops,
             stretch=stretch,
-            experiment=hashlib.sha256(f"{found['experiment']} {steps}".encode()).hexdigest()[:12],
+            experiment=digest(found["experiment"], steps),
             steps=steps,
             parameters=found["parameters"],
             tokens=round(plan["tokens"] * steps / plan["steps"]),
@@ -148,6 +148,10 @@ class Arm:
         return lmloom.train(
             self.spec, folder, overrides=overrides, variant=variant, resume=True, progress=False
         )
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(" ".join(map(str, values)).encode()).hexdigest()[:12]
 
 
 def _outcome(model: lmloom.Model, start: float) -> Outcome:

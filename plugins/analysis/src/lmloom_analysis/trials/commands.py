@@ -39,7 +39,7 @@ class Trial(lmloom.Command):
 
         Run it again to go on, to add a candidate, or to give it a larger budget.
         """
-        from lmloom_analysis.trials import wording
+        from lmloom_analysis.trials import summaries
         from lmloom_analysis.trials.conducting import trial
 
         with resumable():
@@ -59,5 +59,5 @@ class Trial(lmloom.Command):
         if as_json:
             cli.write_json(result)
         else:
-            cli.write("".join(f"{line}\n" for line in wording.summary(result)))
+            cli.write("".join(f"{line}\n" for line in summaries.summary(result)))
         raise typer.Exit(int(any(each["failed"] for each in result["candidates"])))

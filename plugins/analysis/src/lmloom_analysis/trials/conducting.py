@@ -13,7 +13,7 @@ import lmloom
 from lmloom_analysis import folders
 from lmloom_analysis.settings import SpecSource
 from lmloom_analysis.spreading import spread
-from lmloom_analysis.trials import page, wording
+from lmloom_analysis.trials import page, summaries
 from lmloom_analysis.trials.arms import Arm, Candidate, named
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field, fewest_steps
 from lmloom_analysis.trials.findings import findings
@@ -58,11 +58,12 @@ def trial(
                 "runs round. Leave the option out, or choose another folder."
             )
         with spread(out, jobs, threads or ledger.threads, executor) as pool:
-            field = Field(Arm("baseline", spec, overrides or {}, {}), variants, pool, ledger.pilots)
+            baseline = Arm("baseline", spec, overrides or {}, {})
+            keys = [tune] if isinstance(tune, str) else tune
+            field = Field(baseline, variants, pool, ledger.pilots, keys, metric)
             if test and not field.checked[0]["spec"]["data"]["test"]:
                 raise lmloom.LmloomError("--test needs a test split, and data.test is 0")
-            keys = [tune] if isinstance(tune, str) else tune
-            books = Books(out, _admitted(field, ledger, metric, keys, progress), started)
+            books = Books(out, _admitted(field, ledger, progress), started)
             planner = Planner(field, books, limit)
             _plan(planner, budget, progress)
             runners = _run(planner, test, progress)
@@ -78,20 +79,18 @@ def _parsed(budget: str) -> lmloom.Budget:
         raise lmloom.LmloomError(str(error)) from None
 
 
-def _admitted(
-    field: Field, ledger: Ledger, metric: str | None, tune: Sequence[str], progress: bool
-) -> Ledger:
+def _admitted(field: Field, ledger: Ledger, progress: bool) -> Ledger:
     """The ledger to go on with, which has no plan if the earlier one no longer serves."""
     if ledger.baseline != (baseline := field.checked[0]["experiment"]):
         folders.say(
             progress and bool(ledger.plan), "The baseline has changed, so this starts again."
         )
         ledger = Ledger(baseline=baseline, threads=field.pool.threads, pilots=ledger.pilots)
-    field.admit(metric, tune, ledger.stretches)
+    field.admit(ledger.stretches)
     if ledger.plan and fewest_steps(field.at(ledger.plan.rungs[-1])) < FEWEST_STEPS:
         folders.say(progress, "A candidate would get too few steps, so this is planned again.")
         ledger = attrs.evolve(ledger, plan=None, stretches={})
-        field.admit(metric, tune, {})
+        field.admit({})
     return ledger
 
 
@@ -101,9 +100,10 @@ def _plan(planner: Planner, budget: str, progress: bool) -> None:
     plan = planner.plan(same_budget=same_budget)
     if not same_budget or plan != ledger.plan:
         ledger.plan, ledger.budget, ledger.jobs = plan, budget, planner.field.pool.jobs
+    ledger.arms = [size.experiment for size in planner.field.at(plan.rungs[-1])]
     ledger.stretches = {rung: planner.field.at(rung)[0].stretch for rung in plan.rungs}
     planner.books.save()
-    for line in wording.plan(planner.describe(plan)):
+    for line in summaries.plan(planner.describe(plan)):
         folders.say(progress, line)
 
 

@@ -11,7 +11,7 @@ from lmloom_analysis import metrics
 from lmloom_analysis.runs import Run, run_of
 from lmloom_analysis.settings import Settings, shown
 from lmloom_analysis.spreading import Pool
-from lmloom_analysis.trials.arms import Arm, Outcome, Size
+from lmloom_analysis.trials.arms import Arm, Outcome, Size, digest
 from lmloom_analysis.trials.tuning import RATE
 
 FEWEST_STEPS = 200
@@ -43,8 +43,11 @@ class Field:
         candidates: Mapping[str, Settings],
         pool: Pool,
         pilots: dict[str, Outcome],
+        tune: Sequence[str] = (),
+        metric: str | None = None,
     ) -> None:
-        self.pool, self.pilots = pool, pilots
+        self.pool, self.pilots, self._asked = pool, pilots, metric
+        self.keys = list(dict.fromkeys([RATE, *tune]))
         self.sizes: dict[int, list[Size]] = {}
         self.stretches: Mapping[int, int] = {}
         self.arms = [baseline]
@@ -65,7 +68,7 @@ class Field:
     def _pin(self, key: str, value: object) -> None:
         self.arms = [attrs.evolve(a, overrides={**a.overrides, key: value}) for a in self.arms]
 
-    def admit(self, metric: str | None, tune: Sequence[str], stretches: Mapping[int, int]) -> None:
+    def admit(self, stretches: Mapping[int, int]) -> None:
         """Find the lowest rung, and try every arm there. Any that is unfit is refused.
 
         `stretches` has the rungs of an earlier plan, which stay as they were.
@@ -74,16 +77,16 @@ class Field:
         while (steps := fewest_steps(self.at(self.lowest))) < FEWEST_STEPS:
             self.lowest += max(math.floor(math.log2(FEWEST_STEPS / steps)), 1)
         self.sizes = {self.lowest: self.at(self.lowest)}
-        self._choose_keys(tune)
+        self._check_keys()
         runs = self.pool.map(lambda index: self._pilot(self.lowest, index), range(len(self.arms)))
-        self.metric = _common_metric(runs, metric)
+        self.metric = _common_metric(runs, self._asked)
         vocabulary = self.at(self.lowest)[0].setting("tokenizer.vocab_size")
         if vocabulary and not metrics.is_portable(runs[0], self.metric.name):
             self._pin("tokenizer.vocab_size", vocabulary)  # Or the sizes could not be compared.
 
-    def _choose_keys(self, tune: Sequence[str]) -> None:
+    def _check_keys(self) -> None:
         """Each arm tunes those of the settings that it has."""
-        sizes, self.keys = self.at(self.lowest), list(dict.fromkeys([RATE, *tune]))
+        sizes, tune = self.at(self.lowest), self.keys[1:]
         for key in tune:
             values = [value for size in sizes if (value := size.setting(key)) is not None]
             if not values:
@@ -94,14 +97,19 @@ class Field:
                     f"{shown(wrong[0])}. To try a size or a choice, use --try."
                 )
         self.shares = [
-            {k for k in tune if k != RATE and size.setting(k) and self.pool.call(arm.is_share, k)}
+            {k for k in tune if size.setting(k) and self.pool.call(arm.is_share, k)}
             for arm, size in zip(self.arms, sizes, strict=True)
         ]
 
     def at(self, rung: int) -> list[Size]:
         if rung not in self.sizes:
-            self.sizes[rung] = self._sized(rung)
+            self.sizes[rung] = [*map(self._with_aims, self._sized(rung))]
         return self.sizes[rung]
+
+    def _with_aims(self, size: Size) -> Size:
+        """To tune other settings, or for another figure, is another experiment."""
+        aims = [*filter(size.setting, self.keys[1:]), *filter(None, [self._asked])]
+        return attrs.evolve(size, experiment=digest(size.experiment, *aims)) if aims else size
 
     def _sized(self, rung: int) -> list[Size]:
         """A candidate whose steps are dear may get too few. Then all get a smaller plan's batch."""

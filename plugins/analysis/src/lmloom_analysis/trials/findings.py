@@ -1,6 +1,5 @@
 """A trial's result as plain data. The terminal, the page and JSON all show this."""
 
-import hashlib
 import math
 import statistics
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import attrs
 import numpy as np
 
 from lmloom_analysis.trials import objections, wording
+from lmloom_analysis.trials.arms import digest
 from lmloom_analysis.trials.field import Metric
 from lmloom_analysis.trials.planning import Planner
 from lmloom_analysis.trials.running import Point, Runner
@@ -56,8 +56,7 @@ def findings(runners: Sequence[Runner], planner: Planner) -> Data:
 def _comparison(baseline: Runner, candidate: Runner, planner: Planner) -> str:
     plan, field = planner.books.plan, planner.field
     arms = [field.at(plan.rungs[-1])[each.index].experiment for each in (baseline, candidate)]
-    identity = [arms, plan.seeds, field.keys, field.metric.name]
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    return digest(*arms, plan.seeds, field.metric.name)
 
 
 def _candidate(baseline: Runner, runner: Runner, planner: Planner, error: float) -> Data:

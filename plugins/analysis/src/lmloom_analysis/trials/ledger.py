@@ -48,6 +48,7 @@ class Ledger:
     jobs: int = 1
     threads: int = 1
     plan: Plan | None = None
+    arms: list[str] = attrs.Factory(list)  # those that the plan was last found to afford
     stretches: dict[int, int] = attrs.Factory(dict)
     wanted_seeds: int = 0
     seconds: float = 0.0

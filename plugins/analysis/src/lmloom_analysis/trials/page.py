@@ -9,14 +9,14 @@ import tomli_w
 from matplotlib.figure import Figure
 
 from lmloom_analysis import pages, plots, tables
-from lmloom_analysis.trials import wording
+from lmloom_analysis.trials import summaries, wording
 from lmloom_analysis.trials.wording import Data
 
 _SHOWN_RISE = 0.15  # of the best figure. A rate that nearly diverged would flatten the rest.
 
 
 def write(result: Data, out: Path) -> Path:
-    table, arms = wording.table(result), _arms(result)
+    table, arms = summaries.table(result), _arms(result)
     return pages.write(
         "trial.html",
         out,

@@ -54,7 +54,9 @@ class Planner:
                 self.field.survey(rung)
             if not same_budget and self._affords(earlier):
                 return self._with_more_seeds(self._largest(lambda: self._extensions(earlier)))
-            if same_budget or self._affords(earlier, before):
+            arms = {size.experiment for size in self.field.at(earlier.rungs[-1])}
+            resumed = same_budget and arms <= set(self.books.ledger.arms)
+            if resumed or self._affords(earlier, before):
                 return earlier
         if not self._affords(smallest := next(self._new_plans()), before):
             raise lmloom.LmloomError(

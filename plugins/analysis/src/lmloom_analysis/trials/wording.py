@@ -1,17 +1,10 @@
-"""A trial's data in sentences and in a table."""
+"""A trial's data in sentences."""
 
-import shutil
-import statistics
-import sys
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from lmloom_analysis.noise import CONFIDENCE
-from lmloom_analysis.settings import printable
-from lmloom_analysis.tables import Table, aligned
 from lmloom_analysis.trials.tuning import RATE
 from lmloom_analysis.trials.verdicts import DEAD_ZONE, SAME
 
@@ -31,7 +24,7 @@ def _count(number: float) -> str:
     )
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
@@ -45,20 +38,7 @@ def corpus(train: object) -> str:
         return "this text"
     first, *others = map(Path, train if isinstance(train, list) else [str(train)])
     name = f"{first.parent.name}/" * first.name.startswith(("train", "*")) + first.name
-    return name + f" and {_counted(len(others), 'other')}" * bool(others)
-
-
-def plan(data: Data) -> Iterator[str]:
-    arms, seeds, jobs = (_counted(data[f"{noun}s"], noun) for noun in ("arm", "seed", "job"))
-    yield f"The plan for {data['budget']} is to tune {arms}, and measure them on {seeds}."
-    rows = [
-        [in_flops(size["flops"]), *(f"{size[key]:,}" for key in ("parameters", "tokens", "steps"))]
-        for size in data["sizes"]
-    ]
-    header = ["FLOPs", "parameters", "tokens", "steps"]
-    yield from (f"  {line}" for line in aligned([header, *rows]))
-    left = timedelta(seconds=round(data["seconds"]))
-    yield f"With {jobs} of {_counted(data['threads'], 'thread')}, that should take {left} more."
+    return name + f" and {counted(len(others), 'other')}" * bool(others)
 
 
 def sentence(candidate: Data, result: Data) -> str:
@@ -119,74 +99,21 @@ def need(multiplier: Data, what: str = "compute", verdict: str = "") -> str:
 
 
 def _gap(candidate: Data, result: Data) -> str:
-    return f"changes the {figure_name(result)} by {_signed(candidate['sizes'][-1]['difference'])}"
+    return f"changes the {figure_name(result)} by {signed(candidate['sizes'][-1]['difference'])}"
 
 
 def _times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 1.25 else 1 if ratio < 9.95 else 0}f}"
 
 
-def _signed(interval: Data) -> str:
+def signed(interval: Data) -> str:
     if interval["mean"] is None:
         return "-"
     return "{mean:+.4f} ({low:+.4f} to {high:+.4f})".format_map(interval)
 
 
-def _ratio(interval: Data) -> str:
-    mean, low, high = (interval[key] and f"{interval[key]:.2f}" for key in ("mean", "low", "high"))
-    if not (low or high):
-        return "-"
-    span = f"{low} to {high}" if low and high else f"over {low}" if low else f"under {high}"
-    return f"{mean} ({span})" if mean else span
-
-
 def figure_name(result: Data) -> str:
     return str(result["metric"]).replace("_", " ")
-
-
-def summary(result: Data) -> Iterator[str]:
-    """For a terminal, with the verdicts last, where the eye is."""
-
-    def wrapped(head: str, text: str) -> list[str]:
-        lines = {"initial_indent": head, "subsequent_indent": " " * len(head)}
-        width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else 10_000
-        return textwrap.wrap(printable(text), width, break_on_hyphens=False, **lines)  # type: ignore[arg-type]
-
-    yield from ["", *aligned(table(result)), ""]
-    for note in result["notes"]:
-        yield from wrapped("- ", note)
-    for each in result["candidates"]:
-        yield from ["", *wrapped(f"{each['verdict']}: ".ljust(9), each["sentence"])]
-    yield from ["", printable(f"The report is {result['report']}.")]
-
-
-def table(result: Data) -> Table:
-    """Each arm at the largest size."""
-    name, rows = figure_name(result), list[dict[str, str]]()
-    for each in result["candidates"]:
-        row = {"arm": each["name"]}
-        if each["sizes"]:
-            top, test = each["sizes"][-1], each["test"]
-            rows = rows or [{"arm": "baseline"} | _cells(top, test, "baseline", name)]
-            row |= _cells(top, test, "candidate", name) | {"difference": _signed(top["difference"])}
-            row |= {"test difference": _signed(test["difference"])} if test else {}
-            row |= {"multiplier": _ratio(each["multiplier"])}
-        rows.append(row | {"verdict": each["verdict"]})
-    header = [*dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)]
-    return [header, *([printable(row.get(key, "")) for key in header] for row in rows)]
-
-
-def _cells(size: Data, test: Data | None, arm: str, name: str) -> dict[str, str]:
-    def mean(values: Sequence[float]) -> str:
-        return "diverged" if None in values else f"{statistics.fmean(values):.4f}"
-
-    point = size[arm]
-    return {
-        "lr": f"{point['lr']:g}" if point["lr"] else "-",
-        "parameters": f"{point['parameters']:,}",
-        name: mean(point["values"]),
-        **({f"test {name}": mean(test[arm])} if test else {}),
-    }
 
 
 def method(result: Data) -> str:
@@ -195,7 +122,7 @@ def method(result: Data) -> str:
     tuned = listed(["the learning rate" if key == RATE else key for key in plan["tuned"]])
     return (
         f"We trained a baseline ({result['spec']['encoder']['type']}, {optimizer}) and "
-        f"{_counted(plan['arms'] - 1, 'candidate')} on {result['corpus']} for {sizes} FLOPs. "
+        f"{counted(plan['arms'] - 1, 'candidate')} on {result['corpus']} for {sizes} FLOPs. "
         "The candidates took the baseline's shape and batch, and their steps were set so that the "
         "counted FLOPs matched. For each arm and size we tuned "
         f"{tuned} on one half of the validation data, by bracketing the best value on a "

@@ -1,0 +1,78 @@
+"""A trial's plan and its result as tables, and as a terminal shows them."""
+
+import shutil
+import statistics
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from lmloom_analysis.settings import printable
+from lmloom_analysis.tables import Table, aligned
+from lmloom_analysis.trials.wording import Data, counted, figure_name, in_flops, signed
+
+
+def plan(data: Data) -> Iterator[str]:
+    arms, seeds, jobs = (counted(data[f"{noun}s"], noun) for noun in ("arm", "seed", "job"))
+    yield f"The plan for {data['budget']} is to tune {arms}, and measure them on {seeds}."
+    rows = [
+        [in_flops(size["flops"]), *(f"{size[key]:,}" for key in ("parameters", "tokens", "steps"))]
+        for size in data["sizes"]
+    ]
+    header = ["FLOPs", "parameters", "tokens", "steps"]
+    yield from (f"  {line}" for line in aligned([header, *rows]))
+    left = timedelta(seconds=round(data["seconds"]))
+    yield f"With {jobs} of {counted(data['threads'], 'thread')}, that should take {left} more."
+
+
+def summary(result: Data) -> Iterator[str]:
+    """For a terminal, with the verdicts last, where the eye is."""
+
+    def wrapped(head: str, text: str) -> list[str]:
+        lines = {"initial_indent": head, "subsequent_indent": " " * len(head)}
+        width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else 10_000
+        return textwrap.wrap(printable(text), width, break_on_hyphens=False, **lines)  # type: ignore[arg-type]
+
+    yield from ["", *aligned(table(result)), ""]
+    for note in result["notes"]:
+        yield from wrapped("- ", note)
+    for each in result["candidates"]:
+        yield from ["", *wrapped(f"{each['verdict']}: ".ljust(9), each["sentence"])]
+    yield from ["", printable(f"The report is {result['report']}.")]
+
+
+def table(result: Data) -> Table:
+    """Each arm at the largest size."""
+    name, rows = figure_name(result), list[dict[str, str]]()
+    for each in result["candidates"]:
+        row = {"arm": each["name"]}
+        if each["sizes"]:
+            top, test = each["sizes"][-1], each["test"]
+            rows = rows or [{"arm": "baseline"} | _cells(top, test, "baseline", name)]
+            row |= _cells(top, test, "candidate", name) | {"difference": signed(top["difference"])}
+            row |= {"test difference": signed(test["difference"])} if test else {}
+            row |= {"multiplier": _ratio(each["multiplier"])}
+        rows.append(row | {"verdict": each["verdict"]})
+    header = [*dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)]
+    return [header, *([printable(row.get(key, "")) for key in header] for row in rows)]
+
+
+def _cells(size: Data, test: Data | None, arm: str, name: str) -> dict[str, str]:
+    def mean(values: Sequence[float]) -> str:
+        return "diverged" if None in values else f"{statistics.fmean(values):.4f}"
+
+    point = size[arm]
+    return {
+        "lr": f"{point['lr']:g}" if point["lr"] else "-",
+        "parameters": f"{point['parameters']:,}",
+        name: mean(point["values"]),
+        **({f"test {name}": mean(test[arm])} if test else {}),
+    }
+
+
+def _ratio(interval: Data) -> str:
+    mean, low, high = (interval[key] and f"{interval[key]:.2f}" for key in ("mean", "low", "high"))
+    if not (low or high):
+        return "-"
+    span = f"{low} to {high}" if low and high else f"over {low}" if low else f"under {high}"
+    return f"{mean} ({span})" if mean else span
