@@ -143,8 +143,6 @@ def array():
 
 
 FOREIGN = {
-    "Parquet": lambda: b"PAR1\x15\x04\x15\xff",
-    "Arrow": lambda: b"\xff\xff\xff\xff\xe8\0\0\0",
     "zip": lambda: zipped("a.txt"),
     "xlsx": lambda: zipped("xl/workbook.xml"),
     "tar": tarred,

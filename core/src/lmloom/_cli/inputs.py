@@ -1,7 +1,6 @@
 """Texts from the command line, a file or standard input."""
 
 import atexit
-import gzip
 import itertools
 import re
 import shutil
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 
 from lmloom._data.records import column_names, records
 from lmloom._errors import LmloomError
-from lmloom._interfaces.formats import GZIP
+from lmloom._interfaces.compression import COMPRESSIONS, suffix_for
 from lmloom._interfaces.source import Source
 
 _AT_ONCE = 1024
@@ -29,7 +28,8 @@ class _StandardInput(Source):
 
     def _bytes(self) -> Any:
         pipe = open(0, "rb", closefd=False)  # noqa: SIM115
-        return gzip.open(pipe) if pipe.peek().startswith(GZIP) else pipe
+        packed = COMPRESSIONS.get(suffix_for(pipe.peek()))
+        return packed.open(pipe) if packed else pipe
 
 
 def in_groups(items: Iterator[T]) -> Iterator[list[T]]:
@@ -48,8 +48,8 @@ def as_file(name: Path) -> Path:
     ):
         shutil.copyfileobj(pipe, file)
     with copy.open("rb") as start:
-        packed = start.read(len(GZIP)) == GZIP
-    return copy.rename(f"{copy}.gz") if packed else copy
+        suffix = suffix_for(start.read(16))
+    return copy.rename(f"{copy}{suffix}")
 
 
 def read_texts(arguments: list[str], file: str | None, field: str | None = None) -> Iterator[str]:

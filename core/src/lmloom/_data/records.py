@@ -1,4 +1,4 @@
-"""Files of records, read so that each complaint names a file and a line."""
+"""Files of records, read so that each complaint names a file and a line or a row."""
 
 import contextlib
 import io
@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import attrs
 
+from lmloom._data import columnar
 from lmloom._data.delimited import Delimited, folded, missing_column
 from lmloom._data.json_stream import JsonStream
 from lmloom._errors import LmloomError, suggest
@@ -32,7 +33,7 @@ class Record:
         return self.get(name) is not None
 
     def get(self, name: str) -> Any:
-        similar = (v for k, v in self.fields.items() if folded(k) == folded(name))
+        similar = (self.fields[key] for key in self.fields if folded(key) == folded(name))
         return self.fields[name] if name in self.fields else next(similar, None)
 
     def text(self, name: str) -> str:
@@ -55,10 +56,10 @@ class Record:
 
     def _checked(self, name: str, wanted: Any, noun: str) -> Any:
         if (value := self.get(name)) is None:
-            advice = "" if name in self.fields else f" {suggest(name, self.fields)}"
+            advice = " It is null." if name in self.fields else f" {suggest(name, self.fields)}"
             self.fail(f'"{name}" is missing.{advice}')
         if not isinstance(value, wanted) or isinstance(value, bool):
-            self.fail(f'"{name}" must be {noun}, not {json.dumps(value)[:40]}')
+            self.fail(f'"{name}" must be {noun}, not {json.dumps(value, default=repr)[:40]}')
         return value
 
 
@@ -72,13 +73,13 @@ def records(
     quoted: bool | None = None,
     empty_rows: bool = False,
 ) -> Iterator[Record]:
-    """The objects of JSON Lines or a JSON array or, given `columns`, the rows of CSV or TSV too.
+    """The rows of JSON, Parquet, Arrow or a table in memory or, given `columns`, of CSV or TSV.
 
     `columns` has the names that must be there, each with the option that names it. With no
     `header` they are "1", "2" and so on. The `separator`, and whether cells are `quoted`, are
     found out unless they are given. A row of empty cells is left out, unless `empty_rows` keeps it.
     """
-    if columns and not _is_json(source, encoding):
+    if columns and not (source.is_columnar or _is_json(source, encoding)):
         table = Delimited.find(source, encoding, columns, separator, header)
         found = _rows(table, columns, table.is_quoted() if quoted is None else quoted, empty_rows)
     else:
@@ -94,10 +95,14 @@ def records(
 def column_names(
     source: Source, encoding: str | None = "utf-8-sig", *, having: Iterable[str] = ()
 ) -> list[str]:
-    """The keys of a JSON file's first record, or the names in a header that has all of `having`.
+    """The keys of the first of some records, or the names in a header that has all of `having`.
 
     They are in lower case. Any other file has none, so this tells records from plain text.
     """
+    if source.is_columnar:
+        return [
+            folded(name) for r in itertools.islice(_objects(source, None), 1) for name in r.fields
+        ]
     columns, is_json = dict.fromkeys(having, ""), _JSON.match(_start(source, encoding))
     with contextlib.suppress(LmloomError):
         if is_json:
@@ -133,6 +138,10 @@ def _rows(
 
 
 def _objects(source: Source, encoding: str | None) -> Iterator[Record]:
+    if source.is_columnar:
+        for number, row in enumerate(columnar.rows(source), 1):
+            yield _record(f"{source.name}, row {number}", row, number)
+        return
     with source.open(encoding) as file:  # only once, as it may be a pipe
         if _SPREAD.match(start := file.read(2**12)):
             for count, (number, value) in enumerate(JsonStream(source.name, file, start), 1):
@@ -154,6 +163,8 @@ def _parsed(place: str, text: str, line: int) -> Record:
 
 
 def _record(place: str, value: object, line: int) -> Record:
-    if not isinstance(value, dict):
-        raise LmloomError(f"{place}: expected a JSON object, not {json.dumps(value)[:40]}")
+    if not isinstance(value, dict | Mapping):
+        raise LmloomError(
+            f"{place}: expected a JSON object, not {json.dumps(value, default=repr)[:40]}"
+        )
     return Record(place, value, line)

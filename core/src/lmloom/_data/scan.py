@@ -81,7 +81,7 @@ def scan(data: Data, files: Files, *, sketched: bool = False) -> Scan:
 def _stamp(source: Source) -> tuple[object, ...] | None:
     """It changes whenever the file does. A file that has only just been written has none."""
     with contextlib.suppress(OSError):
-        stat = os.stat(source.name) if source.text is None else None
+        stat = os.stat(source.name) if source.text is source.table is None else None
         if stat and time.time() - max(stat.st_mtime, stat.st_ctime) > _COARSEST_CLOCK:
             return source.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
     return None

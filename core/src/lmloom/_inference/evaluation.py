@@ -84,7 +84,7 @@ def _added(sums: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
 
 def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
     """The one that recognises the first of some files. One that is broken costs a warning."""
-    for entry in catalog().entries if sources else ():
+    for entry in catalog().entries if sources and sources[0].table is None else ():
         try:
             part = entry.load()() if entry.kind == Evaluator.kind else None
         except LmloomError as error:

@@ -40,7 +40,10 @@ class Example:
     lines: tuple[int, ...] = attrs.field(default=(), eq=False, kw_only=True)
 
     def place(self, target: int = 0) -> str:
-        return f"{self.file}, line {self.lines[target]}" if self.lines else str(self.texts)[:60]
+        if not self.lines:
+            return str(self.texts)[:60]
+        has_rows = Source(self.file).is_columnar or self.file == str(Files(table=()))
+        return f"{self.file}, {'row' if has_rows else 'line'} {self.lines[target]}"
 
 
 @attrs.frozen(kw_only=True)

@@ -3,14 +3,15 @@
 import re
 
 from lmloom._errors import LmloomError
+from lmloom._interfaces.compression import COMPRESSIONS
 
-GZIP = b"\x1f\x8b"
+PARQUET, ARROW = rb"PAR1[\0-\x08\x15\x19]", rb"ARROW1\0|\xff{4}..\0\0"
+NAME_A_COLUMN = "Set data.field to the column that holds the text."
 
-_EXPORT = "Export its rows as JSON Lines or CSV."
+_EXPORT = "Export its rows as JSON Lines, CSV or Parquet."
 _UNPACK = "Unpack it first."
 _FORMATS = [
-    (rb"PAR1[\0-\x08\x15\x19]", "a Parquet file", _EXPORT),
-    (rb"ARROW1\0|FEA1\0|\xff{4}..\0\0", "an Arrow file", _EXPORT),
+    (rb"FEA1\0", "an old Feather file", _EXPORT),
     (rb"Obj\x01", "an Avro file", _EXPORT),
     (rb"\x89HDF", "an HDF5 file", _EXPORT),
     (rb"\x93NUMPY", "a NumPy array (.npy)", _EXPORT),
@@ -26,17 +27,20 @@ _FORMATS = [
     (rb".{257}ustar(\0|  \0)", "a tar archive", _UNPACK),
     (rb"7z\xbc\xaf", "a 7z archive", _UNPACK),
     (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
-    (rb"\x28\xb5\x2f\xfd", "compressed with zstd", _UNPACK),
-    (rb"\xfd7zXZ\0", "compressed with xz", _UNPACK),
-    (rb"BZh[1-9]1AY&SY", "compressed with bzip2 (.bz2)", _UNPACK),
     (rb"\x04\x22\x4d\x18", "compressed with LZ4", _UNPACK),
-    (GZIP, "compressed with gzip", 'Unpack it, or add ".gz" to its name.'),
+    *(
+        (signature, f"compressed with {name}", f'Unpack it, or add "{suffix}" to its name.')
+        for suffix, (name, signature, _) in COMPRESSIONS.items()
+    ),
 ]
 # UTF-16 without a BOM is often valid UTF-8, in which every other character is a control.
 _WIDE = re.compile(rb"(.[\0-\x08]){4}|([\0-\x08].){4}", re.DOTALL)
 
 
 def refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
+    for signature, what in ((PARQUET, "a Parquet file"), (ARROW, "an Arrow file")):
+        if re.match(signature, start, re.DOTALL):
+            raise LmloomError(f"{name} is {what}, and not text. {NAME_A_COLUMN}")
     for signature, what, advice in _FORMATS:
         if re.match(signature, start, re.DOTALL):
             raise LmloomError(f"{name} is {what}, which lmloom does not read. {advice}")

@@ -1,22 +1,21 @@
-"""Where data comes from: paths, globs and folders, or strings in memory."""
+"""Where data comes from: paths, globs and folders, or strings and tables in memory."""
 
 import codecs
 import contextlib
 import glob
-import gzip
 import io
 import itertools
 import os
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TextIO
 
 import attrs
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.formats import refuse_unless_text
+from lmloom._interfaces import compression
+from lmloom._interfaces.formats import ARROW, NAME_A_COLUMN, PARQUET, refuse_unless_text
 
 LONGEST_RECORD = 2**26  # characters
 
@@ -36,20 +35,39 @@ class _Text(io.TextIOWrapper):
         return line.removeprefix("\ufeff") if self.errors == "strict" else line
 
 
+def _table() -> Any:
+    """A DataFrame has no plain equality, so a table equals only itself."""
+    return attrs.field(default=None, repr=False, eq=id, kw_only=True)
+
+
 @attrs.frozen
 class Source:
-    """One file, or one string that stands in for a file."""
+    """One file, or one string or `table` in memory that stands in for a file."""
 
     name: str
     text: str | None = attrs.field(default=None, repr=False)
+    table: Any = _table()
+
+    @property
+    def compression(self) -> str:
+        """The end of the name, such as ".gz", if the file is unpacked as it is read."""
+        return compression.suffix_in(self.name)
 
     @property
     def suffix(self) -> str:
-        """In lower case, and without any ".gz"."""
-        return Path(self.name.lower().removesuffix(".gz")).suffix
+        """In lower case, and without that of the `compression`."""
+        return Path(self.name.removesuffix(self.compression)).suffix.lower()
+
+    @property
+    def is_columnar(self) -> bool:
+        """It has records, and no text to `open`: Parquet or Arrow by any name, or a table."""
+        if self.text is None and self.table is None and os.path.isfile(self.name):
+            with contextlib.suppress(OSError), open(self.name, "rb") as file:
+                return bool(re.match(PARQUET + b"|" + ARROW, file.read(8), re.DOTALL))
+        return self.table is not None
 
     def open(self, encoding: str | None = "utf-8-sig") -> contextlib.AbstractContextManager[TextIO]:
-        """Read text with universal newlines, through gzip if the name ends in ".gz".
+        """Read text with universal newlines, unpacking a name in .gz, .zst, .xz or .bz2.
 
         With `encoding=None` every byte is kept, those outside UTF-8 as lone surrogates.
         """
@@ -74,10 +92,13 @@ class Source:
                     yield part.rstrip("\r\n")
 
     def _bytes(self) -> Any:
-        return (gzip.open if self.name.lower().endswith(".gz") else open)(self.name, "rb")
+        packed = compression.COMPRESSIONS.get(self.compression.lower())
+        return packed.open(self.name) if packed else open(self.name, "rb")
 
     @contextlib.contextmanager
     def _open(self, encoding: str | None, newline: str | None) -> Iterator[TextIO]:
+        if self.table is not None:
+            raise LmloomError(f"{self.name} has columns, and is not text. {NAME_A_COLUMN}")
         if self.text is not None:
             yield io.StringIO(self.text, newline)
             return
@@ -96,7 +117,7 @@ class Source:
                 'UTF-8. (For [data] there is also data.encoding, such as "cp1252" or "utf-16", '
                 "and for plain text data.binary.)"
             ) from None
-        except (OSError, EOFError, zlib.error) as error:
+        except compression.errors() as error:
             reason = getattr(error, "strerror", None) or error
             raise LmloomError(f"cannot read {self.name}: {reason}") from None
 
@@ -122,12 +143,15 @@ class Files:
 
     patterns: tuple[Path, ...] = ()
     texts: tuple[str, ...] = attrs.field(default=(), repr=False)
+    table: Any = _table()
 
     @classmethod
     def parse(cls, value: object, folder: Path = Path()) -> Self:
-        """Take a path or a list of them, relative to `folder`, or `{"text": strings}`."""
+        """Take a path or a list of them, relative to `folder`, `{"text": strings}`, or a table."""
         if isinstance(value, cls):
             return value
+        if _is_table(value):
+            return cls(table=value)
         if isinstance(value, dict) and set(value) == {"text"}:
             return cls(texts=tuple(_one_or_many(value["text"], str)))
         names = _one_or_many(value, str, os.PathLike)
@@ -136,6 +160,8 @@ class Files:
         return cls(tuple((folder / os.path.expanduser(name)).absolute() for name in names))
 
     def sources(self) -> list[Source]:
+        if self.table is not None:
+            return [Source(str(self), table=self.table)]
         if not self.patterns and not self.texts:
             raise LmloomError("no text is given, and a run does not store text from memory")
         # A file that is named twice is read once. Its copy could end up among the held-out text.
@@ -144,7 +170,15 @@ class Files:
         return files + [Source(f"text[{i}]", text) for i, text in enumerate(self.texts)]
 
     def __str__(self) -> str:
-        return ", ".join(map(str, self.patterns)) or "the text in memory"
+        kind = "text" if self.table is None else "table"
+        return ", ".join(map(str, self.patterns)) or f"the {kind} in memory"
+
+
+def _is_table(value: object) -> bool:
+    """A list of dicts, a Dataset of Hugging Face's, or a frame of pandas, Polars or Arrow."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Mapping)
+    return hasattr(value, "__arrow_c_stream__") or hasattr(value, "features")
 
 
 def _one_or_many(value: object, *types: type) -> list[Any]:

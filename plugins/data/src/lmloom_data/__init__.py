@@ -9,11 +9,11 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "data",
         "text",
         "lmloom_data.text:Text",
-        "Plain text or JSON Lines, gzipped or not",
+        "Plain text, or a field of JSON Lines, CSV or Parquet",
         default=True,
     )
     registry.add(
-        "data", "table", "lmloom_data.table:Table", "Labelled texts in CSV, TSV or JSON Lines"
+        "data", "table", "lmloom_data.table:Table", "Labelled texts in CSV, JSON Lines or Parquet"
     )
     registry.add("data", "conll", "lmloom_data.conll:CoNLL", "Tagged words in CoNLL or CoNLL-U")
     registry.add(

@@ -1,4 +1,4 @@
-"""What the readers of CSV, TSV and JSON share."""
+"""What the readers of CSV, TSV, JSON and Parquet share."""
 
 import abc
 import itertools
@@ -75,7 +75,8 @@ class Columns(lmloom.ExampleData):
     def is_table(self, source: lmloom.Source) -> bool:
         """By its name, or by its columns: all of ours, or the given ones in its first line."""
         names = lmloom.column_names(source, self.encoding, having=self.columns)
-        if source.suffix in SUFFIXES or {name.casefold() for name in self.given} <= set(names):
+        known = source.suffix in SUFFIXES or source.is_columnar
+        if known or {name.casefold() for name in self.given} <= set(names):
             return True
         lines = itertools.islice(filter(str.strip, source.lines(self.encoding)), 2)
         return not names and self._is_header(source, *lines)

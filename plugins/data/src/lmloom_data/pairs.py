@@ -26,7 +26,7 @@ def _default(side: int, column: str) -> Callable[["Pairs"], str]:
 
 @attrs.frozen(kw_only=True)
 class Pairs(Columns):
-    """Two line-aligned files, the source's first, or two columns of CSV, TSV or JSON.
+    """Two line-aligned files, the source's first, or two columns of CSV, JSON or Parquet.
 
     Aligned files whose names differ in the suffix alone find each other: after training on
     ["train.de", "train.en"], "test.de" is enough.
@@ -134,5 +134,5 @@ def _by_suffix(sources: Sequence[lmloom.Source], suffixes: list[str]) -> list[li
 def _with_suffix(source: lmloom.Source, suffix: str) -> lmloom.Source:
     if source.suffix == suffix:
         return source
-    packed = source.name[-3:] if source.name.lower().endswith(".gz") else ""
+    packed = source.compression
     return lmloom.Source(f"{Path(source.name.removesuffix(packed)).with_suffix(suffix)}{packed}")

@@ -16,7 +16,7 @@ _NO_PROMPT = "there is no prompt among {}. If one of them is, name it as data.pr
 
 @attrs.frozen(kw_only=True)
 class Preferences(Columns):
-    """A prompt, a chosen answer and a rejected one, in JSON, CSV or TSV.
+    """A prompt, a chosen answer and a rejected one, in JSON, CSV, TSV or Parquet.
 
     Without a prompt's column, the prompt is the whole words that the two answers start with. A
     pair of equal answers says nothing, and is left out. An empty answer is one that ends at once.
@@ -95,5 +95,6 @@ def _common_words(one: str, other: str) -> str:
 def _warn(source: lmloom.Source, lines: list[int], problem: str) -> None:
     if lines:
         more = f" and {len(lines) - 5:,} more" if lines[5:] else ""
-        place = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+        unit = "row" if source.is_columnar else "line"
+        place = f"{unit}{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
         warnings.warn(f"{source.name}, {place}: {problem}", stacklevel=1)

@@ -19,7 +19,7 @@ _NO_LABEL = {
 
 @attrs.frozen(kw_only=True)
 class Table(Columns):
-    """Labelled texts or pairs in CSV, TSV or JSON, whatever the file's name.
+    """Labelled texts or pairs in CSV, TSV, JSON, Parquet or Arrow, whatever the file's name.
 
     Columns are found by name, in any letter case. Lines above the header are a title.
     """

@@ -17,7 +17,7 @@ _AS_IT_IS = 'To take the file as it is, set data.field = "".'
 
 @attrs.frozen(kw_only=True)
 class Text(lmloom.Data):
-    """Plain text, or one `field` of JSON, CSV or TSV. A name that ends in ".gz" is unpacked.
+    """Plain text, or one `field` of JSON, CSV, TSV, Parquet or Arrow. It may be compressed.
 
     Blank lines separate paragraphs and are not documents. A document that is a line or a
     paragraph loses its last line end, for which its EOS stands.
@@ -57,6 +57,11 @@ class Text(lmloom.Data):
         """JSON among other files, or under another name, may be meant as text, so it only warns."""
         advice = f"Set data.field to the key or the column that holds the text. {_AS_IT_IS}"
         for source in sources:
+            if source.is_columnar:
+                listed = ", ".join(lmloom.column_names(source)[:10])
+                raise lmloom.LmloomError(
+                    f"{source.name} has columns ({listed}). Set data.field to that of the text."
+                )
             if source.suffix in (".jsonl", ".ndjson"):
                 raise lmloom.LmloomError(f"{source.name} is JSON Lines. {advice}")
         for source in sources:
