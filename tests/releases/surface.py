@@ -89,6 +89,7 @@ inspect exposure run
 inspect neighbors run
 sweep tiny.toml --out grid
 compare grid mine --test
+runs grid
 report grid --out page.html --details 0
 """
 # What is under these keys is named by the user, or is a spec.

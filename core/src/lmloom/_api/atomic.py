@@ -31,7 +31,7 @@ class AtomicFolder:
     @contextlib.contextmanager
     def writing(self, *, as_set: bool = False) -> Iterator[Path]:
         """Yields an empty folder. What is written to it then takes the place of its namesakes."""
-        _remove(drafts := self.path / _DRAFTS)
+        remove(drafts := self.path / _DRAFTS)
         drafts.mkdir()
         try:
             yield drafts
@@ -46,7 +46,7 @@ class AtomicFolder:
                 drafts.rename(self.path / _COMMITTED)
                 self.recover()
         finally:
-            _remove(drafts)
+            remove(drafts)
 
     def recover(self) -> None:
         """Finish moving a committed set, and clear away drafts. It needs the folder to itself."""
@@ -56,11 +56,11 @@ class AtomicFolder:
                 (self.path / name).unlink(missing_ok=True)
             for file in sorted(waiting.iterdir(), key=lambda file: file.name != self.key):
                 file.replace(self.path / file.name)
-        _remove(waiting)
-        _remove(self.path / _DRAFTS)
+        remove(waiting)
+        remove(self.path / _DRAFTS)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     """A link goes, and what it points at stays."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

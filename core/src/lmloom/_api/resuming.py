@@ -30,7 +30,9 @@ _FREE_KEYS = {
 }
 
 
-def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, Mapping[str, Split]]:
+def resolve_resumed(
+    raw: RawSpec, run: RunFolder, *, branching: bool
+) -> tuple[Spec, Mapping[str, Split]]:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
     manifest, stored = run.manifest(), run.spec()
     base = {key: value for key, value in stored.table.items() if key != "callback"}
@@ -41,7 +43,10 @@ def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, Mapping[str, Sp
     run.warn_of_changed_plugins(spec)
     splits = find_splits(spec.data)
     spec = with_fitted_head(spec, splits)  # One that comes as an object has not been.
-    changes = list(_changes(_as_read_now(stored, raw, spec), spec, manifest.models))
+    before = {**_as_read_now(stored, raw, spec)}
+    if branching and spec.schedule:
+        before["schedule"] = as_table(spec.schedule)
+    changes = list(_changes(before, spec, manifest.models))
     spec = pinned(spec, lambda key, _: manifest.models.get(key))
     tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
     changes += [
@@ -49,7 +54,11 @@ def resolve_resumed(raw: RawSpec, run: RunFolder) -> tuple[Spec, Mapping[str, Sp
         for name, *_ in differences(manifest.data, fingerprints(splits))
     ]
     if changes:
-        raise LmloomError("\n  ".join([f"cannot resume {run.path}:", *changes]))
+        raise LmloomError(
+            "\n  ".join(
+                [f"cannot {'branch from' if branching else 'resume'} {run.path}:", *changes]
+            )
+        )
     return attrs.evolve(spec, tokenizer=tokenizer), splits
 
 

@@ -13,6 +13,7 @@ import filelock
 import safetensors
 from torch import nn
 
+from lmloom._api import kept
 from lmloom._api.atomic import AtomicFolder
 from lmloom._api.manifest import FORMAT, Manifest, digest, entries_of
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
@@ -194,6 +195,8 @@ class RunFolder:
             metadata.write(drafts, history)
             if name and model:
                 write_checkpoint(drafts / name, model, state)
+        with self._writing():
+            kept.prune(self.path, 0)
 
     def update(self, metadata: RunMetadata, history: Rows) -> None:
         """For a run that goes on, and keeps its weights."""
@@ -212,6 +215,11 @@ class RunFolder:
     def save(self, name: str, model: nn.Module, state: Any = None) -> None:
         with self._writing(), self._files.writing() as drafts:
             write_checkpoint(drafts / name, model, state)
+
+    def keep_latest(self, step: int, most: int) -> None:
+        with self._writing():
+            kept.keep(self.path, step, weights=LATEST, others=(MANIFEST, SPEC, TOKENIZER, METRICS))
+            kept.prune(self.path, most)
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[bytes]:
@@ -233,8 +241,10 @@ class RunFolder:
 class FolderCheckpointer(Checkpointer):
     """A run that it replaces stays as it is until there is a checkpoint to put in its place."""
 
-    def __init__(self, run: RunFolder, metadata: RunMetadata, history: Rows) -> None:
-        self.run, self.metadata, self.history = run, metadata, history
+    def __init__(
+        self, run: RunFolder, metadata: RunMetadata, history: Rows, keep: int | None
+    ) -> None:
+        self.run, self.metadata, self.history, self.keep = run, metadata, history, keep
         self.folder, self.begun = run.path, False
 
     def start(self, *, resumed: bool) -> None:
@@ -252,6 +262,8 @@ class FolderCheckpointer(Checkpointer):
         else:
             self.run.replace(self.metadata, self.history, LATEST, model, state)
             self.begun = True
+        if self.keep and (step := state["progress"][0]):
+            self.run.keep_latest(step, self.keep)
 
     def save_best(self, model: nn.Module) -> None:
         self.run.save(BEST, model)

@@ -25,6 +25,7 @@ from lmloom._runtime.distributed import World
 from lmloom._training.acceleration import training_passes
 from lmloom._training.checkpoints import Checkpointer
 from lmloom._training.trainer import Trainer
+from lmloom._training.validation import ValidationHistory
 
 _TRAINING = threading.RLock()
 
@@ -45,6 +46,7 @@ def train(
     variant: Mapping[str, Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    branch: PathLike | None = None,
     progress: bool = True,
 ) -> Model:
     """Train a spec, a file or a dict, and return the model at its best checkpoint.
@@ -52,6 +54,7 @@ def train(
     `out` is the run folder; without one nothing is saved. `overrides` are like `--set`:
     `{"train.steps": 500}`. So is `variant`, on top of those, but a part whose type it changes keeps
     its sizes, as in a sweep. `resume` continues the run in `out`, or starts it if there is none.
+    `branch` starts it from the latest checkpoint of another run, whose schedule it may change.
     """
     if resume and (overwrite or out is None):
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
@@ -62,13 +65,14 @@ def train(
     resuming = bool(run and resume and run.has(LATEST))
     if run and world.is_main:
         run.refuse_if_taken(replace=overwrite or resuming)
+    earlier = run if resuming else None if branch is None else _trunk(RunFolder(branch), run)
 
     # The spec and the data
-    if run and resuming:
-        (resolved, splits), base = resolve_resumed(raw, run), None
+    if earlier:
+        (resolved, splits), base = resolve_resumed(raw, earlier, branching=not resuming), None
     else:
         resolved, splits, base = resolve_new(raw)
-    experiment, planning = experiment_of(resolved, splits), raw.leaves_length_open and not resuming
+    experiment, planning = experiment_of(resolved, splits), raw.leaves_length_open and not earlier
     data, started = TrainingData.of(resolved, splits, console), time.perf_counter()
 
     with contextlib.ExitStack() as stack:
@@ -88,7 +92,7 @@ def train(
         else:
             alone = world.size == 1
             stack.enter_context(training_passes(model, data.steps(resolved.train), alone=alone))
-        options = kept_intervals(resolved.train, run) if run and resuming else model.spec.train
+        options = kept_intervals(resolved.train, earlier) if earlier else model.spec.train
         model.spec = attrs.evolve(model.spec, train=data.with_intervals(options))
         get_batch = data.batches(model.spec, steps := data.steps(options))
         if not world.is_main:  # It has the same weights, but its own dropout.
@@ -98,7 +102,7 @@ def train(
         checkpointer = Checkpointer()
         if run and world.is_main:
             metadata = RunMetadata.of(model, fingerprints(splits), experiment)
-            checkpointer = FolderCheckpointer(run, metadata, model.history)
+            checkpointer = FolderCheckpointer(run, metadata, model.history, options.keep)
         trainer = Trainer(
             model,
             Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder),
@@ -110,11 +114,22 @@ def train(
         if run and world.is_main:
             stack.enter_context(run.locked())
             run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
-        if run and resuming:
-            (checkpoint := run.checkpoint(LATEST)).fill(model)
-            trainer.load_state_dict(checkpoint.state(), run.history())
+        if earlier:
+            (checkpoint := earlier.checkpoint(LATEST)).fill(model)
+            trainer.load_state_dict(checkpoint.state(), earlier.history())
+        if earlier and not resuming:  # A branch has none of the earlier best weights.
+            trainer.validations = ValidationHistory(options.patience)
         if planning:
             trainer.progress.seconds = time.perf_counter() - started
         checkpointer.start(resumed=resuming)
         trainer.fit(get_batch)
     return model
+
+
+def _trunk(trunk: RunFolder, run: RunFolder | None) -> RunFolder:
+    trunk.manifest()
+    if not trunk.has(LATEST):
+        raise LmloomError(f"{trunk.path} has no checkpoint to go on from. Use it as model.from.")
+    if run and trunk.path.resolve().is_relative_to(run.path.resolve()):
+        raise LmloomError(f"a branch needs a folder of its own, and not {run.path}")
+    return trunk

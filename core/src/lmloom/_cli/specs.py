@@ -73,10 +73,13 @@ def train(
     device: Annotated[str | None, typer.Option(help="Short for --set train.device=...")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
+    branch: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Go on from this run or checkpoint.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model. Ctrl-C saves it for --resume."""
-    if not (spec or data or resume):
+    if not (spec or data or resume or branch):
         raise LmloomError("give a spec, or a text file with --data")
     from lmloom._runtime.distributed import World
 
@@ -84,7 +87,9 @@ def train(
         warnings.simplefilter("ignore")  # The main process gives the same.
     changes = _changes(data, preset, budget, device, overrides)
     try:
-        model = lmloom.train(spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite)
+        model = lmloom.train(
+            spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite, branch=branch
+        )
     except Interrupted as stop:
         again = [word for word in context.obj if word not in ("--overwrite", "--resume")]
         if is_main:

@@ -78,6 +78,7 @@ class TrainOptions:
     clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     eval_every: int | None = option(None, "Steps between validations.", at_least=1)
     save_every: int | None = option(None, "Steps between checkpoints.", at_least=1)
+    keep: int | None = option(None, "Keep the last so many checkpoints, as runs.", at_least=1)
     patience: int | None = option(None, "Stop after so many validations with no gain.", at_least=1)
     metric: str | None = option(
         None, 'The figure that picks the best checkpoint: "loss", or one of the task\'s.'
@@ -91,7 +92,7 @@ class TrainOptions:
     )
     recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
 
-    neutral: ClassVar = ("device", "compile", "recompute", "save_every")
+    neutral: ClassVar = ("device", "compile", "recompute", "save_every", "keep")
     """These change rounding and random draws at most."""
 
     def __attrs_post_init__(self) -> None:

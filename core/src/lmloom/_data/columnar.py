@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lmloom._errors import LmloomError
@@ -40,7 +40,7 @@ def _checked(source: Source) -> Iterator["_Columns"]:
         raise LmloomError(f"cannot read {source.name} from row {done + 1:,}: {reason}") from None
 
 
-def _batches(source: Source, stack: contextlib.ExitStack) -> Iterable[Any]:
+def _batches(source: Source, stack: contextlib.ExitStack) -> Any:
     import pyarrow
     from pyarrow import ipc, parquet
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 class Compression(NamedTuple):
     name: str
     signature: bytes
-    open: Callable[[str | BinaryIO], Any]
+    open: Callable[..., Any]
 
 
 def _zstd() -> Any:

@@ -10,6 +10,7 @@ __getattr__, _, __all__ = lazy_loader.attach(
         "sweeping": ["sweep"],
         "trials.conducting": ["trial"],
         "comparing": ["compare"],
+        "listing": ["list_runs"],
         "reporting": ["report"],
         "diagnostics.tightness": ["tightness"],
         "diagnostics.gradients": ["gradients"],
@@ -25,10 +26,14 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         ("trial", "trials.commands:Trial", "Find out whether an idea is better, on a budget"),
         ("sweep", "commands:Sweep", "Train a grid of specs over several seeds"),
         ("compare", "commands:Compare", "Rank runs, with intervals over seeds"),
+        ("runs", "commands:ListRuns", "List the runs under a folder, with their state"),
         ("report", "commands:Report", "Write a page about some runs"),
         ("inspect", "diagnostics.commands:Inspect", "Tightness, gradients, exposure, neighbors"),
     ):
         registry.add("command", name, f"lmloom_analysis.{place}", summary)
     registry.add(
         "callback", "tensorboard", "lmloom_analysis.board:TensorBoard", "Logs for TensorBoard"
+    )
+    registry.add(
+        "callback", "wandb", "lmloom_analysis.board:WeightsAndBiases", "Logs for Weights & Biases"
     )

@@ -1,4 +1,4 @@
-"""A run's history for TensorBoard, as it grows."""
+"""A run's history for TensorBoard or for Weights & Biases, as it grows."""
 
 import importlib.util
 from collections.abc import Iterable
@@ -8,13 +8,13 @@ from typing import Any
 import attrs
 
 import lmloom
+from lmloom_analysis.scalars import Scalars
 
 
 @attrs.define
 class _Log:
     writer: Any = None
-    rows: int = 0
-    steps: dict[str, int] = attrs.Factory(dict)  # the last that is written, by tag
+    scalars: Scalars = attrs.Factory(Scalars)
 
 
 @attrs.frozen
@@ -25,8 +25,7 @@ class TensorBoard(lmloom.Callback):
     _log: _Log = attrs.field(factory=_Log, init=False, eq=False, repr=False)
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
-        if not importlib.util.find_spec("tensorboard"):
-            yield "it needs the extra `tensorboard`. Run: pip install tensorboard"
+        return _missing("tensorboard")
 
     def on_start(self, progress: lmloom.Progress) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -36,24 +35,73 @@ class TensorBoard(lmloom.Callback):
         if not self.folder and folder.is_symlink():
             raise lmloom.LmloomError(f"{folder} is a link. To write there, name it as `folder`.")
         # All is written afresh, in place of whatever a resumed or replaced run has left.
-        self._log.writer, self._log.rows = SummaryWriter(folder, purge_step=0, flush_secs=5), 0
-        self._log.steps.clear()
+        self._log.writer = SummaryWriter(folder, purge_step=0, flush_secs=5)
+        self._log.scalars.restart()
         self.on_step(progress)
 
     def on_step(self, progress: lmloom.Progress) -> None:
-        for row in progress.history[self._log.rows :]:
-            group, figures = "train", row
-            if "validation" in row:
-                group, figures = "validation", (row | (row["validation"] or {}) | {"seconds": None})
-            for name, value in figures.items():
-                tag = f"{group}/{name}"
-                if isinstance(value, float) and self._log.steps.get(tag, -1) < row["step"]:
-                    self._log.writer.add_scalar(tag, value, row["step"])
-                    self._log.steps[tag] = row["step"]
-        self._log.rows = max(len(progress.history) - 1, 0)  # Callbacks may add to the last one.
+        for step, figures in self._log.scalars.new_in(progress.history):
+            for tag, value in figures.items():
+                self._log.writer.add_scalar(tag, value, step)
 
     def on_end(self, progress: lmloom.Progress) -> None:
         self.on_step(progress)
         self._log.writer.close()
 
     on_evaluate = on_step
+
+
+@attrs.frozen
+class WeightsAndBiases(lmloom.Callback):
+    """Sends the spec, and the figures of training and of validation, to Weights & Biases.
+
+    Its other settings, such as the key, come from wandb's own variables and files.
+    """
+
+    project: str = lmloom.option("lmloom", "Its project.")
+    name: str | None = lmloom.option(None, "By default, that of the run's folder.")
+    offline: bool = lmloom.option(False, "Only write to `wandb` in the run, for `wandb sync`.")
+    _log: _Log = attrs.field(factory=_Log, init=False, eq=False, repr=False)
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        return _missing("wandb")
+
+    def on_start(self, progress: lmloom.Progress) -> None:
+        """A resumed run is a new one there, with all of the history, in the same group."""
+        import wandb
+
+        folder, self._log.writer = progress.folder, None
+        if folder and (folder / "wandb").is_symlink():
+            raise lmloom.LmloomError(f"{folder / 'wandb'} is a link. Remove it.")
+        name = self.name or (folder.resolve().name if folder else None)
+        try:
+            self._log.writer = wandb.init(
+                project=self.project,
+                name=name,
+                group=name,
+                dir=folder,
+                config=lmloom.as_table(attrs.evolve(progress.model.spec, callback=())),
+                mode="offline" if self.offline else None,
+                reinit="create_new",
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+        except wandb.Error as error:
+            raise lmloom.LmloomError(f"wandb cannot start: {error}") from None
+        self._log.scalars.restart()
+        self.on_step(progress)
+
+    def on_step(self, progress: lmloom.Progress) -> None:
+        for step, figures in self._log.scalars.new_in(progress.history):
+            self._log.writer.log(figures, step=step)
+
+    def on_end(self, progress: lmloom.Progress) -> None:
+        if self._log.writer:
+            self.on_step(progress)
+            self._log.writer.finish()
+
+    on_evaluate = on_step
+
+
+def _missing(package: str) -> Iterable[str]:
+    if not importlib.util.find_spec(package):
+        yield f"it needs the extra `{package}`. Run: pip install {package}"

@@ -156,6 +156,25 @@ def _write_tables(data: Mapping[str, Any]) -> None:
         cli.write(remark + "\n")
 
 
+class ListRuns(lmloom.Command):
+    """`lmloom runs [DIR]` shows which runs are finished, running, stopped or damaged."""
+
+    def run(
+        self,
+        folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to look.")] = Path(),
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """List the runs under a folder, with their state."""
+        from lmloom_analysis.listing import list_runs
+        from lmloom_analysis.tables import of_runs
+
+        runs = list_runs(folder)
+        if as_json:
+            cli.write_json({"runs": runs})
+        else:
+            cli.write_columns(of_runs(runs) if runs else [[f"There are no runs under {folder}."]])
+
+
 class Report(lmloom.Command):
     """`lmloom report RUN... --out FILE.html` writes one page that works offline."""
 

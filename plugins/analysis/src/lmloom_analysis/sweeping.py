@@ -139,5 +139,5 @@ def _run(spec: SpecSource, job: Job, folder: Path, pool: Pool, progress: bool) -
 
 
 def _train(spec: SpecSource, job: Job, folder: Path, *, resume: bool, progress: bool) -> None:
-    options = {"resume": resume, "overwrite": not resume, "progress": progress}
+    options: dict[str, Any] = {"resume": resume, "overwrite": not resume, "progress": progress}
     lmloom.train(spec, folder, overrides=job.overrides, variant=job.variant, **options)

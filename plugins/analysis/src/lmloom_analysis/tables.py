@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from lmloom_analysis.metrics import grouped
@@ -60,6 +61,21 @@ def _interval(estimate: Data) -> str:
     mean, high = estimate["mean"], estimate["high"]
     digits = 4 if abs(mean) < 1 else 3 if abs(mean) < 10 else 1
     return f"{mean:.{digits}f}" + ("" if high is None else f" ± {high - mean:.{digits}f}")
+
+
+def of_runs(runs: Sequence[Data]) -> Table:
+    def cells(run: Data) -> list[str]:
+        if run["error"]:
+            return ["", "", "", run["error"].replace(f"{run['folder']}/", "")]
+        return [
+            f"{run['step']:,}" + (f" of {run['steps']:,}" if run["steps"] else ""),
+            str(timedelta(seconds=round(run["seconds"]))),
+            run["updated"][:16].replace("T", " "),
+            "" if run["value"] is None else f"{run['metric']} {run['value']:.4f}",
+        ]
+
+    rows = ([*map(printable, [run["folder"], run["state"], *cells(run)])] for run in runs)
+    return [["run", "state", "step", "time", "updated", "best on validation"], *rows]
 
 
 def remarks(data: Data) -> Iterator[str]:

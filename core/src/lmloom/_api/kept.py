@@ -1,0 +1,43 @@
+"""A run's earlier checkpoints. Each is a folder that opens as the run would have at that step."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from lmloom._api.atomic import remove
+
+_FOLDER, _DRAFT = "checkpoints", ".draft"
+_NAME = re.compile(r"step-(\d+)")
+
+
+def keep(run: Path, step: int, *, weights: str, others: Iterable[str]) -> None:
+    """The weights are linked where that can be done, as a run only ever replaces them."""
+    if (parent := run / _FOLDER).is_symlink():
+        raise OSError(f"{parent} is a link")
+    remove(draft := parent / _DRAFT)
+    draft.mkdir(parents=True)
+    for name in others:
+        shutil.copyfile(run / name, draft / name)
+    try:
+        os.link(run / weights, draft / weights)
+    except OSError:
+        shutil.copyfile(run / weights, draft / weights)
+    _discard(target := parent / f"step-{step}")
+    draft.rename(target)
+
+
+def prune(run: Path, most: int) -> None:
+    """Leave the last so many."""
+    parent = run / _FOLDER
+    found = [] if parent.is_symlink() else (_NAME.fullmatch(p.name) for p in parent.glob("step-*"))
+    for name in sorted(filter(None, found), key=lambda name: -int(name[1]))[most:]:
+        _discard(parent / name[0])
+
+
+def _discard(folder: Path) -> None:
+    """In one move, so that a kill leaves no half of one under its name."""
+    if os.path.lexists(folder):
+        remove(gone := folder.with_name(".discarded"))
+        remove(folder.rename(gone))
