@@ -37,6 +37,7 @@ def shell():
     return run
 
 
+@pytest.mark.slow
 def test_all_scaffolds_install_and_pass_as_generated(shell):
     folders = {kind: f"my {kind}" for kind in KINDS}
     for kind, folder in folders.items():

@@ -148,6 +148,7 @@ def test_a_candidate_with_dear_steps_makes_all_take_a_smaller_batch():
     assert batches[0] == batches[1] < planned["spec"]["train"]["batch_size"]
 
 
+@pytest.mark.slow
 def test_a_short_budget_is_refused_with_one_that_will_do(run):
     with pytest.raises(lmloom.LmloomError, match="too short") as refusal:
         run(["optimizer=sgd"], "1e6 FLOPs")
@@ -158,6 +159,7 @@ def test_a_short_budget_is_refused_with_one_that_will_do(run):
     assert result["candidates"][0]["multiplier"] == {"mean": None, "low": None, "high": None}
 
 
+@pytest.mark.slow
 def test_a_candidate_that_diverges_ignores_its_rate_or_breaks_harms_no_other(run):
     @attrs.frozen
     class Deaf(AdamW):
