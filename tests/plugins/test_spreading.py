@@ -51,6 +51,7 @@ def test_a_worker_is_reused_passes_on_its_warnings_and_is_replaced_if_it_dies():
         first = pool.call(os.getpid)
         with pytest.warns(UserWarning, match="mind"):
             pool.call(warnings.warn, "mind")
+        pool.call(exec, "import time; time.sleep(1.1); time.held = b'x' * 350_000_000")
         assert pool.call(os.getpid) == first != os.getpid()
         assert pool.call(torch.get_num_threads) == 1
         with pytest.raises(lmloom.LmloomError, match="its process died"):

@@ -20,6 +20,8 @@ Task = Callable[[], Any]
 
 # glibc is to keep freed memory, as it does under the `lmloom` command.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+# loky would take a larger model for a leak, and replace the process.
+_NO_LEAK_CHECK = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 _POLL = 0.2  # seconds
 _POLLS_TO_ASK = 150  # between questions to Slurm
 
@@ -70,7 +72,10 @@ class Process:
     lasting = True
 
     def __init__(self, cores: Sequence[int], gpu: str | None, threads: int) -> None:
-        self.cores, self.env = cores, {**_ALLOCATOR, "OMP_NUM_THREADS": str(threads)}
+        self.cores, self.env = (
+            cores,
+            {**_ALLOCATOR, **_NO_LEAK_CHECK, "OMP_NUM_THREADS": str(threads)},
+        )
         self.env |= {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._start()
 
