@@ -90,6 +90,9 @@ def test_the_arms_are_tuned_matched_in_flops_and_measured_on_fresh_seeds_and_tex
     slow, deep, twin = result["candidates"]
     assert [each["name"] for each in result["candidates"]] == [*ideas]
     assert (result["metric"], twin["verdict"]) == ("bits_per_byte", "same"), twin["sentence"]
+    assert [note for note in result["notes"] if "changes nothing" in note] == [
+        "The candidate twin changes nothing in the baseline, and shares its runs."
+    ]
     assert slow["verdict"] in ("same", "unclear")
     for size in slow["sizes"]:
         assert 15 < size["candidate"]["lr"] / size["baseline"]["lr"] < 60
@@ -236,6 +239,9 @@ def test_fine_tuning_is_judged_by_the_figure_of_its_task(run):
     result = run(["model.freeze=all"], "2e10 FLOPs", from_model("base", "table"))
     top = result["candidates"][0]["sizes"][-1]
     assert (result["metric"], result["direction"]) == ("accuracy", "higher")
+    assert "labels of train.txt" in result["candidates"][0]["sentence"].replace(
+        f"{Path.cwd().name}/", ""
+    )
     assert top["candidate"]["steps"] > 2 * top["baseline"]["steps"]  # It has no backward pass.
     model = lmloom.load(top["baseline"]["runs"][0])
     assert top["baseline"]["values"][0] == model.evaluate()["accuracy"] > 0.5

@@ -54,6 +54,8 @@ def _of_candidate(candidate: Data, plan: Data) -> Iterator[str]:
     name, sizes = candidate["name"], candidate["sizes"]
     ours, theirs = sizes[-1]["baseline"], sizes[-1]["candidate"]
     yield from _of_arm(name, [size["candidate"] for size in sizes])
+    if theirs["runs"] == ours["runs"]:
+        yield f"The candidate {name} changes nothing in the baseline, and shares its runs."
     if len(sizes) < len(plan["sizes"]):
         yield f"The smallest sizes would give {name} too few steps, and it was not run at those."
     if not 1 / SAME < (ratio := theirs["parameters"] / ours["parameters"]) < SAME:

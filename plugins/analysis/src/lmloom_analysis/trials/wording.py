@@ -49,7 +49,9 @@ def sentence(candidate: Data, result: Data) -> str:
         return f"{name} cannot be judged, on any budget: {candidate['obstacle']}."
     ours, theirs = (candidate["sizes"][-1][arm] for arm in ("baseline", "candidate"))
     claim = need(candidate["multiplier"], "compute", verdict) or _gap(candidate, result)
-    scale = f"{_count(ours['parameters'])} parameters and {_count(ours['tokens'])} tokens"
+    outputs = result["spec"]["head"].get("outputs")
+    unit = outputs if outputs in ("tokens", "labels", "tags") else "targets"
+    scale = f"{_count(ours['parameters'])} parameters and {_count(ours['tokens'])} {unit}"
     others = [key for key in result["plan"]["tuned"] if key != RATE]
     rates = ["learning rates"] * all(RATE in arm["tuned"] for arm in (ours, theirs))
     tuned = f"{listed(rates + others)} tuned" if rates or others else "no learning rate tuned"
