@@ -36,7 +36,6 @@ def findings(runners: Sequence[Runner], planner: Planner) -> Data:
         _candidate(baseline, runner, planner, errors[key])
         for runner, key in zip(others, keys, strict=True)
     ]
-    ledger.wanted_seeds = max((each["settle"] or {}).get("seeds", 0) for each in candidates)
     top = baseline.points[plan.rungs[-1]].size
     result = {
         "metric": metric.name,
@@ -98,7 +97,7 @@ def _obstacle(pairs: Sequence[tuple[Point, Point]], metric: Metric) -> str | Non
     for pair in pairs:
         for whose, point in zip(("the baseline's", "its"), pair, strict=True):
             place = f"at {wording.in_flops(point.size.flops)} FLOPs"
-            if not all(map(math.isfinite, _losses(point, metric))):
+            if not all(map(math.isfinite, point.losses(metric))):
                 return f"{whose} runs {place} diverged or ruled out a token, even at lower rates"
             if (search := point.searches.get(RATE)) and not search.bracketed:
                 tried = f"{min(search.tried):g} to {max(search.tried):g}"
@@ -106,20 +105,16 @@ def _obstacle(pairs: Sequence[tuple[Point, Point]], metric: Metric) -> str | Non
     return None
 
 
-def _losses(point: Point, metric: Metric) -> list[float]:
-    return [metric.loss(run.figures) for run in point.outcomes]
-
-
 def _curve(points: Sequence[Point], metric: Metric) -> Curve:
     return Curve(
         [statistics.fmean(run.flops for run in point.outcomes) for point in points],
-        [_losses(point, metric) for point in points],
+        [point.losses(metric) for point in points],
         [[run.seconds for run in point.outcomes] for point in points],
     )
 
 
 def _size(baseline: Point, candidate: Point, metric: Metric, error: float) -> Data:
-    losses = (_losses(each, metric) for each in (baseline, candidate))
+    losses = (each.losses(metric) for each in (baseline, candidate))
     return {
         "flops": baseline.size.flops,
         "baseline": _point(baseline, metric),
@@ -155,7 +150,7 @@ def _point(point: Point, metric: Metric) -> Data:
     return {
         "lr": point.values.get(RATE),
         "parameters": size.parameters,
-        "values": _figures(_losses(point, metric), metric),
+        "values": _figures(point.losses(metric), metric),
         "steps": size.steps,
         "tokens": round(mean("tokens")),
         "flops": mean("flops"),

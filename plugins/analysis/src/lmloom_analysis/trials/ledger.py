@@ -50,12 +50,17 @@ class Ledger:
     plan: Plan | None = None
     arms: list[str] = attrs.Factory(list)  # those that the plan was last found to afford
     stretches: dict[int, int] = attrs.Factory(dict)
-    wanted_seeds: int = 0
     seconds: float = 0.0
     pilots: dict[str, Outcome] = attrs.Factory(dict)
     runs: dict[str, dict[str, Outcome]] = attrs.Factory(dict)
     looks: list[list[str]] = attrs.Factory(list)
     result: dict[str, Any] | None = None
+
+    @property
+    def wanted_seeds(self) -> int:
+        """The most that an unclear verdict of the last result has asked for."""
+        candidates = self.result["candidates"] if self.result else ()
+        return max((each["settle"]["seeds"] for each in candidates if each["settle"]), default=0)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

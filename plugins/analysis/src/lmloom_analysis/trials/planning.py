@@ -12,7 +12,7 @@ import numpy as np
 import lmloom
 from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field
-from lmloom_analysis.trials.ledger import Books, Plan
+from lmloom_analysis.trials.ledger import MOST_SIZES, Books, Plan
 from lmloom_analysis.trials.tuning import RATE
 from lmloom_analysis.trials.wording import in_flops
 
@@ -101,7 +101,7 @@ class Planner:
     def _new_plans(self) -> Iterator[Plan]:
         lowest = self.field.lowest
         for top in itertools.count(lowest):
-            rungs = sorted({max(top - _STRIDE * down, lowest) for down in range(3)})
+            rungs = sorted({max(top - _STRIDE * down, lowest) for down in range(MOST_SIZES)})
             yield Plan(rungs=tuple(rungs), seeds=FEWEST_SEEDS, fewest_seeds=FEWEST_SEEDS)
 
     def _extensions(self, plan: Plan) -> Iterator[Plan]:

@@ -12,7 +12,7 @@ import lmloom
 from lmloom_analysis import folders
 from lmloom_analysis.trials import tuning
 from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome, Size
-from lmloom_analysis.trials.field import FEWEST_STEPS, Field
+from lmloom_analysis.trials.field import FEWEST_STEPS, Field, Metric
 from lmloom_analysis.trials.ledger import Books, Plan
 from lmloom_analysis.trials.tuning import Search, Values
 from lmloom_analysis.trials.wording import in_flops
@@ -31,6 +31,9 @@ class Point:
     outcomes: Sequence[Outcome] = ()
     folders: Sequence[Path] = ()
     test: Sequence[float] = ()
+
+    def losses(self, metric: Metric) -> list[float]:
+        return [metric.loss(run.figures) for run in self.outcomes]
 
 
 @attrs.define
@@ -97,7 +100,8 @@ class Runner:
         point.values = tuning.settle(losses, point.values)
         point.outcomes = runs(point.values)
         point.folders = [self._folder(size, point.values, seed, MEASURING) for seed in seeds]
-        metric, mean = self.field.metric, math.fsum(losses(point.values)) / count
+        metric = self.field.metric
+        mean = math.fsum(point.losses(metric)) / count
         self._say(size, f"{metric.name} = {metric.sign * mean:.4f} over {count} seeds")
 
     def test(self, plan: Plan) -> None:
