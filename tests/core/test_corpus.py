@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom._data import chunks as chunks_module
-from lmloom._data import splits
-from lmloom._data.cache import cached_tokens
+from lmloom._data import corpus, splits
 from lmloom._data.chunks import CHUNK, chunks
+from lmloom._data.corpus import find_split
 from lmloom._data.datasets import StreamDataset
 from lmloom._data.loaders import default_loader
-from lmloom._data.splits import SPLITS, find_split
+from lmloom._data.splits import SPLITS
+from lmloom._runtime.console import Console
 from support import ENCODERS, sentences, tiny, train
 
 Text, Byte = lmloom.get("data", "text"), lmloom.get("tokenizer", "byte")
@@ -28,7 +29,7 @@ def split_texts(text, **options):
 
 def tokens_of(text, tokenizer=None, **options):
     split = find_split(Text(train={"text": text}, validation=0, **options), "train")
-    return cached_tokens(split, tokenizer or Byte())
+    return corpus.tokens_of(split, tokenizer or Byte(), Console(False))
 
 
 @given(st.lists(st.text("ab é\n.", max_size=30), max_size=8))
@@ -47,7 +48,7 @@ def test_a_long_document_gets_the_ids_of_one_encoding():
     bpe = lmloom.get("tokenizer", "bpe")(vocab_size=280).fit([text])
     tokens = tokens_of(text, bpe)
     assert len(text) > 3 * CHUNK
-    assert tokens.ids().tolist() == [*bpe.encode(text), bpe.eos]
+    assert tokens[:].tolist() == [*bpe.encode(text), bpe.eos]
     assert tokens.totals["words"] == len(text.split()) + 1
 
 
@@ -101,7 +102,7 @@ class Wide(lmloom.Tokenizer):
 
 
 def test_ids_of_a_large_vocabulary_come_back_the_same():
-    assert tokens_of("0 65535 65536 119998", Wide()).ids().tolist() == [
+    assert tokens_of("0 65535 65536 119998", Wide())[:].tolist() == [
         0,
         65535,
         65536,
@@ -118,12 +119,12 @@ def test_an_id_out_of_range_is_refused():
 def test_text_is_tokenised_once_and_again_when_it_changes_or_is_damaged():
     tokenizer = Wide()
     first = tokens_of("1 2 3", tokenizer)
-    assert tokens_of("1 2 3", tokenizer).folder == first.folder
+    assert tokens_of("1 2 3", tokenizer)[:].tolist() == first[:].tolist()
     assert tokenizer.calls == 1
-    assert tokens_of("1 2 4", tokenizer).ids().tolist()[:3] == [1, 2, 4]
-    os.truncate(first.folder / "ids.bin", 4)
+    assert tokens_of("1 2 4", tokenizer)[:].tolist()[:3] == [1, 2, 4]
+    os.truncate(first.shards[0].values.file, 4)
     with pytest.warns(UserWarning, match="is damaged"):
-        assert tokens_of("1 2 3", tokenizer).ids().tolist()[:3] == [1, 2, 3]
+        assert tokens_of("1 2 3", tokenizer)[:].tolist()[:3] == [1, 2, 3]
 
 
 def test_an_unwritable_cache_names_the_way_out(monkeypatch):
@@ -136,7 +137,7 @@ def test_an_unwritable_cache_names_the_way_out(monkeypatch):
 def order_of(text, **tables):
     spec = lmloom.build(tiny(text, **tables)).spec
     dataset = StreamDataset(tokens_of(text, documents=spec.data.documents), spec.model.context, 256)
-    return default_loader(stream=True, recurrent=spec.encoder.recurrent).build(dataset, 4, 160, 0)
+    return default_loader(spec).build(dataset, 4, 160, 0)
 
 
 def test_each_epoch_predicts_every_token_once_in_a_new_order():

@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 import lmloom
 from lmloom._data import overlap as overlap_module
 from lmloom._data.audit import overlap, warn_of_misleading
-from lmloom._data.cache import cached_tokens
-from lmloom._data.scan import scan
-from lmloom._data.splits import SPLITS, find_split, find_splits
+from lmloom._data.corpus import find_split, find_splits, tokens_of
+from lmloom._data.scan import Scans
+from lmloom._data.splits import SPLITS
+from lmloom._runtime.console import Console
 from support import tiny, train
 from tasks import task
 
@@ -50,7 +51,7 @@ def write(name, text):
 
 def audit(data):
     """The splits, and the warnings about them."""
-    splits = find_splits(data, scan(data, data.train, sketched=True))
+    splits = find_splits(data, Scans(sketched=True))
     with warnings.catch_warnings(record=True, action="always") as caught:
         warn_of_misleading(splits)
     return splits, [str(each.message) for each in caught]
@@ -254,8 +255,8 @@ def test_an_edited_corpus_is_refused_and_not_cached(edit, documents, monkeypatch
     split = find_split(Text(train=write("a.txt", prose(99)), documents=documents), "train")
     write("a.txt", EDITS[edit](prose(99)))
     with pytest.raises(lmloom.LmloomError, match=r"a\.txt changed while"):
-        cached_tokens(split, lmloom.get("tokenizer", "byte")())
-    assert not [path for path in Path("cache/tokens").glob("*") if path.is_dir()]
+        tokens_of(split, lmloom.get("tokenizer", "byte")(), Console(False))
+    assert not list(Path("cache/tokens").glob("*.json"))
     write("a.txt", prose(99))
     assert text_of(split)
 
@@ -307,17 +308,14 @@ def test_the_halves_of_the_validation_text_are_alike_and_make_up_the_whole(held_
 
 
 def test_a_corpus_is_scanned_once_until_it_changes(monkeypatch):
-    monkeypatch.setattr("lmloom._data.scan._COARSEST_CLOCK", 0.02)
-    reads = []
-
-    class Watched(Text):
-        def read(self, sources):
-            reads.append(1)
-            return super().read(sources)
+    monkeypatch.setattr("lmloom._data.memos._COARSEST_CLOCK", 0.02)
+    monkeypatch.setattr("lmloom._data.memos.SMALL", 0)
+    reads, read = [], Text.read
+    monkeypatch.setattr(Text, "read", lambda *given: reads.append(1) or read(*given))
 
     def digest(**options):
-        data = Watched(train="input.txt", **options)
-        return scan(data, data.train).digest
+        data = Text(train="input.txt", **options)
+        return Scans().of(data, data.train).digest
 
     (path := Path("input.txt")).write_text("one\ntwo")
     time.sleep(0.05)

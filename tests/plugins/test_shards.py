@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom._data.splits import find_split
+from lmloom._data.corpus import find_split
 from support import python, tiny, train
 
 pa, feather, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.feather", "pyarrow.parquet"))

@@ -1,13 +1,16 @@
 import collections
+import functools
 import itertools
+import random
 import re
+from pydoc_data.topics import topics
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom_tokenizers.bpe import BPE
+from lmloom_tokenizers.bpe import BPE, WORDS
 from lmloom_tokenizers.byte import Byte
 from lmloom_tokenizers.char import Char
 from lmloom_tokenizers.word import Word
@@ -129,3 +132,39 @@ def test_a_spec_borrows_another_runs_tokenizer():
     assert train(spec, "run").tokenizer == lmloom.load("run").tokenizer == lender.tokenizer
     with pytest.raises(lmloom.SpecError, match=r"tokenizer\.from: .*no other key"):
         lmloom.check(spec, overrides={"tokenizer.vocab_size": 300})
+
+
+PIECES = [
+    *"  \n\n\t\r'\"(.,_-1é語\xa0\x1c\u2028\udc80",
+    "a",
+    "the",
+    "s",
+    " the",
+    "    ",
+    " " * 63,
+    "x" * 63,
+]
+
+
+@functools.cache
+def trained_on_pieces():
+    draw = random.Random(0).choices
+    return lmloom.get("tokenizer", "bpe")(vocab_size=900).fit(["".join(draw(PIECES, k=20_000))])
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+def test_remembered_words_give_the_ids_of_one_encoding(text):
+    bpe = trained_on_pieces()
+    assert bpe._lexicon.ids(text) == bpe.encode(text)
+
+
+def test_a_long_text_gets_the_ids_that_tiktoken_gives(monkeypatch):
+    tiktoken = pytest.importorskip("tiktoken")
+    monkeypatch.setattr("lmloom_tokenizers.lexicon._MOST", 20_000)
+    text = "".join(topics.values())
+    bpe = lmloom.get("tokenizer", "bpe")(vocab_size=1000).fit([text])
+    ranks = {spelling: rank for rank, spelling in enumerate(bpe.vocabulary)}
+    peer = tiktoken.Encoding("peer", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+    assert bpe.encode(text) == peer.encode_ordinary(text)
+    assert 0 < len(bpe._lexicon) < 10_000

@@ -12,7 +12,8 @@ from lmloom._api.planning import resolve_new
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import Spec
-from lmloom._data.splits import Split, fingerprints
+from lmloom._data.corpus import fingerprints
+from lmloom._data.splits import Split
 from lmloom._errors import LmloomError
 from lmloom._model.adapting import adapt, initialise
 from lmloom._model.weights import WeightReader, fill_weights

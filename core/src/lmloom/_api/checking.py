@@ -13,6 +13,7 @@ from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
+from lmloom._data.mixture import Mixture
 from lmloom._interfaces.example import ExampleData
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
@@ -29,23 +30,28 @@ def check(
     """Raise what `train` would about a spec and its data, or return the spec in full, and sizes.
 
     If a budget is to set the steps, it tokenises the data, takes a few, and gives the `plan` too.
+    A mixture is tokenised as well, to say how often each of its `sources` will be repeated.
     """
     raw, quiet, planned = RawSpec(read_layers(spec, overrides, variant)), Console(False), {}
     resolved, splits, base = resolve_new(raw)
     for name, split in splits.items():
-        next(split.chunks())  # An empty one is refused.
-        if isinstance(split.data, ExampleData):
+        split.refuse_if_empty()
+        if isinstance(resolved.data, ExampleData) and name != "unlabelled":
             tokenised(resolved, splits, name, quiet)
     device = pick_device(resolved.train.device) if raw.leaves_length_open else torch.device("cpu")
+    mixed = isinstance(resolved.data, Mixture)
+    data = TrainingData.of(resolved, splits, quiet) if mixed or raw.leaves_length_open else None
     with RNG_LOCK, seeded(resolved.seed, device), contextlib.ExitStack() as stack:
-        if raw.leaves_length_open:
+        if data and raw.leaves_length_open:
             stack.enter_context(default_modes())
             stack.enter_context(advising_on_memory(resolved.train))
-            data, started = TrainingData.of(resolved, splits, quiet), time.perf_counter()
+            started = time.perf_counter()
             model = ready_model(resolved, splits, base, data, device, quiet)
             planned["plan"] = fit_to_budget(model, data, SINGLE_PROCESS, started, stack)
         else:
             set_up(model := new_model(resolved, splits, base))
+    if data and mixed:
+        planned["sources"] = data.sources(data.steps(model.spec.train))
     return {
         "spec": as_table(model.spec),
         "parameters": model.summary["parameters"],

@@ -15,9 +15,9 @@ from torch import Tensor
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
 from lmloom._config.adjusted import adjusted
 from lmloom._config.spec import Spec
-from lmloom._data.chunks import Chunk, chunks
-from lmloom._data.splits import Split, find_split
-from lmloom._data.tokens import TokenFile, write_tokens
+from lmloom._data.chunks import chunks
+from lmloom._data.corpus import documents_in, find_split, size_of, tokens_in, tokens_of
+from lmloom._data.splits import Split, TextSplit
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled, sliding_windows
 from lmloom._inference.evaluation import evaluate_text, evaluator_for
@@ -34,7 +34,7 @@ from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.source import Files, Source
+from lmloom._interfaces.source import Files
 from lmloom._interfaces.task import Input
 from lmloom._model.network import Network, inference
 from lmloom._runtime.console import Console
@@ -100,7 +100,7 @@ class Model(Network):
             )
         if files is not None and split != "validation":
             raise LmloomError("give files or a split, not both")
-        evaluator, bar = evaluator_for(sources), Console(progress).bar
+        evaluator, console = evaluator_for(sources), Console(progress)
         if (evaluator or isinstance(data, ExampleData)) and (
             stride or context or pseudo_perplexity
         ):
@@ -112,20 +112,22 @@ class Model(Network):
         if evaluator:
             return evaluator.evaluate(self, sources)
         if isinstance(data, ExampleData):
-            found = data.examples(sources) if sources else self._own_split(split).examples()
+            found = data.examples(sources) if sources else self._own_examples(split)
             if not (examples := dataset_for(self.spec, list(found))):
                 raise LmloomError(f"there are no examples in {Files.parse(files)}")
             if asks_objective(self):
                 annotate(self, examples)
-            with bar("evaluating", examples.tokens) as update:
+            with console.bar("evaluating", examples.tokens) as update:
                 return evaluate_examples(self, examples, task, update)
         refuse_if_labelled(self)
         windows = sliding_windows(self, stride, context)
         with tempfile.TemporaryDirectory() as scratch:
-            write_tokens(self._read_text(data, sources, split), self.tokenizer, Path(scratch))
-            if not (tokens := TokenFile(Path(scratch))):
+            means = self.tokenizer, console, Path(scratch)
+            if files is None:
+                tokens = tokens_of(self._own_split(split), *means)
+            elif not (tokens := tokens_in(Files.parse(files), data, *means)):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
-            with bar("evaluating", len(tokens)) as update:
+            with console.bar("evaluating", size_of(tokens)) as update:
                 return evaluate_text(self, tokens, windows, update, pseudo_perplexity)
 
     def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
@@ -134,21 +136,23 @@ class Model(Network):
 
     def passages(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[str]:
         """The documents of `files`, or of the validation split. A long one comes in chunks."""
-        sources = [] if files is None else Files.parse(files).sources()
-        return (chunk.text for chunk in self._read_text(self.reader(), sources, "validation"))
+        if files is None:
+            return self._own_split("validation").passages(self.tokenizer)
+        data, sources = self.reader(), Files.parse(files).sources()
+        return (chunk.text for chunk in chunks(documents_in(sources, data)))
 
     def examples(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[Example]:
         """Those of `files`, or of the validation split, for a model that learns from examples."""
         if not isinstance(data := self.reader(), ExampleData):
             raise LmloomError("this model reads plain text, which `passages` gives")
         if files is None:
-            return iter(self._own_split("validation").examples())
+            return iter(self._own_examples("validation"))
         return iter(data.examples(Files.parse(files).sources()))
 
-    def _read_text(self, data: Data | None, sources: list[Source], split: str) -> Iterator[Chunk]:
-        if not sources:
-            return self._own_split(split).chunks()
-        return chunks(data.read(sources) if data else (source.blocks() for source in sources))
+    def _own_examples(self, name: str) -> Sequence[Example]:
+        split = self._own_split(name)
+        assert isinstance(split, TextSplit)
+        return split.examples()
 
     def _own_split(self, name: str) -> Split:
         if not self.spec.data or name not in self._fingerprints:

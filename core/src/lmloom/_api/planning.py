@@ -1,6 +1,7 @@
 """All that is settled before training: the full spec, its splits, and their tokens."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 
 import attrs
@@ -11,21 +12,20 @@ from lmloom._api.manifest import digest, entries_of
 from lmloom._api.model import Model
 from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.resolve import RawSpec
-from lmloom._config.serialize import as_table, learned_state
+from lmloom._config.serialize import as_table, learned_state, without_files
 from lmloom._config.spec import Spec, TrainOptions
 from lmloom._data.audit import warn_of_misleading
-from lmloom._data.cache import cached_tokens
-from lmloom._data.chunks import Chunk, utf8
+from lmloom._data.cache import cached
+from lmloom._data.corpus import RunningText, find_splits, fingerprints, statistics_of, tokens_of
 from lmloom._data.datasets import ExampleDataset
-from lmloom._data.scan import scan
-from lmloom._data.splits import Split, find_splits, fingerprints
-from lmloom._data.tokens import TokenFile
+from lmloom._data.scan import Scans
+from lmloom._data.splits import Split, TextSplit
+from lmloom._data.spool import Spool, spooled
 from lmloom._errors import LmloomError, SpecError
-from lmloom._inference.examples import dataset_for
+from lmloom._inference.examples import framer_of
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.part import learned_of
 from lmloom._interfaces.source import Source
-from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._interfaces.tokenizer import Tokenizer, is_unfitted
 from lmloom._runtime.console import Console
 
 Splits = Mapping[str, Split]
@@ -33,7 +33,9 @@ Splits = Mapping[str, Split]
 _FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
 
 
-def resolve_new(raw: RawSpec, *, training: bool = True) -> tuple[Spec, Splits, Model | None]:
+def resolve_new(
+    raw: RawSpec, *, training: bool = True, console: Console | None = None
+) -> tuple[Spec, Splits, Model | None]:
     """The spec with its tokenizer and its head fitted, its splits, and the model to start from.
 
     The preset is asked twice, so that a wrong spec is refused before a large corpus is read.
@@ -42,20 +44,20 @@ def resolve_new(raw: RawSpec, *, training: bool = True) -> tuple[Spec, Splits, M
     raw, base = with_base(raw)
     spec = raw.resolve(raw.preset(), training=training)
     if spec.data is None:
-        if _unfitted(spec.tokenizer):
+        if is_unfitted(spec.tokenizer):
             raise LmloomError(
                 f"{spec.tokenizer} has to be fitted. Give [data], or pass `tokenizer.fit(texts)`."
             )
         return with_fingerprints(spec, base), {}, base
 
-    corpus = scan(spec.data, spec.data.train, sketched=True)
-    spec = raw.resolve(raw.preset(corpus.statistics), training=training)
-    splits = find_splits(spec.data, corpus)
+    scans = Scans(sketched=True, console=console or Console(False))
+    spec = raw.resolve(raw.preset(statistics_of(spec.data, scans)), training=training)
+    splits = find_splits(spec.data, scans)
     warn_of_misleading(splits, classes=not spec.head.has_own_loss)
     for key in ("patience", "metric"):
         if getattr(spec.train, key) and "validation" not in splits:
             raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
-    if _unfitted(spec.tokenizer):
+    if is_unfitted(spec.tokenizer):
         seen = [splits[name] for name in ("train", "unlabelled") if name in splits]
         spec = attrs.evolve(spec, tokenizer=_fitted(spec.tokenizer, seen))
     spec = with_fitted_head(spec, splits)
@@ -67,7 +69,9 @@ def resolve_new(raw: RawSpec, *, training: bool = True) -> tuple[Spec, Splits, M
 def with_fitted_head(spec: Spec, splits: Splits) -> Spec:
     if not isinstance(spec.data, ExampleData):
         return spec
-    return attrs.evolve(spec, head=spec.head.fit(spec.data, splits["train"].whole.examples))
+    train = splits["train"]
+    assert isinstance(train, TextSplit)
+    return attrs.evolve(spec, head=spec.head.fit(spec.data, train.whole.examples))
 
 
 def experiment_of(spec: Spec, splits: Splits) -> str:
@@ -77,7 +81,7 @@ def experiment_of(spec: Spec, splits: Splits) -> str:
     for key in TrainOptions.neutral:
         table["train"].pop(key, None)
     table["train"]["batch_size"] *= table["train"].pop("accumulate")
-    table["data"] = {key: value for key, value in table["data"].items() if key not in splits}
+    table["data"] = without_files(table["data"], splits)
     sources = {entry.plugin.name: entry.plugin.source_hash for entry in entries_of(spec)}
     inputs = fingerprints(splits) | fingerprints_of(spec)
     return digest([table, learned_state(spec.tokenizer), inputs, sources])
@@ -85,25 +89,20 @@ def experiment_of(spec: Spec, splits: Splits) -> str:
 
 def tokenised(
     spec: Spec, splits: Splits, name: str, console: Console
-) -> TokenFile | ExampleDataset:
-    """Running text goes to the token cache, and examples are held in memory."""
-
-    def watch(split: Split) -> Iterator[Chunk]:
-        with console.bar(f"tokenising {name}", split.size) as on_progress:
-            done = 0
-            for count, chunk in enumerate(split.chunks()):
-                done += len(utf8(chunk.text))
-                if count % 64 == 0:
-                    on_progress(done)
-                yield chunk
-
+) -> RunningText | ExampleDataset:
+    """All goes to the token cache, but for examples so few that they stay in memory."""
     if not isinstance(spec.data, ExampleData):
-        return cached_tokens(splits[name], spec.tokenizer, watch)
-    examples = splits[name].examples()
-    if name == "train" and (more := splits.get("unlabelled")):
-        examples += (each for source in more.whole.sources for each in _unlabelled(spec, source))
+        return tokens_of(splits[name], spec.tokenizer, console)
+    split = splits[name]
+    assert isinstance(split, TextSplit)
+    split.refuse_if_empty()
+    rows = split.rows()
+    if name == "train" and isinstance(more := splits.get("unlabelled"), TextSplit):
+        rows = itertools.chain(rows, *(_unlabelled(spec, each) for each in more.whole.sources))
         collections.deque(more.chunks(), maxlen=0)  # An edited file is refused.
-    return dataset_for(spec, examples)
+    examples, framer = spooled(rows), framer_of(spec)
+    job = framer.job(examples, name, str(split.files)) if isinstance(examples, Spool) else None
+    return ExampleDataset(examples, framer, cached(job, console) if job else None)
 
 
 def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
@@ -132,8 +131,3 @@ def _fitted(tokenizer: Tokenizer, splits: list[Split]) -> Tokenizer:
     answer = tokenizer.fit(iter([text for split in splits for text in split.sample()]))
     _FITTED.append((question, answer))
     return answer
-
-
-def _unfitted(tokenizer: Tokenizer) -> bool:
-    fields = learned_of(type(tokenizer)).values()
-    return bool(fields) and all(getattr(tokenizer, field.name) == field.default for field in fields)

@@ -13,9 +13,10 @@ from lmloom._api.planning import with_fitted_head
 from lmloom._api.run_folder import RunFolder
 from lmloom._config.dependencies import model_names, pinned
 from lmloom._config.resolve import RawSpec
-from lmloom._config.serialize import as_table, differences, with_learned_state
+from lmloom._config.serialize import as_table, differences, with_learned_state, without_files
 from lmloom._config.spec import Spec, TrainOptions, parts_of
-from lmloom._data.splits import SPLITS, Split, find_splits, fingerprints
+from lmloom._data.corpus import find_splits, fingerprints
+from lmloom._data.splits import SPLITS, Split
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.model_source import ModelName
 from lmloom._toml.origins import Layer, Origins
@@ -24,7 +25,6 @@ from lmloom._toml.values import shown
 # What a resumed run may change. Data and other models may move, being known by fingerprints.
 _FREE_KEYS = {
     "callback",
-    *(f"data.{name}" for name in (*SPLITS, "unlabelled")),
     *(f"train.{name}" for name in ("steps", "epochs", "eval_every", "patience")),
     *(f"train.{name}" for name in TrainOptions.neutral),
 }
@@ -90,7 +90,11 @@ def _changes(before: Mapping[str, Any], spec: Spec, known: Collection[str]) -> I
     if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
         free = free | {f"train.{key}" for key in sizes}
     models = {key.partition("[")[0] for key in model_names(spec)}
-    for key, old, new in differences(before, as_table(spec)):
+    then, now = (
+        {**table, "data": without_files(table["data"], (*SPLITS, "unlabelled"))}
+        for table in (before, as_table(spec))
+    )
+    for key, old, new in differences(then, now):
         if key in models and _last_steps(old) == _last_steps(new):
             if key != "model.from" and not known:
                 warnings.warn(f"{key} has moved, and may not be the same model", stacklevel=1)

@@ -15,10 +15,14 @@ from lmloom._api.model import Model
 from lmloom._api.planning import tokenised
 from lmloom._config.budgets import on_machine
 from lmloom._config.spec import Spec, TrainOptions
+from lmloom._data.corpus import RunningText
 from lmloom._data.datasets import DocumentDataset, ExampleDataset, StreamDataset
 from lmloom._data.loaders import default_loader
+from lmloom._data.mixing import Mixed
+from lmloom._data.mixture import Mixture
+from lmloom._data.packing import PackedDataset
 from lmloom._data.splits import Split
-from lmloom._data.tokens import TokenFile
+from lmloom._data.tokens import Tokens
 from lmloom._inference.examples import annotate, asks_objective
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.budget import Budget
@@ -35,9 +39,9 @@ from lmloom._training.validation import Validation
 class TrainingData:
     """The tokens of a run. Each step takes `rows` items of the `dataset`."""
 
-    train: TokenFile | ExampleDataset
+    train: RunningText | ExampleDataset
     validation: Validation | None
-    dataset: Dataset
+    dataset: Dataset | Mixed
     rows: int
 
     @classmethod
@@ -59,9 +63,14 @@ class TrainingData:
         return options.total_steps(len(self.dataset) / self.rows)
 
     def batches(self, spec: Spec, steps: int) -> Callable[[int], Batch]:
-        stream, recurrent = self.dataset.stream, spec.encoder.recurrent
-        loader = spec.loader or default_loader(stream=stream, recurrent=recurrent)
+        loader = spec.loader or default_loader(spec)
+        if isinstance(self.dataset, Mixed):
+            return self.dataset.batches(loader, self.rows, steps, spec.seed)
         return loader.build(self.dataset, self.rows, steps, spec.seed)
+
+    def sources(self, steps: int) -> dict[str, dict[str, float]]:
+        """Of a mixture, each one's share, its tokens, and how often so many steps repeat it."""
+        return self.dataset.plan(steps * self.rows) if isinstance(self.dataset, Mixed) else {}
 
     def with_intervals(self, options: TrainOptions) -> TrainOptions:
         """Unless told otherwise, validate and save five times, and at least every 1,000 steps.
@@ -127,20 +136,38 @@ def fit_to_budget(
     }
 
 
-def as_dataset(tokens: TokenFile | ExampleDataset, spec: Spec) -> Dataset:
+def as_dataset(tokens: RunningText | ExampleDataset, spec: Spec) -> Dataset | Mixed:
     if isinstance(tokens, ExampleDataset):
         return tokens
-    kind = StreamDataset if spec.data and spec.data.stream else DocumentDataset
-    return kind(tokens, spec.targets_in(spec.window), spec.tokenizer.bos)
+    assert spec.data
+    in_rows = PackedDataset if spec.data.pack else StreamDataset
+    kind = in_rows if spec.data.stream else DocumentDataset
+    sizes = spec.targets_in(spec.window), spec.tokenizer.bos
+    if isinstance(tokens, Tokens):
+        return kind(tokens, *sizes)
+    assert isinstance(spec.data, Mixture)
+    return Mixed({name: kind(each, *sizes) for name, each in tokens.items()}, spec.data.shares)
 
 
-def _counts(tokens: TokenFile | ExampleDataset, spec: Spec) -> Tensor | None:
+def _counts(tokens: RunningText | ExampleDataset, spec: Spec) -> Tensor | None:
     """How often each class is a target, if the targets are classes."""
-    if isinstance(tokens, TokenFile):
-        return torch.tensor(tokens.frequencies)
-    if spec.head.has_own_loss or (targets := tokens.targets).is_floating_point():
+    if isinstance(tokens, dict):
+        assert isinstance(spec.data, Mixture)
+        shares, total = spec.data.shares, sum(map(len, tokens.values()))
+        own = (t.frequencies(spec.classes) * shares[n] * total / len(t) for n, t in tokens.items())
+        return torch.tensor(sum(own))
+    found = tokens.records if isinstance(tokens, ExampleDataset) else tokens
+    if spec.head.has_own_loss or found.totals["floats"]:
         return None
-    return targets[targets >= 0].bincount(minlength=spec.classes)
+    return torch.tensor(found.frequencies(spec.classes))
+
+
+def sources_in_words(sources: Mapping[str, Mapping[str, float]]) -> list[str]:
+    return [
+        f"Source {name}: {each['share']:.1%} of the tokens, which is {each['epochs']:.3g} "
+        f"passes over its {each['tokens']:,}."
+        for name, each in sources.items()
+    ]
 
 
 def in_words(plan: Mapping[str, Any]) -> str:

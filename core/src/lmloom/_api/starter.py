@@ -9,7 +9,8 @@ from lmloom._api.model import PathLike
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_toml
-from lmloom._data.scan import scan
+from lmloom._data.corpus import statistics_of
+from lmloom._data.scan import Scans
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import DEFAULT
 
@@ -28,7 +29,7 @@ def init(
     )
     choices, corpus = raw.preset(), "a corpus of 1 MB"
     if data is not None and (reader := raw.resolve(choices, training=True).data):
-        choices, corpus = raw.preset(scan(reader, reader.train).statistics), "this corpus"
+        choices, corpus = raw.preset(statistics_of(reader, Scans())), "this corpus"
     spec = raw.given
     if data is not None:
         spec["data"]["train"] = _as_seen_from(path.parent, Path(data))

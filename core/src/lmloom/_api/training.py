@@ -12,10 +12,16 @@ from lmloom._api.model import Model, PathLike
 from lmloom._api.planning import experiment_of, resolve_new
 from lmloom._api.resuming import kept_intervals, resolve_resumed
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
-from lmloom._api.setting_up import TrainingData, fit_to_budget, in_words, ready_model
+from lmloom._api.setting_up import (
+    TrainingData,
+    fit_to_budget,
+    in_words,
+    ready_model,
+    sources_in_words,
+)
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
-from lmloom._data.splits import fingerprints
+from lmloom._data.corpus import fingerprints
 from lmloom._errors import LmloomError
 from lmloom._interfaces.callback import Progress
 from lmloom._model.memory import advising_on_memory
@@ -71,7 +77,7 @@ def train(
     if earlier:
         (resolved, splits), base = resolve_resumed(raw, earlier, branching=not resuming), None
     else:
-        resolved, splits, base = resolve_new(raw)
+        resolved, splits, base = resolve_new(raw, console=console)
     experiment, planning = experiment_of(resolved, splits), raw.leaves_length_open and not earlier
     data, started = TrainingData.of(resolved, splits, console), time.perf_counter()
 
@@ -95,6 +101,8 @@ def train(
         options = kept_intervals(resolved.train, earlier) if earlier else model.spec.train
         model.spec = attrs.evolve(model.spec, train=data.with_intervals(options))
         get_batch = data.batches(model.spec, steps := data.steps(options))
+        for line in sources_in_words(data.sources(steps)):
+            console.say(line)
         if not world.is_main:  # It has the same weights, but its own dropout.
             stack.enter_context(seeded(hash((resolved.seed, world.rank)) % 2**63, device))
 

@@ -50,7 +50,7 @@ def check(
     """Check a spec and its data, and print it with every default and with its plan."""
     if not (spec or data):
         raise LmloomError("give a spec, or a text file with --data")
-    from lmloom._api.setting_up import in_words
+    from lmloom._api.setting_up import in_words, sources_in_words
     from lmloom._config.serialize import as_toml
 
     report = lmloom.check(spec or {}, overrides=_changes(data, preset, budget, None, overrides))
@@ -58,7 +58,10 @@ def check(
         write_json(report)
     else:
         sizes = f"{report['parameters']:,} parameters, {report['vocab_size']:,} symbols"
-        plan = f"# {in_words(report['plan'])}\n" if "plan" in report else ""
+        lines = [in_words(report["plan"])] if "plan" in report else []
+        plan = "".join(
+            f"# {line}\n" for line in lines + sources_in_words(report.get("sources", {}))
+        )
         write(f"{as_toml(report['spec'])}\n{plan}# No problems found: {sizes}.\n")
 
 

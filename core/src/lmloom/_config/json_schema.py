@@ -11,7 +11,7 @@ from lmloom._config.serialize import as_table
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.model_source import ModelName
-from lmloom._interfaces.part import Bounds, Part, options_of
+from lmloom._interfaces.part import Bounds, Part, inline_of, options_of
 from lmloom._interfaces.source import Files
 from lmloom._registry.catalog import Catalog
 from lmloom._toml.values import arms
@@ -76,7 +76,8 @@ class SchemaWriter:
 
     def _table(self, cls: type) -> Schema:
         options = {name: self._option(field) for name, field in options_of(cls).items()}
-        return _closed(options) | {"description": inspect.cleandoc(cls.__doc__ or "")}
+        is_open = {"additionalProperties": True} if options.pop(inline_of(cls) or "", 0) else {}
+        return _closed(options) | is_open | {"description": inspect.cleandoc(cls.__doc__ or "")}
 
     def _option(self, field: "attrs.Attribute[Any]") -> Schema:
         schema = self._value(field.type, field.validator)

@@ -203,9 +203,11 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
     if "none" in (_peek(table, ("head", key)) for key in ("outputs", "type")):
         yield ("head", "outputs"), "a model needs a head to train"
     for split in ("train", "validation", "test", "unlabelled"):
-        key = ("data", split)
+        files = _peek(table, key := ("data", split))
+        if isinstance(files, str) and files == "auto":  # A mixture's word, and no path.
+            continue
         try:
-            Files.parse(_peek(table, key), origins.of(key).folder).sources()
+            Files.parse(files, origins.of(key).folder).sources()
         except LmloomError as error:
             yield key, str(error)
         except (TypeError, ValueError):

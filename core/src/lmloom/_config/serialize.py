@@ -1,9 +1,9 @@
 """Parts and specs as plain tables, which read back to equal objects."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import tomli_w
@@ -13,7 +13,7 @@ from lmloom._config.head_names import naming
 from lmloom._errors import LmloomError
 from lmloom._interfaces.head import Head
 from lmloom._interfaces.model_source import ModelName
-from lmloom._interfaces.part import Part, learned_of, options_of, values_of
+from lmloom._interfaces.part import Part, inline_of, learned_of, options_of, values_of
 from lmloom._interfaces.source import Files
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
@@ -28,10 +28,33 @@ def as_table(value: Any) -> Any:
         name = {"type": catalog().name_of(type(value))} if isinstance(value, Part) else {}
         name = naming(value) if isinstance(value, Head) else name
         given = {key: each for key, each in values_of(value).items() if each is not None}
-        return name | {key: as_table(each) for key, each in given.items()}
+        table: dict[str, Any] = name | {key: as_table(each) for key, each in given.items()}
+        inner = table.pop(inline_of(type(value)) or "", {})
+        return table | {k: v for k, v in inner.items() if k not in options_of(type(value))}
     if isinstance(value, tuple | list):
         return [as_table(item) for item in value]
     return str(value) if isinstance(value, Path | ModelName) else value
+
+
+class Identity(NamedTuple):
+    """A part's table, and the hash of its plugin's `source` if it is in one."""
+
+    table: dict[str, Any]
+    source: str | None
+
+
+def identity_of(part: Part, without: Container[str] = ()) -> Identity:
+    entry = catalog().entry_for(type(part))
+    table = {key: value for key, value in as_table(part).items() if key not in without}
+    return Identity(table, entry.plugin.source_hash if entry else None)
+
+
+def without_files(data: Mapping[str, Any], splits: Container[str]) -> dict[str, Any]:
+    """A `[data]` table less the keys of some splits, which are known by their fingerprints."""
+    table = {key: value for key, value in data.items() if key not in splits}
+    if data.get("type") == "mixture":
+        table["sources"] = [without_files(source, splits) for source in data["sources"]]
+    return table
 
 
 def as_toml(table: Mapping[str, Any]) -> str:
@@ -63,6 +86,9 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, A
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         for name in old | new:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif key == "data.sources" and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, f"{key}[{index}]")
     elif old != new:
         yield key, old, new
 

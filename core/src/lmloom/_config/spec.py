@@ -21,7 +21,7 @@ from lmloom._interfaces.loader import Loader
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Optimizer
-from lmloom._interfaces.part import Part, option, options_of
+from lmloom._interfaces.part import Part, inline_of, option, options_of
 from lmloom._interfaces.projection import Projection
 from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.schedule import Schedule
@@ -156,6 +156,11 @@ class Spec:
         if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
             wanted = counted(self.objective.answers or 1, "answer")
             yield ("objective",), f"it needs data with {wanted} to each context"
+        if self.data and self.data.pack:
+            if "documents" not in self.encoder.honours:
+                yield ("data", "pack"), "the encoder cannot keep the documents of a row apart"
+            elif self.objective.masked and self.data.stream:
+                yield ("data", "pack"), "a masked model is packed with data.stream = false"
         if self.train.recompute and having("perturb", self.regularizer):
             yield ("train", "recompute"), "a second pass would lack the weights that were perturbed"
         if self.head.has_own_loss:
@@ -193,6 +198,6 @@ def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:
     if isinstance(value, tuple):
         for index, item in enumerate(value):
             yield from parts_of(item, (*key, index))
-    elif isinstance(value, Part | Spec | ModelOptions):
+    elif (inner := inline_of(type(value))) or isinstance(value, Part | Spec | ModelOptions):
         for name, field in options_of(type(value)).items():
-            yield from parts_of(getattr(value, field.name), (*key, name))
+            yield from parts_of(getattr(value, field.name), key if name == inner else (*key, name))

@@ -8,9 +8,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
 from lmloom._data.chunks import utf8
+from lmloom._data.mixture import MixedSplit
 from lmloom._data.overlap import shared
 from lmloom._data.scan import Scan
-from lmloom._data.splits import SPLITS, Lines, Split
+from lmloom._data.splits import SPLITS, Lines, Split, TextSplit
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.source import Files
 
@@ -23,27 +24,35 @@ def warn_of_misleading(splits: Mapping[str, Split], *, classes: bool = True) -> 
 
     `classes` says that any labels are names of classes, and not quantities.
     """
-    train, held_out = splits["train"], [splits[name] for name in SPLITS[1:] if name in splits]
-    cut = [split for split in held_out if split.whole is train.whole and split.size]
+    trained, held_out = _texts(splits["train"]), [splits[n] for n in SPLITS[1:] if n in splits]
+    pairs = [(train, split) for each in held_out for split in _texts(each) for train in trained]
+    cut = [(train, split) for train, split in pairs if split.whole is train.whole and split.size]
     checks = (_sorted_labels, _missed_corpus) if classes else (_missed_corpus,)
-    skews = (check(train, split) for check in checks for split in cut)
-    problems = [problem for split in held_out for problem in _leaks(train, split)]
+    skews = (check(*pair) for check in checks for pair in cut)
+    problems = [problem for pair in pairs for problem in _leaks(*pair, named=len(trained) > 1)]
     for problem in filter(None, [*problems, next(filter(None, skews), None)]):
         warnings.warn(problem, stacklevel=1)
 
 
-def _leaks(train: Split, split: Split) -> Iterator[str]:
+def _texts(split: Split) -> list[TextSplit]:
+    parts = split.parts.values() if isinstance(split, MixedSplit) else [split]
+    return [part for part in parts if isinstance(part, TextSplit)]
+
+
+def _leaks(train: TextSplit, split: TextSplit, *, named: bool) -> Iterator[str]:
     theirs = set() if split.whole is train.whole else set(split.whole.sources)
     if same := [source for source in train.whole.sources if source in theirs]:
         yield from (f"{source.name} is in both data.train and data.{split.name}" for source in same)
     elif (share := overlap(train, split)) > MOST_OVERLAP:
+        ours, others = (f" from {each.files}" * named for each in (split, train))
         yield (
-            f"data.{split.name} overlaps the training data: about {share:.0%} of its bytes occur "
-            "there too, so its scores will be too good. Remove the copies, or hold out other data."
+            f"data.{split.name}{ours} overlaps the training data{others}: about {share:.0%} of its "
+            "bytes occur there too, so its scores will be too good. Remove the copies, or hold "
+            "out other data."
         )
 
 
-def overlap(train: Split, split: Split) -> float:
+def overlap(train: TextSplit, split: TextSplit) -> float:
     """The share of a split's bytes that are trained on. Examples must match as a whole."""
     if train.whole.sketch and split.whole.sketch:
         return shared(split.whole.sketch, split.spans, train.whole.sketch, train.spans)
@@ -53,11 +62,12 @@ def overlap(train: Split, split: Split) -> float:
     def content(example: Example) -> str:
         return _unspaced(example.texts + (example.targets if data.outputs == "tokens" else ()))
 
-    sizes: collections.Counter[str] = collections.Counter()
+    sizes: collections.Counter[int] = collections.Counter()
     for text in map(content, split.rows()):
-        sizes[text] += len(utf8(text))
-    trained = itertools.chain(map(content, train.rows()), _unlabelled(data))
-    return sum(sizes[text] for text in sizes.keys() & trained) / max(sizes.total(), 1)
+        sizes[hash(text)] += len(utf8(text))
+    trained = map(hash, itertools.chain(map(content, train.rows()), _unlabelled(data)))
+    copies = {each for each in trained if each in sizes}
+    return sum(sizes[each] for each in copies) / max(sizes.total(), 1)
 
 
 def _unlabelled(data: ExampleData) -> Iterator[str]:
@@ -70,16 +80,17 @@ def _unspaced(texts: Iterable[str]) -> str:
     return "".join("".join(texts).split())
 
 
-def _sorted_labels(train: Split, split: Split) -> str | None:
+def _sorted_labels(train: TextSplit, split: TextSplit) -> str | None:
     if getattr(train.data, "outputs", None) != "labels":
         return None
     trained, held_out = (_shares(e.targets for e in each.rows()) for each in (train, split))
     if not (trained and held_out):
         return None
     # Rows are sorted if their label changes far less often than it would in a random order.
-    labels = [example.targets for example in train.whole.examples]
-    changes = sum(one != other for one, other in itertools.pairwise(labels))
-    by_chance = len(labels) * (1 - sum(share**2 for share in _shares(labels).values()))
+    examples = train.whole.examples
+    changes = sum(one.targets != other.targets for one, other in itertools.pairwise(examples))
+    agreement = sum(share**2 for share in _shares(each.targets for each in examples).values())
+    by_chance = len(examples) * (1 - agreement)
     is_sorted = changes < by_chance / 2 - 1 and train.data.held_out_from != "shuffled"
     distance = sum(max(share - held_out.get(label, 0), 0) for label, share in trained.items())
     cause = "data.train is sorted by label, and " if is_sorted else ""
@@ -103,7 +114,7 @@ def _shares(labels: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], float]:
     return {label: count / total for label, count in counts.items()}
 
 
-def _missed_corpus(train: Split, split: Split) -> str | None:
+def _missed_corpus(train: TextSplit, split: TextSplit) -> str | None:
     """Among many files, one that is left out matters only if it is much of the whole."""
     if train.data.held_out_from != "end":
         return None

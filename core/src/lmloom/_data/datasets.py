@@ -1,22 +1,20 @@
 """A tokenised split as items that a loader can ask for: windows, documents or examples."""
 
-import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lmloom._data.tokens import Ids, TokenFile
+from lmloom._data.rows import Framer, StoredRow
+from lmloom._data.tokens import Ids, Tokens
 from lmloom._data.windows import Window, collate
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.example import Example
-from lmloom._interfaces.head import Framing, Head, Row
 from lmloom._interfaces.loader import Dataset
 from lmloom._interfaces.state import Carry
 
@@ -24,18 +22,16 @@ from lmloom._interfaces.state import Carry
 # So BOS replaces the first input of some windows, until one window in this many has one.
 BOS_PERIOD = 16
 
-_TOKENISED_AT_ONCE = 1024  # examples
-
 
 class StreamDataset(Dataset):
     """A ring: the EOS that ends its last document starts its first. So no window is short."""
 
     stream = True
 
-    def __init__(self, file: TokenFile, context: int, bos: int) -> None:
-        self.file, self.context, self.bos, self.tokens = file, context, bos, len(file)
-        self.lengths = np.broadcast_to(context, -(-len(file) // context))
-        self._bos_share = max(1 / BOS_PERIOD - file.totals["documents"] / len(self), 0)
+    def __init__(self, text: Tokens, context: int, bos: int) -> None:
+        self.text, self.context, self.bos, self.tokens = text, context, bos, len(text)
+        self.lengths = np.broadcast_to(context, -(-len(text) // context))
+        self._bos_share = max(1 / BOS_PERIOD - text.totals["documents"] / len(self), 0)
 
     def batch(self, items: Iterable[int]) -> Batch:
         numbers = np.fromiter(items, np.int64)
@@ -44,8 +40,8 @@ class StreamDataset(Dataset):
     def windows(self, starts: ArrayLike, numbers: ArrayLike, *, carry: bool = False) -> Batch:
         numbers, share = np.asarray(numbers), self._bos_share
         from_bos = np.floor((numbers + 1) * share) > np.floor(numbers * share)  # evenly spread
-        places = (np.asarray(starts)[:, None] + np.arange(-1, self.context)) % self.tokens
-        rows = self.file.ids()[places].astype(np.int64)
+        firsts = np.asarray(starts).tolist()
+        rows = np.array([self.text.ring(at - 1, self.context + 1) for at in firsts], np.int64)
         rows[:, 0] = np.where(from_bos, self.bos, rows[:, 0])
         batch = Batch.from_ids(torch.from_numpy(rows))
         return attrs.evolve(batch, carry=Carry(follows=not from_bos)) if carry else batch
@@ -54,9 +50,10 @@ class StreamDataset(Dataset):
 class DocumentDataset(Dataset):
     """Each document starts from BOS, and is cut to the context."""
 
-    def __init__(self, file: TokenFile, context: int, bos: int) -> None:
-        self.file, self.context, self.bos, self.tokens = file, context, bos, len(file)
-        self.lengths = np.diff(file.edges())
+    def __init__(self, text: Tokens, context: int, bos: int) -> None:
+        self.text, self.context, self.bos, self.tokens = text, context, bos, len(text)
+        self._edges = text.edges()
+        self.lengths = np.diff(self._edges)
         if cut := np.count_nonzero(self.lengths > context):
             warnings.warn(
                 f"{cut:,} of {len(self):,} training examples are cut to the context of "
@@ -66,43 +63,35 @@ class DocumentDataset(Dataset):
             )
 
     def batch(self, items: Iterable[int]) -> Batch:
-        ids, edges = self.file.ids(), self.file.edges()
-        documents = [(ids[edges[i] : edges[i + 1]], i) for i in items]
-        windows = [Window(d, 0, min(len(d), self.context), owner=i) for d, i in documents]
-        return collate(windows, self.bos)
+        documents = [(self.text[self._edges[i] : self._end(i)], i) for i in items]
+        return collate([Window(ids, 0, len(ids), owner=i) for ids, i in documents], self.bos)
 
-
-class StoredRow(NamedTuple):
-    """A `Row` in arrays. Its targets are those of example `owner`, from number `first` on."""
-
-    ids: Ids
-    places: Ids
-    targets: NDArray[Any]
-    prefix: int
-    cut: bool
-    owner: int
-    first: int
+    def _end(self, item: int) -> int:
+        return int(min(self._edges[item + 1], self._edges[item] + self.context))
 
 
 class ExampleDataset(Dataset):
-    """Examples as a head lays them out, in memory.
+    """Examples as a head lays them out. Their `records` are made here, unless they are given.
 
     An item is one row or, where the data has answers, the `group` of rows that share a prompt.
-    `counts` has each example's number of targets, and `notes` what the objective has noted of it.
+    `notes` has what the objective has noted of each example.
     """
 
-    def __init__(self, examples: Sequence[Example], head: Head, framing: Framing) -> None:
-        self.examples, self.context, self.bos = examples, framing.context, framing.tokenizer.bos
-        framed = [_stored(rows, i) for i, rows in enumerate(_framed(examples, head, framing))]
-        self.rows = [row for rows in framed for row in rows]
-        self.counts = [sum(len(row.targets) for row in rows) for rows in framed]
-        self.tokens = sum(self.counts)
-        self.notes: list[Tensor] = []
-        self.group = len(framed[0]) if framed and head.takes == "tokens" else 1
-        if self.group > 1 and any(len(rows) != self.group for rows in framed):
+    def __init__(
+        self, examples: Sequence[Example], framer: Framer, records: Tokens | None = None
+    ) -> None:
+        self.examples, self.records = examples, records or Tokens([framer(examples)])
+        self.context, self.bos = framer.framing.context, framer.framing.tokenizer.bos
+        self.notes: Sequence[Tensor] = []
+        rows, self._edges = self.records.column("rows"), self.records.edges()
+        self._first_rows, self._first_targets = _edges(rows), _edges(self.records.column("targets"))
+        self.tokens = int(self._first_targets[-1])
+        self.group = int(rows[0]) if len(rows) and framer.head.takes == "tokens" else 1
+        if self.group > 1 and (rows != self.group).any():
             raise LmloomError("every context must have the same number of answers")
-        self.lengths = np.reshape([len(row.ids) for row in self.rows], (-1, self.group)).max(1)
-        if cut := list(dict.fromkeys(row.owner for row in self.rows if row.cut)):
+        self.lengths = self.records.column("lengths").reshape(-1, self.group).max(1)
+        self.cut_rows = np.flatnonzero(self.records.column("cut"))
+        if len(cut := np.unique(self._owners(self.cut_rows))):
             warnings.warn(
                 f"{len(cut):,} of {len(examples):,} examples are cut to the context of "
                 f"{self.context} tokens. The first is {examples[cut[0]].place()}.",
@@ -110,14 +99,25 @@ class ExampleDataset(Dataset):
             )
 
     @property
+    def counts(self) -> list[int]:
+        """Each example's number of targets."""
+        return [*np.diff(self._first_targets[self._first_rows]).tolist()]
+
+    @property
     def targets(self) -> Tensor:
-        return _joined(self.rows)
+        return _joined([self.row(number) for number in range(self._first_rows[-1])])
+
+    def row(self, number: int) -> StoredRow:
+        return StoredRow.of(self.records[self._edges[number] : self._edges[number + 1]])
+
+    def _owners(self, rows: ArrayLike) -> Ids:
+        return np.asarray(np.searchsorted(self._first_rows, rows, side="right") - 1)
 
     def rows_of(self, items: Iterable[int]) -> list[int]:
         return [item * self.group + offset for item in items for offset in range(self.group)]
 
     def batch(self, items: Iterable[int]) -> Batch:
-        rows = [self.rows[index] for index in self.rows_of(items)]
+        rows = [*map(self.row, numbers := self.rows_of(items))]
         lengths = np.array([[len(row.ids)] for row in rows])
         real = np.arange(lengths.max()) < lengths
         ids, scored = np.full(real.shape, self.bos), np.zeros_like(real)
@@ -125,9 +125,11 @@ class ExampleDataset(Dataset):
         for index, row in enumerate(rows):
             scored[index, row.places] = True
         mask = torch.from_numpy(scored)
-        extras = {"owner": torch.tensor([row.owner for row in rows])}
+        extras = {"owner": torch.from_numpy(owners := self._owners(numbers))}
         if self.notes:
-            notes = [self.notes[row.owner][row.first :][: len(row.targets)] for row in rows]
+            firsts = self._first_targets[numbers] - self._first_targets[self._first_rows[owners]]
+            places = zip(owners.tolist(), firsts.tolist(), rows, strict=True)
+            notes = [self.notes[owner][first:][: len(row.targets)] for owner, first, row in places]
             extras["notes"] = _spread(torch.cat(notes), mask)
         return Batch(
             ids=torch.from_numpy(ids).long(),
@@ -148,42 +150,8 @@ class ExampleDataset(Dataset):
             start += size
 
 
-def _framed(examples: Sequence[Example], head: Head, framing: Framing) -> Iterator[Iterable[Row]]:
-    for start in range(0, len(examples), _TOKENISED_AT_ONCE):
-        group = examples[start : start + _TOKENISED_AT_ONCE]
-        texts = [_texts(example, head) for example in group]
-        encoded = iter(framing.tokenizer.tokenize_many([text for own in texts for text in own]))
-        for example, own in zip(group, texts, strict=True):
-            ids = [list(each) for each in itertools.islice(encoded, len(own))]
-            try:
-                yield list(head.rows(example, ids, framing))
-            except ValueError as error:  # Such as `float` raises for a target that is no number.
-                raise LmloomError(f"{example.place()}: {error}") from error
-
-
-def _texts(example: Example, head: Head) -> Sequence[str]:
-    if (texts := head.texts(example)) is None:
-        raise LmloomError(
-            f"{example.place()}: {len(example.texts)} texts and {len(example.targets)} targets "
-            f'make no example for head.outputs = "{head.outputs}"'
-        )
-    return texts
-
-
-def _stored(rows: Iterable[Row], owner: int) -> list[StoredRow]:
-    stored, first = [], 0
-    for row in rows:
-        ids, places, targets = (
-            np.array(row.ids, np.int32),
-            np.array(row.places, np.int32),
-            np.array(row.targets),
-        )
-        targets = targets.astype(
-            np.float32 if targets.size and targets.dtype.kind == "f" else np.int32
-        )
-        stored.append(StoredRow(ids, places, targets, row.prefix, row.cut, owner, first))
-        first += len(targets)
-    return stored
+def _edges(sizes: Ids) -> Ids:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def _joined(rows: Sequence[StoredRow]) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmloom._config.spec import Spec
+from lmloom._data.mixture import Mixture
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.loader import Dataset, Loader
 
@@ -31,8 +32,8 @@ class Windows(Loader):
         return batch
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
-        if spec.data and not spec.data.stream:
-            yield "it needs running text, with data.stream = true"
+        if spec.data and (spec.data.pack or not spec.data.stream):
+            yield "it needs running text, with data.stream = true" + " and no pack" * spec.data.pack
 
 
 @attrs.frozen
@@ -47,6 +48,8 @@ class TruncatedBPTT(Windows):
         yield from super().conflicts(spec)
         if not spec.encoder.recurrent:
             yield "it needs a recurrent encoder"
+        if isinstance(spec.data, Mixture):
+            yield "the rows of a mixture change their source, and so carry no state on"
 
     def law_spec(self) -> dict[str, object]:
         return {"encoder": {"recurrent": True}}
@@ -61,10 +64,23 @@ class LengthGrouped(Loader):
         return lambda step: dataset.batch(sampler.draw(step)[1].tolist())
 
 
-def default_loader(*, stream: bool, recurrent: bool) -> Loader:
-    if not stream:
+@attrs.frozen
+class Shuffled(Loader):
+    """Whole examples, documents or packed rows in random order."""
+
+    def build(self, dataset: Dataset, rows: int, steps: int, seed: int) -> Callable[[int], Batch]:
+        sampler = _Sampler(len(dataset), rows, seed)
+        return lambda step: dataset.batch(sampler.draw(step)[1].tolist())
+
+
+def default_loader(spec: Spec) -> Loader:
+    assert spec.data
+    if spec.data.pack:
+        return Shuffled()
+    if not spec.data.stream:
         return LengthGrouped()
-    return TruncatedBPTT() if recurrent else Windows()
+    carries = spec.encoder.recurrent and not isinstance(spec.data, Mixture)
+    return TruncatedBPTT() if carries else Windows()
 
 
 @attrs.define

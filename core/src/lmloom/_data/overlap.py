@@ -6,6 +6,8 @@ A unit's own bytes give it a rank, and the lowest ranks are kept, so all texts k
 """
 
 import zlib
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +29,12 @@ Units = NDArray[np.void]
 class _Sample:
     """The units whose rank is below `limit`, which halves whenever they grow too many."""
 
-    def __init__(self) -> None:
-        self.limit, self._units = _RANKS, bytearray()
+    def __init__(self, limit: int = _RANKS, units: bytes = b"") -> None:
+        self.limit, self._units = limit, bytearray(units)
+
+    @property
+    def units(self) -> Units:
+        return self._below(self.limit)
 
     def add(self, most: int, **columns: NDArray[np.number] | int) -> None:
         units = np.empty(np.size(columns["rank"]), _UNIT)
@@ -37,7 +43,7 @@ class _Sample:
         self._units += units.tobytes()
         while len(self._units) > most * _UNIT.itemsize:
             self.limit //= 2
-            self._units = bytearray(self._below(self.limit).tobytes())
+            self._units = bytearray(self.units.tobytes())
 
     def within(self, spans: Spans, limit: int) -> Units:
         units = self._below(limit)
@@ -56,6 +62,19 @@ class Sketch:
         self.shingles, self.lines = _Sample(), _Sample()
         self.size = self.unspaced = 0  # bytes
         self._waiting, self._flushed = bytearray(), 0
+
+    def as_arrays(self) -> dict[str, NDArray[Any]]:
+        self.flush()
+        sizes = np.array([self.size, self.unspaced, self.shingles.limit, self.lines.limit])
+        return {"sizes": sizes, "shingles": self.shingles.units, "lines": self.lines.units}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+        sketch = cls()
+        sketch.size, sketch.unspaced, *limits = arrays["sizes"].tolist()
+        units = (arrays[name].tobytes() for name in ("shingles", "lines"))
+        sketch.shingles, sketch.lines = map(_Sample, limits, units)
+        return sketch
 
     def add(self, text: bytes, last: bool) -> None:
         """The next chunk of the text. The end of a document ends a line."""

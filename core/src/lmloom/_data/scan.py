@@ -1,26 +1,27 @@
 """The first pass over some files, which every later pass must agree with."""
 
-import collections
-import contextlib
+import array
 import hashlib
-import os
-import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
+from lmloom._config.serialize import identity_of
 from lmloom._data.chunks import chunks, utf8
+from lmloom._data.memos import Memo, lasting_stamps, remembered, size_on_disk
 from lmloom._data.overlap import Sketch
+from lmloom._data.spool import spooled
 from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Data, Document
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.part import values_of
+from lmloom._interfaces.part import options_of, values_of
 from lmloom._interfaces.preset import Statistics
 from lmloom._interfaces.source import Files, Source
+from lmloom._runtime.console import Console
 
-_COARSEST_CLOCK = 2  # seconds, of a file system
-_SCANS: collections.deque[tuple[object, "Scan"]] = collections.deque(maxlen=3)
+_SLOW = 10**8  # bytes of files
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -32,26 +33,31 @@ class Scan:
     sources: list[Source]
     statistics: Statistics
     digest: str
-    checksum: int
-    """Cheaper than the digest, for later passes to compare with."""
     file_ends: dict[str, int]
     """The byte at which each file's text ends, as far as the reader lets that be seen."""
-    examples: list[Example] = attrs.field(repr=False)
-    """Training holds them in memory anyway, so their files are parsed only here."""
-    example_ends: list[int] = attrs.field(repr=False)
+    marks: list[tuple[str, int, int]]
+    """Each file, with the position and a checksum at its end, for later passes to compare with."""
+    opening: str
+    longest: int
+    """No document has more bytes, unless it comes as blocks."""
+    examples: Sequence[Example] = attrs.field(repr=False)
+    """Their files are parsed only here."""
+    example_ends: Sequence[int] = attrs.field(repr=False)
     sketch: Sketch | None
 
-    def documents(self) -> Iterable[Document]:
-        return _documents(self.data, [*self.sources], self.examples)
+    def documents(self, sources: list[Source]) -> Iterable[Document]:
+        if reads_files_alone(self.data):
+            return (each for source in sources for each in self.data.read_file(source))
+        return _documents(self.data, sources, self.examples)
 
-    def serves(self, data: Data) -> bool:
+    def serves(self, data: Data, files: Files) -> bool:
         """Whether `data` reads as ours does. A preset may have changed its options since."""
         cuts = dict.fromkeys(("validation", "validation_half", "test"))
         ours, theirs = (values_of(each) | cuts for each in (self.data, data))
-        return type(data) is type(self.data) and ours == theirs
+        return type(data) is type(self.data) and ours == theirs and files == self.files
 
 
-class _Watched(list[Source]):
+class Watched(list[Source]):
     """Sources that know which of them a reader has come to."""
 
     current = ""
@@ -62,80 +68,102 @@ class _Watched(list[Source]):
             yield source
 
 
-def scan(data: Data, files: Files, *, sketched: bool = False) -> Scan:
-    """`sketched` also samples running text, so that its overlap with other text can be found.
-
-    The last few of running text are remembered, so that a series of runs reads its corpus once.
-    """
-    sources = files.sources()
-    stamps = [_stamp(source) for source in sources]
-    for asked, earlier in list(_SCANS):
-        if asked == (stamps, sketched) and earlier.serves(data):
-            return attrs.evolve(earlier, data=data, files=files)
-    found = _scanned(data, files, sources, sketched)
-    if all(stamps) and not found.examples:
-        _SCANS.append(((stamps, sketched), found))
-    return found
+def reads_files_alone(data: Data) -> bool:
+    """A subclass that has changed `read` may have left `read_file` behind."""
+    reader = next(cls for cls in type(data).__mro__ if "read" in vars(cls))
+    return "read_file" in vars(reader)
 
 
-def _stamp(source: Source) -> tuple[object, ...] | None:
-    """It changes whenever the file does. A file that has only just been written has none."""
-    with contextlib.suppress(OSError):
-        stat = os.stat(source.name) if source.text is source.table is None else None
-        if stat and time.time() - max(stat.st_mtime, stat.st_ctime) > _COARSEST_CLOCK:
-            return source.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return None
+@attrs.define
+class Scans:
+    """Scans each set of files once. If `sketched`, running text is sampled to look for overlap."""
+
+    sketched: bool = False
+    console: Console = attrs.Factory(lambda: Console(False))
+    _done: list[Scan] = attrs.Factory(list)
+
+    def of(self, data: Data, files: Files) -> Scan:
+        if not (found := next((each for each in self._done if each.serves(data, files)), None)):
+            self._done.append(found := self._new(data, files))
+        return found
+
+    def _new(self, data: Data, files: Files) -> Scan:
+        sources, is_text = files.sources(), not isinstance(data, ExampleData)
+        examples, example_ends, file_ends = _read_examples(data, Watched(sources))
+        reader = identity_of(data, without=options_of(Data))
+        stamps = is_text and reads_files_alone(data) and reader.source and lasting_stamps(sources)
+
+        def read() -> Memo:
+            if (size := size_on_disk(sources)) > _SLOW:
+                self.console.say(f"Reading {size / 1e9:.1f} GB of {files}, to fingerprint it")
+            sketched = is_text and (self.sketched or bool(stamps))
+            return _measured(data, Watched(sources), examples, Sketch() if sketched else None)
+
+        facts, sketch = remembered(stamps and (stamps, reader), read)
+        if not facts["statistics"]["bytes"]:
+            raise LmloomError(f"there is no text in {files}")
+        return Scan(
+            **facts | {"statistics": Statistics(**facts["statistics"])},
+            data=data,
+            files=files,
+            sources=sources,
+            file_ends=file_ends or {file: end for file, end, _ in facts["marks"]},
+            examples=examples,
+            example_ends=example_ends,
+            sketch=Sketch.from_arrays(sketch) if sketch else None,
+        )
 
 
-def _scanned(data: Data, files: Files, sources: list[Source], sketched: bool) -> Scan:
-    digest = hashlib.sha256()
-    sketch = Sketch() if sketched and not isinstance(data, ExampleData) else None
-    examples, example_ends, file_ends = _read_examples(data, _Watched(sources))
-    size = characters = documents = checksum = 0
-    for text, last in chunks(_documents(data, watched := _Watched(sources), examples)):
-        encoded = utf8(text)
+def _measured(
+    data: Data, sources: Watched, examples: Sequence[Example], sketch: Sketch | None
+) -> Memo:
+    digest, marks, opening = hashlib.sha256(), {}, ""
+    size = characters = documents = checksum = longest = 0
+
+    def measuring(document: Document) -> Document:
+        nonlocal longest
+        longest = max(longest, 4 * len(document) if isinstance(document, str) else 4)
+        return document
+
+    for text, last in chunks(map(measuring, _documents(data, sources, examples))):
+        encoded, opening = utf8(text), opening or text
         size, characters, documents = size + len(encoded), characters + len(text), documents + last
         digest.update(encoded + b"%d,%d;" % (len(encoded), last))
         checksum = zlib.crc32(encoded, checksum) + last
-        if not examples:
-            file_ends[watched.current] = size
+        marks[sources.current] = size, checksum
         if sketch:
             sketch.add(encoded, last)
     for example in examples:
         digest.update(ascii((example.texts, example.targets)).encode())
-    if not size:
-        raise LmloomError(f"there is no text in {files}")
-    if sketch:
-        sketch.flush()
-    return Scan(
-        data=data,
-        files=files,
-        sources=sources,
-        statistics=Statistics(bytes=size, characters=characters, documents=documents),
-        digest=digest.hexdigest(),
-        checksum=checksum,
-        file_ends=file_ends,
-        examples=examples,
-        example_ends=example_ends,
-        sketch=sketch,
-    )
+    facts: dict[str, Any] = {
+        "statistics": {"bytes": size, "characters": characters, "documents": documents},
+        "digest": digest.hexdigest(),
+        "marks": sorted(((file, *mark) for file, mark in marks.items()), key=lambda mark: mark[1]),
+        "opening": opening,
+        "longest": longest,
+    }
+    return facts, sketch.as_arrays() if sketch else {}
 
 
 def _read_examples(
-    data: Data, sources: _Watched
-) -> tuple[list[Example], list[int], dict[str, int]]:
+    data: Data, sources: Watched
+) -> tuple[Sequence[Example], Sequence[int], dict[str, int]]:
     """Any examples, the byte at which each ends, and the byte at which each file ends."""
-    examples, ends, file_ends, size = [], [], {}, 0
-    if isinstance(data, ExampleData):
+    ends, file_ends = array.array("q"), {}
+
+    def measured(data: ExampleData) -> Iterator[Example]:
+        size = 0
         for example in data.examples(sources):
-            size += len(utf8(data.text_of(example)))
-            examples.append(example)
-            ends.append(size)
+            ends.append(size := size + len(utf8(data.text_of(example))))
             file_ends[example.file or sources.current] = size
-    return examples, ends, file_ends
+            yield example
+
+    return spooled(measured(data)) if isinstance(data, ExampleData) else [], ends, file_ends
 
 
-def _documents(data: Data, sources: list[Source], examples: list[Example]) -> Iterable[Document]:
+def _documents(
+    data: Data, sources: list[Source], examples: Sequence[Example]
+) -> Iterable[Document]:
     """A reader of examples may have a `read` of its own, but only a cut at the end can use it."""
     if isinstance(data, ExampleData) and (
         type(data).read is ExampleData.read or data.held_out_from != "end"

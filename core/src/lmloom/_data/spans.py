@@ -1,5 +1,6 @@
 """A split is some spans of a corpus's bytes. This is how they are chosen, and how they are read."""
 
+import array
 import bisect
 import codecs
 import collections
@@ -10,6 +11,8 @@ import random
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
+
+import numpy as np
 
 from lmloom._data.chunks import utf8
 from lmloom._interfaces.data import Document
@@ -38,19 +41,23 @@ def cut_shuffled(
     What rounding takes from one label goes to the next, and training keeps one part of each.
     The seed is fixed, so that runs which differ in their own seeds share their held-out data.
     """
-    draw, strata = random.Random(0).random, collections.defaultdict(list)
-    for label, span in zip(labels, itertools.pairwise([0, *ends]), strict=False):
-        strata[label].append(span)
-    splits: list[Spans] = [[], [], []]
-    seen = 0
+    draw = random.Random(0).random
+    strata: dict[Hashable, array.array[int]] = collections.defaultdict(lambda: array.array("q"))
+    for number, label in zip(range(len(ends)), labels, strict=False):
+        strata[label].append(number)
+    fates, taken, seen = np.zeros(len(ends), np.int8), [0, 0], 0
     for stratum in strata.values():
-        stratum.sort(key=lambda _: draw())
+        draws = np.fromiter(iter(draw, None), float, len(stratum))
+        left = np.asarray(stratum)[np.argsort(draws, kind="stable")]
         seen += len(stratum)
-        for split, fraction in zip(splits[1:], (validation, test), strict=True):
-            owed = round(seen * fraction) - len(split)
-            split += [stratum.pop() for _ in range(min(owed, len(stratum) - 1))]
-        splits[0] += stratum
-    return [_merged(sorted(split)) for split in splits]
+        for split, fraction in enumerate((validation, test)):
+            count = max(min(round(seen * fraction) - taken[split], len(left) - 1), 0)
+            left, chosen = np.split(left, [len(left) - count])
+            fates[chosen], taken[split] = split + 1, taken[split] + count
+    return [
+        _merged(itertools.compress(itertools.pairwise(itertools.chain([0], ends)), fates == fate))
+        for fate in range(3)
+    ]
 
 
 def half_of(spans: Spans, half: int) -> Spans:
@@ -77,9 +84,9 @@ def _merged(spans: Iterable[tuple[int, int]]) -> Spans:
 class Selection:
     """The text in some spans. A string goes where it ends; blocks are cut at a character."""
 
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, spans: Spans, position: int = 0, checksum: int = 0) -> None:
         self.edges = [edge for span in spans for edge in span]
-        self.position = self.checksum = 0
+        self.position, self.checksum = position, checksum
         """Of all that has been read, inside the spans or not."""
 
     def holds(self, end: int) -> bool:

@@ -1,94 +1,120 @@
-"""A tokenised split on disk: every document's ids and its EOS, one after another."""
+"""A tokenised split: shards of numbers, on disk or in memory, that read as one sequence."""
 
+import bisect
+import collections
 import itertools
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from lmloom._data.chunks import Chunk, utf8
 from lmloom._errors import LmloomError
-from lmloom._interfaces.tokenizer import Tokenizer
 
 Ids = NDArray[np.integer]
 
-_GROUP = 500_000  # characters handed to the tokenizer at once
 
+@attrs.frozen
+class Stretch:
+    """So many numbers in a file, from the byte `offset` on.
 
-class TokenFile:
-    """Reads a folder that `write_tokens` wrote."""
+    They are read as they are asked for. A mapping would keep each page that it touched in memory.
+    """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        header = json.loads((folder / "header.json").read_text())
-        self.dtype = np.dtype(header["dtype"])
-        self.totals: dict[str, int] = header["totals"]
-        self.frequencies: list[int] = header["frequencies"]
+    file: str
+    dtype: str
+    offset: int
+    count: int
 
     def __len__(self) -> int:
-        return self.totals["tokens"]
+        return self.count
 
-    def ids(self) -> Ids:
-        """A new mapping each time. A kept one would hold every page it has touched in memory."""
-        return _mapped(self.folder / "ids.bin", self.dtype, len(self))
+    def __getitem__(self, span: slice) -> Ids:
+        wanted = self.part(*span.indices(self.count)[:2])
+        values = np.empty(len(wanted), self.dtype)
+        try:
+            with open(self.file, "rb") as file:
+                file.seek(wanted.offset)
+                if file.readinto(values.data) == values.nbytes:
+                    return values
+            reason = "it has been cut short"
+        except OSError as error:
+            reason = str(error.strerror)
+        raise LmloomError(f"cannot read the tokens in {self.file}: {reason}")
+
+    def part(self, start: int, stop: int) -> "Stretch":
+        offset = self.offset + start * np.dtype(self.dtype).itemsize
+        return attrs.evolve(self, offset=offset, count=max(stop - start, 0))
+
+
+@attrs.frozen(eq=False)
+class Shard:
+    """`columns` describe its documents, and "ends" among them has the place after each.
+
+    "symbols" and "counts" say how often each target occurs.
+    """
+
+    values: Ids | Stretch
+    columns: Mapping[str, Ids]
+    totals: Mapping[str, int]
+
+
+def counted_targets(frequencies: Ids) -> dict[str, Ids]:
+    return {"symbols": np.flatnonzero(frequencies), "counts": frequencies[frequencies > 0]}
+
+
+def frequencies_in(shards: Iterable[Shard]) -> Ids:
+    total = np.zeros(0, np.int64)
+    for shard in shards:
+        symbols = shard.columns["symbols"]
+        total = np.pad(total, (0, max(symbols.max(initial=-1) + 1 - len(total), 0)))
+        total[symbols] += shard.columns["counts"]
+    return total
+
+
+class Tokens:
+    """Of running text, every document's ids and its EOS, one after another."""
+
+    def __init__(self, shards: Sequence[Shard], frequencies: Ids | None = None) -> None:
+        self.shards = shards
+        self._frequencies = frequencies_in(shards) if frequencies is None else frequencies
+        self._starts = [0, *itertools.accumulate(len(shard.values) for shard in shards)]
+        self.totals: collections.Counter[str] = collections.Counter()
+        for shard in shards:
+            self.totals.update(shard.totals)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> Ids:
+        start, stop, _ = span.indices(len(self))
+        first = bisect.bisect_right(self._starts, start) - 1
+        parts = [
+            self.shards[i].values[max(start - self._starts[i], 0) : stop - self._starts[i]]
+            for i in range(first, bisect.bisect_left(self._starts, stop))
+        ]
+        return parts[0] if len(parts) == 1 else _joined(parts)
+
+    def ring(self, start: int, count: int) -> Ids:
+        """After the end they start again."""
+        first = self[start % len(self) : start % len(self) + count]
+        rest = count - len(first)
+        return np.concatenate([first, np.resize(self[:rest], rest)]) if rest else first
+
+    def frequencies(self, size: int) -> Ids:
+        """Of each of at least so many symbols."""
+        return np.pad(self._frequencies, (0, max(size - len(self._frequencies), 0)))
+
+    def column(self, name: str) -> Ids:
+        return _joined([shard.columns[name] for shard in self.shards])
 
     def edges(self) -> Ids:
-        """Document i is `ids[edges[i] : edges[i + 1]]`."""
-        return _mapped(self.folder / "edges.bin", np.dtype("<i8"), self.totals["documents"] + 1)
+        """Document i is `tokens[edges[i] : edges[i + 1]]`. The last may lack its EOS."""
+        starts = zip(self.shards, self._starts, strict=False)
+        ends = (shard.columns["ends"].astype(np.int64) + start for shard, start in starts)
+        edges = _joined([np.zeros(1, np.int64), *ends])
+        return edges if edges[-1] == len(self) else np.append(edges, len(self))
 
 
-def _mapped(path: Path, dtype: np.dtype[np.integer], length: int) -> Ids:
-    return np.asarray(np.memmap(str(path), dtype, "r", shape=length))
-
-
-def write_tokens(chunks: Iterable[Chunk], tokenizer: Tokenizer, folder: Path) -> None:
-    dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-    frequencies = np.zeros(tokenizer.size, np.int64)
-    totals = {"tokens": 0, "documents": 0, "bytes": 0, "words": 0}
-    with (folder / "ids.bin").open("wb") as ids_file, (folder / "edges.bin").open("wb") as edges:
-        edges.write(np.zeros(1, "<i8").data)
-        for group in _groups(_tally(chunks, totals)):
-            ids, ends = _encode(group, tokenizer)
-            ids_file.write(ids.astype(dtype).data)
-            edges.write((ends + totals["tokens"]).astype("<i8").data)
-            frequencies += np.bincount(ids, minlength=tokenizer.size)
-            totals["tokens"] += len(ids)
-    header = {"dtype": dtype.str, "totals": totals, "frequencies": frequencies.tolist()}
-    (folder / "header.json").write_text(json.dumps(header))
-
-
-def _encode(group: list[Chunk], tokenizer: Tokenizer) -> tuple[Ids, Ids]:
-    """The ids of some chunks, and the position after each EOS among them."""
-    encoded = list(tokenizer.tokenize_many([chunk.text for chunk in group]))
-    ids = np.fromiter(itertools.chain.from_iterable(encoded), np.int64)
-    if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.size:
-        raise LmloomError(f"{tokenizer} gave an id outside its {tokenizer.size} symbols")
-    ends = np.cumsum([len(each) for each in encoded])[[chunk.last for chunk in group]]
-    return np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1)
-
-
-def _tally(chunks: Iterable[Chunk], totals: dict[str, int]) -> Iterator[Chunk]:
-    """Count the text as it passes. A word lies between spaces, and each EOS is one more."""
-    inside_word = False
-    for chunk in chunks:
-        text, last = chunk
-        totals["bytes"] += len(utf8(text))
-        totals["words"] += len(text.split()) + last - (inside_word and not text[0].isspace())
-        totals["documents"] += last
-        inside_word = not last and not text[-1].isspace()
-        yield chunk
-
-
-def _groups(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    group: list[Chunk] = []
-    size = 0
-    for chunk in chunks:
-        group.append(chunk)
-        size += len(chunk.text) + 16  # Even the shortest chunk costs some memory.
-        if size >= _GROUP:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _joined(parts: Sequence[Ids]) -> Ids:
+    return np.concatenate(parts) if parts else np.zeros(0, np.int64)

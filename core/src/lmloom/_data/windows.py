@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 import torch
 
-from lmloom._data.tokens import Ids
+from lmloom._data.tokens import Ids, Tokens
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.state import Carry
 
@@ -22,7 +22,7 @@ class Passage(NamedTuple):
     `first` is a token that stands in place of the BOS.
     """
 
-    tokens: Ids
+    tokens: Ids | Tokens
     given: int = 0
     prefix: int = 0
     first: int | None = None
@@ -31,7 +31,7 @@ class Passage(NamedTuple):
 class Window(NamedTuple):
     """Predicts `tokens[start:stop]` of passage `owner`, and scores those from `scored_from`."""
 
-    tokens: Ids
+    tokens: Ids | Tokens
     start: int
     stop: int
     scored_from: int = 0

@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lmloom._data.tokens import TokenFile
+from lmloom._data.corpus import RunningText
+from lmloom._data.tokens import Tokens
 from lmloom._data.windows import Passage, SlidingWindows
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.data import Data
 from lmloom._interfaces.evaluator import Evaluator
 from lmloom._interfaces.objective import perplexity
 from lmloom._interfaces.source import Source
@@ -27,22 +29,40 @@ def quiet(done: int) -> None:
 
 def evaluate_text(
     model: Network,
-    tokens: TokenFile,
+    text: RunningText,
     windows: SlidingWindows,
     on_progress: OnProgress,
     pseudo: bool = False,
     world: World = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """The metrics of running text."""
-    ids, data = tokens.ids(), model.spec.data
+    """The metrics of running text. Those of a mixture are of all its text, whatever the weights."""
     if pseudo and not model.spec.objective.masked:
         raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
-    edges = (0, len(ids)) if data is None or data.stream else tokens.edges()
-    passages = (Passage(ids[start:stop]) for start, stop in itertools.pairwise(edges))
-    metrics = measure(model, windows.batches(passages), tokens.totals, on_progress, pseudo, world)
-    if (unknown := model.tokenizer.unknown) is not None:
-        metrics["unknown_tokens"] = tokens.frequencies[unknown]
-    return metrics
+    sources, found, done = text if isinstance(text, dict) else {"": text}, {}, 0
+    for name, tokens in sources.items():
+        batches = windows.batches(_passages(tokens, model.spec.data))
+        sums = _summed(model, batches, on_progress, pseudo, world, done)
+        found[name], done = (tokens.totals, sums), done + len(tokens)
+
+    def figures(names: Iterable[str]) -> dict[str, Any]:
+        totals, sums = zip(*(found[name] for name in names), strict=True)
+        pooled = {key: sum(each[key] for each in totals) for key in totals[0]}
+        metrics = _figures(model, pooled, functools.reduce(_added, sums))
+        if (unknown := model.tokenizer.unknown) is not None:
+            counts = (sources[name].frequencies(unknown + 1)[unknown] for name in names)
+            metrics["unknown_tokens"] = int(sum(counts))
+        return metrics
+
+    by_source = (
+        {"by_source": {name: figures([name]) for name in sources}} if text is sources else {}
+    )
+    return figures(sources) | by_source
+
+
+def _passages(tokens: Tokens, data: Data | None) -> Iterable[Passage]:
+    if data is None or (data.stream and not data.pack):
+        return [Passage(tokens)]
+    return (Passage(tokens[start:stop]) for start, stop in itertools.pairwise(tokens.edges()))
 
 
 def measure(
@@ -50,11 +70,21 @@ def measure(
     batches: Iterable[Batch],
     totals: Mapping[str, int],
     on_progress: OnProgress,
-    pseudo: bool = False,
     world: World = SINGLE_PROCESS,
 ) -> dict[str, Any]:
     """The objective's metrics and the projection's, always in full precision."""
-    objective, done = model.spec.objective, 0
+    return _figures(model, totals, _summed(model, batches, on_progress, False, world))
+
+
+def _summed(
+    model: Network,
+    batches: Iterable[Batch],
+    on_progress: OnProgress,
+    pseudo: bool,
+    world: World,
+    done: int = 0,
+) -> dict[str, Any]:
+    objective = model.spec.objective
     sums: dict[str, Any] = {}
     with inference(model):
         for number, batch in enumerate(batches):
@@ -68,9 +98,12 @@ def measure(
                     nats = -objective.token_log_probs(model, batch)[own].sum()
                     sums = _added(sums, {"pseudo_nats": nats, "pseudo_tokens": own.sum()})
             on_progress(done)
-    sums = functools.reduce(_added, world.all_gather(sums))
-    metrics = objective.figures({**totals, **sums})
-    if pseudo:
+    return functools.reduce(_added, world.all_gather(sums))
+
+
+def _figures(model: Network, totals: Mapping[str, int], sums: Mapping[str, Any]) -> dict[str, Any]:
+    metrics = model.spec.objective.figures({**totals, **sums})
+    if "pseudo_nats" in sums:
         metrics["pseudo_perplexity"] = perplexity(
             sums["pseudo_nats"] / max(sums["pseudo_tokens"], 1)
         )

@@ -11,6 +11,8 @@ from torch import Tensor
 from lmloom._config.spec import Spec
 from lmloom._data.chunks import utf8
 from lmloom._data.datasets import ExampleDataset
+from lmloom._data.rows import Framer
+from lmloom._data.spool import spooled
 from lmloom._inference.context import batch_tokens
 from lmloom._inference.evaluation import OnProgress, measure, quiet
 from lmloom._interfaces.batch import Batch
@@ -24,20 +26,27 @@ from lmloom._runtime.distributed import SINGLE_PROCESS, World
 _FEW_OUTPUTS, _LOGITS = 100, 2**21
 
 
-def dataset_for(spec: Spec, examples: Sequence[Example]) -> ExampleDataset:
+def framer_of(spec: Spec) -> Framer:
     framing = Framing(
         tokenizer=spec.tokenizer,
         context=spec.model.context,
         causal=spec.encoder.direction == "causal",
         end_prompt=spec.model.end_prompt,
     )
-    return ExampleDataset(examples, spec.head, framing)
+    return Framer(spec.head, framing)
+
+
+def dataset_for(spec: Spec, examples: Sequence[Example]) -> ExampleDataset:
+    return ExampleDataset(examples, framer_of(spec))
 
 
 def annotate(model: Network, dataset: ExampleDataset, on_progress: OnProgress = quiet) -> None:
-    for notes in model.spec.objective.annotate(model, dataset.examples):
-        dataset.notes.append(notes)
-        on_progress(len(dataset.notes))
+    def noted() -> Iterator[Tensor]:
+        for done, notes in enumerate(model.spec.objective.annotate(model, dataset.examples), 1):
+            yield notes.clone()  # A view would take all of its storage along.
+            on_progress(done)
+
+    dataset.notes = spooled(noted(), block=1)
 
 
 def map_targets(
@@ -88,18 +97,16 @@ def evaluate_examples(
 
 def _totals(model: Network, dataset: ExampleDataset) -> dict[str, int]:
     """Of the answers, where one that was cut counts as far as its tokens do, or of the texts."""
-    texts = [text for example in dataset.examples for text in example.texts]
-    if model.spec.head.takes == "tokens":
-        answers = (answer for example in dataset.examples for answer in example.targets)
-        texts = [
-            model.tokenizer.decode(row.targets.tolist()) if row.cut else answer
-            for row, answer in zip(dataset.rows, answers, strict=True)
-        ]
-    return {
-        "tokens": dataset.tokens,
-        "bytes": max(sum(len(utf8(text)) for text in texts), 1),
-        "words": sum(len(text.split()) + 1 for text in texts),
-    }
+    answers, cut = model.spec.head.takes == "tokens", set(dataset.cut_rows.tolist())
+    texts = (
+        text for each in dataset.examples for text in (each.targets if answers else each.texts)
+    )
+    size = words = 0
+    for number, text in enumerate(texts):
+        if answers and number in cut:
+            text = model.tokenizer.decode(dataset.row(number).targets.tolist())
+        size, words = size + len(utf8(text)), words + len(text.split()) + 1
+    return {"tokens": dataset.tokens, "bytes": max(size, 1), "words": words}
 
 
 class _Outputs(Sequence[Tensor]):

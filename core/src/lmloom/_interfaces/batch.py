@@ -19,7 +19,8 @@ class Layout:
     no state is kept from a padded batch, so a causal encoder can ignore it.
 
     `prefix` is [batch]: how many of these inputs belong to a context, or to the first of two
-    texts. It is None in running text.
+    texts. It is None in running text. With `documents` it is [batch, time]: at each position, that
+    of its own document, to compare with `positions`.
 
     `ids`, [batch, time], are the tokens. A mask that is no symbol of the vocabulary has the id 0.
 
@@ -53,6 +54,8 @@ class Batch:
     is real but not scored, and `prefix` has its length, as in `Layout`. If the head has labels,
     the scored `targets` are those, or -1 in an unlabelled example.
 
+    `documents` is there if rows hold several, as in `Layout`.
+
     `extras` holds any other tensors with a row each: held-out rows have the number of their text
     as "owner", and their place in it as "start".
     """
@@ -62,6 +65,7 @@ class Batch:
     real: Tensor | None = None
     scored: Tensor | None = None
     prefix: Tensor | None = None
+    documents: Tensor | None = None
     group: int = 1  # rows that belong together, as the answers to one context do
     extras: Mapping[str, Tensor] = attrs.Factory(dict)
     carry: Carry | None = None
@@ -87,7 +91,7 @@ class Batch:
 
     @property
     def layout(self) -> Layout:
-        return Layout(real=self.real, prefix=self.prefix)
+        return Layout(real=self.real, prefix=self.prefix, documents=self.documents)
 
     @property
     def real_mask(self) -> Tensor:

@@ -44,6 +44,7 @@ class Data(Part):
         None, "Validate on this half of the validation data alone, to tune on one and report one."
     )
     stream: bool = option(True, "Run documents on into each other; false makes each an example.")
+    pack: bool = option(False, "Fill rows with whole documents, which cannot see each other.")
 
     def __attrs_post_init__(self) -> None:
         if sum(cut for cut in (self.validation, self.test) if not isinstance(cut, Files)) >= 1:
@@ -59,3 +60,9 @@ class Data(Part):
 
         A split by fraction may fall inside a document that comes as blocks, never inside a string.
         """
+
+    def read_file(self, source: Source) -> Iterator[Document]:
+        """The documents of one file. Implement it beside `read` to promise that they depend on that
+        file and the reader's own options alone. Then a large corpus is not read on every start.
+        """
+        return self.read([source])

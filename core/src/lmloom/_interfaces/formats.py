@@ -14,7 +14,7 @@ _FORMATS = [
     (rb"FEA1\0", "an old Feather file", _EXPORT),
     (rb"Obj\x01", "an Avro file", _EXPORT),
     (rb"\x89HDF", "an HDF5 file", _EXPORT),
-    (rb"\x93NUMPY", "a NumPy array (.npy)", _EXPORT),
+    (rb"\x93NUMPY", "a NumPy array (.npy)", 'If it holds token ids, set data.type = "tokens".'),
     (rb"\x80[\x02-\x05]", "a Python pickle", _EXPORT),
     (rb"SQLite format 3\0", "an SQLite database", _EXPORT),
     (rb"PK\x03\x04.*xl/(work|_rels|theme)", "an Excel workbook (.xlsx)", _EXPORT),
@@ -41,8 +41,15 @@ def refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
     for signature, what in ((PARQUET, "a Parquet file"), (ARROW, "an Arrow file")):
         if re.match(signature, start, re.DOTALL):
             raise LmloomError(f"{name} is {what}, and not text. {NAME_A_COLUMN}")
-    for signature, what, advice in _FORMATS:
-        if re.match(signature, start, re.DOTALL):
-            raise LmloomError(f"{name} is {what}, which lmloom does not read. {advice}")
+    refuse_known_format(name, start)
+    if encoding == "utf-8-sig" and name.lower().endswith(".bin") and b"\0" in start:
+        raise LmloomError(f'{name} is not text. If it holds token ids, set data.type = "tokens".')
     if encoding == "utf-8-sig" and _WIDE.match(start):
         raise UnicodeError("it looks like UTF-16-LE or UTF-16-BE")
+
+
+def refuse_known_format(name: str, start: bytes, shortest: int = 0) -> None:
+    """A signature of fewer than `shortest` bytes is taken for chance."""
+    for signature, what, advice in _FORMATS:
+        if (match := re.match(signature, start, re.DOTALL)) and match.end() >= shortest:
+            raise LmloomError(f"{name} is {what}, which lmloom does not read. {advice}")

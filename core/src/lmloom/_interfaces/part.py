@@ -102,6 +102,15 @@ def learned(default: Any) -> Any:
     return attrs.field(default=default, metadata={"learned": True}, repr=False, kw_only=True)
 
 
+def inline(default_type: str) -> Any:
+    """A field for a part whose keys stand in the same table as those of the other fields."""
+    return attrs.field(metadata={"inline": default_type}, kw_only=True)
+
+
+def inline_of(cls: type) -> str | None:
+    return next((field.name for field in _fields(cls) if field.metadata.get("inline")), None)
+
+
 def options_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
     """The fields that a spec may set, with their annotations evaluated. `from_` is "from"."""
     return {f.alias.removesuffix("_"): f for f in _fields(cls) if not f.metadata.get("learned")}

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from lmloom._interfaces.part import Part
+from lmloom._interfaces.part import Part, learned_of
 
 
 class Tokenizer(Part):
@@ -93,3 +93,8 @@ class Tokenizer(Part):
     def decode(self, ids: Iterable[int]) -> str:
         """The text that `ids` spell, with U+FFFD for bytes that are not valid UTF-8."""
         return self.decode_bytes(ids).decode(errors="replace")
+
+
+def is_unfitted(tokenizer: Tokenizer) -> bool:
+    fields = learned_of(type(tokenizer)).values()
+    return bool(fields) and all(getattr(tokenizer, field.name) == field.default for field in fields)

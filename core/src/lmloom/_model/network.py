@@ -33,6 +33,7 @@ from lmloom._model.inputs import (
 )
 from lmloom._model.modes import restoring_modes
 from lmloom._model.output import HeadFunction, OutputLayer, chunked_loss, row_chunks
+from lmloom._model.packing import pack
 from lmloom._model.sites import SiteBuilder
 from lmloom._runtime.devices import true_float32
 
@@ -114,7 +115,11 @@ class Network(nn.Module):
 
         That is the hidden state, unless the head pools a row into one vector and `pool` is left on.
         """
-        hidden, state = self.advance(batch.ids, batch.carry and batch.carry.before, batch.layout)
+        if self.training and self.spec.data and self.spec.data.pack and (packed := pack(batch)):
+            hidden, state = packed.unpack(self.advance(packed.ids, None, packed.layout)[0]), None
+        else:
+            before = batch.carry and batch.carry.before
+            hidden, state = self.advance(batch.ids, before, batch.layout)
         if batch.carry:
             batch.carry.after = state
         pooled = self.spec.head.pool(self.head.transform, hidden, batch) if pool else None

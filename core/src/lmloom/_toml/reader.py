@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 import attrs
 
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.part import Bounds, Part, options_of, values_of
+from lmloom._interfaces.part import Bounds, Part, inline_of, options_of, values_of
 from lmloom._interfaces.source import Files
 from lmloom._toml.origins import Key, Origins
 from lmloom._toml.values import MISMATCH, arms, expected, shown, strict_converter
@@ -57,6 +57,8 @@ class TableReader:
     def _table(self, cls: type, value: Any, key: Key) -> Any:
         if issubclass(cls, Part) and isinstance(value, str | type | Part):
             value = {"type": value}
+        if isinstance(value, cls) and inline_of(cls):
+            return value
         if not isinstance(value, Mapping):
             return self.fail(key, f"expected {expected(cls)}, got {shown(value)}")
         return (self._part if issubclass(cls, Part) else self._instance)(cls, value, key)
@@ -102,7 +104,12 @@ class TableReader:
 
     def _values(self, cls: type, table: Mapping[Any, Any], key: Key) -> Any:
         fields, before = options_of(cls), len(self.problems)
-        values = {}
+        values: dict[Any, Any] = {}
+        if inner := inline_of(cls):
+            field = fields.pop(inner)
+            rest = {name: value for name, value in table.items() if name not in fields}
+            values[inner] = self.read(field.type, _typed(rest, field.metadata["inline"]), key)
+            table = {name: value for name, value in table.items() if name in fields}
         for name, value in table.items():
             if name in fields:
                 values[fields[name].alias] = self._option(fields[name], value, (*key, name))

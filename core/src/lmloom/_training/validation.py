@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
+from lmloom._data.corpus import RunningText, size_of
 from lmloom._data.datasets import ExampleDataset
-from lmloom._data.tokens import TokenFile
 from lmloom._inference.context import sliding_windows
 from lmloom._inference.evaluation import OnProgress, evaluate_text
 from lmloom._inference.examples import evaluate_examples
@@ -17,15 +17,15 @@ from lmloom._runtime.distributed import World
 
 @attrs.frozen
 class Validation:
-    data: TokenFile | ExampleDataset
+    data: RunningText | ExampleDataset
 
     @property
     def size(self) -> int:
         """In targets."""
-        return len(self.data) if isinstance(self.data, TokenFile) else self.data.tokens
+        return self.data.tokens if isinstance(self.data, ExampleDataset) else size_of(self.data)
 
     def run(self, model: Network, on_progress: OnProgress, world: World) -> dict[str, Any]:
-        if isinstance(self.data, TokenFile):
+        if not isinstance(self.data, ExampleDataset):
             return evaluate_text(model, self.data, sliding_windows(model), on_progress, world=world)
         task = model.spec.task
         skipped = task and task.slow and model.spec.metric == "loss"

@@ -22,6 +22,8 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "data", "preferences", "lmloom_data.preferences:Preferences", "Chosen and rejected answers"
     )
+    registry.add("data", "mixture", "lmloom.defaults:Mixture", "Several corpora, mixed by weight")
+    registry.add("data", "tokens", "lmloom.defaults:TokenFiles", "Token ids in .bin or .npy files")
     for name, cls, summary in (
         ("windows", "Windows", "Windows of a stream, in random order"),
         (
@@ -30,5 +32,6 @@ def lmloom_register(registry: lmloom.Registry) -> None:
             "A stream in order, with the recurrent state carried on",
         ),
         ("length-grouped", "LengthGrouped", "Whole examples, in batches of like lengths"),
+        ("shuffled", "Shuffled", "Whole examples or packed rows, in random order"),
     ):
         registry.add("loader", name, f"lmloom.defaults:{cls}", summary)

@@ -100,16 +100,17 @@ class Pairs(Columns):
                     f"{blank.name}, line {line}: it is blank, but not in {other.name}"
                 )
 
-    def _in_step(self, source: lmloom.Source, target: lmloom.Source) -> list[list[str]]:
+    def _in_step(self, source: lmloom.Source, target: lmloom.Source) -> list[Iterator[str]]:
         """The lines of both. A stray carriage return ends one only if that makes them as many."""
-        sides = [list(each.lines(self.encoding)) for each in (source, target)]
-        for each in (
-            sides,
-            [[part for line in side for part in line.split("\r")] for side in sides],
-        ):
-            if _length(each[0]) == _length(each[1]):
-                return each
-        lengths = [*map(_length, sides)]
+
+        def lines(file: lmloom.Source, at_returns: bool) -> Iterator[str]:
+            for line in file.lines(self.encoding):
+                yield from line.split("\r") if at_returns else [line]
+
+        for at_returns in (False, True):
+            if _length(lines(source, at_returns)) == _length(lines(target, at_returns)):
+                return [lines(source, at_returns), lines(target, at_returns)]
+        lengths = [_length(lines(each, False)) for each in (source, target)]
         shorter, longer = (source, target) if lengths[0] < lengths[1] else (target, source)
         raise lmloom.LmloomError(
             f"{longer.name}, line {min(lengths) + 1}: {shorter.name} ends before it. Aligned "
@@ -117,7 +118,7 @@ class Pairs(Columns):
         )
 
 
-def _length(lines: list[str]) -> int:
+def _length(lines: Iterator[str]) -> int:
     """Blank lines at the end do not count."""
     return max((number for number, line in enumerate(lines, 1) if line.strip()), default=0)
 

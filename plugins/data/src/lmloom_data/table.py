@@ -1,5 +1,6 @@
 """Texts or pairs of texts, each with a label."""
 
+import collections
 import itertools
 import json
 import unicodedata
@@ -94,15 +95,19 @@ class Table(Columns):
         marks = plain & (_NO_LABEL - {"-", "--", "-1"} if plain & {"+", "+1", "-2"} else _NO_LABEL)
         if self.skip_labels is not None or len(found) < 3 or not marks:
             return None
-        rows = list(self.examples(self.train.sources()))
-        marked = [row for row in rows if _plain(row.targets[0]) in marks]
-        if not marked or (plain == {"-1", "0", "1"} and len(marked) > len(rows) / 10):
+        counts: collections.Counter[str] = collections.Counter()
+        first = None
+        for row in self.examples(self.train.sources()):
+            counts[row.targets[0]] += 1
+            first = first or (row if _plain(row.targets[0]) in marks else None)
+        labels = sorted(label for label in counts if _plain(label) in marks)
+        marked, rows = sum(counts[label] for label in labels), counts.total()
+        if not first or (plain == {"-1", "0", "1"} and marked > rows / 10):
             return None
-        listed = json.dumps(sorted({row.targets[0] for row in marked}))
         return (
-            f'{marked[0].place()}: "{marked[0].targets[0]}" often means that a row has no label, '
-            f"and is read as a class. To leave out {len(marked):,} of {len(rows):,} rows, set "
-            f"data.skip_labels = {listed}. To keep them, set it to []."
+            f'{first.place()}: "{first.targets[0]}" often means that a row has no label, '
+            f"and is read as a class. To leave out {marked:,} of {rows:,} rows, set "
+            f"data.skip_labels = {json.dumps(labels)}. To keep them, set it to []."
         )
 
     def _label(self, record: lmloom.Record) -> str:

@@ -45,13 +45,13 @@ class Text(lmloom.Data):
             self._object_to_records(sources)
         watch = Watch()
         for source in sources:
-            documents = self._documents(source)
-            if self.document_separator:
-                yield from separated(documents, self.document_separator)
-            elif self.document_separator is None and not self.binary:
-                yield from watch.over(documents, source.name)
-            else:
-                yield from documents
+            documents = self.read_file(source)
+            watched = self.document_separator is None and not self.binary
+            yield from watch.over(documents, source.name) if watched else documents
+
+    def read_file(self, source: lmloom.Source) -> Iterator[lmloom.Document]:
+        documents, separator = self._documents(source), self.document_separator
+        return separated(documents, separator) if separator else documents
 
     def _object_to_records(self, sources: Sequence[lmloom.Source]) -> None:
         """JSON among other files, or under another name, may be meant as text, so it only warns."""

@@ -36,6 +36,8 @@ class ScheduledSampling(MLE):
         share, scorable = self.start + (self.end - self.start) * done, batch.scored
         chosen = torch.rand(batch.ids.shape, device=batch.ids.device)[:, :-1] < share
         chosen = chosen if scorable is None else chosen & scorable[:, :-1]
+        if batch.documents is not None:  # The next one's BOS stays.
+            chosen &= batch.documents.diff() == 0
         for _ in range(self.passes):
             with torch.no_grad():
                 samples = model.map_logits(model.encode(batch)[:, :-1][chosen], sample)

@@ -42,7 +42,8 @@ class Default(lmloom.Preset):
     def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
         held_out = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
         plan = _fine_tuning if value(given, "model", "from") else self._from_scratch
-        shared = {"data": {"type": "text", "validation": held_out}, "schedule": {"type": "linear"}}
+        data = {} if uses(given, "data", "data:mixture") else {"validation": held_out}
+        shared = {"data": {"type": "text"} | data, "schedule": {"type": "linear"}}
         tables = shared | plan(corpus, given)
         if uses(given, "objective", "rlhf:ppo"):
             return for_ppo(tables, given)

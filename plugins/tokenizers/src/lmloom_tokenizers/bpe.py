@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import attrs
@@ -13,10 +13,13 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 import lmloom
 from lmloom_tokenizers.byte import BYTES, utf8
+from lmloom_tokenizers.lexicon import Lexicon
 
 # No merge crosses the edge of a word, a number, a run of punctuation or a run of spaces. Each has
 # a bounded length, because the trainer takes time quadratic in it.
 WORDS = r"[ ']?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
+
+_LONG = 100_000  # characters
 
 # The library takes valid Unicode only, so bytes outside UTF-8 go round it as single symbols.
 _INVALID = re.compile("([\udc80-\udcff]+)")
@@ -85,6 +88,16 @@ class BPE(lmloom.Tokenizer):
         return next(iter(self.tokenize_many([text])))
 
     def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
+        """Most words come again and again, so in a long text each is encoded once."""
+        if sum(map(len, texts)) < _LONG:
+            return self._encoded(texts)
+        return map(self._lexicon.ids, texts)
+
+    @functools.cached_property
+    def _lexicon(self) -> Lexicon:
+        return Lexicon(lambda word: next(self._encoded([word])))
+
+    def _encoded(self, texts: Sequence[str]) -> Iterator[list[int]]:
         runs = [*map(_by_validity, texts)]
         encoded = iter(self._encoder.encode_batch_fast([run for each in runs for run in each[::2]]))
         for each in runs:

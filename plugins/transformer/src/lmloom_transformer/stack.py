@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import lmloom
+from lmloom_transformer.tiles import in_first_text
 
 if TYPE_CHECKING:
     from lmloom_transformer.transformer import Transformer
@@ -51,7 +52,7 @@ class Stack(nn.Module):
         if self.positions is not None:
             x = self.positions(x, layout)
         if self.segments is not None:
-            x = x + self.segments.of(x, layout.prefix)
+            x = x + self.segments.of(x, layout)
         if self.input_norm is not None:
             x = self.input_norm(x)
         if self.post:
@@ -146,8 +147,8 @@ class Segments(nn.Embedding):
         super().__init__(count, width)
         nn.init.zeros_(self.weight)
 
-    def of(self, x: Tensor, prefix: Tensor | None) -> Tensor:
-        if prefix is None or len(self.weight) == 1:
+    def of(self, x: Tensor, layout: lmloom.Layout) -> Tensor:
+        if layout.prefix is None or len(self.weight) == 1:
             return self.weight[0]
-        first = torch.arange(x.shape[1], device=x.device) < prefix[:, None]
+        first = in_first_text(layout, torch.arange(x.shape[1], device=x.device))
         return torch.where(first[..., None], self.weight[0], self.weight[1])

@@ -26,6 +26,15 @@ class Tile:
     key_positions: Tensor
 
 
+def in_first_text(layout: lmloom.Layout, places: Tensor) -> Tensor:
+    """Which of these `places` in a row belong to a prefix, [batch, places]."""
+    assert layout.prefix is not None
+    if layout.prefix.ndim == 1:
+        return places < layout.prefix[:, None]
+    assert layout.positions is not None
+    return layout.positions < layout.prefix
+
+
 def tiles(
     layout: lmloom.Layout, positions: Tensor, past: int, direction: str, window: int | None
 ) -> Iterator[Tile]:
@@ -33,6 +42,7 @@ def tiles(
     time, prefix = positions.shape[1], layout.prefix if direction == "prefix" else None
     places = torch.arange(-past, time, device=positions.device)
     key_positions = torch.cat([positions[:, :1] + places[:past], positions], 1)
+    prompt = None if prefix is None else in_first_text(layout, places)
     behind = past + time if window is None else window - 1
     ahead = behind if direction == "bidirectional" or prefix is not None else 0
     size = min(max(behind, 128), _QUERIES)
@@ -43,7 +53,7 @@ def tiles(
         query, key = places[past:][queries, None], places[keys]
         visible = (query - key).abs() <= behind
         if direction != "bidirectional":
-            in_prefix = False if prefix is None else key < prefix[:, None, None, None]
+            in_prefix = False if prompt is None else prompt[:, None, None, keys]
             visible = visible & ((key <= query) | in_prefix)
         elif layout.real is not None:
             visible = visible & layout.real[:, None, None, keys]
