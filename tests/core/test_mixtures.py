@@ -127,7 +127,8 @@ def test_a_spec_file_finds_its_sources_beside_it_and_they_may_hold_out_their_own
     Path("project/mix.toml").write_text(
         '[data]\ntype = "mixture"\nsources = [\n'
         '{ name = "a", train = "a.txt", validation = 0, weight = 3 },\n'
-        '{ name = "b", train = "b.txt", validation = "held.txt" },\n]\n[tokenizer]\ntype = "byte"\n[train]\nsteps = 2'
+        '{ name = "b", train = "b.txt", validation = "held.txt" },\n]\n'
+        '[tokenizer]\ntype = "byte"\n[train]\nsteps = 2'
     )
     assert "# Source a: 75.0% of the tokens" in cli("check", "project/mix.toml")
     figures = cli("train", "project/mix.toml", "--out=run", "--json")[0]["validation"]

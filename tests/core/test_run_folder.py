@@ -99,11 +99,11 @@ def test_a_full_disk_leaves_the_checkpoint_whole(monkeypatch):
     train(tiny(), "run")
     before = contents("run")
 
-    def fill_up(tensors, path, metadata):
+    def fill_up(path, tensors, texts):
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(safetensors.torch, "save_file", fill_up)
+    monkeypatch.setattr("lmloom._training.checkpoints.write_tensors", fill_up)
     with pytest.raises(lmloom.LmloomError, match="No space left"):
         train(tiny(train={"steps": 12}), "run", resume=True)
     with pytest.raises(lmloom.LmloomError, match="No space left"):

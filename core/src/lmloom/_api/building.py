@@ -33,6 +33,7 @@ def build(
     resolved, splits, base = resolve_new(RawSpec(read_layers(spec, overrides)), training=False)
     if weights is None:
         with RNG_LOCK, seeded(resolved.seed, torch.device("cpu")):
+            refuse_if_too_large(resolved)
             return new_model(resolved, splits, base)
     model = blank_model(resolved, fingerprints(splits))
     fill_weights(model, weights, "the weights")
@@ -46,11 +47,15 @@ def set_up(model: Model) -> None:
     model.spec.objective.set_up(model)
 
 
+def refuse_if_too_large(spec: Spec, *, sharded: bool = False) -> None:
+    """Unless it is sharded, there has to be room for its gradients too."""
+    blank_model(spec, {}, copies=1 if sharded else 2)
+
+
 def new_model(
     spec: Spec, splits: Mapping[str, Split], base: Model | None, counts: Tensor | None = None
 ) -> Model:
     """With fresh weights, but for those of `base`. `counts` are those of the training targets."""
-    blank_model(spec, {}, copies=2)  # Is there room for it and its gradients?
     model = Model(spec, fingerprints(splits))
     initialise(model)
     # A head that was trained without a bias would be upset by one.

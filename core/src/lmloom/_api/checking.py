@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lmloom._api.building import new_model, set_up
+from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.planning import experiment_of, resolve_new, tokenised
 from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
 from lmloom._config.layers import SpecSource, read_layers
@@ -46,9 +46,10 @@ def check(
             stack.enter_context(default_modes())
             stack.enter_context(advising_on_memory(resolved.train))
             started = time.perf_counter()
-            model = ready_model(resolved, splits, base, data, device, quiet)
-            planned["plan"] = fit_to_budget(model, data, SINGLE_PROCESS, started, stack)
+            alone = ready_model(resolved, splits, base, data, SINGLE_PROCESS, device, quiet)
+            model, planned["plan"] = alone.model, fit_to_budget(alone, data, started, stack)
         else:
+            refuse_if_too_large(resolved)
             set_up(model := new_model(resolved, splits, base))
     if data and mixed:
         planned["sources"] = data.sources(data.steps(model.spec.train))

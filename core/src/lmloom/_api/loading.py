@@ -20,7 +20,7 @@ from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.adapting import adapt
 from lmloom._model.memory import within_memory
-from lmloom._model.weights import Uninitialised
+from lmloom._model.weights import HOLLOW, Uninitialised
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
 from lmloom._toml.origins import Origins
@@ -46,7 +46,7 @@ def load(
     opened = (
         _source(source).open(name) if source else _open(RunFolder(model), checkpoint, (*parts,))
     )
-    if whole._fingerprint and whole._fingerprint != fingerprint(whole, opened):
+    if whole._fingerprint and not HOLLOW.get() and whole._fingerprint != fingerprint(whole, opened):
         raise LmloomError(
             f"{whole} has changed since this run began with it. Put the earlier model back, or "
             "train this run again."
@@ -66,6 +66,8 @@ def fingerprint(name: ModelName, model: Model | None = None) -> str:
 
 def with_fingerprints(spec: Spec, base: Model | None) -> Spec:
     """A model that cannot be opened gets none. Whichever part needs it will say so."""
+    if HOLLOW.get():
+        return spec
 
     def find(key: str, name: ModelName) -> str | None:
         with contextlib.suppress(LmloomError):

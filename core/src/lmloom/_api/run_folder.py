@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import attrs
 import filelock
-import safetensors
 from torch import nn
 
 from lmloom._api import kept
@@ -232,8 +231,8 @@ class RunFolder:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, safetensors.SafetensorError) as error:
-            reason = getattr(error, "strerror", None) or error
+        except OSError as error:
+            reason = error.strerror or error
             comfort = " Its last checkpoint is whole." * os.path.isfile(self._files.find(LATEST))
             raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None
 

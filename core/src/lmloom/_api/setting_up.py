@@ -1,6 +1,7 @@
 """From a resolved spec to a model that is ready for its first step, and the length of its run."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,9 +11,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from lmloom._api.building import new_model, set_up
+from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.model import Model
 from lmloom._api.planning import tokenised
+from lmloom._api.sharded import sharded_model
 from lmloom._config.budgets import on_machine
 from lmloom._config.spec import Spec, TrainOptions
 from lmloom._data.corpus import RunningText
@@ -32,6 +34,7 @@ from lmloom._runtime.devices import RNG_LOCK
 from lmloom._runtime.distributed import World
 from lmloom._training import rehearsal
 from lmloom._training.acceleration import training_passes
+from lmloom._training.parallel import Parallel
 from lmloom._training.validation import Validation
 
 
@@ -93,27 +96,41 @@ def ready_model(
     splits: Mapping[str, Split],
     base: Model | None,
     data: TrainingData,
+    world: World,
     device: torch.device,
     console: Console,
-) -> Model:
+) -> Parallel[Model]:
+    new = functools.partial(new_model, spec, splits, base, _counts(data.train, spec))
+    refuse_if_too_large(spec, sharded=(sharded := world.size > 1 and spec.train.parallel == "fsdp"))
+    if sharded:
+        with RNG_LOCK:
+            parallel = sharded_model(new, world, device, console, fresh=base is None)
+        with parallel.usable():
+            _set_up_with(data, parallel.model, console)
+        return parallel
     with RNG_LOCK:
-        model = new_model(spec, splits, base, _counts(data.train, spec)).to(device)
+        model = new().to(device)
+    _set_up_with(data, model, console)
+    return Parallel(model, world)
+
+
+def _set_up_with(data: TrainingData, model: Model, console: Console) -> None:
     set_up(model)
     held_out = data.validation and asks_objective(model) and data.validation.data
     for examples in (data.train, held_out):
         if isinstance(examples, ExampleDataset):
             with console.bar("annotating", len(examples.examples)) as on_progress:
                 annotate(model, examples, on_progress)
-    return model
 
 
 def fit_to_budget(
-    model: Model, data: TrainingData, world: World, started: float, stack: contextlib.ExitStack
+    parallel: Parallel[Model], data: TrainingData, started: float, stack: contextlib.ExitStack
 ) -> dict[str, Any]:
     """Set the steps in the model's spec, and return the plan. Its passes go on the `stack`.
 
     Any length that the spec has by now is the preset's, and is a limit.
     """
+    model, world = parallel.model, parallel.world
     spec, options = model.spec, model.spec.train
     budget = on_machine(Budget.parse(options.budget or ""), model.device, world.size)
     weights = sum(w.parameter.numel() for w in model.weights() if w.role != "embedding")
@@ -121,7 +138,7 @@ def fit_to_budget(
     about = (budget.tokens or flops / 6 / max(weights, 1)) / data.step_tokens
     stack.enter_context(training_passes(model, int(about), alone=world.size == 1))
     batches, even = data.batches(spec, rehearsal.STEPS), data.dataset.stream
-    costs = rehearsal.rehearse(model, batches, budget, world, even=even)
+    costs = rehearsal.rehearse(parallel, batches, budget, even=even)
     spent = world.all_gather(time.perf_counter() - started)[0]
     affordable = costs.steps_in(budget, spent, data.held_out, data.step_tokens, options.eval_every)
     steps = min(affordable, data.steps(options)) if options.steps or options.epochs else affordable

@@ -19,6 +19,7 @@ from lmloom._api.setting_up import (
     ready_model,
     sources_in_words,
 )
+from lmloom._api.sharded import as_main_sees, opening_once, reassembled, refuse_unless_shared
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._data.corpus import fingerprints
@@ -29,7 +30,7 @@ from lmloom._runtime.console import Console
 from lmloom._runtime.devices import default_modes, pick_device, seeded
 from lmloom._runtime.distributed import World
 from lmloom._training.acceleration import training_passes
-from lmloom._training.checkpoints import Checkpointer
+from lmloom._training.checkpoints import Checkpointer, Follower
 from lmloom._training.trainer import Trainer
 from lmloom._training.validation import ValidationHistory
 
@@ -77,23 +78,26 @@ def train(
     if earlier:
         (resolved, splits), base = resolve_resumed(raw, earlier, branching=not resuming), None
     else:
-        resolved, splits, base = resolve_new(raw, console=console)
-    experiment, planning = experiment_of(resolved, splits), raw.leaves_length_open and not earlier
+        with opening_once(raw, world):
+            resolved, splits, base = resolve_new(raw, console=console)
+    planning = raw.leaves_length_open and not earlier
     data, started = TrainingData.of(resolved, splits, console), time.perf_counter()
 
     with contextlib.ExitStack() as stack:
         # The model
         device = stack.enter_context(world.initialized(pick_device(resolved.train.device)))
+        experiment = experiment_of(resolved := as_main_sees(resolved, world), splits)
         if len(set(world.all_gather((experiment, resolved.seed, resuming)))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(resolved.train))
         stack.enter_context(seeded(resolved.seed, device))
-        model = ready_model(resolved, splits, base, data, device, console)
+        parallel = ready_model(resolved, splits, base, data, world, device, console)
+        model = parallel.model
         del base
 
         # The length of the run
         if planning:
-            console.say(in_words(fit_to_budget(model, data, world, started, stack)))
+            console.say(in_words(fit_to_budget(parallel, data, started, stack)))
             experiment = experiment_of(model.spec, splits)
         else:
             alone = world.size == 1
@@ -107,7 +111,8 @@ def train(
             stack.enter_context(seeded(hash((resolved.seed, world.rank)) % 2**63, device))
 
         # The trainer and the run folder
-        checkpointer = Checkpointer()
+        keeps_best = world.is_main or (parallel.sharded and not run)
+        checkpointer = Checkpointer() if keeps_best else Follower()
         if run and world.is_main:
             metadata = RunMetadata.of(model, fingerprints(splits), experiment)
             checkpointer = FolderCheckpointer(run, metadata, model.history, options.keep)
@@ -117,21 +122,23 @@ def train(
             validation=data.validation,
             checkpointer=checkpointer,
             console=console,
-            world=world,
+            parallel=parallel,
         )
         if run and world.is_main:
             stack.enter_context(run.locked())
             run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
         if earlier:
             (checkpoint := earlier.checkpoint(LATEST)).fill(model)
-            trainer.load_state_dict(checkpoint.state(), earlier.history())
+            trainer.load_state_dict(checkpoint.state(trainer.placed), earlier.history())
         if earlier and not resuming:  # A branch has none of the earlier best weights.
             trainer.validations = ValidationHistory(options.patience)
         if planning:
             trainer.progress.seconds = time.perf_counter() - started
         checkpointer.start(resumed=resuming)
+        if run and parallel.sharded:
+            refuse_unless_shared(run, world)
         trainer.fit(get_batch)
-    return model
+    return reassembled(model, run) if parallel.sharded else model
 
 
 def _trunk(trunk: RunFolder, run: RunFolder | None) -> RunFolder:

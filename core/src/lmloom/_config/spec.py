@@ -91,8 +91,11 @@ class TrainOptions:
         "auto", 'Train through torch.compile; "auto" does in long runs on a GPU.'
     )
     recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
+    parallel: Literal["ddp", "fsdp"] = option(
+        "ddp", 'Under torchrun each process holds the whole model, or with "fsdp" a shard of it.'
+    )
 
-    neutral: ClassVar = ("device", "compile", "recompute", "save_every", "keep")
+    neutral: ClassVar = ("device", "compile", "recompute", "parallel", "save_every", "keep")
     """These change rounding and random draws at most."""
 
     def __attrs_post_init__(self) -> None:

@@ -1,7 +1,9 @@
 """Weights that come from elsewhere: from a file, or from the model that a new one starts from."""
 
+import contextlib
+import contextvars
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -10,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from lmloom._errors import LmloomError
 from lmloom._model.network import Network
+from lmloom._runtime.shards import spread_like
 
 WeightReader = Callable[[str], Tensor]
 
-_INITIALISERS = {"constant_", "fill_", "kaiming_uniform_", "normal_", "uniform_", "zero_"}
+INITIALISERS = {"constant_", "fill_", "kaiming_uniform_", "normal_", "uniform_", "zero_"}
+HOLLOW = contextvars.ContextVar("hollow", default=False)
 
 
 class Uninitialised(TorchFunctionMode):
@@ -27,14 +31,27 @@ class Uninitialised(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
-        if isinstance(target, nn.Parameter) and func.__name__ in _INITIALISERS:
+        if isinstance(target, nn.Parameter) and func.__name__ in INITIALISERS:
             return target
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def hollow() -> Iterator[None]:
+    """Models are made and opened without their weights, which another process will send."""
+    token = HOLLOW.set(True)
+    try:
+        with Uninitialised():
+            yield
+    finally:
+        HOLLOW.reset(token)
 
 
 @torch.no_grad()
 def fill_weights(model: nn.Module, read: WeightReader, origin: object) -> None:
     """One at a time and the largest first, so that little more than the model is ever in memory."""
+    if HOLLOW.get():
+        return
     own = model.state_dict()
     for name in sorted(own, key=lambda name: -own[name].numel()):
         _copy(read(name), own[name], f"{origin}: {name}")
@@ -67,7 +84,7 @@ def load_pretrained(model: Network, base: Network) -> None:
         (ours.keys() - theirs.keys(), "it lacks these weights, which start afresh"),
         (theirs.keys() - ours.keys(), "these of its weights are not used"),
     ):
-        if names:
+        if names and not HOLLOW.get():
             warnings.warn(f"{origin}: {fate}: {_patterns(names)}", stacklevel=1)
 
 
@@ -78,7 +95,7 @@ def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _copy(source: Tensor, target: Tensor, label: str) -> None:
     if source.shape != target.shape:
         raise LmloomError(f"{label} has shape {[*source.shape]}, expected {[*target.shape]}")
-    target.copy_(source)
+    target.copy_(spread_like(target, source))
 
 
 def _patterns(names: Iterable[str]) -> str:

@@ -12,8 +12,7 @@ from typing import Any, Self, TypeVar
 import attrs
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from lmloom._errors import LmloomError
 
@@ -91,36 +90,6 @@ class World:
         """Take on the main process's values."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.detach(), 0)
-
-
-class DataParallel:
-    """The loss of a prepared batch, or of none, whose gradient is averaged over the processes."""
-
-    def __init__(self, model: nn.Module, world: World) -> None:
-        self.model, self.ddp = model, None
-        if world.size > 1:
-            self.ddp = DistributedDataParallel(_Anchored(model), find_unused_parameters=True)
-
-    def __call__(self, batch: object) -> Any:
-        return self.ddp(batch) if self.ddp else self.model(batch, prepared=True)
-
-    def synchronising(self, last: bool) -> contextlib.AbstractContextManager[None]:
-        """Gradients are exchanged once, in the `last` backward pass of an update."""
-        return self.ddp.no_sync() if self.ddp and not last else contextlib.nullcontext()
-
-
-class _Anchored(nn.Module):
-    """DDP waits for a gradient from every process in every step. The `anchor` gives one even where
-    there are no rows, or none that reach a weight."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        device = next(model.parameters()).device
-        self.model, self.anchor = model, nn.Parameter(torch.zeros((), device=device))
-
-    def forward(self, batch: object) -> tuple[Tensor, int]:
-        total, terms = self.model(batch, prepared=True) if batch else (0, 0)
-        return total + 0 * self.anchor, terms
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from lmloom._interfaces.optimizer import Optimizer
 from lmloom._model.modes import Modes, modes_of, restoring_modes, set_modes
 from lmloom._model.network import Network
 from lmloom._runtime.devices import true_float32
+from lmloom._runtime.shards import is_distributed
 
 Method = Callable[..., Any]
 
@@ -77,9 +78,9 @@ def should_compile(model: Network, steps: int) -> bool:
 def compiling(model: Network) -> Iterator[None]:
     """All up to the hidden states is one graph, and the loss of a chunk another.
 
-    Layers that are recomputed go one by one, which costs the host more time.
+    Layers that are recomputed or sharded go one by one, which costs the host more time.
     """
-    by_layer = model.spec.train.recompute
+    by_layer = model.spec.train.recompute or any(map(is_distributed, model.parameters()))
     owners, name = (_layers(model.encoder), "forward") if by_layer else ({model}, "encode")
     with (
         warnings.catch_warnings(),

@@ -3,20 +3,20 @@
 import contextlib
 import copy
 import json
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
 from lmloom._model.weights import fill_weights
+from lmloom._training.tensor_file import checksum, gathered, write_tensors
 
 _STATE = "state/"
+
+Keys = tuple[Any, ...]  # The way to a value in a tree.
 
 
 class Checkpointer:
@@ -44,19 +44,32 @@ class Checkpointer:
         return "The run has no folder, so nothing is saved."
 
 
+class Follower(Checkpointer):
+    """That of the other processes. It only hands over its shards as the main one writes."""
+
+    def save_latest(self, model: nn.Module, state: Any) -> None:
+        for _ in gathered(_contents(model, state)[0]):
+            pass
+
+    def save_best(self, model: nn.Module) -> None:
+        self.save_latest(model, None)
+
+    def finish(self, model: nn.Module) -> None:
+        pass
+
+    def whereabouts(self) -> str:
+        return "The first process keeps the checkpoints."
+
+
 def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
+    write_tensors(path, *_contents(model, state))
+
+
+def _contents(model: nn.Module, state: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors in `state` are stored as tensors, and the rest as JSON in the file's header."""
     extra: dict[str, Tensor] = {}
     header = {_STATE: json.dumps(_flatten(state, extra))}
-    tensors, storages = {}, set()
-    weights = {_plain(name): tensor for name, tensor in model.state_dict().items()}
-    for name, tensor in (weights | extra).items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors shares none
-        storages.add(storage)
-    checksums = {name: _checksum(value) for name, value in (tensors | header).items()}
-    safetensors.torch.save_file(tensors, path, header | {"checksums": json.dumps(checksums)})
+    return {_plain(name): tensor for name, tensor in model.state_dict().items()} | extra, header
 
 
 class Checkpoint:
@@ -80,14 +93,22 @@ class Checkpoint:
             raise LmloomError(f"{self.path} lacks the weight {name}")
         fill_weights(model, self._tensor, self.path)
 
+    def map_into(self, model: nn.Module) -> None:
+        """Weights that are read from the file when they are first used, and are not checked."""
+        own = model.state_dict(keep_vars=True)
+        with self._opened() as file:
+            for name, tensor in own.items():
+                tensor.data = file.get_tensor(name)
+        model.load_state_dict(own, assign=True)  # Modules get to hear of their new state.
+
     @property
     def weight_checksums(self) -> list[int]:
         return [value for name, value in self.checksums.items() if not name.startswith(_STATE)]
 
-    def state(self) -> Any:
-        return _rebuild(
-            json.loads(self._checked(_STATE, self.header.get(_STATE, ""))), self._tensor
-        )
+    def state(self, place: Callable[[Keys, Tensor], Tensor] = lambda _, tensor: tensor) -> Any:
+        """Of each tensor, only what `place` makes of it is kept."""
+        tree = json.loads(self._checked(_STATE, self.header.get(_STATE, "")))
+        return _rebuild(tree, lambda keys, name: place(keys, self._tensor(name)).clone())
 
     def _tensor(self, name: str) -> Tensor:
         with self._opened() as file:  # An open file keeps all that was read from it in memory.
@@ -95,7 +116,7 @@ class Checkpoint:
             return tensor
 
     def _checked(self, name: str, value: Any) -> Any:
-        if _checksum(value) != self.checksums.get(name):
+        if checksum(value) != self.checksums.get(name):
             raise LmloomError(f"{self.path} is damaged: {name} does not match its checksum")
         return value
 
@@ -109,14 +130,7 @@ class Checkpoint:
 
 
 def weight_checksums(model: nn.Module) -> list[int]:
-    return [_checksum(each.detach().cpu().contiguous()) for each in model.state_dict().values()]
-
-
-def _checksum(value: Tensor | str) -> int:
-    if isinstance(value, str):
-        return zlib.crc32(value.encode())
-    form = _checksum(f"{value.dtype} {[*value.shape]}")
-    return zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, form)
+    return [checksum(each.detach().cpu()) for each in model.state_dict().values()]
 
 
 def _plain(name: str) -> str:
@@ -137,14 +151,13 @@ def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
     return tree
 
 
-def _rebuild(tree: Any, read: Callable[[str], Tensor]) -> Any:
+def _rebuild(tree: Any, read: Callable[[Keys, str], Tensor], keys: Keys = ()) -> Any:
     match tree:
         case {"tensor": name}:
-            return read(name).clone()
+            return read(keys, name)
         case {"dict": pairs}:
-            return {key: _rebuild(value, read) for key, value in pairs}
-        case {"list": items}:
-            return [_rebuild(item, read) for item in items]
-        case {"tuple": items}:
-            return tuple(_rebuild(item, read) for item in items)
+            return {key: _rebuild(value, read, (*keys, key)) for key, value in pairs}
+        case {"list": items} | {"tuple": items}:
+            rebuilt = [_rebuild(item, read, (*keys, index)) for index, item in enumerate(items)]
+            return rebuilt if "list" in tree else tuple(rebuilt)
     return tree

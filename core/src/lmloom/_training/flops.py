@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from lmloom._interfaces.batch import Batch
-from lmloom._runtime.distributed import World
+from lmloom._training.parallel import Parallel
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> int:
@@ -75,7 +75,7 @@ class FlopMeter:
     _counter: Counter | None = None
 
     @contextlib.contextmanager
-    def step(self, number: int, batch: Batch, world: World) -> Iterator[None]:
+    def step(self, number: int, batch: Batch, parallel: Parallel[Any]) -> Iterator[None]:
         inputs = batch.ids.numel()
         if number.bit_count() == 1 and list(batch.ids.shape) != list(self.shape):
             compiles = "torch._dynamo" in sys.modules  # A compiled graph would hide its work.
@@ -86,7 +86,9 @@ class FlopMeter:
             with eager, Counter() as self._counter:  # type: ignore[no-untyped-call]
                 yield
             passes, self._counter = self._counter.total - self.per_update, None
-            self.per_input = world.total(round(passes)) / inputs
+            self.per_input = parallel.world.total(round(passes)) / inputs
+            if parallel.sharded:
+                self.per_update = parallel.world.total(round(self.per_update))
         else:
             yield
         if self.total is not None:

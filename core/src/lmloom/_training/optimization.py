@@ -6,20 +6,27 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.regularizer import Regularizer, having
-from lmloom._model.network import Network
+from lmloom._runtime.shards import local, spread_like
+from lmloom._training.parallel import Parallel
 
 
 class Optimizers:
     """Those that the spec's optimizer builds, which between them hold each weight once."""
 
-    def __init__(self, model: Network) -> None:
+    def __init__(self, parallel: Parallel[Any]) -> None:
+        self.parallel, model = parallel, parallel.model
         assert model.spec.optimizer  # A spec for training is refused without one.
-        self.part, self.weights = model.spec.optimizer, model.weights()
+        self.part = model.spec.optimizer
+        self.weights = [
+            attrs.evolve(each, parameter=parallel.for_optimizer(each.parameter))
+            for each in model.weights()
+        ]
         self.parameters = [weight.parameter for weight in self.weights]
         built = self.part.build(self.weights)
         self.optimizers = [built] if isinstance(built, torch.optim.Optimizer) else list(built)
@@ -62,11 +69,11 @@ class Optimizers:
                     parameter.grad = gradient + (0 if parameter.grad is None else parameter.grad)
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(self._gradients)
+        return self.parallel.norm(self._gradients)
 
     def scale_gradients(self, scale: Tensor | float) -> None:
         if gradients := self._gradients:
-            torch._foreach_mul_(gradients, scale)
+            torch._foreach_mul_([*map(local, gradients)], scale)
 
     @property
     def _gradients(self) -> list[Tensor]:
@@ -93,6 +100,16 @@ class Optimizers:
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [optimizer.state_dict() for optimizer in self.optimizers]
+
+    def placed(self, keys: Sequence[Any], tensor: Tensor) -> Tensor:
+        """The tensor at `keys` in a state dict, sharded as its weight is. A counter stays plain."""
+        match keys:
+            case which, "state", int(index), name, *_ if name != "step":
+                groups = self.optimizers[which].param_groups
+                weight = [p for group in groups for p in group["params"]][index]
+                if tensor.ndim or not weight.ndim:
+                    return spread_like(weight, tensor)
+        return tensor
 
     def load_state_dict(self, states: Sequence[dict[str, Any]]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=True):

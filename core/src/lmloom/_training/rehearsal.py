@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import attrs
 import torch
@@ -15,7 +16,8 @@ from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Progress
 from lmloom._model.network import Network, inference
 from lmloom._runtime.devices import RNG_LOCK, seeded
-from lmloom._runtime.distributed import World
+from lmloom._runtime.shards import local
+from lmloom._training.parallel import Parallel
 from lmloom._training.trainer import Trainer
 
 STEPS = 1000  # The rehearsal is part of a run of this length.
@@ -61,12 +63,13 @@ def validation_interval(steps: int, step_tokens: float, held_out: int) -> int:
 
 
 def rehearse(
-    model: Network, get_batch: Callable[[int], Batch], budget: Budget, world: World, *, even: bool
+    parallel: Parallel[Any], get_batch: Callable[[int], Batch], budget: Budget, *, even: bool
 ) -> Costs:
     """Only a time is timed. If the batches are not `even`, several stand for them all."""
     fewest = (_WARM_UP + 3 if budget.seconds else 1) if even else 8
     enough = min(_TIMED_SHARE * (budget.seconds or 0), _LONGEST)
-    trainer = Trainer(model, Progress(model=model, steps=STEPS), world=world)
+    model, world = parallel.model, parallel.world
+    trainer = Trainer(model, Progress(model=model, steps=STEPS), parallel=parallel)
     times: list[float] = []
     trainer.logger.callbacks = ()
     with RNG_LOCK, _undone(model):
@@ -76,7 +79,8 @@ def rehearse(
         ):
             with _timed(model.device, times):
                 trainer.take_step(get_batch if even else lambda step: get_batch(_scattered(step)))
-        validating = _validating(model, get_batch(0)) if budget.seconds else 0.0
+        with parallel.usable():
+            validating = _validating(model, get_batch(0)) if budget.seconds else 0.0
     steps, warm = len(times), times[_WARM_UP:] or times
     seconds = statistics.fmean(sorted(warm)[: max(len(warm) * 9 // 10, 1)])
     tokens, flops = trainer.progress.tokens / steps, (trainer.progress.flops or 0) / steps
@@ -112,10 +116,13 @@ def _timed(device: torch.device, times: list[float]) -> Iterator[None]:
 def _undone(model: Network) -> Iterator[None]:
     """All that training changes is in the weights, the buffers and the random numbers."""
     own = itertools.chain((weight.parameter for weight in model.weights()), model.buffers())
-    changing = {tensor.data_ptr() for tensor in own}
-    state = model.state_dict().items()
-    saved = {k: v.to("cpu", copy=True) for k, v in state if v.data_ptr() in changing}
+    changing = {local(tensor).data_ptr() for tensor in own}
+    state = {k: v for k, v in model.state_dict().items() if local(v).data_ptr() in changing}
+    saved = {name: local(tensor).to("cpu", copy=True) for name, tensor in state.items()}
     with seeded(0, model.device):
         yield
-    model.load_state_dict(saved, strict=False)
+    state = model.state_dict()
+    for name, tensor in saved.items():
+        local(state[name]).copy_(tensor)
+    model.load_state_dict(state)  # It copies nothing, but modules get to hear of their state.
     model.zero_grad()

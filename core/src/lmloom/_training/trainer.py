@@ -4,6 +4,7 @@ Losses are sums, and the gradient is divided once for each update. So every targ
 however a batch is split, be it for gradient accumulation or between processes.
 """
 
+import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -22,11 +23,12 @@ from lmloom._interfaces.state import Carry, State, map_state, with_classes_of
 from lmloom._model.network import Network, inference
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, autocast, random_state, set_random_state
-from lmloom._runtime.distributed import SINGLE_PROCESS, DataParallel, World
-from lmloom._training.checkpoints import Checkpointer
+from lmloom._runtime.shards import local
+from lmloom._training.checkpoints import Checkpointer, Keys
 from lmloom._training.flops import FlopMeter
 from lmloom._training.logger import Logger, Meter
 from lmloom._training.optimization import Optimizers
+from lmloom._training.parallel import Parallel
 from lmloom._training.signals import deferred_signals
 from lmloom._training.validation import Validation, ValidationHistory
 
@@ -44,12 +46,13 @@ class Trainer:
         validation: Validation | None = None,
         checkpointer: Checkpointer | None = None,
         console: Console | None = None,
-        world: World = SINGLE_PROCESS,
+        parallel: Parallel[Any] | None = None,
     ) -> None:
-        self.model, self.options, self.world = model, model.spec.train, world
+        self.parallel = parallel or Parallel(model)
+        self.model, self.options = model, model.spec.train
+        self.world = world = self.parallel.world
         self.progress = progress or Progress(model=model, steps=1)
-        self.parallel_model = DataParallel(model, world)
-        self.optimizers = Optimizers(model)
+        self.optimizers = Optimizers(self.parallel)
         self.validation, self.validations = validation, ValidationHistory(self.options.patience)
         self.checkpointer = checkpointer or Checkpointer()
         self.logger = Logger(self.progress, self.checkpointer.log, console or Console(False), world)
@@ -74,7 +77,7 @@ class Trainer:
         with self.logger.timing_step(), RNG_LOCK:
             batch = get_batch(self.progress.step)
             self.set_learning_rate()
-            with self.flops.step(self.progress.step + 1, batch, self.world):
+            with self.flops.step(self.progress.step + 1, batch, self.parallel):
                 self.train_step(batch)
             self.progress.flops = self.flops.total
 
@@ -111,9 +114,12 @@ class Trainer:
             done = self.progress.step / self.progress.steps
             yield from self.model.spec.objective.prepare(self.model, batch, done) if batch else ()
 
-        batches = own()
+        batches, runs_model = own(), self.model.spec.objective.needs_prepare
         while True:
-            with self.logger.meter.collecting(in_any_mode=False):
+            with (
+                self.parallel.usable() if runs_model else contextlib.nullcontext(),
+                self.logger.meter.collecting(in_any_mode=False),
+            ):
                 prepared = next(batches, None)
             if not self.world.any(prepared is not None):
                 return
@@ -140,31 +146,33 @@ class Trainer:
         """Those of the mean loss, accumulated over micro-batches and clipped."""
         self.optimizers.zero_grad()
         size = math.ceil(self.options.batch_size / self.world.size)
-        micro_batches: list[Batch | None] = [*batch.split(size)] if batch else [None]
-        losses = []
-        for micro_batch in micro_batches:
-            with self.parallel_model.synchronising(micro_batch is micro_batches[-1]):
-                losses.append(self.forward_backward(micro_batch, meter))
+        micro_batches = [*batch.split(size)] if batch else []
+        losses = [
+            self.forward_backward(micro_batch, meter, counts)
+            for micro_batch, counts in self.parallel.passes(micro_batches)
+        ]
 
         total = self.world.all_reduce(torch.stack([each.total for each in losses]).sum().float())
         terms = self.world.total(sum(each.terms for each in losses))
-        scale = self.world.size / max(terms, 1)  # DDP has taken the mean over the processes.
+        scale = self.world.size / max(terms, 1)  # They have been averaged over the processes.
         self.optimizers.add_weight_penalties(self.model.spec.regularizer, scale)
         norm = self.progress.grad_norm = scale * self.optimizers.gradient_norm()
         clipping = (self.options.clip / (norm + 1e-6)).clamp(max=1) if self.options.clip else 1
         self.optimizers.scale_gradients(scale * clipping)
 
         if batch and batch.carry:  # Truncated BPTT: the state goes on, and its gradient stops here.
-            states = [each.carry.after for each in micro_batches if each and each.carry]
+            states = [each.carry.after for each in micro_batches if each.carry]
             batch.carry.after = map_state(lambda *rows: torch.cat(rows).detach(), *states)
         return Loss(total, terms).mean
 
-    def forward_backward(self, batch: Batch | None, meter: Meter) -> Loss:
+    def forward_backward(self, batch: Batch | None, meter: Meter, counts: bool) -> Loss:
         with (
             autocast(self.model.device, self.options.precision),
             collecting(pass_on=None) as reports,
         ):
-            total, terms = self.parallel_model(batch)
+            total, terms = self.parallel(batch)
+        if not counts:
+            total, terms, reports = 0 * total, 0, []
         if total.requires_grad:
             with collecting(pass_on=None):  # A layer that is recomputed would report again.
                 total.backward()
@@ -199,6 +207,7 @@ class Trainer:
             self.world.broadcast(self.model.buffers())
             with (
                 self.optimizers.evaluating(),
+                self.parallel.usable(),
                 self.logger.bar("validating", validation.size) as bar,
             ):
                 try:
@@ -209,30 +218,27 @@ class Trainer:
             if math.isnan(loss):
                 self.diverged("the validation loss is nan")
         self.validations.last_step = step
-        self.logger.on_evaluate({"validation": metrics, "best": self.validations.is_best(step)})
+        with self.parallel.usable():
+            self.logger.on_evaluate({"validation": metrics, "best": self.validations.is_best(step)})
 
     def save_checkpoint(self) -> None:
         self.check_weights()
-        state = self.state_dict()
-        if self.world.is_main:
-            # In this order, resuming makes good a crash between the two, as it saves again.
-            self.checkpointer.save_latest(self.model, state)
-            if self.validations.is_best(self.progress.step):
-                with self.optimizers.evaluating():
-                    self.checkpointer.save_best(self.model)
+        # In this order, resuming makes good a crash between the two, as it saves again.
+        self.checkpointer.save_latest(self.model, self.state_dict())
+        if self.validations.is_best(self.progress.step):
+            with self.optimizers.evaluating():
+                self.checkpointer.save_best(self.model)
         self.world.barrier()  # If the others left now, torchrun would cut the save short.
         self.logger.notify("on_save")
 
     def finish(self) -> None:
         step, steps = self.progress.step, self.progress.steps
         if not self.is_finished:
-            raise Interrupted(
-                f"Stopped at step {step:,} of {steps:,}. {self.whereabouts}", self.model
-            )
+            whereabouts = self.checkpointer.whereabouts()
+            raise Interrupted(f"Stopped at step {step:,} of {steps:,}. {whereabouts}", self.model)
         self.logger.finish(self.options.patience if step < steps else None)
-        if self.world.is_main:
-            self.checkpointer.finish(self.model)
-        self.world.broadcast(self.model.state_dict().values())
+        self.checkpointer.finish(self.model)
+        self.parallel.agree()
         self.model.zero_grad()
         self.model.eval()
 
@@ -256,6 +262,11 @@ class Trainer:
             "random": world.all_gather(random_state(self.model.device)),
         }
 
+    def placed(self, keys: Keys, tensor: Tensor) -> Tensor:
+        """What this process needs of a tensor in the state dict."""
+        of_optimizer = keys[:2] == ("updater", "optimizers")
+        return self.optimizers.placed(keys[2:], tensor) if of_optimizer else tensor
+
     def load_state_dict(self, state: dict[str, Any], history: list[dict[str, Any]]) -> None:
         """Rows of the history that were logged after the checkpoint will be logged again."""
         progress, world, device = self.progress, self.world, self.model.device
@@ -274,7 +285,7 @@ class Trainer:
             self.logger.callback_meter.sums = state.get("remarks", {})
         if state["carried"] is not None:
             own = map_state(lambda rows: rows[world.shard(len(rows))].to(device), state["carried"])
-            with inference(self.model):
+            with self.parallel.usable(), inference(self.model):
                 _, sample = self.model.advance(torch.zeros(1, 1, dtype=torch.long, device=device))
             self.recurrent_state = with_classes_of(sample, own)
         if world.rank < len(state["random"]):  # A new process keeps the numbers of its seed.
@@ -299,19 +310,12 @@ class Trainer:
         return checked
 
     def check_weights(self) -> None:
-        for name, parameter in self.model.named_parameters():
-            if not parameter.isfinite().all():
-                self.diverged(f"{name} is no longer finite")
+        own = (name for name, p in self.model.named_parameters() if not local(p).isfinite().all())
+        for name in filter(None, self.world.all_gather(next(own, None))):
+            self.diverged(f"{name} is no longer finite")
 
     def diverged(self, symptom: str) -> NoReturn:
         raise Diverged(
             f"training diverged: by step {self.progress.step:,} {symptom}. "
-            f"{self.whereabouts} Try again with a lower optimizer.lr or train.clip."
-        )
-
-    @property
-    def whereabouts(self) -> str:
-        main = self.world.is_main
-        return (
-            self.checkpointer.whereabouts() if main else "The first process keeps the checkpoints."
+            f"{self.checkpointer.whereabouts()} Try again with a lower optimizer.lr or train.clip."
         )

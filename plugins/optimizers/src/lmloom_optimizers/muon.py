@@ -1,7 +1,8 @@
 """Muon: momentum, with each matrix's update replaced by the nearest orthogonal matrix."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -69,15 +70,20 @@ class OrthogonalMomentum(EagerOptimizer):
             for p in group["params"]:
                 if p.grad is not None:
                     by_shape[len(p), p.numel() // len(p)].append(p)
-            for (rows, columns), parameters in by_shape.items():
-                directions = torch.stack(
-                    [self._direction(p, group["momentum"]) for p in parameters]
-                )
-                updates = orthogonalise(directions, group["iterations"])
-                for p, update in zip(parameters, updates, strict=True):
-                    if group["weight_decay"]:
-                        p.mul_(1 - group["lr"] * group["weight_decay"])
-                    p.sub_(update.reshape_as(p), alpha=group["lr"] * max(rows / columns, 1) ** 0.5)
+            for alike in by_shape.values():
+                mesh = getattr(alike[0], "device_mesh", None)  # If sharded, one for each process.
+                size = len(alike) if mesh is None else mesh.size()
+                for start in range(0, len(alike), size):
+                    self._update(alike[start : start + size], group)
+
+    def _update(self, parameters: Sequence[Tensor], group: Mapping[str, Any]) -> None:
+        directions = torch.stack([self._direction(p, group["momentum"]) for p in parameters])
+        method = _orthogonalise_shards if hasattr(directions, "device_mesh") else orthogonalise
+        updates, (rows, columns) = method(directions, group["iterations"]), directions.shape[1:]
+        for index, p in enumerate(parameters):
+            if group["weight_decay"]:
+                p.mul_(1 - group["lr"] * group["weight_decay"])
+            p.sub_(updates[index].reshape_as(p), alpha=group["lr"] * max(rows / columns, 1) ** 0.5)
 
     def _direction(self, parameter: Tensor, momentum: float) -> Tensor:
         gradient, state = parameter.grad, self.state[parameter]
@@ -105,6 +111,17 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
         else:
             x = x @ _left_factor(x.mT @ x, steps).mT
     return x
+
+
+def _orthogonalise_shards(matrices: Any, iterations: int) -> Tensor:
+    """Each process trades its rows of all the matrices for the whole of some, and back."""
+    from torch.distributed.tensor import Shard
+
+    traded = matrices.redistribute(placements=[Shard(0)])
+    own = traded.to_local()
+    own.copy_(orthogonalise(own, iterations))
+    updates: Tensor = traded.redistribute(placements=matrices.placements)
+    return updates
 
 
 def _left_factor(gram: Tensor, steps: int) -> Tensor:

@@ -16,7 +16,7 @@ class RowAdam(EagerOptimizer):
         for group in self.param_groups:
             for table in (p for p in group["params"] if p.grad is not None):
                 if not (state := self.state[table]):
-                    state |= {key: table.new_zeros(len(table), 1) for key in ("square", "mass")}
+                    state |= {key: torch.zeros_like(table[:, :1]) for key in ("square", "mass")}
                 if (gradient := table.grad).is_sparse:
                     rows, gradient = gradient.coalesce().indices()[0], gradient.coalesce().values()
                 else:

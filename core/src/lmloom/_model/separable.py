@@ -1,0 +1,115 @@
+"""What a model allows when no process is to hold all of it."""
+
+import collections
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from lmloom._interfaces.regularizer import having
+from lmloom._model.network import Network, inference
+from lmloom._model.weights import INITIALISERS
+from lmloom._runtime.distributed import World
+from lmloom._runtime.shards import own_rows
+
+_ELEMENTWISE = {"add_", "clamp_", "div_", "erfinv_", "mul_", "sub_"}
+_FORMS = {"dim", "numel", "size", "is_floating_point", "requires_grad_", "__len__", "__set__"}
+
+
+class NeedsWholeWeights(Exception):
+    pass
+
+
+class InShards(TorchFunctionMode):
+    """Writes only this process's rows of each new matrix. The others take up no memory.
+
+    Every number is still drawn, so the weights are those that one process would have.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.world, self.partial = world, set[Tensor]()
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        tensors = _tensors_in(args, kwargs)
+        alone = len(tensors) == 1 and isinstance(tensors[0], nn.Parameter) and tensors[0].ndim > 1
+        if alone and func.__name__ in INITIALISERS | _ELEMENTWISE:
+            target = tensors[0]
+            rows = own_rows(len(target), self.world.rank, self.world.size)
+            scratch = torch.empty_like(target)
+            scratch[rows] = target.detach()[rows]
+            func(scratch, *args[1:], **{k: v for k, v in kwargs.items() if v is not target})
+            target.detach()[rows] = scratch[rows]
+            self.partial.add(target)
+            return target
+        if self.partial.intersection(tensors) and _reads_values(func):
+            raise NeedsWholeWeights
+        return func(*args, **kwargs)
+
+
+def separable_layers(model: Network) -> list[int]:
+    """Which of the encoder's `layers` need their weights only while they are called.
+
+    A short pass finds out, so it holds for anyone's encoder.
+    """
+    layers = getattr(model.encoder, "layers", None)
+    stacked = isinstance(layers, nn.ModuleList | nn.Sequential)
+    if not (stacked and layers) or having("perturb", model.spec.regularizer):
+        return []
+    watcher, called = _Strays(), set()
+
+    def enter(layer: nn.Module, _: object) -> None:
+        called.add(layer)
+        watcher.allowed = set(layer.parameters())
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
+            stack.enter_context(layer.register_forward_hook(lambda *_: watcher.allowed.clear()))
+        with inference(model), watcher:
+            model.advance(torch.zeros(1, min(2, model.spec.model.context), dtype=torch.long))
+    holders = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    return [
+        index
+        for index, layer in enumerate(layers)
+        if layer in called
+        and all(holders[p] == 1 and p not in watcher.strays for p in layer.parameters())
+    ]
+
+
+class _Strays(TorchFunctionMode):
+    """Notes the tensors that are read while they are not `allowed`."""
+
+    def __init__(self) -> None:
+        self.allowed, self.strays = set[Tensor](), set[Tensor]()
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if _reads_values(func):
+            self.strays |= set(_tensors_in(args, kwargs)) - self.allowed
+        return func(*args, **kwargs or {})
+
+
+def _tensors_in(*trees: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def _reads_values(func: Any) -> bool:
+    if func.__name__ == "__get__":  # a property
+        return getattr(func.__self__, "__name__", "") in ("data", "T", "mT", "H", "mH", "real")
+    return func.__name__ not in _FORMS

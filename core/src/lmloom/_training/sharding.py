@@ -1,0 +1,220 @@
+"""FSDP2: each process holds a shard of every weight, and gathers a layer only while it runs."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+
+from lmloom._errors import LmloomError
+from lmloom._interfaces.batch import Batch
+from lmloom._model.network import Network
+from lmloom._runtime.distributed import World
+from lmloom._runtime.shards import local
+from lmloom._training.parallel import M, Parallel
+
+_DONE = -1
+
+
+@attrs.frozen
+class Turns(World):
+    """To gather a layer takes every process, but they do not always run the same passes.
+
+    So each says which layer it wants next, and one that wants none serves the others before it
+    goes on to anything else that they do together.
+    """
+
+    layers: Sequence[Any] = attrs.field(factory=list, eq=False)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        self.wait_for(_DONE)
+        return super().all_gather(value)
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        self.wait_for(_DONE)
+        return super().all_reduce(value)
+
+    def wait_for(self, layer: int, *, gradient: bool = False) -> None:
+        """Until that layer is gathered. For a `gradient`, all have to ask for the same."""
+        while True:
+            votes = torch.zeros(self.size, 2, dtype=torch.long)
+            votes[self.rank] = torch.tensor([layer, gradient])
+            wishes = super().all_reduce(votes).tolist()
+            if not (asked := {wish for wish, kept in wishes if wish != _DONE and not kept}):
+                break
+            for index in sorted(asked):
+                self.layers[index].unshard()
+                if index != layer or gradient:
+                    self.layers[index].reshard()
+            if layer != _DONE and not gradient:
+                return
+        if any(wish != layer for wish, _ in wishes):
+            raise LmloomError(
+                'with train.parallel = "fsdp" every process has to train the same layers in a '
+                'step, and here they differ. Use "ddp".'
+            )
+
+
+class FullyShard(Parallel[M]):
+    """Moves a model from the CPU to its shards. The encoder's `separate` layers go one by one.
+
+    If it is `scattered`, only the main process has its weights to begin with.
+    """
+
+    sharded = True
+
+    def __init__(
+        self,
+        model: M,
+        world: World,
+        device: torch.device,
+        separate: Sequence[int],
+        *,
+        scattered: bool,
+    ) -> None:
+        encoder: Any = model.encoder
+        layers = [encoder.layers[index] for index in separate]
+        self.model, self.world = model, Turns(world.rank, world.size, layers)
+        self._root: Any = _Root(model)
+        self._mesh = init_device_mesh(device.type, (world.size,))
+        scalars = {p for p in model.parameters() if not p.ndim}  # FSDP cannot cut these.
+        for unit in (*layers, self._root):
+            for tensor in _unsharded(unit):
+                tensor.data = tensor.to(device).contiguous()
+                world.broadcast([tensor] if scattered else [])
+            fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
+        self._aliases = {
+            p: nn.Parameter(self._replicated(p)) for p in model.parameters() if p in scalars
+        }
+        self._used: set[Tensor] = set()
+        self._connect(layers)
+
+    def _connect(self, layers: Sequence[Any]) -> None:
+        # FSDP would fetch in the order of all passes so far, which differs between processes.
+        for before, after in zip([self._root, *layers], [*layers, self._root], strict=True):
+            after.set_modules_to_backward_prefetch([before])
+        with torch.no_grad():
+            self._root(None)  # The first unit to run is taken for the root.
+        self._root.reshard()
+        for unit in (*layers, self._root):
+            self._watch(unit)
+        for index, layer in enumerate(layers):
+            layer.register_forward_pre_hook(functools.partial(self._before, index), prepend=True)
+
+    def _watch(self, unit: Any) -> None:
+        """Every process has to give a gradient for each weight of a unit, even for idle experts."""
+        shards = [*unit.parameters()]
+        unit.unshard()
+        pairs = zip(unit.parameters(), shards, strict=True)
+        own = {full: shard for full, shard in pairs if full is not shard and full.requires_grad}
+        unit.reshard()
+
+        def after_gradient(weight: Tensor) -> None:
+            self._used.add(own[weight])
+            for sibling in (each for each in own if each.grad is None):
+                sibling.grad = torch.zeros_like(sibling)
+
+        for weight in own:
+            weight.register_post_accumulate_grad_hook(after_gradient)
+
+    def _before(self, index: int, *_: object) -> None:
+        torch.clear_autocast_cache()  # It would come to hold every layer.
+        self.world.wait_for(index, gradient=torch.is_grad_enabled())
+
+    def _replicated(self, tensor: Tensor) -> Tensor:
+        return DTensor.from_local(tensor.detach(), self._mesh, [Replicate()])
+
+    def __call__(self, batch: Batch | None) -> Any:
+        mixed = torch.is_autocast_enabled(self._mesh.device_type)
+        with warnings.catch_warnings(), _casting_again() if mixed else contextlib.nullcontext():
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+            loss = self._root(batch)
+        self.world.wait_for(_DONE)
+        return loss
+
+    def passes(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch | None, bool]]:
+        """A process that has fewer than another goes through the motions with one of its rows."""
+        counts = self.world.all_gather(len(batches))
+        stand_ins = []
+        if len(set(counts)) > 1:
+            rows = (attrs.evolve(b, carry=None).rows(slice(b.group)).to("cpu") for b in batches)
+            found = next(filter(None, self.world.all_gather(next(rows, None))))
+            stand_ins = [found.to(self.model.device)] * (max(counts) - len(batches))
+        yield from ((batch, True) for batch in batches)
+        yield from ((batch, False) for batch in stand_ins)
+        self._settle_gradients()
+
+    def _settle_gradients(self) -> None:
+        """Scalars' are averaged here. A weight that no process used has none, as in one process."""
+        weights = [p for p in self.model.parameters() if p.requires_grad]
+        used = [p.grad is not None if p in self._aliases else p in self._used for p in weights]
+        self._used.clear()
+        users = self.world.all_reduce(torch.tensor(used).long())
+        for weight, count in zip(weights, users, strict=True):
+            if not count:
+                weight.grad = None
+            elif weight in self._aliases:
+                own = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                mean, weight.grad = self.world.all_reduce(own) / self.world.size, None
+                self._aliases[weight].grad = self._replicated(mean)
+
+    def for_optimizer(self, parameter: Tensor) -> Tensor:
+        """torch cannot mix distributed tensors with plain ones in one operation."""
+        return self._aliases.get(parameter, parameter)
+
+    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        own = [local(each) for each in gradients if each.ndim or self.world.is_main]
+        square = nn.utils.get_total_norm(own).square().to(self.model.device)
+        return self.world.all_reduce(square).sqrt()
+
+    @contextlib.contextmanager
+    def usable(self) -> Iterator[None]:
+        self._root.unshard()
+        yield
+        self.world.wait_for(_DONE)
+        self._root.reshard()
+
+    def agree(self) -> None:
+        pass
+
+
+class _Root(nn.Module):
+    """The unit of all that is outside the separate layers, such as the embedding and the head."""
+
+    def __init__(self, model: Network) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch | None) -> tuple[Tensor, int] | None:
+        return batch and (*self.model(batch, prepared=True),)
+
+
+def _unsharded(unit: nn.Module) -> list[Tensor]:
+    return [each for each in (*unit.parameters(), *unit.buffers()) if not isinstance(each, DTensor)]
+
+
+def _casting_again() -> contextlib.AbstractContextManager[None]:
+    """Autograd would keep autocast's copy of each weight, and so the whole model in 16 bits."""
+
+    def pack(tensor: Tensor) -> Any:
+        node = (tensor if tensor._base is None else tensor._base).grad_fn
+        if node is None or node.name() != "ToCopyBackward0":
+            return tensor.detach()
+        if (weight := getattr(node.next_functions[0][0], "variable", None)) is None:
+            return tensor.detach()
+        return weight, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def unpack(packed: Any) -> Any:
+        if isinstance(packed, Tensor):
+            return packed
+        weight, dtype, view = packed
+        return weight.detach().to(dtype).as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
