@@ -33,6 +33,43 @@ class Experts(lmloom.Part):
     def build(self, blueprint):
         return Routed(blueprint.width)
 
+class Scaled(torch.nn.Module):
+    """A scalar, which FSDP cannot cut."""
+    def __init__(self, width):
+        super().__init__()
+        self.linear, self.gain = torch.nn.Linear(width, width), torch.nn.Parameter(torch.tensor(2.))
+    def forward(self, x, layout):
+        return self.gain * self.linear(x)
+
+@attrs.frozen
+class Gain(lmloom.Part):
+    kind = "feed_forward"
+    def build(self, blueprint):
+        return Scaled(blueprint.width)
+
+class Borrowing(torch.nn.Module):
+    """It uses one layer's weights without calling it, and another layer twice."""
+    def __init__(self, width):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(2))
+    def forward(self, x, layout, state):
+        return self.layers[1](self.layers[1](x @ self.layers[0].weight).tanh()), None
+
+@attrs.frozen
+class Borrower(lmloom.Encoder):
+    width: int = 15
+    def build(self, blueprint):
+        return Borrowing(self.width)
+
+@attrs.frozen
+class Look(lmloom.Callback):
+    at_weights: bool = False
+    def on_evaluate(self, progress):
+        lmloom.report("score", progress.model.score("the dog").log_prob)
+    def on_step(self, progress):
+        if self.at_weights:
+            lmloom.report("size", progress.model.embedding.weight.norm())
+
 @attrs.frozen
 class Stop(lmloom.Callback):
     at: int
@@ -42,7 +79,10 @@ class Stop(lmloom.Callback):
 
 @lmloom.hookimpl
 def lmloom_register(registry):
-    registry.add("feed_forward", "experts", Experts)
+    registry.add("feed_forward", "routed", Experts)
+    registry.add("feed_forward", "gain", Gain)
+    registry.add("encoder", "borrower", Borrower)
+    registry.add("callback", "look", Look)
     registry.add("callback", "stop", Stop)
 '''
 
@@ -69,7 +109,7 @@ EXACT = {
     ),
     "one-row": tiny(**SGD, encoder=ENCODERS["gru"], train={"batch_size": 1}),
     "carried": tiny(**SGD, encoder=ENCODERS["lstm"], train={"batch_size": 5}),
-    "experts": tiny(**SGD, encoder={"feed_forward": {"type": "experts"}}),
+    "experts": tiny(**SGD, encoder={"feed_forward": {"type": "routed"}}),
     "task": tiny(**SGD, data={"type": "table", "train": "reviews.csv"}, model={"context": 32}),
     "dpo": tiny(
         **SGD,
@@ -109,7 +149,7 @@ def run_together(jobs, processes=2):
     Path("script.py").write_text(SCRIPT)
     launched = torchrun("script.py", processes=processes)
     errors = launched.communicate(timeout=300)[1]
-    assert launched.returncode == 0, errors
+    assert launched.returncode == 0, errors[:8000]
     for rank in range(processes):  # A thread that outlives Python aborts it now and then.
         assert "gloo" not in Path(f"threads.{rank}").read_text()
 
@@ -119,7 +159,8 @@ def assert_alike(folder, expected):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=2e-5)
     for ours, theirs in zip(model.history, expected.history, strict=True):
         assert ours["tokens"] == theirs["tokens"]
-        assert ours.get("loss") == pytest.approx(theirs.get("loss"), abs=1e-4)
+        for key in ("loss", "score"):
+            assert ours.get(key) == pytest.approx(theirs.get(key), abs=1e-4)
     numbers = {
         k: v for k, v in expected.summary["validation"].items() if isinstance(v, int | float)
     }

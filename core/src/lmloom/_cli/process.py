@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import logging
 import os
 import platform
 
@@ -16,6 +17,8 @@ def tune_process() -> None:
     atexit.register(gc.freeze)
     # torch's C++ would advise on options of DistributedDataParallel that users cannot set.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Nor can they help it that gloo has no all-to-all.
+    logging.getLogger("torch._logging._internal").addFilter(lambda r: "alltoall" not in str(r.msg))
     # Have glibc keep freed memory. Otherwise each step faults its temporaries in afresh.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

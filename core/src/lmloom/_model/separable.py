@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,32 +66,31 @@ def separable_layers(model: Network) -> list[int]:
     stacked = isinstance(layers, nn.ModuleList | nn.Sequential)
     if not (stacked and layers) or having("perturb", model.spec.regularizer):
         return []
-    watcher, called = _Strays(), set()
+    called, allowed, strays = set[nn.Module](), set[Tensor](), set[Tensor]()
 
     def enter(layer: nn.Module, _: object) -> None:
         called.add(layer)
-        watcher.allowed = set(layer.parameters())
+        allowed.update(layer.parameters())
 
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
-            stack.enter_context(layer.register_forward_hook(lambda *_: watcher.allowed.clear()))
-        with inference(model), watcher:
+            stack.enter_context(layer.register_forward_hook(lambda *_: allowed.clear()))
+        with inference(model), OnRead(lambda tensors: strays.update(set(tensors) - allowed)):
             model.advance(torch.zeros(1, min(2, model.spec.model.context), dtype=torch.long))
     holders = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     return [
         index
         for index, layer in enumerate(layers)
-        if layer in called
-        and all(holders[p] == 1 and p not in watcher.strays for p in layer.parameters())
+        if layer in called and all(holders[p] == 1 and p not in strays for p in layer.parameters())
     ]
 
 
-class _Strays(TorchFunctionMode):
-    """Notes the tensors that are read while they are not `allowed`."""
+class OnRead(TorchFunctionMode):
+    """Tells of the tensors whose values an operation is about to read."""
 
-    def __init__(self) -> None:
-        self.allowed, self.strays = set[Tensor](), set[Tensor]()
+    def __init__(self, notice: Callable[[list[Tensor]], None]) -> None:
+        self.notice = notice
 
     def __torch_function__(
         self,
@@ -101,7 +100,7 @@ class _Strays(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if _reads_values(func):
-            self.strays |= set(_tensors_in(args, kwargs)) - self.allowed
+            self.notice(_tensors_in(args, kwargs))
         return func(*args, **kwargs or {})
 
 

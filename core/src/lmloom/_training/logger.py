@@ -17,6 +17,7 @@ from lmloom._runtime.console import Console
 from lmloom._runtime.devices import is_mixed
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
 from lmloom._runtime.machine import matrix_rate
+from lmloom._training.parallel import Parallel
 
 _CLOCKS = ("step", "tokens", "seconds", "flops", "lr")
 
@@ -68,8 +69,9 @@ class Logger:
         progress: Progress,
         write: Callable[[Mapping[str, Any]], None],
         console: Console,
-        world: World,
+        parallel: Parallel[Any],
     ) -> None:
+        world, self._watched = parallel.world, parallel.watched
         self.progress, self.write, self.console, self.bar = progress, write, console, console.bar
         self.spec = progress.model.spec
         self.callbacks = self.spec.callback if world.is_main else ()
@@ -122,7 +124,7 @@ class Logger:
             self.notify("on_evaluate")
 
     def notify(self, event: str) -> None:
-        with self.callback_meter.collecting(in_any_mode=True):
+        with self.callback_meter.collecting(in_any_mode=True), self._watched():
             for callback in self.callbacks:
                 getattr(callback, event)(self.progress)
 

@@ -45,6 +45,10 @@ class Parallel(Generic[M]):
         """In the block, each process may use the model as it likes, without gradients."""
         yield
 
+    def watched(self) -> contextlib.AbstractContextManager[Any]:
+        """For callbacks, which the main process runs alone."""
+        return contextlib.nullcontext()
+
     def agree(self) -> None:
         """Take on the main process's weights."""
         self.world.broadcast(self.model.state_dict().values())

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
 from lmloom._model.network import Network
+from lmloom._model.separable import OnRead
 from lmloom._runtime.distributed import World
 from lmloom._runtime.shards import local
 from lmloom._training.parallel import M, Parallel
@@ -69,6 +70,7 @@ class FullyShard(Parallel[M]):
     """
 
     sharded = True
+    world: Turns
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class FullyShard(Parallel[M]):
                 tensor.data = tensor.to(device).contiguous()
                 world.broadcast([tensor] if scattered else [])
             fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
-        self._aliases = {
+        self._aliases: dict[Tensor, Tensor] = {
             p: nn.Parameter(self._replicated(p)) for p in model.parameters() if p in scalars
         }
         self._used: set[Tensor] = set()
@@ -181,6 +183,18 @@ class FullyShard(Parallel[M]):
         self.world.wait_for(_DONE)
         self._root.reshard()
 
+    def watched(self) -> contextlib.AbstractContextManager[Any]:
+        """A figure of a shard would pass for that of the whole, or wait for the other processes."""
+
+        def refuse_shards(tensors: list[Tensor]) -> None:
+            if any(isinstance(each, DTensor) for each in tensors):
+                raise LmloomError(
+                    'a callback read a weight or a gradient, and with train.parallel = "fsdp" it '
+                    "has only a shard. It may run the model in on_evaluate, or call to_local()."
+                )
+
+        return OnRead(refuse_shards)
+
     def agree(self) -> None:
         pass
 
@@ -193,7 +207,7 @@ class _Root(nn.Module):
         self.model = model
 
     def forward(self, batch: Batch | None) -> tuple[Tensor, int] | None:
-        return batch and (*self.model(batch, prepared=True),)
+        return (*self.model(batch, prepared=True),) if batch else None
 
 
 def _unsharded(unit: nn.Module) -> list[Tensor]:

@@ -50,12 +50,14 @@ class Trainer:
     ) -> None:
         self.parallel = parallel or Parallel(model)
         self.model, self.options = model, model.spec.train
-        self.world = world = self.parallel.world
+        self.world = self.parallel.world
         self.progress = progress or Progress(model=model, steps=1)
         self.optimizers = Optimizers(self.parallel)
         self.validation, self.validations = validation, ValidationHistory(self.options.patience)
         self.checkpointer = checkpointer or Checkpointer()
-        self.logger = Logger(self.progress, self.checkpointer.log, console or Console(False), world)
+        self.logger = Logger(
+            self.progress, self.checkpointer.log, console or Console(False), self.parallel
+        )
         self.flops = FlopMeter()
         self.recurrent_state: State = None  # of this process's rows, for truncated BPTT
         self.interrupt = threading.Event()

@@ -1,0 +1,139 @@
+"""`train.parallel = "fsdp"` against the same runs in one process."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import safetensors
+import safetensors.torch
+import tomli_w
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lmloom
+from lmloom._model.separable import InShards, NeedsWholeWeights, separable_layers
+from lmloom._runtime.distributed import World
+from lmloom._runtime.shards import own_rows
+from lmloom._training.tensor_file import write_tensors
+from support import ENCODERS, SGD, assert_same_checkpoints, sentences, tiny, train
+from team import EXACT, NOISY, PPO, STOP, assert_alike, run_together, torchrun, write_inputs
+
+MUON = tiny(
+    optimizer={"type": "muon", "lr": 0.01},
+    encoder={"feed_forward": {"type": "gain"}},
+    model={"embedding": {"type": "n-gram"}},
+)
+CASES = EXACT | {
+    "muon": MUON,
+    "adamw": tiny(optimizer={"type": "adamw"}, encoder={"type": "borrower"}),
+    "scattered": tiny(**SGD, model={"init": "orthogonal", "tie": True}, train={"keep": 1}),
+    "recomputed": tiny(**SGD, train={"recompute": True}, callback=[{"type": "look"}]),
+    "budget": tiny(**SGD) | {"train": {"budget": "400 tokens", "batch_size": 4, "device": "cpu"}},
+}
+
+
+def sharded(spec):
+    return spec | {"train": spec["train"] | {"parallel": "fsdp"}}
+
+
+@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_shards_give_the_model_of_one_process(processes):
+    """One launch serves every case, as starting the processes is most of the cost."""
+    write_inputs()
+    with pytest.raises(lmloom.Interrupted):
+        train(sharded(MUON) | STOP, "one-then-more")
+    mixed = tiny(**SGD, train={"precision": "bfloat16"})
+    jobs = [
+        *([name, spec, False] for name, spec in CASES.items()),
+        [None, MUON, False],
+        ["mixed", mixed, False],
+        ["ppo", PPO, False],
+        ["one-then-more", MUON, True],
+        ["more-then-one", MUON | STOP, False],
+        ["unbroken", NOISY, False],
+        ["broken", NOISY | STOP, False],
+        ["broken", NOISY, True],
+    ]
+    run_together([[name, sharded(spec), resume] for name, spec, resume in jobs], processes)
+
+    for name, spec in CASES.items():
+        assert_alike(name, expected := train(spec))
+        total = sum(p.sum().item() for p in expected.parameters())
+        for returned in (name, None) if name == "muon" else (name,):
+            for rank in range(processes):
+                assert json.loads(Path(f"{returned}.{rank}").read_text()) == pytest.approx(
+                    total, abs=2e-3
+                )
+    train(MUON, "more-then-one", resume=True)
+    for name in ("one-then-more", "more-then-one"):
+        assert_alike(name, train(MUON))
+    assert_same_checkpoints(Path("unbroken"), Path("broken"))
+    loss = lmloom.load("mixed").summary["validation"]["loss"]
+    assert loss == pytest.approx(train(mixed).summary["validation"]["loss"], abs=2e-3)
+    assert lmloom.read_run("ppo")["finished"]
+
+
+@pytest.mark.slow
+def test_a_callback_cannot_take_a_shard_for_the_weight():
+    write_inputs()
+    spec = tiny(data={"train": "input.txt"}, callback=[{"type": "look", "at_weights": True}])
+    Path("model.toml").write_text(tomli_w.dumps(sharded(spec)))
+    launched = torchrun("-m", "lmloom", "train", "model.toml", "--out=run")
+    assert "it has only a shard" in launched.communicate(timeout=120)[1]
+
+
+def test_a_run_is_the_same_experiment_sharded_or_not():
+    spec = tiny(sentences(50))
+    assert lmloom.check(sharded(spec))["experiment"] == lmloom.check(spec)["experiment"]
+
+
+@pytest.mark.parametrize("encoder", ["transformer", "learned", "gru"])
+def test_rows_made_in_shards_are_those_of_the_whole(encoder):
+    spec = tiny(encoder=ENCODERS[encoder], model={"init": "xavier"})
+    expected = lmloom.build(spec).state_dict()
+    for rank in range(3):
+        with InShards(World(rank, 3)) as mode:
+            model = lmloom.build(spec)
+        assert mode.partial
+        for name, tensor in model.state_dict().items():
+            rows = own_rows(len(tensor), rank, 3)
+            assert torch.equal(tensor[rows], expected[name][rows])
+
+
+def test_a_part_that_reads_its_new_weights_is_noticed():
+    weight = torch.nn.Parameter(torch.empty(4, 4))
+    with torch.no_grad(), InShards(World(0, 2)):
+        weight.normal_()
+        with pytest.raises(NeedsWholeWeights):
+            weight.norm()
+
+
+def test_a_layer_is_sharded_apart_only_if_nothing_else_reads_it():
+    write_inputs()
+    assert separable_layers(lmloom.build(tiny())) == [0, 1]
+    assert separable_layers(lmloom.build(CASES["adamw"])) == [1]
+
+
+@given(st.integers(0, 40), st.integers(1, 9))
+def test_the_rows_are_shared_out_as_torch_does(rows, size):
+    chunks = [each.tolist() for each in torch.arange(rows).chunk(size)]
+    ours = [[*range(rows)][own_rows(rows, rank, size)] for rank in range(size)]
+    assert ours == chunks + [[]] * (size - len(chunks))
+
+
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
+FORMS = st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 3), max_size=3))
+
+
+@given(st.dictionaries(st.text("aé/.", min_size=1), FORMS, max_size=5))
+def test_the_library_reads_a_file_that_was_written_tensor_by_tensor(forms):
+    tensors = {
+        k: (9 * torch.rand(shape)).to(dtype).transpose(0, -1) for k, (dtype, shape) in forms.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        write_tensors(path := Path(folder, "file"), tensors, {"note": "ü"})
+        torch.testing.assert_close(safetensors.torch.load_file(path), tensors, rtol=0, atol=0)
+        with safetensors.safe_open(path, framework="pt") as file:
+            assert file.metadata()["note"] == "ü"
