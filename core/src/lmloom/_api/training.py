@@ -92,7 +92,7 @@ def train(
         stack.enter_context(advising_on_memory(resolved.train))
         stack.enter_context(seeded(resolved.seed, device))
         parallel = ready_model(resolved, splits, base, data, world, device, console)
-        model = parallel.model
+        model = stack.enter_context(contextlib.closing(parallel)).model
         del base
 
         # The length of the run

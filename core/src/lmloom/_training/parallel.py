@@ -53,6 +53,9 @@ class Parallel(Generic[M]):
         """Take on the main process's weights."""
         self.world.broadcast(self.model.state_dict().values())
 
+    def close(self) -> None:
+        pass
+
 
 class _Anchored(nn.Module):
     """DDP waits for a gradient from every process in every step. The `anchor` gives one even where

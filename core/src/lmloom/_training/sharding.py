@@ -1,7 +1,9 @@
 """FSDP2: each process holds a shard of every weight, and gathers a layer only while it runs."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -86,6 +88,7 @@ class FullyShard(Parallel[M]):
         self.model, self.world = model, Turns(world.rank, world.size, layers)
         self._root: Any = _Root(model)
         self._mesh = init_device_mesh(device.type, (world.size,))
+        atexit.register(_let_go_of_groups, self._mesh)
         scalars = {p for p in model.parameters() if not p.ndim}  # FSDP cannot cut these.
         for unit in (*layers, self._root):
             for tensor in _unsharded(unit):
@@ -96,6 +99,7 @@ class FullyShard(Parallel[M]):
             p: nn.Parameter(self._replicated(p)) for p in model.parameters() if p in scalars
         }
         self._used: set[Tensor] = set()
+        self._hooks = contextlib.ExitStack()
         self._connect(layers)
 
     def _connect(self, layers: Sequence[Any]) -> None:
@@ -124,7 +128,7 @@ class FullyShard(Parallel[M]):
                 sibling.grad = torch.zeros_like(sibling)
 
         for weight in own:
-            weight.register_post_accumulate_grad_hook(after_gradient)
+            self._hooks.enter_context(weight.register_post_accumulate_grad_hook(after_gradient))
 
     def _before(self, index: int, *_: object) -> None:
         torch.clear_autocast_cache()  # It would come to hold every layer.
@@ -198,6 +202,9 @@ class FullyShard(Parallel[M]):
     def agree(self) -> None:
         pass
 
+    def close(self) -> None:
+        self._hooks.close()  # The garbage collector cannot see through them.
+
 
 class _Root(nn.Module):
     """The unit of all that is outside the separate layers, such as the embedding and the head."""
@@ -208,6 +215,12 @@ class _Root(nn.Module):
 
     def forward(self, batch: Batch | None) -> tuple[Tensor, int] | None:
         return (*self.model(batch, prepared=True),) if batch else None
+
+
+def _let_go_of_groups(mesh: Any) -> None:
+    """torch caches a mesh for ever, and with it threads that may abort Python as it exits."""
+    gc.collect()
+    getattr(mesh, "_pg_registry", {}).clear()
 
 
 def _unsharded(unit: nn.Module) -> list[Tensor]:
