@@ -42,7 +42,7 @@ def launch(processes: int, *arguments: str) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to lmloom train.")
     parser.add_argument("text", type=Path)
-    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--ways", nargs="+", default=["1:ddp", "2:ddp", "2:fsdp", "4:fsdp"])
     options, flags = parser.parse_known_args()
     flags += [f"--set={each}" for each in (*SETTINGS, f"encoder.layers={options.layers}")]

@@ -14,6 +14,7 @@ from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._model.separable import InShards, NeedsWholeWeights, separable_layers
 from lmloom._model.weights import fill_weights, hollow
+from lmloom._runtime.allocator import keep_freed_blocks
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import seeded
 from lmloom._runtime.distributed import World
@@ -40,6 +41,7 @@ def sharded_model(
     """A `fresh` one is made in shards if it can be. Any other is scattered by the main process."""
     from lmloom._training.sharding import FullyShard  # FSDP takes a second to import.
 
+    keep_freed_blocks(1)  # The holes that gathered layers leave would add up to the model's size.
     model, before = None, torch.get_rng_state()
     if fresh:
         with contextlib.suppress(NeedsWholeWeights), InShards(world):

@@ -1,13 +1,11 @@
 """Settings for the whole process. The command may make them, and a library must not."""
 
 import atexit
-import ctypes
 import gc
 import logging
 import os
-import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from lmloom._runtime.allocator import keep_freed_blocks
 
 
 def tune_process() -> None:
@@ -19,8 +17,4 @@ def tune_process() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Nor can they help it that gloo has no all-to-all.
     logging.getLogger("torch._logging._internal").addFilter(lambda r: "alltoall" not in str(r.msg))
-    # Have glibc keep freed memory. Otherwise each step faults its temporaries in afresh.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+    keep_freed_blocks(32)  # Otherwise each step faults its temporaries in afresh.
