@@ -38,8 +38,7 @@ def main() -> None:
 def corpus(lines: list[str], gigabytes: float, scratch: Path) -> None:
     def write_shard(number: int) -> int:
         random.Random(number).shuffle(lines)
-        size = (shards / f"{number:04}.txt").write_bytes("".join(lines).encode())
-        return size
+        return (shards / f"{number:04}.txt").write_bytes("".join(lines).encode())
 
     (shards := scratch / "shards").mkdir()
     (held_out := scratch / "held-out.txt").write_text("A short text to validate on.\n" * 20)

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import attrs
+import cloudpickle
 import numpy as np
 import psutil
 import pytest
@@ -114,8 +115,7 @@ def test_many_small_files_share_shards_and_one_more_redoes_few(monkeypatch):
 
 def test_workers_give_the_ids_of_one_process_and_their_warnings(small_pieces, monkeypatch):
     monkeypatch.setattr("lmloom._data.workers._cores", lambda: 2)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    monkeypatch.setattr(Noting, "__module__", "__main__")  # as in a user's script
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # as a user's script is
     text = shards(1, 2, lines=5000)
     Path("corpus/last.txt").write_text("warn")
     with pytest.warns(UserWarning, match="as asked"):

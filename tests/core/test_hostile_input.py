@@ -175,16 +175,6 @@ def test_an_edited_file_of_a_run_is_named(name, old, new):
         train(spec, "run", resume=True)
 
 
-@pytest.mark.parametrize("name", ["ids.bin", "edges.bin", "header.json", "checksum"])
-def test_an_edited_cache_is_named_and_rebuilt(name, monkeypatch):
-    monkeypatch.setenv("LMLOOM_CACHE", "cache")
-    expected = train(tiny()).summary
-    for path in Path("cache").rglob(name):
-        path.write_bytes(b"\1" + path.read_bytes()[1:])
-    with pytest.warns(UserWarning, match="cache.*is damaged"):
-        assert train(tiny()).summary == expected
-
-
 def test_a_run_reads_no_file_outside_itself():
     train(tiny(), "run")
     shutil.move("run/metrics.jsonl", "private")

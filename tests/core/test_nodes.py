@@ -1,4 +1,4 @@
-"""Two nodes under torchrun: network namespaces that are joined to each other and to nothing else."""
+"""Two nodes under torchrun: network namespaces joined to each other and to nothing else."""
 
 import contextlib
 import os

@@ -11,6 +11,7 @@ import attrs
 
 from lmloom._config.spec import Spec
 from lmloom._data.splits import Split
+from lmloom._data.token_files import TokenFiles
 from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Data, Document
 from lmloom._interfaces.example import ExampleData
@@ -72,7 +73,7 @@ class Mixture(Data):
 
     @classmethod
     def law_examples(cls) -> Iterable["Mixture"]:
-        return []
+        return [cls(sources=(Ingredient(name="ids", data=TokenFiles(train="input.bin")),))]
 
     @property
     def shares(self) -> dict[str, float]:
