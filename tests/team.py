@@ -49,17 +49,21 @@ class Gain(lmloom.Part):
 
 class Borrowing(torch.nn.Module):
     """It uses one layer's weights without calling it, and another layer twice."""
-    def __init__(self, width):
+    def __init__(self, width, skips):
         super().__init__()
+        self.skips = skips
         self.layers = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(2))
     def forward(self, x, layout, state):
+        if self.skips and self.training and os.environ["RANK"] == "1":
+            return x, None
         return self.layers[1](self.layers[1](x @ self.layers[0].weight).tanh()), None
 
 @attrs.frozen
 class Borrower(lmloom.Encoder):
     width: int = 15
+    skips: bool = False
     def build(self, blueprint):
-        return Borrowing(self.width)
+        return Borrowing(self.width, self.skips)
 
 @attrs.frozen
 class Look(lmloom.Callback):

@@ -38,37 +38,49 @@ def sharded(spec):
     return spec | {"train": spec["train"] | {"parallel": "fsdp"}}
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_shards_give_the_model_of_one_process(processes):
+def run_sharded(jobs, processes):
     """One launch serves every case, as starting the processes is most of the cost."""
+    run_together([[name, sharded(spec), resume] for name, spec, resume in jobs], processes)
+
+
+def assert_all_returned(name, expected, processes):
+    total = sum(p.sum().item() for p in expected.parameters())
+    for rank in range(processes):
+        assert json.loads(Path(f"{name}.{rank}").read_text()) == pytest.approx(total, abs=2e-3)
+
+
+def test_shards_give_the_model_of_one_process_and_resume_on_another_number():
     write_inputs()
     with pytest.raises(lmloom.Interrupted):
-        train(sharded(MUON) | STOP, "one-then-more")
+        train(sharded(MUON) | STOP, "one-then-two")
+    jobs = [["one-then-two", MUON, True], ["two-then-one", MUON | STOP, False]]
+    run_sharded([*jobs, ["uneven", CASES["uneven"], False]], 2)
+    train(MUON, "two-then-one", resume=True)
+    assert_alike("one-then-two", expected := train(MUON))
+    assert_alike("two-then-one", expected)
+    assert_all_returned("one-then-two", expected, 2)
+    assert_alike("uneven", train(CASES["uneven"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [2, 3])
+def test_any_kind_of_run_may_be_sharded(processes):
+    write_inputs()
     mixed = tiny(**SGD, train={"precision": "bfloat16"})
     jobs = [
         *([name, spec, False] for name, spec in CASES.items()),
         [None, MUON, False],
         ["mixed", mixed, False],
         ["ppo", PPO, False],
-        ["one-then-more", MUON, True],
-        ["more-then-one", MUON | STOP, False],
         ["unbroken", NOISY, False],
         ["broken", NOISY | STOP, False],
         ["broken", NOISY, True],
     ]
-    run_together([[name, sharded(spec), resume] for name, spec, resume in jobs], processes)
-
+    run_sharded(jobs, processes)
     for name, spec in CASES.items():
         assert_alike(name, expected := train(spec))
-        total = sum(p.sum().item() for p in expected.parameters())
-        for returned in (name, None) if name == "muon" else (name,):
-            for rank in range(processes):
-                assert json.loads(Path(f"{returned}.{rank}").read_text()) == pytest.approx(
-                    total, abs=2e-3
-                )
-    train(MUON, "more-then-one", resume=True)
-    for name in ("one-then-more", "more-then-one"):
-        assert_alike(name, train(MUON))
+        assert_all_returned(name, expected, processes)
+    assert_all_returned(None, train(MUON), processes)
     assert_same_checkpoints(Path("unbroken"), Path("broken"))
     loss = lmloom.load("mixed").summary["validation"]["loss"]
     assert loss == pytest.approx(train(mixed).summary["validation"]["loss"], abs=2e-3)
@@ -76,12 +88,19 @@ def test_shards_give_the_model_of_one_process(processes):
 
 
 @pytest.mark.slow
-def test_a_callback_cannot_take_a_shard_for_the_weight():
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"callback": [{"type": "look", "at_weights": True}]}, "it has only a shard"),
+        ({"encoder": {"type": "borrower", "skips": True}}, "has to train the same layers"),
+    ],
+)
+def test_what_shards_do_not_allow_is_an_error_and_no_deadlock(tables, message):
     write_inputs()
-    spec = tiny(data={"train": "input.txt"}, callback=[{"type": "look", "at_weights": True}])
+    spec = tiny(data={"train": "input.txt"}, **tables)
     Path("model.toml").write_text(tomli_w.dumps(sharded(spec)))
     launched = torchrun("-m", "lmloom", "train", "model.toml", "--out=run")
-    assert "it has only a shard" in launched.communicate(timeout=120)[1]
+    assert message in launched.communicate(timeout=120)[1]
 
 
 def test_a_run_is_the_same_experiment_sharded_or_not():
@@ -91,7 +110,7 @@ def test_a_run_is_the_same_experiment_sharded_or_not():
 
 @pytest.mark.parametrize("encoder", ["transformer", "learned", "gru"])
 def test_rows_made_in_shards_are_those_of_the_whole(encoder):
-    spec = tiny(encoder=ENCODERS[encoder], model={"init": "xavier"})
+    spec = tiny(encoder=ENCODERS[encoder], model={"init": "xavier", "embedding": "n-gram"})
     expected = lmloom.build(spec).state_dict()
     for rank in range(3):
         with InShards(World(rank, 3)) as mode:

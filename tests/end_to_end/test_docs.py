@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 import lmloom
@@ -60,6 +61,17 @@ def test_the_commands_run_in_order_and_then_the_python(blocks, repository, page,
 def test_the_first_spec_is_valid(blocks):
     Path("model.toml").write_text(blocks("docs/specs.md", "toml")[0])
     assert lmloom.check("model.toml")["parameters"] > 0
+
+
+def test_the_mixture_on_the_corpora_page_trains(blocks):
+    for folder in ("books", "web"):
+        Path(folder).mkdir()
+    Path("input.txt").rename("books/one.txt")
+    pages = Path("other.txt").read_text(encoding="utf-8").splitlines()
+    pyarrow.parquet.write_table(pyarrow.table({"text": [*filter(None, pages)]}), "web/0.parquet")
+    Path("model.toml").write_text(blocks("docs/corpora.md", "toml")[2])
+    model = train("model.toml", overrides={"train.steps": 2})
+    assert set(model.evaluate()["by_source"]) == {"books", "web"}
 
 
 def test_the_analysis_page_runs(blocks, cli):

@@ -111,4 +111,5 @@ def _tensors_in(*trees: Any) -> list[Tensor]:
 def _reads_values(func: Any) -> bool:
     if func.__name__ == "__get__":  # a property
         return getattr(func.__self__, "__name__", "") in ("data", "T", "mT", "H", "mH", "real")
-    return func.__name__ not in _FORMS
+    name: str = func.__name__
+    return not (name in _FORMS or name.startswith("new_") or name.endswith("_like"))

@@ -61,7 +61,8 @@ def trial(
             baseline = Arm("baseline", spec, overrides or {}, {})
             keys = [tune] if isinstance(tune, str) else tune
             field = Field(baseline, variants, pool, ledger.pilots, keys, metric)
-            if test and not field.checked[0]["spec"]["data"]["test"]:
+            data = field.checked[0]["spec"]["data"]
+            if test and not any(each.get("test") for each in (data, *data.get("sources", ()))):
                 raise lmloom.LmloomError("--test needs a test split, and data.test is 0")
             books = Books(out, _admitted(field, ledger, progress), started)
             planner = Planner(field, books, limit)

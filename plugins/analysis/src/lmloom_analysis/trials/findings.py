@@ -40,7 +40,7 @@ def findings(runners: Sequence[Runner], planner: Planner) -> Data:
     result = {
         "metric": metric.name,
         "direction": metric.direction,
-        "corpus": wording.corpus(top.spec["data"]["train"]),
+        "corpus": wording.corpus(top.spec["data"]),
         "plan": planner.describe(plan),
         "seconds": planner.books.seconds,
         "looks": len(ledger.looks),

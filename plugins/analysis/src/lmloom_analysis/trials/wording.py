@@ -32,9 +32,11 @@ def listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-def corpus(train: object) -> str:
+def corpus(data: Data) -> str:
     """A file that is only called "train" is known by its folder."""
-    if isinstance(train, Mapping):
+    if "train" not in data:
+        return "a mixture of " + ", ".join(source["name"] for source in data["sources"])
+    if isinstance(train := data["train"], Mapping):
         return "this text"
     first, *others = map(Path, train if isinstance(train, list) else [str(train)])
     name = f"{first.parent.name}/" * first.name.startswith(("train", "*")) + first.name
