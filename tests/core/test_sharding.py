@@ -65,10 +65,15 @@ def test_shards_give_the_model_of_one_process_and_resume_on_another_number():
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [2, 3])
 def test_any_kind_of_run_may_be_sharded(processes):
+    from hub import save_random
+
     write_inputs()
+    save_random("llama")
+    from_hub = {key: tiny(**SGD)[key] for key in ("data", "optimizer", "regularizer", "train")}
+    cases = CASES | {"pretrained": from_hub | {"model": {"from": "hf:hub"}}}
     mixed = tiny(**SGD, train={"precision": "bfloat16"})
     jobs = [
-        *([name, spec, False] for name, spec in CASES.items()),
+        *([name, spec, False] for name, spec in cases.items()),
         [None, MUON, False],
         ["mixed", mixed, False],
         ["ppo", PPO, False],
@@ -77,7 +82,7 @@ def test_any_kind_of_run_may_be_sharded(processes):
         ["broken", NOISY, True],
     ]
     run_sharded(jobs, processes)
-    for name, spec in CASES.items():
+    for name, spec in cases.items():
         assert_alike(name, expected := train(spec))
         assert_all_returned(name, expected, processes)
     assert_all_returned(None, train(MUON), processes)

@@ -16,5 +16,5 @@ def tune_process() -> None:
     # torch's C++ would advise on options of DistributedDataParallel that users cannot set.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Nor can they help it that gloo has no all-to-all.
-    logging.getLogger("torch._logging._internal").addFilter(lambda r: "alltoall" not in str(r.msg))
+    logging.getLogger("torch.distributed.tensor._collective_utils").setLevel(logging.ERROR)
     keep_freed_blocks(32)  # Otherwise each step faults its temporaries in afresh.

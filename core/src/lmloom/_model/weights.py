@@ -38,7 +38,7 @@ class Uninitialised(TorchFunctionMode):
 
 @contextlib.contextmanager
 def hollow() -> Iterator[None]:
-    """Models are made and opened without their weights, which another process will send."""
+    """Models are made and opened without keeping their weights, which another process sends."""
     token = HOLLOW.set(True)
     try:
         with Uninitialised():
@@ -50,8 +50,6 @@ def hollow() -> Iterator[None]:
 @torch.no_grad()
 def fill_weights(model: nn.Module, read: WeightReader, origin: object) -> None:
     """One at a time and the largest first, so that little more than the model is ever in memory."""
-    if HOLLOW.get():
-        return
     own = model.state_dict()
     for name in sorted(own, key=lambda name: -own[name].numel()):
         _copy(read(name), own[name], f"{origin}: {name}")
@@ -95,7 +93,8 @@ def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _copy(source: Tensor, target: Tensor, label: str) -> None:
     if source.shape != target.shape:
         raise LmloomError(f"{label} has shape {[*source.shape]}, expected {[*target.shape]}")
-    target.copy_(spread_like(target, source))
+    if not HOLLOW.get():
+        target.copy_(spread_like(target, source))
 
 
 def _patterns(names: Iterable[str]) -> str:
