@@ -60,6 +60,7 @@ def test_all_scaffolds_install_and_pass_as_generated(shell):
     assert "skipped" not in report
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_in_an_installed_plugin(shell, repository, monkeypatch):
     page = (repository / "docs/plugins/tutorial.md").read_text(encoding="utf-8")
     printed = ""

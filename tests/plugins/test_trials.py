@@ -84,6 +84,7 @@ def timeless(data):
     return [*map(timeless, data)] if isinstance(data, list) else data
 
 
+@pytest.mark.slow
 def test_the_arms_are_tuned_matched_in_flops_and_measured_on_fresh_seeds_and_text(run):
     ideas = {"slow": {"optimizer": Slow}, "deep": {"encoder.layers": 2}, "twin": {}}
     result = run(ideas, "4.5e9 FLOPs", test=True, jobs=2)

@@ -101,7 +101,8 @@ def ready_model(
     console: Console,
 ) -> Parallel[Model]:
     new = functools.partial(new_model, spec, splits, base, _counts(data.train, spec))
-    refuse_if_too_large(spec, sharded=(sharded := world.size > 1 and spec.train.parallel == "fsdp"))
+    sharded = world.size > 1 and spec.train.parallel == "fsdp"
+    refuse_if_too_large(spec, sharded=sharded)
     if sharded:
         with RNG_LOCK:
             parallel = sharded_model(new, world, device, console, fresh=base is None)

@@ -23,7 +23,7 @@ from lmloom._training.parallel import Parallel
 
 
 def opening_once(raw: RawSpec, world: World) -> contextlib.AbstractContextManager[None]:
-    """The main process alone reads the weights of the models that a spec names."""
+    """The main process alone keeps the weights of the models that a spec names."""
     train = raw.given.get("train")
     shards = isinstance(train, Mapping) and train.get("parallel") == "fsdp"
     return hollow() if shards and not world.is_main else contextlib.nullcontext()
