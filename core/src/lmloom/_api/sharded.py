@@ -46,11 +46,12 @@ def sharded_model(
     if fresh:
         with contextlib.suppress(NeedsWholeWeights), InShards(world):
             model = new()
-    if scattered := model is None:
+    scattered = model is None
+    if model is None:
         console.say("The first process builds the whole model on its CPU, and scatters it.")
         torch.set_rng_state(before)
-    with contextlib.nullcontext() if world.is_main else hollow():
-        model = new() if model is None else model
+        with contextlib.nullcontext() if world.is_main else hollow():
+            model = new()
     with seeded(0, torch.device("cpu")):
         separate = world.all_gather(separable_layers(model) if world.is_main else [])[0]
     return FullyShard(model, world, device, separate, scattered=scattered)

@@ -22,9 +22,9 @@ def encoded(tokenizer: Tokenizer, text: Text) -> Shard:
     dtype, groups = "<u2" if tokenizer.size <= 2**16 else "<u4", []
     lengths: list[int] = []
     for group in _groups(texts):
-        encoded = list(tokenizer.tokenize_many(group))
-        lengths += map(len, encoded)
-        groups.append(_checked(itertools.chain.from_iterable(encoded), tokenizer).astype(dtype))
+        symbols = list(tokenizer.tokenize_many(group))
+        lengths += map(len, symbols)
+        groups.append(_checked(itertools.chain.from_iterable(symbols), tokenizer).astype(dtype))
     ends = np.cumsum(lengths)[lasts]
     ids = np.insert(np.concatenate(groups), ends, tokenizer.eos)
     totals = {"tokens": len(ids), "documents": len(ends), "bytes": 0, "words": 0}

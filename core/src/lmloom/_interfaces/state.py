@@ -46,3 +46,9 @@ class Carry:
     before: State = None
     after: State = None
     follows: bool = False
+
+
+def tensors_in(*trees: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_state(found.append, trees)  # type: ignore[arg-type]
+    return found

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from lmloom._interfaces.regularizer import having
+from lmloom._interfaces.state import tensors_in
 from lmloom._model.network import Network, inference
 from lmloom._model.weights import INITIALISERS
 from lmloom._runtime.distributed import World
@@ -41,7 +41,7 @@ class InShards(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = dict(kwargs or {})
-        tensors = _tensors_in(args, kwargs)
+        tensors = tensors_in(args, kwargs)
         alone = len(tensors) == 1 and isinstance(tensors[0], nn.Parameter) and tensors[0].ndim > 1
         if alone and func.__name__ in INITIALISERS | _ELEMENTWISE:
             target = tensors[0]
@@ -57,14 +57,19 @@ class InShards(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def layers_of(encoder: nn.Module) -> list[nn.Module]:
+    """Its `layers`, if it has such a stack."""
+    stack = getattr(encoder, "layers", None)
+    return [*stack] if isinstance(stack, nn.ModuleList | nn.Sequential) else []
+
+
 def separable_layers(model: Network) -> list[int]:
     """Which of the encoder's `layers` need their weights only while they are called.
 
     A short pass finds out, so it holds for anyone's encoder.
     """
-    layers = getattr(model.encoder, "layers", None)
-    stacked = isinstance(layers, nn.ModuleList | nn.Sequential)
-    if not (stacked and layers) or having("perturb", model.spec.regularizer):
+    layers = layers_of(model.encoder)
+    if not layers or having("perturb", model.spec.regularizer):
         return []
     called, allowed, strays = set[nn.Module](), set[Tensor](), set[Tensor]()
 
@@ -100,12 +105,8 @@ class OnRead(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if _reads_values(func):
-            self.notice(_tensors_in(args, kwargs))
+            self.notice(tensors_in(args, kwargs))
         return func(*args, **kwargs or {})
-
-
-def _tensors_in(*trees: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
 def _reads_values(func: Any) -> bool:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._model.modes import Modes, modes_of, restoring_modes, set_modes
 from lmloom._model.network import Network
+from lmloom._model.separable import layers_of
 from lmloom._runtime.devices import true_float32
 from lmloom._runtime.shards import is_distributed
 
@@ -103,8 +104,7 @@ def recomputing(encoder: nn.Module) -> Iterator[None]:
 
 def _layers(encoder: nn.Module) -> set[nn.Module]:
     """The encoder's `layers` or, if it has none, the whole."""
-    stack = getattr(encoder, "layers", None)
-    return set(stack) if isinstance(stack, nn.ModuleList | nn.Sequential) else {encoder}
+    return set(layers_of(encoder)) or {encoder}
 
 
 @contextlib.contextmanager

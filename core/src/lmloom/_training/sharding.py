@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
 from lmloom._model.network import Network
-from lmloom._model.separable import OnRead
+from lmloom._model.separable import OnRead, layers_of
 from lmloom._runtime.distributed import World
 from lmloom._runtime.shards import local
 from lmloom._training.parallel import M, Parallel
@@ -83,8 +83,8 @@ class FullyShard(Parallel[M]):
         *,
         scattered: bool,
     ) -> None:
-        encoder: Any = model.encoder
-        layers = [encoder.layers[index] for index in separate]
+        stack = layers_of(model.encoder)
+        layers = [stack[index] for index in separate]
         self.model, self.world = model, Turns(world.rank, world.size, layers)
         self._root: Any = _Root(model)
         self._mesh = init_device_mesh(device.type, (world.size,))

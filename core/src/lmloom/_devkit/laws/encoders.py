@@ -11,7 +11,7 @@ from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.stand_ins import CONTEXT
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.encoder import Encoder
-from lmloom._interfaces.state import map_state
+from lmloom._interfaces.state import map_state, tensors_in
 
 
 @attrs.define
@@ -32,7 +32,7 @@ class EncoderBench(ActivationBench):
                 shape, wanted = list(result[0].shape), [rows, time, self.part.output_width]
                 require(shape == wanted, f"{story} the outputs are {shape}, not {wanted}")
                 tensors: list[Tensor] = []
-                map_state(tensors.append, result[1])  # type: ignore[arg-type]
+                tensors.extend(tensors_in(result[1]))
                 for shape in (list(tensor.shape) for tensor in tensors):
                     require(shape[:1] == [rows], f"{story} the state has a tensor of {shape}")
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lmloom._devkit.laws.law import Unchecked, Violation, require
-from lmloom._interfaces.state import map_state
+from lmloom._interfaces.state import tensors_in
 
 _MAY_CROSS = {"to", "copy_", "type_as", "view_as", "expand_as", "__getitem__", "__setitem__"}
 
@@ -23,8 +22,7 @@ class _OneDevice(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        tensors: list[Tensor] = []
-        map_state(tensors.append, (args, kwargs))  # type: ignore[arg-type]
+        tensors = tensors_in(args, kwargs)
         if func.__name__ not in _MAY_CROSS and any(tensor.is_meta for tensor in tensors):
             for tensor in tensors:
                 stray = f"a tensor of shape {list(tensor.shape)} on the CPU"
