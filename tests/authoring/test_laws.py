@@ -186,6 +186,11 @@ def by_the_first_rows_positions(x, layout):
     return x + (torch.arange(5) if layout.positions is None else layout.positions[0])[:, None]
 
 
+def by_one_count(module, x, layout, state):
+    places = (0 if state is None else state[0]) + torch.arange(x.shape[1])[:, None]
+    return module.linear(x) + places, (places[-1] + 1).expand(len(x))
+
+
 def embedding(outputs):
     def build(self, blueprint):
         ones = torch.ones(blueprint.width)
@@ -198,9 +203,29 @@ def processor(adjust):
     return part(lmloom.Processor, adjust_log_probs=lambda _, scores, live: adjust(scores))
 
 
+def kernels(**members):
+    return part(lmloom.Kernels, suits=lambda _, device: True, **members)
+
+
 WRONG = [
     ("positions", placed(by_the_first_rows_positions, honours=("positions",)), "beside rows"),
     ("documents", placed(lambda x, _: x.cumsum(1), honours=("documents",)), "in one row"),
+    (
+        "capacity",
+        part(
+            lmloom.Encoder,
+            width=8,
+            honours=("capacity",),
+            build=lambda _, b: Applying(8, by_one_count),
+        ),
+        "one batch",
+    ),
+    (
+        "products",
+        kernels(linear=lambda _, x, w, bias, scales: F.linear(x, w.float(), bias)),
+        "int8",
+    ),
+    ("replays", kernels(capture=lambda _, step: step), "in two steps"),
     ("lengths", placed(lambda x, _: x[:, :16] + x, extrapolates=True), "must match the size"),
     ("stepping", embedding(lambda x: x.cumsum(1)), "a token at a time"),
     ("gradients", embedding(lambda x: x.round()), "gets no gradient"),

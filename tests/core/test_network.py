@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lmloom
 from lmloom._data.windows import Window, collate
 from lmloom._model import output
+from lmloom._model.kernels import NoKernels
 from support import (
     DROPOUT,
     ENCODERS,
@@ -288,6 +289,7 @@ def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch,
     monkeypatch.setattr("lmloom._model.linear._ONEDNN", onednn)
     wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
     model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
+    monkeypatch.setattr("lmloom._model.linear.kernels_for", lambda device: NoKernels())
     for parameter in model.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
     plain = model.log_probs(model.advance(ids)[0])

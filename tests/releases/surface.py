@@ -116,6 +116,8 @@ def signature(name, function):
     """An argument's place counts only if it can be given by place."""
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name.startswith("_"):
+            continue
         position = f" at {place}" * (each.kind <= each.POSITIONAL_OR_KEYWORD)
         plain = isinstance(each.default, str | int | float | None)
         default = "" if each.default is each.empty else f"={each.default!r}" if plain else "=..."
@@ -132,7 +134,7 @@ def members(name, cls):
             yield from signature(f"{name}.{key}{required}", value)
         else:
             yield f"{name}.{key}"
-    if (attrs.has(cls) or cls is lmloom.Frontier) and cls.__name__ not in HANDED_OUT:
+    if (attrs.has(cls) or cls in (lmloom.Frontier, lmloom.Engine)) and cls.__name__ not in HANDED_OUT:
         yield from signature(name, cls)
 
 

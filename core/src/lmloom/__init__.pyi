@@ -11,6 +11,7 @@ from ._config.spec import Spec
 from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
+from ._inference.engine import Engine, Request
 from ._inference.frontier import Frontier
 from ._inference.generation import Generation
 from ._inference.scoring import Score
@@ -27,6 +28,7 @@ from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
 from ._interfaces.example import Example, ExampleData
 from ._interfaces.head import Framing, Head, Row
+from ._interfaces.kernels import Kernels
 from ._interfaces.loader import Dataset, Loader
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
@@ -59,6 +61,7 @@ __all__ = [
     "Document",
     "Embedding",
     "Encoder",
+    "Engine",
     "Evaluator",
     "Example",
     "ExampleData",
@@ -68,6 +71,7 @@ __all__ = [
     "Head",
     "Hypothesis",
     "Interrupted",
+    "Kernels",
     "Layout",
     "LmloomError",
     "Loader",
@@ -86,6 +90,7 @@ __all__ = [
     "Record",
     "Registry",
     "Regularizer",
+    "Request",
     "Row",
     "Schedule",
     "Score",

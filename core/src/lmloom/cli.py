@@ -1,7 +1,7 @@
 """For plugins' commands: the arguments and the output of lmloom's own, so that all agree."""
 
 from lmloom._cli.inputs import as_file, in_groups, read_texts
-from lmloom._cli.options import AsJson, Device, InputFile, ModelArgument, Overrides, Texts
+from lmloom._cli.options import AsJson, Device, InputFile, ModelArgument, Overrides, Texts, Weights
 from lmloom._cli.output import write, write_columns, write_figures, write_json
 from lmloom._config.layers import parse_overrides
 
@@ -12,6 +12,7 @@ __all__ = [
     "ModelArgument",
     "Overrides",
     "Texts",
+    "Weights",
     "as_file",
     "in_groups",
     "parse_overrides",

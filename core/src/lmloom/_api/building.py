@@ -16,6 +16,7 @@ from lmloom._data.corpus import fingerprints
 from lmloom._data.splits import Split
 from lmloom._errors import LmloomError
 from lmloom._model.adapting import adapt, initialise
+from lmloom._model.narrow import SHARES, WIDTH
 from lmloom._model.weights import WeightReader, fill_weights
 from lmloom._runtime.devices import RNG_LOCK, seeded
 
@@ -35,8 +36,8 @@ def build(
         with RNG_LOCK, seeded(resolved.seed, torch.device("cpu")):
             refuse_if_too_large(resolved)
             return new_model(resolved, splits, base)
-    model = blank_model(resolved, fingerprints(splits))
-    fill_weights(model, weights, "the weights")
+    model = blank_model(resolved, fingerprints(splits), SHARES[WIDTH.get()])
+    fill_weights(model, weights, "the weights", WIDTH.get())
     return model
 
 

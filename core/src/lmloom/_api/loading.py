@@ -15,11 +15,14 @@ from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import with_learned_state
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.kernels import Kernels
 from lmloom._interfaces.model_source import ModelName, ModelSource
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.adapting import adapt
+from lmloom._model.kernels import kernels_for
 from lmloom._model.memory import within_memory
+from lmloom._model.narrow import SHARES, WIDTH, narrow
 from lmloom._model.weights import HOLLOW, Uninitialised
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
@@ -33,19 +36,27 @@ def load(
     device: str | torch.device = "auto",
     checkpoint: Literal["best", "latest"] = "best",
     parts: Iterable[type[Part]] = (),
+    weights: str = "float32",
 ) -> Model:
     """Open a run folder or "source:name", in evaluation mode.
 
-    `parts` are a run's classes that no plugin supplies.
+    `parts` are a run's classes that no plugin supplies. `weights` says how matrices are held:
+    "bfloat16" and "int8" round them, and "auto" takes 16 bits only where no value changes. A narrow
+    matrix is faster to generate with, and cannot be trained.
     """
     target = pick_device(device)
     if checkpoint not in ("best", "latest"):
         raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
+    if weights not in SHARES:
+        raise LmloomError(f'weights is one of {", ".join(SHARES)}, not "{weights}"')
+    if weights == "auto" and type(kernels_for(target)).linear is Kernels.linear:
+        weights = "float32"  # torch alone would be slower, or on a GPU would round the inputs.
     whole = ModelName.parse(model)
     source, name = whole.parts
-    opened = (
-        _source(source).open(name) if source else _open(RunFolder(model), checkpoint, (*parts,))
-    )
+    if source:
+        opened = _open_from(_source(source), name, weights)
+    else:
+        opened = _open(RunFolder(model), checkpoint, (*parts,), weights)
     if whole._fingerprint and not HOLLOW.get() and whole._fingerprint != fingerprint(whole, opened):
         raise LmloomError(
             f"{whole} has changed since this run began with it. Put the earlier model back, or "
@@ -99,7 +110,7 @@ def read_run(folder: PathLike) -> dict[str, Any]:
     return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": history}
 
 
-def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: int = 1) -> Model:
+def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: float = 1) -> Model:
     """One whose weights are all about to be read. Until then they take up no memory."""
     with RNG_LOCK, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
         adapt(model := Model(spec, fingerprints))
@@ -112,10 +123,21 @@ def _source(name: str) -> ModelSource:
     return source
 
 
-def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]]) -> Model:
+def _open_from(source: ModelSource, name: str, width: str) -> Model:
+    """The weights that a source gives to `build` are narrowed as they arrive, and others after."""
+    token = WIDTH.set(width)
+    try:
+        model = source.open(name)
+    finally:
+        WIDTH.reset(token)
+    narrow(model, width)
+    return model
+
+
+def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]], width: str) -> Model:
     fingerprints, names = run.manifest().data, _checkpoints(run)
-    model = blank_model(_spec(run, parts), fingerprints)
-    run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model)
+    model = blank_model(_spec(run, parts), fingerprints, SHARES[width])
+    run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model, width)
     model.history = run.history()
     return model
 

@@ -20,6 +20,7 @@ from lmloom._data.corpus import documents_in, find_split, size_of, tokens_in, to
 from lmloom._data.splits import Split, TextSplit
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled, sliding_windows
+from lmloom._inference.engine import Engine
 from lmloom._inference.evaluation import evaluate_text, evaluator_for
 from lmloom._inference.examples import (
     annotate,
@@ -276,7 +277,15 @@ class Model(Network):
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """The text of `generate`, piece by piece as it is written."""
-        return TextGenerator(self, **options).stream(prompt)
+        engine = Engine(self)
+        request = engine.submit(prompt, **options)
+
+        def pieces() -> Iterator[str]:
+            while written := engine.step():
+                yield from filter(None, written.values())
+            request.result()  # It raises what went wrong, if anything did.
+
+        return pieces()
 
     def frontier(self, prompts: Sequence[str], max_tokens: int) -> Frontier:
         """The start of a search of your own over continuations, with cached state."""

@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,4 +23,8 @@ InputFile = Annotated[
 InputSettings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="data.field=KEY", help="Where FILE's records have the text."),
+]
+Weights = Annotated[
+    Literal["auto", "float32", "bfloat16", "int8"],
+    typer.Option(help='How matrices are held. "auto" takes 16 bits only where no value changes.'),
 ]

@@ -12,7 +12,15 @@ import typer
 
 import lmloom
 from lmloom._cli.inputs import as_file, has_field, in_groups, read_texts
-from lmloom._cli.options import AsJson, Device, InputFile, InputSettings, ModelArgument, Texts
+from lmloom._cli.options import (
+    AsJson,
+    Device,
+    InputFile,
+    InputSettings,
+    ModelArgument,
+    Texts,
+    Weights,
+)
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._config.layers import parse_overrides
 from lmloom._errors import LmloomError
@@ -44,12 +52,13 @@ def evaluate(
         typer.Option("--set", metavar="KEY=VALUE", help="A key of [data] or [task]."),
     ] = None,
     device: Device = "auto",
+    weights: Weights = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on held-out text, on examples, or on minimal pairs."""
     if file and split:
         raise LmloomError("give a FILE or --split, not both")
-    figures = lmloom.load(model, device=device).evaluate(
+    figures = lmloom.load(model, device=device, weights=weights).evaluate(
         [*map(as_file, file)] if file else None,
         split=split or "validation",
         stride=stride,
@@ -71,11 +80,12 @@ def score(
     per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
     settings: InputSettings = None,
     device: Device = "auto",
+    weights: Weights = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Print each text's log-probability and number of tokens."""
     lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
-    loaded = lmloom.load(model, device=device)
+    loaded = lmloom.load(model, device=device, weights=weights)
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
     for group in in_groups(lines):
@@ -125,6 +135,7 @@ def generate(
         ),
     ] = None,
     device: Device = "auto",
+    weights: Weights = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, or each line or record of a file."""
@@ -149,7 +160,7 @@ def generate(
     options |= {"processors": processors} if processors else {}
     count = samples or 1
     prompts = iter([prompt]) if input_file is None else _texts(model, [], input_file, reading)
-    loaded = lmloom.load(model, device=device)
+    loaded = lmloom.load(model, device=device, weights=weights)
     if not (as_json or input_file or count > 1):
         stream = loaded.stream(prompt, **options)
         for piece in itertools.chain([prompt] if sys.stdout.isatty() else [], stream, ["\n"]):

@@ -4,9 +4,14 @@ A recurrent model sees everything before a token. Any other sees a window of `co
 When a text outgrows it, scoring and generation both move the window on by half its length.
 """
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
 from lmloom._data.windows import SlidingWindows
 from lmloom._errors import LmloomError
-from lmloom._model.network import Network
+from lmloom._model.network import Network, inference
 
 
 def refuse_if_labelled(model: Network) -> None:
@@ -14,6 +19,13 @@ def refuse_if_labelled(model: Network) -> None:
         raise LmloomError(
             f"this model predicts {model.spec.head.outputs}, not text. Use `predict`."
         )
+
+
+@contextlib.contextmanager
+def generating(model: Network) -> Iterator[None]:
+    """A cache outlives the caller's `inference_mode`, and is changed in place."""
+    with torch.inference_mode(False), inference(model):
+        yield
 
 
 def batch_tokens(model: Network) -> int:

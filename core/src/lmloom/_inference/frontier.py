@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled
-from lmloom._inference.kv_cache import KVCache
+from lmloom._inference.kv_cache import KVCache, any_positions
+from lmloom._inference.rows import Row, Starts, indices
 from lmloom._interfaces.decoder import Finish, Hypothesis, Processor
 from lmloom._model.network import Network
 
@@ -28,8 +30,8 @@ def refuse_unless_generative(model: Network) -> None:
 class Frontier:
     """In each round a decoder calls `log_probs`, then `extend`, then `advance`.
 
-    All rows are at one position. A longer prompt reads on unseen while shorter ones write, and
-    becomes `live` when they reach its end.
+    A longer prompt becomes `live` when the shorter ones have written up to its length. With `rows`
+    it need not wait for them: so many prompts write at once, and the next joins as one finishes.
     """
 
     max_tokens: int
@@ -45,30 +47,36 @@ class Frontier:
         processors: Sequence[Processor] = (),
         *,
         bos: bool = True,
+        rows: int | None = None,
+        _starts: Starts | None = None,
     ) -> None:
         refuse_unless_generative(model)
         prompts = [model.spec.as_prompt(prompt) for prompt in prompts]
         inputs = [[model.tokenizer.bos] * bos + prompt for prompt in prompts]
         if not all(inputs):
             raise LmloomError("without BOS, generating needs a prompt")
+        if rows is not None and rows < 1:
+            raise LmloomError(f"a frontier needs at least one row, got {rows}")
         self.max_tokens = max_tokens
         self.ends = frozenset((model.tokenizer.eos, *model.tokenizer.stop_ids))
-        self._tokenizer, self._prompts, self._stop = model.tokenizer, inputs, stop
+        self._tokenizer, self._stop = model.tokenizer, stop
         self._projection, self._processors = model.spec.projection, processors
-        self._position = min(lengths := [len(each) for each in inputs])
-        starts = [each[: self._position] for each in inputs]
-        self._cache = KVCache(model, torch.tensor(starts), lengths)
+        self._cache, self._most = KVCache(model), rows if any_positions(model) else None
         look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
         roots = [
             Hypothesis(prompt=i, prompt_ids=tuple(p), recent=tuple(p[max(len(p) - look_back, 0) :]))
             for i, p in enumerate(prompts)
         ]
-        self._rows = roots if max_tokens else []
+        known, recurrent = Starts() if _starts is None else _starts, model.spec.encoder.recurrent
+        firsts = (known.of(each, recurrent=recurrent) for each in inputs)
+        starts = zip(roots, firsts, strict=True) if max_tokens else ()
+        self._waiting = collections.deque(sorted(starts, key=lambda pair: len(pair[0].prompt_ids)))
+        self._go_on([])
 
     @property
     def live(self) -> list[Hypothesis]:
         """The hypotheses that want a next token. When there are none, the search is over."""
-        return [row for row in self._rows if not self._in_prompt(row)]
+        return [*self._live]
 
     @torch.no_grad()
     def log_probs(self) -> Tensor:
@@ -76,9 +84,7 @@ class Frontier:
 
         It is the model's, as the processors leave it.
         """
-        writing = [index for index, row in enumerate(self._rows) if not self._in_prompt(row)]
-        every, live = self._cache.logits(), self.live
-        logits = every if len(writing) == len(every) else every[writing]
+        logits, live = self._cache.logits(self._rows), self.live
         for processor in self._processors:
             logits = processor.adjust_logits(logits, live)
         log_probs = self._projection.log_probs(logits)
@@ -92,28 +98,35 @@ class Frontier:
 
     def extend(self, rows: Iterable[int], ids: Iterable[int]) -> list[Hypothesis]:
         """What each of `live[rows]` would be with its token from `ids`. Nothing changes yet."""
-        rows, ids, live = list(rows), list(ids), self.live
-        steps = zip(rows, ids, self._log_probs[rows, ids].tolist(), strict=True)
-        return [self._child(live[row], symbol, log_prob) for row, symbol, log_prob in steps]
+        rows, ids = list(rows), list(ids)
+        steps = zip(rows, ids, self._log_probs[indices(rows), indices(ids)].tolist(), strict=True)
+        return [self._child(self._live[row], symbol, log_prob) for row, symbol, log_prob in steps]
 
     def advance(self, hypotheses: Iterable[Hypothesis]) -> None:
         """Go on with the unfinished among these extensions, and drop the others."""
-        index = {row: number for number, row in enumerate(self._rows)}
-        moves = [
-            (index[h.parent], h._recent[-1], h) for h in hypotheses if h.parent and not h.finish
-        ]
-        for row in filter(self._in_prompt, self._rows):
-            moves.append((index[row], self._prompts[row.prompt][self._position], row))
-        moves.sort(key=lambda move: move[0])
-        self._cache.append([symbol for _, symbol, _ in moves], [number for number, _, _ in moves])
-        self._rows, self._position = [row for _, _, row in moves], self._position + 1
-        while self._rows and not self.live:
-            ids = [self._prompts[row.prompt][self._position] for row in self._rows]
-            self._cache.append(ids, list(range(len(ids))))
-            self._position += 1
+        index = {each: number for number, each in enumerate(self._live)}
+        moves = [(index[h.parent], h) for h in hypotheses if h.parent and not h.finish]
+        self._go_on(
+            [
+                (h, self._rows[i].then(h._recent[-1], self.max_tokens - h.length - 1))
+                for i, h in sorted(moves, key=lambda move: move[0])
+            ]
+        )
 
-    def _in_prompt(self, row: Hypothesis) -> bool:
-        return self._position < len(self._prompts[row.prompt])
+    def _go_on(self, pairs: list[tuple[Hypothesis, Row]]) -> None:
+        """With these, and with the waiting prompts whose turn has come."""
+        waiting = self._waiting
+        if self._most:
+            for _ in range(min(self._most - len({h.prompt for h, _ in pairs}), len(waiting))):
+                pairs.append(waiting.popleft())
+        elif waiting:
+            leader, _ = pairs[0] if pairs else waiting[0]
+            while (
+                waiting and len(waiting[0][0].prompt_ids) == len(leader.prompt_ids) + leader.length
+            ):
+                pairs.append(waiting.popleft())
+        pairs.sort(key=lambda pair: pair[0].prompt)
+        self._live, self._rows = [h for h, _ in pairs], [row for _, row in pairs]
 
     def _child(self, parent: Hypothesis, symbol: int, log_prob: float) -> Hypothesis:
         decode, recent = self._tokenizer.decode_bytes, (*parent._recent, symbol)

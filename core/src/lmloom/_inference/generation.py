@@ -1,6 +1,5 @@
-"""New text, all at once or as it comes."""
+"""New text for some prompts, by one decoder."""
 
-import codecs
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,8 @@ import torch
 from lmloom._data.chunks import utf8
 from lmloom._errors import LmloomError, SpecError
 from lmloom._inference.frontier import Frontier
+from lmloom._inference.kv_cache import any_positions
+from lmloom._inference.rows import Starts
 from lmloom._interfaces.decoder import Decoder, Finish, Hypothesis, Processor
 from lmloom._interfaces.part import options_of
 from lmloom._model.network import Network
@@ -19,7 +20,7 @@ from lmloom._registry.discovery import catalog
 from lmloom._toml.origins import Layer, Origins
 from lmloom._toml.reader import TableReader
 
-_ROWS = 64  # prompts continued at once
+ROWS = 64  # prompts continued at once
 
 
 @attrs.frozen(kw_only=True)
@@ -93,44 +94,38 @@ class TextGenerator:
             self.generator = torch.Generator(model.device).manual_seed(seed % 2**64)
 
     def generate(self, prompts: Sequence[str]) -> list[Generation]:
-        encoded = [self.model.tokenizer.encode(prompt) for prompt in prompts]
+        encoded, starts = [*map(self.model.tokenizer.encode, prompts)], Starts()
+        groups = self._groups([*map(len, encoded)])
+        searches = [(each, self.frontier([encoded[i] for i in each], starts)) for each in groups]
         answers = [Hypothesis(prompt=0)] * len(prompts)
-        for group in self._groups([len(ids) for ids in encoded]):
-            for hypothesis in self._search([encoded[i] for i in group]):
+        while searches:
+            group, frontier = searches.pop(0)  # Its cache is freed with it.
+            for hypothesis in self.decoder.search(frontier, self.generator):
                 answers[group[hypothesis.prompt]] = hypothesis
-        return [
-            Generation(
-                text=self._before_stop(answer.spelled()).decode(errors="replace"),
-                finish=answer.finish or "length",
-                ids=answer.ids[:-1] if answer.finish == "eos" else answer.ids,
-            )
-            for answer in answers
-        ]
+        return [*map(self.generation, answers)]
 
-    def stream(self, prompt: str) -> Iterator[str]:
-        """Pieces of text. Part of a character, or of what may be a stop string, is held back."""
-        characters = codecs.getincrementaldecoder("utf-8")("replace")
-        held, length = b"", 0
-        for hypothesis in self._search([self.model.tokenizer.encode(prompt)]):
-            new, length = held + hypothesis.spelled(since=length), hypothesis.length
-            held = b"" if hypothesis.finish else hypothesis._tail
-            settled = self._before_stop(new.removesuffix(held))
-            if text := characters.decode(settled, final=bool(hypothesis.finish)):
-                yield text
+    def frontier(self, prompts: list[list[int]], starts: Starts) -> Frontier:
+        """What a seed draws for a row depends on which rows are live with it, so those wait."""
+        settings = self.max_tokens, self.stop, self.processors
+        rows = None if self.generator else ROWS
+        return Frontier(self.model, prompts, *settings, bos=self.bos, rows=rows, _starts=starts)
+
+    def generation(self, answer: Hypothesis) -> Generation:
+        return Generation(
+            text=self.before_stop(answer.spelled()).decode(errors="replace"),
+            finish=answer.finish or "length",
+            ids=answer.ids[:-1] if answer.finish == "eos" else answer.ids,
+        )
+
+    def before_stop(self, text: bytes) -> bytes:
+        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
 
     def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
-        """A prompt that is read both ways is encoded in one pass only beside those as long."""
-        exact = self.model.spec.encoder.direction == "prefix"
+        """The prompts of each search. One is enough if they can join it as others finish."""
         by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
+        usual = type(self.decoder).search is Decoder.search
+        size = None if usual and any_positions(self.model) and not self.generator else ROWS
+        exact = self.generator is not None and self.model.spec.encoder.direction == "prefix"
         for _, run in itertools.groupby(by_length, key=lambda i: exact and lengths[i]):
-            while group := list(itertools.islice(run, _ROWS)):
+            while group := list(itertools.islice(run, size)):
                 yield group
-
-    def _search(self, prompts: list[list[int]]) -> Iterator[Hypothesis]:
-        frontier = Frontier(
-            self.model, prompts, self.max_tokens, self.stop, self.processors, bos=self.bos
-        )
-        return self.decoder.search(frontier, self.generator)
-
-    def _before_stop(self, text: bytes) -> bytes:
-        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]

@@ -26,7 +26,11 @@ class Layout:
 
     `positions` is [batch or 1, time], or None when they count on from the state. `documents`,
     [batch, time], numbers the texts that share a row and must not see each other. No state is kept
-    from such a batch either. An encoder gets these two only if its `honours` names them.
+    from such a batch either.
+
+    `capacity` comes with one new token for each row of a state, when no row will be longer than
+    that. The rows may be at different positions. An encoder gets these three only if its `honours`
+    names them.
 
     `memo` is for what the modules of one pass share.
     """
@@ -36,6 +40,7 @@ class Layout:
     ids: Tensor | None = None
     positions: Tensor | None = None
     documents: Tensor | None = None
+    capacity: int | None = None
     memo: dict[str, Any] = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:

@@ -92,5 +92,5 @@ class Decoder(Processor):
         while frontier.live:
             ids = self.choose(frontier.log_probs(), generator).tolist()
             chosen = frontier.extend(range(len(ids)), ids)
-            yield from chosen
             frontier.advance(chosen)
+            yield from chosen

@@ -44,7 +44,12 @@ class Encoder(Part):
     """It can read more than `blueprint.context` tokens, as `eval --context` may then ask."""
 
     honours: Collection[str] = ()
-    """Which of "positions" and "documents" it heeds in a `Layout`. It is given no others."""
+    """Which of "positions", "documents" and "capacity" it heeds in a `Layout`. It gets no others.
+
+    With "capacity", generation batches rows at different positions, and replays a recorded step.
+    The state that it returns then has the same shapes at every step, and it may change the old one
+    in place. To stack rows, the core pads each axis with zeros at its end, or cuts what is spare.
+    """
 
     @property
     def output_width(self) -> int:

@@ -50,8 +50,8 @@ def completed(layout: Layout, ids: Tensor, state: State, spec: Spec) -> Layout:
     positions, documents = layout.positions, layout.documents
     if documents is not None and state is not None:
         raise LmloomError("a row of several documents cannot follow a state")
-    for name, given in (("positions", positions), ("documents", documents)):
-        if given is not None and name not in encoder.honours:
+    for name in ("positions", "documents", "capacity"):
+        if getattr(layout, name) is not None and name not in encoder.honours:
             raise LmloomError(f'this encoder, or a part in it, does not honour "{name}"')
     if documents is not None and positions is None and "positions" in encoder.honours:
         positions = _places_in(documents)

@@ -1,14 +1,17 @@
 """Large linear maps without gradients, by the route that suits the processor and the sizes.
 
-On AMD processors oneDNN beats torch's default, MKL. Elsewhere, for a few rows such as a batch of
-prompts, MKL is faster with the matrix as the left factor. The choice never rests on a
-timing, so that results repeat.
+The installed kernels are asked first. Of torch's routes, on AMD processors oneDNN beats the
+default, MKL. Elsewhere, for a few rows such as a batch of prompts, MKL is faster with the matrix as
+the left factor. The choice never rests on a timing, so that results repeat.
 """
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmloom._model.kernels import kernels_for
 from lmloom._runtime.machine import PROCESSOR
 
 LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves
@@ -19,16 +22,43 @@ _ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mk
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.numel() < LARGE or not _is_plain_inference(x):
+        return F.linear(x, weight, bias)
+    if (native := kernels_for(x.device).linear(x, weight, bias, None)) is not None:
+        return native
     rows = x.numel() // x.shape[-1]
-    tuned = rows > 0 if _ONEDNN else _MKL and rows in _FEW_ROWS
-    if tuned and _is_plain_cpu_work(x) and weight.numel() >= LARGE:
+    if x.is_cpu and (rows > 0 if _ONEDNN else _MKL and rows in _FEW_ROWS):
         return (_by_onednn if _ONEDNN else _from_the_left)(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-def _is_plain_cpu_work(x: Tensor) -> bool:
-    watched = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-    return x.is_cpu and x.dtype == torch.float32 and not watched
+def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    """As `linear` with the matrix `widened(held, scales)`, which is never made whole."""
+    plain = _is_plain_inference(x)
+    if plain and (native := kernels_for(x.device).linear(x, held, bias, scales)) is not None:
+        return native
+    if x.is_cuda and held.dtype == torch.bfloat16:  # A GPU's products want both factors so.
+        outputs = F.linear(x.bfloat16(), held).to(x.dtype)
+    else:
+        outputs = torch.cat([linear(x, widened(held[rows]), None) for rows in blocks(held)], -1)
+    outputs = outputs if scales is None else outputs * scales
+    return outputs if bias is None else outputs + bias
+
+
+def widened(held: Tensor, scales: Tensor | None = None) -> Tensor:
+    wide = held.to(torch.promote_types(held.dtype, torch.float32))
+    return wide if scales is None else wide * scales[..., None]
+
+
+def blocks(matrix: Tensor) -> Iterator[slice]:
+    """Rows that take a few megabytes as float32."""
+    size = max((2**20 if matrix.is_cpu else 2**26) // matrix.shape[1], 1)
+    return (slice(start, start + size) for start in range(0, len(matrix), size))
+
+
+def _is_plain_inference(x: Tensor) -> bool:
+    watched = torch.is_grad_enabled() or (x.is_cpu and torch.is_autocast_enabled("cpu"))
+    return x.dtype == torch.float32 and not watched
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 class _Budget(TorchFunctionMode):
     """Adds up new tensors, and stops before they outgrow the machine."""
 
-    def __init__(self, copies: int) -> None:
+    def __init__(self, copies: float) -> None:
         self.tensors, self.bytes, self.limit = 0, 0, psutil.virtual_memory().total // copies
 
     def __torch_function__(
@@ -44,7 +44,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def within_memory(copies: int) -> Iterator[None]:
+def within_memory(copies: float) -> Iterator[None]:
     """Refuses a model unless so many `copies` of it would fit."""
     try:
         with _Budget(copies) as budget:

@@ -32,6 +32,7 @@ from lmloom._model.inputs import (
     with_history,
 )
 from lmloom._model.modes import restoring_modes
+from lmloom._model.narrow import Narrow
 from lmloom._model.output import HeadFunction, OutputLayer, chunked_loss, row_chunks
 from lmloom._model.packing import pack
 from lmloom._model.sites import SiteBuilder
@@ -157,10 +158,14 @@ class Network(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
-        head, matrix = self.head, self.output_matrix
-        return _upcast(
-            self._logits(head.transform(hidden), lambda h: head.linear(h, matrix, head.bias))
-        )
+        head = self.head
+
+        def output(hidden: Tensor) -> Tensor:
+            if isinstance(owner := self.embedding if head.tied else head, Narrow) and head.size:
+                return owner.times(hidden, head.bias)
+            return head.linear(hidden, self.output_matrix, head.bias)
+
+        return _upcast(self._logits(head.transform(hidden), output))
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """The distribution of the next symbol after each hidden state, [..., width], whole."""

@@ -27,7 +27,7 @@ class OutputLayer(nn.Module):
         self, head: Head, blueprint: Blueprint, size: int, *, tie: bool, bias: bool
     ) -> None:
         super().__init__()
-        self.size, self.transform = size, head.build(blueprint)
+        self.size, self.tied, self.transform = size, tie, head.build(blueprint)
         self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear
         self.weight = nn.Parameter(torch.empty(size, blueprint.width)) if size and not tie else None
         self.bias = nn.Parameter(torch.zeros(size)) if size and bias else None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lmloom._errors import LmloomError
+from lmloom._model.narrow import candidates, held_at
 from lmloom._model.network import Network
 from lmloom._runtime.shards import spread_like
 
@@ -48,12 +49,25 @@ def hollow() -> Iterator[None]:
 
 
 @torch.no_grad()
-def fill_weights(model: nn.Module, read: WeightReader, origin: object) -> None:
+def fill_weights(
+    model: nn.Module, read: WeightReader, origin: object, width: str = "float32"
+) -> None:
     """One at a time and the largest first, so that little more than the model is ever in memory."""
-    own = model.state_dict()
+    own, narrowed = model.state_dict(), []
+    modules = {} if width == "float32" else dict(candidates(model))
     for name in sorted(own, key=lambda name: -own[name].numel()):
-        _copy(read(name), own[name], f"{origin}: {name}")
+        source, target = read(name), own[name]
+        if source.shape != target.shape:
+            shapes = f"{[*source.shape]}, expected {[*target.shape]}"
+            raise LmloomError(f"{origin}: {name} has shape {shapes}")
+        if name in modules and (held := held_at(width, source)):
+            narrowed.append((held, modules[name]))
+        elif not HOLLOW.get():
+            target.copy_(spread_like(target, source))
+        del source
     model.load_state_dict(own)  # It copies nothing, but modules get to hear of their new state.
+    for held, module in narrowed:
+        held.give_to(module)
 
 
 def load_pretrained(model: Network, base: Network) -> None:
@@ -88,13 +102,6 @@ def load_pretrained(model: Network, base: Network) -> None:
 
 def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
-
-
-def _copy(source: Tensor, target: Tensor, label: str) -> None:
-    if source.shape != target.shape:
-        raise LmloomError(f"{label} has shape {[*source.shape]}, expected {[*target.shape]}")
-    if not HOLLOW.get():
-        target.copy_(spread_like(target, source))
 
 
 def _patterns(names: Iterable[str]) -> str:

@@ -84,14 +84,14 @@ class Checkpoint:
         except (KeyError, TypeError, ValueError):
             raise LmloomError(f"{path} is damaged: it has no checksums") from None
 
-    def fill(self, model: nn.Module) -> None:
+    def fill(self, model: nn.Module, width: str = "float32") -> None:
         """Load every weight of `model`, or say which one the file gets wrong."""
         names = {name for name in self.names if not name.startswith(_STATE)}
         for name in sorted(names ^ model.state_dict().keys()):
             if name in names:
                 raise LmloomError(f"{self.path} has a weight {name}, which this model does not")
             raise LmloomError(f"{self.path} lacks the weight {name}")
-        fill_weights(model, self._tensor, self.path)
+        fill_weights(model, self._tensor, self.path, width)
 
     def map_into(self, model: nn.Module) -> None:
         """Weights that are read from the file when they are first used, and are not checked."""

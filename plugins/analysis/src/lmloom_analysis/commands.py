@@ -121,6 +121,7 @@ class Compare(lmloom.Command):
         ] = "table",
         plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ranking.")] = None,
         device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Rank runs on validation data, with intervals over seeds."""
@@ -131,7 +132,7 @@ class Compare(lmloom.Command):
             from lmloom_analysis import learning, plots
 
             plots.refuse_if_unknown_format(plot)
-        found = comparison(runs, best_over or (), metric, test, device=device)
+        found = comparison(runs, best_over or (), metric, test, device=device, weights=weights)
         if plot and found.groups:
             plots.save(learning.ranking(found.groups), plot)
         data = found.as_data()
@@ -190,6 +191,7 @@ class Report(lmloom.Command):
         ] = None,
         details: Annotated[int, typer.Option(min=0, help="Arms to look into, from the best.")] = 6,
         device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Write a page with the comparison, curves, samples and diagnostics."""
@@ -197,7 +199,15 @@ class Report(lmloom.Command):
 
         options: dict[str, Any] = {"metric": metric, "test": test, "details": details}
         files = data and cli.as_file(data)
-        report(runs, out, best_over=best_over or (), files=files, device=device, **options)
+        report(
+            runs,
+            out,
+            best_over=best_over or (),
+            files=files,
+            device=device,
+            weights=weights,
+            **options,
+        )
         if as_json:
             cli.write_json({"report": out})
         else:

@@ -66,14 +66,16 @@ def compare(
     metric: str | None = None,
     test: bool = False,
     device: str = "auto",
+    weights: str = "float32",
     parts: Iterable[type[lmloom.Part]] = (),
 ) -> dict[str, Any]:
     """The `arms` of some runs or sweeps, best first, with `notes` and the runs `left_out`.
 
     `best_over` names settings to choose for each arm. `test` measures the arms on their test
-    splits once all is chosen, and only then are models opened, with `device` and `parts`.
+    splits once all is chosen, and only then are models opened, as by `lmloom.load`.
     """
-    return comparison(runs, best_over, metric, test, device=device, parts=tuple(parts)).as_data()
+    loading = {"device": device, "weights": weights, "parts": tuple(parts)}
+    return comparison(runs, best_over, metric, test, **loading).as_data()
 
 
 def comparison(

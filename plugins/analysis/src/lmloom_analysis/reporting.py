@@ -34,6 +34,7 @@ def report(
     files: texts.Files = None,
     details: int = 6,
     device: str = "auto",
+    weights: str = "float32",
     parts: Iterable[type[lmloom.Part]] = (),
 ) -> Path:
     """Write the page. Of each group's best `details` arms, the first seed is looked into.
@@ -46,7 +47,7 @@ def report(
     runs = [Path(p).expanduser() for p in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if len(runs) == 1 and (runs[0] / LEDGER).is_file():
         return page.write(result_in(runs[0]), out)
-    loading: dict[str, Any] = {"device": device, "parts": tuple(parts)}
+    loading: dict[str, Any] = {"device": device, "weights": weights, "parts": tuple(parts)}
     found = comparison(runs, best_over, metric, test, **loading)
     data = found.as_data()
     groups = [

@@ -38,9 +38,7 @@ class Sampling(lmloom.Decoder):
 
     def distribution(self, log_probs: Tensor) -> Tensor:
         """The probabilities that `choose` draws from, at a temperature above 0."""
-        # With the best at 0 and a divisor that the type can hold, no score can become NaN.
-        gaps, limits = log_probs - log_probs.amax(-1, keepdim=True), torch.finfo(log_probs.dtype)
-        scores = gaps / min(max(self.temperature, limits.tiny), limits.max)
+        scores = log_probs if self.temperature == 1 else self._tempered(log_probs)
         if self.top_k is None and self.top_p == 1:
             return self._probabilities(scores)
         ranked, order = scores.sort(dim=-1, descending=True, stable=True)
@@ -49,6 +47,11 @@ class Sampling(lmloom.Decoder):
             enough = ranked.softmax(-1).cumsum(-1)[:, :-1] >= self.top_p * (1 - 1e-6)  # rounding
             ranked[:, 1:].masked_fill_(enough, -math.inf)
         return torch.zeros_like(scores).scatter(-1, order, self._probabilities(ranked))
+
+    def _tempered(self, log_probs: Tensor) -> Tensor:
+        """With the best at 0 and a divisor that the type can hold, no score can become NaN."""
+        gaps, limits = log_probs - log_probs.amax(-1, keepdim=True), torch.finfo(log_probs.dtype)
+        return gaps / min(max(self.temperature, limits.tiny), limits.max)
 
     def _probabilities(self, scores: Tensor) -> Tensor:
         kept = MinP(p=self.min_p).adjust_log_probs(scores, ()) if self.min_p else scores

@@ -28,13 +28,14 @@ def benchmark(
     limit: int | None = None,
     shots: int | None = None,
     device: str = "auto",
+    weights: str = "float32",
     parts: Iterable[type[lmloom.Part]] = (),
     progress: bool = True,
 ) -> dict[str, Any]:
     """`results` has each task's metrics, and `shots` and `examples` say how it was put.
 
     `include` is a folder of more task files. A model that is named by its run folder keeps its
-    results there.
+    results there, unless `weights` rounds it.
     """
     if not importlib.util.find_spec("lm_eval"):
         raise lmloom.LmloomError("this needs lm-evaluation-harness: `pip install lm-eval`")
@@ -47,7 +48,9 @@ def benchmark(
     names = [tasks] if isinstance(tasks, str) else list(dict.fromkeys(tasks))
     manager, given = _manager(names, include), isinstance(model, lmloom.Model)
     opened = (
-        model if isinstance(model, lmloom.Model) else lmloom.load(model, device=device, parts=parts)
+        model
+        if isinstance(model, lmloom.Model)
+        else lmloom.load(model, device=device, parts=parts, weights=weights)
     )
     backend = HarnessModel(opened, progress=progress)
     options = {"num_fewshot": shots, "limit": limit, "bootstrap_iters": _RESAMPLES}
@@ -64,7 +67,8 @@ def benchmark(
         "examples": {task: each["effective"] for task, each in raw["n-samples"].items()},
         "harness": importlib.metadata.version("lm-eval"),
     }
-    if not given and (folder := Path(str(model)).expanduser()).is_dir() and opened.history:
+    itself = not given and weights in ("auto", "float32")
+    if itself and (folder := Path(str(model)).expanduser()).is_dir() and opened.history:
         _keep(folder, opened.history[-1], found, names, limit)
     return found
 

@@ -26,13 +26,16 @@ class Benchmark(lmloom.Command):
             int | None, typer.Option(metavar="N", help="Examples in each prompt.")
         ] = None,
         device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Run tasks of lm-evaluation-harness. A run keeps the results, for `compare` to show."""
         from lmloom_harness.benchmarking import benchmark
 
         names = [name for each in tasks for name in each.replace(",", " ").split()]
-        found = benchmark(model, names, include=include, limit=limit, shots=shots, device=device)
+        found = benchmark(
+            model, names, include=include, limit=limit, shots=shots, device=device, weights=weights
+        )
         if as_json:
             cli.write_json(found)
             return

@@ -6,10 +6,12 @@ gradient stops at the edge. Regularizers find the site "hidden" between the laye
 
 import abc
 import math
-from typing import Literal
+from collections.abc import Collection
+from typing import Any, Literal
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lmloom
@@ -27,6 +29,13 @@ class Recurrent(lmloom.Encoder):
 
     @abc.abstractmethod
     def layer(self, input_width: int) -> nn.RNNBase: ...
+
+    @property
+    def honours(self) -> Collection[str]:  # type: ignore[override]
+        """A subclass with other modules has to say so itself."""
+        cls = type(self)
+        own = cls.build is Recurrent.build and cls.layer in (RNN.layer, GRU.layer, LSTM.layer)
+        return ("capacity",) if own else ()
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Stack(self, blueprint)
@@ -78,7 +87,9 @@ class Stack(nn.Module):
         for index, layer in enumerate(self.layers):  # x: [batch, time, width]
             if index:
                 x = self.sites[index - 1](x, layout)
-            x, layer_state = _recur(layer, x, state[index] if state else ())
+            x, layer_state = (_step if layout.capacity else _recur)(
+                layer, x, state[index] if state else ()
+            )
             after.append(layer_state)
         return x, after
 
@@ -92,3 +103,21 @@ def _recur(layer: nn.Module, x: Tensor, state: LayerState) -> tuple[Tensor, Laye
         x = x.to(next(layer.parameters()).dtype)
         x, after = layer(x, None if not before else before if paired else before[0])
     return x, tuple(each[0] for each in (after if paired else [after]))
+
+
+def _step(layer: Any, x: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
+    """One token. torch's layers take longer to set up than to compute it."""
+    with torch.autocast(x.device.type, enabled=False):
+        given = F.linear(x[:, 0].to(state[0].dtype), layer.weight_ih_l0, layer.bias_ih_l0)
+        kept = F.linear(h := state[0], layer.weight_hh_l0, layer.bias_hh_l0)
+    if isinstance(layer, nn.LSTM):
+        i, f, u, o = (given + kept).chunk(4, -1)
+        c = f.sigmoid() * state[1] + i.sigmoid() * u.tanh()
+        state = o.sigmoid() * c.tanh(), c
+    elif isinstance(layer, nn.GRU):
+        r, z, _ = (given + kept).sigmoid().chunk(3, -1)
+        n = (given.chunk(3, -1)[2] + r * kept.chunk(3, -1)[2]).tanh()
+        state = (n + z * (h - n),)
+    else:
+        state = (getattr(torch, layer.nonlinearity)(given + kept),)
+    return state[0][:, None], state

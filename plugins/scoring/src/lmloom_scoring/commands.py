@@ -21,13 +21,16 @@ class Fill(lmloom.Command):
         top: Annotated[int, typer.Option(help="How many to show, without --candidates.")] = 5,
         eos: Annotated[bool, typer.Option(help="Without EOS, the text may go on.")] = True,
         device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Fill the [MASK] in a text."""
         from lmloom_scoring.filling import fill
 
         words = None if candidates is None else [word.strip() for word in candidates.split(",")]
-        found = fill(lmloom.load(model, device=device), text, words, top=top, eos=eos)
+        found = fill(
+            lmloom.load(model, device=device, weights=weights), text, words, top=top, eos=eos
+        )
         if as_json:
             cli.write_json({"candidates": [attrs.asdict(each) for each in found]})
         else:
@@ -55,12 +58,16 @@ class Rescore(lmloom.Command):
         ] = None,
         summary: Annotated[bool, typer.Option("--summary", help="Only the figures.")] = False,
         device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Pick from a speech recogniser's n-best lists."""
         from lmloom_scoring.rescoring import rescore
 
-        loaded, tune = lmloom.load(model, device=device), tune and cli.as_file(tune)
+        loaded, tune = (
+            lmloom.load(model, device=device, weights=weights),
+            tune and cli.as_file(tune),
+        )
         result = rescore(loaded, cli.as_file(nbest), weight=weight, tune=tune, case=case, eos=eos)
         if summary:
             figures = attrs.asdict(result, filter=lambda f, v: f.name != "picks" and v is not None)

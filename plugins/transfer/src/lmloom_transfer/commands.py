@@ -25,13 +25,14 @@ class Predict(lmloom.Command):
             typer.Option("--set", metavar="KEY=VALUE", help="A key of [data] or [task]."),
         ] = None,
         device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
         as_json: cli.AsJson = False,
     ) -> None:
         """Label, tag or translate texts. FILE may be a table with the columns of the run's data."""
         file = input_file and str(cli.as_file(Path(input_file)))  # A table is read more than once.
         lines, changes = cli.read_texts(texts or [], file), cli.parse_overrides(settings or [])
         options = {k.removeprefix("task."): v for k, v in changes.items() if k.startswith("task.")}
-        loaded = lmloom.load(model, device=device)
+        loaded = lmloom.load(model, device=device, weights=weights)
         if file and _FIELD in changes and not hasattr(loaded.reader(), "field"):
             inputs: Iterator[Any] = cli.read_texts([], file, str(changes.pop(_FIELD)))
             loaded.reader(changes)  # A wrong key is still refused.

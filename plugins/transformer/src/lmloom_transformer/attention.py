@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import lmloom
 from lmloom_transformer.cache import Cache
-from lmloom_transformer.dot_product import DotProduct
+from lmloom_transformer.dot_product import HONOURED, DotProduct
 from lmloom_transformer.mods import AttentionMod
 from lmloom_transformer.rotary import BASE
 
@@ -29,7 +29,8 @@ class Attention(lmloom.Part):
     honours: Collection[str] = ()
     """With "positions", it applies any positions part at `layout.positions`, however large.
 
-    With "documents", it keeps `layout.documents` apart. A `DotProduct` does both.
+    With "documents", it keeps `layout.documents` apart. With "capacity", it keeps that promise of
+    an `Encoder`. A `DotProduct` does all three.
     """
 
     @abc.abstractmethod
@@ -68,7 +69,7 @@ class MultiHead(Attention):
     @property
     def honours(self) -> Collection[str]:  # type: ignore[override]
         """A subclass that builds another module has to say so itself."""
-        return ("positions", "documents") if type(self).build is MultiHead.build else ()
+        return HONOURED if type(self).build is MultiHead.build else ()
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         for name in () if self.honours else ("head_width", "window", "scale", "mods"):

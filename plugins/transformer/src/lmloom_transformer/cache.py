@@ -1,6 +1,7 @@
 """The keys and values of the tokens so far."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Cache = tuple[Tensor, Tensor]  # keys and values, each [batch, heads, time, head width]
@@ -25,3 +26,10 @@ def appended(old: Tensor, new: Tensor) -> Tensor:
     joined: Tensor = buffer[:, :, :time]
     vars(joined)["buffer"] = [buffer]
     return joined
+
+
+def written(old: Tensor, new: Tensor, places: Tensor, capacity: int) -> Tensor:
+    """`old` at that capacity, and changed in place: each row has its `new` at its own `places`."""
+    if old.shape[2] != capacity:
+        old = F.pad(old, (0, 0, 0, capacity - old.shape[2]))
+    return old.scatter_(2, places[:, None, :, None].expand(new.shape), new)

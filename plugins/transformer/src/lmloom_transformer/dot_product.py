@@ -12,20 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lmloom
-from lmloom_transformer.cache import Cache, appended
+from lmloom_transformer.cache import Cache, appended, written
 from lmloom_transformer.mods import HOOKS, AttentionMod, Heads
 from lmloom_transformer.rotary import BASE, Rotary
-from lmloom_transformer.tiles import Tile, tiles
+from lmloom_transformer.tiles import Tile, over_capacity, tiles
 
 if TYPE_CHECKING:
     from lmloom_transformer.transformer import Transformer
+
+HONOURED = ("positions", "documents", "capacity")
 
 
 class DotProduct(nn.Module):
     """All of attention between its linear maps. The keywords are the options of "multi-head".
 
-    An attention part that hands it queries, keys and values honours "positions" and "documents".
-    `heads` has their sizes, and `scale` multiplies the scores.
+    An attention part that hands it queries, keys and values honours "positions", "documents" and
+    "capacity". `heads` has their sizes, and `scale` multiplies the scores.
     """
 
     def __init__(
@@ -78,9 +80,15 @@ class DotProduct(nn.Module):
         if not q.dtype == k.dtype == v.dtype == dtype:  # Under autocast, some come back wider.
             q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if cache:
-            k, v = appended(cache[0], k), appended(cache[1], v)
-        mixed = self._attend(q, k, v, layout).transpose(1, 2)
+        if cache and layout.capacity:
+            assert layout.positions is not None
+            places = layout.positions, layout.capacity
+            k, v = written(cache[0], k, *places), written(cache[1], v, *places)
+            tile = over_capacity(layout, layout.capacity, self.window)
+            mixed = self._attend_in(tile, q, k, v).transpose(1, 2)
+        else:
+            k, v = (appended(cache[0], k), appended(cache[1], v)) if cache else (k, v)
+            mixed = self._attend(q, k, v, layout).transpose(1, 2)
         for mod in self.having["output_mod"]:
             mixed = mod.output_mod(mixed, x, layout)
         return mixed, None if self.heads.direction == "bidirectional" else (k, v)
@@ -105,6 +113,8 @@ class DotProduct(nn.Module):
         return torch.cat(mixed, 2) if mixed[1:] else mixed[0]
 
     def _attend_in(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if not self.needs_tiles:
+            return self._fused(q, k, v, tile.visible)
         b = torch.arange(q.shape[0], device=q.device)[:, None, None, None]
         h = torch.arange(q.shape[1], device=q.device)[None, :, None, None]
         where, visible = (b, h, tile.query_positions, tile.key_positions), tile.visible
@@ -115,8 +125,7 @@ class DotProduct(nn.Module):
             bias = sum(biases[1:], biases[0]).to(q.dtype) if biases else None
             return self._fused(q, k, v, visible if bias is None else bias.where(visible, -math.inf))
 
-        k, v = _unshared(k, q), _unshared(v, q)
-        scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * self.scale
+        scores = _by_group(q, k.mT).to(torch.promote_types(q.dtype, torch.float32)) * self.scale
         scores = sum(biases, scores)
         for mod in self.having["score_mod"]:
             scores = mod.score_mod(scores, *where)
@@ -124,7 +133,7 @@ class DotProduct(nn.Module):
         scores = scores.masked_fill(~visible & visible.any(-1, keepdim=True), -math.inf)
         own = self.having["softmax"]
         weights: Tensor = own[0].softmax(scores) if own else scores.softmax(-1)
-        return weights.where(visible, 0).to(v.dtype) @ v
+        return _by_group(weights.where(visible, 0).to(v.dtype), v)
 
     def _fused(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False
@@ -134,6 +143,14 @@ class DotProduct(nn.Module):
             with torch.autocast("cpu", enabled=False):
                 mask = mask.float() if mask is not None and mask.is_floating_point() else mask
                 return self._fused(q.float(), k.float(), v.float(), mask, causal).to(q.dtype)
+        if (
+            q.shape[2] == 1
+            and k.shape[1] < q.shape[1]
+            and mask is not None
+            and mask.shape[-3:-2] == (1,)
+        ):
+            as_queries = q.reshape(*k.shape[:2], -1, q.shape[3])  # A group shares keys and mask.
+            return self._fused(as_queries, k, v, mask).reshape(*q.shape[:3], -1)
         # On a GPU only flash attention shares heads, and it takes neither float32 nor a mask. torch
         # would fall back on a kernel whose memory is quadratic.
         if not q.is_cpu and (q.dtype == torch.float32 or mask is not None):
@@ -150,6 +167,12 @@ def _built(part: Any, blueprint: lmloom.Blueprint, heads: Heads) -> Any:
             f"{type(part).__name__} would do nothing. It needs one of {', '.join(HOOKS)}."
         )
     return mod
+
+
+def _by_group(own: Tensor, shared: Tensor) -> Tensor:
+    """The product of each head of `own` with the head of `shared` that serves its group."""
+    products = own.reshape(*shared.shape[:2], -1, own.shape[3]) @ shared
+    return products.view(*own.shape[:3], -1)
 
 
 def _unshared(shared: Tensor, q: Tensor) -> Tensor:

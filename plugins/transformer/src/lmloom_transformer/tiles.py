@@ -68,3 +68,15 @@ def tiles(
             positions[:, None, queries, None],
             key_positions[:, None, None, keys],
         )
+
+
+def over_capacity(layout: lmloom.Layout, capacity: int, window: int | None) -> Tile:
+    """For new tokens that each follow their own number of others. Layers share it."""
+    assert layout.positions is not None
+    if (name := f"tile in a window of {window}") not in layout.memo:
+        query = layout.positions[:, None, :, None]
+        key = torch.arange(capacity, device=query.device)[None, None, None]
+        visible = key <= query if window is None else (key <= query) & (key > query - window)
+        layout.memo[name] = Tile(slice(None), slice(None), visible, query, key)
+    tile: Tile = layout.memo[name]
+    return tile

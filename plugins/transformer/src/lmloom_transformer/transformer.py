@@ -9,6 +9,7 @@ from torch import nn
 
 import lmloom
 from lmloom_transformer.attention import Attention, MultiHead
+from lmloom_transformer.dot_product import HONOURED
 from lmloom_transformer.feed_forward import MLP, FeedForward
 from lmloom_transformer.mods import HOOKS
 from lmloom_transformer.norms import LayerNorm, Norm, RMSNorm
@@ -139,7 +140,7 @@ class Transformer(lmloom.Encoder):
     @property
     def honours(self) -> Collection[str]:  # type: ignore[override]
         """What every layer's attention does. A subclass with another module has to say so."""
-        own = ("positions", "documents") if type(self).build is Transformer.build else ()
+        own = HONOURED if type(self).build is Transformer.build else ()
         return [name for name in own if all(_honours(each, name) for each in self._mixers)]
 
     @property

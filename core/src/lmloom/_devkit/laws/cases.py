@@ -17,6 +17,7 @@ from lmloom._devkit.laws.adapters import AdapterBench
 from lmloom._devkit.laws.embeddings import EmbeddingBench
 from lmloom._devkit.laws.encoders import EncoderBench
 from lmloom._devkit.laws.heads import HeadBench
+from lmloom._devkit.laws.kernels import KernelsBench
 from lmloom._devkit.laws.law import Law, Unchecked, Violation, law, require
 from lmloom._devkit.laws.loaders import LoaderBench
 from lmloom._devkit.laws.objectives import ObjectiveBench
@@ -47,6 +48,7 @@ BENCHES: dict[str, type[Bench]] = {
     "adapter": AdapterBench,
     "embedding": EmbeddingBench,
     "processor": ProcessorBench,
+    "kernels": KernelsBench,
 }
 
 

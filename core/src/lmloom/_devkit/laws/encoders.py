@@ -9,6 +9,8 @@ from torch import Tensor
 from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.stand_ins import CONTEXT
+from lmloom._inference.kv_cache import KVCache
+from lmloom._inference.rows import Starts
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.encoder import Encoder
 from lmloom._interfaces.state import map_state, tensors_in
@@ -96,6 +98,29 @@ class EncoderBench(ActivationBench):
         alone = torch.cat([model.advance(each)[0] for each in ids.split(lengths, 1)], 1)
         story = f"[row, time, feature] of documents of {lengths} tokens in one row"
         require_same(story, alone, model.advance(ids, None, layout)[0])
+
+    @law(
+        "a state that grows or holds a Python number, and whatever takes one row's place for all",
+        applies=lambda bench: "capacity" in bench.part.honours and bench.is_causal,
+    )
+    def capacity(self) -> None:
+        """If it honours capacity, rows at different positions share a step that can be replayed."""
+        model, prompts = self.model(), [2, 5, 4]
+        ids, cache = self.ids(model), KVCache(model)
+        layout = Layout(prefix=None if self.part.recurrent else torch.tensor(prompts))
+        with torch.no_grad():
+            whole = model.logits(model.advance(ids, None, layout)[0].flatten(0, 1)).unflatten(
+                0, ids.shape
+            )
+            starts = (ids[i, :size].tolist() for i, size in enumerate(prompts))
+            rows = [Starts().of(each, recurrent=self.part.recurrent) for each in starts]
+            for step in range(4):
+                places = [0, 1, 2], [size + step for size in prompts]
+                story = f"[row, symbol] of the logits after {places[1]} tokens, in one batch"
+                require_same(story, whole.roll(1, 1)[places], cache.logits(rows))
+                rows = [
+                    row.then(i, CONTEXT) for row, i in zip(rows, ids[places].tolist(), strict=True)
+                ]
 
     @law(
         "tables of `blueprint.context` rows. With one, declare `extrapolates = False`",

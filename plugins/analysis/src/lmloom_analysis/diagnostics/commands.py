@@ -41,6 +41,7 @@ def _inspect(
     show: Callable[[Data], None],
     model: str,
     device: str,
+    weights: cli.Weights,
     plot: Path | None,
     as_json: bool,
     settings: list[str] | None = None,
@@ -60,7 +61,7 @@ def _inspect(
         if key not in (option["name"] for option in known):
             raise lmloom.LmloomError(f'--set: the decoder has no option "{key}"')
         given[key] = value
-    data = getattr(module, name)(lmloom.load(model, device=device), **given)
+    data = getattr(module, name)(lmloom.load(model, device=device, weights=weights), **given)
     (cli.write_json if as_json else show)(data)
     if plot:
         plots.save(module.plot(data), plot)
@@ -85,6 +86,7 @@ def tightness(
     seed: Seed = 0,
     plot: Plot = None,
     device: cli.Device = "auto",
+    weights: cli.Weights = "auto",
     as_json: cli.AsJson = False,
 ) -> None:
     """Does probability leak to endless strings?"""
@@ -114,6 +116,7 @@ def gradients(
     samples: Samples = 32,
     plot: Plot = None,
     device: cli.Device = "auto",
+    weights: cli.Weights = "auto",
     as_json: cli.AsJson = False,
 ) -> None:
     """The norm of the gradient against distance back in time."""
@@ -144,6 +147,7 @@ def exposure(
     seed: Seed = 0,
     plot: Plot = None,
     device: cli.Device = "auto",
+    weights: cli.Weights = "auto",
     as_json: cli.AsJson = False,
 ) -> None:
     """The cost of teacher forcing: behaviour after true text, and after the model's own."""
@@ -178,6 +182,7 @@ def neighbors(
     ] = None,
     plot: Plot = None,
     device: cli.Device = "auto",
+    weights: cli.Weights = "auto",
     as_json: cli.AsJson = False,
 ) -> None:
     """The symbols nearest to a symbol or to a context, by cosine similarity."""

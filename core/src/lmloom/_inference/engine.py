@@ -1,0 +1,94 @@
+"""Requests that come and go, and share the model's passes."""
+
+import codecs
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lmloom._errors import LmloomError
+from lmloom._inference.frontier import refuse_unless_generative
+from lmloom._inference.generation import ROWS, Generation, TextGenerator
+from lmloom._inference.kv_cache import KVCache
+from lmloom._inference.rows import Starts
+from lmloom._interfaces.decoder import Hypothesis
+from lmloom._model.network import Network
+
+
+class Request:
+    """A prompt that an `Engine` continues. It is `done` once it ends, fails or is cancelled."""
+
+    done: bool
+
+    def __init__(self, writer: TextGenerator, prompt: list[int], starts: Starts) -> None:
+        self.done, self._writer = False, writer
+        self._frontier = writer.frontier([prompt], starts)
+        self._search = writer.decoder.search(self._frontier, writer.generator)
+        self._answer, self._held = Hypothesis(prompt=0), b""
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._error: Exception | None = None
+
+    def result(self) -> Generation:
+        """What it has written so far. If its decoder or a processor failed, it raises that."""
+        if self._error:
+            raise self._error
+        return self._writer.generation(self._answer)
+
+    def _write(self) -> str:
+        """Part of a character, or of what may be a stop string, is held back."""
+        try:
+            grown = next(self._search, None)
+        except Exception as error:  # It must not harm the other requests.
+            grown, self._error = None, error
+        new = self._held + (grown.spelled(since=self._answer.length) if grown else b"")
+        self.done = not grown or bool(grown.finish and not self._frontier.live)
+        self._answer = grown or self._answer
+        self._held = b"" if self.done else self._answer._tail
+        settled = self._writer.before_stop(new.removesuffix(self._held))
+        return self._characters.decode(settled, final=self.done)
+
+
+class Engine:
+    """Continues up to `rows` requests in one batch. Others wait, and join it as those finish.
+
+    Use it from one thread, and change the model's weights only while it has no request.
+    """
+
+    def __init__(self, model: Network, *, rows: int = ROWS) -> None:
+        refuse_unless_generative(model)
+        if rows < 1:
+            raise LmloomError(f"an engine needs at least one row, got {rows}")
+        self._model, self._rows = model, rows
+        self._cache, self._starts = KVCache(model), Starts()
+        self._requests: dict[Request, None] = {}  # in their order
+
+    def submit(self, prompt: str | Sequence[int], **options: Any) -> Request:
+        """Queue a text, or its ids, with the options of `Model.generate`. A `seed` is its own."""
+        tokenizer = self._model.tokenizer
+        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else [*prompt]
+        for symbol in (each for each in ids if not 0 <= each < tokenizer.size):
+            raise LmloomError(f"the prompt has the id {symbol}, and there are {tokenizer.size:,}")
+        request = Request(TextGenerator(self._model, **options), ids, self._starts)
+        self._requests[request] = None
+        return request
+
+    def step(self) -> dict[Request, str]:
+        """Take a token for each request in the batch, and return the text that each has gained.
+
+        It is empty when there is nothing left to do. A decoder that looks ahead, as beam search
+        does, finishes its request within one step.
+        """
+        batch = [*itertools.islice(self._requests, self._rows)]
+        with torch.no_grad():
+            self._cache.read([row for request in batch for row in request._frontier._rows])
+        written = {request: request._write() for request in batch}
+        for request in filter(lambda each: each.done, batch):
+            self.cancel(request)
+        return written
+
+    def cancel(self, request: Request) -> None:
+        """Free its row. It keeps what it has written."""
+        if request in self._requests:
+            del self._requests[request], request._search, request._frontier
+            request.done = True

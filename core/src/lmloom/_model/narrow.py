@@ -1,0 +1,126 @@
+"""Matrices that are held in fewer than 32 bits. Everything is still computed in float32.
+
+A module's `weight` gives the matrix as float32, so a part that reads it gets what it expects.
+"""
+
+import collections
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmloom._config.embeddings import ScaledTable
+from lmloom._errors import LmloomError
+from lmloom._model.linear import Linear, blocks, narrow_linear, widened
+from lmloom._model.output import OutputLayer
+
+SHARES: dict[str, float] = {"auto": 1, "float32": 1, "bfloat16": 0.5, "int8": 0.25}
+"""The widths, each with its share of the memory that float32 takes, at most."""
+
+WIDTH: ContextVar[str] = ContextVar("width", default="float32")
+"""That of the model which a source is opening."""
+
+_WORTH_IT = 2**15  # entries of a matrix
+
+
+class Narrow(nn.Module):
+    """Its parameter "weight" is narrow. With int8, each row is to be multiplied by its scale."""
+
+    scales: Tensor | None
+
+    @property
+    def held(self) -> Tensor:
+        return self._parameters["weight"]  # type: ignore[return-value]
+
+    @property
+    def weight(self) -> Tensor:
+        return widened(self.held, self.scales)
+
+    def times(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return narrow_linear(x, self.held, bias, self.scales)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = self.weight
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        raise LmloomError('to change a model\'s weights, load it with weights="float32"')
+
+
+class NarrowLinear(Narrow, nn.Linear):  # type: ignore[override]
+    def forward(self, input: Tensor) -> Tensor:
+        return self.times(input, self.bias)
+
+
+class NarrowTable(Narrow, nn.Embedding):  # type: ignore[override]
+    def forward(self, input: Tensor) -> Tensor:
+        scales = None if self.scales is None else self.scales[input]
+        return widened(F.embedding(input, self.held), scales)
+
+
+class NarrowScaledTable(ScaledTable, NarrowTable):  # type: ignore[override]
+    pass
+
+
+class NarrowOutput(Narrow, OutputLayer):  # type: ignore[misc]
+    pass
+
+
+_NARROWED: dict[type, type[Narrow]] = {
+    nn.Linear: NarrowLinear,
+    Linear: NarrowLinear,
+    nn.Embedding: NarrowTable,
+    ScaledTable: NarrowScaledTable,
+    OutputLayer: NarrowOutput,
+}
+
+
+class Held(NamedTuple):
+    values: Tensor
+    scales: Tensor | None = None
+
+    def give_to(self, module: nn.Module) -> None:
+        module.get_parameter("weight").requires_grad_(False).data = self.values
+        module.register_buffer("scales", self.scales, persistent=False)
+        module.__class__ = _NARROWED[type(module)]
+
+
+def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that can be narrowed, by their matrix's name. It must be theirs alone."""
+    owners = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    tied = any(each.tied for each in model.children() if isinstance(each, OutputLayer))
+    for name, module in model.named_modules():
+        known = type(module) in _NARROWED and not getattr(module, "max_norm", None)
+        behind_a_property = tied and name.startswith("embedding.")  # It would widen at each token.
+        if known and owners[module._parameters.get("weight")] == 1 and not behind_a_property:
+            yield f"{name}.weight", module
+
+
+@torch.no_grad()
+def held_at(width: str, matrix: Tensor) -> Held | None:
+    """A narrow copy, or None if it stays float32. With "auto" no value changes."""
+    if width == "int8":
+        values, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix))
+        for rows in blocks(matrix):
+            block = matrix[rows].float()
+            scales[rows] = block.abs().amax(1) / 127
+            values[rows] = (block / scales[rows, None]).nan_to_num(0).round()
+        return Held(values, scales)
+    large = width == "auto" and matrix.numel() >= _WORTH_IT
+    exact = (each for each in (torch.bfloat16, torch.float16) if large and _fits(matrix, each))
+    dtype = torch.bfloat16 if width == "bfloat16" else next(exact, None)
+    return None if dtype is None else Held(torch.empty(matrix.shape, dtype=dtype).copy_(matrix))
+
+
+def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
+    parts = (matrix[rows] for rows in blocks(matrix))
+    return matrix.dtype == dtype or all(x.to(dtype).to(x.dtype).equal(x) for x in parts)
+
+
+def narrow(model: nn.Module, width: str) -> None:
+    for _, module in candidates(model):
+        if held := held_at(width, module.get_parameter("weight")):
+            held.give_to(module)

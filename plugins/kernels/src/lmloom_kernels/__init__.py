@@ -1,0 +1,14 @@
+"""Fast inference for lmloom: native kernels on a CPU, and CUDA graphs on a GPU."""
+
+import lmloom
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    registry.add("kernels", "llvm", "lmloom_kernels.cpu:LLVM", "Native kernels for this CPU")
+    registry.add(
+        "kernels",
+        "cuda-graphs",
+        "lmloom_kernels.cuda:CUDAGraphs",
+        "Each step on a GPU as one CUDA graph",
+    )

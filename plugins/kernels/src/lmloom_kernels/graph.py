@@ -1,0 +1,128 @@
+"""A CUDA graph for the CPU: one step is recorded, and later ones run none of the model's Python.
+
+Every tensor of the step stays where it is, so a view needs no repeating. A call for which there is
+a kernel becomes a launch, and torch repeats any other into the same memory. So any part gains.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmloom_kernels import attention, products, rows
+from lmloom_kernels.launch import Argument, recording, run
+from lmloom_kernels.operations import Calls, Watch, tensors_in
+
+StandIn = Callable[..., Tensor | None]
+
+linear: StandIn = torch.overrides.wrap_torch_function(lambda x, *rest: (x,))(products.linear)
+"""The product that the core asks for. A recording sees it as one call."""
+
+
+def _arithmetic(formula: rows.Formula) -> StandIn:
+    count = len(inspect.signature(formula).parameters)
+
+    def apply(*operands: Tensor | float, inplace: bool = False) -> Tensor | None:
+        usual = len(operands) == count and not inplace
+        return rows.elementwise(formula, *operands) if usual else None
+
+    return apply
+
+
+STAND_INS: dict[Callable[..., Any], StandIn] = {
+    linear: products.linear,
+    F.linear: products.linear,
+    F.scaled_dot_product_attention: attention.scaled_dot_product_attention,
+    F.layer_norm: rows.layer_norm,
+    F.rms_norm: rows.rms_norm,
+    F.gelu: rows.gelu,
+    Tensor.clone: rows.clone,
+    Tensor.copy_: rows.copy_,
+    Tensor.roll: rows.roll,
+    Tensor.scatter_: rows.scatter_,
+}
+"""torch's functions, each the oracle of the kernel that stands in for it."""
+
+STAND_INS |= {
+    getattr(home, name): _arithmetic(formula)
+    for name, formula in rows.FORMULAS.items()
+    for home in (torch, Tensor, F)
+    if hasattr(home, name)
+}
+
+
+class Graph(Watch):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.actions: list[bytearray | Callable[[], object]] = []
+        self._memory: list[object] = []  # all that the launches point to
+        self._launching = False
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
+        token = recording.set(self._keep)
+        try:
+            with self, Calls(self, self._stand_in):
+                step()
+        finally:
+            recording.reset(token)
+        actions = [
+            functools.partial(run, bytes(a)) if isinstance(a, bytearray) else a
+            for a in self.actions
+        ]
+        return functools.partial(_replay, actions, self._memory) if self.repeatable else None
+
+    def _stand_in(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+        if func not in STAND_INS or not _takes(STAND_INS[func], len(args), *kwargs):
+            return None
+        self._launching = True  # What it asks of torch is done once and for all.
+        try:
+            return STAND_INS[func](*args, **kwargs)
+        finally:
+            self._launching = False
+
+    def _keep(self, record: bytes, arguments: Sequence[Argument]) -> None:
+        self._memory += [each.untyped_storage() for each in tensors_in(arguments)]
+        if self.actions and isinstance(self.actions[-1], bytearray):
+            self.actions[-1] += record
+        else:
+            self.actions.append(bytearray(record))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._launching:
+            return func(*args, **kwargs or {})
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        outputs = [*tensors_in(result)]
+        if not (func.is_view and all(_memory_of(x) == _memory_of(args[0]) for x in outputs)):
+            self.actions.append(_repeated(func, args, kwargs or {}, outputs))
+        return result
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+@functools.cache
+def _takes(function: StandIn, count: int, *names: str) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def _repeated(func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> Callable[[], None]:
+    def again() -> None:
+        result = func(*args, **kwargs)
+        for old, new in zip(outputs, tensors_in(result), strict=True):
+            old.copy_(new)
+
+    return again
+
+
+def _replay(actions: list[Callable[[], object]], memory: object) -> None:
+    for action in actions:
+        action()

@@ -1,0 +1,54 @@
+"""Sees what a step asks of torch, and whether doing just that again would be the next step."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# These hand a tensor's values to Python, and the dispatcher never hears of it.
+_ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__repr__"}
+_UNSTEADY = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.inplace_view,
+}
+
+
+class Watch(TorchDispatchMode):
+    """`repeatable` ends if a value reaches Python, decides a shape, or comes from Python."""
+
+    repeatable = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # It would import the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.index.Tensor:
+            self.repeatable &= all(each.dtype != torch.bool for each in tensors_in(args[1]))
+        elif func is torch.ops.aten.lift_fresh.default or not _UNSTEADY.isdisjoint(func.tags):
+            self.repeatable = False
+        return func(*args, **kwargs or {})
+
+
+class Calls(TorchFunctionMode):
+    """Completes a `Watch`. A `stand_in` may answer a call in torch's place."""
+
+    def __init__(self, watch: Watch, stand_in: Callable[..., Tensor | None] | None = None) -> None:
+        self.watch, self.stand_in = watch, stand_in
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.watch.repeatable &= func.__name__ not in _ESCAPES
+        result = self.stand_in and self.stand_in(func, args, kwargs or {})
+        return func(*args, **kwargs or {}) if result is None else result
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from tensors_in(each)

@@ -1,0 +1,265 @@
+"""Batched, cached and replayed generation. The oracle is one plain pass over each context."""
+
+import collections
+import random
+
+import attrs
+import pytest
+import torch
+from torch import nn
+
+import lmloom
+from lmloom._inference.slots import Slots
+from lmloom._model.kernels import NoKernels
+from lmloom_transformer import FeedForward
+from support import ENCODERS, OPEN_TRANSFORMERS, next_log_probs, scrambled, tiny
+
+
+class Averaging(nn.Module):
+    """Its state grows, is changed in place, and holds one position for all rows."""
+
+    def __init__(self, options):
+        super().__init__()
+        self.linear, self.options = nn.Linear(16, 16), options
+
+    def forward(self, x, layout, state):
+        self.options.reads.append(x.shape[:2])
+        state = state or {"past": x[:, :0], "place": 0}
+        state["past"] = torch.cat([state["past"], x], 1)
+        counts = torch.arange(state["place"], state["place"] + x.shape[1])[:, None] + 1
+        state["place"] += x.shape[1]
+        means = state["past"].cumsum(1)[:, -x.shape[1] :] / counts
+        return self.linear(x + means), state if self.options.stateful else None
+
+
+@attrs.frozen
+class Undeclared(lmloom.Encoder):
+    """An encoder that honours nothing."""
+
+    width: int = 16
+    stateful: bool = True
+    reads: list = attrs.field(factory=list, init=False, eq=False)
+
+    def build(self, blueprint):
+        return Averaging(self)
+
+
+class Routing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expert = nn.Linear(16, 16)
+
+    def forward(self, x, layout):
+        chosen, outputs = x[..., 0] > 0, x @ self.expert.weight
+        outputs[chosen] = self.expert(x[chosen])
+        return outputs
+
+
+@attrs.frozen
+class Routed(FeedForward):
+    """Its shapes depend on its inputs, and it reads a weight for itself."""
+
+    def build(self, blueprint):
+        return Routing()
+
+
+MODELS = {
+    **{name: {"encoder": encoder} for name, encoder in (ENCODERS | OPEN_TRANSFORMERS).items()},
+    "rnn": {"encoder": {"type": "rnn", "width": 16}},
+    "llama": {
+        "encoder": {
+            "norm": "rms",
+            "attention": {"kv_heads": 1},
+            "feed_forward": {"gated": True, "activation": "silu"},
+        }
+    },
+    "n-grams": {"model": {"embedding": "n-gram"}},
+    "routed": {"encoder": {"feed_forward": Routed()}},
+    "undeclared": {"encoder": Undeclared()},
+    "stateless": {"encoder": Undeclared(stateful=False)},
+}
+PROMPTS = ["the", "", "a dog barks", "the", "an owl hoots at the moon", "b"]
+
+
+def built(name, context=64):
+    model = scrambled(
+        tiny(**MODELS[name] | {"model": {"context": context, **MODELS[name].get("model", {})}})
+    )
+    model.head.bias.data[model.tokenizer.eos] = -30
+    return model
+
+
+def plain(model, hypothesis):
+    return next_log_probs(model, [model.tokenizer.bos, *hypothesis.prompt_ids, *hypothesis.ids])
+
+
+def assert_any_search_is_right(model, draw, rows=None, max_tokens=14):
+    """Rows fork, end and join at the whim of `draw`."""
+    frontier = lmloom.Frontier(model, [[*p.encode()] for p in PROMPTS], max_tokens, rows=rows)
+    seen = set()
+    while live := frontier.live:
+        seen |= {each.prompt for each in live}
+        wanted = torch.stack([plain(model, each) for each in live])
+        torch.testing.assert_close(frontier.log_probs(), wanted, atol=1e-4, rtol=0)
+        parents = [i for i in range(len(live)) for _ in range(draw([1] * 12 + [0, 2]))][:12]
+        frontier.advance(frontier.extend(parents, [draw(range(97, 123)) for _ in parents]))
+    assert len(seen) == len(PROMPTS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("rows", [None, 4])
+def test_a_row_gets_its_own_distribution_in_any_batch(name, rows):
+    assert_any_search_is_right(built(name), random.Random(name).choice, rows)
+
+
+def test_it_is_so_with_no_kernels_too(monkeypatch):
+    monkeypatch.setattr("lmloom._inference.slots.kernels_for", lambda device: NoKernels())
+    assert_any_search_is_right(built("llama"), lambda choices: choices[0], rows=9)
+
+
+@pytest.mark.parametrize("name", ["learned", "lstm", "undeclared"])
+def test_rows_outgrow_the_window_each_at_its_own_time(name):
+    model, options = built(name, context=16), {"max_tokens": 40, "temperature": 0}
+    for prompt, found in zip(PROMPTS, model.generate(PROMPTS, **options), strict=True):
+        assert found == model.generate(prompt, **options)
+
+
+def test_the_cache_grows_past_its_first_capacity_and_is_seldom_copied(monkeypatch):
+    model, starts, start = built("llama", context=1024), [], Slots.__init__
+    monkeypatch.setattr(Slots, "__init__", lambda *given: starts.append(start(*given)))
+    frontier = model.frontier(["the"], 700)
+    while (last := frontier.live[0]).length < 699:
+        frontier.log_probs()
+        frontier.advance(frontier.extend([0], [97 + last.length % 7]))
+    torch.testing.assert_close(frontier.log_probs()[0], plain(model, last), atol=1e-4, rtol=0)
+    assert len(starts) == 2
+
+
+def test_a_free_slot_never_runs_past_the_table_of_positions():
+    model = built("learned", context=16)
+    engine, options = lmloom.Engine(model), {"max_tokens": 12, "temperature": 0}
+    for prompt in "abcde":
+        engine.submit(prompt, **options)
+    for _ in range(4):  # From here on four of the five slots are in use.
+        while engine.step():
+            pass
+        requests = [engine.submit(prompt, **options) for prompt in "abcd"]
+    while engine.step():
+        pass
+    assert [each.result() for each in requests] == model.generate([*"abcd"], **options)
+
+
+def test_replayed_steps_run_no_python_unless_a_hook_watches(monkeypatch):
+    model, calls = built("transformer"), collections.Counter()
+    advance = model.advance
+    monkeypatch.setattr(model, "advance", lambda *given: calls.update(["pass"]) or advance(*given))
+    replayed = model.generate("the", max_tokens=30, temperature=0)
+    assert calls["pass"] == 3
+    model.encoder.layers[1].register_forward_hook(lambda *_: calls.update(["hook"]))
+    assert model.generate("the", max_tokens=30, temperature=0) == replayed
+    assert calls["hook"] == 30
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("name", ["transformer", "undeclared"])
+def test_a_prompt_is_read_once_and_in_one_pass_for_all_its_samples(name, seed):
+    model, shapes = built(name), []
+    model.encoder.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape[:2]))
+    model.generate(["a dog barks"] * 70 + ["the"] * 3, max_tokens=3, seed=seed)
+    assert sorted(shape for shape in shapes if shape[1] > 1) == [(1, 4), (1, 12)]
+
+
+def test_uneven_prompts_take_no_more_steps_than_even_ones():
+    model, times = built("transformer"), []
+    model.encoder.register_forward_pre_hook(lambda _, given: times.append(given[0].shape[1]))
+    model.generate(["x" * size for size in (1, 9, 30)], max_tokens=5, temperature=0)
+    assert times == [2, 10, 31, 1, 1, 1, 1]
+
+
+def test_a_seed_draws_for_the_rows_that_have_reached_each_position():
+    model, generator = built("transformer"), torch.Generator().manual_seed(3)
+    prompts = sorted(PROMPTS, key=len)
+    texts = [[*each.encode()] for each in prompts]
+    for position in range(len(prompts[-1]) + 4):
+        if live := [t for t, p in zip(texts, prompts, strict=True) if 0 <= position - len(p) < 4]:
+            rows = [plain(model, lmloom.Hypothesis(prompt=0, prompt_ids=text)) for text in live]
+            drawn = torch.multinomial(torch.stack(rows).exp(), 1, generator=generator)
+            for text, symbol in zip(live, drawn.tolist(), strict=True):
+                text += symbol
+    found = model.generate(prompts, max_tokens=4, seed=3)
+    assert [list(each.ids) for each in found] == [text[-4:] for text in texts]
+
+
+def test_a_stream_may_be_read_in_and_out_of_inference_mode():
+    model = built("llama")
+    with torch.inference_mode():
+        stream = model.stream("the", max_tokens=40, seed=0)
+        pieces = [next(stream) for _ in range(4)]
+    assert "".join([*pieces, *stream]) == model.generate("the", max_tokens=40, seed=0).text
+
+
+@attrs.frozen
+class Hesitant(lmloom.Decoder):
+    """Greedy, but it yields before it advances, and twice."""
+
+    def choose(self, log_probs, generator):
+        return log_probs.argmax(-1)
+
+    def search(self, frontier, generator):
+        while frontier.live:
+            chosen = frontier.extend([0], self.choose(frontier.log_probs(), None).tolist())
+            yield from chosen * (1 + chosen[0].length % 2)
+            frontier.advance(chosen)
+            yield from chosen * (chosen[0].length % 3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gru", "undeclared"])
+def test_each_request_gets_what_it_would_alone(name):
+    model, asked, streamed = built(name), {}, collections.defaultdict(str)
+    engine = lmloom.Engine(model, rows=4)
+    kinds = [
+        {"seed": 1},
+        {"seed": 1},
+        {"decoder": "beam"},
+        {"decoder": Hesitant()},
+        {"seed": 2, "top_k": 5},
+    ]
+    for number, prompt in enumerate(PROMPTS * 2):
+        options = kinds[number % len(kinds)] | {"max_tokens": 2 * number}
+        asked[engine.submit(prompt, **options)] = model.generate(prompt, **options)
+        for request, text in engine.step().items():
+            streamed[request] += text
+    while written := engine.step():
+        assert len(written) <= 4
+        for request, text in written.items():
+            streamed[request] += text
+    for request, alone in asked.items():
+        assert (request.done, request.result(), streamed[request]) == (True, alone, alone.text)
+
+
+@attrs.frozen
+class Failing(lmloom.Processor):
+    def adjust_logits(self, logits, hypotheses):
+        return logits if hypotheses[0].length < 2 else 1 / 0
+
+
+def test_a_request_that_fails_or_is_cancelled_frees_its_row_and_harms_no_other():
+    model, options = built("transformer"), {"max_tokens": 9, "temperature": 0}
+    engine = lmloom.Engine(model, rows=3)
+    failing = engine.submit("a", processors=[Failing()], **options)
+    cancelled, going, waiting = (engine.submit(prompt, **options) for prompt in ("b", "c", [100]))
+    assert [*engine.step()] == [failing, cancelled, going]
+    engine.cancel(cancelled)
+    engine.cancel(cancelled)
+    assert [*engine.step()] == [failing, going, waiting]
+    while engine.step():
+        pass
+    assert [going.result(), waiting.result()] == model.generate(["c", "d"], **options)
+    assert cancelled.done
+    assert len(cancelled.result().ids) == 1
+    with pytest.raises(ZeroDivisionError):
+        failing.result()
+    with pytest.raises(ZeroDivisionError):
+        list(model.stream("a", processors=[Failing()]))
+    with pytest.raises(lmloom.LmloomError, match="has the id 257, and there are 257"):
+        engine.submit([1, 257])
