@@ -1,44 +1,162 @@
-"""Greedy generation with GPT-2 in float32, beside transformers: one prompt, and sixteen."""
+"""Greedy generation with SmolLM2-135M and GPT-2, beside transformers and llama.cpp.
 
+llama.cpp's `llama-bench` and `llama-quantize` are used if they are on the PATH. With `--text FILE`
+it measures instead what narrow weights do to the perplexity.
+"""
+
+import argparse
 import functools
+import json
+import shutil
 import statistics
+import subprocess
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
 
+import attrs
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harness
 import lmloom
+from lmloom_huggingface import export
 
-NAME, TOKENS, ROUNDS = "openai-community/gpt2", 48, 3
-ANIMALS = "dog cat horse bird fish bear wolf fox lion mouse cow pig duck frog snake goat"
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
+TOKENS, BATCH_TOKENS, PROMPT, ROUNDS = 128, 64, 512, 3
+STORY = "Once upon a time there was"
+WORDS = topics["specialnames"].split()
+UNEVEN = [" ".join(WORDS[200 * i : 200 * i + 2 + 3 * i]) for i in range(16)]
 
 
-def peer(model, tokenizer, prompts: list[str]) -> list[list[int]]:
-    ids = torch.tensor([[tokenizer.eos_token_id, *row] for row in tokenizer(prompts).input_ids])
-    options = {"max_new_tokens": TOKENS, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+@attrs.frozen
+class Endless(lmloom.Processor):
+    """Every contestant writes the same number of tokens."""
+
+    eos: int
+
+    def adjust_logits(self, logits, hypotheses):
+        logits[:, self.eos] = -torch.inf
+        return logits
+
+
+def ours(model: lmloom.Model, prompts: list[str], tokens: int) -> list[list[int]]:
+    endless = [Endless(model.tokenizer.eos)]
+    found = model.generate(prompts, max_tokens=tokens, temperature=0, bos=False, processors=endless)
+    return [list(each.ids) for each in found]
+
+
+def theirs(model, tokenizer, prompts: list[str], tokens: int) -> list[list[int]]:
+    rows = [{"input_ids": tokenizer.encode(prompt)} for prompt in prompts]
+    inputs = padder(tokenizer.name).pad(rows, return_tensors="pt")
+    lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
     with torch.inference_mode():
-        written = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-    return written[:, ids.shape[1] :].tolist()
+        written = model.generate(**inputs, **lengths, do_sample=False, pad_token_id=tokenizer.eos)
+    return written[:, -tokens:].tolist()
+
+
+@functools.cache
+def padder(name: str):
+    return AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+
+
+def llama_cpp(file: Path, prompt: int, tokens: int) -> float:
+    """Its own figure, which leaves out tokenising, the prompt and sampling."""
+    sizes = f"-p {prompt} -n {tokens} -r 1 -t {torch.get_num_threads()} -o json".split()
+    output = subprocess.run(["llama-bench", "-m", file, *sizes], capture_output=True, check=True)
+    return json.loads(output.stdout)[0]["avg_ns"] / 1e9
+
+
+def gguf_files(model: lmloom.Model, folder: Path) -> dict[str, Path]:
+    if not shutil.which("llama-bench"):
+        print("llama.cpp is not on the PATH.")
+        return {}
+    files = {kind: folder / f"{kind}.gguf" for kind in ("F32", "BF16", "Q8_0")}
+    export(model, files["F32"])
+    for kind in ("BF16", "Q8_0"):
+        subprocess.run(
+            ["llama-quantize", files["F32"], files[kind], kind], capture_output=True, check=True
+        )
+    return files
+
+
+def timed(job: Callable[..., object], *arguments: object) -> Callable[[], float]:
+    return lambda: timeit.timeit(lambda: job(*arguments), number=1)
+
+
+def race(title: str, tokens: int, jobs: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """They take turns, after a round that warms them up."""
+    rounds = [{name: job() for name, job in jobs.items()} for _ in range(ROUNDS + 1)][1:]
+    seconds = {name: [each[name] for each in rounds] for name in jobs}
+    print(title)
+    for name, own in seconds.items():
+        print(f"  {name}: {tokens / statistics.median(own):.1f} tokens/s")
+        for peer in (each for each in jobs if "lmloom" in name and "lmloom" not in each):
+            print(f"      beside {peer}: {harness.ratio(seconds[peer], own)}")
+    return seconds
+
+
+def compare(name: str, widths: list[str], folder: Path | None) -> None:
+    models = {f"lmloom {w}": lmloom.load(f"hf:{name}", device="cpu", weights=w) for w in widths}
+    first = models[f"lmloom {widths[0]}"]
+    peers = {
+        f"transformers {w}": AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, w))
+        for w in ("float32", "bfloat16")
+    }
+    files = gguf_files(first, folder) if folder else {}
+    assert ours(first, UNEVEN, 8) == theirs(
+        peers["transformers float32"], first.tokenizer, UNEVEN, 8
+    )
+
+    def jobs(prompts: list[str], tokens: int) -> dict[str, Callable[[], float]]:
+        own = {k: timed(ours, model, prompts, tokens) for k, model in models.items()}
+        return own | {
+            k: timed(theirs, m, first.tokenizer, prompts, tokens) for k, m in peers.items()
+        }
+
+    def native(prompt: int, tokens: int) -> dict[str, Callable[[], float]]:
+        return {
+            f"llama.cpp {k}": functools.partial(llama_cpp, f, prompt, tokens)
+            for k, f in files.items()
+        }
+
+    seconds = race(f"{name}, one prompt", TOKENS, jobs([STORY], TOKENS) | native(0, TOKENS))
+    plain = torch.ones(first.summary["parameters"])
+    bandwidth = plain.nbytes / min(harness.rounds(20, plain.sum)[0])
+    for key, model in models.items():
+        rate = TOKENS * sum(p.nbytes for p in model.parameters()) / statistics.median(seconds[key])
+        print(f"  {key} reads its weights at {rate / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s")
+    lengths = [len(first.tokenizer.encode(each)) for each in UNEVEN]
+    title = f"{name}, 16 prompts of {min(lengths)} to {max(lengths)} tokens"
+    race(title, 16 * BATCH_TOKENS, jobs(UNEVEN, BATCH_TOKENS))
+    long = first.tokenizer.decode(first.tokenizer.encode(" ".join(WORDS))[:PROMPT])
+    race(f"{name}, reading {PROMPT} tokens", PROMPT, jobs([long], 1) | native(PROMPT, 0))
+
+
+def perplexities(text: str) -> None:
+    for name in (SMOL, GPT2):
+        for width in ("float32", "auto", "bfloat16", "int8"):
+            model = lmloom.load(f"hf:{name}", device="cpu", weights=width)
+            start = timeit.default_timer()
+            perplexity = model.evaluate({"text": text}, context=512)["perplexity"]
+            print(
+                f"{name}, {width}: perplexity {perplexity:.4f} in {timeit.default_timer() - start:.0f} s"
+            )
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="measure only perplexity, on the start of this")
+    arguments = parser.parse_args()
     print(harness.machine())
-    model = lmloom.load(f"hf:{NAME}", device="cpu")
-    theirs = AutoModelForCausalLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
-    weights = torch.ones(model.summary["parameters"])
-    bandwidth = weights.nbytes / min(harness.rounds(9, weights.sum)[0])
-    for count in (1, 16):
-        prompts = [f"One day the {animal} went to the" for animal in ANIMALS.split()[:count]]
-        ours = functools.partial(model.generate, prompts, max_tokens=TOKENS, temperature=0)
-        other = functools.partial(peer, *theirs, prompts)
-        assert [list(each.ids) for each in ours()] == other()
-        own, peers = harness.rounds(ROUNDS, ours, other)
-        passes = TOKENS / statistics.median(own)
-        print(f"GPT-2, prompts: {count}: {harness.ratio(peers, own)}")
-        print(
-            f"  {count * passes:.1f} tokens/s, reading the weights at "
-            f"{passes * weights.nbytes / bandwidth:.0%} of the memory's {bandwidth / 1e9:.0f} GB/s"
-        )
+    if arguments.text:
+        perplexities(arguments.text.read_text()[:30_000])
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(SMOL, ["auto", "float32", "int8"], Path(scratch))
+    compare(GPT2, ["auto"], None)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ FITTED = {"bpe": BPE(vocab_size=300).fit(SAMPLE), "byte": Byte(), "char": Char()
 
 each_tokenizer = pytest.mark.parametrize("tokenizer", FITTED.values(), ids=FITTED)
 allow_unseen = pytest.mark.filterwarnings("ignore:the char tokenizer spells")
+each_split = pytest.mark.parametrize("split", ["lmloom", "llama3"])
 
 
 @each_tokenizer
@@ -47,10 +48,11 @@ def test_text_that_spells_a_special_token_is_ordinary(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@each_split
 @pytest.mark.parametrize("character", [" ", "\n", "a"])
-def test_a_million_of_one_character_train_and_come_back(character):
+def test_a_million_of_one_character_train_and_come_back(character, split):
     text = character * 1_000_000
-    tokenizer = BPE(vocab_size=261).fit([text])
+    tokenizer = BPE(vocab_size=261, split=split).fit([text])
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
     assert len(ids) == pytest.approx(1_000_000 / 16, rel=0.01)
@@ -147,15 +149,18 @@ PIECES = [
 
 
 @functools.cache
-def trained_on_pieces():
+def trained_on_pieces(split):
     draw = random.Random(0).choices
-    return lmloom.get("tokenizer", "bpe")(vocab_size=900).fit(["".join(draw(PIECES, k=20_000))])
+    return lmloom.get("tokenizer", "bpe")(vocab_size=900, split=split).fit(
+        ["".join(draw(PIECES, k=20_000))]
+    )
 
 
+@each_split
 @settings(max_examples=500)
-@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
-def test_remembered_words_give_the_ids_of_one_encoding(text):
-    bpe = trained_on_pieces()
+@given(text=st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+def test_remembered_words_give_the_ids_of_one_encoding(split, text):
+    bpe = trained_on_pieces(split)
     assert bpe._lexicon.ids(text) == bpe.encode(text)
 
 

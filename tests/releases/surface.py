@@ -134,7 +134,9 @@ def members(name, cls):
             yield from signature(f"{name}.{key}{required}", value)
         else:
             yield f"{name}.{key}"
-    if (attrs.has(cls) or cls in (lmloom.Frontier, lmloom.Engine)) and cls.__name__ not in HANDED_OUT:
+    if (
+        attrs.has(cls) or cls in (lmloom.Frontier, lmloom.Engine)
+    ) and cls.__name__ not in HANDED_OUT:
         yield from signature(name, cls)
 
 

@@ -1,7 +1,7 @@
 """The command line. It imports no torch until a command runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,34 +10,53 @@ from lmloom import cli
 
 
 class Export(lmloom.Command):
-    """`lmloom export MODEL --to DIR` writes a model and its tokenizer for transformers."""
+    """`lmloom export MODEL --to PATH` writes a model for transformers or for llama.cpp."""
 
     def run(
         self,
         model: Annotated[
             str | None, typer.Argument(metavar="[MODEL]", help='A run folder, or "source:name".')
         ] = None,
-        to: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.")] = None,
+        to: Annotated[
+            Path | None, typer.Option(metavar="PATH", help="The folder to write, or the GGUF file.")
+        ] = None,
         check: Annotated[
             Path | None, typer.Option(metavar="SPEC", help="Only say whether a spec will export.")
         ] = None,
-        overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DIR's.")] = False,
+        overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace PATH's.")] = False,
         as_json: cli.AsJson = False,
+        format: Annotated[
+            Literal["transformers", "gguf"] | None,
+            typer.Option(help='By default "transformers", unless PATH ends in .gguf.'),
+        ] = None,
     ) -> None:
-        """Write a folder that transformers loads."""
-        from lmloom_huggingface.exporting import architecture, export
+        """Write a folder that transformers loads, or a GGUF file that llama.cpp runs."""
+        from lmloom_huggingface.exporting import architecture, export, format_of
 
-        if check and not (model or to):
-            result = {"architecture": architecture(lmloom.build(check))}
+        chosen = format_of(to, format)
+        if check and not model and (chosen == "gguf" or not to):
+            result = {"architecture": architecture(built := lmloom.build(check), chosen)}
             message = f"{check} will export as {result['architecture']}.\n"
+            if not (format or to):
+                message += f"{_as_gguf(built)}\n"
         elif model and to and not check:
             loaded = lmloom.load(model, device="cpu")
-            folder = export(loaded, to, overwrite=overwrite)
-            result = {"architecture": architecture(loaded), "folder": str(folder)}
-            message = f"Wrote {folder} as {result['architecture']}.\n"
+            result = {"architecture": architecture(loaded, chosen)}
+            path = export(loaded, to, overwrite=overwrite, format=chosen)
+            result["file" if chosen == "gguf" else "folder"] = str(path)
+            message = f"Wrote {path} as {result['architecture']}.\n"
         else:
-            raise lmloom.LmloomError("give either MODEL and --to DIR, or --check SPEC")
+            raise lmloom.LmloomError("give either MODEL and --to PATH, or --check SPEC")
         if as_json:
             cli.write_json(result)
         else:
             cli.write(message)
+
+
+def _as_gguf(model: lmloom.Model) -> str:
+    from lmloom_huggingface.exporting import architecture
+
+    try:
+        return f"It will also export as GGUF, with the architecture {architecture(model, 'gguf')}."
+    except lmloom.LmloomError as error:
+        return f"It {error}"

@@ -2,35 +2,56 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
 import safetensors.torch
-import torch
-from torch import Tensor
 
 import lmloom
 from lmloom_huggingface.checkpoint import WEIGHTS
 from lmloom_huggingface.definitions import SETTINGS
 from lmloom_huggingface.generation import GENERATION
+from lmloom_huggingface.llama_cpp import writing
 from lmloom_huggingface.matching import match
-from lmloom_huggingface.options import SEGMENTS, Options
+from lmloom_huggingface.options import SEGMENTS
 from lmloom_huggingface.replacing import is_pending, replacing
-from lmloom_huggingface.tensors import TABLE, Places
+from lmloom_huggingface.tensors import Places
+from lmloom_huggingface.weights import completed, with_mask
 
-_NEVER = -1e9  # the logit of a mask that is no symbol of ours
+FORMATS = ("transformers", "gguf")
+
 _FILES = (WEIGHTS, "tokenizer.json", SETTINGS, GENERATION, "config.json")
 
 
-def architecture(model: lmloom.Model) -> str:
-    """The class in transformers that a model exports as. Raises what stands in the way."""
-    return match(model)[0].class_name
+def format_of(to: str | os.PathLike[str] | None, format: str | None) -> str:
+    if format not in (None, *FORMATS):
+        raise lmloom.LmloomError(f'format is one of {", ".join(FORMATS)}, not "{format}"')
+    return format or ("gguf" if Path(to or "").suffix.lower() == ".gguf" else "transformers")
 
 
-def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-    """Write the config, the weights and the tokenizer. `overwrite` replaces an earlier export."""
-    folder, (matched, config, tokenizer) = Path(to).expanduser(), match(model)
+def architecture(model: lmloom.Model, format: str = "transformers") -> str:
+    """What a model exports as, by its name in that format. Raises what stands in the way."""
+    return writing.plan(model).architecture.name if format == "gguf" else match(model)[0].class_name
+
+
+def export(
+    model: lmloom.Model,
+    to: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    format: str | None = None,
+) -> Path:
+    """Write the config, the weights and the tokenizer. `overwrite` replaces an earlier export.
+
+    The `format` is "transformers", a folder, or "gguf", a file, which a name in .gguf implies.
+    """
+    write = writing.write if format_of(to, format) == "gguf" else _write
+    write(model, path := Path(to).expanduser(), overwrite=overwrite)
+    return path
+
+
+def _write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
+    matched, config, tokenizer = match(model)
     _refuse_if_taken(folder, overwrite=overwrite)
     options = matched.options_of(config)
     ends = {"bos_token_id": model.tokenizer.bos, "eos_token_id": model.tokenizer.eos}
@@ -42,7 +63,7 @@ def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool =
         | {"eos_token_id": stops if stops[1:] else stops[0], "pad_token_id": tokenizer.pad},
         "config.json": config | {"dtype": "float32"},
     }
-    weights = _with_mask(_completed(model, options))
+    weights = with_mask(completed(model, options))
     tensors = Places(matched, config).their_tensors(weights)
     try:
         with replacing(folder, _FILES) as draft:
@@ -57,7 +78,6 @@ def export(model: lmloom.Model, to: str | os.PathLike[str], *, overwrite: bool =
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise lmloom.LmloomError(f"cannot write to {folder}: {reason}") from None
-    return folder
 
 
 def _refuse_if_taken(folder: Path, *, overwrite: bool) -> None:
@@ -88,37 +108,3 @@ def _is_export(folder: Path) -> bool:
         and {"bos_token_id", "eos_token_id", "pad_token_id"} <= generation.keys()
         and "transformers_version" not in config
     )
-
-
-def _completed(model: lmloom.Model, options: Options) -> dict[str, Tensor]:
-    """The weights that predict, with zeros for those that only the family has."""
-    own = {**model.state_dict(), "embedding.weight": model.embedding.weight}
-    weights = {k: v.detach().float().cpu() for k, v in own.items() if not k.startswith("objective")}
-    if options["encoder.positions.type"] == "learned":
-        places = torch.arange(model.spec.model.context, device=model.device)
-        table = model.get_submodule(TABLE.removesuffix(".weight"))
-        weights[TABLE] = table(places).detach().float().cpu()
-    if options[SEGMENTS]:
-        weights.setdefault("encoder.segments.weight", torch.zeros(1, model.spec.encoder.width))
-    if options["model.bias"] and model.spec.head.outputs != "none":
-        weights.setdefault("head.bias", torch.zeros(model.spec.classes))
-    biased = {
-        r"encoder.*norm": options["encoder.norm_bias"],
-        r".*attention\.(query|key|value)": options.get("encoder.attention.bias"),
-        r".*attention\.output": options.get("encoder.attention.bias") is True,
-        r".*feed_forward\.(up|gate|down)": options.get("encoder.feed_forward.bias"),
-        r"head\.transform\.linear": options.get("head.transform_bias", True),
-        r"head\.transform\.norm": options.get("head.norm_bias", True),
-    }
-    for name in list(weights):
-        if any(has and re.fullmatch(rf"{module}\.weight", name) for module, has in biased.items()):
-            weights.setdefault(name.replace(".weight", ".bias"), torch.zeros(len(weights[name])))
-    return weights
-
-
-def _with_mask(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """There the mask is a symbol like any other. So it gets a row, and is never predicted."""
-    if (mask := weights.pop("mask_embedding.weight", None)) is None:
-        return weights
-    rows = {"embedding.weight": mask, "head.weight": mask, "head.bias": torch.tensor([_NEVER])}
-    return weights | {k: torch.cat([weights[k], row]) for k, row in rows.items() if k in weights}

@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 Json = Mapping[str, Any]
 
-_QWEN_WORDS = "|".join(
+QWEN_WORDS = "|".join(
     (
         r"(?i:'(?:[stmd]|re|ve|ll))",
         r"[^\p{L}\p{N}\r\n]?\p{L}+",
@@ -73,7 +73,7 @@ def _neox(file: Json, settings: Json) -> Tokenizer:
 
 
 def _qwen(file: Json, settings: Json) -> Tokenizer:
-    engine, words = _neox(file, settings), pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+    engine, words = _neox(file, settings), pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated")
     letters = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False)
     engine.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
     return engine

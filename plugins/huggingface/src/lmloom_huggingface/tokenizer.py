@@ -21,7 +21,7 @@ _NOT_TEXT = re.compile("[\ud800-\udfff]")  # what stands for a byte outside UTF-
 
 # A byte-level vocabulary spells 188 bytes as themselves, and the rest in order from U+0100.
 _LETTERS = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
-_TO_BYTES = dict(zip(_LETTERS[188:], sorted(set(range(256)) - set(_LETTERS)), strict=True))
+TO_BYTES = dict(zip(_LETTERS[188:], sorted(set(range(256)) - set(_LETTERS)), strict=True))
 
 
 @attrs.frozen
@@ -156,7 +156,7 @@ class Pretrained(lmloom.Tokenizer):
         token, decoder = self._engine.id_to_token(symbol) or "", self._engine.decoder
         if isinstance(decoder, decoders.ByteLevel):
             try:
-                return token.translate(_TO_BYTES).encode("latin-1")
+                return token.translate(TO_BYTES).encode("latin-1")
             except UnicodeError:  # An added token is written as it is.
                 return token.encode()
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):

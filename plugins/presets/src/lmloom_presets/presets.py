@@ -140,9 +140,20 @@ class Sparse(Default):
 
 @attrs.frozen
 class Llama(Default):
-    """The default's size in Llama's architecture, so that `export` can write it."""
+    """The default's size in Llama's architecture, so that `export` can write it.
+
+    With a budget it also splits text as Llama 3 does, so that llama.cpp can run it.
+    """
 
     ngrams = False
+
+    def plan(
+        self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
+    ) -> dict[str, Any]:
+        tables = super().plan(corpus, given, budget)
+        if "tokenizer" not in tables:  # It comes with the model.
+            return tables
+        return tables | {"tokenizer": tables["tokenizer"] | {"split": "llama3"}}
 
     def tables(self, width: int) -> dict[str, Any]:
         encoder = {

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import attrs
 import tokenizers
@@ -19,13 +19,20 @@ from lmloom_tokenizers.lexicon import Lexicon
 # a bounded length, because the trainer takes time quadratic in it.
 WORDS = r"[ ']?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
 
+# Llama 3's, which llama.cpp knows. A mark joins the word after it, and a number takes no space.
+LLAMA3 = (
+    r"'(?:[sStTmMdD]|[rR][eE]|[vV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 _LONG = 100_000  # characters
 
 # The library takes valid Unicode only, so bytes outside UTF-8 go round it as single symbols.
 _INVALID = re.compile("([\udc80-\udcff]+)")
 
-# Those bounds cost a fifth of training, which does without them where no word comes near.
-_UNBOUNDED = WORDS.replace("{1,64}", "+")
+# Training needs bounds. They cost a fifth of its time, so it drops them where no word comes near.
+_BOUNDED = {"lmloom": WORDS, "llama3": LLAMA3.replace("+", "{1,64}").replace("*", "{0,64}")}
+_UNBOUNDED = {"lmloom": WORDS.replace("{1,64}", "+"), "llama3": LLAMA3}
 _SPACE_OR_NOT = b"".join(b" " if byte.isspace() else b"x" for byte in BYTES)
 
 # It writes each byte as a visible character: itself if it is one, or else the next from U+0100.
@@ -45,11 +52,15 @@ class BPE(lmloom.Tokenizer):
     lossless = True
 
     vocab_size: int = lmloom.option(4096, "Symbols at most, bytes and EOS included.", at_least=257)
+    split: Literal["lmloom", "llama3"] = lmloom.option(
+        "lmloom", 'How text is cut into words before merging. llama.cpp knows only "llama3".'
+    )
     merges: tuple[tuple[str, str], ...] = lmloom.learned(())
 
     def fit(self, sample: Iterable[str]) -> Self:
         texts = [run for text in sample for run in _by_validity(text)[::2]]
-        engine = _engine(models.BPE(), WORDS if any(map(_has_long_run, texts)) else _UNBOUNDED)
+        patterns = _BOUNDED if any(map(_has_long_run, texts)) else _UNBOUNDED
+        engine = _engine(models.BPE(), patterns[self.split])
         trainer = trainers.BpeTrainer(
             vocab_size=self.vocab_size - 1,
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
@@ -79,6 +90,8 @@ class BPE(lmloom.Tokenizer):
     @functools.cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
         ids = {spelling: index for index, spelling in enumerate(self._spellings)}
+        if self.split == "llama3":  # There a word that is in the vocabulary is taken whole.
+            return _engine(models.BPE(ids, list(self.merges), ignore_merges=True), LLAMA3)
         return _engine(models.BPE(ids, list(self.merges)), WORDS)
 
     def tokenizer_json(self) -> str:
@@ -95,7 +108,7 @@ class BPE(lmloom.Tokenizer):
 
     @functools.cached_property
     def _lexicon(self) -> Lexicon:
-        return Lexicon(lambda word: next(self._encoded([word])))
+        return Lexicon(lambda word: next(self._encoded([word])), finely=self.split == "lmloom")
 
     def _encoded(self, texts: Sequence[str]) -> Iterator[list[int]]:
         runs = [*map(_by_validity, texts)]

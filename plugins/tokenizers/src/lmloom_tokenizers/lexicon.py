@@ -1,7 +1,7 @@
 """The ids of the words seen so far. Most of a long text is words that have come before.
 
-Text is cut only where BPE's own pattern cuts it too: at the space before anything visible, at the
-line end after it, and between a letter and a mark of ASCII.
+Text is cut only where BPE's own pattern cuts it too: at the space before anything visible, and
+`finely` also at the line end after it, and between a letter and a mark of ASCII.
 """
 
 import array
@@ -23,16 +23,17 @@ class Lexicon(dict[str, str]):
     A value has the bytes of its ids as characters, because strings are the fastest to join.
     """
 
-    def __init__(self, encode: Callable[[str], Sequence[int]]) -> None:
-        self._encode, self._size = encode, 0
+    def __init__(self, encode: Callable[[str], Sequence[int]], *, finely: bool = True) -> None:
+        self._encode, self._finely, self._size = encode, finely, 0
 
     def ids(self, text: str) -> list[int]:
         text = text.replace("  ", f"{_HELD} ").replace(f" {_HELD}", 2 * _HELD)  # most, and sooner
-        words = _AFTER_A_WORD.sub(" \n", _IN_A_GAP.sub(_HELD, _BARE + text)).split(" ")
+        text = _IN_A_GAP.sub(_HELD, _BARE + text)
+        words = (_AFTER_A_WORD.sub(" \n", text) if self._finely else text).split(" ")
         return array.array("I", "".join(map(self.__getitem__, words)).encode("latin-1")).tolist()
 
     def __missing__(self, word: str) -> str:
-        if len(word) < 100 and (cut := _WITHIN.search(word)):
+        if self._finely and len(word) < 100 and (cut := _WITHIN.search(word)):
             ids = self[word[: cut.end()]] + self[_BARE + word[cut.end() :]]
         else:
             spelled = word[1:] if word[0] == _BARE else word if word[0] == "\n" else f" {word}"
