@@ -30,6 +30,18 @@ STORY = "Once upon a time there was"
 WORDS = topics["specialnames"].split()
 UNEVEN = [" ".join(WORDS[200 * i : 200 * i + 2 + 3 * i]) for i in range(16)]
 
+FIRST_RUN = """
+import sys, timeit, lmloom, psutil, tokenizers, torch
+lmloom.load_tokenizer(sys.argv[1]), lmloom.Model
+before = psutil.Process().memory_info().rss
+model = lmloom.load(sys.argv[1], device="cpu", weights=sys.argv[2])
+peak = next(int(row.split()[1]) * 1024 for row in open("/proc/self/status") if "VmHWM" in row)
+write = lambda: model.generate("Once upon a time", max_tokens=16, temperature=0)
+first, second = timeit.repeat(write, number=1, repeat=2)
+print(f"{sys.argv[2]}: {sum(p.nbytes for p in model.parameters()) / 1e6:.0f} MB of weights,",
+      f"{(peak - before) / 1e6:.0f} MB more at the peak, {first - second:.1f} s of compiling")
+"""
+
 
 @attrs.frozen
 class Endless(lmloom.Processor):
@@ -63,8 +75,8 @@ def padder(name: str):
 
 
 def llama_cpp(file: Path, prompt: int, tokens: int) -> float:
-    """Its own figure, which leaves out tokenising, the prompt and sampling."""
-    sizes = f"-p {prompt} -n {tokens} -r 1 -t {torch.get_num_threads()} -o json".split()
+    """Its own figure, which leaves out the prompt and sampling. Flash attention makes it faster."""
+    sizes = f"-p {prompt} -n {tokens} -r 1 -t {torch.get_num_threads()} -fa 1 -o json".split()
     output = subprocess.run(["llama-bench", "-m", file, *sizes], capture_output=True, check=True)
     return json.loads(output.stdout)[0]["avg_ns"] / 1e9
 
@@ -73,12 +85,9 @@ def gguf_files(model: lmloom.Model, folder: Path) -> dict[str, Path]:
     if not shutil.which("llama-bench"):
         print("llama.cpp is not on the PATH.")
         return {}
-    files = {kind: folder / f"{kind}.gguf" for kind in ("F32", "BF16", "Q8_0")}
+    files = {kind: folder / f"{kind}.gguf" for kind in ("F32", "Q8_0")}
     export(model, files["F32"])
-    for kind in ("BF16", "Q8_0"):
-        subprocess.run(
-            ["llama-quantize", files["F32"], files[kind], kind], capture_output=True, check=True
-        )
+    subprocess.run(["llama-quantize", *files.values(), "Q8_0"], capture_output=True, check=True)
     return files
 
 
@@ -87,8 +96,10 @@ def timed(job: Callable[..., object], *arguments: object) -> Callable[[], float]
 
 
 def race(title: str, tokens: int, jobs: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
-    """They take turns, after a round that warms them up."""
-    rounds = [{name: job() for name, job in jobs.items()} for _ in range(ROUNDS + 1)][1:]
+    """They take turns, and each round starts with another."""
+    names, rounds = [*jobs], []
+    for start in range(ROUNDS):
+        rounds.append({name: jobs[name]() for name in names[start:] + names[:start]})
     seconds = {name: [each[name] for each in rounds] for name in jobs}
     print(title)
     for name, own in seconds.items():
@@ -111,6 +122,10 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
     )
 
     def jobs(prompts: list[str], tokens: int) -> dict[str, Callable[[], float]]:
+        for model in models.values():  # To warm them up.
+            ours(model, prompts, min(tokens, 12))
+        for model in peers.values():
+            theirs(model, first.tokenizer, prompts, min(tokens, 2))
         own = {k: timed(ours, model, prompts, tokens) for k, model in models.items()}
         return own | {
             k: timed(theirs, m, first.tokenizer, prompts, tokens) for k, m in peers.items()
@@ -135,15 +150,20 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
     race(f"{name}, reading {PROMPT} tokens", PROMPT, jobs([long], 1) | native(PROMPT, 0))
 
 
+def first_runs() -> None:
+    """A new process that loads the model and writes, with nothing compiled yet."""
+    for width in ("float32", "auto", "int8"):
+        print(harness.process("-c", FIRST_RUN, f"hf:{SMOL}", width).output, end="")
+
+
 def perplexities(text: str) -> None:
     for name in (SMOL, GPT2):
         for width in ("float32", "auto", "bfloat16", "int8"):
             model = lmloom.load(f"hf:{name}", device="cpu", weights=width)
             start = timeit.default_timer()
             perplexity = model.evaluate({"text": text}, context=512)["perplexity"]
-            print(
-                f"{name}, {width}: perplexity {perplexity:.4f} in {timeit.default_timer() - start:.0f} s"
-            )
+            seconds = timeit.default_timer() - start
+            print(f"{name}, {width}: perplexity {perplexity:.4f} in {seconds:.0f} s")
 
 
 def main() -> None:
@@ -154,6 +174,7 @@ def main() -> None:
     if arguments.text:
         perplexities(arguments.text.read_text()[:30_000])
         return
+    first_runs()
     with tempfile.TemporaryDirectory() as scratch:
         compare(SMOL, ["auto", "float32", "int8"], Path(scratch))
     compare(GPT2, ["auto"], None)

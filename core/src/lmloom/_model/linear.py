@@ -46,7 +46,7 @@ def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor |
 
 
 def widened(held: Tensor, scales: Tensor | None = None) -> Tensor:
-    wide = held.to(torch.promote_types(held.dtype, torch.float32))
+    wide = held if held.dtype == torch.float64 else held.float()
     return wide if scales is None else wide * scales[..., None]
 
 

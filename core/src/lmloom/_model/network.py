@@ -312,7 +312,7 @@ class Network(nn.Module):
 
 
 def _upcast(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return logits if logits.dtype == torch.float64 else logits.float()
 
 
 def _warn_of_unapplied(objective: Objective, regularizers: Sequence[Regularizer]) -> None:

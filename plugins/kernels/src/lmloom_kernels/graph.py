@@ -95,14 +95,13 @@ class Graph(Watch):
         if self._launching:
             return func(*args, **kwargs or {})
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        outputs = [*tensors_in(result)]
-        if not (func.is_view and all(_memory_of(x) == _memory_of(args[0]) for x in outputs)):
-            self.actions.append(_repeated(func, args, kwargs or {}, outputs))
+        if not (func.is_view and all(_shares(x, args[0]) for x in tensors_in(result))):
+            self.actions.append(_repeated(func, args, kwargs or {}, result))
         return result
 
 
-def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _shares(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 @functools.cache
@@ -114,13 +113,17 @@ def _takes(function: StandIn, count: int, *names: str) -> bool:
     return True
 
 
-def _repeated(func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> Callable[[], None]:
-    def again() -> None:
-        result = func(*args, **kwargs)
-        for old, new in zip(outputs, tensors_in(result), strict=True):
+def _repeated(func: Any, args: Any, kwargs: Any, result: Any) -> Callable[[], None]:
+    outputs = [*tensors_in(result)]
+
+    def one() -> None:
+        result.copy_(func(*args, **kwargs))
+
+    def several() -> None:
+        for old, new in zip(outputs, tensors_in(func(*args, **kwargs)), strict=True):
             old.copy_(new)
 
-    return again
+    return one if isinstance(result, Tensor) else several
 
 
 def _replay(actions: list[Callable[[], object]], memory: object) -> None:
