@@ -62,7 +62,7 @@ def ours(model: lmloom.Model, prompts: list[str], tokens: int) -> list[list[int]
 
 def theirs(model, tokenizer, prompts: list[str], tokens: int) -> list[list[int]]:
     rows = [{"input_ids": tokenizer.encode(prompt)} for prompt in prompts]
-    inputs = padder(tokenizer.name).pad(rows, return_tensors="pt")
+    inputs = padder(tokenizer.name).pad(rows, return_tensors="pt").to(model.device)
     lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
     with torch.inference_mode():
         written = model.generate(**inputs, **lengths, do_sample=False, pad_token_id=tokenizer.eos)
@@ -150,6 +150,21 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
     race(f"{name}, reading {PROMPT} tokens", PROMPT, jobs([long], 1) | native(PROMPT, 0))
 
 
+def on_a_gpu() -> None:
+    models = {
+        w: lmloom.load(f"hf:{SMOL}", device="cuda", weights=w) for w in ("float32", "bfloat16")
+    }
+    peer = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).cuda()
+    for prompts in ([STORY], UNEVEN):
+        jobs = {f"lmloom {w}": timed(ours, model, prompts, TOKENS) for w, model in models.items()}
+        jobs["transformers bfloat16"] = timed(
+            theirs, peer, models["float32"].tokenizer, prompts, TOKENS
+        )
+        for job in jobs.values():
+            job()
+        race(f"{SMOL}, prompts: {len(prompts)}", len(prompts) * TOKENS, jobs)
+
+
 def first_runs() -> None:
     """A new process that loads the model and writes, with nothing compiled yet."""
     for width in ("float32", "auto", "int8"):
@@ -169,8 +184,12 @@ def perplexities(text: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="measure only perplexity, on the start of this")
+    parser.add_argument("--gpu", action="store_true", help="measure only SmolLM2, on a GPU")
     arguments = parser.parse_args()
-    print(harness.machine())
+    print(harness.machine(arguments.gpu))
+    if arguments.gpu:
+        on_a_gpu()
+        return
     if arguments.text:
         perplexities(arguments.text.read_text()[:30_000])
         return

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import lmloom
+from lmloom._inference.kv_cache import KVCache
+from lmloom._inference.rows import Starts
 from lmloom._inference.slots import Slots
 from lmloom._model.kernels import NoKernels
 from lmloom_transformer import FeedForward
@@ -110,6 +112,17 @@ def assert_any_search_is_right(model, draw, rows=None, max_tokens=14):
 @pytest.mark.parametrize("rows", [None, 4])
 def test_a_row_gets_its_own_distribution_in_any_batch(name, rows):
     assert_any_search_is_right(built(name), random.Random(name).choice, rows)
+
+
+def test_a_step_leaves_no_tensor_on_another_device():
+    """The meta device stands in for a GPU."""
+    for name in ("transformer", "windows", "scores", "n-grams", "lstm"):
+        cache = KVCache(built(name).to("meta"))
+        rows = [Starts().of([1] * size, recurrent=name == "lstm") for size in (2, 5)]
+        with torch.no_grad():
+            for _ in range(4):
+                assert cache.logits(rows).is_meta
+                rows = [row.then(7, 20) for row in (rows[0], *rows)]
 
 
 def test_it_is_so_with_no_kernels_too(monkeypatch):

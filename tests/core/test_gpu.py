@@ -97,6 +97,20 @@ def test_scores_and_text_are_those_of_the_cpu(encoder, decoder):
     assert model.generate(seed=1, top_p=0.9) == model.generate(seed=1, top_p=0.9)
 
 
+@pytest.mark.parametrize("name", ENCODERS | OPEN_TRANSFORMERS)
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8"])
+def test_a_cuda_graph_gives_the_text_of_plain_steps(name, weights, monkeypatch):
+    spec = tiny(encoder=(ENCODERS | OPEN_TRANSFORMERS)[name], model={"context": 64})
+    scrambled(spec).save("run")
+    model, replays, replay = lmloom.load("run", weights=weights), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    prompts, options = ["the dog", "a", "the owl hoots"], {"max_tokens": 30, "temperature": 0}
+    replayed = model.generate(prompts, **options)
+    assert replays
+    model.encoder.register_forward_hook(lambda *_: None)
+    assert model.generate(prompts, **options) == replayed
+
+
 @pytest.mark.parametrize("reader", ["table", "conll", "pairs"])
 def test_a_task_is_learned(reader):
     model = train(task(reader), "run", overrides=GPU)

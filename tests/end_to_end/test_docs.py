@@ -82,6 +82,13 @@ def test_the_analysis_page_runs(blocks, cli):
     assert names["best"]["seeds"] == [0, 1]
 
 
+def test_the_generation_page_runs(blocks):
+    lmloom.build(tiny()).save("runs/first")
+    names = {}
+    exec(blocks("docs/generation.md", "python")[0], names)
+    assert names["first"].result() == names["model"].generate("The dog", max_tokens=40, seed=1)
+
+
 def test_the_tasks_page_runs(blocks, cli):
     lmloom.build(tiny(model={"context": 32})).save("base")
     Path("reviews.csv").write_text(reviews(40))

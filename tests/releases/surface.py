@@ -60,7 +60,9 @@ train tiny.toml --out answers --set data.type=pairs --set data.train=pairs.tsv
 train tiny.toml --out reward --set data.type=preferences --set data.train=liked.jsonl \
 --set objective=reward
 train llama.toml --out llama
+train llama.toml --out bytes --set tokenizer=byte
 export llama --to exported
+export bytes --to exported.gguf
 eval run
 eval run minimal.jsonl
 eval masked --pseudo-perplexity

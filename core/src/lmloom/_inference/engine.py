@@ -52,7 +52,7 @@ class Request:
 class Engine:
     """Continues up to `rows` requests in one batch. Others wait, and join it as those finish.
 
-    Use it from one thread, and change the model's weights only while it has no request.
+    Use it from one thread, and make a new one after changing the model's weights.
     """
 
     def __init__(self, model: Network, *, rows: int = ROWS) -> None:

@@ -75,7 +75,8 @@ class KVCache:
                 for index, row in enumerate(leaving):
                     row.settle(copy, index)
             return slots
-        growing = slots and len(rows) > len(slots.lengths)  # More rows may well follow.
+        # Rows that join one by one may well go on doing so.
+        growing = slots and len(rows) == len(slots.lengths) + 1
         self._slots[key] = Slots(
             self.model, rows, len(rows) + (min(2 * len(rows), _SPARE) if growing else 0)
         )

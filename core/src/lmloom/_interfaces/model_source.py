@@ -22,7 +22,10 @@ class ModelSource(Part):
 
     @abc.abstractmethod
     def open(self, name: str) -> Model:
-        """The model called `name`, which is what follows the colon. Raise `LmloomError` if none."""
+        """The model called `name`, which is what follows the colon. Raise `LmloomError` if none.
+
+        Weights that it gives to `lmloom.build` are narrowed at once, if the user asks for that.
+        """
 
     def tokenizer(self, name: str) -> Tokenizer:
         """That model's tokenizer. Override it if one can be had without the weights."""

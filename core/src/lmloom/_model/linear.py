@@ -40,7 +40,8 @@ def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor |
     if x.is_cuda and held.dtype == torch.bfloat16:  # A GPU's products want both factors so.
         outputs = F.linear(x.bfloat16(), held).to(x.dtype)
     else:
-        outputs = torch.cat([linear(x, widened(held[rows]), None) for rows in blocks(held)], -1)
+        parts = blocks(held, 2**20 if x.is_cpu else 2**26)
+        outputs = torch.cat([linear(x, widened(held[rows]), None) for rows in parts], -1)
     outputs = outputs if scales is None else outputs * scales
     return outputs if bias is None else outputs + bias
 
@@ -50,9 +51,9 @@ def widened(held: Tensor, scales: Tensor | None = None) -> Tensor:
     return wide if scales is None else wide * scales[..., None]
 
 
-def blocks(matrix: Tensor) -> Iterator[slice]:
-    """Rows that take a few megabytes as float32."""
-    size = max((2**20 if matrix.is_cpu else 2**26) // matrix.shape[1], 1)
+def blocks(matrix: Tensor, entries: int) -> Iterator[slice]:
+    """Its rows, about so many entries at a time."""
+    size = max(entries // matrix.shape[1], 1)
     return (slice(start, start + size) for start in range(0, len(matrix), size))
 
 

@@ -24,6 +24,7 @@ WIDTH: ContextVar[str] = ContextVar("width", default="float32")
 """That of the model which a source is opening."""
 
 _WORTH_IT = 2**15  # entries of a matrix
+_AT_ONCE = 2**14  # Larger temporaries would leave gaps between the narrow matrices.
 
 
 class Narrow(nn.Module):
@@ -104,7 +105,7 @@ def held_at(width: str, matrix: Tensor) -> Held | None:
     """A narrow copy, or None if it stays float32. With "auto" no value changes."""
     if width == "int8":
         values, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix))
-        for rows in blocks(matrix):
+        for rows in blocks(matrix, _AT_ONCE):
             block = matrix[rows].float()
             scales[rows] = block.abs().amax(1) / 127
             values[rows] = (block / scales[rows, None]).nan_to_num(0).round()
@@ -116,7 +117,7 @@ def held_at(width: str, matrix: Tensor) -> Held | None:
 
 
 def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
-    parts = (matrix[rows] for rows in blocks(matrix))
+    parts = (matrix[rows] for rows in blocks(matrix, _AT_ONCE))
     return matrix.dtype == dtype or all(x.to(dtype).to(x.dtype).equal(x) for x in parts)
 
 
