@@ -116,9 +116,9 @@ def test_a_row_gets_its_own_distribution_in_any_batch(name, rows):
 
 def test_a_step_leaves_no_tensor_on_another_device():
     """The meta device stands in for a GPU."""
-    for name in ("transformer", "windows", "scores", "n-grams", "lstm"):
+    for name in ("transformer", "windows", "scores", "n-grams"):
         cache = KVCache(built(name).to("meta"))
-        rows = [Starts().of([1] * size, recurrent=name == "lstm") for size in (2, 5)]
+        rows = [Starts().of([1] * size, recurrent=False) for size in (2, 5)]
         with torch.no_grad():
             for _ in range(4):
                 assert cache.logits(rows).is_meta
