@@ -250,6 +250,22 @@ def test_each_request_gets_what_it_would_alone(name):
         assert (request.done, request.result(), streamed[request]) == (True, alone, alone.text)
 
 
+@pytest.mark.parametrize("context", [16, 64])
+@pytest.mark.parametrize("name", ["llama", "windows", "n-grams", "lstm", "undeclared", "stateless"])
+def test_a_text_that_goes_on_from_the_last_is_not_read_again(name, context):
+    model, fresh, times = built(name, context), built(name, context), []
+    model.encoder.register_forward_pre_hook(lambda _, given: times.append(given[0].shape[1]))
+    engine, ids, options = lmloom.Engine(model), [*b"the dog"], {"max_tokens": 5, "seed": 0}
+    for read, kept, added in ((8, 5, b"and"), (4, 2, b"~~~"), (5, 5, b"or"), (3, 0, b"")):
+        request, times[:] = engine.submit(ids, **options), []
+        while engine.step():
+            pass
+        answer = request.result()
+        assert answer == fresh.generate([ids], **options)[0]
+        assert times[0] == read or name == "stateless" or context == 16
+        ids = [*ids, *answer.ids[:kept], *added]
+
+
 @attrs.frozen
 class Failing(lmloom.Processor):
     def adjust_logits(self, logits, hypotheses):

@@ -65,12 +65,14 @@ def test_auto_narrows_only_what_keeps_every_value():
     assert not types_in(lmloom.load("run"))
     auto = lmloom.load("run", device="cpu", weights="auto")
     assert types_in(auto) == exact
-    torch.testing.assert_close(auto.state_dict(), model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        auto.state_dict(), model.state_dict(), atol=0, rtol=0, check_dtype=False
+    )
     assert auto.score("the dog").log_probs == pytest.approx(
         model.score("the dog").log_probs, abs=1e-4
     )
     with pytest.raises(lmloom.LmloomError, match='load it with weights="float32"'):
-        auto.load_state_dict(model.state_dict())
+        lmloom.load("run", weights="int8").load_state_dict(model.state_dict())
 
 
 def test_a_matrix_that_two_modules_share_stays_as_it_is(monkeypatch):

@@ -21,6 +21,7 @@ from ._interfaces.blueprint import Blueprint
 from ._interfaces.budget import Budget
 from ._interfaces.callback import Callback, Progress
 from ._interfaces.command import Command
+from ._interfaces.conversation import Conversation
 from ._interfaces.data import Data, Document
 from ._interfaces.decoder import Decoder, Hypothesis, Processor
 from ._interfaces.embedding import Embedding
@@ -54,6 +55,7 @@ __all__ = [
     "Budget",
     "Callback",
     "Command",
+    "Conversation",
     "Data",
     "Dataset",
     "Decoder",

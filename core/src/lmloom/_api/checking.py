@@ -1,6 +1,7 @@
 """`lmloom.check`: all that `train` does before its first step."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,10 @@ from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
+from lmloom._config.spec import Spec
+from lmloom._data.datasets import ExampleDataset
 from lmloom._data.mixture import Mixture
+from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.example import ExampleData
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
@@ -31,13 +35,18 @@ def check(
 
     If a budget is to set the steps, it tokenises the data, takes a few, and gives the `plan` too.
     A mixture is tokenised as well, to say how often each of its `sources` will be repeated.
+    Of conversations it gives an `example`, as runs of `text` that are `scored` or not.
     """
-    raw, quiet, planned = RawSpec(read_layers(spec, overrides, variant)), Console(False), {}
+    raw, quiet = RawSpec(read_layers(spec, overrides, variant)), Console(False)
+    planned: dict[str, Any] = {}
     resolved, splits, base = resolve_new(raw)
     for name, split in splits.items():
         split.refuse_if_empty()
         if isinstance(resolved.data, ExampleData) and name != "unlabelled":
-            tokenised(resolved, splits, name, quiet)
+            examples = tokenised(resolved, splits, name, quiet)
+            assert isinstance(examples, ExampleDataset)
+            if name == "train" and isinstance(examples.examples[0], Conversation):
+                planned["example"] = _first_row(examples, resolved)
     device = pick_device(resolved.train.device) if raw.leaves_length_open else torch.device("cpu")
     mixed = isinstance(resolved.data, Mixture)
     data = TrainingData.of(resolved, splits, quiet) if mixed or raw.leaves_length_open else None
@@ -59,3 +68,16 @@ def check(
         "vocab_size": model.tokenizer.size,
         "experiment": experiment_of(model.spec, splits),
     } | planned
+
+
+def _first_row(examples: ExampleDataset, spec: Spec) -> list[dict[str, Any]]:
+    row, tokenizer = examples.row(0), spec.tokenizer
+    ids, scored = row.ids.tolist(), set()
+    if not spec.head.judges and not examples.prompts:
+        ids, scored = [*ids, int(row.targets[-1])], {place + 1 for place in row.places.tolist()}
+    names = {symbol: name.encode() for name, symbol in tokenizer.special_ids.items()}
+    spelled = [names.get(symbol) or tokenizer.vocabulary[symbol] for symbol in ids]
+    return [
+        {"text": b"".join(spelled[i] for i in run).decode(errors="replace"), "scored": is_scored}
+        for is_scored, run in itertools.groupby(range(len(ids)), scored.__contains__)
+    ]

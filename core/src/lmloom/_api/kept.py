@@ -12,7 +12,7 @@ _FOLDER, _DRAFT = "checkpoints", ".draft"
 _NAME = re.compile(r"step-(\d+)")
 
 
-def keep(run: Path, step: int, *, weights: str, others: Iterable[str]) -> None:
+def keep(run: Path, step: int, *, weights: Iterable[str], others: Iterable[str]) -> None:
     """The weights are linked where that can be done, as a run only ever replaces them."""
     if (parent := run / _FOLDER).is_symlink():
         raise OSError(f"{parent} is a link")
@@ -20,10 +20,11 @@ def keep(run: Path, step: int, *, weights: str, others: Iterable[str]) -> None:
     draft.mkdir(parents=True)
     for name in others:
         shutil.copyfile(run / name, draft / name)
-    try:
-        os.link(run / weights, draft / weights)
-    except OSError:
-        shutil.copyfile(run / weights, draft / weights)
+    for name in weights:
+        try:
+            os.link(run / name, draft / name)
+        except OSError:
+            shutil.copyfile(run / name, draft / name)
     _discard(target := parent / f"step-{step}")
     draft.rename(target)
 

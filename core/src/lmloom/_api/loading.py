@@ -15,14 +15,12 @@ from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import with_learned_state
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.kernels import Kernels
 from lmloom._interfaces.model_source import ModelName, ModelSource
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.adapting import adapt
-from lmloom._model.kernels import kernels_for
 from lmloom._model.memory import within_memory
-from lmloom._model.narrow import SHARES, WIDTH, narrow
+from lmloom._model.narrow import SHARES, WIDTH, narrow, usable
 from lmloom._model.weights import HOLLOW, Uninitialised
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
@@ -49,9 +47,8 @@ def load(
         raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
     if weights not in SHARES:
         raise LmloomError(f'weights is one of {", ".join(SHARES)}, not "{weights}"')
-    if weights == "auto" and type(kernels_for(target)).linear is Kernels.linear:
-        weights = "float32"  # torch alone would be slower, or on a GPU would round the inputs.
     whole = ModelName.parse(model)
+    weights = "float32" if whole._fingerprint else usable(weights, target)
     source, name = whole.parts
     if source:
         opened = _open_from(_source(source), name, weights)

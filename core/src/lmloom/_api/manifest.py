@@ -18,7 +18,8 @@ from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. It adds only base.safetensors, so a run that has no use for that is still 1."""
 
 
 def digest(value: Any) -> str:
@@ -51,7 +52,7 @@ class Manifest:
     """It has the fingerprints of each split of the `data`, of what the `tokenizer` has learned, and
     of the `models` that the spec names."""
 
-    format: int = FORMAT
+    format: int = 1
     lmloom: str = attrs.Factory(lambda: importlib.metadata.version("lmloom"))
     torch: str = str(torch.__version__)
     parts: list[Provenance]
@@ -71,7 +72,10 @@ class Manifest:
     def of(
         cls, model: Network, data: Mapping[str, str], learned: object, experiment: str | None
     ) -> Self:
+        adapted = any(each.lasting for each in model.spec.adapter)
+        frozen = not all(parameter.requires_grad for parameter in model.parameters())
         return cls(
+            format=FORMAT if adapted and frozen else 1,
             parts=[Provenance.of(entry) for entry in entries_of(model.spec)],
             data=dict(data),
             tokenizer=digest(learned),

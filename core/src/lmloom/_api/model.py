@@ -25,6 +25,7 @@ from lmloom._inference.evaluation import evaluate_text, evaluator_for
 from lmloom._inference.examples import (
     annotate,
     asks_objective,
+    chat_template,
     dataset_for,
     evaluate_examples,
     map_targets,
@@ -33,6 +34,7 @@ from lmloom._inference.frontier import Frontier, refuse_unless_generative
 from lmloom._inference.generation import Generation, TextGenerator
 from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.source import Files
@@ -217,23 +219,43 @@ class Model(Network):
         return dataset.batch(range(len(dataset))).to(self.device)
 
     @overload
-    def score(self, text: str, *, given: str = "", bos: bool = True, eos: bool = True) -> Score: ...
+    def score(
+        self,
+        text: str,
+        *,
+        given: str = "",
+        bos: bool = True,
+        eos: bool = True,
+        special_tokens: bool = False,
+    ) -> Score: ...
     @overload
     def score(
-        self, text: Texts, *, given: str = "", bos: bool = True, eos: bool = True
+        self,
+        text: Texts,
+        *,
+        given: str = "",
+        bos: bool = True,
+        eos: bool = True,
+        special_tokens: bool = False,
     ) -> list[Score]: ...
     def score(
-        self, text: str | Texts, *, given: str = "", bos: bool = True, eos: bool = True
+        self,
+        text: str | Texts,
+        *,
+        given: str = "",
+        bos: bool = True,
+        eos: bool = True,
+        special_tokens: bool = False,
     ) -> Score | list[Score]:
         """The log-probability of a text, or of each of several, after BOS and the context `given`.
 
         It is that of the tokenizer's own way to cut the text, and without `eos` that of a prefix.
         Without `bos` or a context, the first token has nothing to follow, and is not scored.
         A masked model sees the EOS, and scores the text's own tokens alone.
+        With `special_tokens`, text that spells a special token is read as that token.
         """
-        scores = score(
-            self, [text] if isinstance(text, str) else list(text), given=given, bos=bos, eos=eos
-        )
+        texts = [text] if isinstance(text, str) else list(text)
+        scores = score(self, texts, given=given, bos=bos, eos=eos, special_tokens=special_tokens)
         return scores[0] if isinstance(text, str) else scores
 
     @overload
@@ -268,12 +290,24 @@ class Model(Network):
         `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
         own: by default `temperature`, where 0 is greedy, `top_k`, `top_p` and `min_p`. Under any
         decoder, `processors` change the distribution, as does `repetition_penalty`.
-        With `bos=False` no BOS comes before the prompt.
+        With `bos=False` no BOS comes before the prompt, and `special_tokens` is as for `score`.
+        `stop` may have ids too.
         """
         texts = TextGenerator(self, **options).generate(
             [prompt] if isinstance(prompt, str) else [*prompt]
         )
         return texts[0] if isinstance(prompt, str) else texts
+
+    def chat(self, messages: Iterable[Mapping[str, Any]], **options: Any) -> Generation:
+        """The assistant's next message, after some such as {"role": "user", "content": "Hello"}.
+
+        The `options` are those of `generate`.
+        """
+        template, stop = chat_template(), options.pop("stop", ())
+        stop = [*([stop] if isinstance(stop, str) else stop), template.ending(self.tokenizer)]
+        ids = template.prompt(self.tokenizer, Conversation.of(messages).messages)
+        options |= {"bos": False, "stop": stop}
+        return TextGenerator(self, **options).generate([ids])[0]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """The text of `generate`, piece by piece as it is written."""

@@ -24,10 +24,12 @@ from lmloom._registry.provenance import warn_of_changes
 from lmloom._runtime.jsonl import json_line
 from lmloom._toml.origins import Layer
 from lmloom._toml.parse import parse_toml
-from lmloom._training.checkpoints import Checkpoint, Checkpointer, write_checkpoint
+from lmloom._training.checkpoints import Checkpoint, Checkpointer, frozen_weights, write_checkpoint
+from lmloom._training.tensor_file import write_tensors
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
+BASE = "base.safetensors"  # the frozen weights beside an adapter, which the checkpoints leave out
 _LOCK = ".lock"
 # What lmloom 0.1, and safetensors under it, left behind when they were killed.
 _LOOSE_DRAFT = re.compile(
@@ -85,7 +87,7 @@ class RunFolder:
 
     @property
     def _files(self) -> AtomicFolder:
-        return AtomicFolder(self.path, MANIFEST, optional=(BEST, LATEST))
+        return AtomicFolder(self.path, MANIFEST, optional=(BEST, LATEST, BASE))
 
     def file(self, name: str) -> Path:
         """A file to read. A run may come from anyone, so it must not point at the reader's own."""
@@ -124,7 +126,7 @@ class RunFolder:
             return state
 
     def checkpoint(self, name: str) -> Checkpoint:
-        return Checkpoint(self.file(name))
+        return Checkpoint(self.file(name), Checkpoint(self.file(BASE)) if self.has(BASE) else None)
 
     def history(self) -> list[dict[str, Any]]:
         """The rows of the metrics, but for a last one that a crash has cut short."""
@@ -188,12 +190,14 @@ class RunFolder:
         name: str | None = None,
         model: nn.Module | None = None,
         state: Any = None,
+        *,
+        apart: bool = False,
     ) -> None:
         """Put a new run in place of any old one, with the checkpoint `name` if it has one yet."""
         with self._writing(), self._files.writing(as_set=True) as drafts:
             metadata.write(drafts, history)
             if name and model:
-                write_checkpoint(drafts / name, model, state)
+                _write(drafts / name, model, state, apart=apart, base=apart)
         with self._writing():
             kept.prune(self.path, 0)
 
@@ -211,13 +215,15 @@ class RunFolder:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json_line(row))
 
-    def save(self, name: str, model: nn.Module, state: Any = None) -> None:
+    def save(self, name: str, model: nn.Module, state: Any = None, *, apart: bool = False) -> None:
+        """With `apart`, the frozen weights go into the base, unless that is there already."""
         with self._writing(), self._files.writing() as drafts:
-            write_checkpoint(drafts / name, model, state)
+            _write(drafts / name, model, state, apart=apart, base=apart and not self.has(BASE))
 
     def keep_latest(self, step: int, most: int) -> None:
         with self._writing():
-            kept.keep(self.path, step, weights=LATEST, others=(MANIFEST, SPEC, TOKENIZER, METRICS))
+            weights = [LATEST, *[BASE] * self.has(BASE)]
+            kept.keep(self.path, step, weights=weights, others=(MANIFEST, SPEC, TOKENIZER, METRICS))
             kept.prune(self.path, most)
 
     @contextlib.contextmanager
@@ -237,14 +243,29 @@ class RunFolder:
             raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None
 
 
+def _write(path: Path, model: nn.Module, state: Any, *, apart: bool, base: bool) -> None:
+    """Drafts take their places in the order of their names, so the base comes first."""
+    frozen = frozen_weights(model) if apart else {}
+    if base:
+        write_tensors(path.with_name(BASE), frozen, {})
+    write_checkpoint(path, model, state, without=frozen)
+
+
 class FolderCheckpointer(Checkpointer):
     """A run that it replaces stays as it is until there is a checkpoint to put in its place."""
 
     def __init__(
-        self, run: RunFolder, metadata: RunMetadata, history: Rows, keep: int | None
+        self,
+        run: RunFolder,
+        metadata: RunMetadata,
+        history: Rows,
+        keep: int | None,
+        *,
+        sharded: bool,
     ) -> None:
         self.run, self.metadata, self.history, self.keep = run, metadata, history, keep
         self.folder, self.begun = run.path, False
+        self.apart = metadata.manifest.format > 1 and not sharded  # Shards arrive all together.
 
     def start(self, *, resumed: bool) -> None:
         self.begun = resumed or not self.run.has_weights
@@ -257,15 +278,15 @@ class FolderCheckpointer(Checkpointer):
 
     def save_latest(self, model: nn.Module, state: Any) -> None:
         if self.begun:
-            self.run.save(LATEST, model, state)
+            self.run.save(LATEST, model, state, apart=self.apart)
         else:
-            self.run.replace(self.metadata, self.history, LATEST, model, state)
+            self.run.replace(self.metadata, self.history, LATEST, model, state, apart=self.apart)
             self.begun = True
         if self.keep and (step := state["progress"][0]):
             self.run.keep_latest(step, self.keep)
 
     def save_best(self, model: nn.Module) -> None:
-        self.run.save(BEST, model)
+        self.run.save(BEST, model, apart=self.apart)
 
     def finish(self, model: nn.Module) -> None:
         self.run.checkpoint(BEST).fill(model)

@@ -29,11 +29,13 @@ from lmloom._inference.examples import annotate, asks_objective
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.loader import Dataset
+from lmloom._model.narrow import narrow, usable
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK
 from lmloom._runtime.distributed import World
 from lmloom._training import rehearsal
 from lmloom._training.acceleration import training_passes
+from lmloom._training.checkpoints import Checkpoint
 from lmloom._training.parallel import Parallel
 from lmloom._training.validation import Validation
 
@@ -99,7 +101,9 @@ def ready_model(
     world: World,
     device: torch.device,
     console: Console,
+    adapted: Checkpoint | None = None,
 ) -> Parallel[Model]:
+    """A run with an adapter goes on from `adapted`, whose frozen weights its objective may use."""
     new = functools.partial(new_model, spec, splits, base, _counts(data.train, spec))
     sharded = world.size > 1 and spec.train.parallel == "fsdp"
     refuse_if_too_large(spec, sharded=sharded)
@@ -111,8 +115,17 @@ def ready_model(
         return parallel
     with RNG_LOCK:
         model = new().to(device)
+    if adapted:
+        adapted.fill(model)
     _set_up_with(data, model, console)
     return Parallel(model, world)
+
+
+def hold_frozen(parallel: Parallel[Model]) -> None:
+    """At the width that `train.weights` asks for. Shards stay as they are."""
+    model = parallel.model
+    if not parallel.sharded:
+        narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
 
 
 def _set_up_with(data: TrainingData, model: Model, console: Console) -> None:

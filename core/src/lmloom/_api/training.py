@@ -15,6 +15,7 @@ from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMet
 from lmloom._api.setting_up import (
     TrainingData,
     fit_to_budget,
+    hold_frozen,
     in_words,
     ready_model,
     sources_in_words,
@@ -91,7 +92,10 @@ def train(
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(resolved.train))
         stack.enter_context(seeded(resolved.seed, device))
-        parallel = ready_model(resolved, splits, base, data, world, device, console)
+        adapted = earlier.checkpoint(LATEST) if earlier and earlier.manifest().format > 1 else None
+        parallel = ready_model(resolved, splits, base, data, world, device, console, adapted)
+        if not earlier:
+            hold_frozen(parallel)
         model = stack.enter_context(contextlib.closing(parallel)).model
         del base
 
@@ -115,7 +119,9 @@ def train(
         checkpointer = Checkpointer() if keeps_best else Follower()
         if run and world.is_main:
             metadata = RunMetadata.of(model, fingerprints(splits), experiment)
-            checkpointer = FolderCheckpointer(run, metadata, model.history, options.keep)
+            checkpointer = FolderCheckpointer(
+                run, metadata, model.history, options.keep, sharded=parallel.sharded
+            )
         trainer = Trainer(
             model,
             Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder),
@@ -129,6 +135,7 @@ def train(
             run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
         if earlier:
             (checkpoint := earlier.checkpoint(LATEST)).fill(model)
+            hold_frozen(parallel)
             trainer.load_state_dict(checkpoint.state(trainer.placed), earlier.history())
         if earlier and not resuming:  # A branch has none of the earlier best weights.
             trainer.validations = ValidationHistory(options.patience)

@@ -28,3 +28,17 @@ Weights = Annotated[
     Literal["auto", "float32", "bfloat16", "int8"],
     typer.Option(help='How matrices are held. "auto" takes 16 bits only where no value changes.'),
 ]
+
+MaxTokens = Annotated[int, typer.Option(help="Stop here unless EOS comes first.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Or here; repeatable.")]
+Temperature = Annotated[float | None, typer.Option(help="1 unless given; 0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Keep so many likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Keep the fewest that sum to this.")]
+MinP = Annotated[
+    float | None, typer.Option(help="Keep those with this share of the top probability.")
+]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
+]
+Seed = Annotated[int | None, typer.Option(help="Makes the sample repeatable.")]
+Decoder = Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")]

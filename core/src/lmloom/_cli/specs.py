@@ -12,7 +12,7 @@ from lmloom._cli.inputs import as_file
 from lmloom._cli.options import AsJson, Overrides
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._config.layers import parse_overrides
-from lmloom._errors import Interrupted, LmloomError
+from lmloom._errors import Interrupted, LmloomError, inert
 from lmloom._registry.catalog import DEFAULT
 
 SpecFile = Annotated[Path | None, typer.Argument(help="A TOML file; or give --data.")]
@@ -59,6 +59,10 @@ def check(
     else:
         sizes = f"{report['parameters']:,} parameters, {report['vocab_size']:,} symbols"
         lines = [in_words(report["plan"])] if "plan" in report else []
+        if runs := report.get("example"):
+            marked = "".join(f"⟦{run['text']}⟧" if run["scored"] else run["text"] for run in runs)
+            lines += ["The first conversation, with its scored tokens in ⟦ ⟧:"]
+            lines += [f"  {inert(line)}" for line in marked.splitlines()]
         plan = "".join(
             f"# {line}\n" for line in lines + sources_in_words(report.get("sources", {}))
         )

@@ -14,11 +14,20 @@ import lmloom
 from lmloom._cli.inputs import as_file, has_field, in_groups, read_texts
 from lmloom._cli.options import (
     AsJson,
+    Decoder,
     Device,
     InputFile,
     InputSettings,
+    MaxTokens,
+    MinP,
     ModelArgument,
+    RepetitionPenalty,
+    Seed,
+    Stop,
+    Temperature,
     Texts,
+    TopK,
+    TopP,
     Weights,
 )
 from lmloom._cli.output import write, write_figures, write_json
@@ -32,6 +41,9 @@ _FIELD = "data.field"
 _LINE_ENDS = str.maketrans({"\n": r"\n", "\r": r"\r"})
 
 Bos = Annotated[bool, typer.Option(help="Whether BOS comes first, as in training.")]
+SpecialTokens = Annotated[
+    bool, typer.Option("--special-tokens", help="Read a special token's name as that token.")
+]
 
 
 def evaluate(
@@ -76,6 +88,7 @@ def score(
     input_file: InputFile = None,
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
     bos: Bos = True,
+    special_tokens: SpecialTokens = False,
     eos: Annotated[bool, typer.Option(help="Without EOS, each text is a prefix.")] = True,
     per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
     settings: InputSettings = None,
@@ -89,7 +102,9 @@ def score(
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
     for group in in_groups(lines):
-        for result in loaded.score(group, given=given, bos=bos, eos=eos):
+        for result in loaded.score(
+            group, given=given, bos=bos, eos=eos, special_tokens=special_tokens
+        ):
             if result.unknown_tokens and not as_json:
                 warnings.warn("some tokens are unknown, which flatters their scores", stacklevel=1)
             row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
@@ -112,22 +127,17 @@ def generate(
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
     input_file: InputFile = None,
     bos: Bos = True,
+    special_tokens: SpecialTokens = False,
     samples: Annotated[int | None, typer.Option(min=1, help="So many for each prompt.")] = None,
-    max_tokens: Annotated[int, typer.Option(help="Stop here unless EOS comes first.")] = 200,
-    stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Or here; repeatable.")
-    ] = None,
-    temperature: Annotated[float | None, typer.Option(help="1 unless given; 0 is greedy.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Keep so many likeliest tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Keep the fewest that sum to this.")] = None,
-    min_p: Annotated[
-        float | None, typer.Option(help="Keep those with this share of the top probability.")
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes the sample repeatable.")] = None,
-    decoder: Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")] = DEFAULT,
+    max_tokens: MaxTokens = 200,
+    stop: Stop = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
+    decoder: Decoder = DEFAULT,
     settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -151,6 +161,7 @@ def generate(
         "seed": seed,
         "stop": stop or (),
         "bos": bos,
+        "special_tokens": special_tokens,
     }
     changes = parse_overrides(settings or [])
     reading = {

@@ -6,6 +6,7 @@ import attrs
 from torch import Tensor, nn
 
 from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.example import Example
 from lmloom._interfaces.head import Framing, Head, Row
 
@@ -15,6 +16,7 @@ class TokenHead(Head):
     """A logit for each symbol of the vocabulary, at every position.
 
     An example is laid out as BOS prompt [EOS] answer, and the answer and its EOS are scored.
+    A conversation is laid out by the model's chat template.
     """
 
     outputs = takes = "tokens"
@@ -22,6 +24,8 @@ class TokenHead(Head):
     implies = {}  # noqa: RUF012
 
     def texts(self, example: Example) -> Sequence[str] | None:
+        if isinstance(example, Conversation):
+            return ()
         return (
             example.texts + example.targets
             if len(example.texts) == 1 <= len(example.targets)
@@ -29,6 +33,9 @@ class TokenHead(Head):
         )
 
     def rows(self, example: Example, ids: list[list[int]], framing: Framing) -> Iterator[Row]:
+        if isinstance(example, Conversation):
+            yield from framing.transcribe(example)
+            return
         bos, eos = framing.tokenizer.bos, framing.tokenizer.eos
         whole = [*ids[0], eos] if framing.end_prompt and ids[0] else ids[0]
         answers = [[*answer, eos] for answer in ids[1:]]

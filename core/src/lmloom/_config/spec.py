@@ -87,6 +87,9 @@ class TrainOptions:
     precision: Literal["auto", "float32", "bfloat16"] = option(
         "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
     )
+    weights: Literal["float32", "auto", "bfloat16"] = option(
+        "float32", 'How frozen matrices are held. "auto" takes 16 bits where no value changes.'
+    )
     compile: bool | Literal["auto"] = option(
         "auto", 'Train through torch.compile; "auto" does in long runs on a GPU.'
     )

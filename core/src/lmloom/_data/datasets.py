@@ -82,6 +82,7 @@ class ExampleDataset(Dataset):
     ) -> None:
         self.examples, self.records = examples, records or Tokens([framer(examples)])
         self.context, self.bos = framer.framing.context, framer.framing.tokenizer.bos
+        self.prompts = framer.framing._prompts
         self.notes: Sequence[Tensor] = []
         rows, self._edges = self.records.column("rows"), self.records.edges()
         self._first_rows, self._first_targets = _edges(rows), _edges(self.records.column("targets"))
@@ -139,6 +140,7 @@ class ExampleDataset(Dataset):
             prefix=torch.tensor([row.prefix for row in rows]),
             group=self.group,
             extras=extras,
+            examples=[self.examples[i] for i in owners.tolist() if self.prompts],
         )
 
     def by_length(self, batch_tokens: int) -> Iterator[list[int]]:

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -11,7 +11,7 @@ from lmloom._errors import LmloomError
 from lmloom._inference.frontier import refuse_unless_generative
 from lmloom._inference.generation import ROWS, Generation, TextGenerator
 from lmloom._inference.kv_cache import KVCache
-from lmloom._inference.rows import Starts
+from lmloom._inference.rows import Row, Starts
 from lmloom._interfaces.decoder import Hypothesis
 from lmloom._model.network import Network
 
@@ -24,6 +24,10 @@ class Request:
     def __init__(self, writer: TextGenerator, prompt: list[int], starts: Starts) -> None:
         self.done, self._writer = False, writer
         self._frontier = writer.frontier([prompt], starts)
+        self._roots = self._frontier._rows  # one, unless it is to write nothing
+        self._start = [writer.model.tokenizer.bos] * writer.bos + writer.model.spec.as_prompt(
+            prompt
+        )
         self._search = writer.decoder.search(self._frontier, writer.generator)
         self._answer, self._held = Hypothesis(prompt=0), b""
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
@@ -34,6 +38,13 @@ class Request:
         if self._error:
             raise self._error
         return self._writer.generation(self._answer)
+
+    def _go_on_from(self, earlier: Self, hypothesis: Hypothesis, row: Row) -> None:
+        """If its prompt begins with that text, or with that prompt, it reads only the rest."""
+        known = [([*earlier._start, *hypothesis.ids], row), (earlier._start, earlier._roots[0])]
+        for root, (ids, read) in itertools.product(self._roots, known):
+            if not root.source and self._start[:-2][: len(ids)] == ids:
+                root.follow(read)
 
     def _write(self) -> str:
         """Part of a character, or of what may be a stop string, is held back."""
@@ -52,6 +63,7 @@ class Request:
 class Engine:
     """Continues up to `rows` requests in one batch. Others wait, and join it as those finish.
 
+    A request that is alone, and goes on from the one before as a chat does, reads only what is new.
     Use it from one thread, and make a new one after changing the model's weights.
     """
 
@@ -61,15 +73,15 @@ class Engine:
             raise LmloomError(f"an engine needs at least one row, got {rows}")
         self._model, self._rows = model, rows
         self._cache, self._starts = KVCache(model), Starts()
+        self._last: tuple[Request, Hypothesis, Row] | None = None  # if it was read alone
         self._requests: dict[Request, None] = {}  # in their order
 
     def submit(self, prompt: str | Sequence[int], **options: Any) -> Request:
         """Queue a text, or its ids, with the options of `Model.generate`. A `seed` is its own."""
-        tokenizer = self._model.tokenizer
-        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else [*prompt]
-        for symbol in (each for each in ids if not 0 <= each < tokenizer.size):
-            raise LmloomError(f"the prompt has the id {symbol}, and there are {tokenizer.size:,}")
-        request = Request(TextGenerator(self._model, **options), ids, self._starts)
+        writer = TextGenerator(self._model, **options)
+        request = Request(writer, writer.encode(prompt), self._starts)
+        if self._last and not self._requests:
+            request._go_on_from(*self._last)
         self._requests[request] = None
         return request
 
@@ -80,8 +92,15 @@ class Engine:
         does, finishes its request within one step.
         """
         batch = [*itertools.islice(self._requests, self._rows)]
+        rows = [row for request in batch for row in request._frontier._rows]
         with torch.no_grad():
-            self._cache.read([row for request in batch for row in request._frontier._rows])
+            self._cache.read(rows)
+        if batch:
+            alone = len(batch) == len(rows) == 1 and batch[0]._writer.steps_plainly
+            causal = self._model.spec.encoder.direction == "causal"
+            self._last = (
+                (batch[0], batch[0]._frontier.live[0], rows[0]) if alone and causal else None
+            )
         written = {request: request._write() for request in batch}
         for request in filter(lambda each: each.done, batch):
             self.cancel(request)
@@ -92,3 +111,5 @@ class Engine:
         if request in self._requests:
             del self._requests[request], request._search, request._frontier
             request.done = True
+            if not (self._last and self._last[0] is request):
+                request._roots = []

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,14 +16,21 @@ from lmloom._data.spool import spooled
 from lmloom._inference.context import batch_tokens
 from lmloom._inference.evaluation import OnProgress, measure, quiet
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.conversation import ChatTemplate
 from lmloom._interfaces.example import Example
 from lmloom._interfaces.head import Framing
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.task import Task
 from lmloom._model.network import Network, inference
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
 
 _FEW_OUTPUTS, _LOGITS = 100, 2**21
+
+
+def chat_template() -> ChatTemplate:
+    return cast(ChatTemplate, catalog().find("chat_template", DEFAULT).load()())
 
 
 def framer_of(spec: Spec) -> Framer:
@@ -32,6 +39,8 @@ def framer_of(spec: Spec) -> Framer:
         context=spec.model.context,
         causal=spec.encoder.direction == "causal",
         end_prompt=spec.model.end_prompt,
+        template=chat_template() if catalog().matches("chat_template", DEFAULT) else None,
+        prompts=spec.objective.answers is None and spec.objective.needs_prepare,
     )
     return Framer(spec.head, framing)
 

@@ -36,14 +36,14 @@ class Frontier:
 
     max_tokens: int
     ends: frozenset[int]
-    """The ids that finish a hypothesis: EOS, and the tokenizer's `stop_ids`."""
+    """The ids that finish a hypothesis: EOS, the tokenizer's `stop_ids`, and any among `stop`."""
 
     def __init__(
         self,
         model: Network,
         prompts: Sequence[list[int]],
         max_tokens: int,
-        stop: Sequence[bytes] = (),
+        stop: Sequence[bytes | int] = (),
         processors: Sequence[Processor] = (),
         *,
         bos: bool = True,
@@ -58,8 +58,10 @@ class Frontier:
         if rows is not None and rows < 1:
             raise LmloomError(f"a frontier needs at least one row, got {rows}")
         self.max_tokens = max_tokens
-        self.ends = frozenset((model.tokenizer.eos, *model.tokenizer.stop_ids))
-        self._tokenizer, self._stop = model.tokenizer, stop
+        ids = [each for each in stop if isinstance(each, int)]
+        self.ends = frozenset((model.tokenizer.eos, *model.tokenizer.stop_ids, *ids))
+        self._tokenizer = model.tokenizer
+        self._stop = [each for each in stop if not isinstance(each, int)]
         self._projection, self._processors = model.spec.projection, processors
         self._cache, self._most = KVCache(model), rows if any_positions(model) else None
         look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.

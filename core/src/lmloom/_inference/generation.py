@@ -14,6 +14,7 @@ from lmloom._inference.kv_cache import any_positions
 from lmloom._inference.rows import Starts
 from lmloom._interfaces.decoder import Decoder, Finish, Hypothesis, Processor
 from lmloom._interfaces.part import options_of
+from lmloom._interfaces.tokenizer import encode
 from lmloom._model.network import Network
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
@@ -76,14 +77,18 @@ class TextGenerator:
         model: Network,
         /,
         max_tokens: int = 200,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str | int] = (),
         seed: int | None = None,
         decoder: Decoder | str = DEFAULT,
         bos: bool = True,
+        special_tokens: bool = False,
         **options: Any,
     ) -> None:
         self.model, self.max_tokens, self.bos = model, max_tokens, bos
-        self.stop = [utf8(each) for each in ([stop] if isinstance(stop, str) else stop)]
+        stops = [stop] if isinstance(stop, str) else [*stop]
+        self.stop = [utf8(each) for each in stops if not isinstance(each, int)]
+        self._ends = [each for each in stops if isinstance(each, int)]
+        self._special = special_tokens
         if max_tokens < 0:
             raise LmloomError(f"max_tokens cannot be negative, got {max_tokens}")
         if not all(self.stop):
@@ -93,8 +98,21 @@ class TextGenerator:
         if seed is not None:
             self.generator = torch.Generator(model.device).manual_seed(seed % 2**64)
 
-    def generate(self, prompts: Sequence[str]) -> list[Generation]:
-        encoded, starts = [*map(self.model.tokenizer.encode, prompts)], Starts()
+    @property
+    def steps_plainly(self) -> bool:
+        """Whether its decoder searches as most do, by a token for each prompt in each round."""
+        return type(self.decoder).search is Decoder.search
+
+    def encode(self, prompt: str | Sequence[int]) -> list[int]:
+        tokenizer = self.model.tokenizer
+        if isinstance(prompt, str | bytes):
+            return encode(tokenizer, prompt, special_tokens=self._special)
+        for symbol in (each for each in prompt if not 0 <= each < tokenizer.size):
+            raise LmloomError(f"the prompt has the id {symbol}, and there are {tokenizer.size:,}")
+        return [*prompt]
+
+    def generate(self, prompts: Sequence[str | Sequence[int]]) -> list[Generation]:
+        encoded, starts = [*map(self.encode, prompts)], Starts()
         groups = self._groups([*map(len, encoded)])
         searches = [(each, self.frontier([encoded[i] for i in each], starts)) for each in groups]
         answers = [Hypothesis(prompt=0)] * len(prompts)
@@ -106,7 +124,8 @@ class TextGenerator:
 
     def frontier(self, prompts: list[list[int]], starts: Starts) -> Frontier:
         """What a seed draws for a row depends on which rows are live with it, so those wait."""
-        settings = self.max_tokens, self.stop, self.processors
+        stop: list[bytes | int] = [*self.stop, *self._ends]
+        settings = self.max_tokens, stop, self.processors
         rows = None if self.generator else ROWS
         return Frontier(self.model, prompts, *settings, bos=self.bos, rows=rows, _starts=starts)
 
@@ -123,8 +142,11 @@ class TextGenerator:
     def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
         """The prompts of each search. One is enough if they can join it as others finish."""
         by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
-        usual = type(self.decoder).search is Decoder.search
-        size = None if usual and any_positions(self.model) and not self.generator else ROWS
+        size = (
+            None
+            if self.steps_plainly and any_positions(self.model) and not self.generator
+            else ROWS
+        )
         exact = self.generator is not None and self.model.spec.encoder.direction == "prefix"
         for _, run in itertools.groupby(by_length, key=lambda i: exact and lengths[i]):
             while group := list(itertools.islice(run, size)):

@@ -88,9 +88,11 @@ class KVCache:
             ids = torch.tensor([row.window[row.encoded :] for row in rows], device=model.device)
             prefix = None if first.prefix is None else ids.new_tensor([row.prefix for row in rows])
             state = None if first.state is None else _state_of(rows)
+            spare = state is not None and self._any_positions  # It may come from the slots.
+            layout = Layout(prefix=prefix, capacity=len(first.window) if spare else None)
             for chunk in ids.split(batch_tokens(model), 1) if self._recurrent else [ids]:
-                hidden, state = model.advance(chunk, state, Layout(prefix=prefix))
-            done = Pass(state, model.logits(hidden[:, -1]), kept=first.source is None)
+                hidden, state = model.advance(chunk, state, layout)
+            done = Pass(state, model.logits(hidden[:, -1]), kept=not first.room)
         for index, row in enumerate(rows):
             row.settle(done, index)
 

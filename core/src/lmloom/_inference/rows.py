@@ -37,7 +37,7 @@ class Row:
 
     window: list[int]
     prompt: int  # tokens, counted from the text's start
-    room: int = 0  # tokens that it may yet grow by
+    room: int = 0  # tokens that it may yet grow by, or 0 for a prompt
     skipped: int = 0
     encoded: int = 0
     source: Pass | None = None
@@ -67,6 +67,13 @@ class Row:
             moved = math.ceil(excess / stride) * stride
             self.window, self.skipped = self.window[moved:], self.skipped + moved
             self.encoded, self.source = 0, None
+
+    def follow(self, earlier: Self) -> None:
+        """Take over the state of a row whose whole text this one starts with."""
+        assert earlier.source
+        earlier.source.kept = True
+        self.window, self.skipped = self.window[earlier.skipped :], earlier.skipped
+        self.encoded, self.source, self.index = earlier.encoded, earlier.source, earlier.index
 
     def settle(self, source: Pass, index: int) -> None:
         self.encoded, self.source, self.index = len(self.window), source, index

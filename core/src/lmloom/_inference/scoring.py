@@ -1,5 +1,6 @@
 """What a model makes of given texts: their probabilities, and their encodings."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from lmloom._data.windows import Passage, SlidingWindows
 from lmloom._inference.context import half_window, refuse_if_labelled, sliding_windows
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._interfaces.tokenizer import Tokenizer, encode
 from lmloom._model.network import Network, inference
 
 _EDGE, _CHECKED = 64, 256  # characters on each side of a boundary, and texts
@@ -38,15 +39,24 @@ class Score:
         return self.log_prob
 
 
-def score(model: Network, texts: Sequence[str], *, given: str, bos: bool, eos: bool) -> list[Score]:
+def score(
+    model: Network,
+    texts: Sequence[str],
+    *,
+    given: str,
+    bos: bool,
+    eos: bool,
+    special_tokens: bool = False,
+) -> list[Score]:
     tokenizer, objective = model.tokenizer, model.spec.objective
     refuse_if_labelled(model)
     if given and not model.spec.model.end_prompt:
         _warn_of_boundary(tokenizer, given, texts)
-    prompt = [tokenizer.bos] * bos + model.spec.as_prompt(tokenizer.encode(given))
+    ids_of = functools.partial(encode, tokenizer, special_tokens=special_tokens)
+    prompt = [tokenizer.bos] * bos + model.spec.as_prompt(ids_of(given))
     both_ways = len(prompt) if len(prompt) > bos else 0  # Running text has no prompt.
     passages = []
-    for ids in tokenizer.tokenize_many(texts):
+    for ids in map(ids_of, texts) if special_tokens else tokenizer.tokenize_many(texts):
         first, *rest = [*prompt, *ids, *[tokenizer.eos] * eos] or [tokenizer.bos]
         passages.append(Passage(np.array(rest, np.int64), len(prompt[1:]), both_ways, first))
     windows = sliding_windows(model, stride=half_window(model))

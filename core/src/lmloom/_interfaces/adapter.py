@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, ClassVar
+
+from torch import Tensor
 
 from lmloom._interfaces.optimizer import Weight
 from lmloom._interfaces.part import Part
@@ -14,12 +17,15 @@ if TYPE_CHECKING:
 
 
 class Adapter(Part):
-    """Changes a model's modules or weights in place. Override any of its three methods."""
+    """Changes a model's modules or weights in place, through `initialise`, `apply` or `lr_scale`."""
 
     kind = "adapter"
 
     lasting: ClassVar[bool] = True
-    """It changes what the model computes. So `model.from` inherits it, and `export` refuses it."""
+    """It changes what the model computes, so `model.from` inherits it and `export` merges it.
+
+    Any weights that are frozen beside it are written to a run once, and not in each checkpoint.
+    """
 
     def initialise(self, model: Network) -> None:
         """Draw the fresh weights in another way. Those of `model.from` then replace them."""
@@ -34,6 +40,17 @@ class Adapter(Part):
     def lr_scale(self, model: Network, weight: Weight) -> float:
         """What to multiply the learning rate of one weight by, under any optimizer."""
         return 1.0
+
+    def disabled(self, model: Network) -> AbstractContextManager[None] | None:
+        """A block in which the model computes what it did before `apply`, however it has learned.
+
+        With one, an objective that needs the starting model does not build a second.
+        """
+        return None
+
+    def merged(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
+        """The state dict of a model that computes the same without it, if there is one."""
+        return None
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
         methods = ("initialise", "apply", "lr_scale")

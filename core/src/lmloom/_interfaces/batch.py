@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lmloom._interfaces.example import Example
 from lmloom._interfaces.state import Carry, map_state
 
 
@@ -28,7 +29,7 @@ class Layout:
     [batch, time], numbers the texts that share a row and must not see each other. No state is kept
     from such a batch either.
 
-    `capacity` comes with one new token for each row of a state, when no row will be longer than
+    `capacity` comes with a state in generation, and says that no row will be longer than
     that. The rows may be at different positions. An encoder gets these three only if its `honours`
     names them.
 
@@ -62,7 +63,8 @@ class Batch:
     `documents` is there if rows hold several, as in `Layout`.
 
     `extras` holds any other tensors with a row each: held-out rows have the number of their text
-    as "owner", and their place in it as "start".
+    as "owner", and their place in it as "start". `examples` has each row's, if they are prompts
+    that the objective has the model answer.
     """
 
     ids: Tensor
@@ -73,6 +75,7 @@ class Batch:
     documents: Tensor | None = None
     group: int = 1  # rows that belong together, as the answers to one context do
     extras: Mapping[str, Tensor] = attrs.Factory(dict)
+    examples: Sequence[Example] = ()
     carry: Carry | None = None
     _on_host: Tensor | None = attrs.field(default=None, init=False, repr=False)  # `scored_mask`
 
@@ -133,7 +136,9 @@ class Batch:
     def rows(self, rows: slice) -> Self:
         carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))
         on_host = None if self._on_host is None else self._on_host[rows]
-        return self._map(lambda tensor: tensor[rows], on_host, carry=carry)
+        return self._map(
+            lambda tensor: tensor[rows], on_host, carry=carry, examples=self.examples[rows]
+        )
 
     def _map(
         self, function: Callable[[Tensor], Tensor], on_host: Tensor | None = None, **changes: Any

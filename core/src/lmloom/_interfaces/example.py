@@ -32,12 +32,14 @@ class Example:
     """One text or a pair, and its label; words, and a tag for each; or a context and its answers.
 
     An example to predict has no `targets`. `lines` says where each target stands in `file`.
+    `fields` has the whole record that it came from, if its reader keeps that.
     """
 
     texts: tuple[str, ...] = attrs.field(converter=_strings)
     targets: tuple[str, ...] = attrs.field(default=(), converter=_strings)
     file: str = attrs.field(default="", eq=False, kw_only=True)
     lines: tuple[int, ...] = attrs.field(default=(), eq=False, kw_only=True)
+    fields: Mapping[str, Any] = attrs.field(factory=dict, eq=False, kw_only=True, repr=False)
 
     def place(self, target: int = 0) -> str:
         if not self.lines:

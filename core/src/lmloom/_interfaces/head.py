@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import attrs
 from torch import Tensor, nn
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.conversation import ChatTemplate, Conversation
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.part import Part, option
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -43,6 +45,8 @@ class Framing:
     context: int
     causal: bool = True
     end_prompt: bool = False
+    _template: ChatTemplate | None = None
+    _prompts: bool = False  # The objective has the model write the answers.
 
     @property
     def end(self) -> list[int]:
@@ -61,6 +65,41 @@ class Framing:
         for answer in answers:
             cut = kept < len(prompt) or kept + len(answer) > length
             yield prompt[len(prompt) - kept :], answer[: length - kept], cut
+
+    def transcribe(self, conversation: Conversation) -> Iterator[Row]:
+        """A row for each of its answers, in the model's chat template and cut to the context.
+
+        The targets are the assistant's tokens, with the one that ends each of its turns.
+        """
+        try:
+            found = [*self._transcripts(conversation)]
+        except LmloomError as error:
+            raise LmloomError(f"{conversation.place()}: {error}") from None
+        first = min(places[0] for _, places in found)
+        start, *prompt = found[0][0][:first]
+        answers = [ids[first : places[-1] + 1] for ids, places in found]
+        kept = self.truncate(prompt, answers, self.context)
+        for (own, answer, cut), (_, places) in zip(kept, found, strict=True):
+            ids, lost = [start, *own, *answer], len(prompt) - len(own)
+            scored = [place - lost for place in places if place - lost < len(ids)]
+            before = [place - 1 for place in scored]
+            yield Row(ids[: scored[-1]], before, [ids[i] for i in scored], len(own) + 1, cut)
+
+    def _transcripts(self, example: Conversation) -> Iterator[tuple[list[int], list[int]]]:
+        """Ids, and the places of those that are scored."""
+        if not (template := self._template):
+            raise LmloomError("conversations need a chat template. Install the plugin lmloom-chat.")
+        if self._prompts:  # The token that is to end the answer stands in for it.
+            ids = template.prompt(self.tokenizer, example.prompt)
+            yield [*ids, template.ending(self.tokenizer)], [len(ids)]
+            return
+        context = len(example.messages) if example.answers else 0
+        for answer in example.answers or [()]:
+            ids, turns = template.transcript(self.tokenizer, (*example.messages, *answer))
+            places = [i for number, turn in turns.items() if number >= context for i in turn if i]
+            if not places:
+                raise LmloomError("the assistant says nothing, so there is nothing to learn")
+            yield ids, places
 
 
 @attrs.frozen(kw_only=True)

@@ -1,8 +1,10 @@
 """Text to ids and back."""
 
 import abc
-from collections.abc import Iterable, Sequence
-from typing import Self
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from lmloom._interfaces.part import Part, learned_of
 
@@ -75,6 +77,23 @@ class Tokenizer(Part):
         """The id that stands for any text outside the vocabulary, if some text is."""
         return None
 
+    @property
+    def special_ids(self) -> Mapping[str, int]:
+        """The tokens that no ordinary text gives, by their names."""
+        start = {} if self.bos == self.eos else {"<|startoftext|>": self.bos}
+        return start | {"<|endoftext|>": self.eos}
+
+    def split_at_special(self, text: str) -> list[str | int]:
+        """Texts and ids in turn, for a text in which a special token's name stands for it."""
+        special = self.special_ids
+        pieces = _any_of(tuple(special)).split(text)
+        return [special[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
+
+    def tokenize_around(self, pieces: Sequence[str | int]) -> list[list[int]]:
+        """The ids of each of those pieces. Override it if a text's ids depend on its neighbours."""
+        texts = iter(self.tokenize_many([each for each in pieces if isinstance(each, str)]))
+        return [[*next(texts)] if isinstance(each, str) else [each] for each in pieces]
+
     def spelling(self, symbol: int) -> str:
         """One symbol for people to read, with escapes for a part of a character."""
         spelled = b"<EOS>" if symbol == self.eos else self.vocabulary[symbol]
@@ -93,6 +112,18 @@ class Tokenizer(Part):
     def decode(self, ids: Iterable[int]) -> str:
         """The text that `ids` spell, with U+FFFD for bytes that are not valid UTF-8."""
         return self.decode_bytes(ids).decode(errors="replace")
+
+
+@functools.lru_cache(maxsize=8)
+def _any_of(names: tuple[str, ...]) -> re.Pattern[str]:
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def encode(tokenizer: Tokenizer, text: Any, *, special_tokens: bool) -> list[int]:
+    if not special_tokens:
+        return tokenizer.encode(text)
+    return [i for ids in tokenizer.tokenize_around(tokenizer.split_at_special(text)) for i in ids]
 
 
 def is_unfitted(tokenizer: Tokenizer) -> bool:

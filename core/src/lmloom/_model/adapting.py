@@ -32,7 +32,9 @@ def adapt(model: Network, base: Network | None = None) -> None:
     for adapter in inherited:
         adapter.apply(model)
     if base:
-        load_pretrained(model, base)
+        load_pretrained(
+            model, base, [each for each in base.spec.adapter if as_table(each) in lasting]
+        )
     for adapter in (*new, FastLinear()):
         adapter.apply(model)
     if freeze is not None and not model.weights():

@@ -6,6 +6,7 @@ the left factor. The choice never rests on a timing, so that results repeat.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,13 +38,29 @@ def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor |
     plain = _is_plain_inference(x)
     if plain and (native := kernels_for(x.device).linear(x, held, bias, scales)) is not None:
         return native
-    if x.is_cuda and held.dtype == torch.bfloat16:  # A GPU's products want both factors so.
+    rounds = x.is_cuda or (x.is_cpu and torch.is_autocast_enabled("cpu"))
+    if rounds and held.dtype == torch.bfloat16:  # Those products want both factors so.
         outputs = F.linear(x.bfloat16(), held).to(x.dtype)
+    elif x.requires_grad and torch.is_grad_enabled():
+        outputs = _Frozen.apply(x, held)  # type: ignore[no-untyped-call]
     else:
         parts = blocks(held, 2**20 if x.is_cpu else 2**26)
         outputs = torch.cat([linear(x, widened(held[rows]), None) for rows in parts], -1)
     outputs = outputs if scales is None else outputs * scales
     return outputs if bias is None else outputs + bias
+
+
+class _Frozen(torch.autograd.Function):
+    """Autograd would keep the widened matrix until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, held: Tensor) -> Tensor:
+        ctx.held = held
+        return linear(x, widened(held), None)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return linear(gradient, widened(ctx.held).T.to(gradient.dtype), None), None
 
 
 def widened(held: Tensor, scales: Tensor | None = None) -> Tensor:

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from lmloom._config.embeddings import ScaledTable
 from lmloom._errors import LmloomError
+from lmloom._interfaces.kernels import Kernels
+from lmloom._model.kernels import kernels_for
 from lmloom._model.linear import Linear, blocks, narrow_linear, widened
 from lmloom._model.output import OutputLayer
 
@@ -45,10 +47,13 @@ class Narrow(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = self.weight
+        if self.scales is not None:
+            destination[f"{prefix}weight"] = self.weight
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        raise LmloomError('to change a model\'s weights, load it with weights="float32"')
+        if self.scales is not None:
+            raise LmloomError('to change a model\'s weights, load it with weights="float32"')
+        super()._load_from_state_dict(*arguments)
 
 
 class NarrowLinear(Narrow, nn.Linear):  # type: ignore[override]
@@ -104,7 +109,10 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def held_at(width: str, matrix: Tensor) -> Held | None:
     """A narrow copy, or None if it stays float32. With "auto" no value changes."""
     if width == "int8":
-        values, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix))
+        values, scales = (
+            matrix.new_empty(matrix.shape, dtype=torch.int8),
+            matrix.new_empty(len(matrix), dtype=torch.float32),
+        )
         for rows in blocks(matrix, _AT_ONCE):
             block = matrix[rows].float()
             scales[rows] = block.abs().amax(1) / 127
@@ -113,7 +121,9 @@ def held_at(width: str, matrix: Tensor) -> Held | None:
     large = width == "auto" and matrix.numel() >= _WORTH_IT
     exact = (each for each in (torch.bfloat16, torch.float16) if large and _fits(matrix, each))
     dtype = torch.bfloat16 if width == "bfloat16" else next(exact, None)
-    return None if dtype is None else Held(torch.empty(matrix.shape, dtype=dtype).copy_(matrix))
+    return (
+        None if dtype is None else Held(matrix.new_empty(matrix.shape, dtype=dtype).copy_(matrix))
+    )
 
 
 def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
@@ -121,7 +131,14 @@ def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
     return matrix.dtype == dtype or all(x.to(dtype).to(x.dtype).equal(x) for x in parts)
 
 
-def narrow(model: nn.Module, width: str) -> None:
+def usable(width: str, device: torch.device) -> str:
+    """Without kernels "auto" would be slower, or on a GPU would round the inputs."""
+    plain = type(kernels_for(device)).linear is Kernels.linear
+    return "float32" if width == "auto" and plain else width
+
+
+def narrow(model: nn.Module, width: str, *, frozen_only: bool = False) -> None:
     for _, module in candidates(model):
-        if held := held_at(width, module.get_parameter("weight")):
+        matrix = module.get_parameter("weight")
+        if not (frozen_only and matrix.requires_grad) and (held := held_at(width, matrix)):
             held.give_to(module)

@@ -161,7 +161,7 @@ class Network(nn.Module):
         head = self.head
 
         def output(hidden: Tensor) -> Tensor:
-            if isinstance(owner := self.embedding if head.tied else head, Narrow) and head.size:
+            if isinstance(owner := self._output_module, Narrow) and head.size:
                 return owner.times(hidden, head.bias)
             return head.linear(hidden, self.output_matrix, head.bias)
 
@@ -293,14 +293,19 @@ class Network(nn.Module):
         return cast(Tensor, self.embedding.weight) if self.head.weight is None else self.head.weight
 
     @property
+    def _output_module(self) -> nn.Module:
+        return self.embedding if self.head.tied else self.head
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
     def weights(self) -> list[Weight]:
         """Each trainable parameter once, with its role."""
         tables = [module for module in self.modules() if isinstance(module, nn.Embedding)]
-        roles: dict[Tensor, Role] = {table.weight: "embedding" for table in tables}
-        if self.head.size:
+        trained = (table for table in tables if not isinstance(table, Narrow))
+        roles: dict[Tensor, Role] = {table.weight: "embedding" for table in trained}
+        if self.head.size and not isinstance(self._output_module, Narrow):
             roles[self.output_matrix] = "output"
         return [
             Weight(

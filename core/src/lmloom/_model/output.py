@@ -130,7 +130,7 @@ class AccumulatingHead:
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         if torch.is_autocast_enabled(weight.device.type):  # Cast once, not for each chunk.
             self.weight = self.weight.to(torch.get_autocast_dtype(weight.device.type))
-        self.weight_gradient = torch.zeros_like(weight)
+        self.weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         self.bias_gradient = None if bias is None else torch.zeros_like(bias)
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -140,7 +140,9 @@ class AccumulatingHead:
 
     def accumulate(self, hidden: Tensor, gradient: Tensor) -> None:
         hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
-        if gradient.dtype == self.weight_gradient.dtype:
+        if self.weight_gradient is None:
+            pass
+        elif gradient.dtype == self.weight_gradient.dtype:
             self.weight_gradient.addmm_(gradient.T, hidden)
         else:
             self.weight_gradient += gradient.T @ hidden

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lmloom._errors import LmloomError
+from lmloom._interfaces.adapter import Adapter
 from lmloom._model.narrow import candidates, held_at
 from lmloom._model.network import Network
 from lmloom._runtime.shards import spread_like
@@ -70,9 +71,14 @@ def fill_weights(
         held.give_to(module)
 
 
-def load_pretrained(model: Network, base: Network) -> None:
-    """Give `model` each weight that `base` has under the same name, and say which are left."""
+def load_pretrained(model: Network, base: Network, dropped: Sequence[Adapter] = ()) -> None:
+    """Give `model` each weight that `base` has under the same name, and say which are left.
+
+    The adapters of `base` that `model` has `dropped` are merged first, if they can be.
+    """
     ours, theirs = model.state_dict(), base.state_dict()
+    for adapter in reversed(dropped):
+        theirs = dict(adapter.merged(theirs) or theirs)
     if base.spec.model.tie and "head.weight" in ours:
         theirs["head.weight"] = cast(Tensor, base.embedding.weight).detach()
     if model.objective is None or base.objective is None:  # One's own weights are no loss.

@@ -52,7 +52,8 @@ def training_passes(model: Network, steps: int, *, alone: bool = True) -> Iterat
 def _sparse_gradients(model: Network, optimizer: Optimizer) -> Iterator[None]:
     """They spare a CPU several passes over a large table in each step."""
     sparse = {w.parameter for w in model.weights() if w.sparse and optimizer.takes_sparse}
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight in sparse]
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    tables = [table for table in tables if not sparse.isdisjoint(table.parameters())]
     try:
         for table in tables:
             table.sparse = True

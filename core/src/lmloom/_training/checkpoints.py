@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors
 from torch import Tensor, nn
@@ -61,8 +61,17 @@ class Follower(Checkpointer):
         return "The first process keeps the checkpoints."
 
 
-def write_checkpoint(path: Path, model: nn.Module, state: Any) -> None:
-    write_tensors(path, *_contents(model, state))
+def write_checkpoint(
+    path: Path, model: nn.Module, state: Any, without: Collection[str] = ()
+) -> None:
+    tensors, header = _contents(model, state)
+    write_tensors(path, {k: v for k, v in tensors.items() if k not in without}, header)
+
+
+def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
+    own = model.named_parameters(remove_duplicate=False)
+    frozen = {name for name, parameter in own if not parameter.requires_grad}
+    return {_plain(name): tensor for name, tensor in model.state_dict().items() if name in frozen}
 
 
 def _contents(model: nn.Module, state: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -73,9 +82,9 @@ def _contents(model: nn.Module, state: Any) -> tuple[dict[str, Tensor], dict[str
 
 
 class Checkpoint:
-    """Reads what `write_checkpoint` wrote, and nothing else."""
+    """Reads only what `write_checkpoint` wrote. A `base` has the weights that it left out."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, base: Self | None = None) -> None:
         self.path = path
         with self._opened() as file:
             self.names, self.header = set(file.keys()), file.metadata() or {}
@@ -83,6 +92,9 @@ class Checkpoint:
             self.checksums = dict(json.loads(self.header["checksums"]))
         except (KeyError, TypeError, ValueError):
             raise LmloomError(f"{path} is damaged: it has no checksums") from None
+        self._elsewhere = dict.fromkeys(base.names - self.names, base) if base else {}
+        self.names |= self._elsewhere.keys()
+        self.checksums |= {name: each.checksums.get(name) for name, each in self._elsewhere.items()}
 
     def fill(self, model: nn.Module, width: str = "float32") -> None:
         """Load every weight of `model`, or say which one the file gets wrong."""
@@ -111,6 +123,8 @@ class Checkpoint:
         return _rebuild(tree, lambda keys, name: place(keys, self._tensor(name)).clone())
 
     def _tensor(self, name: str) -> Tensor:
+        if name in self._elsewhere:
+            return self._elsewhere[name]._tensor(name)
         with self._opened() as file:  # An open file keeps all that was read from it in memory.
             tensor: Tensor = self._checked(name, file.get_tensor(name))
             return tensor

@@ -22,6 +22,9 @@ def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add(
         "data", "preferences", "lmloom_data.preferences:Preferences", "Chosen and rejected answers"
     )
+    registry.add(
+        "data", "chat", "lmloom_data.chat:Chat", "Conversations: OpenAI, ShareGPT or Alpaca"
+    )
     registry.add("data", "mixture", "lmloom.defaults:Mixture", "Several corpora, mixed by weight")
     registry.add("data", "tokens", "lmloom.defaults:TokenFiles", "Token ids in .bin or .npy files")
     for name, cls, summary in (

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import attrs
 
 import lmloom
+from lmloom_data.chat import conversation, turns
 from lmloom_data.columns import Columns
 
 _NO_PROMPT = "there is no prompt among {}. If one of them is, name it as data.prompt."
@@ -21,6 +22,8 @@ class Preferences(Columns):
     Without a prompt's column, the prompt is the whole words that the two answers start with. A
     pair of equal answers says nothing, and is left out. An empty answer is one that ends at once.
     Both get a warning with their lines.
+
+    Any of the three may be a list of messages, and the record is then a conversation.
     """
 
     outputs, answers = "tokens", 2
@@ -33,6 +36,7 @@ class Preferences(Columns):
     empty_answers: Literal["warn", "keep", "skip"] = lmloom.option(
         "warn", 'What becomes of a pair with one. "warn" keeps it too.'
     )
+    chat: bool = lmloom.option(False, "Read plain texts as a user's message and its answers, too.")
 
     @property
     def paired(self) -> bool:
@@ -71,6 +75,10 @@ class Preferences(Columns):
         columns = self.given if optional else {self.prompt: "data.prompt", **self.given}
         first = None
         for record in self.records(source, columns, empty_rows=empty_rows):
+            names = (self.prompt, self.chosen, self.rejected)
+            if self.chat or any(isinstance(record.get(name), list | Mapping) for name in names):
+                yield self._conversation(source, record)
+                continue
             answers = [record.text(self.chosen), record.text(self.rejected)]
             first = first or record
             if self.prompt in first or self.prompt in record:
@@ -82,6 +90,18 @@ class Preferences(Columns):
                 if record is first and not prompt and len(record.fields) > 2:
                     _warn(source, [record.line], _NO_PROMPT.format(", ".join(record.fields)))
             yield lmloom.Example((prompt,), (*answers,), file=source.name, lines=(record.line,) * 2)
+
+    def _conversation(self, source: lmloom.Source, record: lmloom.Record) -> lmloom.Conversation:
+        """Answers that repeat the messages before them need no prompt beside them."""
+        one, other = (turns(record, name, "assistant") for name in (self.chosen, self.rejected))
+        pairs = zip(one[:-1], other[:-1], strict=False)
+        shared = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        named = "conversations" if "conversations" in record else self.prompt  # as in ShareGPT
+        answers = [one[len(shared) :], other[len(shared) :]]
+        whole = any(isinstance(each, Mapping) and each.get("role") == "user" for each in shared)
+        return conversation(
+            source, record, shared if whole else turns(record, named, "user") + shared, answers
+        )
 
 
 def _common_words(one: str, other: str) -> str:

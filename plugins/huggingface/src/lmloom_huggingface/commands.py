@@ -26,11 +26,11 @@ class Export(lmloom.Command):
         overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace PATH's.")] = False,
         as_json: cli.AsJson = False,
         format: Annotated[
-            Literal["transformers", "gguf"] | None,
+            Literal["transformers", "peft", "gguf"] | None,
             typer.Option(help='By default "transformers", unless PATH ends in .gguf.'),
         ] = None,
     ) -> None:
-        """Write a folder that transformers loads, or a GGUF file that llama.cpp runs."""
+        """Write a folder that transformers or PEFT loads, or a GGUF file that llama.cpp runs."""
         from lmloom_huggingface.exporting import architecture, export, format_of
 
         chosen = format_of(to, format)

@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors.torch
 
 import lmloom
+from lmloom_huggingface import peft_adapter
 from lmloom_huggingface.checkpoint import WEIGHTS
 from lmloom_huggingface.definitions import SETTINGS
 from lmloom_huggingface.generation import GENERATION
@@ -18,7 +19,7 @@ from lmloom_huggingface.replacing import is_pending, replacing
 from lmloom_huggingface.tensors import Places
 from lmloom_huggingface.weights import completed, with_mask
 
-FORMATS = ("transformers", "gguf")
+FORMATS = ("transformers", "peft", "gguf")
 
 _FILES = (WEIGHTS, "tokenizer.json", SETTINGS, GENERATION, "config.json")
 
@@ -31,7 +32,11 @@ def format_of(to: str | os.PathLike[str] | None, format: str | None) -> str:
 
 def architecture(model: lmloom.Model, format: str = "transformers") -> str:
     """What a model exports as, by its name in that format. Raises what stands in the way."""
-    return writing.plan(model).architecture.name if format == "gguf" else match(model)[0].class_name
+    if format == "gguf":
+        return writing.plan(model).architecture.name
+    if format == "peft":
+        peft_adapter.lora_of(model)
+    return match(model)[0].class_name
 
 
 def export(
@@ -43,9 +48,11 @@ def export(
 ) -> Path:
     """Write the config, the weights and the tokenizer. `overwrite` replaces an earlier export.
 
-    The `format` is "transformers", a folder, or "gguf", a file, which a name in .gguf implies.
+    The `format` is "transformers", "peft" for a LoRA alone, or "gguf", which a name in .gguf
+    implies.
     """
-    write = writing.write if format_of(to, format) == "gguf" else _write
+    writers = {"transformers": _write, "peft": peft_adapter.write, "gguf": writing.write}
+    write = writers[format_of(to, format)]
     write(model, path := Path(to).expanduser(), overwrite=overwrite)
     return path
 

@@ -91,7 +91,7 @@ def _others(model: lmloom.Model) -> Iterator[str]:
             name = lmloom.as_table(regularizer)["type"]
             yield f'no regularizer[{index}], as "{name}" is part of the trained model'
     for index, adapter in enumerate(model.spec.adapter):
-        if adapter.lasting:
+        if adapter.lasting and type(adapter).merged is lmloom.Adapter.merged:
             name = lmloom.as_table(adapter)["type"]
             yield f'no adapter[{index}], as "{name}" is part of the trained model'
 

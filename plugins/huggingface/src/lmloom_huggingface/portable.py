@@ -32,6 +32,8 @@ class PortableTokenizer:
         self.tokens["pad"] = next(pads, self.tokens["eos"])
         self.pad = self.engine.token_to_id(self.tokens["pad"])
         self.chat_template = getattr(tokenizer, "chat_template", "")
+        if spec.data and lmloom.as_table(spec.data)["type"] == "chat":
+            self.chat_template = lmloom.get("chat_template", "default")().source(tokenizer)
         if not isinstance(tokenizer, Pretrained) or tokenizer.reads_pairs:
             self._frame(spec)
 

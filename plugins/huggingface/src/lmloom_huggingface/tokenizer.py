@@ -1,7 +1,9 @@
 """A pretrained tokenizer as a part."""
 
 import functools
+import itertools
 import re
+import secrets
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -34,7 +36,7 @@ class Pretrained(lmloom.Tokenizer):
     name: str = lmloom.option(attrs.NOTHING, "A hub name, or a folder.")
     definition: str = lmloom.learned("")
     numbers: dict[str, Any] = lmloom.learned(None)  # the size, and the ids that have a role
-    chat_template: str = lmloom.learned("")  # kept for export alone
+    chat_template: str = lmloom.learned("")
 
     @classmethod
     def law_examples(cls) -> Iterable[Self]:
@@ -76,7 +78,13 @@ class Pretrained(lmloom.Tokenizer):
                 None if template or family.masked else repository.side_path("chat_template.jinja")
             )
             template = path.read_text("utf-8") if path else template
+        if isinstance(template, list):  # There are several, each with a name.
+            named = (each for each in template if isinstance(each, dict))
+            template = next((t.get("template") for t in named if t.get("name") == "default"), "")
         template = template if isinstance(template, str) else ""
+        if template:
+            ids = {f"{role}_token": files.id_of(role) for role in ("bos", "eos", "unk", "pad")}
+            numbers["named"] = {role: number for role, number in ids.items() if number is not None}
         return attrs.evolve(
             self, definition=engine.to_str(), numbers=numbers, chat_template=template
         )
@@ -130,6 +138,48 @@ class Pretrained(lmloom.Tokenizer):
         return attrs.evolve(self, numbers=self.numbers | {"separator": separator})
 
     @property
+    def template_tokens(self) -> Mapping[str, str]:
+        """The tokens that its chat template knows by their roles."""
+        named = self.numbers.get("named", {})
+        return {role: self._engine.id_to_token(number) or "" for role, number in named.items()}
+
+    @functools.cached_property
+    def special_ids(self) -> Mapping[str, int]:
+        added = self._engine.get_added_tokens_decoder().items()
+        return {token.content: i for i, token in added if token.special and i < self.size}
+
+    def tokenize_around(self, pieces: Sequence[str | int]) -> list[list[int]]:
+        """All in one go, since a special token may take the spaces beside it, or end a prefix."""
+        engine, stand_ins = self._with_stand_ins
+        texts = iter(self._cleaned([each for each in pieces if isinstance(each, str)]))
+        whole = "".join(next(texts) if isinstance(p, str) else stand_ins[p] for p in pieces)
+        marks = {engine.token_to_id(stand_ins[p]) for p in pieces if isinstance(p, int)}
+        runs: list[list[int]] = [[]]
+        for symbol in engine.encode(whole, add_special_tokens=False).ids:
+            if symbol in marks:
+                runs.append([])
+            else:
+                runs[-1].append(symbol)
+        numbers = itertools.accumulate(isinstance(each, int) for each in pieces)
+        self._refuse_rowless(runs)
+        return [
+            [p] if isinstance(p, int) else runs[n] for p, n in zip(pieces, numbers, strict=True)
+        ]
+
+    @functools.cached_property
+    def _with_stand_ins(self) -> tuple[tokenizers.Tokenizer, dict[int, str]]:
+        """An engine that knows each special token under a second name, which no text will have."""
+        engine, secret = tokenizers.Tokenizer.from_str(self.definition), secrets.token_hex(16)
+        added = engine.get_added_tokens_decoder()
+        names = {i: f"<{secret}:{i}>" for i in self.special_ids.values()}
+        flags = {i: {"lstrip": added[i].lstrip, "rstrip": added[i].rstrip} for i in names}
+        engine.add_tokens(
+            [tokenizers.AddedToken(names[i], normalized=False, **flags[i]) for i in names]
+        )
+        engine.encode_special_tokens = True
+        return engine, names
+
+    @property
     def mask(self) -> int:
         return min(int(self.numbers.get("mask", self.size)), self.size)
 
@@ -175,16 +225,21 @@ class Pretrained(lmloom.Tokenizer):
         return next(iter(self.tokenize_many([text])))
 
     def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
+        self._refuse_rowless(rows := self._ids(self._cleaned(texts)))
+        return rows
+
+    def _cleaned(self, texts: Sequence[str]) -> list[str]:
         for character in filter(self._drops, sorted(set().union(*texts))):
             what = "bytes outside UTF-8" if _NOT_TEXT.match(character) else ascii(character)
             warnings.warn(f"the tokenizer of hf:{self.name} drops {what}", stacklevel=1)
-        rows = self._ids([_NOT_TEXT.sub("", text) for text in texts])
+        return [_NOT_TEXT.sub("", text) for text in texts]
+
+    def _refuse_rowless(self, rows: list[list[int]]) -> None:
         for number in self._rowless and self._rowless.keys() & set().union(*rows):
             raise lmloom.LmloomError(
                 f'hf:{self.name}: its added token "{self._rowless[number]}" has the id {number}, '
                 f"but vocab_size is {self.size}. Resize the model's embedding, or remove the token."
             )
-        return rows
 
     @functools.cached_property
     def _rowless(self) -> dict[int, str]:

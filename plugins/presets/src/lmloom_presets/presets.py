@@ -10,7 +10,7 @@ import lmloom
 from lmloom_presets.given import number, uses, value
 from lmloom_presets.recipe import on_budget
 from lmloom_presets.scaling import MOST_PASSES
-from lmloom_presets.tasks import for_ppo, for_task
+from lmloom_presets.tasks import explores, for_chat, for_exploring, for_task, with_lora
 
 CONTEXT, BATCH_SIZE = 64, 16
 VALIDATION_BYTES = 200_000
@@ -45,18 +45,22 @@ class Default(lmloom.Preset):
         data = {} if uses(given, "data", "data:mixture") else {"validation": held_out}
         shared = {"data": {"type": "text"} | data, "schedule": {"type": "linear"}}
         tables = shared | plan(corpus, given)
-        if uses(given, "objective", "rlhf:ppo"):
-            return for_ppo(tables, given)
-        return for_task(tables, corpus, given) if "task" in given else tables
+        if explores(given):
+            tables = for_exploring(tables, given)
+        elif "task" in given:
+            tables = for_task(tables, corpus, given)
+        elif uses(given, "data", "data:chat"):
+            tables = for_chat(tables, corpus, given)
+        return with_lora(tables, given)
 
     def plan(
         self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
     ) -> dict[str, Any]:
         """A model that is given, or that is for a task, keeps its sizes, and gets only a length."""
         tables = super().plan(corpus, given, budget)
-        if uses(given, "objective", "rlhf:ppo"):
+        if explores(given):
             return tables
-        if value(given, "model", "from") or "task" in given:
+        if value(given, "model", "from") or "task" in given or uses(given, "data", "data:chat"):
             return tables | {"train": tables["train"] | {"epochs": MOST_PASSES}}
         variant = {name: _without_sizes(table) for name, table in self.tables(0).items()}
         planned = on_budget(corpus, _under(variant, given), budget, ngrams=self.ngrams)

@@ -30,11 +30,40 @@ def for_task(
     )
 
 
-def for_ppo(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Each line of a text file is a prompt."""
+def explores(given: Mapping[str, Any]) -> bool:
+    return any(uses(given, "objective", f"rlhf:{name}") for name in ("ppo", "grpo"))
+
+
+def for_exploring(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each line of a text file is a prompt. GRPO answers each of its prompts several times."""
     data = tables["data"] | {"documents": "line", "stream": False}
-    train = {"steps": 100, "batch_size": BATCH_SIZE}
+    prompts = 8 if uses(given, "objective", "rlhf:grpo") else BATCH_SIZE
+    train = {"steps": 100, "batch_size": prompts}
     return tables | _gently(given, 0.025) | {"data": data, "train": train}
+
+
+def for_chat(
+    tables: dict[str, Any], corpus: lmloom.Statistics, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A few conversations are read three times, and many once."""
+    train = {"epochs": min(max(round(6000 / corpus.documents), 1), 3), "batch_size": 8}
+    schedule = {"type": "linear", "warmup": 0.1, "decay": 0.9}
+    model = (
+        {} if value(given, "model", "from") else {"model": tables["model"] | {"context": CONTEXT}}
+    )
+    return tables | model | {"train": train, "schedule": schedule}
+
+
+def with_lora(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """LoRA's best rate is about ten times that of training every weight (Schulman, 2025)."""
+    adapters = given.get("adapter")
+    listed = adapters if isinstance(adapters, list | tuple) else [adapters]
+    if not any(uses({"adapter": each}, "adapter", "lora:lora") for each in listed):
+        return tables
+    optimizer = dict(tables["optimizer"])
+    if optimizer["type"] == "adamw":
+        optimizer |= {"lr": float(f"{min(10 * optimizer['lr'], 0.003):.1g}"), "weight_decay": 0}
+    return tables | {"optimizer": optimizer, "train": tables["train"] | {"weights": "auto"}}
 
 
 def _gently(given: Mapping[str, Any], rate: float) -> dict[str, Any]:

@@ -83,13 +83,11 @@ class Stack(nn.Module):
     def forward(
         self, x: Tensor, layout: lmloom.Layout, state: list[LayerState] | None
     ) -> tuple[Tensor, list[LayerState]]:
-        after = []
+        after, advance = [], _step if layout.capacity and x.shape[1] == 1 else _recur
         for index, layer in enumerate(self.layers):  # x: [batch, time, width]
             if index:
                 x = self.sites[index - 1](x, layout)
-            x, layer_state = (_step if layout.capacity else _recur)(
-                layer, x, state[index] if state else ()
-            )
+            x, layer_state = advance(layer, x, state[index] if state else ())
             after.append(layer_state)
         return x, after
 

@@ -1,4 +1,4 @@
-"""Learning from preferences with lmloom: reward models, PPO and DPO."""
+"""Learning from preferences with lmloom: reward models, PPO, GRPO and DPO."""
 
 import lmloom
 
@@ -7,7 +7,9 @@ _PARTS = [
     ("objective", "reward", "reward_model:BradleyTerry", "A reward model, from preferences"),
     ("objective", "dpo", "dpo:DPO", "Direct preference optimisation"),
     ("objective", "ppo", "ppo:PPO", "Reinforcement learning from a reward"),
+    ("objective", "grpo", "grpo:GRPO", "Reinforcement learning from groups of answers"),
     ("task", "reward", "reward_model:Rewarding", "Rewards, and their accuracy on preferences"),
+    ("reward", "correct", "rewards:Correct", "1 if an answer matches a field of its record"),
     ("reward", "function", "rewards:Function", "A callable that was passed from Python"),
 ]
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 import lmloom
 from lmloom_rlhf.comparison import Comparison
-from lmloom_rlhf.policy import FULL_PRECISION, reference, spread, unfit_policy, without_noise
+from lmloom_rlhf.policy import FULL_PRECISION, Reference, spread, unfit_policy, without_noise
 
 _GROUP = 256  # examples between two moves of the progress bar
 
-_REFERENCES = weakref.WeakKeyDictionary[lmloom.Network, lmloom.Model]()
+_REFERENCES = weakref.WeakKeyDictionary[lmloom.Network, Reference]()
 _IN_TRAINING = weakref.WeakSet[lmloom.Network]()
 
 
@@ -39,11 +39,12 @@ class DPO(Comparison):
         self, model: lmloom.Network, examples: Sequence[lmloom.Example]
     ) -> Iterator[Tensor]:
         if model not in _REFERENCES:
-            _REFERENCES[model] = reference(model)
-        start = _REFERENCES[model].to(model.device)
+            _REFERENCES[model] = Reference(model)
         for first in range(0, len(examples), _GROUP):
             group = examples[first : first + _GROUP]
-            for example, log_probs in zip(group, start.answer_log_probs(group), strict=True):
+            with _REFERENCES[model].of(model) as start:
+                found = start.answer_log_probs(group)
+            for example, log_probs in zip(group, found, strict=True):
                 if not log_probs.isfinite().all():
                     raise lmloom.LmloomError(
                         f"{example.place()}: the starting model gives an answer probability 0"

@@ -1,4 +1,4 @@
-"""What PPO and DPO ask of the model that they adjust, and the frozen model that it started as."""
+"""What these objectives ask of the model that they adjust, and the model that it started as."""
 
 import contextlib
 import warnings
@@ -42,6 +42,39 @@ class _Frozen(lmloom.Objective):
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
         raise NotImplementedError("the reference is never trained")
+
+
+class Reference:
+    """The model before its first step: itself with its adapters off, if it can be, or a second."""
+
+    def __init__(self, model: lmloom.Network) -> None:
+        self._second = None if _is_all_in_adapters(model) else reference(model)
+
+    @contextlib.contextmanager
+    def of(self, model: Any) -> Iterator[lmloom.Model]:
+        with contextlib.ExitStack() as stack:
+            for adapter in () if self._second else model.spec.adapter:
+                stack.enter_context(adapter.disabled(model) or contextlib.nullcontext())
+            start = self._second.to(model.device) if self._second else model
+            stack.enter_context(lmloom.inference(start))
+            yield start
+
+
+def _is_all_in_adapters(model: lmloom.Network) -> bool:
+    """Not if one has learned in an earlier run already. Nor in shards, which arrive too late."""
+    spec = model.spec
+    adapters = [each for each in spec.adapter if each.lasting]
+    if (
+        not adapters
+        or spec.train.parallel == "fsdp"
+        or not all(a.disabled(model) for a in adapters)
+    ):
+        return False
+    start = spec.model.from_
+    earlier = (
+        lmloom.read_run(start)["spec"].get("adapter", ()) if start and not start.parts[0] else ()
+    )
+    return not {each["type"] for each in earlier} & {lmloom.as_table(a)["type"] for a in adapters}
 
 
 def reference(model: lmloom.Network) -> lmloom.Model:

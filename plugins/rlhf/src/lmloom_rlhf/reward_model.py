@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
@@ -14,12 +14,22 @@ from lmloom_rlhf.comparison import Comparison
 
 @attrs.frozen(kw_only=True)
 class RewardHead(lmloom.Head):
-    """One number for each answer to a prompt, which are laid out as BOS prompt EOS answer EOS."""
+    """One number for each answer to a prompt, which are laid out as BOS prompt EOS answer EOS.
+
+    One that has learned from conversations lays everything out in the model's chat template.
+    """
 
     outputs, takes = "reward", "tokens"
     implies = {}  # noqa: RUF012
 
+    chat: bool = lmloom.option(False, "It reads conversations. The training data decides that.")
+
+    def fit(self, data: lmloom.ExampleData, examples: Sequence[lmloom.Example]) -> Self:
+        return attrs.evolve(self, chat=self.chat or isinstance(examples[0], lmloom.Conversation))
+
     def texts(self, example: lmloom.Example) -> Sequence[str] | None:
+        if isinstance(example, lmloom.Conversation):
+            return ()
         texts, targets = len(example.texts), len(example.targets)
         fits = texts == 1 <= targets or (texts, targets) == (2, 0)
         return example.texts + example.targets if fits else None
@@ -27,6 +37,15 @@ class RewardHead(lmloom.Head):
     def rows(
         self, example: lmloom.Example, ids: list[list[int]], framing: lmloom.Framing
     ) -> Iterator[lmloom.Row]:
+        if self.chat and not isinstance(example, lmloom.Conversation):
+            asked, *answers = example.texts + example.targets
+            example = answered([{"role": "user", "content": asked}], *answers)
+        if isinstance(example, lmloom.Conversation):
+            for own in attrs.evolve(framing, context=framing.context - 1).transcribe(example):
+                row = [*own.ids, own.targets[-1]]
+                place = len(row) - 1 if self.reads == "last" else 0
+                yield lmloom.Row(row, [place], [0], own.prefix, own.cut)
+            return
         tokenizer = framing.tokenizer
         space = max(framing.context - 2 - len(tokenizer.separator), 0)
         for prompt, answer, cut in framing.truncate(ids[0], ids[1:], space):
@@ -36,6 +55,12 @@ class RewardHead(lmloom.Head):
 
     def law_spec(self) -> Mapping[str, Any]:
         return {"objective": BradleyTerry(), **BradleyTerry().law_spec()}
+
+
+def answered(messages: Sequence[Mapping[str, Any]], *answers: str) -> lmloom.Conversation:
+    return lmloom.Conversation.of(
+        messages, [[{"role": "assistant", "content": a}] for a in answers]
+    )
 
 
 @attrs.frozen

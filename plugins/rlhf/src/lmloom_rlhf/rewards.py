@@ -1,16 +1,22 @@
-"""Where PPO's rewards come from."""
+"""Where the rewards of reinforcement learning come from."""
 
 import abc
+import decimal
+import inspect
+import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import attrs
 from torch import Tensor
 
 import lmloom
+from lmloom_rlhf.reward_model import answered
 
-Judge = Callable[[Sequence[str], Sequence[str]], Iterable[float]]
+Judge = Callable[..., Iterable[float]]
+
+_NUMBER = re.compile(r"(?<![\d.])-?\d[\d,]*(?:\.\d+)?")
 
 
 class Reward(lmloom.Part):
@@ -20,12 +26,15 @@ class Reward(lmloom.Part):
 
     @abc.abstractmethod
     def __call__(self, prompts: Sequence[str], answers: Sequence[str]) -> Iterable[float]:
-        """A number for each answer. Higher is better."""
+        """A number for each answer. Higher is better.
+
+        Any further parameter gets a list, with that field of each answer's record.
+        """
 
 
 @attrs.frozen
 class Function(Reward):
-    """A callable that was given as PPO's reward. A run keeps its name alone."""
+    """A callable that was given as the reward. A run keeps its name alone."""
 
     name: str = lmloom.option("", "The callable's own.")
     function: Any = lmloom.learned(None)
@@ -34,14 +43,57 @@ class Function(Reward):
     def law_examples(cls) -> Iterable[Self]:
         return [cls(function=lambda _, answers: [sum(map(str.isalpha, each)) for each in answers])]
 
-    def __call__(self, prompts: Sequence[str], answers: Sequence[str]) -> Iterable[float]:
+    def __call__(
+        self, prompts: Sequence[str], answers: Sequence[str], **fields: Any
+    ) -> Iterable[float]:
         if self.function is None:
             raise lmloom.LmloomError(
                 f"the reward was the Python function {self.name}, which a run does not store. "
                 "Pass it to `train` again."
             )
-        rewards: Iterable[float] = self.function(prompts, answers)
-        return rewards
+        return called(self.function, prompts, answers, fields)
+
+
+@attrs.frozen
+class Correct(Reward):
+    """1 for an answer that matches a field of its record, and otherwise 0."""
+
+    field: str = lmloom.option("answer", "Where the right answer is.")
+    match: Literal["number", "text"] = lmloom.option(
+        "number", "The last number in each, or the whole text but for case and spaces round it."
+    )
+
+    def __call__(
+        self, prompts: Sequence[str], answers: Sequence[str], **fields: Any
+    ) -> list[float]:
+        rights = [self._gist(each) for each in fields.get(self.field, [None])]
+        if None in rights:
+            raise lmloom.LmloomError(
+                f'objective.reward: a record has no {self.match} in "{self.field}"'
+            )
+        return [float(self._gist(a) == right) for a, right in zip(answers, rights, strict=True)]
+
+    def _gist(self, value: object) -> object:
+        if value is None or self.match == "text":
+            return value if value is None else str(value).strip().casefold()
+        numbers = _NUMBER.findall(str(value))
+        return decimal.Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def called(
+    reward: Judge, prompts: Sequence[str], answers: Sequence[str], fields: Mapping[str, Any]
+) -> Iterable[float]:
+    """With those of the `fields` that it has parameters for."""
+    parameters = [*inspect.signature(reward).parameters.values()] if fields else []
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    names = [each.name for each in parameters]
+    for each in parameters[2:]:
+        if each.default is each.empty and each.kind != each.VAR_KEYWORD and each.name not in fields:
+            raise lmloom.LmloomError(
+                f'the reward takes "{each.name}", and the records have {", ".join(fields)}'
+            )
+    wanted = [k for k in fields if k in names[2:] or (takes_any and k not in (*names, "self"))]
+    return reward(prompts, answers, **{key: fields[key] for key in wanted})
 
 
 def as_reward(value: Any) -> Any:
@@ -54,7 +106,16 @@ def judge(model: lmloom.Model, label: str | None) -> Judge:
     """A reward model's reward, or a classifier's probability of a label."""
     labels, logits = model.spec.head.labels, _Hushed(model)
     if model.spec.head.outputs == "reward" and label is None:
-        return lambda *texts: [z.item() for z in logits(_pairs(*texts))]
+
+        def rewards(
+            prompts: Sequence[str], answers: Sequence[str], messages: Any = None
+        ) -> list[float]:
+            examples = _pairs(prompts, answers)
+            if messages and getattr(model.spec.head, "chat", False):
+                examples = [*map(answered, messages, answers)]
+            return [each.item() for each in logits(examples)]
+
+        return rewards
     if model.spec.head.outputs != "labels":
         raise lmloom.LmloomError(
             "objective.reward: expected a reward model, or a classifier with objective.label"

@@ -10,7 +10,10 @@ from lmloom_rlhf.policy import spread
 
 @attrs.frozen(kw_only=True)
 class Rollouts:
-    """`log_probs` is [answers, time], as the batch is. `entropy` is summed over all tokens."""
+    """`log_probs` is [answers, time], as the batch is. `entropy` is summed over all tokens.
+
+    Both are those of the distribution at `temperature`.
+    """
 
     batch: lmloom.Batch
     log_probs: Tensor
@@ -18,30 +21,74 @@ class Rollouts:
     prompts: list[str]
     answers: list[str]
     ended: int
+    temperature: float
 
 
 def prompts_of(model: lmloom.Network, batch: lmloom.Batch, room: int) -> list[list[int]]:
-    """Each example's context, or each whole document, without BOS. A long one keeps its end."""
+    """Each example's context, or each whole document, without BOS. A long one keeps its end.
+
+    That of a conversation is whole, since its template decides how it starts.
+    """
     examples = isinstance(model.spec.data, lmloom.ExampleData)
     stops = batch.prefix if examples and batch.prefix is not None else batch.real_mask.sum(1)
     ended = int(examples and model.spec.model.end_prompt)  # Sampling will add that EOS again.
     starts = batch.extras.get("start", torch.zeros_like(stops))
     rows = zip(batch.ids.tolist(), stops.tolist(), starts.tolist(), strict=True)
-    prompts = [ids[1 : stop - ended] for ids, stop, start in rows if not start]
+    first = int(ending_of(batch) is None)
+    prompts = [ids[first : stop - ended] for ids, stop, start in rows if not start]
     return [prompt[max(len(prompt) - room, 0) :] for prompt in prompts[:: batch.group]]
 
 
+def ending_of(batch: lmloom.Batch) -> int | None:
+    """In a batch of conversations, the one target of a row is the token that ends an answer."""
+    is_chat = batch.examples and isinstance(batch.examples[0], lmloom.Conversation)
+    return int(batch.pick(batch.targets)[0]) if is_chat else None
+
+
+def tempered(log_probs: Tensor, temperature: float) -> Tensor:
+    return log_probs if temperature == 1 else (log_probs / temperature).log_softmax(-1)
+
+
+def log_probs_at(model: lmloom.Network, batch: lmloom.Batch, temperature: float) -> Tensor:
+    """Of the scored tokens, in the distribution that `sample` draws from at that temperature."""
+    targets, log_probs = batch.pick(batch.targets)[:, None], model.spec.projection.log_probs
+    return model.map_logits(
+        batch.pick(model.encode(batch)),
+        lambda logits, rows: tempered(log_probs(logits), temperature).gather(-1, targets[rows])[
+            :, 0
+        ],
+    )
+
+
 def sample(
-    model: lmloom.Network, prompts: list[list[int]], limit: int, generator: torch.Generator | None
+    model: lmloom.Network,
+    prompts: list[list[int]],
+    limit: int,
+    generator: torch.Generator | None,
+    *,
+    ending: int | None = None,
+    temperature: float = 1.0,
+    rows: int | None = None,
 ) -> Rollouts:
-    """From the model's whole distribution, with cached state."""
-    frontier, tokenizer = lmloom.Frontier(model, prompts, limit), model.tokenizer
+    """From the model's whole distribution at a temperature, where 0 is greedy.
+
+    `ending` is that of a conversation, and `rows` is as for a `Frontier`.
+    """
+    bos, stop = ending is None, [] if ending is None else [ending]
+    frontier = lmloom.Frontier(model, prompts, limit, stop, bos=bos, rows=rows)
+    tokenizer = model.tokenizer
     last, entropy = {}, torch.zeros((), device=model.device)
     steps: list[list[Tensor]] = [[] for _ in prompts]
     while frontier.live:
         # A diverged model still has to give ids, so that the loop can say what went wrong.
-        chances = (log_probs := frontier.log_probs()).exp().nan_to_num(1)
-        ids = torch.multinomial(chances, 1, generator=generator)
+        chances = (
+            (log_probs := tempered(frontier.log_probs(), temperature or 1)).exp().nan_to_num(1)
+        )
+        ids = (
+            torch.multinomial(chances, 1, generator=generator)
+            if temperature
+            else chances.argmax(-1, True)
+        )
         entropy += torch.special.entr(chances).sum()
         grown = frontier.extend(range(len(ids)), ids[:, 0].tolist())
         for hypothesis, log_prob in zip(grown, log_probs.gather(1, ids), strict=True):
@@ -49,9 +96,9 @@ def sample(
             steps[hypothesis.prompt].append(log_prob)
         frontier.advance(grown)
     answers = [last[index] for index in range(len(prompts))]
-    starts = [[tokenizer.bos, *model.spec.as_prompt(prompt)] for prompt in prompts]
-    rows = [[*start, *answer.ids] for start, answer in zip(starts, answers, strict=True)]
-    batch = lmloom.Batch.from_rows(rows, [*map(len, starts)]).to(model.device)
+    starts = [[*[tokenizer.bos] * bos, *model.spec.as_prompt(prompt)] for prompt in prompts]
+    texts = [[*start, *answer.ids] for start, answer in zip(starts, answers, strict=True)]
+    batch = lmloom.Batch.from_rows(texts, [*map(len, starts)]).to(model.device)
     return Rollouts(
         batch=batch,
         log_probs=spread(batch, torch.cat([each for own in steps for each in own])),
@@ -59,4 +106,5 @@ def sample(
         prompts=[*map(tokenizer.decode, prompts)],
         answers=[answer.spelled().decode(errors="replace") for answer in answers],
         ended=sum(answer.finish == "eos" for answer in answers),
+        temperature=temperature or 1,
     )

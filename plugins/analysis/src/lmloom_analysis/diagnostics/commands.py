@@ -21,10 +21,6 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it: .png, 
 Samples = Annotated[int, typer.Option(help="How many texts to average over.")]
 Length = Annotated[int, typer.Option(help="Tokens in each, if the context has room.")]
 Seed = Annotated[int, typer.Option(help="Of the samples.")]
-Temperature = Annotated[float | None, typer.Option(help="1 unless given; 0 is greedy.")]
-TopK = Annotated[int | None, typer.Option(help="Keep so many likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(help="Keep the fewest that sum to this.")]
-Decoder = Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder.")
 ]
@@ -78,10 +74,10 @@ def tightness(
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="What the samples continue.")] = "",
     samples: Samples = 64,
     max_tokens: Annotated[int, typer.Option(help="How long to wait for EOS.")] = 128,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    decoder: Decoder = "default",
+    temperature: cli.Temperature = None,
+    top_k: cli.TopK = None,
+    top_p: cli.TopP = None,
+    decoder: cli.Decoder = "default",
     settings: Settings = None,
     seed: Seed = 0,
     plot: Plot = None,
@@ -139,10 +135,10 @@ def exposure(
     files: Files = None,
     length: Length = 48,
     samples: Samples = 64,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    decoder: Decoder = "default",
+    temperature: cli.Temperature = None,
+    top_k: cli.TopK = None,
+    top_p: cli.TopP = None,
+    decoder: cli.Decoder = "default",
     settings: Settings = None,
     seed: Seed = 0,
     plot: Plot = None,

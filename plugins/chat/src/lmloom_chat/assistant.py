@@ -1,0 +1,31 @@
+"""Answers on the engine, which keeps what a conversation has read from one turn to the next."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lmloom
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Assistant:
+    """`options` are those of `generate`."""
+
+    def __init__(self, model: lmloom.Model, options: Mapping[str, Any]) -> None:
+        self.model, self.engine = model, lmloom.Engine(model)
+        self._template = lmloom.get("chat_template", "default")()
+        stop = [*options.get("stop", ()), self._template.ending(model.tokenizer)]
+        self.options = {**options, "stop": stop, "bos": False}
+
+    def prompt(self, messages: Messages) -> list[int]:
+        ids: list[int] = self._template.prompt(self.model.tokenizer, messages)
+        return ids
+
+    def submit(self, messages: Messages) -> lmloom.Request:
+        return self.engine.submit(self.prompt(messages), **self.options)
+
+    def answers(self, conversations: Sequence[Messages]) -> list[lmloom.Generation]:
+        requests = [*map(self.submit, conversations)]
+        while self.engine.step():
+            pass
+        return [each.result() for each in requests]

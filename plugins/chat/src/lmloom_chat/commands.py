@@ -1,0 +1,117 @@
+"""The command line. It imports no torch until a command runs."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import lmloom
+from lmloom import cli
+
+
+class Chat(lmloom.Command):
+    """`lmloom chat MODEL [TEXT]` answers a message, or without one holds a conversation."""
+
+    def run(
+        self,
+        model: cli.ModelArgument,
+        text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="The message.")] = None,
+        input_file: Annotated[
+            str | None,
+            typer.Option(
+                "--input", metavar="FILE", help="A message on each line, or conversations."
+            ),
+        ] = None,
+        system: Annotated[str | None, typer.Option(metavar="TEXT", help="Comes first.")] = None,
+        max_tokens: cli.MaxTokens = 512,
+        stop: cli.Stop = None,
+        temperature: cli.Temperature = None,
+        top_k: cli.TopK = None,
+        top_p: cli.TopP = None,
+        min_p: cli.MinP = None,
+        repetition_penalty: cli.RepetitionPenalty = None,
+        seed: cli.Seed = None,
+        decoder: cli.Decoder = "default",
+        settings: Annotated[
+            list[str] | None,
+            typer.Option("--set", metavar="KEY=VALUE", help="A decoder's option, or a processor."),
+        ] = None,
+        device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Talk to a model. With no TEXT or --input, it is a conversation in the terminal."""
+        from lmloom_chat import terminal
+        from lmloom_chat.assistant import Assistant
+
+        if text is not None and input_file:
+            raise lmloom.LmloomError("give either TEXT or --input FILE")
+        flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        flags |= {"repetition_penalty": repetition_penalty, "seed": seed, "max_tokens": max_tokens}
+        options: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+        options |= {"decoder": decoder, "stop": stop or ()} | cli.parse_overrides(settings or [])
+        start = [{"role": "system", "content": system}] if system is not None else []
+        assistant = Assistant(lmloom.load(model, device=device, weights=weights), options)
+        assistant.engine.cancel(
+            assistant.engine.submit([0], **assistant.options)
+        )  # It checks them.
+
+        def show(answer: lmloom.Generation, unwritten: str) -> None:
+            if as_json:
+                cli.write_json({"text": answer.text, "finish": answer.finish})
+            else:
+                cli.write(f"{unwritten}\n")
+
+        if input_file:
+            for group in cli.in_groups(_conversations(input_file, start)):
+                for answer in assistant.answers(group):
+                    show(answer, f"{answer.text}\n{'-' * 8}")
+            return
+        one: list[list[dict[str, Any]]] = [[*start, {"role": "user", "content": text}]]
+        for messages in terminal.converse(assistant, start) if text is None else iter(one):
+            answer = terminal.answer(assistant, messages, str if as_json else cli.write)
+            messages.append({"role": "assistant", "content": answer.text})
+            show(answer, "")
+
+
+def _conversations(file: str, start: list[dict[str, str]]) -> Iterator[list[Any]]:
+    """A record's last message is left out if it is the assistant's."""
+    source = lmloom.Source(str(cli.as_file(Path(file))))
+    if lmloom.column_names(source) or source.suffix in (".csv", ".tsv"):
+        examples = lmloom.get("data", "chat")(train={"text": []}).examples([source])
+        found = (each.prompt for each in examples)
+    else:
+        found = ([{"role": "user", "content": line}] for line in source.lines())
+    for messages in found:
+        yield [*start, *(each for each in messages if not (start and each["role"] == "system"))]
+
+
+class Serve(lmloom.Command):
+    """`lmloom serve MODEL` answers OpenAI's API for completions and chat."""
+
+    def run(
+        self,
+        model: cli.ModelArgument,
+        host: Annotated[str, typer.Option(help="Any but loopback needs a key.")] = "127.0.0.1",
+        port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+        api_key: Annotated[
+            str | None,
+            typer.Option(metavar="KEY", envvar="LMLOOM_API_KEY", help="Clients must send it."),
+        ] = None,
+        device: cli.Device = "auto",
+        weights: cli.Weights = "auto",
+    ) -> None:
+        """Serve a model with OpenAI's API, until Ctrl-C."""
+        if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
+            raise lmloom.LmloomError(
+                "this needs a web server: `pip install pydantic starlette uvicorn`"
+            )
+        from lmloom_chat.server.listening import listen, serve
+
+        with listen(host, port, api_key) as listener:
+            loaded = lmloom.load(model, device=device, weights=weights)
+            serve(
+                loaded, Path(model).name if Path(model).is_dir() else model, listener, host, api_key
+            )

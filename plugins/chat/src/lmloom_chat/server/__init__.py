@@ -1,0 +1,1 @@
+"""OpenAI's API over one engine, whose batch all requests share."""

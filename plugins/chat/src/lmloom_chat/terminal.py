@@ -1,0 +1,80 @@
+"""A conversation in the terminal. Ctrl-C ends an answer or drops a line, and Ctrl-D leaves."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import lmloom
+from lmloom_chat.assistant import Assistant
+
+Write = Callable[[str], object]
+
+
+def converse(
+    assistant: Assistant, messages: list[dict[str, Any]]
+) -> Iterator[list[dict[str, Any]]]:
+    """Yields the messages whenever the user has added one. The caller appends the answer."""
+    for line in _lines():
+        messages.append({"role": "user", "content": line})
+        if dropped := _make_room(assistant, messages):
+            _say(f"(The context is full, so the model forgets its {dropped} earliest messages.)")
+        yield messages
+
+
+def answer(assistant: Assistant, messages: list[dict[str, Any]], write: Write) -> lmloom.Generation:
+    """As it is written. Ctrl-C ends it between two tokens, so that the cache stays whole."""
+    request = assistant.submit(messages)
+    with _noting_interrupts() as interrupted:
+        while not (request.done or interrupted.is_set()):
+            write(assistant.engine.step()[request])
+    assistant.engine.cancel(request)
+    return request.result()
+
+
+def _lines() -> Iterator[str]:
+    if typed := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (`input` then has a history, and the arrow keys.)
+        _say("Ctrl-C ends an answer, and Ctrl-D the conversation.")
+    while True:
+        try:
+            if (line := input("\n> " if typed else "")).strip():
+                yield line
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            _say("\n(Ctrl-D leaves.)")
+        except EOFError:
+            _say("", when=typed)
+            return
+
+
+def _make_room(assistant: Assistant, messages: list[dict[str, Any]]) -> int:
+    """The oldest rounds go until half is free, so that the cache will serve several more turns."""
+    spec, before = assistant.model.spec, len(messages)
+    context, first = spec.model.context, int(messages[0]["role"] == "system")
+    room = context - min(assistant.options["max_tokens"], context // 4)
+    if not spec.encoder.recurrent and len(assistant.prompt(messages)) > room:
+        while messages[first + 1 :] and len(assistant.prompt(messages)) > context // 2:
+            del messages[first : first + 2]
+        if len(assistant.prompt(messages)) > context:
+            _say(f"(The model sees no more than the last {context:,} tokens of that.)")
+    return before - len(messages)
+
+
+@contextlib.contextmanager
+def _noting_interrupts() -> Iterator[threading.Event]:
+    interrupted = threading.Event()
+    usual = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _say(text: str, *, when: bool = True) -> None:
+    if when:
+        print(text, file=sys.stderr)

@@ -1,0 +1,114 @@
+"""Writes a model's LoRA alone, as a folder that PEFT loads."""
+
+import collections
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import lmloom
+from lmloom_huggingface.matching import match
+from lmloom_huggingface.replacing import is_pending, replacing
+from lmloom_huggingface.tensors import Place, Places
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def lora_of(model: lmloom.Model) -> dict[str, Any]:
+    """Its options. Raises unless PEFT can add just that to the model that it started from."""
+    tables = [lmloom.as_table(each) for each in model.spec.adapter if each.lasting]
+    if [table["type"] for table in tables] != ["lora"] or not model.spec.model.from_:
+        raise lmloom.LmloomError(
+            'cannot export for PEFT: that needs model.from, and "lora" as the one adapter'
+        )
+    if model.spec.head.outputs != "tokens":
+        raise lmloom.LmloomError(
+            "cannot export for PEFT: its head was trained too. Export it whole."
+        )
+    return dict(tables[0])
+
+
+def write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
+    lora, (matched, config, _) = lora_of(model), match(model)
+    factors = dict(_factors(model.state_dict(), Places(matched, config)))
+    ranks = {name: len(a) for name, (a, _) in factors.items() if len(a) != lora["rank"]}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": _base(str(model.spec.model.from_), lora),
+        "r": lora["rank"],
+        "lora_alpha": lora["alpha"],
+        "lora_dropout": lora["dropout"],
+        "target_modules": [*factors],
+        "rank_pattern": ranks,
+        "alpha_pattern": {
+            name: lora["alpha"] * rank / lora["rank"] for name, rank in ranks.items()
+        },
+        "fan_in_fan_out": matched.family.transposed,
+    }
+    tensors = {
+        f"base_model.model.{name}.lora_{letter}.weight": factor.cpu().contiguous()
+        for name, pair in factors.items()
+        for letter, factor in zip("AB", pair, strict=True)
+    }
+    try:
+        _refuse_if_taken(folder, overwrite=overwrite)
+        with replacing(folder, (_WEIGHTS, _CONFIG)) as draft:
+            safetensors.torch.save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
+            (draft / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+            shutil.copymode(draft / _CONFIG, draft / _WEIGHTS)
+    except (OSError, safetensors.SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise lmloom.LmloomError(f"cannot write to {folder}: {reason}") from None
+
+
+def _factors(
+    weights: Mapping[str, Tensor], places: Places
+) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+    """Where they stack several of our matrices in one, its change has the sum of our ranks."""
+    stacks: dict[str, dict[int, tuple[Place, str, int]]] = collections.defaultdict(dict)
+    for name, weight in weights.items():
+        if name.startswith("encoder.layers.") and name.endswith(".weight") and weight.ndim == 2:
+            layer = name.removesuffix(".weight").removesuffix(".base")
+            place = places[f"{layer}.weight"]
+            stacks[place.names[0]][place.part] = place, layer, len(weight)
+    for theirs, parts in stacks.items():
+        ordered = [parts[part] for part in sorted(parts)]
+        if adapted := [layer for _, layer, _ in ordered if f"{layer}.lora_a" in weights]:
+            blocks = [
+                weights.get(f"{layer}.lora_b", torch.zeros(rows, 0)).cpu()
+                for _, layer, rows in ordered
+            ]
+            b = torch.block_diag(*blocks).split([len(each) for each in blocks])
+            stacked = ordered[0][0]._replace(transposed=False).stack(dict(enumerate(b)))
+            a = torch.cat([weights[f"{layer}.lora_a"] for layer in adapted])
+            yield theirs.removesuffix(".weight"), (a, stacked)
+
+
+def _base(name: str, lora: Mapping[str, Any]) -> str:
+    """The model without this LoRA. A run may have taken it over from an earlier one."""
+    with contextlib.suppress(lmloom.LmloomError):
+        spec = lmloom.read_run(name)["spec"]
+        if lora in spec.get("adapter", ()) and spec["model"].get("from", name) != name:
+            return _base(spec["model"]["from"], lora)
+    return name.removeprefix("hf:").partition("@")[0] if name.startswith("hf:") else name
+
+
+def _refuse_if_taken(folder: Path, *, overwrite: bool) -> None:
+    visible = [
+        p
+        for p in folder.glob("*")
+        if not p.name.startswith(".") and (p.exists() or not is_pending(p))
+    ]
+    if folder.is_file() or (visible and not (folder / _CONFIG).is_file()):
+        raise lmloom.LmloomError(
+            f"{folder} holds other files, and no adapter. Choose another folder."
+        )
+    if visible and not overwrite:
+        raise lmloom.LmloomError(f"{folder} holds an adapter. Replace it with --overwrite.")

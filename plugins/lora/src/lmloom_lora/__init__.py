@@ -1,0 +1,13 @@
+"""Low-rank adaptation for lmloom."""
+
+import lmloom
+
+
+@lmloom.hookimpl
+def lmloom_register(registry: lmloom.Registry) -> None:
+    registry.add(
+        "adapter",
+        "lora",
+        "lmloom_lora.adapter:LoRA",
+        "Trains a low-rank change to each linear layer",
+    )

@@ -1,0 +1,113 @@
+"""LoRA (Hu et al., 2021): W x becomes W x + (alpha / rank) B A x, and only A and B are trained."""
+
+import contextlib
+import fnmatch
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import lmloom
+
+
+@attrs.frozen
+class LoRA(lmloom.Adapter):
+    """Freezes the model, and trains a change of low rank to each `nn.Linear` of its encoder.
+
+    A head that gives labels or rewards is trained whole, as are an objective's own weights.
+    """
+
+    rank: int = lmloom.option(8, "Of the change to each matrix.", at_least=1)
+    alpha: float = lmloom.option(16.0, "The change is multiplied by alpha / rank.", above=0)
+    dropout: float = lmloom.option(0.0, "On the inputs of the change.", at_least=0, below=1)
+    targets: tuple[str, ...] = lmloom.option(
+        (), 'The ends of the layers\' names, as "query" or "0.attention.*". By default, all.'
+    )
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if sum(isinstance(each, LoRA) for each in spec.adapter) > 1:
+            yield "a model has one LoRA. That of model.from is merged if the spec lists another."
+        if spec.model.freeze is not None:
+            yield "it freezes the model itself. Leave out model.freeze, and choose `targets`."
+
+    def apply(self, model: lmloom.Network) -> None:
+        kept = [model.objective, model.head if model.spec.head.judges else None]
+        for module in (each for each in model.children() if each not in kept):
+            module.requires_grad_(False)
+        wrapped: dict[nn.Linear, LowRank] = {}  # A layer that is shared stays so.
+        for name, linear in self._chosen(model.encoder).items():
+            wrapped[linear] = wrapped.get(linear) or LowRank(linear, self)
+            model.encoder.set_submodule(name, wrapped[linear])
+
+    def _chosen(self, encoder: nn.Module) -> dict[str, nn.Linear]:
+        modules = encoder.named_modules(remove_duplicate=False)
+        linears = {name: module for name, module in modules if isinstance(module, nn.Linear)}
+        if not linears:
+            raise lmloom.LmloomError("adapter: lora needs an nn.Linear, and this encoder has none")
+        chosen = set()
+        for target in self.targets or ["*"]:
+            if not (
+                found := [name for name in linears if fnmatch.fnmatch(f".{name}", f"*.{target}")]
+            ):
+                names = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
+                raise lmloom.LmloomError(
+                    f'adapter.targets: the encoder has no linear layer "{target}". It has {names}. '
+                    "The embedding and the output matrix cannot be adapted."
+                )
+            chosen |= {linears[name] for name in found}
+        return {name: linear for name, linear in linears.items() if linear in chosen}
+
+    @contextlib.contextmanager
+    def disabled(self, model: lmloom.Network) -> Iterator[None]:
+        layers = [each for each in model.modules() if isinstance(each, LowRank) and each.enabled]
+        try:
+            for layer in layers:
+                layer.enabled = False
+            yield
+        finally:
+            for layer in layers:
+                layer.enabled = True
+
+    def merged(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In float32, as 16 bits would lose most of a small change."""
+        plain = dict(weights)
+        for layer in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
+            a, b = plain.pop(f"{layer}.lora_a"), plain.pop(f"{layer}.lora_b")
+            for name in [name for name in plain if name.startswith(f"{layer}.base.")]:
+                plain[layer + name.removeprefix(f"{layer}.base")] = plain.pop(name)
+            whole = plain[f"{layer}.weight"].float()
+            plain[f"{layer}.weight"] = whole.addmm(b, a, alpha=self.alpha / self.rank)
+        return plain
+
+
+class LowRank(nn.Module):
+    """Stands in for `base`, even to a part that reads its `weight`. B starts at zero."""
+
+    def __init__(self, base: nn.Linear, options: LoRA) -> None:
+        super().__init__()
+        self.base, self.enabled = base, True
+        self.scale, self.dropout = options.alpha / options.rank, options.dropout
+        self.lora_a = nn.Parameter(torch.empty(options.rank, base.in_features))
+        self.lora_b = nn.Parameter(torch.zeros(base.out_features, options.rank))
+        bound = 1 / math.sqrt(base.in_features)
+        nn.init.uniform_(self.lora_a, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.base(x)
+        if not self.enabled:
+            return outputs
+        inputs = F.dropout(x, self.dropout) if self.dropout and self.training else x
+        return outputs + F.linear(F.linear(inputs, self.lora_a) * self.scale, self.lora_b)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.base.weight + self.enabled * self.scale * self.lora_b @ self.lora_a
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("bias", "in_features", "out_features"):
+            return getattr(self.base, name)
+        return super().__getattr__(name)

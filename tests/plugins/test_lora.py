@@ -1,0 +1,235 @@
+"""LoRA. The oracle is PEFT, and for the starting model a second one that is built afresh."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import attrs
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+
+import lmloom
+from chats import SOUNDS, said, save_chat_model, sounds, tuning, write_records
+from hub import assert_same_outputs, load
+from lmloom_huggingface import export
+from lmloom_lora.adapter import LoRA
+from support import ENCODERS, PressControlC, assert_same_checkpoints, scrambled, tiny, train
+from tasks import from_model
+
+LORA = {"adapter": [{"type": "lora", "rank": 2}]}
+
+
+@pytest.fixture
+def base():
+    sounds()
+    return save_chat_model(tie_word_embeddings=True)
+
+
+def names_in(file):
+    return {name for name in safetensors.torch.load_file(file) if not name.startswith("state/")}
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("llama", []),
+        ("gpt2", ["query", "value", "1.*.up"]),
+        ("gpt_neox", ["key", "value"]),
+        ("phi3", []),
+    ],
+)
+def test_peft_and_the_merged_export_give_the_same_logits(family, targets):
+    sounds()
+    theirs = save_chat_model(family=family)
+    adapter = [{"type": "lora", "rank": 2, "alpha": 5, "targets": targets}]
+    model = train(tuning(adapter=adapter, optimizer={"type": "adamw", "lr": 0.05}))
+    assert model.score("the dog").log_prob != pytest.approx(
+        load().score("the dog").log_prob, abs=0.01
+    )
+    export(model, "adapter", format="peft")
+    assert_same_outputs(model, peft.PeftModel.from_pretrained(theirs, "adapter").eval())
+    assert_same_outputs(
+        model, transformers.AutoModelForCausalLM.from_pretrained(export(model, "merged"))
+    )
+    with pytest.raises(lmloom.LmloomError, match="holds an adapter"):
+        export(model, "adapter", format="peft")
+    with pytest.raises(lmloom.LmloomError, match="holds other files"):
+        export(model, "merged", format="peft", overwrite=True)
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16"])
+def test_the_gradients_are_those_of_peft(base, weights):
+    model = train(tuning(**LORA, train={"weights": weights}))
+    assert (
+        model.embedding.get_parameter("weight").dtype
+        if weights == "float32"
+        else model.embedding.held.dtype
+    ) == getattr(torch, weights)
+    for parameter in (each for each in base.parameters() if each.ndim > 1):
+        parameter.data = parameter.data.to(getattr(torch, weights)).float()
+    theirs = peft.PeftModel.from_pretrained(
+        base, export(model, "adapter", format="peft"), is_trainable=True
+    )
+    batch = model.batch([lmloom.Conversation.of(said("the dog?", "barks"))])
+    model(batch).mean.backward()
+    logits = theirs(batch.ids).logits
+    nn.functional.cross_entropy(batch.pick(logits), batch.pick(batch.targets)).backward()
+    ours, wanted = (
+        model.encoder.layers[0].attention.query,
+        theirs.base_model.model.model.layers[0].self_attn.q_proj,
+    )
+    torch.testing.assert_close(
+        ours.lora_a.grad, wanted.lora_A.default.weight.grad, atol=1e-5, rtol=1e-3
+    )
+    assert model.summary["trainable"] == theirs.get_nb_trainable_parameters()[0]
+
+
+def test_a_small_change_survives_merging_into_bfloat16():
+    weights = {
+        "a.base.weight": torch.ones(1, 1).bfloat16(),
+        "a.lora_a": torch.ones(1, 1),
+        "a.lora_b": torch.full((1, 1), 0.001),
+    }
+    assert LoRA(rank=1, alpha=1).merged(weights)["a.weight"].item() == pytest.approx(1.001)
+
+
+def test_the_base_is_written_once_and_the_run_opens_without_its_source(base):
+    spec = tuning(**LORA, train={"weights": "bfloat16", "keep": 2, "save_every": 2})
+    model = train(spec, "run")
+    with pytest.raises(lmloom.Interrupted):
+        train(spec | {"callback": [PressControlC(3)]}, "stopped")
+    written = Path("stopped/base.safetensors").stat()
+    shutil.rmtree("hub")
+    train(spec, "stopped", resume=True)
+    assert_same_checkpoints(Path("run"), Path("stopped"))
+    assert Path("stopped/base.safetensors").stat().st_mtime_ns == written.st_mtime_ns
+    assert (
+        names_in("run/latest.safetensors")
+        == names_in("run/best.safetensors")
+        == {w.name for w in model.weights()}
+    )
+    assert (
+        safetensors.torch.load_file("run/base.safetensors")["embedding.weight"].dtype
+        == torch.bfloat16
+    )
+    assert lmloom.load("run").score("the dog").log_prob == pytest.approx(
+        model.score("the dog").log_prob, abs=1e-4
+    )
+    assert lmloom.load("run/checkpoints/step-4").summary["steps"] == 4
+    assert lmloom.read_run("run")["format"] == 2
+    Path("stopped/base.safetensors").unlink()
+    with pytest.raises(lmloom.LmloomError, match="lacks the weight"):
+        lmloom.load("stopped")
+    train(tiny(), "run", overwrite=True)
+    assert (lmloom.read_run("run")["format"], Path("run/base.safetensors").exists()) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "adapter", [None, [], [{"type": "lora", "rank": 3}]], ids=["kept", "merged", "replaced"]
+)
+def test_a_run_with_lora_can_be_trained_on(base, adapter):
+    first = train(tuning(**LORA, optimizer={"type": "adamw", "lr": 0.05}), "first")
+    second = lmloom.build(
+        {"model": {"from": "first"}} | ({} if adapter is None else {"adapter": adapter})
+    ).eval()
+    assert second.score("the dog").log_prob == pytest.approx(
+        first.score("the dog").log_prob, abs=1e-4
+    )
+
+
+class Stranger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixer = nn.MultiheadAttention(16, 2, batch_first=True)  # It reads `out_proj.weight`.
+        self.first = self.again = nn.Linear(16, 16)
+
+    def forward(self, x, layout, state):
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        return self.again(self.first(self.mixer(x, x, x, attn_mask=mask)[0])), None
+
+
+@attrs.frozen
+class Strange(lmloom.Encoder):
+    width: int = 16
+
+    def build(self, blueprint):
+        return Stranger()
+
+
+def test_it_adapts_a_strangers_layers_however_they_are_used():
+    model = scrambled(tiny(encoder=Strange(), **LORA))
+    model.head.weight.data.normal_()
+    model(lmloom.Batch.from_ids(torch.tensor([[1, 2, 3]]))).mean.backward()
+    assert [w.name.rpartition(".")[0] for w in model.weights()][::2] == [
+        "encoder.mixer.out_proj",
+        "encoder.first",
+    ]
+    assert all(w.parameter.grad.any() for w in model.weights())
+    assert model.encoder.first is model.encoder.again
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        (
+            {"adapter": [{"type": "lora", "targets": ["lm_head"]}]},
+            'no linear layer "lm_head". It has down, key',
+        ),
+        ({"encoder": ENCODERS["lstm"], **LORA}, "this encoder has none"),
+        ({"model": {"freeze": 1}, **LORA}, "Leave out model.freeze"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(tables, message):
+    with pytest.raises(lmloom.LmloomError, match=message):
+        lmloom.check(tiny(**tables))
+
+
+def test_a_classifier_trains_its_head_too():
+    train(tiny(model={"context": 64}), "base")
+    model = train(from_model("base", "table") | LORA)
+    assert {w.name for w in model.weights() if "lora" not in w.name} == {"head.weight", "head.bias"}
+
+
+def preferences():
+    records = (
+        {"prompt": said(f"the {a}?"), "chosen": said("", b)[1:], "rejected": said("", "no")[1:]}
+        for a, b in SOUNDS.items()
+    )
+    return {"type": "preferences", "train": write_records("liked.jsonl", [*records] * 5)}
+
+
+def test_dpo_switches_the_adapter_off_and_gets_the_figures_of_a_second_model(base, monkeypatch):
+    spec = tuning(**LORA, data=preferences())
+    with monkeypatch.context() as patch:
+        patch.setattr("lmloom_rlhf.policy.reference", None)
+        model = train(spec, "run")
+        with pytest.raises(lmloom.Interrupted):
+            train(spec | {"callback": [PressControlC(3)]}, "stopped")
+        train(spec, "stopped", resume=True)
+    assert_same_checkpoints(Path("run"), Path("stopped"))
+    assert model.history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    monkeypatch.setattr("lmloom_rlhf.policy._is_all_in_adapters", lambda model: False)
+    assert train(spec).summary["validation"]["margin"] == pytest.approx(
+        model.summary["validation"]["margin"], abs=1e-5
+    )
+    assert model.summary["validation"]["margin"] > 0
+
+
+def test_after_tuning_with_lora_the_reference_is_the_tuned_model(base):
+    train(tuning(**LORA, optimizer={"type": "adamw", "lr": 0.05}), "tuned")
+    model = train(tuning("tuned", data=preferences()))
+    assert model.history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert json.loads((export(model, "out", format="peft") / "adapter_config.json").read_text())[
+        "base_model_name_or_path"
+    ].endswith("hub")
+
+
+def test_the_preset_raises_the_rate_for_it(base):
+    plain, adapted = (lmloom.check(tuning(**each))["spec"] for each in ({}, LORA))
+    assert adapted["train"]["weights"] == "auto"
+    assert adapted["optimizer"]["lr"] == min(10 * plain["optimizer"]["lr"], 0.003)

@@ -1,0 +1,251 @@
+"""The server on loopback, through the real `openai` client. The oracle is the model in Python."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import openai
+import pytest
+
+from chats import said
+from support import next_log_probs, scrambled, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of completions.
+
+KEY, GREEDY = "secret", {"model": "run", "temperature": 0}
+ENDLESS = {"prompt": "a", "max_tokens": 4096, "logit_bias": {"256": -100}}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    model = scrambled(tiny(model={"context": 64}))
+    model.head.bias.data[128:] = -30  # It writes ASCII, and never ends.
+    model.save(folder := tmp_path_factory.mktemp("served") / "run")
+    command = [sys.executable, "-m", "lmloom", "serve", folder, "--port=0", f"--api-key={KEY}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", line := server.stderr.readline())
+            assert found, line + server.stderr.read()
+            with openai.OpenAI(
+                base_url=found[0],
+                api_key=KEY,
+                max_retries=0,
+                timeout=60,
+                http_client=openai.DefaultHttpxClient(trust_env=False),
+            ) as client:
+                yield model, client, int(found[1])
+        finally:
+            server.send_signal(signal.SIGINT)
+            log = server.communicate(timeout=30)[1]
+    assert "Traceback" not in log, log
+
+
+@contextlib.contextmanager
+def posting(port, body, path="/v1/completions", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    usual = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+    with contextlib.closing(connection):
+        connection.request(
+            "POST", path, body if isinstance(body, bytes) else json.dumps(body), usual | headers
+        )
+        yield connection
+
+
+def posted(port, body, *arguments, **headers):
+    with posting(port, body, *arguments, **headers) as connection:
+        reply = connection.getresponse()
+        return reply.status, json.load(reply)
+
+
+def test_a_completion_is_what_generate_writes_whole_or_streamed(served):
+    model, client, _ = served
+    assert [each.id for each in client.models.list()] == ["run"]
+    wanted = model.generate("the dog", max_tokens=20, seed=5, top_p=0.9)
+    asked = {"model": "run", "prompt": "the dog", "max_tokens": 20, "seed": 5, "top_p": 0.9}
+    whole = client.completions.create(**asked)
+    assert (whole.choices[0].text, whole.choices[0].finish_reason) == (wanted.text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (
+        7,
+        20,
+        27,
+    )
+    *chunks, last = client.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
+    assert ("".join(each.choices[0].text for each in chunks), last.usage) == (
+        wanted.text,
+        whole.usage,
+    )
+    stop = wanted.text[8:11]
+    (cut,) = client.completions.create(**asked, stop=[stop]).choices
+    assert (cut.text, cut.finish_reason) == (wanted.text.partition(stop)[0], "stop")
+
+
+def test_chat_is_what_the_model_answers(served):
+    model, client, _ = served
+    messages = said("dog?", "yes", "so?", system="Hi")
+    wanted = model.chat(messages, max_tokens=9, temperature=0)
+    asked = GREEDY | {"messages": messages, "max_completion_tokens": 9}
+    (choice,) = client.chat.completions.create(**asked, logprobs=True, top_logprobs=2).choices
+    assert (choice.message.role, choice.message.content) == ("assistant", wanted.text)
+    assert [(*each.bytes,) for each in choice.logprobs.content] == [(i,) for i in wanted.ids]
+    assert all(
+        each.logprob == each.top_logprobs[0].logprob > each.top_logprobs[1].logprob
+        for each in choice.logprobs.content
+    )
+    chunks = [each.choices[0] for each in client.chat.completions.create(**asked, stream=True)]
+    assert "".join(each.delta.content for each in chunks) == wanted.text
+    assert (chunks[0].delta.role, chunks[-1].finish_reason) == ("assistant", "length")
+
+
+@pytest.mark.parametrize("prompt", ["the", [116, 104, 101]])
+def test_echo_scores_the_prompt(served, prompt):
+    model, client, _ = served
+    (choice,) = client.completions.create(
+        **GREEDY, prompt=prompt, max_tokens=1, echo=True, logprobs=1
+    ).choices
+    ids, found = [256] * (prompt == "the") + [*choice.text.encode()], choice.logprobs
+    rows = [next_log_probs(model, ids[:end]) for end in range(len(ids) - 3, len(ids))]
+    assert (found.tokens[:3], found.text_offset) == (["t", "h", "e"], [0, 1, 2, 3])
+    assert (found.token_logprobs[0], found.top_logprobs[0]) == (None, None)
+    assert found.token_logprobs[1:] == pytest.approx(
+        [row[i].item() for row, i in zip(rows, ids[-3:], strict=True)], abs=1e-4
+    )
+    assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(
+        [row.max().item() for row in rows], abs=1e-4
+    )
+    (alone,) = client.completions.create(
+        **GREEDY, prompt=prompt, max_tokens=0, echo=True, logprobs=0
+    ).choices
+    assert (alone.text, alone.logprobs.token_logprobs) == ("the", found.token_logprobs[:3])
+
+
+def test_the_harness_gets_the_figures_that_it_gets_from_the_model(served):
+    api = pytest.importorskip("lm_eval.models.openai_completions").LocalCompletionsAPI
+    model, _, port = served
+    ids = [256, *b"the dog barks"]
+    asked = {
+        "prompt": [ids],
+        "temperature": 0,
+        "max_tokens": 1,
+        "logprobs": 1,
+        "seed": 1,
+        "echo": True,
+    }
+    ((log_prob, is_greedy),) = api.parse_logprobs(posted(port, asked)[1], [ids], [8])
+    assert (log_prob, is_greedy) == (
+        pytest.approx(model.score(" barks", given="the dog", eos=False).log_prob, abs=1e-4),
+        False,
+    )
+
+
+def test_penalties_and_biases_change_the_logits(served):
+    _, client, _ = served
+    asked = GREEDY | {"prompt": "a", "max_tokens": 6, "logit_bias": {"120": 100, "121": 100}}
+    assert set(client.completions.create(**asked).choices[0].text) <= {"x", "y"}
+    plain, penalised = (
+        client.completions.create(**GREEDY, prompt="a", max_tokens=50, frequency_penalty=p)
+        .choices[0]
+        .text
+        for p in (0, 2)
+    )
+    assert len(set(penalised)) > len(set(plain))
+
+
+def test_clients_at_once_get_what_each_would_alone_whatever_the_others_send(served):
+    model, client, port = served
+
+    def ask(number):
+        if number % 3 == 2:
+            return posted(port, {"prompt": [999]})[0]
+        choices = client.completions.create(
+            model="run", prompt="x" * number, max_tokens=30, seed=number, n=2
+        ).choices
+        return [each.text for each in choices]
+
+    with concurrent.futures.ThreadPoolExecutor(9) as pool:
+        for number, found in enumerate(pool.map(ask, range(9))):
+            wanted = [
+                model.generate("x" * number, max_tokens=30, seed=number + i).text for i in (0, 1)
+            ]
+            assert found == (400 if number % 3 == 2 else wanted)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_refuses_until_its_clients_disconnect(served, stream):
+    port = served[2]
+
+    def eventually(status):
+        for _ in range(200):
+            with (
+                posting(port, {"max_tokens": 0, "n": 100}) as probe,
+                contextlib.suppress(TimeoutError),
+            ):
+                probe.sock.settimeout(0.3)
+                if probe.getresponse().status == status:
+                    return
+            time.sleep(0.02)
+        pytest.fail(f"it never answered {status}")
+
+    body = ENDLESS | {"n": 100, "stream": stream}
+    with posting(port, body), posting(port, body):
+        time.sleep(0.3)
+        eventually(429)
+    eventually(200)
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status", "message"),
+    [
+        ({}, {"Authorization": "Bearer wrong"}, 401, "API key"),
+        ({}, {"Host": "example.com"}, 403, "only to localhost"),
+        ({}, {"Host": "localhost.example.com:80"}, 403, "only to localhost"),
+        ({}, {"Content-Type": "text/plain"}, 415, "send JSON"),
+        (b"{", {}, 400, "the body: Invalid JSON"),
+        (b"[" * 5000, {}, 400, "the body: Invalid JSON"),
+        (b'{"temperature": NaN}', {}, 400, "temperature"),
+        (b'{"prompt": "\\ud800"}', {}, 400, "the body"),
+        pytest.param(b" " * (2**22 + 1), {}, 413, "at most 4,194,304 bytes", id="large"),
+        ({"prompt": "a" * 64}, {}, 400, "65 tokens, and this model's context is 64"),
+        ({"prompt": [1, -1]}, {}, 400, "ids go from 0 to 256"),
+        ({"prompt": ["a"] * 65, "n": 2}, {}, 400, "at most 128 texts"),
+        ({"max_tokens": 4097}, {}, 400, "at most 4,096"),
+        ({"stop": ""}, {}, 400, "stop"),
+        ({"suffix": "b"}, {}, 400, "suffix: this server does not support it"),
+        ({"messages": [{"role": "boss", "content": "a"}]}, {}, 400, 'the role "boss"'),
+        (
+            {"messages": said("a"), "tools": [{"type": "function"}]},
+            {},
+            400,
+            "tools: this server does not",
+        ),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_request_gets_an_error_in_openais_format(served, body, headers, status, message):
+    path = (
+        "/v1/chat/completions"
+        if isinstance(body, dict) and "messages" in body
+        else "/v1/completions"
+    )
+    found, reply = posted(served[2], body, path, **headers)
+    assert (found, {*reply["error"]}) == (status, {"message", "type", "param", "code"})
+    assert message in reply["error"]["message"]
+
+
+def test_an_unknown_path_and_neutral_options(served):
+    assert posted(served[2], {}, "/v1/embeddings")[0] == 404
+    assert (
+        posted(served[2], {"suffix": None, "best_of": 1, "user": "a"}, Host="localhost:1")[0] == 200
+    )
+
+
+def test_another_address_needs_a_key_and_a_taken_port_is_named(cli, served):
+    assert "needs --api-key" in cli("serve", "any", "--host=0.0.0.0", status=2)
+    assert "cannot listen on 127.0.0.1" in cli("serve", "any", f"--port={served[2]}", status=2)
