@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import lmloom
+from chats import save_chat_model, sounds
 from lmloom._cli.app import run
 from lmloom._config.spec import ModelOptions, TrainOptions
 from lmloom._devkit.laws.cases import BENCHES
@@ -89,6 +90,16 @@ def test_the_generation_page_runs(blocks):
     assert names["first"].result() == names["model"].generate("The dog", max_tokens=40, seed=1)
 
 
+def test_the_chat_page_runs(blocks, cli):
+    save_chat_model()
+    sounds("conversations.jsonl", times=3)
+    Path("model.toml").write_text(re.sub('"hf:.*"', '"hf:hub"', blocks("docs/chat.md", "toml")[0]))
+    for command in blocks("docs/chat.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(command)[1:])
+    exec(blocks("docs/chat.md", "python")[0], {})
+    assert Path("adapter/adapter_config.json").is_file()
+
+
 def test_the_tasks_page_runs(blocks, cli):
     lmloom.build(tiny(model={"context": 32})).save("base")
     Path("reviews.csv").write_text(reviews(40))
@@ -107,8 +118,9 @@ def test_the_preferences_page_runs(blocks, monkeypatch):
     lmloom.build(tiny(model={"context": 64})).save("runs/base")
     Path("preferences.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 20)
     Path("prompts.txt").write_text("a\n" * 20)
+    Path("sums.jsonl").write_text('{"prompt": "2 + 3?", "total": 5}\n' * 20)
     for name, spec in zip(
-        ("reward", "dpo", "ppo"), blocks("docs/preferences.md", "toml"), strict=True
+        ("reward", "dpo", "ppo", "grpo"), blocks("docs/preferences.md", "toml"), strict=True
     ):
         Path("model.toml").write_text(spec)
         assert (

@@ -2,8 +2,10 @@
 
 import io
 import json
+import signal
 from pathlib import Path
 
+import attrs
 import pytest
 import tomli_w
 import torch
@@ -25,6 +27,8 @@ from chats import (
     write_records,
 )
 from hub import public_model
+from lmloom_chat import terminal
+from lmloom_chat.assistant import Assistant
 from lmloom_chat.sandbox import render
 from lmloom_chat.template import Jinja
 from lmloom_huggingface import export
@@ -207,6 +211,24 @@ def test_a_long_conversation_is_counted_and_keeps_some_of_its_answer(question, a
     assert batch.pick(batch.targets).tolist() == [*b"a" * answer, model.tokenizer.eos][:kept]
 
 
+def test_small_passes_train_as_whole_batches_do():
+    chat_model()
+    write_records(
+        "chats.jsonl", ({"messages": said("the " * i, "dog " * (9 - i))} for i in range(9))
+    )
+    spec, shapes = tuning(optimizer={"type": "sgd", "lr": 0.1}), []
+    whole = train(spec, overrides={"train.pass_tokens": 10_000})
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, given: (
+            shapes.append(given[0].ids.shape) if isinstance(module, lmloom.Model) else None
+        )
+    ):
+        split = train(spec, overrides={"train.pass_tokens": 10})
+    torch.testing.assert_close(split.state_dict(), whole.state_dict(), atol=1e-5, rtol=0)
+    assert {rows for rows, _ in shapes} == {1}
+    assert len(set(shapes)) > 1
+
+
 def test_check_marks_the_scored_tokens(cli):
     chat_model()
     Path("spec.toml").write_text(tomli_w.dumps(tuning(data={"train": sounds()})))
@@ -299,6 +321,24 @@ def test_a_conversation_equals_fresh_passes_and_outlives_the_context(
     asked = said(lines[0], found[0], lines[1])
     assert found[1] == model.chat(asked, seed=1, max_tokens=6).text
     assert found[4] == model.chat(said(lines[4]), seed=1, max_tokens=6).text
+
+
+@attrs.frozen
+class Interrupting(lmloom.Processor):
+    def adjust_logits(self, logits, hypotheses):
+        if hypotheses[0].length == 2:
+            signal.raise_signal(signal.SIGINT)
+        return logits
+
+
+def test_control_c_ends_an_answer_and_the_next_turn_goes_on_from_it(talker):
+    model, times = lmloom.load(talker), []
+    assistant = Assistant(model, {"temperature": 0, "processors": [Interrupting()]})
+    assert terminal.answer(assistant, said("the dog?"), str).text == "bar"
+    model.encoder.register_forward_pre_hook(lambda _, given: times.append(given[0].shape[1]))
+    found = terminal.answer(assistant, asked := said("the dog?", "bar", "the owl?"), str)
+    assert times[0] == len("r_User:\nthe owl?\n\nAssistant:\n")
+    assert found.text == model.chat(asked, temperature=0, max_tokens=3).text
 
 
 @pytest.mark.slow

@@ -41,6 +41,7 @@ FILES = {
     "pairs.tsv": "source\ttarget\n" + "eins\tone\n" * 20,
     "liked.jsonl": '{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 20,
     "nbest.jsonl": '{"ref": "a", "hyps": [{"text": "a", "score": 0}]}\n',
+    "chats.jsonl": '{"prompt": "a", "completion": "b"}\n' * 20,
     "minimal.jsonl": '{"sentence_good": "a", "sentence_bad": "b"}\n',
     "other.jsonl": '{"sentence_good": "b", "sentence_bad": "a"}\n',
     "llama.toml": 'preset = "llama"\ntokenizer = "word"\ntrain.steps = 1\ndata.train = "input.txt"',
@@ -63,6 +64,8 @@ train llama.toml --out llama
 train llama.toml --out bytes --set tokenizer=byte
 export llama --to exported
 export bytes --to exported.gguf
+check tiny.toml --set data.type=chat --set data.train=chats.jsonl
+chat run a --max-tokens 1
 eval run
 eval run minimal.jsonl
 eval masked --pseudo-perplexity

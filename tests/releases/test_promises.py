@@ -6,7 +6,7 @@ import pytest
 
 import lmloom
 import lmloom_analysis
-from releases import kinds
+from releases import adapted, kinds
 from releases.stored import SPECS, answer
 from releases.surface import PROMISED, surface
 
@@ -46,6 +46,17 @@ def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, na
     model = kinds.resumed(kinds.specs(folder)[name], run)
     assert kinds.answer(model) == pytest.approx(answers["resumed"], abs=2e-3)
     assert model.history[-1]["validation"]["loss"] == pytest.approx(answers["loss"], abs=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:plugins have changed")
+def test_a_stored_run_with_a_base_opens_scores_the_same_and_resumes():
+    folder = Path(__file__).with_name("adapted-2")
+    answers, run = expected(folder, "lora"), shutil.copytree(folder / "lora", "run")
+    assert adapted.answer(lmloom.load(run, device="cpu")) == pytest.approx(
+        answers["stopped"], abs=1e-5
+    )
+    model = lmloom.train({"data": adapted.DATA}, run, resume=True, progress=False)
+    assert adapted.answer(model) == pytest.approx(answers["finished"], abs=2e-3)
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

@@ -75,6 +75,11 @@ class TrainOptions:
         None, "The tokens in a training window, if fewer than model.context.", at_least=2
     )
     accumulate: int = option(1, "Batches in one step.", at_least=1)
+    pass_tokens: int | None = option(
+        None,
+        "On a CPU, split a batch into passes of about so many tokens, to save memory.",
+        at_least=1,
+    )
     clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     eval_every: int | None = option(None, "Steps between validations.", at_least=1)
     save_every: int | None = option(None, "Steps between checkpoints.", at_least=1)
@@ -98,7 +103,15 @@ class TrainOptions:
         "ddp", 'Under torchrun each process holds the whole model, or with "fsdp" a shard of it.'
     )
 
-    neutral: ClassVar = ("device", "compile", "recompute", "parallel", "save_every", "keep")
+    neutral: ClassVar = (
+        "device",
+        "compile",
+        "recompute",
+        "parallel",
+        "pass_tokens",
+        "save_every",
+        "keep",
+    )
     """These change rounding and random draws at most."""
 
     def __attrs_post_init__(self) -> None:

@@ -149,6 +149,12 @@ class Batch:
         return batch
 
 
+def without_padding(batch: Batch) -> Batch:
+    """Cut to its longest row, with any of its extras that has a value for each position."""
+    shape, time = batch.ids.shape, max(int(batch.real_mask.sum(1).max()), 1)
+    return batch._map(lambda each: each[:, :time] if each.shape[:2] == shape else each)
+
+
 def _sent(tensor: Tensor, device: torch.device | str) -> Tensor:
     """From pinned memory a GPU fetches it later, while the host goes on."""
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lmloom._errors import Diverged, Interrupted, LmloomError
 from lmloom._inference.evaluation import OnProgress
-from lmloom._interfaces.batch import Batch, Loss
+from lmloom._interfaces.batch import Batch, Loss, without_padding
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.reports import collecting
 from lmloom._interfaces.state import Carry, State, map_state, with_classes_of
@@ -147,8 +147,7 @@ class Trainer:
     def compute_gradients(self, batch: Batch | None, meter: Meter) -> Tensor:
         """Those of the mean loss, accumulated over micro-batches and clipped."""
         self.optimizers.zero_grad()
-        size = math.ceil(self.options.batch_size / self.world.size)
-        micro_batches = [*batch.split(size)] if batch else []
+        micro_batches = self.split(batch) if batch else []
         losses = [
             self.forward_backward(micro_batch, meter, counts)
             for micro_batch, counts in self.parallel.passes(micro_batches)
@@ -166,6 +165,16 @@ class Trainer:
             states = [each.carry.after for each in micro_batches if each.carry]
             batch.carry.after = map_state(lambda *rows: torch.cat(rows).detach(), *states)
         return Loss(total, terms).mean
+
+    def split(self, batch: Batch) -> list[Batch]:
+        size, tokens = (
+            math.ceil(self.options.batch_size / self.world.size),
+            self.options.pass_tokens,
+        )
+        if not (tokens and batch.ids.is_cpu):
+            return [*batch.split(size)]
+        fitting = max(tokens // (batch.group * batch.ids.shape[1]), 1)
+        return [*map(without_padding, batch.split(min(size, fitting)))]
 
     def forward_backward(self, batch: Batch | None, meter: Meter, counts: bool) -> Loss:
         with (

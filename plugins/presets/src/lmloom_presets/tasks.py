@@ -9,6 +9,7 @@ from lmloom_presets.given import number, uses, value
 
 BATCH_SIZE, CONTEXT = 32, 256
 FEWEST_STEPS = 100
+_SPARING = {"pass_tokens": 512}  # On a CPU, larger passes take more memory and are no faster.
 
 
 def for_task(
@@ -46,7 +47,7 @@ def for_chat(
     tables: dict[str, Any], corpus: lmloom.Statistics, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A few conversations are read three times, and many once."""
-    train = {"epochs": min(max(round(6000 / corpus.documents), 1), 3), "batch_size": 8}
+    train = {"epochs": min(max(round(6000 / corpus.documents), 1), 3), "batch_size": 8} | _SPARING
     schedule = {"type": "linear", "warmup": 0.1, "decay": 0.9}
     model = (
         {} if value(given, "model", "from") else {"model": tables["model"] | {"context": CONTEXT}}
@@ -63,7 +64,10 @@ def with_lora(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     optimizer = dict(tables["optimizer"])
     if optimizer["type"] == "adamw":
         optimizer |= {"lr": float(f"{min(10 * optimizer['lr'], 0.003):.1g}"), "weight_decay": 0}
-    return tables | {"optimizer": optimizer, "train": tables["train"] | {"weights": "auto"}}
+    return tables | {
+        "optimizer": optimizer,
+        "train": tables["train"] | _SPARING | {"weights": "auto"},
+    }
 
 
 def _gently(given: Mapping[str, Any], rate: float) -> dict[str, Any]:
