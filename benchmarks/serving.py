@@ -6,6 +6,7 @@ import re
 import statistics
 import subprocess
 import sys
+import warnings
 
 import openai
 
@@ -30,6 +31,7 @@ def together(client: openai.OpenAI, stream: bool) -> list[str]:
 
 def main() -> None:
     print(harness.machine())
+    warnings.filterwarnings("ignore", "deprecated")  # The client says so of completions.
     model = lmloom.load(NAME, device="cpu", weights="auto")
     direct = functools.partial(model.generate, PROMPTS, max_tokens=TOKENS, temperature=0, bos=False)
     command = [sys.executable, "-m", "lmloom", "serve", NAME, "--port=0", "--device=cpu"]

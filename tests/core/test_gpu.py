@@ -12,6 +12,7 @@ import tomli_w
 import torch
 
 import lmloom
+from chats import save_chat_model, sounds, tuning
 from lmloom._training.acceleration import should_compile
 from lmloom._training.trainer import Trainer
 from support import (
@@ -124,6 +125,17 @@ def test_preferences_are_learned(encoder, objective):
     train(tiny(encoder=encoder), "base")
     model = train(from_model("base", "preferences", objective=objective), overrides=GPU)
     assert model.summary["validation"]["accuracy"] == 1
+
+
+def test_lora_learns_on_a_base_in_bfloat16():
+    sounds(), save_chat_model()
+    spec = tuning(adapter=[{"type": "lora"}], train={"steps": 30, "weights": "bfloat16"})
+    model = train(spec, "run", overrides=GPU)
+    losses = [row["validation"]["loss"] for row in model.history if "validation" in row]
+    assert losses[-1] < losses[0]
+    assert lmloom.load("run", device="cpu").evaluate()["loss"] == pytest.approx(
+        min(losses), rel=0.03
+    )
 
 
 def test_ppo_raises_its_reward(encoder):

@@ -1,9 +1,11 @@
 import lzma
 import re
+import shutil
 
 import pytest
 
 import lmloom
+from hub import public_model
 from support import python, train
 
 BOOKS = ["ar_michael_hart", "en_alice", "ru_captains_daughter", "zh_three_kingdoms_ch1-30"]
@@ -15,6 +17,24 @@ def test_a_hand_written_loop_learns_and_generates(repository):
     before, after = map(float, re.findall(r"([\d.]+) bits per byte", output))
     assert after < 0.7 * before
     assert re.search(r"Called to .{20}", output, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_chat_examples_answer(repository):
+    folder = shutil.copytree(
+        repository / "examples/chat", "chat", ignore=shutil.ignore_patterns("runs", "data")
+    )
+    python(f"{folder}/make_data.py")
+    python(repository / "examples/python_docs.py", "docs.txt")
+    base = {"preset": "llama", "data": {"train": "docs.txt"}, "model": {"context": 128}}
+    train(base, "chat/runs/base", overrides={"train.steps": 200})
+    question = [{"role": "user", "content": "What does math.sqrt do?"}]
+    assert (
+        train("chat/tune.toml").chat(question, temperature=0).text == "Return the square root of x."
+    )
+    public_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name in ("lora", "grpo"):
+        assert lmloom.check(f"chat/{name}.toml")["example"]
 
 
 @pytest.mark.slow

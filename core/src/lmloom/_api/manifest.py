@@ -17,6 +17,7 @@ from lmloom._model.network import Network
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
+from lmloom._training.checkpoints import base_weights
 
 FORMAT = 2
 """The newest. It adds only base.safetensors, so a run that has no use for that is still 1."""
@@ -72,10 +73,8 @@ class Manifest:
     def of(
         cls, model: Network, data: Mapping[str, str], learned: object, experiment: str | None
     ) -> Self:
-        adapted = any(each.lasting for each in model.spec.adapter)
-        frozen = not all(parameter.requires_grad for parameter in model.parameters())
         return cls(
-            format=FORMAT if adapted and frozen else 1,
+            format=FORMAT if base_weights(model) else 1,
             parts=[Provenance.of(entry) for entry in entries_of(model.spec)],
             data=dict(data),
             tokenizer=digest(learned),

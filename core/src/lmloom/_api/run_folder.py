@@ -24,7 +24,7 @@ from lmloom._registry.provenance import warn_of_changes
 from lmloom._runtime.jsonl import json_line
 from lmloom._toml.origins import Layer
 from lmloom._toml.parse import parse_toml
-from lmloom._training.checkpoints import Checkpoint, Checkpointer, frozen_weights, write_checkpoint
+from lmloom._training.checkpoints import Checkpoint, Checkpointer, base_weights, write_checkpoint
 from lmloom._training.tensor_file import write_tensors
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
@@ -197,7 +197,7 @@ class RunFolder:
         with self._writing(), self._files.writing(as_set=True) as drafts:
             metadata.write(drafts, history)
             if name and model:
-                _write(drafts / name, model, state, apart=apart, base=apart)
+                _write(drafts / name, model, state, apart=apart)
         with self._writing():
             kept.prune(self.path, 0)
 
@@ -218,7 +218,13 @@ class RunFolder:
     def save(self, name: str, model: nn.Module, state: Any = None, *, apart: bool = False) -> None:
         """With `apart`, the frozen weights go into the base, unless that is there already."""
         with self._writing(), self._files.writing() as drafts:
-            _write(drafts / name, model, state, apart=apart, base=apart and not self.has(BASE))
+            _write(
+                drafts / name,
+                model,
+                state,
+                apart=apart,
+                base=self.file(BASE) if self.has(BASE) else None,
+            )
 
     def keep_latest(self, step: int, most: int) -> None:
         with self._writing():
@@ -243,12 +249,15 @@ class RunFolder:
             raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None
 
 
-def _write(path: Path, model: nn.Module, state: Any, *, apart: bool, base: bool) -> None:
-    """Drafts take their places in the order of their names, so the base comes first."""
-    frozen = frozen_weights(model) if apart else {}
-    if base:
-        write_tensors(path.with_name(BASE), frozen, {})
-    write_checkpoint(path, model, state, without=frozen)
+def _write(
+    path: Path, model: nn.Module, state: Any, *, apart: bool, base: Path | None = None
+) -> None:
+    """Drafts take their places in the order of their names, so a new base comes first."""
+    frozen = base_weights(model) if apart else {}
+    if frozen and not base:
+        write_tensors(base := path.with_name(BASE), frozen, {})
+    # A weight may have been frozen since the base was written.
+    write_checkpoint(path, model, state, frozen.keys() & Checkpoint(base).names if base else ())
 
 
 class FolderCheckpointer(Checkpointer):
@@ -265,7 +274,7 @@ class FolderCheckpointer(Checkpointer):
     ) -> None:
         self.run, self.metadata, self.history, self.keep = run, metadata, history, keep
         self.folder, self.begun = run.path, False
-        self.apart = metadata.manifest.format > 1 and not sharded  # Shards arrive all together.
+        self.apart = not sharded  # The other processes hand over every shard each time.
 
     def start(self, *, resumed: bool) -> None:
         self.begun = resumed or not self.run.has_weights

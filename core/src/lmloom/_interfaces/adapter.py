@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Adapter(Part):
-    """Changes a model's modules or weights in place, through `initialise`, `apply` or `lr_scale`."""
+    """Changes a model in place. Override `initialise`, `apply` or `lr_scale`."""
 
     kind = "adapter"
 

@@ -11,6 +11,7 @@ import safetensors
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
+from lmloom._model.network import Network
 from lmloom._model.weights import fill_weights
 from lmloom._training.tensor_file import checksum, gathered, write_tensors
 
@@ -34,11 +35,12 @@ class Checkpointer:
         pass
 
     def save_best(self, model: nn.Module) -> None:
-        self._best = copy.deepcopy(model.state_dict())
+        frozen = base_weights(model)
+        self._best = copy.deepcopy({k: v for k, v in model.state_dict().items() if k not in frozen})
 
     def finish(self, model: nn.Module) -> None:
         """Leave the best weights in the model."""
-        model.load_state_dict(self._best)
+        model.load_state_dict(model.state_dict() | self._best)
 
     def whereabouts(self) -> str:
         return "The run has no folder, so nothing is saved."
@@ -68,7 +70,10 @@ def write_checkpoint(
     write_tensors(path, {k: v for k, v in tensors.items() if k not in without}, header)
 
 
-def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
+def base_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Those that are frozen beside an adapter, and so need saving only once."""
+    if not (isinstance(model, Network) and any(each.lasting for each in model.spec.adapter)):
+        return {}
     own = model.named_parameters(remove_duplicate=False)
     frozen = {name for name, parameter in own if not parameter.requires_grad}
     return {_plain(name): tensor for name, tensor in model.state_dict().items() if name in frozen}

@@ -1,11 +1,10 @@
-"""The one thread that runs the model. Jobs come in by a queue, and each reports by a callback."""
+"""The loop that runs the model. Jobs come in by a queue, and each reports by a callback."""
 
 import collections
 import logging
 import queue
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -84,20 +83,14 @@ class Batcher:
         self.model, self._engine = model, lmloom.Engine(model, rows=_ROWS)
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._running: dict[lmloom.Request, tuple[Job, Noting]] = {}
-        self._thread = threading.Thread(target=self._run, name="lmloom-engine")
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._waiting.put(None)
-        self._thread.join()
 
     def submit(self, job: Job) -> None:
         self._waiting.put(job)
 
-    def _run(self) -> None:
+    def stop(self) -> None:
+        self._waiting.put(None)
+
+    def run(self) -> None:
         while True:
             while not (self._running and self._waiting.empty()):
                 if (job := self._waiting.get()) is None:

@@ -1,9 +1,11 @@
 """Where the server listens, and whom it lets in."""
 
+import contextlib
 import hmac
 import ipaddress
 import socket
 import sys
+import threading
 import urllib.parse
 from collections.abc import Callable
 
@@ -35,17 +37,27 @@ def serve(
     model: lmloom.Model, name: str, listener: socket.socket, host: str, key: str | None
 ) -> None:
     address, port, *_ = listener.getsockname()
-    with Batcher(model) as batcher:
-        app = application(batcher, name, _guard(host if _is_loopback(address) else None, key))
-        config = uvicorn.Config(app, log_level="warning", ws="none", lifespan="off")
-        config.limit_concurrency, config.timeout_graceful_shutdown = _CONNECTIONS, 2
-        shown = f"[{address}]" if ":" in address else address
-        print(
-            f"Serving {name} at http://{shown}:{port}/v1. Ctrl-C stops it.",
-            file=sys.stderr,
-            flush=True,
-        )
-        uvicorn.Server(config).run([listener])
+    batcher, guard = Batcher(model), _guard(host if _is_loopback(address) else None, key)
+    config = uvicorn.Config(
+        application(batcher, name, guard), log_level="warning", ws="none", lifespan="off"
+    )
+    config.limit_concurrency, server = _CONNECTIONS, uvicorn.Server(config)
+
+    def answer() -> None:
+        try:
+            server.run([listener])
+        finally:
+            batcher.stop()
+
+    # The model stays on this thread. On another, torch would start a second set of its own, and
+    # with more threads than cores they sleep between products.
+    threading.Thread(target=answer, daemon=True).start()
+    shown = f"[{address}]" if ":" in address else address
+    print(
+        f"Serving {name} at http://{shown}:{port}/v1. Ctrl-C stops it.", file=sys.stderr, flush=True
+    )
+    with contextlib.suppress(KeyboardInterrupt):
+        batcher.run()
 
 
 def _guard(local_name: str | None, key: str | None) -> Callable[[Request], None]:
