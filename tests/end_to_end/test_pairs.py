@@ -42,8 +42,11 @@ AXES["encoder"] += [
     {"type": "transformer", "direction": "prefix"},
     {"type": "transformer", "direction": "bidirectional"},
 ]
-AXES["objective"].remove({"type": "ppo"})
-AXES["objective"].append({"type": "ppo", "reward": lambda _, all: map(share, all), "max_tokens": 3})
+for name in ("ppo", "grpo"):
+    AXES["objective"].remove({"type": name})
+    AXES["objective"].append(
+        {"type": name, "reward": lambda _, all: map(share, all), "max_tokens": 3}
+    )
 AXES["model"] = [{}, {"tie": True}, {"embedding": "one-hot"}]
 
 
@@ -57,7 +60,7 @@ def reader(objective):
 def refusal(mix):
     """The reason for which a mix, or a part of one, must be refused."""
     names = {kind: table.get("type") for kind, table in mix.items()}
-    if names.get("objective") in ("reward", "dpo", "ppo"):
+    if names.get("objective") in ("reward", "dpo", "ppo", "grpo"):
         if names.get("projection") in ("sparsemax", "entmax"):
             return "projection"
         if names.get("regularizer") in ("label-smoothing", "entropy"):
@@ -134,14 +137,16 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     }
     if labelled := reader(mix["objective"]):
         spec |= {"data": task(labelled)["data"], "model": {"context": 32, **mix["model"]}}
-    if objective in ("reward", "dpo", "ppo"):
+    if objective in ("reward", "dpo", "ppo", "grpo"):
         spec["model"] |= {"bias": False, "end_prompt": False}
     if reason := refusal(mix):
         with pytest.raises(lmloom.SpecError, match=reason):
             train(spec)
         return
 
-    lengths = {"mlm": (100, 300, 900), "ppo": (20, 40)}.get(objective, (30, 150))  # Most are quick.
+    lengths = {"mlm": (100, 300, 900), "ppo": (20, 40), "grpo": (10, 40)}.get(
+        objective, (30, 150)
+    )  # Most are quick.
     for steps in lengths:
         spec["train"] |= {"steps": steps, "eval_every": steps // 2}
         if has_learned(model := train(spec, "run", overwrite=True), spec):
@@ -156,4 +161,4 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     if not model.spec.objective.masked:
         options = {"decoder": decoder[1]["type"], "max_tokens": 5, "seed": 0}
         assert loaded.generate("the", **options) == model.generate("the", **options)
-        assert loaded.generate("the", **options).text or objective == "ppo"
+        assert loaded.generate("the", **options).text or objective in ("ppo", "grpo")

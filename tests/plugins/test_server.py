@@ -5,7 +5,6 @@ import contextlib
 import http.client
 import json
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -41,7 +40,7 @@ def served(tmp_path_factory):
             ) as client:
                 yield model, client, int(found[1])
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
             log = server.communicate(timeout=30)[1]
     assert "Traceback" not in log, log
 

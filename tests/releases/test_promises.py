@@ -48,6 +48,13 @@ def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, na
     assert model.history[-1]["validation"]["loss"] == pytest.approx(answers["loss"], abs=2e-3)
 
 
+def test_a_stored_tokenizer_is_the_same_as_a_new_one_with_more_options():
+    lmloom.train(SPECS["transformer"], "run", progress=False)
+    old, new = (lmloom.read_run(each) for each in (FORMATS[0] / "transformer", "run"))
+    assert old["spec"]["tokenizer"] != new["spec"]["tokenizer"]
+    assert old["tokenizer"] == new["tokenizer"]
+
+
 @pytest.mark.filterwarnings("ignore:plugins have changed")
 def test_a_stored_run_with_a_base_opens_scores_the_same_and_resumes():
     folder = Path(__file__).with_name("adapted-2")

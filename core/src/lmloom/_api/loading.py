@@ -16,7 +16,7 @@ from lmloom._config.serialize import with_learned_state
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.model_source import ModelName, ModelSource
-from lmloom._interfaces.part import Part
+from lmloom._interfaces.part import Part, options_of
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.adapting import adapt
 from lmloom._model.memory import within_memory
@@ -103,8 +103,16 @@ def read_run(folder: PathLike) -> dict[str, Any]:
     if manifest.finished:  # Whatever is cut short is noticed, though no weight is read.
         run.learned()
         run.checkpoint(BEST)
-    tokenizer = digest([spec.get("tokenizer"), manifest.tokenizer])
+    tokenizer = digest([_with_defaults(spec.get("tokenizer")), manifest.tokenizer])
     return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": history}
+
+
+def _with_defaults(table: Any) -> Any:
+    """A tokenizer is the same one after its class has gained an option."""
+    with contextlib.suppress(LmloomError, KeyError, TypeError):
+        fields = options_of(catalog().find(Tokenizer.kind, table["type"]).load())
+        return {k: f.default for k, f in fields.items() if isinstance(f.default, str | int)} | table
+    return table
 
 
 def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: float = 1) -> Model:

@@ -133,8 +133,8 @@ def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
 
 def usable(width: str, device: torch.device) -> str:
     """Without kernels "auto" would be slower, or on a GPU would round the inputs."""
-    plain = type(kernels_for(device)).linear is Kernels.linear
-    return "float32" if width == "auto" and plain else width
+    plain = width == "auto" and type(kernels_for(device)).linear is Kernels.linear
+    return "float32" if plain else width
 
 
 def narrow(model: nn.Module, width: str, *, frozen_only: bool = False) -> None:

@@ -53,7 +53,7 @@ def _sparse_gradients(model: Network, optimizer: Optimizer) -> Iterator[None]:
     """They spare a CPU several passes over a large table in each step."""
     sparse = {w.parameter for w in model.weights() if w.sparse and optimizer.takes_sparse}
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    tables = [table for table in tables if not sparse.isdisjoint(table.parameters())]
+    tables = [table for table in tables if not sparse.isdisjoint(table.parameters(recurse=False))]
     try:
         for table in tables:
             table.sparse = True

@@ -10,6 +10,8 @@ import typer
 import lmloom
 from lmloom import cli
 
+_FLAGS = {"max_tokens", "stop", "seed", "decoder", "bos", "special_tokens"}
+
 
 class Chat(lmloom.Command):
     """`lmloom chat MODEL [TEXT]` answers a message, or without one holds a conversation."""
@@ -51,7 +53,9 @@ class Chat(lmloom.Command):
         flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
         flags |= {"repetition_penalty": repetition_penalty, "seed": seed, "max_tokens": max_tokens}
         options: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
-        options |= {"decoder": decoder, "stop": stop or ()} | cli.parse_overrides(settings or [])
+        if own := (changes := cli.parse_overrides(settings or [])).keys() & _FLAGS:
+            raise lmloom.LmloomError(f'--set: the decoder has no option "{min(own)}"')
+        options |= {"decoder": decoder, "stop": stop or ()} | changes
         start = [{"role": "system", "content": system}] if system is not None else []
         assistant = Assistant(lmloom.load(model, device=device, weights=weights), options)
         assistant.engine.cancel(

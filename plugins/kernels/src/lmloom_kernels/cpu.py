@@ -1,4 +1,4 @@
-"""The kernels for a CPU."""
+"""The kernels for a CPU. LLVM is large, and is imported only when there is work for it."""
 
 import platform
 from collections.abc import Callable
@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import lmloom
-from lmloom_kernels import graph
-from lmloom_kernels.launch import parallel_for, recording
+from lmloom_kernels.threads import parallel_for
 
 
 @attrs.frozen
@@ -31,9 +30,13 @@ class LLVM(lmloom.Kernels):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
     ) -> Tensor | None:
-        if is_in_torch_dispatch_mode() and not recording.get():
+        from lmloom_kernels import graph, launch
+
+        if is_in_torch_dispatch_mode() and not launch.recording.get():
             return None  # Such as a count of FLOPs, which has to see the product.
         return graph.linear(x, weight, bias, scales)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None] | None:
+        from lmloom_kernels import graph
+
         return graph.Graph().record(step)

@@ -6,6 +6,7 @@ a kernel becomes a launch, and torch repeats any other into the same memory. So 
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from lmloom_kernels.launch import Argument, recording, run
 from lmloom_kernels.operations import Calls, Watch, tensors_in
 
 StandIn = Callable[..., Tensor | None]
+
+_ONE_AT_A_TIME = threading.RLock()  # torch notes for the whole process that a mode is on.
 
 linear: StandIn = torch.overrides.wrap_torch_function(lambda x, *rest: (x,))(products.linear)
 """The product that the core asks for. A recording sees it as one call."""
@@ -65,7 +68,7 @@ class Graph(Watch):
     def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
         token = recording.set(self._keep)
         try:
-            with self, Calls(self, self._stand_in):
+            with _ONE_AT_A_TIME, self, Calls(self, self._stand_in):
                 step()
         finally:
             recording.reset(token)

@@ -12,7 +12,6 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -21,6 +20,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from lmloom_kernels.language import FLOAT, INTEGER, Array, Code, Value
+from lmloom_kernels.threads import parallel_for
 
 Kernel = Callable[..., None]
 Argument = Tensor | int | float | None
@@ -108,17 +108,6 @@ def _runner() -> Any:
         given = zero, words[at + 2], words[at + 3], words[at + 1], rest
         code.builder.call(spread, [each.ir for each in given])
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(_address_of(code))
-
-
-@functools.cache
-def parallel_for() -> int:
-    """The address of torch's parallel loop, from its stable C interface, or 0."""
-    for path in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"):
-        if path.suffix in (".so", ".dylib", ".dll"):
-            return (
-                ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
-            )
-    return 0
 
 
 def _function(*parameters: Any) -> tuple[Code, list[Value]]:

@@ -5,7 +5,7 @@ import decimal
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import attrs
@@ -73,11 +73,25 @@ class Correct(Reward):
             )
         return [float(self._gist(a) == right) for a, right in zip(answers, rights, strict=True)]
 
+    def law_spec(self) -> Mapping[str, Any]:
+        return {"data": {"type": _Sums, **{k: {"text": "."} for k in ("train", "validation")}}}
+
+    def law_exemptions(self) -> Mapping[str, str]:
+        return dict.fromkeys(("gradients", "learns"), "An untrained model is hardly ever right.")
+
     def _gist(self, value: object) -> object:
         if value is None or self.match == "text":
             return value if value is None else str(value).strip().casefold()
         numbers = _NUMBER.findall(str(value))
         return decimal.Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+class _Sums(lmloom.ExampleData):
+    outputs = "tokens"
+
+    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
+        for a, b in ((1, 2), (10, 4), (3, 12), (2, 2)):
+            yield lmloom.Example(f"{a}+{b}=", str(a + b), fields={"answer": a + b})
 
 
 def called(

@@ -17,7 +17,7 @@ from torch import Tensor
 from lmloom._api.building import build
 from lmloom._api.loading import load
 from lmloom._api.model import Model
-from lmloom._api.run_folder import BEST, LATEST
+from lmloom._api.run_folder import BEST, LATEST, RunFolder
 from lmloom._api.training import train
 from lmloom._config.layers import combine, read_layers
 from lmloom._config.resolve import RawSpec
@@ -192,7 +192,8 @@ class ModelBench(Bench):
             require_same(f"the score of {TEXT[:9]!r} after reloading", before, after)
             for file in (LATEST, BEST):
                 expected, found = (
-                    _weights(folder / run / file, model) for run in ("unbroken", "run")
+                    _weights(RunFolder(folder / run).checkpoint(file), model)
+                    for run in ("unbroken", "run")
                 )
                 for name in expected:
                     story = f"{name} at step 4, when resumed from step 2"
@@ -205,6 +206,6 @@ def _scores(model: Model, text: str) -> Tensor:
     return torch.tensor(model.score(text).log_prob)
 
 
-def _weights(path: Path, model: Model) -> dict[str, Tensor]:
-    Checkpoint(path).fill(model)
+def _weights(checkpoint: Checkpoint, model: Model) -> dict[str, Tensor]:
+    checkpoint.fill(model)
     return copy.deepcopy(model.state_dict())
