@@ -144,7 +144,7 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
             train(spec)
         return
 
-    lengths = {"mlm": (100, 300, 900), "ppo": (20, 40), "grpo": (10, 40)}.get(
+    lengths = {"mlm": (100, 300, 900), "ppo": (20, 40, 160), "grpo": (10, 40)}.get(
         objective, (30, 150)
     )  # Most are quick.
     for steps in lengths:

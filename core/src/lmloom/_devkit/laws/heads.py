@@ -10,8 +10,9 @@ from lmloom._api.model import Model
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT, Answered, Numbered, NumberedWords, data_of
+from lmloom._inference.examples import framer_of
 from lmloom._interfaces.example import Example
-from lmloom._interfaces.head import Framing, Head, Row
+from lmloom._interfaces.head import Head, Row
 
 _READERS: dict[str, Any] = {"labels": Numbered, "tags": NumberedWords, "tokens": Answered}
 
@@ -40,7 +41,8 @@ class HeadBench(ModelBench):
         head, tokenizer = model.spec.head, model.tokenizer
         texts = head.texts(example)
         require(texts is not None, f"`texts` refuses {example}")
-        framing = Framing(tokenizer=tokenizer, context=CONTEXT, causal=causal)
+        usual = framer_of(model.spec).framing
+        framing = attrs.evolve(usual, context=CONTEXT, causal=causal, end_prompt=False)
         return list(head.rows(example, [tokenizer.encode(text) for text in texts or ()], framing))
 
     @law("`rows`, and how it cuts a text that is longer than `framing.context`")
