@@ -11,6 +11,7 @@ import pytest
 import tomli_w
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from support import python, sentences
 
@@ -33,8 +34,8 @@ def test_the_bundle_repeats_every_entry_point_and_dependency():
         points |= project(folder)["entry-points"]["lmloom"]
     needed = {each for folder in PACKAGES.values() for each in project(folder)["dependencies"]}
     assert bundle["entry-points"]["lmloom"] == points
-    assert set(bundle["dependencies"]) == {n for n in needed if Requirement(n).name != "lmloom"}
-    assert (bundle["version"], bundle["scripts"]) == (core["version"] + "+all", core["scripts"])
+    assert set(bundle["dependencies"]) == {n for n in needed if not n.startswith("lmloom")}
+    assert (bundle["version"], bundle["scripts"]) == (core["version"], core["scripts"])
 
 
 def test_the_bundle_has_every_extra_and_one_that_holds_them_all():
@@ -47,12 +48,20 @@ def test_the_bundle_has_every_extra_and_one_that_holds_them_all():
 
 
 @pytest.mark.parametrize("name", sorted(PLUGINS))
-def test_a_plugin_installs_on_the_core_and_not_on_the_bundle(name):
+def test_a_plugin_needs_the_core_of_its_own_release(name):
     requirements = map(Requirement, project(PLUGINS[name])["dependencies"])
     (ours,) = (each for each in requirements if each.name.startswith("lmloom"))
-    assert (ours.name, project(PLUGINS[name])["name"]) == ("lmloom", f"lmloom-{name}")
+    assert (ours.name, project(PLUGINS[name])["name"]) == ("lmloom-core", f"lmloom-{name}")
     assert project(ROOT / "core")["version"] in ours.specifier
-    assert project(ROOT)["version"] not in ours.specifier
+    assert project(PLUGINS[name])["version"] == project(ROOT)["version"]
+
+
+def test_an_index_would_take_them_all():
+    projects = [project(folder) for folder in (ROOT, *PACKAGES.values())]
+    assert len({each["name"] for each in projects}) == len(projects)
+    for each in projects:
+        assert Version(each["version"]).local is None
+        assert not any(Requirement(needed).url for needed in each["dependencies"])
 
 
 def test_every_plugin_is_in_the_registry_and_under_the_checks():
@@ -99,4 +108,6 @@ def test_the_core_trains_with_hand_picked_plugins():
     spec = {"data": {"type": "text", "train": "input.txt"}, "optimizer": "adamw", **parts}
     Path("model.toml").write_text(tomli_w.dumps(spec))
     assert {part["plugin"] for part in command("list")["parts"]} == set(picked)
+    assert command("plugin", "new", "mine", "--kind=encoder", "--name=mine")
+    assert project(Path("mine"))["dependencies"] == ["lmloom-core>=0.2"]
     assert command("train", "model.toml", "--out=run")["validation"]["perplexity"] < 257

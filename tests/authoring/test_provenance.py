@@ -1,5 +1,6 @@
 """A run remembers which plugins made it."""
 
+import importlib.metadata
 import json
 import os
 from pathlib import Path
@@ -125,3 +126,19 @@ def test_a_manifest_cannot_put_words_into_the_command():
     path.write_text(json.dumps(table | {"checksum": digest(table)}))
     with pytest.raises(lmloom.LmloomError, match=r"damaged.*parts\[0\]"):
         lmloom.load("run")
+
+
+def test_a_plugin_that_the_bundle_has_too_is_found_once(monkeypatch):
+    def install_alone(version):
+        (info := Path("lmloom_recurrent-0.dist-info")).mkdir(exist_ok=True)
+        (info / "METADATA").write_text(f"Name: lmloom-recurrent\nVersion: {version}\n")
+        (info / "entry_points.txt").write_text("[lmloom]\nrecurrent = lmloom_recurrent\n")
+        monkeypatch.syspath_prepend(Path.cwd())
+        settings("")
+
+    install_alone(importlib.metadata.version("lmloom"))
+    train(tiny(encoder="lstm"), "run")
+    assert record(kind="encoder")["distribution"] == "lmloom"
+    install_alone("0.1.0")
+    with pytest.warns(UserWarning, match="lmloom-recurrent 0.1.0 have the same files"):
+        lmloom.get("encoder", "lstm")

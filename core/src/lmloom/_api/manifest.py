@@ -1,7 +1,6 @@
 """What a run folder says about itself, which can be read without the run's plugins."""
 
 import hashlib
-import importlib.metadata
 import json
 from collections.abc import Mapping
 from typing import Any, Self
@@ -14,6 +13,7 @@ from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.spec import Spec, parts_of
 from lmloom._errors import LmloomError
 from lmloom._model.network import Network
+from lmloom._registry import distributions
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance
@@ -54,7 +54,7 @@ class Manifest:
     of the `models` that the spec names."""
 
     format: int = 1
-    lmloom: str = attrs.Factory(lambda: importlib.metadata.version("lmloom"))
+    lmloom: str = attrs.Factory(lambda: distributions.installed().version)
     torch: str = str(torch.__version__)
     parts: list[Provenance]
     data: dict[str, str]

@@ -1,7 +1,6 @@
 """The entry point, which turns a user's mistake into a short message and exit status 2."""
 
 import argparse
-import importlib.metadata
 import io
 import os
 import sys
@@ -15,6 +14,7 @@ import lmloom
 from lmloom._cli import cache, parts, plugins, specs, use
 from lmloom._cli.process import tune_process
 from lmloom._errors import LmloomError, inert
+from lmloom._registry import distributions
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "init": specs.init,
@@ -34,7 +34,7 @@ _REGISTRY_HELP = "Plugin settings instead of $LMLOOM_REGISTRY or ./registry.toml
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"lmloom {importlib.metadata.version('lmloom')}")
+        typer.echo(f"lmloom {distributions.installed().version}")
         raise typer.Exit
 
 

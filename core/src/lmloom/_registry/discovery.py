@@ -66,8 +66,7 @@ def _discover(path: Path | None, modified: int) -> tuple[Settings, dict[Plugin, 
     """The settings, and room for each plugin's entries. Nothing is imported yet."""
     settings = read_settings(path) if path else Settings()
     files = {name: wanted.module for name, wanted in settings.plugins.items() if wanted.module}
-    points = importlib.metadata.entry_points(group="lmloom")
-    plugins = [Plugin(point.name, point) for point in points if point.name not in files]
+    plugins = [plugin for plugin in _packaged() if plugin.name not in files]
     plugins += [Plugin(name, file) for name, file in files.items()]
     if path and (problems := list(settings.unmet(plugins, path.parent))):
         raise SpecError(str(path), problems)
@@ -81,6 +80,23 @@ def _discover(path: Path | None, modified: int) -> tuple[Settings, dict[Plugin, 
         if plugin.name in settings.plugins and not settings.plugins[plugin.name].enabled:
             plugin.state = "disabled"
     return settings, {p: [] for p in sorted(plugins, key=lambda p: (p.name, p.distribution or ""))}
+
+
+def _packaged() -> list[Plugin]:
+    """A plugin that is installed both in the bundle and on its own is one module, found once."""
+    found: dict[tuple[str, str], Plugin] = {}
+    for point in importlib.metadata.entry_points(group="lmloom"):
+        plugin = Plugin(point.name, point)
+        pair = [found.get((point.name, point.value), plugin), plugin]
+        kept, other = sorted(pair, key=lambda each: each.distribution or "")
+        found[point.name, point.value] = kept
+        if kept.version != other.version:
+            warnings.warn(
+                f"{kept.distribution} {kept.version} and {other.distribution} {other.version} have "
+                f'the same files for "{point.name}". Uninstall both, and install one again.',
+                stacklevel=1,
+            )
+    return list(found.values())
 
 
 def _register(plugin: Plugin) -> list[Entry]:

@@ -11,6 +11,7 @@ from attrs.validators import matches_re, optional
 
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import NAME, Catalog, Entry
+from lmloom._registry.distributions import BUNDLE
 
 # A run may come from anyone, and these words end up in a command for the user to type.
 _WORD = optional(matches_re(r"\w[\w.+!-]*"))
@@ -73,7 +74,7 @@ class Provenance:
                 f'Get its file, and put module = "{self.file}" under [plugins.{self.plugin}] in '
                 "registry.toml."
             )
-        bundled = self.distribution == "lmloom"  # Then it also exists on its own.
+        bundled = self.distribution == BUNDLE  # Then it also exists on its own.
         distribution = f"lmloom-{self.plugin}" if bundled else self.distribution
         return f"Run: pip install {shlex.quote(f'{distribution}=={_public(self.version)}')}"
 
@@ -83,7 +84,8 @@ class Provenance:
         if now.name != self.plugin:
             return f'"{now.name}" supplies {self.kind} "{self.name}" in place of "{self.plugin}"'
         if self.version and now.version and _public(now.version) != _public(self.version):
-            return f'"{now.name}" was version {self.version} and is now {now.version}'
+            name = BUNDLE if now.distribution == BUNDLE else f'"{now.name}"'
+            return f"{name} was version {_public(self.version)} and is now {now.version}"
         if self.source_hash and now.source_hash != self.source_hash:
             return f'the source of "{now.name}" has been edited'
         return None
@@ -97,5 +99,5 @@ def warn_of_changes(run: Path, record: Iterable[Provenance], entries: Iterable[E
 
 
 def _public(version: str | None) -> str:
-    """The bundle's "+all" is no other code."""
+    """Runs from 0.1 have the bundle as "0.1.0+all", which is the same code as 0.1.0."""
     return str(version).partition("+")[0]
