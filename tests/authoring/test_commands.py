@@ -1,9 +1,11 @@
 """`lmloom plugin`, and the other commands beside a broken plugin."""
 
+import re
 from pathlib import Path
 
 import pytest
 
+import lmloom
 from support import TAYLOR, project, python
 
 
@@ -32,7 +34,7 @@ def test_list_and_check_show_where_a_plugin_failed(cli):
 
 def test_a_broken_command_costs_only_itself(cli):
     project(code=TAYLOR + '    registry.add("command", "crash", "absent:Crash", "Never works")')
-    assert "Never works" in cli("--help")
+    assert "Never works" in cli("--help").partition("Other commands:")[2]
     assert "MODEL" in cli("fill", "--help")
     assert 'cannot load command "crash"' in cli("crash", status=2)
 
@@ -64,3 +66,12 @@ def test_new_refuses_and_writes_nothing(cli, folder, kind, name, message):
     before = sorted(Path().iterdir())
     assert message in cli("plugin", "new", folder, "--kind", kind, "--name", name, status=2)
     assert sorted(Path().iterdir()) == before
+
+
+def test_the_help_lists_each_command_once_under_what_it_is_for(cli):
+    groups = [each.splitlines() for each in cli("--help").split("\n\n")]
+    listed = {title: re.findall(r"^  (\S+)", "\n".join(rows), re.M) for title, *rows in groups}
+    assert listed["Test an idea:"] == ["trial", "sweep", "compare", "report"]
+    assert listed["Other commands:"] == ["cache"]
+    names = [name for each in listed.values() for name in each]
+    assert all(names.count(part["name"]) == 1 for part in lmloom.list_parts("command"))

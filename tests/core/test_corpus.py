@@ -112,7 +112,7 @@ def test_ids_of_a_large_vocabulary_come_back_the_same():
 
 
 def test_an_id_out_of_range_is_refused():
-    with pytest.raises(lmloom.LmloomError, match="outside its 120000 symbols"):
+    with pytest.raises(lmloom.LmloomError, match="outside its vocabulary of 120000"):
         tokens_of("120000", Wide())
 
 

@@ -101,7 +101,7 @@ def test_a_teacher_with_as_many_symbols_but_other_ones_is_refused():
     lmloom.build(tiny("ab" * 20, tokenizer=LETTERS)).save("teacher")
     student = {"tokenizer": LETTERS, "objective": {"type": "kl", "teacher": "teacher"}}
     lmloom.check(tiny("ab" * 20, **student))
-    with pytest.raises(lmloom.LmloomError, match=r"another vocabulary: .* 3 symbols.* with 3\."):
+    with pytest.raises(lmloom.LmloomError, match=r"another vocabulary: .* 3 tokens.* with 3\."):
         lmloom.check(tiny("xy" * 20, **student))
 
 

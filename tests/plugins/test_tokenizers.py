@@ -59,7 +59,7 @@ def test_a_million_of_one_character_train_and_come_back(character, split):
 
 
 def test_bpe_stops_early_and_reports_its_true_size():
-    with pytest.warns(UserWarning, match="258 symbols, not the 1,000"):
+    with pytest.warns(UserWarning, match="258 tokens, not the 1,000"):
         assert BPE(vocab_size=1000).fit(["ab"]).size == 258
 
 

@@ -19,11 +19,14 @@ import lmloom_analysis
 import lmloom_harness
 import lmloom_huggingface
 import lmloom_scoring
+import lmloom_transformer
 from lmloom._cli.app import _application, run
 from lmloom._config.spec import ModelOptions, TrainOptions
 from lmloom._interfaces.part import options_of
 
 PROMISED = Path(__file__).with_name("surface.txt")
+# A trial takes too long for COMMANDS, so the test that runs one checks these.
+PROMISED_OF_TRIALS = PROMISED.with_name("trial.txt")
 MODULES = (
     lmloom,
     lmloom.cli,
@@ -32,6 +35,7 @@ MODULES = (
     lmloom_harness,
     lmloom_huggingface,
     lmloom_scoring,
+    lmloom_transformer,
 )
 
 FILES = {
@@ -95,6 +99,8 @@ inspect neighbors run
 sweep tiny.toml --out grid
 compare grid mine --test
 runs grid
+cache
+check --data input.txt --budget '20k tokens'
 report grid --out page.html --details 0
 """
 # What is under these keys is named by the user, or is a spec.

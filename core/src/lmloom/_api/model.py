@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from lmloom._api.notebook import model_card
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
 from lmloom._config.adjusted import adjusted
 from lmloom._config.spec import Spec
@@ -75,6 +76,9 @@ class Model(Network):
             "trainable": sum(weight.parameter.numel() for weight in self.weights()),
             "validation": best[-1]["validation"] if best else None,
         }
+
+    def _repr_html_(self) -> str:
+        return model_card(self.spec, self.summary)
 
     def evaluate(
         self,

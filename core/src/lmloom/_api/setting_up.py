@@ -16,7 +16,7 @@ from lmloom._api.model import Model
 from lmloom._api.planning import tokenised
 from lmloom._api.sharded import sharded_model
 from lmloom._config.budgets import on_machine
-from lmloom._config.spec import Spec, TrainOptions
+from lmloom._config.spec import Spec, TrainOptions, training_window
 from lmloom._data.corpus import RunningText
 from lmloom._data.datasets import DocumentDataset, ExampleDataset, StreamDataset
 from lmloom._data.loaders import default_loader
@@ -173,7 +173,7 @@ def as_dataset(tokens: RunningText | ExampleDataset, spec: Spec) -> Dataset | Mi
     assert spec.data
     in_rows = PackedDataset if spec.data.pack else StreamDataset
     kind = in_rows if spec.data.stream else DocumentDataset
-    sizes = spec.targets_in(spec.window), spec.tokenizer.bos
+    sizes = spec.targets_in(training_window(spec)), spec.tokenizer.bos
     if isinstance(tokens, Tokens):
         return kind(tokens, *sizes)
     assert isinstance(spec.data, Mixture)

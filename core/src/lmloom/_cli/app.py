@@ -12,6 +12,7 @@ import typer
 
 import lmloom
 from lmloom._cli import cache, parts, plugins, specs, use
+from lmloom._cli.help import GroupedCommands
 from lmloom._cli.process import tune_process
 from lmloom._errors import LmloomError, inert
 from lmloom._registry import distributions
@@ -29,7 +30,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "describe": parts.describe,
     "schema": parts.schema,
 }
-_REGISTRY_HELP = "Plugin settings instead of $LMLOOM_REGISTRY or ./registry.toml; goes anywhere."
+_REGISTRY_HELP = "Read plugin settings from this file, not $LMLOOM_REGISTRY or ./registry.toml."
 
 
 def _show_version(asked: bool) -> None:
@@ -41,14 +42,18 @@ def _show_version(asked: bool) -> None:
 def _root(
     registry: Annotated[str, typer.Option(metavar="FILE", help=_REGISTRY_HELP)] = "",
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print it and exit.")
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Assemble a language model from plugins, train it and put it to use."""
+    """Assemble a language model from plugins, train it and put it to use.
+
+    To start: lmloom train --data input.txt --out runs/first
+    """
 
 
 def _application(command: str) -> typer.Typer:
     app = typer.Typer(
+        cls=GroupedCommands,
         callback=_root,
         no_args_is_help=True,
         add_completion=False,

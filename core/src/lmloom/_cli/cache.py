@@ -12,7 +12,7 @@ from lmloom._errors import LmloomError
 
 def cache(
     prune: Annotated[
-        bool, typer.Option("--prune", help="Remove all that no run is using, but as below.")
+        bool, typer.Option("--prune", help="Remove the entries that no run is using.")
     ] = False,
     keep_days: Annotated[
         float | None, typer.Option(metavar="N", min=0, help="Keep what was used in so many days.")

@@ -6,14 +6,18 @@ import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help='A run folder, or "source:name".')
+    str, typer.Argument(metavar="MODEL", help='A run folder, or a source such as "hf:NAME".')
 ]
-Device = Annotated[str, typer.Option(help='A torch device; "auto" takes CUDA, MPS, then the CPU.')]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help='A torch device; "auto" takes CUDA, MPS, then the CPU.')
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one value of the spec; repeatable."),
 ]
-Texts = Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")]
+Texts = Annotated[
+    list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts, if there is no --input.")
+]
 InputFile = Annotated[
     str | None,
     typer.Option(
@@ -29,16 +33,20 @@ Weights = Annotated[
     typer.Option(help='How matrices are held. "auto" takes 16 bits only where no value changes.'),
 ]
 
-MaxTokens = Annotated[int, typer.Option(help="Stop here unless EOS comes first.")]
-Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Or here; repeatable.")]
-Temperature = Annotated[float | None, typer.Option(help="1 unless given; 0 is greedy.")]
-TopK = Annotated[int | None, typer.Option(help="Keep so many likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(help="Keep the fewest that sum to this.")]
+MaxTokens = Annotated[int, typer.Option(help="The most tokens to generate.")]
+Stop = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="Stop at this text; repeatable.")
+]
+Temperature = Annotated[
+    float | None, typer.Option(help="Divides the logits: 1 by default, 0 is greedy.")
+]
+TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that sum to p.")]
 MinP = Annotated[
-    float | None, typer.Option(help="Keep those with this share of the top probability.")
+    float | None, typer.Option(help="Drop tokens below this share of the top probability.")
 ]
 RepetitionPenalty = Annotated[
     float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
 ]
 Seed = Annotated[int | None, typer.Option(help="Makes the sample repeatable.")]
-Decoder = Annotated[str, typer.Option(metavar="NAME", help="See: list decoder.")]
+Decoder = Annotated[str, typer.Option(metavar="NAME", help="The decoding method, such as beam.")]

@@ -45,5 +45,5 @@ def describe(
 
 
 def schema(as_json: Annotated[bool, typer.Option("--json", help="On one line.")] = False) -> None:
-    """Print a JSON Schema of specs, for completion in editors."""
+    """Print a JSON Schema of specs, for editors."""
     write(json.dumps(lmloom.schema(), indent=None if as_json else 2) + "\n")

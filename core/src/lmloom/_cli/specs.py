@@ -12,12 +12,17 @@ from lmloom._cli.inputs import as_file
 from lmloom._cli.options import AsJson, Overrides
 from lmloom._cli.output import write, write_figures, write_json
 from lmloom._config.layers import parse_overrides
-from lmloom._errors import Interrupted, LmloomError, inert
+from lmloom._errors import Interrupted, LmloomError, counted, inert
 from lmloom._registry.catalog import DEFAULT
 
-SpecFile = Annotated[Path | None, typer.Argument(help="A TOML file; or give --data.")]
-Data = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Text; repeatable.")]
-Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Fills in the rest.")]
+SpecFile = Annotated[Path | None, typer.Argument(help="A TOML file. With --data it is optional.")]
+Data = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="A file to train on; repeatable.")
+]
+Preset = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The preset that fills in what the spec leaves out."),
+]
 Budget = Annotated[
     str | None,
     typer.Option(metavar="AMOUNT", help='Plan the run for "10min", "200M tokens" or "1e15 FLOPs".'),
@@ -47,7 +52,7 @@ def check(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a spec and its data, and print it with every default and with its plan."""
+    """Check a spec and its data. It is printed with every default, and with its plan."""
     if not (spec or data):
         raise LmloomError("give a spec, or a text file with --data")
     from lmloom._api.setting_up import in_words, sources_in_words
@@ -57,7 +62,7 @@ def check(
     if as_json:
         write_json(report)
     else:
-        sizes = f"{report['parameters']:,} parameters, {report['vocab_size']:,} symbols"
+        sizes = f"{report['parameters']:,} parameters, a vocabulary of {report['vocab_size']:,}"
         lines = [in_words(report["plan"])] if "plan" in report else []
         if runs := report.get("example"):
             marked = "".join(f"⟦{run['text']}⟧" if run["scored"] else run["text"] for run in runs)
@@ -77,7 +82,9 @@ def train(
     preset: Preset = None,
     budget: Budget = None,
     overrides: Overrides = None,
-    device: Annotated[str | None, typer.Option(help="Short for --set train.device=...")] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda:1.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
     branch: Annotated[
@@ -106,7 +113,7 @@ def train(
     if is_main and as_json:
         write_json(summary | {"seconds": model.history[-1]["seconds"]})
     elif is_main:
-        write(f"Saved {out} after {summary['steps']:,} steps.\n")
+        write(f"Saved {out} after {counted(summary['steps'], 'step')}.\n")
         if summary["validation"]:
             write("The best checkpoint on the validation data:\n")
             write_figures(summary["validation"], indent="  ")

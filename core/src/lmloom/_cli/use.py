@@ -49,15 +49,17 @@ SpecialTokens = Annotated[
 def evaluate(
     model: ModelArgument,
     file: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE]...", help="Or a split of the run.")
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="The data, by default a split of the run's."),
     ] = None,
     split: Annotated[
-        Literal["validation", "test"] | None, typer.Option(help="Which split.")
+        Literal["validation", "test"] | None,
+        typer.Option(help="The split of the run's data, by default validation."),
     ] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens from one window to the next.")] = None,
     context: Annotated[int | None, typer.Option(help="Tokens in one window.")] = None,
     pseudo: Annotated[
-        bool, typer.Option("--pseudo-perplexity", help="Of a masked model; slow.")
+        bool, typer.Option("--pseudo-perplexity", help="For a masked model; one pass per token.")
     ] = False,
     settings: Annotated[
         list[str] | None,
@@ -67,7 +69,7 @@ def evaluate(
     weights: Weights = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model on held-out text, on examples, or on minimal pairs."""
+    """Measure perplexity or a task's metrics on held-out data."""
     if file and split:
         raise LmloomError("give a FILE or --split, not both")
     figures = lmloom.load(model, device=device, weights=weights).evaluate(
@@ -86,11 +88,11 @@ def score(
     model: ModelArgument,
     texts: Texts = None,
     input_file: InputFile = None,
-    given: Annotated[str, typer.Option(metavar="CONTEXT", help="Comes first, unscored.")] = "",
+    given: Annotated[str, typer.Option(metavar="CONTEXT", help="Condition on this text.")] = "",
     bos: Bos = True,
     special_tokens: SpecialTokens = False,
     eos: Annotated[bool, typer.Option(help="Without EOS, each text is a prefix.")] = True,
-    per_token: Annotated[bool, typer.Option("--per-token", help="Each token's too.")] = False,
+    per_token: Annotated[bool, typer.Option("--per-token", help="Score each token.")] = False,
     settings: InputSettings = None,
     device: Device = "auto",
     weights: Weights = "auto",
@@ -128,7 +130,7 @@ def generate(
     input_file: InputFile = None,
     bos: Bos = True,
     special_tokens: SpecialTokens = False,
-    samples: Annotated[int | None, typer.Option(min=1, help="So many for each prompt.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Samples for each prompt.")] = None,
     max_tokens: MaxTokens = 200,
     stop: Stop = None,
     temperature: Temperature = None,
@@ -196,7 +198,7 @@ def tokenize(
     settings: InputSettings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the ids of a text, and the symbols that they stand for."""
+    """Print the tokens of a text, with their ids."""
     lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
     tokenizer = lmloom.load_tokenizer(model)
     for ids in map(tokenizer.encode, lines):

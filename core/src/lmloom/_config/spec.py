@@ -35,19 +35,31 @@ from lmloom._toml.origins import Key
 class ModelOptions:
     """What the core builds around the encoder."""
 
-    from_: ModelName | None = option(None, "The model whose parts and weights to start from.")
-    freeze: int | Literal["all"] | None = option(
-        None, "Leave the embedding and so many lower layers as they are.", at_least=0
+    from_: ModelName | None = option(
+        None, 'A run folder or "hf:NAME" to fine-tune. Its parts and weights are the start.'
     )
-    context: int = option(128, "Tokens in one window.", at_least=1, at_most=2**21)
+    freeze: int | Literal["all"] | None = option(
+        None,
+        'Freeze the embedding, a tied output matrix and this many lower layers, or "all".',
+        at_least=0,
+    )
+    context: int = option(
+        128,
+        "The context length in tokens. For a recurrent encoder, how far back the gradient goes.",
+        at_least=1,
+        at_most=2**21,
+    )
     end_prompt: bool = option(False, "An EOS ends each prompt, in training and afterwards.")
     embedding: Literal["learned", "one-hot"] | Embedding = option(
-        "learned", "How a symbol becomes a vector."
+        "learned", "How a token becomes a vector."
     )
-    tie: bool = option(False, "Use the embedding as the output matrix too.")
-    bias: bool = option(False, "Add a bias to the logits, which starts as the unigram model.")
+    tie: bool = option(False, "Weight tying: use the embedding as the output matrix too.")
+    bias: bool = option(
+        False,
+        "Add a bias to the logits. It starts as the unigram model, which spares RNNs a plateau.",
+    )
     init: Literal["default", "normal", "uniform", "xavier", "kaiming", "orthogonal"] = option(
-        "default", "How every matrix starts. By default each part chooses for its own."
+        "default", "How every matrix is initialised. By default each part chooses for its own."
     )
     init_scale: float = option(0.02, 'Standard deviation of "normal" and "uniform".', above=0)
 
@@ -66,52 +78,73 @@ class TrainOptions:
     budget: str | None = option(
         None, 'A time, tokens or FLOPs to plan the run for, as "10min" or "200M tokens".'
     )
-    steps: int | None = option(None, "The length of the run in steps.", at_least=1)
-    epochs: float | None = option(None, "Its length in passes over the data instead.", above=0)
+    steps: int | None = option(None, "The length of the run in optimizer steps.", at_least=1)
+    epochs: float | None = option(
+        None, "The length in passes over the data. With neither, it is one epoch.", above=0
+    )
     batch_size: int = option(
         16, "Windows or examples in one forward pass, over all processes.", at_least=1
     )
     window: int | None = option(
-        None, "The tokens in a training window, if fewer than model.context.", at_least=2
-    )
-    accumulate: int = option(1, "Batches in one step.", at_least=1)
-    pass_tokens: int | None = option(
         None,
-        "On a CPU, split a batch into passes of about so many tokens, to save memory.",
+        "Train on windows shorter than model.context, to save memory. The context stays.",
+        at_least=2,
+    )
+    accumulate: int = option(
+        1,
+        "Gradient accumulation: batches in one step. Every token weighs the same either way.",
         at_least=1,
     )
-    clip: float = option(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
-    eval_every: int | None = option(None, "Steps between validations.", at_least=1)
-    save_every: int | None = option(None, "Steps between checkpoints.", at_least=1)
-    keep: int | None = option(None, "Keep the last so many checkpoints, as runs.", at_least=1)
-    patience: int | None = option(None, "Stop after so many validations with no gain.", at_least=1)
+    pass_tokens: int | None = option(
+        None,
+        "On a CPU, split a batch into passes of about this many tokens, or of one row, with no "
+        "padding. It saves memory, and the step is the same.",
+        at_least=1,
+    )
+    clip: float = option(1.0, "Gradient clipping: the largest norm, or 0 for none.", at_least=0)
+    eval_every: int | None = option(
+        None,
+        "Steps between validations: by default a fifth of the run, and at most 1,000.",
+        at_least=1,
+    )
+    save_every: int | None = option(
+        None,
+        "Steps between checkpoints, by default eval_every. A new best is always saved.",
+        at_least=1,
+    )
+    keep: int | None = option(
+        None, "Keep this many of the latest checkpoints, each as a run of its own.", at_least=1
+    )
+    patience: int | None = option(
+        None, "Early stopping: stop after this many validations with no new best.", at_least=1
+    )
     metric: str | None = option(
-        None, 'The figure that picks the best checkpoint: "loss", or one of the task\'s.'
+        None, 'The metric that picks the best checkpoint: "loss", or one of the task\'s.'
     )
     device: str = option("auto", 'A torch device; "auto" takes CUDA, then MPS, then the CPU.')
     precision: Literal["auto", "float32", "bfloat16"] = option(
-        "auto", 'Of the forward pass; "auto" takes bfloat16 on GPUs that have it in hardware.'
+        "auto",
+        'Mixed precision: "auto" takes bfloat16 autocast on CUDA from Ampere on. Evaluation is '
+        "always in float32.",
     )
     weights: Literal["float32", "auto", "bfloat16"] = option(
-        "float32", 'How frozen matrices are held. "auto" takes 16 bits where no value changes.'
+        "float32",
+        'How frozen matrices are held. "auto" takes 16 bits where no value changes, and '
+        '"bfloat16" rounds them.',
     )
     compile: bool | Literal["auto"] = option(
         "auto", 'Train through torch.compile; "auto" does in long runs on a GPU.'
     )
-    recompute: bool = option(False, "Save memory by running each layer again for its gradient.")
+    recompute: bool = option(
+        False, "Gradient checkpointing: save memory by running each layer again for its gradient."
+    )
     parallel: Literal["ddp", "fsdp"] = option(
         "ddp", 'Under torchrun each process holds the whole model, or with "fsdp" a shard of it.'
     )
 
     neutral: ClassVar = (
-        "device",
-        "compile",
-        "recompute",
-        "parallel",
-        "pass_tokens",
-        "save_every",
-        "keep",
-    )
+        "device", "compile", "recompute", "parallel", "pass_tokens", "save_every", "keep",
+    )  # fmt: skip
     """These change rounding and random draws at most."""
 
     def __attrs_post_init__(self) -> None:
@@ -200,14 +233,14 @@ class Spec:
         name = name.get("type") if isinstance(name, dict) else name
         return bool(entry and isinstance(name, str) and entry.answers_to(name))
 
-    @property
-    def window(self) -> int:
-        """The most tokens of text in one row of a training batch."""
-        return min(self.train.window or self.model.context, self.model.context)
-
     def targets_in(self, window: int) -> int:
         """The targets in a window of so many tokens. A masked one holds its first input too."""
         return window - self.objective.masked
+
+
+def training_window(spec: Spec) -> int:
+    """The most tokens of text in one row of a training batch."""
+    return min(spec.train.window or spec.model.context, spec.model.context)
 
 
 def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:

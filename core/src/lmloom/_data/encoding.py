@@ -43,7 +43,7 @@ def is_open(text: str, last: bool) -> bool:
 def _checked(symbols: Iterable[int], tokenizer: Tokenizer) -> Ids:
     ids = np.fromiter(symbols, np.int64)
     if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.size:
-        raise LmloomError(f"{tokenizer} gave an id outside its {tokenizer.size} symbols")
+        raise LmloomError(f"{tokenizer} gave an id outside its vocabulary of {tokenizer.size}")
     return ids
 
 

@@ -27,7 +27,7 @@ def tokenizer_key(tokenizer: Tokenizer) -> str:
 
 def described(tokenizer: Tokenizer) -> str:
     table = identity_of(tokenizer).table
-    return f"{table.get('name', table['type'])}, {tokenizer.size:,} symbols"
+    return f"{table.get('name', table['type'])}, a vocabulary of {tokenizer.size:,}"
 
 
 def text_job(split: TextSplit, tokenizer: Tokenizer) -> Job:

@@ -39,8 +39,8 @@ def framer_of(spec: Spec) -> Framer:
         context=spec.model.context,
         causal=spec.encoder.direction == "causal",
         end_prompt=spec.model.end_prompt,
-        template=chat_template() if catalog().matches("chat_template", DEFAULT) else None,
-        prompts=spec.objective.answers is None and spec.objective.needs_prepare,
+        _template=chat_template() if catalog().matches("chat_template", DEFAULT) else None,
+        _prompts=spec.objective.answers is None and spec.objective.needs_prepare,
     )
     return Framer(spec.head, framing)
 

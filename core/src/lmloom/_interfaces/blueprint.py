@@ -36,7 +36,7 @@ class Blueprint:
     site: Callable[[str, int], nn.Module] = lambda name, width: Site()
     layer: int = 0
     tied: bool = False
-    _built: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
+    _built: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False, alias="_built")
 
     def shared(self, name: str, build: Callable[[], T]) -> T:
         """What `build` gave when this model first asked for `name`. So layers share a module."""

@@ -45,8 +45,9 @@ class Framing:
     context: int
     causal: bool = True
     end_prompt: bool = False
-    _template: ChatTemplate | None = None
-    _prompts: bool = False  # The objective has the model write the answers.
+    _template: ChatTemplate | None = attrs.field(default=None, alias="_template")
+    # Whether the objective has the model write the answers.
+    _prompts: bool = attrs.field(default=False, alias="_prompts")
 
     @property
     def end(self) -> list[int]:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lmloom._config.spec import training_window
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._model.modes import Modes, modes_of, restoring_modes, set_modes
 from lmloom._model.network import Network
@@ -72,7 +73,7 @@ def should_compile(model: Network, steps: int) -> bool:
         spec.data and spec.data.stream and not (spec.encoder.recurrent or spec.objective.masked)
     )
     parameters = sum(weight.parameter.numel() for weight in model.weights())
-    work = parameters * steps * spec.train.rows * spec.window
+    work = parameters * steps * spec.train.rows * training_window(spec)
     return bool(steady) and model.device.type == "cuda" and work >= _WORTH_COMPILING
 
 

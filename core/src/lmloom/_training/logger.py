@@ -85,9 +85,10 @@ class Logger:
     def running(self) -> Iterator[None]:
         progress, model = self.progress, self.progress.model
         parameters = sum(weight.parameter.numel() for weight in model.weights())
-        classes = self.spec.head.outputs if self.spec.head.judges else "symbols"
+        head, size = self.spec.head, f"{self.spec.classes:,}"
+        outputs = f"for {size} {head.outputs}" if head.judges else f"with a vocabulary of {size}"
         self.console.say(
-            f"Training {parameters:,} parameters over {self.spec.classes:,} {classes} "
+            f"Training {parameters:,} parameters {outputs} "
             f"on {model.device}, from step {progress.step:,} to {progress.steps:,}"
         )
         if self.console.shown:

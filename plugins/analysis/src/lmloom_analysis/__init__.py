@@ -27,8 +27,12 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         ("sweep", "commands:Sweep", "Train a grid of specs over several seeds"),
         ("compare", "commands:Compare", "Rank runs, with intervals over seeds"),
         ("runs", "commands:ListRuns", "List the runs under a folder, with their state"),
-        ("report", "commands:Report", "Write a page about some runs"),
-        ("inspect", "diagnostics.commands:Inspect", "Tightness, gradients, exposure, neighbors"),
+        ("report", "commands:Report", "Write a page with the curves and samples of some runs"),
+        (
+            "inspect",
+            "diagnostics.commands:Inspect",
+            "Look into one model",
+        ),
     ):
         registry.add("command", name, f"lmloom_analysis.{place}", summary)
     registry.add(

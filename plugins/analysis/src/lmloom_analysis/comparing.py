@@ -9,6 +9,7 @@ import attrs
 import lmloom
 from lmloom_analysis import arms, edges, metrics, noise
 from lmloom_analysis.arms import Arm
+from lmloom_analysis.notebook import Ranking
 from lmloom_analysis.runs import LeftOut, Paths, read_runs
 from lmloom_analysis.settings import differing
 
@@ -75,7 +76,7 @@ def compare(
     splits once all is chosen, and only then are models opened, as by `lmloom.load`.
     """
     loading = {"device": device, "weights": weights, "parts": tuple(parts)}
-    return comparison(runs, best_over, metric, test, **loading).as_data()
+    return Ranking(comparison(runs, best_over, metric, test, **loading).as_data())
 
 
 def comparison(

@@ -9,16 +9,19 @@ from typing import Any
 import filelock
 
 import lmloom
+from lmloom_analysis.notebook import RunList
 from lmloom_analysis.runs import run_of
 
-_FIELDS = ("step", "steps", "tokens", "seconds", "metric", "value", "updated", "error")
+_FIELDS = (
+    "folder", "state", "step", "steps", "tokens", "seconds", "metric", "value", "updated", "error",
+)  # fmt: skip
 
 
 def list_runs(folder: str | os.PathLike[str] = ".") -> list[dict[str, Any]]:
     """At any depth. The `state` of each is "finished", "running", "stopped" or "damaged"."""
     if not (folder := Path(folder).expanduser()).is_dir():
         raise lmloom.LmloomError(f"there is no folder {folder}")
-    return [dict.fromkeys(("folder", "state", *_FIELDS)) | _read(run) for run in _runs(folder)]
+    return RunList(dict.fromkeys(_FIELDS) | _read(run) for run in _runs(folder))
 
 
 def _runs(folder: Path) -> Iterator[Path]:

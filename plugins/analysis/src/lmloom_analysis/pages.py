@@ -11,7 +11,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
 def write(template: str, out: Path, **values: object) -> Path:
-    page = _TEMPLATES.get_template(template).render(values)
-    write_file(out, page.encode(errors="backslashreplace"))
+    write_file(out, render(template, **values).encode(errors="backslashreplace"))
     return out

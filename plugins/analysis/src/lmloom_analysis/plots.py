@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 import lmloom
-from lmloom_analysis.settings import printable
+from lmloom_analysis.settings import printable, scientific
 
 # Okabe and Ito's, which stay apart for readers with any colour vision.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#999999")
@@ -97,7 +97,7 @@ def _label_plainly(axes: Axes) -> None:
     """On a short logarithmic axis, matplotlib's own labels run into each other."""
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,)))
-    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}".replace("e+0", "e").replace("e+", "e"))
+    axes.xaxis.set_major_formatter(lambda x, _: scientific(x, "g"))
     axes.minorticks_off()
 
 

@@ -68,3 +68,8 @@ def printable(text: str) -> str:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def scientific(number: float, style: str = ".1e") -> str:
+    """With a short exponent: 2.5e9, not 2.5e+09."""
+    return format(number, style).replace("e+0", "e").replace("e+", "e")

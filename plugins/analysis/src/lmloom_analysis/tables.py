@@ -9,7 +9,7 @@ from typing import Any
 
 from lmloom_analysis.metrics import grouped
 from lmloom_analysis.noise import CONFIDENCE
-from lmloom_analysis.settings import is_number, printable, shown
+from lmloom_analysis.settings import is_number, printable, scientific, shown
 
 Data = Mapping[str, Any]
 Table = list[list[str]]  # The first row is the header.
@@ -42,7 +42,7 @@ def _cells(arm: Data, placed: bool) -> dict[str, str | None]:
         **{printable(key): shown(value) for key, value in arm["settings"].items()},
         "seeds": str(len(arm["seeds"])),
         "parameters": f"{arm['parameters']:,}",
-        "FLOPs": f"{arm['flops']:.1e}".replace("e+", "e") if arm["flops"] else None,
+        "FLOPs": scientific(arm["flops"]) if arm["flops"] else None,
         "time": f"{arm['seconds']:,.{int(arm['seconds'] < 10)}f} s",
         metric: _interval(arm["validation"]),
         **({f"test {metric}": _interval(arm["test"])} if "test" in arm else {}),

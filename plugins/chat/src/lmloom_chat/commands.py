@@ -26,7 +26,7 @@ class Chat(lmloom.Command):
                 "--input", metavar="FILE", help="A message on each line, or conversations."
             ),
         ] = None,
-        system: Annotated[str | None, typer.Option(metavar="TEXT", help="Comes first.")] = None,
+        system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
         max_tokens: cli.MaxTokens = 512,
         stop: cli.Stop = None,
         temperature: cli.Temperature = None,

@@ -26,7 +26,7 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         "command",
         "export",
         "lmloom_huggingface.commands:Export",
-        "Write a model for transformers or llama.cpp",
+        "Write a model for transformers, PEFT or llama.cpp",
     )
     for name, (cls, summary) in _FAMILIES.items():
         module = f"lmloom_huggingface.families.{name.replace('-', '_')}"

@@ -102,7 +102,7 @@ class Architecture:
             ) from None
         options = joined([plain(layer) for layer in by_layer(options)])
         options |= _PLAIN_HEAD | {"head.outputs": self.outputs} | dict(self.head.options)
-        options |= family.read_settings(self.head.settings, config)
+        options |= family._read_settings(self.head.settings, config)
         options[CONTEXT] -= self.first_position(config)
         only = {**family.only, "is_causal": not family.masked}
         if "head_dim" not in family.settings:
@@ -117,7 +117,7 @@ class Architecture:
         if labels := options.get("head.labels"):
             config["id2label"] = dict(enumerate(labels))
             config["label2id"] = {label: number for number, label in enumerate(labels)}
-        config |= self.family.write_settings(self.head.settings, options)
+        config |= self.family._write_settings(self.head.settings, options)
         context = options[CONTEXT] + self.first_position(config)
         return config | self.family.write(options | {CONTEXT: context})
 

@@ -138,7 +138,7 @@ class Family(lmloom.Part):
 
     def read(self, config: Config) -> Options:
         """The options for a config that has all of `defaults`. A tuple repeats over the layers."""
-        options = self.options | self.read_settings(self.settings, config)
+        options = self.options | self._read_settings(self.settings, config)
         sizes = [options[key] for key in (WIDTH, HEADS, LAYERS)]
         if not all(isinstance(size, int) and size > 0 for size in sizes):
             raise unimplemented("the width, the heads and the layers", sizes)
@@ -149,13 +149,13 @@ class Family(lmloom.Part):
         """The nearest config. An export is refused unless `read` gives the options back."""
         first = explicit(by_layer(options)[0])
         first[INNER] = round((first.get(INNER) or 4) * first[WIDTH])
-        return self.write_settings(self.settings, first)
+        return self._write_settings(self.settings, first)
 
     def needs(self, options: Options) -> Iterable[str]:
         """What these options lack if lmloom and transformers are to agree, though both are read."""
         return ()
 
-    def read_settings(self, settings: Mapping[str, str], config: Config) -> Options:
+    def _read_settings(self, settings: Mapping[str, str], config: Config) -> Options:
         options: Options = {}
         for key, names in settings.items():
             value, default = config.get(key), self.defaults.get(key)
@@ -167,7 +167,7 @@ class Family(lmloom.Part):
             options |= dict.fromkeys(names.split(), words.get(value, value))
         return options
 
-    def write_settings(self, settings: Mapping[str, str], options: Options) -> Config:
+    def _write_settings(self, settings: Mapping[str, str], options: Options) -> Config:
         config: Config = {}
         for key, names in settings.items():
             value, default = options.get(names.split()[0]), self.defaults.get(key)

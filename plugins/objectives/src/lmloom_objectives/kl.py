@@ -68,7 +68,7 @@ class KL(MLE):
         reach, needed = teacher.model.context, student.model.context
         if (list(theirs.vocabulary), theirs.eos) != (list(ours.vocabulary), ours.eos):
             return (
-                f"has another vocabulary: {theirs} with {theirs.size:,} symbols, where the student "
+                f"has another vocabulary: {theirs} with {theirs.size:,} tokens, where the student "
                 f'has {ours} with {ours.size:,}. Set tokenizer.from = "{self.teacher}".'
             )
         if teacher.objective.masked:

@@ -71,7 +71,7 @@ class BPE(lmloom.Tokenizer):
         fitted = attrs.evolve(self, merges=tuple(map(tuple, merges)))
         if fitted.size < self.vocab_size:
             warnings.warn(
-                f"BPE ran out of pairs to merge: it has {fitted.size:,} symbols, "
+                f"BPE ran out of pairs to merge: it has {fitted.size:,} tokens, "
                 f"not the {self.vocab_size:,} asked for",
                 stacklevel=1,
             )

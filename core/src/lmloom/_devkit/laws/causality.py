@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lmloom._config.spec import training_window
 from lmloom._devkit.laws.law import require_same
 from lmloom._model.modes import restoring_modes
 from lmloom._model.network import Network
@@ -39,7 +40,7 @@ def require_causal_model(model: Network) -> None:
                 found = model.logits(found.flatten(0, 1)).unflatten(0, ids.shape)
         return found.cpu()
 
-    shape = 2, min(model.spec.window, _LONGEST)
+    shape = 2, min(training_window(model.spec), _LONGEST)
     try:
         require_causal(outputs, torch.randint(model.tokenizer.size, shape, generator=_generator()))
     finally:

@@ -11,6 +11,7 @@ import attrs
 
 import lmloom
 from lmloom_analysis import folders
+from lmloom_analysis.notebook import Verdicts
 from lmloom_analysis.settings import SpecSource
 from lmloom_analysis.spreading import spread
 from lmloom_analysis.trials import page, summaries
@@ -70,7 +71,7 @@ def trial(
             runners = _run(planner, test, progress)
             result = books.ledger.result = findings(runners, planner)
             books.save()
-    return result | {"report": str(page.write(result, out / "report.html"))}
+    return Verdicts(result, report=str(page.write(result, out / "report.html")))
 
 
 def _parsed(budget: str) -> lmloom.Budget:

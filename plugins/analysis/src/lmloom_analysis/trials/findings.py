@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from lmloom_analysis.settings import scientific
 from lmloom_analysis.trials import objections, wording
 from lmloom_analysis.trials.arms import digest
 from lmloom_analysis.trials.field import Metric
@@ -96,7 +97,7 @@ def _obstacle(pairs: Sequence[tuple[Point, Point]], metric: Metric) -> str | Non
     """What no number of seeds would mend."""
     for pair in pairs:
         for whose, point in zip(("the baseline's", "its"), pair, strict=True):
-            place = f"at {wording.in_flops(point.size.flops)} FLOPs"
+            place = f"at {scientific(point.size.flops)} FLOPs"
             if not all(map(math.isfinite, point.losses(metric))):
                 return f"{whose} runs {place} diverged or ruled out a token, even at lower rates"
             if (search := point.searches.get(RATE)) and not search.bracketed:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from lmloom_analysis.settings import shown
+from lmloom_analysis.settings import scientific, shown
 from lmloom_analysis.trials.tuning import RATE
 from lmloom_analysis.trials.verdicts import DEAD_ZONE, SAME, USUAL_SLOPE
-from lmloom_analysis.trials.wording import Data, in_flops, listed
+from lmloom_analysis.trials.wording import Data, listed
 
 _MANY_PASSES, _FEW_TOKENS = 2, 500
 _RATES_BY_ROLE = ("embedding_scale", "output_scale")
@@ -23,8 +23,8 @@ def notes(result: Data) -> Iterator[str]:
             f"compute takes {1 - 2**-USUAL_SLOPE:.1%} off the figure."
         )
     yield (
-        f"The largest runs had {in_flops(plan['sizes'][-1]['flops'])} FLOPs. A gain often shrinks "
-        "in larger ones."
+        f"The largest runs had {scientific(plan['sizes'][-1]['flops'])} FLOPs. A gain often "
+        "shrinks in larger ones."
     )
     tuned = "the learning rate" if plan["tuned"] == [RATE] else listed(plan["tuned"])
     yield f"No setting was tuned but {tuned}. The others may suit the baseline better."

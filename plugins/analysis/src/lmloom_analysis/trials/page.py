@@ -9,6 +9,7 @@ import tomli_w
 from matplotlib.figure import Figure
 
 from lmloom_analysis import pages, plots, tables
+from lmloom_analysis.settings import scientific
 from lmloom_analysis.trials import summaries, wording
 from lmloom_analysis.trials.wording import Data
 
@@ -25,7 +26,7 @@ def write(result: Data, out: Path) -> Path:
         markdown=tables.markdown_table(table),
         latex=tables.latex_table(table),
         spec=tomli_w.dumps(result["spec"]),
-        scaling=arms and plots.as_uri(scaling(result)),
+        scaling=scaling_uri(result),
         tuning=[(key, plots.as_uri(figure)) for key, figure in _tuning(result)] if arms else [],
     )
 
@@ -36,6 +37,11 @@ def _arms(result: Data) -> list[tuple[str, dict[int, Data]]]:
     baseline = {size["flops"]: size["baseline"] for each in candidates for size in each["sizes"]}
     own = [(c["name"], {s["flops"]: s["candidate"] for s in c["sizes"]}) for c in candidates]
     return [("baseline", dict(sorted(baseline.items()))), *own] if own else []
+
+
+def scaling_uri(result: Data) -> str:
+    """It is empty if no candidate could be judged."""
+    return plots.as_uri(scaling(result)) if _arms(result) else ""
 
 
 def scaling(result: Data) -> Figure:
@@ -71,7 +77,7 @@ def _tuning(result: Data) -> Iterator[tuple[str, Figure]]:
         panels = []
         for flops in arms[0][1]:
             lines = [_search(name, points.get(flops, {}), key) for name, points in arms]
-            options = {"xscale": "log", "title": f"{wording.in_flops(flops)} FLOPs"}
+            options = {"xscale": "log", "title": f"{scientific(flops)} FLOPs"}
             panels.append(plots.Panel(key, wording.figure_name(result), lines, options))
         if any(line.x for panel in panels for line in panel.lines):
             yield key, plots.curves(*panels)

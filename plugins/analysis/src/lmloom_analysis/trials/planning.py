@@ -10,11 +10,11 @@ import attrs
 import numpy as np
 
 import lmloom
+from lmloom_analysis.settings import scientific
 from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field
 from lmloom_analysis.trials.ledger import MOST_SIZES, Books, Plan
 from lmloom_analysis.trials.tuning import RATE
-from lmloom_analysis.trials.wording import in_flops
 
 FEWEST_SEEDS, _MOST_SEEDS = 5, 30
 MOST_PASSES = 12
@@ -77,7 +77,7 @@ class Planner:
         """A budget that would be enough, as `--budget` takes it."""
         amount = (self.spent - before + _RESERVE * self.cost(plan)) * _NEXT_TIME
         if not self.budget.seconds:
-            return f'"{in_flops(amount)} {"FLOPs" if self.budget.flops else "tokens"}"'
+            return f'"{scientific(amount)} {"FLOPs" if self.budget.flops else "tokens"}"'
         if amount < 7200:
             return f"{math.ceil(amount / 60)}min"
         return f"{math.ceil(amount / 3600)}h"

@@ -10,12 +10,12 @@ import attrs
 
 import lmloom
 from lmloom_analysis import folders
+from lmloom_analysis.settings import scientific
 from lmloom_analysis.trials import tuning
 from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome, Size
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field, Metric
 from lmloom_analysis.trials.ledger import Books, Plan
 from lmloom_analysis.trials.tuning import Search, Values
-from lmloom_analysis.trials.wording import in_flops
 
 _NEWS_EVERY = 30  # seconds
 _TIE_BREAKER = 1e-9  # times the loss. An accuracy is the same at every rate that learns nothing.
@@ -137,13 +137,15 @@ class Runner:
         return attrs.evolve(outcome, wall=outcome.wall + start_up)
 
     def _folder(self, size: Size, values: Values, seed: int, half: int) -> Path:
-        parent = ".tuning" if half == TUNING else in_flops(size.flops)
+        parent = ".tuning" if half == TUNING else scientific(size.flops)
         return self.books.folder / parent / f"{size.experiment},{_label(values, seed)}"
 
     def _say(self, size: Size, news: str) -> None:
         self.books.last_news = self.books.elapsed
         clock = timedelta(seconds=round(self.books.elapsed))
-        folders.say(self.progress, f"{clock}  {self.name} at {in_flops(size.flops)} FLOPs: {news}")
+        folders.say(
+            self.progress, f"{clock}  {self.name} at {scientific(size.flops)} FLOPs: {news}"
+        )
 
 
 def _seeds(size: Size, count: int) -> range:

@@ -7,16 +7,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from lmloom_analysis.settings import printable
+from lmloom_analysis.settings import printable, scientific
 from lmloom_analysis.tables import Table, aligned
-from lmloom_analysis.trials.wording import Data, counted, figure_name, in_flops, signed
+from lmloom_analysis.trials.wording import Data, counted, figure_name, signed
 
 
 def plan(data: Data) -> Iterator[str]:
     arms, seeds, jobs = (counted(data[f"{noun}s"], noun) for noun in ("arm", "seed", "job"))
     yield f"The plan for {data['budget']} is to tune {arms}, and measure them on {seeds}."
     rows = [
-        [in_flops(size["flops"]), *(f"{size[key]:,}" for key in ("parameters", "tokens", "steps"))]
+        [
+            scientific(size["flops"]),
+            *(f"{size[key]:,}" for key in ("parameters", "tokens", "steps")),
+        ]
         for size in data["sizes"]
     ]
     header = ["FLOPs", "parameters", "tokens", "steps"]

@@ -5,14 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lmloom_analysis.noise import CONFIDENCE
+from lmloom_analysis.settings import scientific
 from lmloom_analysis.trials.tuning import RATE
 from lmloom_analysis.trials.verdicts import DEAD_ZONE, SAME
 
 Data = Mapping[str, Any]
-
-
-def in_flops(flops: float) -> str:
-    return f"{flops:.1e}".replace("e+0", "e").replace("e+", "e")
 
 
 def _count(number: float) -> str:
@@ -74,7 +71,7 @@ def _asides(candidate: Data, result: Data) -> Iterator[str]:
     if candidate["trend"]:
         yield (
             f"Its difference in {figure_name(result)} goes from {first['difference']['mean']:+.3f} "
-            f"at {in_flops(first['flops'])} FLOPs to {last['difference']['mean']:+.3f}."
+            f"at {scientific(first['flops'])} FLOPs to {last['difference']['mean']:+.3f}."
         )
     if settle := candidate["settle"]:
         yield f"A budget of {settle['budget']} would probably settle it ({settle['seeds']} seeds)."
@@ -122,7 +119,7 @@ def figure_name(result: Data) -> str:
 
 def method(result: Data) -> str:
     plan, optimizer = result["plan"], result["spec"]["optimizer"]["type"]
-    sizes = listed([in_flops(size["flops"]) for size in plan["sizes"]])
+    sizes = listed([scientific(size["flops"]) for size in plan["sizes"]])
     tuned = listed(["the learning rate" if key == RATE else key for key in plan["tuned"]])
     return (
         f"We trained a baseline ({result['spec']['encoder']['type']}, {optimizer}) and "
