@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 DATA ?= $(or $(LMLOOM_DATA),examples/data)
 
-.PHONY: demo test lowest lint setup bench gpu
+.PHONY: demo test docs lowest lint setup bench gpu
 
 demo: $(READY)
 	@mkdir -p runs
@@ -16,6 +16,10 @@ demo: $(READY)
 test: lint
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(if $(ALL),,-m "not slow") \
 		--numprocesses auto --maxprocesses 8 --dist worksteal
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
+	$(BIN)/mkdocs build
 
 lowest:
 	$(PYTHON) -m venv .venv-lowest
@@ -30,7 +34,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# docs/benchmarks.md says where the corpora in DATA come from.
+# docs/explanation/benchmarks.md says where the corpora in DATA come from.
 bench: $(READY)
 	$(BIN)/python benchmarks/step.py small
 	$(BIN)/python benchmarks/step.py wide

@@ -62,7 +62,7 @@ def test_all_scaffolds_install_and_pass_as_generated(shell):
 
 @pytest.mark.slow
 def test_the_tutorial_ends_in_an_installed_plugin(shell, repository, monkeypatch):
-    page = (repository / "docs/plugins/tutorial.md").read_text(encoding="utf-8")
+    page = (repository / "docs/tutorials/plugin.md").read_text(encoding="utf-8")
     printed = ""
     for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         lines = block.splitlines()

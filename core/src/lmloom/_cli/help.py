@@ -1,6 +1,7 @@
 """`lmloom --help`, which lists the commands by what people want to do."""
 
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from typer.core import TyperGroup
@@ -15,16 +16,22 @@ _GROUPS = {
 _REST = "Other commands"
 
 
+def grouped(installed: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each title with its commands. One that no group names, such as a stranger's, comes last."""
+    left = sorted(installed)
+    for title, names in (*_GROUPS.items(), (_REST, left)):
+        if found := [name for name in names if name in left]:
+            yield title, found
+            left[:] = [name for name in left if name not in found]
+
+
 class GroupedCommands(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """A command that is not installed is passed over, and an unknown one comes last."""
-        width = max(map(len, left := dict(self.commands)))
-        for title, names in (*_GROUPS.items(), (_REST, sorted(left))):
-            found = {name: left.pop(name) for name in names if name in left}
-            rows = [(name.ljust(width), _summary(each.help)) for name, each in found.items()]
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows)
+        width = max(map(len, self.commands))
+        for title, names in grouped(self.commands):
+            rows = [(name.ljust(width), _summary(self.commands[name].help)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 def _summary(text: str | None) -> str:

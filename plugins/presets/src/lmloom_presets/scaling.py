@@ -1,4 +1,4 @@
-"""The sizes that make the most of some FLOPs. docs/budgets.md has the evidence for each rule."""
+"""The sizes that make the most of some FLOPs. docs/explanation/budgets.md supports each rule."""
 
 import math
 from collections.abc import Mapping
