@@ -37,31 +37,16 @@ def section(name: str, command: Any) -> Iterator[str]:
         for inner, each in command.commands.items():
             yield from section(f"{name} {inner}", each)
         return
-    arguments = [usage(each) for each in command.params if each.param_type_name == "argument"]
+    context = typer.Context(command)
+    rows = [row(each, context) for each in command.params]
+    arguments = [label.strip("`") for label, _ in rows if not label.startswith("`-")]
     yield f"### {name}\n\n{inspect.cleandoc(command.help)}\n"
     yield f"```text\n{' '.join(['lmloom', name, *arguments, '[OPTIONS]'])}\n```\n"
-    rows = ([f"`{usage(each)}`", default(each), meaning(each)] for each in command.params)
-    yield from table(["Argument", "Default", "Meaning"], rows)
+    yield from table(["Argument", "Meaning"], rows)
 
 
-def usage(parameter: Any) -> str:
-    if parameter.param_type_name == "argument":
-        name = parameter.metavar or parameter.name.upper()
-        return name if parameter.required or name.startswith("[") else f"[{name}]"
-    flags = " / ".join([*parameter.opts, *parameter.secondary_opts])
-    value = "N" if parameter.type.name.startswith(("int", "float")) else "NAME"
-    return flags if parameter.is_flag else f"{flags} {parameter.metavar or value}".replace("|", " or ")
-
-
-def default(parameter: Any) -> str:
-    if parameter.required:
-        return "required"
-    if parameter.secondary_opts and parameter.default is not None:
-        return f"`{(parameter.opts if parameter.default else parameter.secondary_opts)[0]}`"
-    unset = parameter.default is None or parameter.default is False or parameter.default == ""
-    return "" if unset else f"`{parameter.default}`"
-
-
-def meaning(parameter: Any) -> str:
-    choices = ", ".join(f"`{each}`" for each in getattr(parameter.type, "choices", ()))
-    return f"{parameter.help or ''} {f'One of {choices}.' * bool(choices)}".strip()
+def row(parameter: Any, context: typer.Context) -> tuple[str, str]:
+    label, meaning = parameter.get_help_record(context)
+    if not label.startswith("-"):
+        label = label.partition(" <")[0].upper()  # An argument's type says nothing to a user.
+    return f"`{label.replace('|', ', ')}`", " ".join(meaning.split())

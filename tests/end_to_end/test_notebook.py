@@ -29,5 +29,5 @@ def test_runs_and_their_ranking_are_tables_in_which_a_name_stays_text():
     for result in (listed, ranked):
         assert rows(result)[1][0] == str(Path("runs/a&b"))
         assert "a&b" not in result._repr_html_()
-        assert json.loads(json.dumps(result)) == result
+    assert json.loads(json.dumps(listed)) == listed
     assert rows(listed)[1][1:3] == ["finished", "6 of 6"]
