@@ -3,12 +3,14 @@
 import json
 import os
 import sysconfig
+import tarfile
 import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 import tomli_w
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -84,9 +86,14 @@ def sources(*folders):
 
 
 @pytest.mark.parametrize("name", ["bundle", *sorted(PACKAGES)])
-def test_a_wheel_holds_all_of_its_source_and_nothing_else(name):
-    with wheel(PACKAGES.get(name, ROOT)) as archive:
+def test_the_wheel_of_an_sdist_holds_all_of_its_source_the_licence_and_nothing_else(name):
+    (path,) = SdistBuilder(str(PACKAGES.get(name, ROOT))).build(directory="dist")
+    with tarfile.open(path) as sdist:
+        sdist.extractall("unpacked", filter="data")
+    with wheel(*Path("unpacked").absolute().iterdir()) as archive:
         files = {file for file in archive.namelist() if ".dist-info/" not in file}
+        (licence,) = (file for file in archive.namelist() if file.endswith("/LICENSE"))
+        assert archive.read(licence) == (ROOT / "LICENSE").read_bytes()
     assert files == sources(*(PACKAGES.values() if name == "bundle" else [PACKAGES[name]]))
 
 
