@@ -1,4 +1,4 @@
-"""A hook for MkDocs. A link to a file outside docs/, such as an example, gets a page of the site."""
+"""A hook for MkDocs, which gives a page to each linked file outside docs/, such as an example."""
 
 import os
 import re

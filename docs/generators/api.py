@@ -81,7 +81,9 @@ def fields(node: ast.ClassDef) -> Iterator[str]:
     """Each with its help or its docstring as a comment."""
     for field, following in itertools.pairwise([*node.body, None]):
         if isinstance(field, ast.AnnAssign) and not (name := field.target.id).startswith("_"):
-            is_option = isinstance(field.value, ast.Call) and ast.unparse(field.value.func) == "option"
+            is_option = (
+                isinstance(field.value, ast.Call) and ast.unparse(field.value.func) == "option"
+            )
             note = field.value.args[1] if is_option else getattr(following, "value", None)
             if (is_option or isinstance(following, ast.Expr)) and isinstance(note, ast.Constant):
                 yield from (f"# {line}" for line in textwrap.wrap(" ".join(note.value.split()), 80))

@@ -44,6 +44,7 @@ def test_its_own_tests_pass(site, repository):
     assert all("-device] SKIPPED" in line for line in report.splitlines() if "] SKIPPED" in line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idea", IDEAS)
 def test_a_spec_learns_resumes_and_generates(idea, specs, cli):
     spec, short = f"{idea}.toml", {"train.steps": 40, "train.batch_size": 4}

@@ -167,6 +167,7 @@ def started(count, cores):
     return processes
 
 
+@pytest.mark.slow
 def test_processes_share_the_shards_and_make_good_one_that_is_killed():
     shards(*range(16))
     victim, survivor = started(2, cores=1)

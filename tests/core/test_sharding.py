@@ -49,6 +49,7 @@ def assert_all_returned(name, expected, processes):
         assert json.loads(Path(f"{name}.{rank}").read_text()) == pytest.approx(total, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_shards_give_the_model_of_one_process_and_resume_on_another_number():
     write_inputs()
     with pytest.raises(lmloom.Interrupted):

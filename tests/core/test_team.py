@@ -20,6 +20,7 @@ from support import (
 from team import EXACT, NOISY, PPO, STOP, assert_alike, run_together, torchrun, write_inputs
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_model_of_one():
     """One launch serves every case, as starting the processes is most of the cost."""
     write_inputs()
@@ -49,6 +50,7 @@ def test_two_processes_give_the_model_of_one():
     assert_same_checkpoints(Path("unbroken"), Path("broken"))
 
 
+@pytest.mark.slow
 def test_if_one_process_dies_the_other_exits_and_the_run_resumes():
     Path("input.txt").write_text(sentences(200))
     spec = tiny(data={"train": "input.txt"}, train={"steps": 100_000, "save_every": 2})

@@ -138,6 +138,7 @@ def test_a_mistake_exits_with_two_and_a_short_message(cli, model, command, messa
     assert len(complaint) < 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_says_how_to_resume(cli, number):
     arguments = "train model.toml --out run --set train.steps=5000"

@@ -1,4 +1,4 @@
-"""The documentation's examples, run as printed but for a few steps only."""
+"""The examples in the guides and the reference, run as printed but for a few steps only."""
 
 import json
 import re
@@ -14,10 +14,8 @@ import pytest
 import lmloom
 from chats import save_chat_model, sounds
 from lmloom._cli.app import run
-from lmloom._config.spec import ModelOptions, TrainOptions
+from lmloom._config.spec import TrainOptions
 from lmloom._devkit.laws.cases import BENCHES
-from lmloom._interfaces.part import options_of
-from lmloom_analysis import compare
 from support import python, tiny, train
 from tasks import reviews
 
@@ -35,68 +33,58 @@ def blocks(repository):
     return of
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md"])
-def test_the_commands_run_in_order_and_then_the_python(blocks, repository, page, monkeypatch):
-    """A warning would be an error."""
+def test_the_python_page_runs(blocks, monkeypatch):
     monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
-    script = "".join(blocks(page, "sh"))
-    steps = re.findall(r"(?m)^cat > (\S+) <<END\n((?s:.*?))^END|^((?:lmloom|python) .*)", script)
-    assert len(steps) > 5
-    for file, content, command in steps:
-        program, *words = shlex.split(command or "cat", comments=True)
-        if program == "cat":
-            Path(file).write_text(content)
-        elif program == "python":
-            python(repository / words[0], *words[1:])
-        else:
-            with pytest.raises(SystemExit, match="0"):
-                run(words)
-    if page == "README.md":
-        sizes = [arm["parameters"] for arm in compare("runs/study")["arms"]]
-        assert max(sizes) < 1.1 * min(sizes)
-    names = {}
-    exec("\n".join(blocks(page, "python")), names)
-    assert isinstance(names["model"], lmloom.Model)
+    lmloom.init(data="input.txt")
+    exec("\n".join(blocks("docs/guides/python.md", "python")), {})
+    assert lmloom.load("runs/by-hand").spec.encoder.width == 64
 
 
-def test_the_first_spec_is_valid(blocks):
-    Path("model.toml").write_text(blocks("docs/specs.md", "toml")[0])
-    assert lmloom.check("model.toml")["parameters"] > 0
+@pytest.mark.parametrize("page", ["docs/reference/spec-files.md", "docs/guides/models.md"])
+def test_the_specs_are_valid(blocks, page):
+    specs = [spec for spec in blocks(page, "toml") if "[data]" in spec]
+    assert specs
+    for spec in specs:
+        Path("model.toml").write_text(spec)
+        assert lmloom.check("model.toml")["parameters"] > 0
 
 
-def test_the_mixture_on_the_corpora_page_trains(blocks):
+def test_the_mixture_on_the_data_page_trains(blocks):
     for folder in ("books", "web"):
         Path(folder).mkdir()
     Path("input.txt").rename("books/one.txt")
     pages = Path("other.txt").read_text(encoding="utf-8").splitlines()
     pyarrow.parquet.write_table(pyarrow.table({"text": [*filter(None, pages)]}), "web/0.parquet")
-    Path("model.toml").write_text(blocks("docs/corpora.md", "toml")[2])
+    Path("model.toml").write_text(blocks("docs/guides/data.md", "toml")[-1])
     model = train("model.toml", overrides={"train.steps": 2})
     assert set(model.evaluate()["by_source"]) == {"books", "web"}
 
 
-def test_the_analysis_page_runs(blocks, cli):
-    for command in blocks("docs/analysis.md", "sh")[0].splitlines():
+@pytest.mark.slow
+def test_the_sweeps_page_runs(blocks, cli):
+    for command in blocks("docs/guides/sweeps.md", "sh")[0].splitlines():
         assert cli(*shlex.split(command.replace("--seeds 3", ""))[1:])
     names = {}
-    exec(blocks("docs/analysis.md", "python")[0], names)
+    exec(blocks("docs/guides/sweeps.md", "python")[0], names)
     assert names["best"]["seeds"] == [0, 1]
 
 
 def test_the_generation_page_runs(blocks):
     lmloom.build(tiny()).save("runs/first")
     names = {}
-    exec(blocks("docs/generation.md", "python")[0], names)
+    exec(blocks("docs/guides/generation.md", "python")[0], names)
     assert names["first"].result() == names["model"].generate("The dog", max_tokens=40, seed=1)
 
 
 def test_the_chat_page_runs(blocks, cli):
     save_chat_model()
     sounds("conversations.jsonl", times=3)
-    Path("model.toml").write_text(re.sub('"hf:.*"', '"hf:hub"', blocks("docs/chat.md", "toml")[0]))
-    for command in blocks("docs/chat.md", "sh")[0].splitlines():
+    Path("model.toml").write_text(
+        re.sub('"hf:.*"', '"hf:hub"', blocks("docs/guides/chat.md", "toml")[0])
+    )
+    for command in blocks("docs/guides/chat.md", "sh")[0].splitlines():
         assert cli(*shlex.split(command)[1:])
-    exec(blocks("docs/chat.md", "python")[0], {})
+    exec(blocks("docs/guides/chat.md", "python")[0], {})
     assert Path("adapter/adapter_config.json").is_file()
 
 
@@ -104,11 +92,11 @@ def test_the_tasks_page_runs(blocks, cli):
     lmloom.build(tiny(model={"context": 32})).save("base")
     Path("reviews.csv").write_text(reviews(40))
     Path("more.txt").write_text("so fine")
-    first, _, student = blocks("docs/tasks.md", "toml")
+    first, _, student = blocks("docs/guides/tasks.md", "toml")
     Path("model.toml").write_text(re.sub('"hf:.*"', '"base"', first))
-    for command in blocks("docs/tasks.md", "sh")[0].splitlines():
+    for command in blocks("docs/guides/tasks.md", "sh")[0].splitlines():
         assert cli(*shlex.split(command)[1:])
-    exec(blocks("docs/tasks.md", "python")[0], {"lmloom": lmloom})
+    exec(blocks("docs/guides/tasks.md", "python")[0], {"lmloom": lmloom})
     Path("student.toml").write_text(student)
     assert lmloom.check("student.toml")["spec"]["head"]["labels"] == ["bad", "good"]
 
@@ -120,7 +108,7 @@ def test_the_preferences_page_runs(blocks, monkeypatch):
     Path("prompts.txt").write_text("a\n" * 20)
     Path("sums.jsonl").write_text('{"prompt": "2 + 3?", "total": 5}\n' * 20)
     for name, spec in zip(
-        ("reward", "dpo", "ppo", "grpo"), blocks("docs/preferences.md", "toml"), strict=True
+        ("reward", "dpo", "ppo", "grpo"), blocks("docs/guides/preferences.md", "toml"), strict=True
     ):
         Path("model.toml").write_text(spec)
         assert (
@@ -148,6 +136,7 @@ def test_the_page_of_each_piece_of_the_transformer_trains_as_written(blocks, kin
     assert losses[1] < losses[0]
 
 
+@pytest.mark.slow
 def test_the_family_on_its_page_keeps_its_laws_and_a_wrong_one_breaks_them(blocks):
     source = blocks("docs/plugins/family.md", "python")[0]
     wrong = source.replace("False}", 'False, "encoder.residual.type": "parallel"}')
@@ -182,21 +171,23 @@ def test_the_other_kinds_of_part_work(blocks, capsys):
     assert {each.state for each in lmloom.testing.law_outcomes("mine")} == {"passed"}
 
 
-@pytest.mark.parametrize(
-    "table", [ModelOptions, lmloom.Head, TrainOptions, lmloom.get("data", "text")]
-)
-def test_the_spec_page_has_every_key(repository, table):
-    rows = re.findall(r"^\| (`.*?) \|", (repository / "docs/specs.md").read_text(), re.MULTILINE)
-    assert set(options_of(table)) <= set(re.findall(r"`(\w+)`", "".join(rows)))
-
-
-def test_the_generated_pages_are_current(repository):
+def test_the_generated_pages_are_current(repository, monkeypatch):
+    monkeypatch.syspath_prepend(repository / "docs")
     for path, text in runpy.run_path(str(repository / "docs/generate.py"))["pages"]():
-        assert path.read_text(encoding="utf-8") == text
+        assert path.read_text(encoding="utf-8") == text, "run python docs/generate.py"
+
+
+def test_the_site_has_no_broken_link_and_its_search_knows_the_usual_terms(repository):
+    python("-m", "mkdocs", "build", "-f", repository / "mkdocs.yml", "-d", Path("site").absolute())
+    sections = json.loads(Path("site/search/search_index.json").read_text())["docs"]
+    guides = " ".join(each["text"] for each in sections if each["location"].startswith("guides/"))
+    for term in ("early stopping", "mixed precision", "gradient checkpointing", "sft", "rope"):
+        assert term in guides.lower()
+    assert "lmloom train" in Path("site/repository/examples/chat/README.html").read_text()
 
 
 def test_each_methods_line_is_a_valid_spec(repository, blocks):
-    page = (repository / "docs/methods.md").read_text(encoding="utf-8")
+    page = (repository / "docs/reference/methods.md").read_text(encoding="utf-8")
     lines = re.findall(r"`(\w+ = [^`]*)`", page)
     lmloom.build({"data": {"train": "other.txt"}}).save("runs/teacher")
     assert len(lines) > 30

@@ -151,6 +151,7 @@ def test_a_word_of_no_pieces_still_gets_a_tag():
         assert len(lmloom.load("hf:hub").label_logits([Example(("a", "\u200b", "a"))])[0]) == 3
 
 
+@pytest.mark.slow
 def test_a_public_tagger_finds_its_entities():
     found = public_model("dslim/bert-base-NER").predict(
         "Ada Lovelace met Charles Babbage in London."
@@ -159,6 +160,7 @@ def test_a_public_tagger_finds_its_entities():
     assert spans == [("PER", 0, 12), ("PER", 17, 32), ("LOC", 36, 42)]
 
 
+@pytest.mark.slow
 def test_a_public_classifier_agrees_with_transformers():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     ours, text = public_model(name), "Not half as dull as they say."

@@ -424,6 +424,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_the_hub_with_its_revisions_cache_and_offline_mode():
     save_random("gpt2")
     expected = pytest.approx(load().score("a").log_prob)

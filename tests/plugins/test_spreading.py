@@ -46,6 +46,7 @@ def test_a_sweep_gives_the_same_weights_wherever_it_runs(executor, request):
         assert_same_checkpoints(Path(one["folder"]), Path(other["folder"]))
 
 
+@pytest.mark.slow
 def test_a_worker_is_reused_passes_on_its_warnings_and_is_replaced_if_it_dies():
     with spreading.spread(Path(), 1, 1, "local") as pool:
         first = pool.call(os.getpid)
