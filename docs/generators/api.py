@@ -23,6 +23,7 @@ USERS_NAMES = {
     ],
     "lmloom_huggingface": ["export"],
 }  # fmt: skip
+MADE_BY_CALLERS = ("Engine", "Frontier", "HarnessModel")
 WIDEST = 88
 
 
@@ -70,7 +71,7 @@ def entry(value: Any) -> Iterator[str]:
     for method in node.body:
         marks = [ast.unparse(each) for each in getattr(method, "decorator_list", ())]
         if isinstance(method, ast.FunctionDef) and "overload" not in marks:
-            if method.name == "__init__":
+            if method.name == "__init__" and node.name in MADE_BY_CALLERS:
                 yield from described(signature(method, node.name), ast.get_docstring(method))
             elif method.name == "__call__" or not method.name.startswith("_"):
                 text = signature(method, f"{node.name}.{method.name}", marks)

@@ -49,4 +49,5 @@ def row(parameter: Any, context: typer.Context) -> tuple[str, str]:
     label, meaning = parameter.get_help_record(context)
     if not label.startswith("-"):
         label = label.partition(" <")[0].upper()  # An argument's type says nothing to a user.
+        label = label if parameter.required or label.startswith("[") else f"[{label}]"
     return f"`{label.replace('|', ', ')}`", " ".join(meaning.split())
