@@ -4,6 +4,9 @@ READY := .venv/.installed
 
 DATA ?= $(or $(LMLOOM_DATA),examples/data)
 
+# The install compiles no bytecode, which halves its time. Each module's is kept at its first import.
+export PYTHONDONTWRITEBYTECODE :=
+
 .PHONY: demo test docs lowest lint setup bench gpu
 
 demo: $(READY)
@@ -14,7 +17,7 @@ demo: $(READY)
 
 # The tests that need a GPU are left to `make gpu`.
 test: lint
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(if $(ALL),,-m "not slow") \
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest $(if $(ALL),,-m "not slow") \
 		--numprocesses auto --maxprocesses 8 --dist worksteal
 
 docs: $(READY)
@@ -56,5 +59,5 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@

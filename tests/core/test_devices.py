@@ -49,6 +49,7 @@ def test_the_probe_notices_a_wrong_gradient(monkeypatch):
     assert not agrees(cpu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice",
     [

@@ -206,6 +206,7 @@ def test_inference_uses_no_dropout_and_leaves_the_mode_alone():
     assert torch.is_grad_enabled()
 
 
+@pytest.mark.slow
 def test_bos_does_no_harm_after_training_on_one_long_file(encoder):
     encoder = {"type": encoder["type"], "width": 48, "layers": 1}
     model = train(tiny(sentences(3000), encoder=encoder, train={"steps": 200, "batch_size": 8}))

@@ -60,9 +60,9 @@ print(" ".join(outcomes))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("how", "ending"),
-    [("train", "kill"), ("save", "kill"), pytest.param("train", "ctrl-c", marks=pytest.mark.slow)],
+    ("how", "ending"), [("train", "kill"), ("save", "kill"), ("train", "ctrl-c")]
 )
 def test_a_death_at_any_file_operation_of_an_overwrite_leaves_a_run(how, ending):
     pace = {"steps": 1}

@@ -79,6 +79,7 @@ class MultiLabel(lmloom.Head):
         return {"exact": ((outputs > 0) == targets).all(-1).float().mean().item()}
 
 
+@pytest.mark.slow
 def test_a_head_may_have_vectors_for_targets_and_weights_for_pooling():
     model = train(task("table", head=MultiLabel()), "run")
     assert model.summary["validation"]["exact"] == 1

@@ -159,6 +159,7 @@ RESUMABLE = {
 }
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one():
     """Step 8 ends the first epoch, 11 is inside the second, and 12 is due for validation."""
     jobs = []

@@ -106,9 +106,12 @@ def name(mix):
     )
 
 
-def paced(mix):
-    slow = mix["optimizer"]["type"] == "gd" or mix["objective"]["type"] == "mlm"
-    return pytest.param(mix, marks=[pytest.mark.slow] * (slow and not refusal(mix)), id=name(mix))
+def paced(number, mix):
+    """`make test` takes every refusal, and a third of the mixes that train quickly."""
+    slow = number % 3 or mix["optimizer"]["type"] == "gd" or mix["objective"]["type"] == "mlm"
+    return pytest.param(
+        mix, marks=[pytest.mark.slow] * bool(slow and not refusal(mix)), id=name(mix)
+    )
 
 
 def has_learned(model, spec):
@@ -122,7 +125,7 @@ def has_learned(model, spec):
 
 
 @pytest.mark.filterwarnings("ignore:BPE ran out")
-@pytest.mark.parametrize("mix", list(map(paced, pairwise_cover())))
+@pytest.mark.parametrize("mix", [paced(*each) for each in enumerate(pairwise_cover())])
 def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     *tables, decoder = ((kind, mix[kind]) for kind in KINDS)
     sizes, objective = {"width": 32, "layers": 1}, mix["objective"]["type"]

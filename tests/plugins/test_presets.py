@@ -63,6 +63,7 @@ def test_its_dropout_can_be_overridden_whatever_the_corpus():
     assert checked["spec"]["regularizer"][0]["rate"] == 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:BPE ran out")
 @pytest.mark.parametrize("preset", [part["name"] for part in lmloom.list_parts("preset")])
 def test_every_preset_learns_from_data_alone(preset):

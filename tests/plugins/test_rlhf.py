@@ -78,6 +78,7 @@ def test_ppo_reaches_the_exact_optimum(base, beta):
     assert divergence(end, start, answers, beta) < 0.02 < divergence(start, start, answers, beta)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*an answer is empty")
 @pytest.mark.parametrize("beta", [0.5, 2.0])
 def test_dpo_reaches_the_exact_optimum(base, beta):
@@ -156,6 +157,7 @@ def test_both_answers_get_the_same_prompt_and_every_byte_is_scored(end_prompt):
     assert batch.pick(batch.targets).tolist() == [*b"b" * 9, 256, *b"d", 256]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("judge", ["reward model", "classifier", "part"])
 def test_ppo_takes_a_reward_of_any_kind_and_a_recurrent_policy(judge, cli):
     lines = "".join(f"a {mood} film\n" for mood in ("fine", "dull", "poor", "great"))

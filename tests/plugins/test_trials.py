@@ -203,6 +203,7 @@ class Mixer(torch.nn.Module):
         return x + 0.1 * x.roll(-1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("candidates", "options", "message"),
     [
