@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import hypothesis
@@ -22,8 +23,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    """The laws of our parts are slow if they change an option, train a model or export one."""
     for item in items:
-        if item.originalname == "test_our_own_parts" and "=" in item.name:  # an option is changed
+        is_law = item.originalname == "test_our_own_parts"
+        if is_law and re.search(r"=|-(resumes|learns|export)]", item.name):
             item.add_marker("slow")
 
 

@@ -184,7 +184,7 @@ def test_the_site_has_no_broken_link_and_its_search_knows_the_usual_terms(reposi
     guides = " ".join(each["text"] for each in sections if each["location"].startswith("guides/"))
     for term in ("early stopping", "mixed precision", "gradient checkpointing", "sft", "rope"):
         assert term in guides.lower()
-    assert "lmloom train" in Path("site/repository/examples/chat/index.html").read_text()
+    assert "GRPO on sums" in Path("site/repository/examples/chat/index.html").read_text()
 
 
 def test_each_methods_line_is_a_valid_spec(repository, blocks):
