@@ -112,9 +112,11 @@ def race(title: str, tokens: int, jobs: dict[str, Callable[[], float]]) -> dict[
 def compare(name: str, widths: list[str], folder: Path | None) -> None:
     models = {f"lmloom {w}": lmloom.load(f"hf:{name}", device="cpu", weights=w) for w in widths}
     first = models[f"lmloom {widths[0]}"]
+    # Without it in hardware, a batch or a prompt in bfloat16 takes transformers many minutes.
+    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
     peers = {
         f"transformers {w}": AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, w))
-        for w in ("float32", "bfloat16")
+        for w in ["float32", *["bfloat16"] * has_bfloat16]
     }
     files = gguf_files(first, folder) if folder else {}
     assert ours(first, UNEVEN, 8) == theirs(

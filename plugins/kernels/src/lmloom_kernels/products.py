@@ -13,7 +13,7 @@ from lmloom_kernels.launch import are_rows, launch
 
 _HELD = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 _BLOCK = 64  # rows that stay in the cache. With more, torch's own float32 products win.
-_COLUMNS, _ROWS = 3, 3 if LANES == 8 else 8  # of a tile, whose sums have to fit the registers
+_COLUMNS, _ROWS = 3, 4 if LANES == 8 else 8  # of a tile, whose sums have to fit the registers
 _AHEAD = 4096  # bytes
 
 
