@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harness
 import lmloom
+from lmloom._runtime.machine import has_bfloat16
 from lmloom_huggingface import export
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
@@ -113,10 +114,10 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
     models = {f"lmloom {w}": lmloom.load(f"hf:{name}", device="cpu", weights=w) for w in widths}
     first = models[f"lmloom {widths[0]}"]
     # Without it in hardware, a batch or a prompt in bfloat16 takes transformers many minutes.
-    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    dtypes = ["float32", "bfloat16"] if has_bfloat16(first.device) else ["float32"]
     peers = {
         f"transformers {w}": AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, w))
-        for w in ["float32", *["bfloat16"] * has_bfloat16]
+        for w in dtypes
     }
     files = gguf_files(first, folder) if folder else {}
     assert ours(first, UNEVEN, 8) == theirs(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -14,18 +15,18 @@ LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     """A link to nothing is left as it is, for MkDocs to report."""
     waiting = [(DOCS / file.src_uri, file) for file in files.documentation_pages()]
-    for source, page in waiting:
 
-        def relinked(link: re.Match[str], source: Path = source) -> str:
-            if not (target := (source.parent / link[0]).resolve()).exists():
-                return link[0]
-            target = target / "README.md" if (target / "README.md").is_file() else target
-            if uri(target) not in files.src_uris:
-                files.append(file := File.generated(config, uri(target), content=as_page(target)))
-                waiting.append((target / "index" if target.is_dir() else target, file))
-            return os.path.relpath(uri(target), os.path.dirname(page.src_uri) or ".")  # noqa: B023
+    def relinked(source: Path, page: File, link: re.Match[str]) -> str:
+        if not (target := (source.parent / link[0]).resolve()).exists():
+            return link[0]
+        target = target / "README.md" if (target / "README.md").is_file() else target
+        if (place := uri(target)) not in files.src_uris:
+            files.append(file := File.generated(config, place, content=as_page(target)))
+            waiting.append((target / "index" if target.is_dir() else target, file))
+        return os.path.relpath(place, os.path.dirname(page.src_uri) or ".")
 
-        page.content_string = LINK.sub(relinked, page.content_string)
+    for source, page in waiting:  # It grows as pages are added.
+        page.content_string = LINK.sub(partial(relinked, source, page), page.content_string)
     return files
 
 

@@ -9,6 +9,7 @@ import tomli_w
 import torch
 
 from lmloom._cli.app import run
+from lmloom._config.spec import TrainOptions
 from support import ENCODERS, sentences, tiny
 
 hypothesis.settings.register_profile(
@@ -64,6 +65,12 @@ def cli(capsys):
     Path("input.txt").write_text(sentences(200))
     Path("model.toml").write_text(tomli_w.dumps(tiny(data={"train": "input.txt", "test": 0.1})))
     return call
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Every run takes two steps, whatever its spec says."""
+    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
 
 
 @pytest.fixture(params=ENCODERS)

@@ -14,7 +14,6 @@ import pytest
 import lmloom
 from chats import save_chat_model, sounds
 from lmloom._cli.app import run
-from lmloom._config.spec import TrainOptions
 from lmloom._devkit.laws.cases import BENCHES
 from support import python, tiny, train
 from tasks import reviews
@@ -33,8 +32,7 @@ def blocks(repository):
     return of
 
 
-def test_the_python_page_runs(blocks, monkeypatch):
-    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
+def test_the_python_page_runs(blocks, briefly):
     lmloom.init(data="input.txt")
     exec("\n".join(blocks("docs/guides/python.md", "python")), {})
     assert lmloom.load("runs/by-hand").spec.encoder.width == 64
@@ -101,8 +99,7 @@ def test_the_tasks_page_runs(blocks, cli):
     assert lmloom.check("student.toml")["spec"]["head"]["labels"] == ["bad", "good"]
 
 
-def test_the_preferences_page_runs(blocks, monkeypatch):
-    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
+def test_the_preferences_page_runs(blocks, briefly):
     lmloom.build(tiny(model={"context": 64})).save("runs/base")
     Path("preferences.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 20)
     Path("prompts.txt").write_text("a\n" * 20)

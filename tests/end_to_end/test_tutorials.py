@@ -9,7 +9,6 @@ import pytest
 
 import lmloom
 from chats import save_chat_model
-from lmloom._config.spec import TrainOptions
 from support import python
 
 NUMBER = r"-?\d+\.\d+"
@@ -47,11 +46,6 @@ def follow(repository, cli):
         return shown, printed
 
     return call
-
-
-@pytest.fixture
-def briefly(monkeypatch):
-    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
 
 
 def words(text):

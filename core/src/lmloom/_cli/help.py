@@ -1,7 +1,7 @@
 """`lmloom --help`, which lists the commands by what people want to do."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from typer.core import TyperGroup
@@ -16,13 +16,12 @@ _GROUPS = {
 _REST = "Other commands"
 
 
-def grouped(installed: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+def grouped(installed: Collection[str]) -> Iterator[tuple[str, list[str]]]:
     """Each title with its commands. One that no group names, such as a stranger's, comes last."""
-    left = sorted(installed)
-    for title, names in (*_GROUPS.items(), (_REST, left)):
-        if found := [name for name in names if name in left]:
+    others = sorted(set(installed).difference(*_GROUPS.values()))
+    for title, names in (*_GROUPS.items(), (_REST, others)):
+        if found := [name for name in names if name in installed]:
             yield title, found
-            left[:] = [name for name in left if name not in found]
 
 
 class GroupedCommands(TyperGroup):

@@ -28,11 +28,7 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         ("compare", "commands:Compare", "Rank runs, with intervals over seeds"),
         ("runs", "commands:ListRuns", "List the runs under a folder, with their state"),
         ("report", "commands:Report", "Write a page with the curves and samples of some runs"),
-        (
-            "inspect",
-            "diagnostics.commands:Inspect",
-            "Look into one model",
-        ),
+        ("inspect", "diagnostics.commands:Inspect", "Look into one model"),
     ):
         registry.add("command", name, f"lmloom_analysis.{place}", summary)
     registry.add(
