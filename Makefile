@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 DATA ?= $(or $(LMLOOM_DATA),examples/data)
 
-# The install compiles no bytecode, which halves its time. Each module's is kept at its first import.
+# The install compiles no bytecode, which saves a minute. Each module's is kept at its first import.
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test docs lowest lint setup bench gpu

@@ -14,7 +14,8 @@ INTRODUCTION = """\
 `lmloom COMMAND --help` prints the same, and `python -m lmloom` is the same program.
 [JSON and metrics](output.md) describes what `--json` prints, and the exit statuses.
 
-Wherever a command reads a file, `-` stands for standard input. `--registry FILE` names other
+`-` stands for standard input in `--input`, and for the data of `train`, `eval`, `rescore` and
+`inspect`. `--registry FILE` names other
 [plugin settings](spec-files.md#registrytoml), and `lmloom --version` prints the version.
 """
 
