@@ -1,3 +1,4 @@
+import html
 import json
 import shutil
 from pathlib import Path
@@ -6,12 +7,13 @@ import pytest
 
 import lmloom
 import lmloom_analysis
-from releases import adapted, kinds
+from releases import adapted, corpora, kinds
 from releases.stored import SPECS, answer
 from releases.surface import PROMISED, surface
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 KINDS = sorted(Path(__file__).parent.glob("kinds-*"))
+CORPORA = sorted(Path(__file__).parent.glob("corpora-*"))
 
 
 def expected(folder, name):
@@ -77,3 +79,56 @@ def test_a_run_without_fingerprints_warns_of_a_teacher_from_another_folder():
     run = shutil.copytree(KINDS[0] / "student", "run")
     with pytest.warns(UserWarning, match="objective.teacher has moved"):
         kinds.resumed(kinds.specs(KINDS[0])["student"], run)
+
+
+@pytest.fixture(params=CORPORA, ids=lambda folder: folder.name)
+def stored(request):
+    """What was expected of a stored folder, a copy of which is the working directory."""
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def figures(validation):
+    return {name: value for name, value in validation.items() if isinstance(value, int | float)}
+
+
+def assert_same_figures(found, wanted, tolerance):
+    wanted = figures(wanted)
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=tolerance)
+
+
+def assert_rows_are_kept(history, rows):
+    """A later version may add to a row."""
+    assert len(history) >= len(rows)
+    for found, row in zip(history, rows, strict=False):
+        assert {key: found.get(key) for key in row} == row
+
+
+@pytest.mark.filterwarnings("ignore:plugins have changed")
+@pytest.mark.parametrize("name", corpora.SPECS)
+def test_a_stored_run_on_each_kind_of_corpus_opens_whole_and_resumes_on_its_own_split(stored, name):
+    answers, model = stored[name], lmloom.load(name, device="cpu")
+    assert corpora.answer(model) == pytest.approx(answers["stopped"], abs=1e-5)
+    assert all(row["flops"] > 0 for row in answers["history"])
+    assert_rows_are_kept(model.history, answers["history"])
+    model = corpora.resumed(name)
+    assert corpora.answer(model) == pytest.approx(answers["finished"], abs=2e-3)
+    assert_rows_are_kept(model.history, answers["history"])
+    assert_same_figures(model.history[-1]["validation"], answers["last"], 2e-3)
+
+
+def test_a_stored_benchmark_is_compared(stored):
+    (arm,) = lmloom_analysis.compare("base")["arms"]
+    assert arm["benchmarks"]["animals"]["acc"]["mean"] == stored["benchmark"]["animals"]["acc"]
+
+
+def test_a_stored_trial_is_compared(stored):
+    arms = lmloom_analysis.compare("trial")["arms"]
+    for arm, wanted in zip(arms, stored["trial"]["arms"], strict=True):
+        assert_same_figures(arm["validation"], wanted, 1e-6)
+
+
+def test_the_report_of_a_stored_trial_has_its_verdicts(stored):
+    page = html.unescape(lmloom_analysis.report("trial", "page.html").read_text())
+    for candidate in stored["trial"]["candidates"]:
+        assert all(candidate[key] in page for key in ("name", "verdict", "sentence"))
