@@ -1,6 +1,7 @@
 """What lmloom assumes of torch's devices, with the CPU or a mock standing in for them."""
 
 import datetime
+import socket
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import lmloom
-from lmloom._runtime import devices
+from lmloom._runtime import devices, distributed
+from lmloom._runtime import machine as rates
 from lmloom._runtime.distributed import World
 from support import python, random_ids, scrambled, tiny
 
@@ -105,3 +107,61 @@ def test_processes_wait_for_each_other_for_days(monkeypatch):
     with World(0, 2).initialized(torch.device("cpu")):
         World(0, 2).total(1)
     assert [each >= datetime.timedelta(days=1) for each in waits] == [True, True]
+
+
+@pytest.fixture
+def launched(machine, monkeypatch):
+    """The GPU that each process takes, given its host and its variables. RANK is its place."""
+
+    def gpus_taken(processes, gpus):
+        machine(gpus=gpus)
+        said, taken = {}, []
+
+        def gather(values, own, group):
+            said[rank] = own
+            values[:] = [said.get(other) for other in range(len(values))]
+
+        monkeypatch.setattr(dist, "all_gather_object", gather)
+        for name in ("init_process_group", "new_group"):
+            monkeypatch.setattr(dist, name, lambda *_, **__: None)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda device: taken.append(device.index))
+        for rank, (host, variables) in enumerate(processes):
+            with monkeypatch.context() as patch:
+                patch.setattr(socket, "gethostname", lambda host=host: host)
+                patch.setattr("os.environ", variables)
+                with World(rank, len(processes)).initialized(torch.device("cuda")) as device:
+                    assert device.index == taken[rank]
+        return taken
+
+    yield gpus_taken
+    distributed._hosts.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("processes", "gpus", "taken"),
+    [
+        ([("a", {"LOCAL_RANK": "1"}), ("a", {"LOCAL_RANK": "0"})], 2, [1, 0]),
+        ([(host, {}) for host in "aabb"], 2, [0, 1, 0, 1]),
+        ([(host, {}) for host in "abab"], 2, [0, 0, 1, 1]),
+        ([("a", {"SLURM_LOCALID": "0"})] * 2, 2, [0, 1]),
+        ([("a", {"CUDA_VISIBLE_DEVICES": "0"})] * 2, 1, [0, 0]),
+        ([("a", {"CUDA_VISIBLE_DEVICES": n, "LOCAL_RANK": n}) for n in "01"], 1, [0, 0]),
+        ([("a", {"CUDA_VISIBLE_DEVICES": n}) for n in ("0,1", "0,1", "2,3")], 2, [0, 1, 0]),
+    ],
+    ids=["torchrun", "blocks", "cyclic", "one task", "confined", "one each", "two halves"],
+)
+def test_each_process_takes_a_gpu_of_its_own(launched, processes, gpus, taken):
+    assert launched(processes, gpus) == taken
+
+
+def test_more_processes_than_gpus_are_refused(launched):
+    with pytest.raises(lmloom.LmloomError, match="more processes than GPUs"):
+        launched([("a", {})] * 3, gpus=2)
+
+
+def test_the_matrices_that_time_a_gpu_grow_until_its_latency_hardly_counts(monkeypatch):
+    def seconds(size, device, bfloat16):
+        return 50e-6 + 2 * size**3 / 6e14
+
+    monkeypatch.setattr(rates, "_product_seconds", seconds)
+    assert rates._measured(torch.device("cuda"), True) == pytest.approx(6e14, rel=0.03)

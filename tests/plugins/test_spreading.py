@@ -1,9 +1,11 @@
 import functools
 import multiprocessing
 import os
+import shutil
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,16 +62,49 @@ def test_a_worker_is_reused_passes_on_its_warnings_and_is_replaced_if_it_dies():
         assert pool.call(os.getpid) != first
 
 
-def test_each_job_has_cores_and_a_gpu_of_its_own(monkeypatch):
+@pytest.fixture
+def two_gpus(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9}, raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+
+
+def test_each_job_has_cores_and_a_gpu_of_its_own(two_gpus):
     own = workers.processes(workers.room(threads=2), threads=2)
     places = [(each.cores, each.env["CUDA_VISIBLE_DEVICES"]) for each in own]
     assert places == [([0, 1, 2], "5"), ([3, 8, 9], "7")]
     for each in own:
         each.stop()
+
+
+@pytest.mark.parametrize(("device", "jobs"), [("cuda:1", 1), ("cpu", 3)])
+def test_gpus_are_not_shared_out_if_the_spec_names_its_device(two_gpus, monkeypatch, device, jobs):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("loky.cpu_count", lambda: 6)
+    named = workers.device_of(tiny(), {"train.device": device})
+    with spreading.spread(Path(), None, 1, "local", named) as pool:
+        assert ["CUDA_VISIBLE_DEVICES" in worker.env for worker in pool.workers] == [False] * jobs
+
+
+def test_slurm_finds_a_result_that_nfs_hides_until_its_folder_changes(monkeypatch):
+    submitit = pytest.importorskip("submitit")
+    (logs := Path("logs")).mkdir()
+    result, chmod = logs / "7_0_result.pkl", os.chmod
+
+    def refreshing(path, *arguments, **options):
+        if logs.samefile(path):
+            result.touch()
+        chmod(path, *arguments, **options)
+
+    paths = SimpleNamespace(result_pickle=result, stderr=logs / "7_0_log.err")
+    job = SimpleNamespace(job_id="7", paths=paths, result=lambda: "trained")
+    monkeypatch.setattr(os, "chmod", refreshing)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(submitit.SlurmExecutor, "submit", lambda *_: job)
+    monkeypatch.setattr(workers, "_POLLS_TO_ASK", 1)
+    monkeypatch.setattr(workers, "_is_queued", lambda _: False)
+    assert workers.Slurm(logs, 1).run(print) == "trained"
 
 
 @pytest.mark.parametrize(

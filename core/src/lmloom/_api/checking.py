@@ -21,7 +21,7 @@ from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.example import ExampleData
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
-from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
+from lmloom._runtime.devices import RNG_LOCK, current, default_modes, pick_device, seeded
 from lmloom._runtime.distributed import SINGLE_PROCESS
 
 
@@ -53,6 +53,7 @@ def check(
     with RNG_LOCK, seeded(resolved.seed, device), contextlib.ExitStack() as stack:
         if data and raw.leaves_length_open:
             stack.enter_context(default_modes())
+            stack.enter_context(current(device))
             stack.enter_context(advising_on_memory(resolved.train))
             started = time.perf_counter()
             alone = ready_model(resolved, splits, base, data, SINGLE_PROCESS, device, quiet)

@@ -14,6 +14,7 @@ from lmloom._inference.kv_cache import KVCache, any_positions
 from lmloom._inference.rows import Row, Starts, indices
 from lmloom._interfaces.decoder import Finish, Hypothesis, Processor
 from lmloom._model.network import Network
+from lmloom._runtime.devices import to_lists
 
 _LOOK_BACK = 4  # tokens that can change how the next is spelled, as by a space between words
 
@@ -63,6 +64,7 @@ class Frontier:
         self._tokenizer = model.tokenizer
         self._stop = [each for each in stop if not isinstance(each, int)]
         self._projection, self._processors = model.spec.projection, processors
+        self._unchecked: list[tuple[Processor, Tensor]] = []  # Has each ruled out every token?
         self._cache, self._most = KVCache(model), rows if any_positions(model) else None
         look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
         roots = [
@@ -89,19 +91,37 @@ class Frontier:
         logits, live = self._cache.logits(self._rows), self.live
         for processor in self._processors:
             logits = processor.adjust_logits(logits, live)
-        log_probs = self._projection.log_probs(logits)
+        log_probs, self._unchecked = self._projection.log_probs(logits), []
         for processor in self._processors:
             if type(processor).adjust_log_probs is not Processor.adjust_log_probs:
                 log_probs = processor.adjust_log_probs(log_probs, live).log_softmax(-1)
-                if log_probs.isnan().any():
-                    raise LmloomError(f"after {type(processor).__name__}, no token is possible")
+                log_probs = self._checked(log_probs, processor)
         self._log_probs = log_probs
         return log_probs
 
-    def extend(self, rows: Iterable[int], ids: Iterable[int]) -> list[Hypothesis]:
-        """What each of `live[rows]` would be with its token from `ids`. Nothing changes yet."""
-        rows, ids = list(rows), list(ids)
-        steps = zip(rows, ids, self._log_probs[indices(rows), indices(ids)].tolist(), strict=True)
+    def _checked(self, log_probs: Tensor, processor: Processor) -> Tensor:
+        """A GPU is asked in `extend`. Until then it must see no nan, as a draw would crash it."""
+        undefined = log_probs.isnan()
+        if not log_probs.is_cpu:
+            self._unchecked.append((processor, undefined.any()[None]))
+            return log_probs.masked_fill(undefined, 0)
+        if undefined.any():
+            raise _nothing_possible(processor)
+        return log_probs
+
+    def extend(self, rows: Iterable[int] | Tensor, ids: Iterable[int] | Tensor) -> list[Hypothesis]:
+        """What each of `live[rows]` would be with its token from `ids`. Nothing changes yet.
+
+        Leave tensors on the model's device, and a round waits for a GPU only once, here.
+        """
+        device = self._log_probs.device
+        places = _on_device(rows, device), _on_device(ids, device)
+        failures = [failure for _, failure in self._unchecked]
+        rows, ids, log_probs, *failed = to_lists(*places, self._log_probs[places], *failures)
+        for (processor, _), (has_failed,) in zip(self._unchecked, failed, strict=True):
+            if has_failed:
+                raise _nothing_possible(processor)
+        steps = zip(rows, ids, log_probs, strict=True)
         return [self._child(self._live[row], symbol, log_prob) for row, symbol, log_prob in steps]
 
     def advance(self, hypotheses: Iterable[Hypothesis]) -> None:
@@ -152,6 +172,17 @@ class Frontier:
             piece=piece,
             tail=_unsettled(tail, self._stop),
         )
+
+
+def _on_device(values: Iterable[int] | Tensor, device: torch.device) -> Tensor:
+    tensor = values if isinstance(values, Tensor) else indices([*values])
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def _nothing_possible(processor: Processor) -> LmloomError:
+    return LmloomError(f"after {type(processor).__name__}, no token is possible")
 
 
 def _unsettled(text: bytes, stops: Sequence[bytes]) -> bytes:

@@ -115,13 +115,24 @@ class Batch:
         """The scored positions of `values`: [batch, time, ...] becomes [scored, ...]."""
         if self.real is None and self.scored is None:
             return values.flatten(0, 1)
-        mask = self.scored_mask  # Its version counts the changes made to it in place.
-        usual = values.is_cuda and values.shape[:2] == mask.shape
-        if self._on_host is None or not usual or mask.is_inference() or mask._version:
-            return values[mask]
-        # To count the positions on the GPU would make the host wait for it.
-        places = self._on_host.flatten().nonzero()[:, 0]
+        usual = values.is_cuda and values.shape[:2] == self.ids.shape
+        if not usual or (mask := self._mask_on_host()) is None:
+            return values[self.scored_mask]
+        places = mask.flatten().nonzero()[:, 0]
         return values.flatten(0, 1).index_select(0, _sent(places, values.device))
+
+    def scored_rows(self) -> Tensor:
+        """The numbers of the rows in which any target counts."""
+        if (mask := self._mask_on_host()) is None:
+            return self.scored_mask.any(1).nonzero()[:, 0]
+        return _sent(mask.any(1).nonzero()[:, 0], self.ids.device)
+
+    def _mask_on_host(self) -> Tensor | None:
+        """A copy of `scored_mask`, as to count on a GPU would make the host wait for it."""
+        if self._on_host is None:
+            return None
+        mask = self.scored_mask  # Its version counts the changes made to it in place.
+        return None if mask.is_inference() or mask._version else self._on_host
 
     def to(self, device: torch.device | str) -> Self:
         if self.ids.is_cpu and torch.device(device).type == "cuda":

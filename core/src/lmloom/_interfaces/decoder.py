@@ -90,7 +90,7 @@ class Decoder(Processor):
     def search(self, frontier: Frontier, generator: torch.Generator | None) -> Iterator[Hypothesis]:
         """Yield hypotheses as they become certain. The last for each prompt is its answer."""
         while frontier.live:
-            ids = self.choose(frontier.log_probs(), generator).tolist()
+            ids = self.choose(frontier.log_probs(), generator)
             chosen = frontier.extend(range(len(ids)), ids)
             frontier.advance(chosen)
             yield from chosen

@@ -36,7 +36,7 @@ from lmloom._model.narrow import Narrow
 from lmloom._model.output import HeadFunction, OutputLayer, chunked_loss, row_chunks
 from lmloom._model.packing import pack
 from lmloom._model.sites import SiteBuilder
-from lmloom._runtime.devices import true_float32
+from lmloom._runtime.devices import current, true_float32
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -345,4 +345,5 @@ def inference(model: nn.Module) -> Iterator[None]:
     with collecting(pass_on=1), restoring_modes(model) as modes, torch.no_grad(), true_float32():
         if any(modes.values()):
             model.eval()
-        yield
+        with current(model.device) if isinstance(model, Network) else contextlib.nullcontext():
+            yield

@@ -59,6 +59,29 @@ def _probe(device: torch.device) -> list[Tensor]:
         return [each.detach().cpu() for each in (loss, *torch.autograd.grad(loss, [table, mix]))]
 
 
+def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton's kernels, and tensors made on a bare "cuda", go to whichever GPU is current."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the work that has been queued on it."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def to_lists(*vectors: Tensor) -> list[list[Any]]:
+    """`tolist` of each. From a GPU they come as one block of bytes, so that the host waits once."""
+    if vectors[0].is_cpu or not len(vectors[0]):
+        return [vector.tolist() for vector in vectors]
+    dense = (vector.clone(memory_format=torch.contiguous_format) for vector in vectors)
+    block = torch.cat([vector.view(torch.uint8) for vector in dense]).cpu()
+    pieces = zip(block.split([vector.nbytes for vector in vectors]), vectors, strict=True)
+    return [piece.clone().view(vector.dtype).tolist() for piece, vector in pieces]
+
+
 @contextlib.contextmanager
 def default_modes() -> Iterator[None]:
     """Gradients on and autocast off, whatever blocks the caller is in."""

@@ -6,6 +6,7 @@ import datetime
 import functools
 import importlib
 import os
+import socket
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lmloom._errors import LmloomError
+from lmloom._runtime.devices import current
 
 T = TypeVar("T")
 
@@ -44,21 +46,39 @@ class World:
     def initialized(self, device: torch.device) -> Iterator[torch.device]:
         """Yields this process's own device of that type."""
         if self.size == 1:
-            yield device
+            with current(device):
+                yield device
             return
-        if device.type == "cuda":
-            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         if not dist.is_initialized():
             # Imported later, it would keep the group for ever, as a default argument.
             importlib.import_module("torch.distributed.nn")
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
             atexit.register(_destroy_groups)
         try:
+            if device.type == "cuda":  # NCCL takes the current GPU at its first use.
+                torch.cuda.set_device(device := torch.device("cuda", self._own_gpu()))
             yield device
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):
                 raise
             raise LmloomError("another process of this run has stopped. Use --resume.") from error
+
+    def _own_gpu(self) -> int:
+        """Its number among those that this process sees, which may be its own alone."""
+        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        if "LOCAL_RANK" in os.environ:
+            local_rank = int(os.environ["LOCAL_RANK"])
+        else:  # Slurm's and MPI's variables count their tasks, and a task may start several.
+            seats = self.all_gather((socket.gethostname(), visible))
+            local_rank = seats[: self.rank].count(seats[self.rank])
+        if count == 1 and visible:
+            return 0
+        if local_rank >= count:
+            raise LmloomError(
+                f"this host has more processes than GPUs, of which it has {count}. "
+                "Start one process for each GPU."
+            )
+        return local_rank
 
     def shard(self, count: int, group: int = 1) -> slice:
         """This process's share of some rows, in whole groups. It may be empty."""

@@ -14,6 +14,9 @@ import torch
 
 PROCESSOR = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 
+_LONG_ENOUGH = 0.002  # seconds of one product
+_LARGEST = 8192  # rows of a matrix
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("LMLOOM_CACHE") or platformdirs.user_cache_dir("lmloom"))
@@ -44,12 +47,21 @@ def matrix_rate(device: torch.device, *, bfloat16: bool) -> float:
 
 
 def _measured(device: torch.device, bfloat16: bool) -> float:
+    """On a GPU the matrices grow until the wait for the result is a small part of the time."""
+    size = 1024
+    while (seconds := _product_seconds(size, device, bfloat16)) < _LONG_ENOUGH:
+        if device.type == "cpu" or size == _LARGEST:
+            break
+        size *= 2
+    return 2 * size**3 / seconds
+
+
+def _product_seconds(size: int, device: torch.device, bfloat16: bool) -> float:
     """The best of some tries, as nothing but the machine's limit makes one fast."""
-    size = 1024 if device.type == "cpu" else 4096
     times: list[float] = []
     x = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bfloat16 else torch.float32)
     while len(times) < 2 or (sum(times) < 0.3 and len(times) < 30):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+    return min(times)

@@ -14,7 +14,7 @@ from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.reports import Report, collecting
 from lmloom._runtime.console import Console
-from lmloom._runtime.devices import is_mixed
+from lmloom._runtime.devices import is_mixed, synchronize
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
 from lmloom._runtime.machine import matrix_rate
 from lmloom._training.parallel import Parallel
@@ -78,6 +78,7 @@ class Logger:
         self.meter, self.callback_meter = Meter(world), Meter()
         self._clock = 0.0
         self._tokens, self._flops, self._seconds = 0, 0.0, 0.0  # of this process's steps alone
+        self._timed_from: tuple[float, int, float | None] | None = None  # the time, tokens, FLOPs
         self._processes, self._rate, self._start = world.size, 0.0, (0, 0.0)
         self._budget = Budget.parse(text).seconds if (text := self.spec.train.budget) else None
 
@@ -104,14 +105,31 @@ class Logger:
 
     @contextlib.contextmanager
     def timing_step(self) -> Iterator[None]:
-        start, tokens, flops = time.perf_counter(), self.progress.tokens, self.progress.flops
+        """A GPU is still at work when the block ends, so there the timing runs on."""
+        progress = self.progress
+        self._timed_from = self._timed_from or (
+            time.perf_counter(),
+            progress.tokens,
+            progress.flops,
+        )
         with self.meter.collecting(in_any_mode=True):
             yield
+        if progress.model.device.type == "cpu":
+            self.stop_timing()
+
+    def stop_timing(self) -> None:
+        """Wait for the device to finish the steps so far. Only then do they count in the speed."""
+        if not self._timed_from:
+            return
+        (start, tokens, flops), self._timed_from = self._timed_from, None
+        synchronize(self.progress.model.device)
         self._tokens += self.progress.tokens - tokens
         self._flops += (self.progress.flops or 0) - (flops or 0)
         self._seconds += time.perf_counter() - start
 
     def on_step(self, metrics: dict[str, Any] | None) -> None:
+        if metrics is not None:
+            self.stop_timing()
         self._read_clock()
         with contextlib.nullcontext() if metrics is None else self._new_row(metrics):
             self._move_bar(self.progress.step, self._format_training())

@@ -233,6 +233,7 @@ class Trainer:
             self.logger.on_evaluate({"validation": metrics, "best": self.validations.is_best(step)})
 
     def save_checkpoint(self) -> None:
+        self.logger.stop_timing()
         self.check_weights()
         # In this order, resuming makes good a crash between the two, as it saves again.
         self.checkpointer.save_latest(self.model, self.state_dict())

@@ -100,7 +100,11 @@ class Pool:
 
 @contextlib.contextmanager
 def spread(
-    folder: Path, jobs: int | None, threads: int | None, executor: str | Executor | None
+    folder: Path,
+    jobs: int | None,
+    threads: int | None,
+    executor: str | Executor | None,
+    device: str = "auto",
 ) -> Iterator[Pool]:
     """`jobs` workers with `threads` each. If none of the three is given, there are no workers."""
     for name, count in (("jobs", jobs), ("threads", threads)):
@@ -109,21 +113,21 @@ def spread(
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise lmloom.LmloomError("each run has one process, so use --jobs, and not torchrun")
     alone, threads = not (jobs or threads or executor), threads or 1
-    pool = Pool() if alone else Pool(_workers(folder, jobs, threads, executor or "local"), threads)
-    with contextlib.closing(pool):
+    own = () if alone else _workers(folder, jobs, threads, executor or "local", device)
+    with contextlib.closing(Pool(own, threads)) as pool:
         yield pool
 
 
 def _workers(
-    folder: Path, jobs: int | None, threads: int, executor: str | Executor
+    folder: Path, jobs: int | None, threads: int, executor: str | Executor, device: str
 ) -> Iterable[workers.Worker]:
     if executor == "slurm":
         return [workers.Slurm(folder / ".slurm", threads) for _ in range(jobs or _SLURM_JOBS)]
     if executor == "local":
-        return workers.processes(jobs or workers.room(threads), threads)
+        return workers.processes(jobs or workers.room(threads, device), threads, device)
     if isinstance(executor, str):
         raise lmloom.LmloomError(f'there is no executor "{executor}". Choose from: local, slurm.')
-    return [workers.Borrowed(executor) for _ in range(jobs or workers.room(threads))]
+    return [workers.Borrowed(executor) for _ in range(jobs or workers.room(threads, device))]
 
 
 @attrs.define

@@ -19,6 +19,7 @@ from lmloom_analysis.ledger import Damaged, Entry, read_ledger, write_ledger
 from lmloom_analysis.pinning import Plans
 from lmloom_analysis.settings import SpecSource, label
 from lmloom_analysis.spreading import Pool, spread
+from lmloom_analysis.workers import device_of
 
 MAX_RUNS = 1000
 
@@ -51,7 +52,7 @@ def sweep(
     """
     out, vary = Path(out).expanduser(), vary or {}
     _refuse_if_unfit(out, vary, seeds, max_runs)
-    with spread(out, jobs, threads, executor) as pool:
+    with spread(out, jobs, threads, executor, device_of(spec, overrides)) as pool:
         cells = pool.call(_checked_cells, Plans(spec, overrides or {}, out), vary)
         # One seed of every arm comes before the next, so that a sweep cut short can be compared.
         planned = (_with_seed(cell, offset) for offset in range(seeds) for cell in cells)

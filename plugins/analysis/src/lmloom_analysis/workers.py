@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,17 +37,20 @@ class Worker(Protocol):
         """From another thread, at any time."""
 
 
-def room(threads: int) -> int:
+def room(threads: int, device: str = "auto") -> int:
     """How many runs this machine has room for: one on each GPU, or else on so many cores."""
     import loky
     import torch
 
-    return len(_gpus()) or max(min(torch.get_num_threads(), int(loky.cpu_count())) // threads, 1)
+    if device.startswith("cuda:"):
+        return 1
+    cores = min(torch.get_num_threads(), int(loky.cpu_count()))
+    return len(_gpus_for(device)) or max(cores // threads, 1)
 
 
-def processes(jobs: int, threads: int) -> list[Worker]:
+def processes(jobs: int, threads: int, device: str = "auto") -> list[Worker]:
     """They share out the cores and the GPUs."""
-    gpus, known = _gpus(), hasattr(os, "sched_getaffinity")
+    gpus, known = _gpus_for(device), hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if known else []
     if not (share := len(cores) // jobs) >= threads and known:
         share = 0
@@ -56,6 +59,20 @@ def processes(jobs: int, threads: int) -> list[Worker]:
         Process(cores[n * share :][:share], gpus[n % len(gpus)] if gpus else None, threads)
         for n in range(jobs)
     ]
+
+
+def device_of(spec: Any, overrides: Mapping[str, Any] | None) -> str:
+    """The `train.device` of a spec. Without a GPU it makes no difference, and is not read."""
+    if _gpus():
+        with contextlib.suppress(lmloom.LmloomError):  # A worker will say what is wrong.
+            found = lmloom.check(spec, overrides={**(overrides or {}), "train.steps": 1})
+            return str(found["spec"]["train"]["device"])
+    return "auto"
+
+
+def _gpus_for(device: str) -> list[str]:
+    """Those to share out. A worker that saw only its own would not find one that is named."""
+    return _gpus() if device in ("auto", "cuda") else []
 
 
 def _gpus() -> list[str]:
@@ -163,7 +180,7 @@ class Slurm:
             raise lmloom.LmloomError(f"Slurm refused a job: {str(error).strip()}") from None
         # submitit would ask sacct, which not every cluster has, and complain on standard output.
         polls, gone = itertools.count(1), False
-        while not job.paths.result_pickle.exists():
+        while not _has_appeared(job.paths.result_pickle):
             if self._stopped.wait(_POLL):
                 job.cancel(check=False)
                 raise lmloom.LmloomError(f"job {job.job_id} was cancelled")
@@ -178,6 +195,13 @@ class Slurm:
         self._stopped.set()
         if job := self._job:  # At once, as a second Ctrl-C would not wait for `run`.
             job.cancel(check=False)
+
+
+def _has_appeared(path: Path) -> bool:
+    """NFS remembers that a file is missing until its folder changes, if only to the same mode."""
+    with contextlib.suppress(OSError):
+        path.parent.chmod(path.parent.stat().st_mode)
+    return path.exists()
 
 
 def _is_queued(job: str) -> bool:

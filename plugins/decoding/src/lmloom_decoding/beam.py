@@ -1,12 +1,12 @@
 """Beam search."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 
 import attrs
 import torch
-from torch import Tensor
 
 import lmloom
 from lmloom_decoding.greedy import Greedy
@@ -32,14 +32,9 @@ class Beam(Greedy):
         self, frontier: lmloom.Frontier, generator: torch.Generator | None
     ) -> Iterator[lmloom.Hypothesis]:
         best: dict[int, lmloom.Hypothesis] = {}
-        while live := frontier.live:
-            log_probs, rows = frontier.log_probs(), collections.defaultdict(list)
-            totals = log_probs + log_probs.new_tensor([[each.log_prob] for each in live])
-            for row, hypothesis in enumerate(live):
-                rows[hypothesis.prompt].append(row)
+        while frontier.live:
             kept = []
-            for prompt, own in rows.items():
-                ranked = self._extensions(frontier, totals, own)
+            for prompt, ranked in self._extensions(frontier).items():
                 for done in (each for each in ranked[: self.width] if each.finish):
                     best[prompt] = max(best.get(prompt, done), done, key=self._rank)
                 to_beat = self._rank(best[prompt]) if prompt in best else -math.inf
@@ -48,14 +43,22 @@ class Beam(Greedy):
             frontier.advance(kept)
         yield from best.values()
 
-    def _extensions(
-        self, frontier: lmloom.Frontier, totals: Tensor, rows: list[int]
-    ) -> list[lmloom.Hypothesis]:
-        """The likeliest that are possible, with spares, as each row may end in several ways."""
-        flat, size = totals[rows].flatten(), totals.shape[1]
-        values, places = flat.topk(min((1 + len(frontier.ends)) * self.width, len(flat)))
-        possible = places[values.isfinite()].tolist()
-        return frontier.extend([rows[i // size] for i in possible], [i % size for i in possible])
+    def _extensions(self, frontier: lmloom.Frontier) -> dict[int, list[lmloom.Hypothesis]]:
+        """The likeliest that are possible for each prompt, with spares for those that end."""
+        live, log_probs = frontier.live, frontier.log_probs()
+        so_far = torch.tensor([[hypothesis.log_prob] for hypothesis in live], dtype=log_probs.dtype)
+        totals = log_probs + so_far.to(log_probs.device, non_blocking=log_probs.is_cuda)
+        size, wanted = totals.shape[1], (1 + len(frontier.ends)) * self.width
+        tops, start = [], 0
+        for _, rows in itertools.groupby(live, key=lambda hypothesis: hypothesis.prompt):
+            own = totals.flatten()[start : start + len([*rows]) * size]
+            tops.append(start + own.topk(min(wanted, len(own))).indices)
+            start += len(own)
+        places, ranked = torch.cat(tops), collections.defaultdict(list)
+        for extension in frontier.extend(places // size, places % size):
+            if math.isfinite(extension.log_prob):
+                ranked[extension.prompt].append(extension)
+        return ranked
 
     def _rank(self, hypothesis: lmloom.Hypothesis) -> float:
         return hypothesis.log_prob / math.pow(hypothesis.length, self.length_penalty)

@@ -22,7 +22,8 @@ class RepetitionPenalty(lmloom.Processor):
     def adjust_logits(self, logits: Tensor, hypotheses: Sequence[lmloom.Hypothesis]) -> Tensor:
         seen = torch.zeros_like(logits, dtype=torch.bool)
         for row, hypothesis in zip(seen, hypotheses, strict=True):
-            row[list({*hypothesis.prompt_ids, *hypothesis.ids})] = True
+            ids = torch.tensor([*{*hypothesis.prompt_ids, *hypothesis.ids}], dtype=torch.long)
+            row.index_fill_(0, ids.to(row.device, non_blocking=row.is_cuda), True)
         lowered = torch.where(logits < 0, logits * self.penalty, logits / self.penalty)
         return lowered.where(seen, logits)
 

@@ -22,8 +22,8 @@ class Comparison(lmloom.Objective):
         """One for each row. A chosen answer's row comes just before the rejected one's."""
 
     def margins(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
-        rewards = self.rewards(model, batch)
-        return (rewards[::2] - rewards[1::2])[batch.scored_mask.any(1)[::2]]
+        rewards, chosen = self.rewards(model, batch), batch.rows(slice(None, None, 2))
+        return (rewards[::2] - rewards[1::2]).index_select(0, chosen.scored_rows())
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
         if len(margins := self.margins(model, batch)):

@@ -112,5 +112,7 @@ def without_noise(model: nn.Module) -> Iterator[None]:
 
 def spread(batch: lmloom.Batch, values: Tensor) -> Tensor:
     """The inverse of `batch.pick`: [batch, time], with 0 where nothing is scored."""
-    zeros = torch.zeros_like(batch.ids, dtype=values.dtype)
-    return zeros.masked_scatter(batch.scored_mask, values)
+    # The gradient of `masked_scatter` would make the host wait for a GPU.
+    places = torch.arange(batch.ids.numel(), device=values.device).view(batch.ids.shape)
+    zeros = values.new_zeros(places.numel())
+    return zeros.index_copy(0, batch.pick(places), values).view_as(places)

@@ -76,7 +76,8 @@ class BradleyTerry(Comparison):
 
     def rewards(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
         places = batch.scored_mask.int().argmax(1)
-        return model.logits(model.encode(batch)[torch.arange(len(places)).to(places), places])[:, 0]
+        rows = torch.arange(len(places), device=places.device)
+        return model.logits(model.encode(batch)[rows, places])[:, 0]
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         yield from super().conflicts(spec)

@@ -90,7 +90,7 @@ def sample(
             else chances.argmax(-1, True)
         )
         entropy += torch.special.entr(chances).sum()
-        grown = frontier.extend(range(len(ids)), ids[:, 0].tolist())
+        grown = frontier.extend(range(len(ids)), ids[:, 0])
         for hypothesis, log_prob in zip(grown, log_probs.gather(1, ids), strict=True):
             last[hypothesis.prompt] = hypothesis
             steps[hypothesis.prompt].append(log_prob)

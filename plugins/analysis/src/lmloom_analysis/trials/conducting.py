@@ -21,6 +21,7 @@ from lmloom_analysis.trials.findings import findings
 from lmloom_analysis.trials.ledger import Books, Ledger, Plan
 from lmloom_analysis.trials.planning import Planner
 from lmloom_analysis.trials.running import Runner
+from lmloom_analysis.workers import device_of
 
 MOST_CANDIDATES = 100
 
@@ -58,7 +59,8 @@ def trial(
                 f"this trial was planned with --threads {ledger.threads}, which decides how its "
                 "runs round. Leave the option out, or choose another folder."
             )
-        with spread(out, jobs, threads or ledger.threads, executor) as pool:
+        device = device_of(spec, overrides)
+        with spread(out, jobs, threads or ledger.threads, executor, device) as pool:
             baseline = Arm("baseline", spec, overrides or {}, {})
             keys = [tune] if isinstance(tune, str) else tune
             field = Field(baseline, variants, pool, ledger.pilots, keys, metric)
