@@ -1,0 +1,339 @@
+"""Each fast path beside a plain twin.
+
+A path returns whether the fast way was really taken. It raises `Different` if the two differ,
+and `LmloomError` if lmloom refuses. `draw` picks the weights.
+"""
+
+import collections
+import contextlib
+import functools
+import random
+import tempfile
+from unittest import mock
+
+import attrs
+import numpy as np
+import torch
+from torch import nn
+
+import lmloom
+from lmloom._model.kernels import kernels_for
+from support import sentences
+
+PROMPTS = ["the", "", "a dog barks", "the", "an owl", "b"]
+STEPS, RATE, WINDOW, TRAINING_WIDTH = 5, 0.05, 12, 16
+
+
+class Different(Exception):
+    """The fast path gave other numbers than its twin."""
+
+
+class Unsound(Exception):
+    """Plain PyTorch fails on this module too, as when it overwrites what a gradient needs."""
+
+
+@contextlib.contextmanager
+def plainly():
+    """No kernels are used in the block."""
+    kernels = type(kernels_for(torch.device("cpu")))
+    plain = {"linear": lmloom.Kernels.linear, "capture": lmloom.Kernels.capture}
+    try:
+        with mock.patch.multiple(kernels, **plain):
+            yield
+    except RuntimeError as error:
+        raise Unsound(str(error)) from error
+
+
+@contextlib.contextmanager
+def counting(owner, name):
+    """Gives a function that returns the number of calls since it was last asked."""
+    original, calls = getattr(owner, name), []
+
+    def counted(*args, **kwargs):
+        calls.append(name)
+        return original(*args, **kwargs)
+
+    def take():
+        count = len(calls)
+        calls.clear()
+        return count
+
+    with mock.patch.object(owner, name, counted):
+        yield take
+
+
+def seed_everything():
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+
+
+def assert_close(found, wanted, what, tolerance=2e-3):
+    if found.shape != wanted.shape:
+        raise Different(f"{what}: the shape is {found.shape} for {wanted.shape}")
+    if not (gap := (found - wanted).abs().max().item()) <= tolerance:
+        raise Different(f"{what}: off by {gap:.3g}")
+
+
+def built(recipe, draw, **tables):
+    return lmloom.build(recipe.spec(recipe.width) | {"seed": draw} | tables).eval()
+
+
+@torch.no_grad()
+def one_pass(model, ids):
+    seed_everything()
+    return model.log_probs(model.advance(torch.tensor(ids))[0])
+
+
+# Generation
+
+
+def search(model, shape):
+    """The distributions of a search, their contexts, and whether a step ran none of the model.
+
+    With the shape "changing", rows fork, end and join.
+    """
+    seed_everything()
+    prompts = [[*each.encode()] for each in PROMPTS[: {"one": 1, "batch": 3}.get(shape)]]
+    frontier = lmloom.Frontier(model, prompts, 11, rows=4)
+    pick, children = random.Random(0).choice, [1] * 10 + [0, 2] * (shape == "changing")
+    found, contexts, replayed = [], [], False
+    with counting(lmloom.Network, "advance") as passes:
+        while live := frontier.live:
+            found.append(frontier.log_probs())
+            replayed |= len(found) > 1 and not passes()
+            contexts += [(model.tokenizer.bos, *row.prompt_ids, *row.ids) for row in live]
+            parents = [row for row in range(len(live)) for _ in range(pick(children))][:4]
+            frontier.advance(frontier.extend(parents, [pick(range(97, 123)) for _ in parents]))
+    return torch.cat(found), contexts, replayed
+
+
+def replay(recipe, draw):
+    """The twin takes the same steps without kernels, and reads each text whole if it can."""
+    shape = ("one", "batch", "changing")[recipe.seed % 3]
+    with plainly():
+        wanted, contexts, _ = search(twin := built(recipe, draw), shape)
+    found, _, replayed = search(built(recipe, draw), shape)
+    assert_close(found, wanted, f"log-probabilities ({shape})")
+    if recipe.is_a_function:
+        longest = max(map(len, contexts))
+        last = contexts[-8:]
+        with plainly():
+            whole = one_pass(twin, [[*ids, *[0] * (longest - len(ids))] for ids in last])
+        ends = whole[range(len(last)), [len(ids) - 1 for ids in last]]
+        assert_close(found[-8:], ends, f"log-probabilities ({shape}), beside one pass")
+    return replayed
+
+
+def rounded(matrix, weights):
+    if weights != "int8":
+        return matrix.bfloat16().float()
+    steps = matrix.abs().amax(1, keepdim=True) / 127
+    return (matrix / steps).nan_to_num(0).round() * steps
+
+
+def narrow(recipe, draw):
+    """The twin has the same rounded weights in float32. With "auto" they are rounded first."""
+    choices = ("bfloat16", "int8", "auto", "auto")[: 4 if recipe.width > 100 else 2]
+    weights, twin = random.Random(recipe.seed).choice(choices), built(recipe, draw)
+    for parameter in twin.parameters() if weights == "auto" else ():
+        parameter.data.copy_(rounded(parameter.data, weights))
+    with tempfile.TemporaryDirectory() as folder:
+        twin.save(folder)
+        model = lmloom.load(folder, device="cpu", weights=weights)
+        narrowed = [name for name, p in model.named_parameters() if p.dtype != torch.float32]
+        for parameter in map(twin.get_parameter, narrowed):
+            parameter.data.copy_(rounded(parameter.data, weights))
+        with plainly():
+            wanted, _, _ = search(twin, "batch")
+        assert_close(search(model, "batch")[0], wanted, f"log-probabilities ({weights})")
+    return bool(narrowed)
+
+
+def lora(recipe, draw):
+    """An adapter that is new changes nothing, and one that is merged gives what it gave before."""
+    ids, adapter = [[*b"the dog barks"], [*b"an owl hoots."]], [{"type": "lora", "rank": 2}]
+    with plainly():
+        base = one_pass(built(recipe, draw), ids)
+    fresh, adapted = (built(recipe, draw, adapter=adapter) for _ in range(2))
+    assert_close(one_pass(fresh, ids), base, "log-probabilities with a new adapter")
+    generator = torch.Generator().manual_seed(draw)
+    for name, parameter in adapted.named_parameters():
+        if name.endswith("lora_b"):
+            parameter.data.normal_(std=0.05, generator=generator)
+    with tempfile.TemporaryDirectory() as folder:
+        adapted.save(folder)
+        merged = lmloom.build({"model": {"from": folder}, "adapter": []}).eval()
+    assert_close(
+        one_pass(merged, ids), wanted := one_pass(adapted, ids), "merged log-probabilities"
+    )
+    return not torch.allclose(wanted, base, atol=0.01)
+
+
+# Training
+
+
+@attrs.frozen
+class Descent(lmloom.Optimizer):
+    takes_sparse: bool = False
+    scheduled = False
+
+    def build(self, weights):
+        return torch.optim.SGD([weight.parameter for weight in weights], RATE)
+
+
+class Watching(lmloom.Callback):
+    """Notes each step's gradients, and what `count` says of that step."""
+
+    def __init__(self, count):
+        self.count, self.gradients, self.counts, self.sparse = count, [], [], False
+
+    def on_start(self, progress):
+        seed_everything()
+
+    def on_gradients(self, progress):
+        self.gradients.append(gradients_of(progress.model))
+        self.counts.append(self.count())
+        self.sparse |= any(
+            p.grad is not None and p.grad.is_sparse for p in progress.model.parameters()
+        )
+
+
+def gradients_of(model):
+    return {
+        name: torch.zeros_like(p) if p.grad is None else p.grad.to_dense().clone()
+        for name, p in model.named_parameters()
+    }
+
+
+def training_spec(spec, draw, *, sparse=False, **options):
+    train = {"steps": STEPS, "batch_size": 3, "window": WINDOW, "clip": 0, "device": "cpu"}
+    return spec | {
+        "seed": draw,
+        "data": {"type": "text", "train": {"text": sentences(50)}, "validation": 0},
+        "optimizer": Descent(sparse),
+        "train": train | {"eval_every": STEPS} | options,
+    }
+
+
+@functools.cache
+def batches(draw):
+    """Those that a run with this seed trains on, whatever its model."""
+    seen, forward = [], lmloom.Network.forward
+
+    def noting(model, batch, **options):
+        seen.append(batch)
+        return forward(model, batch, **options)
+
+    small = {"tokenizer": "byte", "model": {"context": 32}, "encoder": {"width": 4, "layers": 1}}
+    with mock.patch.object(lmloom.Network, "forward", noting):
+        lmloom.train(training_spec(small, draw), progress=False)
+    assert len(seen) == STEPS
+    return seen
+
+
+def model_to_train(recipe):
+    spec = recipe.spec(TRAINING_WIDTH)
+    if recipe.starts_at_zero:
+        spec["model"] |= {"init": "default", "init_scale": 0.02}
+    return spec
+
+
+@functools.lru_cache(3)
+def plain_loop(recipe, draw):
+    """Each step's gradients, the state at the end, and the calls of linear layers in a step."""
+    model, steps = lmloom.build(training_spec(model_to_train(recipe), draw)).train(), batches(draw)
+    optimizer, gradients = Descent().build(model.weights()), []
+    seed_everything()
+    with plainly(), counting(nn.Linear, "forward") as calls:
+        for batch in steps:
+            optimizer.zero_grad()
+            model(batch).mean.backward()
+            gradients.append(gradients_of(model))
+            optimizer.step()
+            linear_calls = calls()
+    return gradients, model.state_dict(), linear_calls
+
+
+def assert_trains_plainly(recipe, draw, count=int, **options):
+    wanted, state, _ = plain_loop(recipe, draw)
+    count()
+    spec = training_spec(model_to_train(recipe), draw, **options)
+    model = lmloom.train(spec | {"callback": [watching := Watching(count)]}, progress=False)
+    for step, (found, plain) in enumerate(zip(watching.gradients, wanted, strict=True), 1):
+        largest = max(gradient.abs().max().item() for gradient in plain.values())
+        for name, gradient in plain.items():
+            tolerance = 2e-3 * gradient.abs().max().item() + 1e-4 * largest
+            assert_close(found[name], gradient, f"step {step}, gradient of {name}", tolerance)
+    for name, tensor in model.state_dict().items():
+        assert_close(tensor, state[name], f"{name} after training")
+    return model, watching
+
+
+def counted(recipe, draw):
+    """lmloom counts the FLOPs of some steps, and the plain loop of none."""
+    model, _ = assert_trains_plainly(recipe, draw)
+    return bool(model.summary["flops"])
+
+
+def recompute(recipe, draw):
+    *_, plain_calls = plain_loop(recipe, draw)
+    with counting(nn.Linear, "forward") as calls:
+        _, watching = assert_trains_plainly(recipe, draw, calls, recompute=True)
+    return watching.counts[-1] > plain_calls
+
+
+def sparse(recipe, draw):
+    return assert_trains_plainly(recipe, draw, sparse=True)[1].sparse
+
+
+def chunked(recipe, draw):
+    plain_loop(recipe, draw)
+
+    def row_chunks(hidden, size):
+        return [slice(start, start + 16) for start in range(0, len(hidden), 16)]
+
+    with mock.patch("lmloom._model.network.row_chunks", side_effect=row_chunks) as chunks:
+        assert_trains_plainly(recipe, draw)
+    return chunks.called
+
+
+def compiled(recipe, draw, backend):
+    """Inductor is told to draw random numbers as torch does."""
+    import torch._dynamo
+    import torch._inductor.config
+
+    runs = collections.Counter()
+
+    def compiler(graph, inputs):
+        function = torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+        def run(*arguments):
+            runs["graphs"] += 1
+            return function(*arguments)
+
+        return run
+
+    plain_loop(recipe, draw)
+    torch._dynamo.reset()
+    with (
+        mock.patch("torch.compile", functools.partial(torch.compile, backend=compiler)),
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        _, watching = assert_trains_plainly(
+            recipe, draw, lambda: runs.pop("graphs", 0), compile=True
+        )
+    return any(watching.counts[-2:])
+
+
+PATHS = {
+    "replay": replay,
+    "narrow": narrow,
+    "lora": lora,
+    "counted": counted,
+    "recompute": recompute,
+    "sparse": sparse,
+    "chunked": chunked,
+    "aot_eager": functools.partial(compiled, backend="aot_eager"),
+    "inductor": functools.partial(compiled, backend="inductor"),
+}
