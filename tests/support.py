@@ -96,6 +96,18 @@ def next_log_probs(model, context):
     return model.log_probs(hidden[0, -1:])[0]
 
 
+def counted_passes(monkeypatch):
+    """A list that gains the shape of each pass in Python. A hook would prevent replays."""
+    passes, advance = [], lmloom.Model.advance
+
+    def counted(model, ids, *rest):
+        passes.append(tuple(ids.shape))
+        return advance(model, ids, *rest)
+
+    monkeypatch.setattr(lmloom.Model, "advance", counted)
+    return passes
+
+
 def assert_parts_equal_one_pass(encoder):
     model, ids = scrambled(tiny(encoder=encoder)), random_ids(2, 12)
     state, outputs = None, []

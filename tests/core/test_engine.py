@@ -14,7 +14,7 @@ from lmloom._inference.rows import Starts
 from lmloom._inference.slots import Slots
 from lmloom._model.kernels import NoKernels
 from lmloom_transformer import FeedForward
-from support import ENCODERS, OPEN_TRANSFORMERS, next_log_probs, scrambled, tiny
+from support import ENCODERS, OPEN_TRANSFORMERS, counted_passes, next_log_probs, scrambled, tiny
 
 
 class Averaging(nn.Module):
@@ -117,7 +117,7 @@ def test_a_row_gets_its_own_distribution_in_any_batch(name, rows):
 def test_a_step_leaves_no_tensor_on_another_device():
     """The meta device stands in for a GPU."""
     for name in ("transformer", "windows", "scores", "n-grams"):
-        cache = KVCache(built(name).to("meta"))
+        cache = KVCache(built(name).to("meta"), stepping="capacity")
         rows = [Starts().of([1] * size, recurrent=False) for size in (2, 5)]
         with torch.no_grad():
             for _ in range(4):
@@ -126,7 +126,7 @@ def test_a_step_leaves_no_tensor_on_another_device():
 
 
 def test_it_is_so_with_no_kernels_too(monkeypatch):
-    monkeypatch.setattr("lmloom._inference.slots.kernels_for", lambda device: NoKernels())
+    monkeypatch.setattr("lmloom._inference.replay.kernels_for", lambda device: NoKernels())
     assert_any_search_is_right(built("llama"), lambda choices: choices[0], rows=9)
 
 
@@ -139,6 +139,7 @@ def test_rows_outgrow_the_window_each_at_its_own_time(name):
 
 def test_the_cache_grows_past_its_first_capacity_and_is_seldom_copied(monkeypatch):
     model, starts, start = built("llama", context=1024), [], Slots.__init__
+    model.generate("a", max_tokens=1)  # The probe has slots of its own.
     monkeypatch.setattr(Slots, "__init__", lambda *given: starts.append(start(*given)))
     frontier = model.frontier(["the"], 700)
     while (last := frontier.live[0]).length < 699:
@@ -164,10 +165,11 @@ def test_a_free_slot_never_runs_past_the_table_of_positions():
 
 def test_replayed_steps_run_no_python_unless_a_hook_watches(monkeypatch):
     model, calls = built("transformer"), collections.Counter()
-    advance = model.advance
-    monkeypatch.setattr(model, "advance", lambda *given: calls.update(["pass"]) or advance(*given))
+    passes = counted_passes(monkeypatch)
     replayed = model.generate("the", max_tokens=30, temperature=0)
-    assert calls["pass"] == 3
+    assert len(passes) == 3 + 5 + 2  # The first call also proves its steps, and their replay.
+    assert model.generate("a dog", max_tokens=30, temperature=0)
+    assert len(passes) == 10 + 3
     model.encoder.layers[1].register_forward_hook(lambda *_: calls.update(["hook"]))
     assert model.generate("the", max_tokens=30, temperature=0) == replayed
     assert calls["hook"] == 30

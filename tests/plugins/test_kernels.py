@@ -112,7 +112,37 @@ def in_place(x):
     return F.relu(y.sub_(0.1), inplace=True) + y
 
 
+def straight_through(x):
+    y = x.cos() * 3
+    y.data = y.data.round()
+    return y + x
+
+
+def reshaped_in_place(x):
+    y = x.cos()
+    return y.unsqueeze_(0).transpose_(1, 2).sin().squeeze_(0).T + y[0, :1].T
+
+
+def gradient(x):
+    with torch.enable_grad():
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(F.silu(leaf * leaf).sum(), leaf)[0]
+
+
+def in_bfloat16(x):
+    with torch.autocast("cpu"):
+        return F.linear(x, MATRIX).float()
+
+
+MATRIX = torch.linspace(-1, 1, 400).view(20, 20).sin()
 REPEATABLE = {
+    "product of a chunk": lambda x: F.linear(x.repeat(1, 2).chunk(2, -1)[1], MATRIX),
+    "product of every other": lambda x: F.linear(x.repeat(1, 2)[:, ::2], MATRIX),
+    "straight through": straight_through,
+    "reshaped in place": reshaped_in_place,
+    "gradient": gradient,
+    "vmap": torch.vmap(lambda row: F.linear(row * row, MATRIX)),
+    "autocast": in_bfloat16,
     "copying view": lambda x: x.T.reshape(x.shape) * 2,
     "in place": in_place,
     "several outputs": lambda x: (top := x.sort(-1)).values + top.indices,

@@ -175,10 +175,9 @@ class Frontier:
 
 
 def _on_device(values: Iterable[int] | Tensor, device: torch.device) -> Tensor:
-    tensor = values if isinstance(values, Tensor) else indices([*values])
-    if tensor.device == device:
-        return tensor
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if not isinstance(values, Tensor):
+        return indices([*values], device)
+    return values.to(device, non_blocking=device.type == "cuda")
 
 
 def _nothing_possible(processor: Processor) -> LmloomError:

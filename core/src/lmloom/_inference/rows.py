@@ -95,6 +95,7 @@ def by_source(rows: Sequence[Row]) -> dict[Pass, list[int]]:
     return places
 
 
-def indices(values: Sequence[int]) -> Tensor:
-    """`torch.tensor` takes several times as long, which a small model would feel."""
-    return torch.from_numpy(np.array(values, np.int64))
+def indices(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """`torch.tensor` takes several times as long, and waits for a GPU to finish its work."""
+    on_host = torch.from_numpy(np.array(values, np.int64))
+    return on_host.to(device, non_blocking=device.type == "cuda")

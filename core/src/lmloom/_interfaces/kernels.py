@@ -13,6 +13,7 @@ class Kernels(Part):
     """Speeds up inference on one kind of device. Implement `suits`, and either other method.
 
     No spec names it. Of those installed that suit a device, lmloom uses the first by name.
+    It compares their results with torch's, and does without them where they differ or raise.
     """
 
     kind = "kernels"
@@ -33,7 +34,8 @@ class Kernels(Part):
     def capture(self, step: Callable[[], None]) -> Callable[[], None] | None:
         """Take one `step`, and return a faster way to take each further one, or None.
 
-        A step reads and writes the same tensors each time, and their shapes do not change.
+        A step reads and writes the same tensors each time, and their shapes do not change. The
+        model's GPU, if it has one, is the current device.
         """
         step()
         return None

@@ -69,5 +69,5 @@ class FastLinear(Adapter):
     def apply(self, model: Network) -> None:
         model.head.linear = linear
         for module in model.modules():
-            if type(module) is nn.Linear and module.weight.numel() >= LARGE:
+            if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE:
                 module.__class__ = Linear

@@ -1,22 +1,29 @@
 """Large linear maps without gradients, by the route that suits the processor and the sizes.
 
-The installed kernels are asked first. Of torch's routes, on AMD processors oneDNN beats the
-default, MKL. Elsewhere, for a few rows such as a batch of prompts, MKL is faster with the matrix as
-the left factor. The choice never rests on a timing, so that results repeat.
+The installed kernels are asked first, and their first product of each kind is checked.
+
+Of torch's routes, on AMD processors oneDNN beats the default, MKL. Elsewhere, for a few rows such
+as a batch of prompts, MKL is faster with the matrix as the left factor. The choice never rests on a
+timing, so that results repeat.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmloom._interfaces.kernels import Kernels
 from lmloom._model.kernels import kernels_for
+from lmloom._model.probing import EXACT, ROUNDED, agree
 from lmloom._runtime.machine import PROCESSOR
 
 LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves
 _FEW_ROWS = range(8, 33)
+_CHECKED = 8  # outputs at each end of a product
+
+_trusted: dict[Hashable, bool] = {}  # for each kind of product that kernels have been asked for
 
 _AMD = PROCESSOR.get("sse4a") and PROCESSOR.get("avx512_f")
 _ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mkl.is_available()
@@ -25,10 +32,11 @@ _ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mk
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.numel() < LARGE or not _is_plain_inference(x):
         return F.linear(x, weight, bias)
-    if (native := kernels_for(x.device).linear(x, weight, bias, None)) is not None:
+    if (native := _by_kernels(x, weight, bias, None)) is not None:
         return native
     rows = x.numel() // x.shape[-1]
-    if x.is_cpu and (rows > 0 if _ONEDNN else _MKL and rows in _FEW_ROWS):
+    usual = type(x) is Tensor and x.layout == weight.layout == torch.strided and weight.ndim == 2
+    if usual and x.is_cpu and (rows > 0 if _ONEDNN else _MKL and rows in _FEW_ROWS):
         return (_by_onednn if _ONEDNN else _from_the_left)(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -36,18 +44,59 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
     """As `linear` with the matrix `widened(held, scales)`, which is never made whole."""
     plain = _is_plain_inference(x)
-    if plain and (native := kernels_for(x.device).linear(x, held, bias, scales)) is not None:
+    if plain and (native := _by_kernels(x, held, bias, scales)) is not None:
         return native
     rounds = x.is_cuda or (x.is_cpu and torch.is_autocast_enabled("cpu"))
     if rounds and held.dtype == torch.bfloat16:  # Those products want both factors so.
         outputs = F.linear(x.bfloat16(), held).to(x.dtype)
-    elif x.requires_grad and torch.is_grad_enabled():
+    elif x.requires_grad and torch.is_grad_enabled() and not _is_transformed():
         outputs = _Frozen.apply(x, held)  # type: ignore[no-untyped-call]
     else:
         parts = blocks(held, 2**20 if x.is_cpu else 2**26)
         outputs = torch.cat([linear(x, widened(held[rows]), None) for rows in parts], -1)
     outputs = outputs if scales is None else outputs * scales
     return outputs if bias is None else outputs + bias
+
+
+def _by_kernels(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> Tensor | None:
+    kernels = kernels_for(x.device)
+    kind = type(kernels), x.shape, x.is_contiguous(), weight.shape, weight.dtype, bias is None
+    if (trusted := _trusted.get(kind)) is False:
+        return None
+    try:
+        outputs = kernels.linear(x, weight, bias, scales)
+        if outputs is None or trusted:
+            return outputs
+        _trusted[kind] = _is_right(kernels, outputs, x, weight, bias, scales)
+    except Exception:  # If the fault is the caller's, torch will say so.
+        return None
+    return outputs if _trusted[kind] else None
+
+
+def _is_right(
+    kernels: Kernels,
+    outputs: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+) -> bool:
+    """Whether the first and last few `outputs` are torch's."""
+    if not (x.any() and weight[:_CHECKED].any()):  # Zeros, as in a new model, would prove nothing.
+        generator = torch.Generator(x.device).manual_seed(0)
+        x = torch.empty_like(x).normal_(generator=generator)
+        weight = torch.empty_like(weight).random_(9, generator=generator)
+        outputs = kernels.linear(x, weight, bias, scales)
+    if outputs is None or outputs.shape != (*x.shape[:-1], len(weight)):
+        return False
+    ends, wanted = (slice(_CHECKED), slice(-_CHECKED, None)), []
+    for end in ends:
+        matrix = widened(weight[end], None if scales is None else scales[end])
+        wanted.append(F.linear(x, matrix, None if bias is None else bias[end]))
+    found = torch.cat([outputs[..., end] for end in ends], -1)
+    return agree([found], [torch.cat(wanted, -1)], EXACT if x.is_cpu else ROUNDED)
 
 
 class _Frozen(torch.autograd.Function):
@@ -76,7 +125,13 @@ def blocks(matrix: Tensor, entries: int) -> Iterator[slice]:
 
 def _is_plain_inference(x: Tensor) -> bool:
     watched = torch.is_grad_enabled() or (x.is_cpu and torch.is_autocast_enabled("cpu"))
-    return x.dtype == torch.float32 and not watched
+    return x.dtype == torch.float32 and not (watched or _is_transformed())
+
+
+def _is_transformed() -> bool:
+    """`vmap` and forward-mode derivatives work without gradients, and on torch's operators only."""
+    functorch = torch._C._are_functorch_transforms_active()
+    return functorch or torch.autograd.forward_ad._current_level >= 0
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -92,6 +147,6 @@ def _from_the_left(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         plain = torch.compiler.is_compiling()  # The compiler makes its own choice.
-        return (F.linear if plain else linear)(x, self.weight, self.bias)
+        return (F.linear if plain else linear)(input, self.weight, self.bias)

@@ -1,6 +1,7 @@
 """Matrices that are held in fewer than 32 bits. Everything is still computed in float32.
 
-A module's `weight` gives the matrix as float32, so a part that reads it gets what it expects.
+A module's `weight` gives a float32 copy of the matrix. That is not enough for a part that writes to
+it or finds it among its `parameters()`, so `widening.py` gives such a part its matrices back.
 """
 
 import collections
@@ -33,6 +34,8 @@ class Narrow(nn.Module):
     """Its parameter "weight" is narrow. With int8, each row is to be multiplied by its scale."""
 
     scales: Tensor | None
+    wide_class: type[nn.Module]
+    was_trained: bool
 
     @property
     def held(self) -> Tensor:
@@ -44,6 +47,14 @@ class Narrow(nn.Module):
 
     def times(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return narrow_linear(x, self.held, bias, self.scales)
+
+    def widen(self) -> None:
+        """Become the float32 module again, with the values that are held."""
+        self.held.data = self.weight
+        self.held.requires_grad_(self.was_trained)
+        wide_class = self.wide_class
+        del self.scales, self.wide_class, self.was_trained
+        self.__class__ = wide_class  # type: ignore[assignment]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -89,7 +100,9 @@ class Held(NamedTuple):
     scales: Tensor | None = None
 
     def give_to(self, module: nn.Module) -> None:
-        module.get_parameter("weight").requires_grad_(False).data = self.values
+        weight = module.get_parameter("weight")
+        vars(module).update(wide_class=type(module), was_trained=weight.requires_grad)
+        weight.requires_grad_(False).data = self.values
         module.register_buffer("scales", self.scales, persistent=False)
         module.__class__ = _NARROWED[type(module)]
 
@@ -100,6 +113,7 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     tied = any(each.tied for each in model.children() if isinstance(each, OutputLayer))
     for name, module in model.named_modules():
         known = type(module) in _NARROWED and not getattr(module, "max_norm", None)
+        known = known and "forward" not in vars(module) and not hasattr(module, "scales")
         behind_a_property = tied and name.startswith("embedding.")  # It would widen at each token.
         if known and owners[module._parameters.get("weight")] == 1 and not behind_a_property:
             yield f"{name}.weight", module

@@ -16,11 +16,14 @@ from torch import Tensor
 
 from lmloom_kernels import attention, products, rows
 from lmloom_kernels.launch import Argument, recording, run
-from lmloom_kernels.operations import Calls, Watch, tensors_in
+from lmloom_kernels.operations import RESHAPES, Calls, Watch, tensors_in
 
 StandIn = Callable[..., Tensor | None]
 
 _ONE_AT_A_TIME = threading.RLock()  # torch notes for the whole process that a mode is on.
+
+# A stand-in's output, and a number that it spreads over a row, are made once and for all.
+_ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_full.default)
 
 linear: StandIn = torch.overrides.wrap_torch_function(lambda x, *rest: (x,))(products.linear)
 """The product that the core asks for. A recording sees it as one call."""
@@ -81,7 +84,9 @@ class Graph(Watch):
     def _stand_in(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
         if func not in STAND_INS or not _takes(STAND_INS[func], len(args), *kwargs):
             return None
-        self._launching = True  # What it asks of torch is done once and for all.
+        if _does_more_than_compute():
+            return None
+        self._launching = True
         try:
             return STAND_INS[func](*args, **kwargs)
         finally:
@@ -95,12 +100,31 @@ class Graph(Watch):
             self.actions.append(bytearray(record))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._launching:
+        if self._launching and func in _ALLOCATIONS:
             return func(*args, **kwargs or {})
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if not (func.is_view and all(_shares(x, args[0]) for x in tensors_in(result))):
-            self.actions.append(_repeated(func, args, kwargs or {}, result))
+        is_view = func.is_view and all(_shares(x, args[0]) for x in tensors_in(result))
+        if not (is_view or func in RESHAPES):
+            options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
+            self.actions.append(_repeated(func, _pinned(args), options, _pinned(result)))
         return result
+
+
+def _does_more_than_compute() -> bool:
+    """Whether a part has asked torch for derivatives, for `vmap` or for another precision."""
+    return (
+        torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _pinned(value: Any) -> Any:
+    """Tensors that keep this memory and shape, whatever `x.data = y` or `x.t_()` does later."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    return [*map(_pinned, value)] if isinstance(value, tuple | list) else value
 
 
 def _shares(one: Tensor, other: Tensor) -> bool:

@@ -16,6 +16,14 @@ _UNSTEADY = {
     torch.Tag.inplace_view,
 }
 
+_aten = torch.ops.aten
+RESHAPES = {
+    getattr(operator, overload)
+    for operator in (_aten.squeeze_, _aten.unsqueeze_, _aten.transpose_, _aten.t_, _aten.detach_)
+    for overload in operator.overloads()
+}
+"""These change how a tensor views its memory, and compute nothing."""
+
 
 class Watch(TorchDispatchMode):
     """`repeatable` ends if a value reaches Python, decides a shape, or comes from Python."""
@@ -27,10 +35,10 @@ class Watch(TorchDispatchMode):
         return False  # It would import the compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.index.Tensor:
+        if func is _aten.index.Tensor:
             self.repeatable &= all(each.dtype != torch.bool for each in tensors_in(args[1]))
-        elif func is torch.ops.aten.lift_fresh.default or not _UNSTEADY.isdisjoint(func.tags):
-            self.repeatable = False
+        elif func is _aten.lift_fresh.default or not _UNSTEADY.isdisjoint(func.tags):
+            self.repeatable &= func in RESHAPES
         return func(*args, **kwargs or {})
 
 
@@ -41,7 +49,7 @@ class Calls(TorchFunctionMode):
         self.watch, self.stand_in = watch, stand_in
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.watch.repeatable &= func.__name__ not in _ESCAPES
+        self.watch.repeatable &= getattr(func, "__name__", None) not in _ESCAPES
         result = self.stand_in and self.stand_in(func, args, kwargs or {})
         return func(*args, **kwargs or {}) if result is None else result
 

@@ -106,7 +106,7 @@ class EncoderBench(ActivationBench):
     def capacity(self) -> None:
         """If it honours capacity, rows at different positions share a step that can be replayed."""
         model, prompts = self.model(), [2, 5, 4]
-        ids, cache = self.ids(model), KVCache(model)
+        ids, cache = self.ids(model), KVCache(model, stepping="capacity")
         layout = Layout(prefix=None if self.part.recurrent else torch.tensor(prompts))
         with torch.no_grad():
             whole = model.logits(model.advance(ids, None, layout)[0].flatten(0, 1)).unflatten(
