@@ -1,6 +1,7 @@
 PYTHON ?= python3
+# With `BIN=...`, the folder of a Python that has lmloom[dev] already, nothing is installed.
 BIN := .venv/bin
-READY := .venv/.installed
+READY := $(if $(filter .venv/bin,$(BIN)),.venv/.installed)
 
 DATA ?= $(or $(LMLOOM_DATA),examples/data)
 
@@ -50,14 +51,15 @@ bench: $(READY)
 	$(BIN)/python benchmarks/budget.py "$(DATA)/novels" --float32
 	$(BIN)/python benchmarks/ptb.py "$(DATA)/ptb"
 
+# It downloads nothing. The tests run even if a figure fails. TINY=1 shrinks the models and budgets.
 gpu: $(READY)
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/step.py gpu
-	$(BIN)/python benchmarks/generation.py --gpu
+	$(BIN)/python benchmarks/gpu.py $(if $(TINY),--tiny); figures=$$?; \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m gpu \
+		--numprocesses auto --maxprocesses 8 --dist worksteal && exit $$figures
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@

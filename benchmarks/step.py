@@ -20,6 +20,7 @@ CASES = {
     "wide": ((65, 4, 4, 256, 64, 12), 10, 60),
     "large": ((50_000, 2, 4, 256, 128, 32), 1, 4),
     "gpu": ((50_304, 12, 12, 768, 1024, 16), 20, 70),
+    "gpu-tiny": ((65, 1, 2, 16, 16, 4), 1, 10),
 }
 
 WHOLE_STEPS = 1200
@@ -102,7 +103,7 @@ def limit(case: str) -> tuple[float, float]:
 
 
 def _device(case: str) -> str:
-    return "cuda" if case == "gpu" else "cpu"
+    return "cuda" if case.startswith("gpu") else "cpu"
 
 
 def main() -> None:
@@ -126,7 +127,7 @@ def main() -> None:
     (own, peak), theirs = zip(*(a for a, _ in pairs), strict=True), [b for _, b in pairs]
     seconds, (flops, rate) = statistics.median(own), limit(options.case)
     symbols, *_, context, batch = CASES[options.case][0]
-    print(harness.machine(gpu=options.case == "gpu"))
+    print(harness.machine(gpu=_device(options.case) == "cuda"))
     print(f"a step with {symbols:,} symbols: {harness.ratio([r.summary for r in theirs], own)}")
     print(
         f"  {seconds:.3f} s, {batch * context / seconds:,.0f} tokens/s: "

@@ -36,6 +36,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_sessionfinish(session):
+    """Asking for the GPU tests fails if every one of them is skipped."""
+    config = session.config
+    if (
+        config.option.markexpr != "gpu"
+        or config.option.collectonly
+        or hasattr(config, "workerinput")
+    ):
+        return
+    if not config.pluginmanager.get_plugin("terminalreporter").stats.get("passed"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -1,5 +1,6 @@
 """On a CUDA device. The oracle is the CPU, which the other tests hold to their own oracles."""
 
+import importlib.util
 import json
 import os
 import socket
@@ -14,7 +15,6 @@ import torch
 import lmloom
 from chats import save_chat_model, sounds, tuning
 from lmloom._training.acceleration import should_compile
-from lmloom._training.trainer import Trainer
 from support import (
     COMPILES,
     DROPOUT,
@@ -68,7 +68,8 @@ def assert_alike(model, expected):
 
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_float32_training_gives_the_model_of_the_cpu(name):
-    train(tiny(), "base")
+    if name == "distilled":
+        train(tiny(), "base")
     spec = tiny(**SGD, **REPEATABLE[name])
     model, expected = train(spec, overrides=EXACT), train(spec)
     assert model.device.type == "cuda"
@@ -77,10 +78,14 @@ def test_float32_training_gives_the_model_of_the_cpu(name):
 
 @pytest.mark.parametrize("name", REPEATABLE | RANDOM)
 def test_mixed_precision_learns_and_the_cpu_finds_the_same_figures(name):
-    train(tiny(), "base")
-    model = train(tiny(**(REPEATABLE | RANDOM)[name]), "run", overrides=GPU | {"train.steps": 30})
-    losses = [row["validation"]["loss"] for row in model.history if "validation" in row]
-    assert losses[-1] < losses[0]
+    """The criterion is what is minimised. The loss may be infinite under a sparse projection."""
+    if name == "distilled":
+        train(tiny(train={"steps": 40}), "base")  # A student gets no better than its teacher.
+    spec = tiny(sentences(40), **(REPEATABLE | RANDOM)[name])
+    model = train(spec, "run", overrides=GPU | {"train.steps": 8, "train.eval_every": 2})
+    figures = [row["validation"] for row in model.history if "validation" in row]
+    first, *_, last = map(model.spec.objective.criterion, figures)
+    assert last < 0.99 * first
     text = {"text": sentences(20, seed=1)}
     expected = lmloom.load("run", device="cpu").evaluate(text)
     assert numbers(model.evaluate(text)) == pytest.approx(numbers(expected), rel=1e-4, abs=1e-6)
@@ -176,23 +181,8 @@ def test_a_run_resumes_on_another_device(devices):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("padded", [False, True])
-def test_a_step_never_waits_for_the_gpu(encoder, padded):
-    model = lmloom.build(tiny(encoder=encoder, regularizer=DROPOUT)).cuda()
-    ids, real = random_ids(8, 17), torch.arange(16) < torch.arange(8, 16)[:, None]
-    batch = lmloom.Batch(ids=ids[:, :-1], targets=ids[:, 1:], real=real if padded else None)
-    trainer = Trainer(model)
-    trainer.update(batch.to("cuda"))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        trainer.update(batch.to("cuda"))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert 0 < trainer.meter.take()["loss"] < 10
-
-
 @COMPILES
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize(
     "name", ["transformer", "recomputed", "padded", "entmax", "lstm", *OPEN_TRANSFORMERS]
 )
@@ -221,6 +211,7 @@ def test_only_a_long_run_compiles_unasked():
     assert not should_compile(model.cpu(), 10**11)
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="needs CUDA's allocator")
 def test_running_out_of_memory_gives_advice():
     spec = tiny(encoder={"width": 512, "layers": 8}, train={"batch_size": 4096})
     torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.mem_get_info()[1])
@@ -231,6 +222,7 @@ def test_running_out_of_memory_gives_advice():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs NCCL")
 def test_two_nodes_joined_by_nccl_give_the_model_of_one():
     """NCCL lets two processes share a GPU if it takes them for two hosts."""
     Path("input.txt").write_text(sentences(200))

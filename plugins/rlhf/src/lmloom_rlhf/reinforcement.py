@@ -116,7 +116,11 @@ class Reinforcement(lmloom.Objective):
             last = [messages[-1]["content"] for messages in asked]
             rollouts, fields["messages"] = attrs.evolve(rollouts, prompts=last), asked
         rewards = _rewards(self._others(model)[1], rollouts, fields)
-        return rollouts, rollouts.log_probs.new_tensor(rewards), self.log_ratios(model, rollouts)
+        return (
+            rollouts,
+            torch.tensor(rewards).to(rollouts.log_probs),
+            self.log_ratios(model, rollouts),
+        )
 
     def _others(self, model: lmloom.Network) -> tuple[Reference, Judge]:
         """The starting model and the reward, which last as long as `model` does."""

@@ -65,8 +65,9 @@ class Noting(lmloom.Decoder):
             changes[symbol] -= asked.presence_penalty + count * asked.frequency_penalty
         if not changes:
             return logits
-        symbols = torch.tensor([*changes], device=logits.device)
-        return logits.index_add(1, symbols, logits.new_tensor([[*changes.values()]]))
+        symbols = torch.tensor([*changes]).to(logits.device, non_blocking=logits.is_cuda)
+        amounts = torch.tensor([[*changes.values()]]).to(logits, non_blocking=logits.is_cuda)
+        return logits.index_add(1, symbols, amounts)
 
     def choose(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
         chosen: Tensor = self._sampling.choose(log_probs, generator)
