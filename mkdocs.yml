@@ -54,7 +54,7 @@ nav:
       - guides/scaling.md
       - guides/python.md
       - guides/troubleshooting.md
-      - guides/upgrading.md
+      - Changelog: repository/CHANGELOG.md
   - Reference:
       - reference/commands.md
       - reference/output.md
