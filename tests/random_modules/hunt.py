@@ -25,8 +25,14 @@ class Outcome:
     detail: str = ""
     seconds: float = 0.0
 
+    @property
+    def heading(self):
+        recipe = self.recipe
+        part = f"{recipe.kind} of width {recipe.width} with {' '.join(recipe.idioms)}"
+        return f"{self.path}, {self.result}: seed {recipe.seed}, {part}"
+
     def __str__(self):
-        return f"{self.path}, {self.result}: {self.recipe}\n{self.detail}"
+        return f"{self.heading}\n  {self.detail}".strip()
 
 
 def usual_paths(recipe):
@@ -81,6 +87,12 @@ def smallest(outcome):
         if smaller.result == outcome.result:
             outcome = smaller
     return outcome
+
+
+def described(faults):
+    """The first in its smallest form and with its source, and then a line for each."""
+    first = smallest(faults[0])
+    return "\n".join([str(first), first.recipe.source, *(fault.heading for fault in faults)])
 
 
 def table(outcomes):

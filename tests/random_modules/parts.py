@@ -218,7 +218,7 @@ class Recipe:
     mixer: str
     width: int
     tie: bool
-    starts_at_zero: bool  # The standard parts round it keep the zeros with which they begin.
+    starts_at_zero: bool  # In training, the standard parts round it begin with their zeros.
 
     @classmethod
     def draw(cls, seed):
@@ -266,11 +266,11 @@ class Recipe:
         with mock.patch.dict(os.environ, LMLOOM_REGISTRY=str(registry)):
             yield
 
-    def spec(self, width):
-        """A model with the part, whose matrices keep the size of their inputs."""
+    def spec(self, width, *, zeros=False):
+        """A model with the part, whose matrices are all drawn at random unless `zeros` stay."""
         part, layers = {"type": "random"}, 2 if width < 100 else 1
         model = {"context": 32, "tie": self.tie, "bias": False}
-        model |= {"init": "normal", "init_scale": 0.7 / width**0.5}
+        model |= {} if zeros else {"init": "normal", "init_scale": 0.7 / width**0.5}
         encoder = {"type": "transformer", "width": width, "layers": layers, "heads": 2}
         encoder["feed_forward"] = {"type": "mlp", "expansion": 1}
         spec = {"tokenizer": "byte", "model": model, "encoder": encoder, "regularizer": []}

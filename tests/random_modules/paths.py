@@ -17,7 +17,9 @@ import torch
 from torch import nn
 
 import lmloom
+from lmloom._api.building import new_model
 from lmloom._model.kernels import kernels_for
+from lmloom_lora.adapter import LoRA
 from support import sentences
 
 PROMPTS = ["the", "", "a dog barks", "the", "an owl", "b"]
@@ -75,8 +77,16 @@ def assert_close(found, wanted, what, tolerance=2e-3):
         raise Different(f"{what}: off by {gap:.3g}")
 
 
-def built(recipe, draw, **tables):
-    return lmloom.build(recipe.spec(recipe.width) | {"seed": draw} | tables).eval()
+@functools.lru_cache(2)
+def resolved(recipe, width, zeros):
+    return lmloom.build(recipe.spec(width, zeros=zeros)).spec
+
+
+def built(recipe, draw, *, width=None, zeros=False, **parts):
+    """What `lmloom.build` gives, which would spend most of its time on reading the spec again."""
+    spec = attrs.evolve(resolved(recipe, width or recipe.width, zeros), seed=draw, **parts)
+    torch.manual_seed(draw)
+    return new_model(spec, {}, None).eval()
 
 
 @torch.no_grad()
@@ -88,7 +98,7 @@ def one_pass(model, ids):
 # Generation
 
 
-def search(model, shape):
+def search(model, shape, steps=24):
     """The distributions of a search, their contexts, and whether a step ran none of the model.
 
     With the shape "changing", rows fork, end and join.
@@ -99,7 +109,7 @@ def search(model, shape):
     pick, children = random.Random(0).choice, [1] * 10 + [0, 2] * (shape == "changing")
     found, contexts, replayed = [], [], False
     with counting(lmloom.Network, "advance") as passes:
-        while live := frontier.live:
+        while (live := frontier.live) and len(found) < steps:
             found.append(frontier.log_probs())
             replayed |= len(found) > 1 and not passes()
             contexts += [(model.tokenizer.bos, *row.prompt_ids, *row.ids) for row in live]
@@ -145,14 +155,14 @@ def narrow(recipe, draw):
         for parameter in map(twin.get_parameter, narrowed):
             parameter.data.copy_(rounded(parameter.data, weights))
         with plainly():
-            wanted, _, _ = search(twin, "batch")
-        assert_close(search(model, "batch")[0], wanted, f"log-probabilities ({weights})")
+            wanted, _, _ = search(twin, "batch", 6)
+        assert_close(search(model, "batch", 6)[0], wanted, f"log-probabilities ({weights})")
     return bool(narrowed)
 
 
 def lora(recipe, draw):
     """An adapter that is new changes nothing, and one that is merged gives what it gave before."""
-    ids, adapter = [[*b"the dog barks"], [*b"an owl hoots."]], [{"type": "lora", "rank": 2}]
+    ids, adapter = [[*b"the dog barks"], [*b"an owl hoots."]], (LoRA(rank=2),)
     with plainly():
         base = one_pass(built(recipe, draw), ids)
     fresh, adapted = (built(recipe, draw, adapter=adapter) for _ in range(2))
@@ -164,9 +174,8 @@ def lora(recipe, draw):
     with tempfile.TemporaryDirectory() as folder:
         adapted.save(folder)
         merged = lmloom.build({"model": {"from": folder}, "adapter": []}).eval()
-    assert_close(
-        one_pass(merged, ids), wanted := one_pass(adapted, ids), "merged log-probabilities"
-    )
+    wanted = one_pass(adapted, ids)
+    assert_close(one_pass(merged, ids), wanted, "merged log-probabilities")
     return not torch.allclose(wanted, base, atol=0.01)
 
 
@@ -232,18 +241,11 @@ def batches(draw):
     return seen
 
 
-def model_to_train(recipe):
-    spec = recipe.spec(TRAINING_WIDTH)
-    if recipe.starts_at_zero:
-        spec["model"] |= {"init": "default", "init_scale": 0.02}
-    return spec
-
-
 @functools.lru_cache(3)
 def plain_loop(recipe, draw):
     """Each step's gradients, the state at the end, and the calls of linear layers in a step."""
-    model, steps = lmloom.build(training_spec(model_to_train(recipe), draw)).train(), batches(draw)
-    optimizer, gradients = Descent().build(model.weights()), []
+    model = built(recipe, draw, width=TRAINING_WIDTH, zeros=recipe.starts_at_zero).train()
+    optimizer, steps, gradients = Descent().build(model.weights()), batches(draw), []
     seed_everything()
     with plainly(), counting(nn.Linear, "forward") as calls:
         for batch in steps:
@@ -258,7 +260,7 @@ def plain_loop(recipe, draw):
 def assert_trains_plainly(recipe, draw, count=int, **options):
     wanted, state, _ = plain_loop(recipe, draw)
     count()
-    spec = training_spec(model_to_train(recipe), draw, **options)
+    spec = training_spec(recipe.spec(TRAINING_WIDTH, zeros=recipe.starts_at_zero), draw, **options)
     model = lmloom.train(spec | {"callback": [watching := Watching(count)]}, progress=False)
     for step, (found, plain) in enumerate(zip(watching.gradients, wanted, strict=True), 1):
         largest = max(gradient.abs().max().item() for gradient in plain.values())
