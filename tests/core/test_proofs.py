@@ -15,7 +15,7 @@ import lmloom.testing
 from lmloom._model.kernels import NoKernels
 from lmloom_kernels.cpu import LLVM
 from lmloom_transformer import AttentionMod, FeedForward
-from support import counted_passes, next_log_probs, scrambled, tiny
+from support import counted_passes, next_log_probs, scrambled, tiny, train
 
 native = pytest.mark.skipif(not LLVM().suits(torch.device("cpu")), reason="has no kernels here")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # in `make_dual`
@@ -130,6 +130,7 @@ UNSTEPPABLE = {
 }
 USING_A_MATRIX = {each.__name__: each for each in (clipped, fast_weights, inner_gradient)} | {
     "type": lambda self, x: self.down(x.to(next(self.down.parameters()).dtype).float()),
+    "replaced": lambda self, x: torch.func.functional_call(self.down, {"weight": torch.eye(16)}, x),
     "parameters": lambda self, x: x @ next(self.down.parameters()),
 }
 CALLING = {
@@ -139,6 +140,7 @@ CALLING = {
     "keyword": lambda self, x: self.down(input=x),
 }
 FUNCTIONS = FAST | CHANGING | UNSTEPPABLE | USING_A_MATRIX | CALLING
+FUNCTIONS["clipped in training"] = lambda self, x: clipped(self, x) if self.training else x
 
 
 def built(name="chunk", **encoder):
@@ -336,7 +338,14 @@ def test_loading_a_narrow_model_changes_no_weight():
     (model := built("decaying")).save("run")
     found = lmloom.load("run", weights="bfloat16", parts=[Foreign])
     name = "encoder.layers.0.feed_forward.down.weight"
-    assert found.get_parameter(name).equal(model.get_parameter(name).bfloat16().float())
+    assert found.get_parameter(name).equal(model.get_parameter(name))
+
+
+def test_a_frozen_matrix_that_a_part_uses_in_training_alone_stays_as_it_is():
+    encoder, options = {"feed_forward": Foreign("clipped in training")}, {"weights": "bfloat16"}
+    layer = train(tiny(encoder=encoder, model={"freeze": 1}, train=options)).encoder.layers[0]
+    assert next(layer.attention.query.parameters()).dtype == torch.bfloat16
+    assert layer.feed_forward.down.weight.abs().max() == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("name", CALLING)

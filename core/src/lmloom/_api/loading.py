@@ -20,9 +20,9 @@ from lmloom._interfaces.part import Part, options_of
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.adapting import adapt
 from lmloom._model.memory import within_memory
-from lmloom._model.narrow import SHARES, WIDTH, narrow, usable
+from lmloom._model.narrow import SHARES, WIDTH, usable
+from lmloom._model.narrowing import narrow
 from lmloom._model.weights import HOLLOW, Uninitialised
-from lmloom._model.widening import widen_where_used
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
 from lmloom._toml.origins import Origins
@@ -60,7 +60,6 @@ def load(
             f"{whole} has changed since this run began with it. Put the earlier model back, or "
             "train this run again."
         )
-    widen_where_used(opened)
     return opened.to(target).eval()
 
 

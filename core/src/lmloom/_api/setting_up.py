@@ -29,8 +29,8 @@ from lmloom._inference.examples import annotate, asks_objective
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.loader import Dataset
-from lmloom._model.narrow import narrow, usable
-from lmloom._model.widening import widen_where_used
+from lmloom._model.narrow import usable
+from lmloom._model.narrowing import narrow
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK
 from lmloom._runtime.distributed import World
@@ -127,7 +127,6 @@ def hold_frozen(parallel: Parallel[Model]) -> None:
     model = parallel.model
     if not parallel.sharded:
         narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
-        widen_where_used(model, training=True)
 
 
 def _set_up_with(data: TrainingData, model: Model, console: Console) -> None:

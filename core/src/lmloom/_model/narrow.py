@@ -1,7 +1,7 @@
 """Matrices that are held in fewer than 32 bits. Everything is still computed in float32.
 
 A module's `weight` gives a float32 copy of the matrix. That is not enough for a part that writes to
-it or finds it among its `parameters()`, so `widening.py` gives such a part its matrices back.
+it or finds it among its `parameters()`, so `narrowing.py` spares such a part's matrices.
 """
 
 import collections
@@ -34,8 +34,6 @@ class Narrow(nn.Module):
     """Its parameter "weight" is narrow. With int8, each row is to be multiplied by its scale."""
 
     scales: Tensor | None
-    wide_class: type[nn.Module]
-    was_trained: bool
 
     @property
     def held(self) -> Tensor:
@@ -47,14 +45,6 @@ class Narrow(nn.Module):
 
     def times(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return narrow_linear(x, self.held, bias, self.scales)
-
-    def widen(self) -> None:
-        """Become the float32 module again, with the values that are held."""
-        self.held.data = self.weight
-        self.held.requires_grad_(self.was_trained)
-        wide_class = self.wide_class
-        del self.scales, self.wide_class, self.was_trained
-        self.__class__ = wide_class  # type: ignore[assignment]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -100,9 +90,7 @@ class Held(NamedTuple):
     scales: Tensor | None = None
 
     def give_to(self, module: nn.Module) -> None:
-        weight = module.get_parameter("weight")
-        vars(module).update(wide_class=type(module), was_trained=weight.requires_grad)
-        weight.requires_grad_(False).data = self.values
+        module.get_parameter("weight").requires_grad_(False).data = self.values
         module.register_buffer("scales", self.scales, persistent=False)
         module.__class__ = _NARROWED[type(module)]
 
@@ -149,10 +137,3 @@ def usable(width: str, device: torch.device) -> str:
     """Without kernels "auto" would be slower, or on a GPU would round the inputs."""
     plain = width == "auto" and type(kernels_for(device)).linear is Kernels.linear
     return "float32" if plain else width
-
-
-def narrow(model: nn.Module, width: str, *, frozen_only: bool = False) -> None:
-    for _, module in candidates(model):
-        matrix = module.get_parameter("weight")
-        if not (frozen_only and matrix.requires_grad) and (held := held_at(width, matrix)):
-            held.give_to(module)

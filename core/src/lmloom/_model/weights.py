@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lmloom._errors import LmloomError
 from lmloom._interfaces.adapter import Adapter
 from lmloom._model.narrow import candidates, held_at
+from lmloom._model.narrowing import used_directly
 from lmloom._model.network import Network
 from lmloom._runtime.shards import spread_like
 
@@ -54,7 +55,7 @@ def fill_weights(
     model: nn.Module, read: WeightReader, origin: object, width: str = "float32"
 ) -> None:
     """One at a time and the largest first, so that little more than the model is ever in memory."""
-    own, narrowed = model.state_dict(), []
+    own, narrowed = model.state_dict(), {}
     modules = {} if width == "float32" else dict(candidates(model))
     for name in sorted(own, key=lambda name: -own[name].numel()):
         source, target = read(name), own[name]
@@ -62,12 +63,16 @@ def fill_weights(
             shapes = f"{[*source.shape]}, expected {[*target.shape]}"
             raise LmloomError(f"{origin}: {name} has shape {shapes}")
         if name in modules and (held := held_at(width, source)):
-            narrowed.append((held, modules[name]))
+            narrowed[modules[name]] = name, held
         elif not HOLLOW.get():
             target.copy_(spread_like(target, source))
         del source
     model.load_state_dict(own)  # It copies nothing, but modules get to hear of their new state.
-    for held, module in narrowed:
+    for module in used_directly(cast(Network, model), [*narrowed]) if narrowed else ():
+        name, _ = narrowed.pop(module)
+        own[name].copy_(read(name))
+        model.load_state_dict(own)
+    for module, (_, held) in narrowed.items():
         held.give_to(module)
 
 
