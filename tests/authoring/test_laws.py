@@ -1,5 +1,6 @@
 """Our own parts keep the laws, and each law catches a part that is wrong in its way."""
 
+import contextlib
 import math
 import random
 import re
@@ -166,6 +167,23 @@ def loader(items):
     return part(lmloom.Loader, build=build)
 
 
+def counted_by_the_class(module, x):
+    Applying.passes = getattr(Applying, "passes", 0) + 1
+    return x + Applying.passes * (Applying.passes > 3)
+
+
+def add_a_layer(self, model):
+    model.output_site.append(Applying(16, lambda module, x, layout: module.linear(x)))
+
+
+def drop_the_layer(self, weights):
+    return {name: weight for name, weight in weights.items() if "output_site" not in name}
+
+
+def leave_on(self, model):
+    return contextlib.nullcontext()
+
+
 def adapter(apply):
     return part(lmloom.Adapter, apply=lambda _, model: apply(model))
 
@@ -239,6 +257,10 @@ WRONG = [
     ("rows", loader(lambda rows: range(min(rows, 8))), "has 8 items, not 40"),
     ("repeatable", loader(lambda rows: np.random.randint(99, size=rows)), "asked for first"),
     ("gradients", adapter(lambda m: m.encoder.add_module("idle", nn.Linear(2, 2))), "idle.weight"),
+    ("recomputes", encoder(lambda m, x: (x * random.SystemRandom().random()).sin()), "run twice"),
+    ("recomputes", encoder(counted_by_the_class), "after three passes"),
+    ("merges", part(lmloom.Adapter, apply=add_a_layer, merged=drop_the_layer), "would change"),
+    ("switches-off", part(lmloom.Adapter, apply=add_a_layer, disabled=leave_on), "while disabled"),
     ("reopens", adapter(scale_by_the_first_weight), "of the log-probabilities"),
     ("documented", Undocumented(), "no docstring"),
     ("options", Doubling(), "gain = 2.0 comes back as 4.0"),

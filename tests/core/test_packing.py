@@ -132,3 +132,23 @@ def test_packed_text_is_validated_document_by_document():
 def test_what_cannot_be_packed_is_refused(tables, message):
     with pytest.raises(lmloom.SpecError, match=message):
         lmloom.check(tiny(data={"pack": True}, **tables))
+
+
+class Shifted(torch.nn.Module):
+    """Adds some of the position before, and at first none."""
+
+    def __init__(self):
+        super().__init__()
+        self.share = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x, layout):
+        return x + self.share * torch.nn.functional.pad(x, (0, 0, 1, -1))
+
+
+def test_it_is_refused_if_a_part_lets_documents_see_each_other():
+    class TokenShift(lmloom.Regularizer):
+        def build(self, site, width):
+            return Shifted() if site == "hidden" else None
+
+    with pytest.raises(lmloom.LmloomError, match=r"data\.pack: .* see each other"):
+        train(tiny(data=LINES | {"pack": True}, regularizer=[TokenShift()]))

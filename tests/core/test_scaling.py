@@ -23,13 +23,13 @@ def test_recomputing_changes_no_bit(encoder, tmp_path):
 
 
 def test_recomputing_keeps_far_less_for_the_backward_pass():
-    model, ids = lmloom.build(tiny(encoder={"layers": 4})), random_ids(8, 16)
+    model, ids = lmloom.build(tiny(encoder={"layers": 4})), random_ids(256, 16)
 
     def kept():
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
-            model.advance(ids)
-        return sum(sizes)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            hidden = model.advance(ids)[0]
+        assert hidden.requires_grad
+        return sum(event.self_cpu_memory_usage for event in profile.key_averages())
 
     with recomputing(model.encoder):
         less = kept()
@@ -57,11 +57,6 @@ def test_training_goes_on_if_compiling_fails(monkeypatch):
     with pytest.warns(UserWarning, match=r"without torch\.compile"):
         model = train(tiny(train={"compile": True}))
     torch.testing.assert_close(model.state_dict(), train(tiny()).state_dict(), rtol=0, atol=0)
-
-
-def test_recomputing_is_refused_beside_weight_drop():
-    with pytest.raises(lmloom.SpecError, match=r"train\.recompute"):
-        train(tiny(regularizer=[{"type": "weight-drop"}], train={"recompute": True}))
 
 
 def test_the_advice_on_memory_can_be_taken_on_resuming():

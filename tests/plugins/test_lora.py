@@ -189,6 +189,89 @@ def test_what_it_cannot_do_is_refused(tables, message):
         lmloom.check(tiny(**tables))
 
 
+class Normalised(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, nn.functional.normalize(self.weight), self.bias)
+
+
+class Pair(nn.Module):
+    def __init__(self, arrange):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+        arrange(self)
+        self.steps = [self.first, self.second]
+
+    def forward(self, x, layout, state):
+        for step in self.steps:
+            x = step(x).tanh()
+        return x, None
+
+
+def squash_the_output(pair):
+    pair.first.register_forward_hook(lambda module, inputs, output: output.tanh())
+
+
+ARRANGEMENTS = {
+    "plain": lambda pair: None,
+    "subclass": lambda pair: setattr(pair, "first", Normalised(16, 16)),
+    "parametrized": lambda pair: nn.utils.parametrizations.weight_norm(pair.first),
+    "hooked": squash_the_output,
+    "tied": lambda pair: setattr(pair.second, "weight", pair.first.weight),
+}
+
+
+@attrs.frozen
+class Arranged(lmloom.Encoder):
+    way: str = "plain"
+    width: int = 16
+
+    def build(self, blueprint):
+        return Pair(ARRANGEMENTS[self.way])
+
+
+def test_layers_that_are_called_from_a_list_learn_and_merge():
+    model, ids = scrambled(tiny(encoder=Arranged(), **LORA)), torch.tensor([[1, 2, 3]])
+    assert model.encoder.steps == [model.encoder.first, model.encoder.second]
+    plain = lmloom.build(tiny(encoder=Arranged()), weights=model.merged_weights().__getitem__)
+    torch.testing.assert_close(plain.advance(ids)[0], model.advance(ids)[0])
+
+
+@pytest.mark.parametrize("way", [*ARRANGEMENTS][1:])
+def test_a_merge_that_would_give_another_model_is_refused(way):
+    with pytest.raises(lmloom.LmloomError, match="LoRA cannot be merged"):
+        scrambled(tiny(encoder=Arranged(way), **LORA)).merged_weights()
+
+
+def test_a_write_to_an_adapted_weight_is_refused_and_not_lost():
+    layer = scrambled(tiny(encoder=Arranged(), **LORA)).encoder.first
+    assert type(layer.weight.data.abs()) is torch.Tensor
+    with pytest.raises(lmloom.LmloomError, match="writes to the weight"):
+        layer.weight.data.clamp_(-0.1, 0.1)
+    with pytest.raises(lmloom.LmloomError, match="writes to the weight"):
+        layer.weight.data = torch.zeros(16, 16)
+
+
+@attrs.frozen
+class Halved(LoRA):
+    def merged(self, weights):
+        return attrs.evolve(LoRA(), rank=self.rank, alpha=self.alpha / 2).merged(weights)
+
+
+def test_anyones_merge_is_checked_before_an_export(base):
+    model = scrambled(tuning(adapter=[Halved()]))
+    with pytest.raises(lmloom.LmloomError, match=r"Halved cannot be merged.*would change by"):
+        export(model, "out")
+    assert not Path("out").exists()
+
+
+def test_a_run_is_not_started_from_a_wrong_merge(base, monkeypatch):
+    scrambled(tuning(**LORA)).save("run")
+    merged = LoRA.merged
+    monkeypatch.setattr(LoRA, "merged", lambda _, weights: merged(LoRA(), weights))
+    with pytest.raises(lmloom.LmloomError, match="LoRA cannot be merged"):
+        lmloom.build({"model": {"from": "run"}, "adapter": []})
+
+
 def test_a_classifier_trains_its_head_too():
     train(tiny(model={"context": 64}), "base")
     model = train(from_model("base", "table") | LORA)
@@ -218,6 +301,20 @@ def test_dpo_switches_the_adapter_off_and_gets_the_figures_of_a_second_model(bas
         model.summary["validation"]["margin"], abs=1e-5
     )
     assert model.summary["validation"]["margin"] > 0
+
+
+class TrainNorms(lmloom.Adapter):
+    lasting = False
+
+    def apply(self, model):
+        model.encoder.norm.requires_grad_()
+
+
+def test_the_reference_stays_put_though_more_than_the_adapter_learns(base, monkeypatch):
+    spec = tuning(adapter=[*LORA["adapter"], TrainNorms()], data=preferences())
+    found = train(spec).summary["validation"]["margin"]
+    monkeypatch.setattr("lmloom_rlhf.policy._is_all_in_adapters", lambda model: False)
+    assert found == pytest.approx(train(spec).summary["validation"]["margin"], abs=1e-6)
 
 
 def test_after_tuning_with_lora_the_reference_is_the_tuned_model(base):

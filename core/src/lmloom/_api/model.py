@@ -40,6 +40,7 @@ from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.source import Files
 from lmloom._interfaces.task import Input
+from lmloom._model.merging import merged_weights
 from lmloom._model.network import Network, inference
 from lmloom._runtime.console import Console
 
@@ -328,6 +329,10 @@ class Model(Network):
     def frontier(self, prompts: Sequence[str], max_tokens: int) -> Frontier:
         """The start of a search of your own over continuations, with cached state."""
         return Frontier(self, [self.tokenizer.encode(each) for each in prompts], max_tokens)
+
+    def merged_weights(self) -> dict[str, Tensor]:
+        """Its state dict with the adapters merged. It raises if that would be another model."""
+        return merged_weights(self, self.spec.adapter)
 
     def save(self, out: PathLike, *, overwrite: bool = False) -> None:
         """Write the model as it is now to a folder that `lmloom.load` and every command open."""

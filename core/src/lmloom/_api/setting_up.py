@@ -37,6 +37,7 @@ from lmloom._runtime.distributed import World
 from lmloom._training import rehearsal
 from lmloom._training.acceleration import training_passes
 from lmloom._training.checkpoints import Checkpoint
+from lmloom._training.isolation import refuse_if_documents_mix
 from lmloom._training.parallel import Parallel
 from lmloom._training.validation import Validation
 
@@ -131,6 +132,8 @@ def hold_frozen(parallel: Parallel[Model]) -> None:
 
 def _set_up_with(data: TrainingData, model: Model, console: Console) -> None:
     set_up(model)
+    if model.spec.data and model.spec.data.pack:
+        refuse_if_documents_mix(model)
     held_out = data.validation and asks_objective(model) and data.validation.data
     for examples in (data.train, held_out):
         if isinstance(examples, ExampleDataset):

@@ -213,8 +213,6 @@ class Spec:
                 yield ("data", "pack"), "the encoder cannot keep the documents of a row apart"
             elif self.objective.masked and self.data.stream:
                 yield ("data", "pack"), "a masked model is packed with data.stream = false"
-        if self.train.recompute and having("perturb", self.regularizer):
-            yield ("train", "recompute"), "a second pass would lack the weights that were perturbed"
         if self.head.has_own_loss:
             for method in ("retarget", "prediction_penalty"):
                 if having(method, self.regularizer):

@@ -49,7 +49,10 @@ class Adapter(Part):
         return None
 
     def merged(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
-        """The state dict of a model that computes the same without it, if there is one."""
+        """The state dict of a model that computes the same without it, if there is one.
+
+        The result is used only if it gives the outputs of the model at hand.
+        """
         return None
 
     def conflicts(self, spec: Spec) -> Iterable[str]:

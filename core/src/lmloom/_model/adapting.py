@@ -4,6 +4,7 @@ from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError
 from lmloom._interfaces.adapter import Adapter
 from lmloom._model.adapters import FastLinear, Freeze, Init
+from lmloom._model.merging import merged_weights
 from lmloom._model.network import Network
 from lmloom._model.weights import load_pretrained
 
@@ -32,9 +33,8 @@ def adapt(model: Network, base: Network | None = None) -> None:
     for adapter in inherited:
         adapter.apply(model)
     if base:
-        load_pretrained(
-            model, base, [each for each in base.spec.adapter if as_table(each) in lasting]
-        )
+        dropped = [each for each in base.spec.adapter if as_table(each) in lasting]
+        load_pretrained(model, base, merged_weights(base, dropped))
     for adapter in (*new, FastLinear()):
         adapter.apply(model)
     if freeze is not None and not model.weights():

@@ -1,15 +1,16 @@
 """The locally normalised model: p(next symbol | context) = projection(E · enc(context))."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils.checkpoint import checkpoint
 
 from lmloom._config.embeddings import as_part
 from lmloom._config.spec import Spec
@@ -33,9 +34,11 @@ from lmloom._model.inputs import (
 )
 from lmloom._model.modes import restoring_modes
 from lmloom._model.narrow import Narrow
-from lmloom._model.output import HeadFunction, OutputLayer, chunked_loss, row_chunks
+from lmloom._model.output import HeadFunction, NeedsAutograd, OutputLayer, early_loss, row_chunks
 from lmloom._model.packing import pack
+from lmloom._model.recomputation import recomputed
 from lmloom._model.sites import SiteBuilder
+from lmloom._model.snapshot import BeforePass
 from lmloom._runtime.devices import current, true_float32
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]
@@ -175,14 +178,22 @@ class Network(nn.Module):
     def map_logits(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """Join `function(logits, rows)` over chunks of `hidden`, [rows, width]. Differentiable."""
 
-        def chunk(rows: slice) -> Tensor:
-            with collecting(pass_on=len(hidden[rows]) / max(len(hidden), 1)):
-                return function(self.logits(hidden[rows]), rows)
+        def chunk(part: Tensor, rows: slice) -> Tensor:
+            with collecting(pass_on=len(part) / max(len(hidden), 1)):
+                return function(self.logits(part), rows)
 
         chunks = self._chunks(hidden)
-        if len(chunks) > 1 and torch.is_grad_enabled():
-            return torch.cat([checkpoint(chunk, rows, use_reentrant=False) for rows in chunks])
-        return torch.cat([chunk(rows) for rows in chunks])
+        run = self._recomputed(chunk) if len(chunks) > 1 and torch.is_grad_enabled() else chunk
+        return torch.cat([run(hidden[rows], rows) for rows in chunks])
+
+    def _recomputed(self, chunk: Callable[[Tensor, slice], Tensor]) -> Callable[..., Tensor]:
+        """Its logits are made again for the gradient, and are not kept."""
+        refusal = "a function of the logits cannot be run again for its gradient."
+        return functools.partial(recomputed, chunk, self._after_encoder, refusal)
+
+    @property
+    def _after_encoder(self) -> list[nn.Module]:
+        return [each for each in (self.head, self.projection, self.objective) if each is not None]
 
     def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The log-probability of each row's target, [rows]."""
@@ -237,11 +248,20 @@ class Network(nn.Module):
                 total = self._summed_loss(self._logits(hidden, head), targets_of(rows), row_loss)
             return penalised(total, reports, len(hidden)) if self.training else total
 
-        own = self.projection.parameters() if self.projection else ()
-        others = [parameter for parameter in own if parameter.requires_grad]
         chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
-        total = chunked_loss(chunk, chunks, hidden, self.output_matrix, self.head.bias, others)
-        return Loss(total, len(hidden))
+        weight, bias = self.output_matrix, self.head.bias
+
+        def plain(part: Tensor, rows: slice) -> Tensor:
+            return chunk(part, lambda h: F.linear(h, weight, bias), rows)
+
+        run = plain
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            before = BeforePass(hidden.device, *self._after_encoder)
+            with contextlib.suppress(NeedsAutograd), collecting(pass_on=1):
+                return Loss(early_loss(chunk, chunks, hidden, weight, bias), len(hidden))
+            before.restore()
+            run = self._recomputed(plain)
+        return Loss(torch.stack([run(hidden[rows], rows) for rows in chunks]).sum(), len(hidden))
 
     def _is_plain(self, hidden: Tensor, targets: Tensor) -> bool:
         """Whether the loss is the softmax's cross-entropy and no more, of many rows on a CPU."""

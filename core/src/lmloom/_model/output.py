@@ -1,5 +1,6 @@
 """The output layer, and its loss a few rows at a time, so that the logits never exist whole."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.head import Head
 
@@ -61,66 +63,72 @@ def row_chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, max(len(hidden), 1), rows)]
 
 
-def chunked_loss(
-    loss: ChunkLoss,
-    chunks: list[slice],
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    others: Sequence[Tensor],
+class NeedsAutograd(Exception):
+    """The gradient of a chunk cannot be taken ahead of the backward pass."""
+
+
+def early_loss(
+    loss: ChunkLoss, chunks: list[slice], hidden: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """The sum of `loss` over `hidden`, [rows, width]. `others` are any other weights it uses."""
-    if len(chunks) > 1 and torch.is_grad_enabled():
-        differentiate: Callable[..., Tensor] = _EarlyGradient.apply
-        return differentiate(loss, chunks, hidden, weight, bias, *others)
-    losses = [loss(hidden[rows], lambda h: F.linear(h, weight, bias), rows) for rows in chunks]
-    return torch.stack(losses).sum()
+    """The sum of `loss` over `hidden`, [rows, width], and its gradient by every weight it uses.
+
+    It differentiates each chunk while its logits are at hand, and so computes nothing twice.
+    """
+    head, start = AccumulatingHead(weight, bias), torch._C._autograd._get_sequence_nr()
+    hidden_gradient, others = torch.empty_like(hidden), dict[Tensor, Tensor]()
+    total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
+    for rows in chunks:
+        chunk = hidden.detach()[rows].requires_grad_()
+        value = loss(chunk, head, rows)
+        leaves = [leaf for leaf in _leaves(value, start) if leaf is not chunk]
+        gradients = head.differentiate(value, [chunk, *leaves])
+        hidden_gradient[rows] = gradients[0]
+        for leaf, gradient in zip(leaves, gradients[1:], strict=True):
+            others[leaf] = others[leaf] + gradient if leaf in others else gradient
+        total += value.detach()
+        # Whatever outlives a chunk, however small, can keep malloc from reusing its logits.
+        del chunk, value, gradients
+    known = [hidden_gradient, head.weight_gradient, head.bias_gradient, *others.values()]
+    attach: Callable[..., Tensor] = _KnownGradient.apply
+    return attach(total, known, hidden, weight, bias, *others)
+
+
+def _leaves(value: Tensor, start: int) -> list[Tensor]:
+    """The weights in the graph of `value`, which may have no node from before the `start`."""
+    if value.grad_fn is None:
+        raise NeedsAutograd
+    nodes: list[Any] = [value.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if not hasattr(node, "variable") and node._sequence_nr() < start:
+            raise NeedsAutograd
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 class ScaledOnTheWayBack(torch.autograd.Function):
     """For a scalar whose forward pass has saved its gradients, by the third argument and on."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise LmloomError(
+                "model.loss has no second derivative, which create_graph=True asks for. Make the "
+                "loss from model.token_log_probs or model.map_logits, which have one."
+            )
         return None, None, *(None if g is None else g * scale for g in ctx.saved_tensors)
 
 
-class _EarlyGradient(ScaledOnTheWayBack):
-    """Differentiates each chunk in the forward pass, while its logits are at hand.
-
-    Unlike checkpointing, it computes nothing twice.
-    """
-
+class _KnownGradient(ScaledOnTheWayBack):
     @staticmethod
     def forward(
-        ctx: Any,
-        loss: ChunkLoss,
-        chunks: list[slice],
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        *others: Tensor,
+        ctx: Any, total: Tensor, gradients: Sequence[Tensor | None], *inputs: Tensor | None
     ) -> Tensor:
-        head = AccumulatingHead(weight, bias)
-        hidden_gradient = torch.empty_like(hidden)
-        other_gradients = [torch.zeros_like(other) for other in others]
-        total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-        for rows in chunks:
-            with torch.enable_grad():
-                chunk = hidden[rows].detach().requires_grad_()
-                value = loss(chunk, head, rows)
-            gradients = torch.autograd.grad(value, [chunk, *others], materialize_grads=True)
-            hidden_gradient[rows] = gradients[0]
-            for so_far, gradient in zip(other_gradients, gradients[1:], strict=True):
-                so_far += gradient
-            total += value
-            # Whatever outlives a chunk, however small, can keep malloc from reusing its logits.
-            del chunk, value, gradients
-        ctx.save_for_backward(
-            hidden_gradient, head.weight_gradient, head.bias_gradient, *other_gradients
-        )
-        return total
+        ctx.save_for_backward(*gradients)
+        return total.clone()
 
 
 class AccumulatingHead:
@@ -132,11 +140,27 @@ class AccumulatingHead:
             self.weight = self.weight.to(torch.get_autocast_dtype(weight.device.type))
         self.weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         self.bias_gradient = None if bias is None else torch.zeros_like(bias)
+        self._is_due = False
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = F.linear(hidden, self.weight, self.bias)
-        logits.register_hook(lambda gradient: self.accumulate(hidden.detach(), gradient))
+        if logits.requires_grad:
+            logits.register_hook(functools.partial(self._on_gradient, hidden.detach()))
+        elif torch.is_grad_enabled():  # The matrix is owed a gradient, and no hook would hear it.
+            raise NeedsAutograd
         return logits
+
+    def differentiate(self, value: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._is_due = True
+        gradients = torch.autograd.grad(value, inputs, materialize_grads=True)
+        self._is_due = False
+        return gradients
+
+    def _on_gradient(self, hidden: Tensor, gradient: Tensor | None) -> None:
+        if not self._is_due:  # The loss is taking a gradient of its own.
+            raise NeedsAutograd
+        if gradient is not None:
+            self.accumulate(hidden, gradient)
 
     def accumulate(self, hidden: Tensor, gradient: Tensor) -> None:
         hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)

@@ -1,54 +1,190 @@
 """What a pass may leave behind in a module: its buffers, and attributes such as counters."""
 
 import collections
+import contextlib
+import functools
+import operator
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
+from lmloom._interfaces.batch import Batch, Layout
+from lmloom._interfaces.part import Part
+from lmloom._runtime.devices import random_state, set_random_state
+from lmloom._runtime.shards import is_distributed
+
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers", "_modules"}
+_PLAIN = {bool, int, float, str, bytes, type(None)}
+_LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "lmloom"}) - {"__main__"}
+_SMALL = 2**16  # entries of a parameter
 
 
 class Snapshot:
-    """All that a module and those inside it hold now, but for their parameters and their modes.
+    """All that some modules hold now, but for their parameters and their modes.
 
-    It looks inside lists, tuples, dicts and sets, and not inside any other object.
+    It looks inside containers, arrays, generators of random numbers, and objects of a part's own
+    classes. It cannot see global variables, closures or the attributes of a class.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._attributes = {each: _attributes(each) for each in module.modules()}
-        self._containers: dict[int, tuple[Any, Any]] = {}
-        self._tensors: dict[Tensor, Tensor] = {}
-        for attributes in self._attributes.values():
-            self._keep(tuple(attributes.values()))
-
-    def _keep(self, value: Any) -> None:
-        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            self._tensors[value] = value.detach().clone()
-        elif isinstance(value, tuple):
-            for item in value:
-                self._keep(item)
-        elif isinstance(value, list | dict | set | collections.deque) and (
-            id(value) not in self._containers
-        ):
-            items = dict(value) if isinstance(value, dict) else list(value)
-            self._containers[id(value)] = value, items
-            self._keep(tuple(items.values() if isinstance(items, dict) else items))
+    def __init__(self, *roots: object) -> None:
+        self._seen: dict[int, object] = {}
+        self._undo: list[Callable[[], object]] = []
+        self._keep(roots)
 
     def restore(self) -> None:
         """Each is the same object as it was, with the same contents."""
-        for module, attributes in self._attributes.items():
-            for name in _attributes(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
-        for container, items in self._containers.values():
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(items)
-        for tensor, values in self._tensors.items():
-            if tensor.shape != values.shape:
-                tensor.data = values.clone()
-            elif 0 not in tensor.stride():  # An expanded tensor cannot be written to.
-                tensor.data.copy_(values)  # Autograd, which may have saved it, sees no change.
+        for undo in self._undo:
+            undo()
+
+    def _keep(self, value: Any) -> None:
+        if type(value) in _PLAIN or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self._keep_tensor(value)
+        elif isinstance(value, nn.Module):
+            self._keep_module(value)
+        elif isinstance(value, tuple):
+            for item in value:
+                self._keep(item)
+        elif isinstance(value, dict):
+            self._on_restore(_refill, value, dict(value))
+            self._keep(tuple(value.values()))
+        elif isinstance(value, list | set | collections.deque):
+            self._on_restore(_refill, value, list(value))
+            self._keep(tuple(value))
+        else:
+            self._keep_object(value)
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, nn.Parameter):
+            self._on_restore(_overwrite, tensor, tensor.detach().clone())
+
+    def _keep_module(self, module: nn.Module) -> None:
+        attributes = _attributes(module)
+        self._on_restore(_reset, module, attributes)
+        self._keep(tuple(attributes.values()))
+
+    def _keep_object(self, value: Any) -> None:
+        if isinstance(value, torch.Generator | np.random.RandomState):
+            self._on_restore(value.set_state, value.get_state())
+        elif isinstance(value, np.random.Generator):
+            self._on_restore(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self._on_restore(value.setstate, value.getstate())
+        elif type(value) is np.ndarray and value.flags.writeable:
+            self._on_restore(np.copyto, value, value.copy())
+        elif _is_a_parts_own(value):
+            self._keep(getattr(value, "__dict__", None))
+            for name in _slots(value):
+                self._on_restore(object.__setattr__, value, name, getattr(value, name))
+                self._keep(getattr(value, name))
+
+    def _on_restore(self, function: Callable[..., object], *arguments: object) -> None:
+        self._undo.append(functools.partial(function, *arguments))
+
+
+class BeforePass(Snapshot):
+    """All that it takes to run a pass again: also the random numbers, and the parameters.
+
+    Of a large parameter it keeps no values, but only which tensor stands in its place.
+    """
+
+    def __init__(self, device: torch.device, *roots: object) -> None:
+        super().__init__(*roots)
+        kind = torch.device("cpu") if device.type == "meta" else device
+        self._on_restore(set_random_state, random_state(kind), kind)
+        self._on_restore(random.setstate, random.getstate())
+        self._on_restore(np.random.set_state, np.random.get_state())
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        is_weight = isinstance(tensor, nn.Parameter)
+        if not is_weight or (tensor.numel() <= _SMALL and not is_distributed(tensor)):
+            self._on_restore(_overwrite, tensor, tensor.detach().clone())
+
+    def _keep_module(self, module: nn.Module) -> None:
+        super()._keep_module(module)
+        self._keep(module._parameters)
+
+
+class Arguments(Snapshot):
+    """What a function may change in its arguments. It copies no tensor, and so restores none."""
+
+    def __init__(self, *arguments: object) -> None:
+        self._versions: dict[Tensor, int] = {}
+        super().__init__(*arguments)
+
+    @property
+    def are_overwritten(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._versions.items())
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            self._versions[tensor] = tensor._version
+
+    def _keep_object(self, value: Any) -> None:
+        if isinstance(value, Layout):
+            self._keep(value.memo)
+        elif isinstance(value, Batch) and value.carry:
+            self._on_restore(setattr, value.carry, "after", value.carry.after)
+        else:
+            super()._keep_object(value)
+
+
+@contextlib.contextmanager
+def gradients_set_aside(weights: Iterable[Tensor]) -> Iterator[None]:
+    """For an extra pass, in which a part may call `backward` itself."""
+    with contextlib.ExitStack() as stack:
+        for weight in (each for each in weights if each.is_leaf):
+            stack.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
+        yield
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+
+
+def _is_a_parts_own(value: object) -> bool:
+    if isinstance(value, Part | type | types.ModuleType):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return package not in _LIBRARIES or isinstance(value, types.SimpleNamespace)
+
+
+def _slots(value: object) -> list[str]:
+    members = (member for cls in type(value).__mro__ for member in vars(cls).items())
+    names = (name for name, member in members if isinstance(member, types.MemberDescriptorType))
+    return [name for name in names if hasattr(value, name)] if hasattr(value, "__slots__") else []
+
+
+def _reset(module: nn.Module, attributes: dict[str, Any]) -> None:
+    for name in _attributes(module).keys() - attributes.keys():
+        del vars(module)[name]
+    vars(module).update(attributes)
+
+
+def _refill(container: Any, items: dict[Any, Any] | list[Any]) -> None:
+    """One that has not changed is left alone, as another thread may be reading it."""
+    now, before = (_contents(each) for each in (container, items))
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if (tensor.shape, tensor.dtype) != (values.shape, values.dtype):
+        tensor.data = values.clone()
+    elif tensor.layout == torch.strided and 0 not in tensor.stride():  # It is not expanded.
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(values)  # Autograd, which may have saved it, sees no change.

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.adapter import Adapter
 from lmloom._model.narrow import candidates, held_at
 from lmloom._model.narrowing import used_directly
 from lmloom._model.network import Network
@@ -76,14 +75,9 @@ def fill_weights(
         held.give_to(module)
 
 
-def load_pretrained(model: Network, base: Network, dropped: Sequence[Adapter] = ()) -> None:
-    """Give `model` each weight that `base` has under the same name, and say which are left.
-
-    The adapters of `base` that `model` has `dropped` are merged first, if they can be.
-    """
-    ours, theirs = model.state_dict(), base.state_dict()
-    for adapter in reversed(dropped):
-        theirs = dict(adapter.merged(theirs) or theirs)
+def load_pretrained(model: Network, base: Network, weights: Mapping[str, Tensor]) -> None:
+    """Give `model` those `weights` of `base` that it has a name for, and say which are left."""
+    ours, theirs = model.state_dict(), dict(weights)
     if base.spec.model.tie and "head.weight" in ours:
         theirs["head.weight"] = cast(Tensor, base.embedding.weight).detach()
     if model.objective is None or base.objective is None:  # One's own weights are no loss.

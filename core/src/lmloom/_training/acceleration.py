@@ -6,24 +6,21 @@ their shapes vary too much to compile.
 
 import contextlib
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from lmloom._config.spec import training_window
 from lmloom._interfaces.optimizer import Optimizer
-from lmloom._model.modes import Modes, modes_of, restoring_modes, set_modes
 from lmloom._model.network import Network
+from lmloom._model.recomputation import recomputed
 from lmloom._model.separable import layers_of
 from lmloom._runtime.devices import true_float32
 from lmloom._runtime.shards import is_distributed
-
-Method = Callable[..., Any]
+from lmloom._training.compilation import Compiled, Method
 
 # Parameters times tokens. On an H200, compiling takes half a minute and saves a third of each step,
 # so it has paid for itself by half of this.
@@ -42,10 +39,11 @@ def training_passes(model: Network, steps: int, *, alone: bool = True) -> Iterat
             stack.enter_context(true_float32())
         if should_compile(model, steps):
             stack.enter_context(compiling(model))
-        elif alone and model.device.type == "cpu" and model.spec.optimizer:
-            stack.enter_context(_sparse_gradients(model, model.spec.optimizer))
-        if options.recompute:
-            stack.enter_context(recomputing(model.encoder))
+        else:
+            if alone and model.device.type == "cpu" and model.spec.optimizer:
+                stack.enter_context(_sparse_gradients(model, model.spec.optimizer))
+            if options.recompute:
+                stack.enter_context(recomputing(model.encoder))
         yield
 
 
@@ -83,14 +81,20 @@ def compiling(model: Network) -> Iterator[None]:
 
     Layers that are recomputed or sharded go one by one, which costs the host more time.
     """
-    by_layer = model.spec.train.recompute or any(map(is_distributed, model.parameters()))
-    owners, name = (_layers(model.encoder), "forward") if by_layer else ({model}, "encode")
-    with (
-        warnings.catch_warnings(),
-        _with_gradients(owners, name, _compiled),
-        _with_gradients([model], "_summed_loss", _compiled),
-    ):
+    recompute, children = model.spec.train.recompute, dict(model.named_children())
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
+        if recompute or any(map(is_distributed, model.parameters())):
+            for layer, name in _layers(model.encoder).items():
+                wrap = functools.partial(_recomputed, layer, name) if recompute else None
+                compiled = Compiled(layer.forward, {name: layer}, wrap)
+                stack.enter_context(_with_gradients(layer, "forward", compiled))
+        else:
+            stack.enter_context(_with_gradients(model, "encode", Compiled(model.encode, children)))
+        last = {name: child for name, child in children.items() if child in model._after_encoder}
+        compiled = Compiled(model._summed_loss, last)
+        stack.enter_context(_with_gradients(model, "_summed_loss", compiled))
         yield
 
 
@@ -98,76 +102,39 @@ def compiling(model: Network) -> Iterator[None]:
 def recomputing(encoder: nn.Module) -> Iterator[None]:
     """Activation checkpointing: a layer keeps its inputs alone, and runs again for its gradient."""
     with contextlib.ExitStack() as stack:
-        for layer in _layers(encoder):
-            twice = functools.partial(_checkpointed, layer)
-            stack.enter_context(_with_gradients([layer], "forward", twice))
+        for layer, name in _layers(encoder).items():
+            twice = _recomputed(layer, name, layer.forward)
+            stack.enter_context(_with_gradients(layer, "forward", twice))
         yield
 
 
-def _layers(encoder: nn.Module) -> set[nn.Module]:
-    """The encoder's `layers` or, if it has none, the whole."""
-    return set(layers_of(encoder)) or {encoder}
+def _recomputed(layer: nn.Module, name: str, forward: Method) -> Method:
+    refusal = f"train.recompute: {name} cannot be run twice. Set train.recompute = false."
+
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return forward(*args, **kwargs)
+
+    return lambda *args, **kwargs: recomputed(run, [layer], refusal, args, kwargs)
+
+
+def _layers(encoder: nn.Module) -> dict[nn.Module, str]:
+    """The encoder's `layers` or, if it has none, the whole. Each comes once, with its name."""
+    names = {module: name for name, module in encoder.named_modules(prefix="encoder")}
+    return {layer: names[layer] for layer in layers_of(encoder) or [encoder]}
 
 
 @contextlib.contextmanager
-def _with_gradients(
-    owners: Iterable[nn.Module], name: str, change: Callable[[Method], Method]
-) -> Iterator[None]:
-    def choose(plain: Method, changed: Method, *args: Any, **kwargs: Any) -> Any:
+def _with_gradients(owner: nn.Module, name: str, changed: Method) -> Iterator[None]:
+    """`changed` stands in for a method in the passes that need gradients."""
+    plain, outer = getattr(owner, name), vars(owner).get(name)
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
         return (changed if torch.is_grad_enabled() else plain)(*args, **kwargs)
 
-    before = {owner: vars(owner).get(name) for owner in owners}
-    for owner in before:
-        plain = getattr(owner, name)
-        setattr(owner, name, functools.partial(choose, plain, change(plain)))
+    setattr(owner, name, choose)
     try:
         yield
     finally:
-        for owner, method in before.items():
-            delattr(owner, name)
-            if method:  # An outer block had put it there.
-                setattr(owner, name, method)
-
-
-def _compiled(plain: Method) -> Method:
-    """A failure, as for want of a C compiler, costs a warning and not the run."""
-    chosen = torch.compile(plain)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal chosen
-        try:
-            return chosen(*args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            chosen, reason = plain, str(error).strip().partition("\n")[0]
-        warnings.warn(f"training goes on without torch.compile: {reason}", stacklevel=1)
-        return plain(*args, **kwargs)
-
-    return call
-
-
-def _checkpointed(layer: nn.Module, forward: Method) -> Method:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        modes, passes = modes_of(layer), itertools.count()
-
-        def run(*args: Any) -> Any:
-            with _again(layer, modes) if next(passes) else contextlib.nullcontext():
-                return forward(*args, **kwargs)
-
-        return checkpoint(run, *args, use_reentrant=False)
-
-    return call
-
-
-@contextlib.contextmanager
-def _again(layer: nn.Module, modes: Modes) -> Iterator[None]:
-    """A second pass has the modes of the first, and must not count again in running statistics."""
-    own = [(m, name, b) for m in modes for name, b in m.named_buffers(recurse=False)]
-    for module, name, buffer in own:
-        setattr(module, name, buffer.clone())
-    try:
-        with restoring_modes(layer):
-            set_modes(modes)
-            yield
-    finally:
-        for module, name, buffer in own:
-            setattr(module, name, buffer)
+        delattr(owner, name)
+        if outer:  # An outer block had put it there.
+            setattr(owner, name, outer)

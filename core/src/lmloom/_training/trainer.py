@@ -21,6 +21,7 @@ from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.reports import collecting
 from lmloom._interfaces.state import Carry, State, map_state, with_classes_of
 from lmloom._model.network import Network, inference
+from lmloom._model.recomputation import refuse_if_misrecomputed
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, autocast, random_state, set_random_state
 from lmloom._runtime.shards import local
@@ -185,7 +186,7 @@ class Trainer:
         if not counts:
             total, terms, reports = 0 * total, 0, []
         if total.requires_grad:
-            with collecting(pass_on=None):  # A layer that is recomputed would report again.
+            with collecting(pass_on=None):  # A part that checkpoints itself would report again.
                 total.backward()
         meter.add_loss(loss := Loss(total.detach(), terms), reports)
         return loss
@@ -195,6 +196,7 @@ class Trainer:
     def log_step(self) -> None:
         row, step = None, self.progress.step
         if step == 1 or self.is_due(LOG_EVERY) or self.is_due(self.options.eval_every):
+            refuse_if_misrecomputed(self.model)
             row = {"loss": 0.0} | self.logger.meter.take() | {"lr": self.optimizers.learning_rate}
             if not math.isfinite(row["loss"]):
                 ruled_out = ", as when a target has probability 0" * math.isinf(row["loss"])
@@ -322,6 +324,7 @@ class Trainer:
         return checked
 
     def check_weights(self) -> None:
+        refuse_if_misrecomputed(self.model)
         own = (name for name, p in self.model.named_parameters() if not local(p).isfinite().all())
         for name in filter(None, self.world.all_gather(next(own, None))):
             self.diverged(f"{name} is no longer finite")

@@ -1,6 +1,7 @@
 """A model's weights as another library needs them."""
 
 import re
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,9 +15,9 @@ _NEVER = -1e9  # the logit of a mask that is no symbol of ours
 
 def completed(model: lmloom.Model, options: Options) -> dict[str, Tensor]:
     """The weights that predict, with zeros for those that only the family has."""
-    own = {**model.state_dict(), "embedding.weight": model.embedding.weight}
-    for adapter in reversed(model.spec.adapter):
-        own = dict(adapter.merged(own) or own)
+    own = model.merged_weights()
+    if "embedding.weight" not in own:  # The module works its table out.
+        own["embedding.weight"] = cast(Tensor, model.embedding.weight)
     weights = {k: v.detach().float().cpu() for k, v in own.items() if not k.startswith("objective")}
     if options["encoder.positions.type"] == "learned":
         places = torch.arange(model.spec.model.context, device=model.device)

@@ -42,6 +42,9 @@ class LoRA(lmloom.Adapter):
         for name, linear in self._chosen(model.encoder).items():
             wrapped[linear] = wrapped.get(linear) or LowRank(linear, self)
             model.encoder.set_submodule(name, wrapped[linear])
+        for module in model.encoder.modules():  # A part may also call its layers from a list.
+            for name in vars(module).keys() - {"_modules"}:
+                vars(module)[name] = _replaced(vars(module)[name], wrapped)
 
     def _chosen(self, encoder: nn.Module) -> dict[str, nn.Linear]:
         modules = encoder.named_modules(remove_duplicate=False)
@@ -79,9 +82,49 @@ class LoRA(lmloom.Adapter):
             a, b = plain.pop(f"{layer}.lora_a"), plain.pop(f"{layer}.lora_b")
             for name in [name for name in plain if name.startswith(f"{layer}.base.")]:
                 plain[layer + name.removeprefix(f"{layer}.base")] = plain.pop(name)
+            if f"{layer}.weight" not in plain:
+                raise lmloom.LmloomError(
+                    f"LoRA cannot be merged into {layer}, which works its weight out from others. "
+                    "Keep the adapter, or train one whose `targets` leave that layer out."
+                )
             whole = plain[f"{layer}.weight"].float()
             plain[f"{layer}.weight"] = whole.addmm(b, a, alpha=self.alpha / self.rank)
         return plain
+
+
+def _replaced(value: Any, wrapped: Mapping[Any, nn.Module]) -> Any:
+    """`value`, with its wrapper in place of each linear layer in it."""
+    if isinstance(value, nn.Linear):
+        return wrapped.get(value, value)
+    if type(value) is tuple:
+        return tuple(_replaced(item, wrapped) for item in value)
+    if isinstance(value, list | dict):
+        for key, item in [*(value.items() if isinstance(value, dict) else enumerate(value))]:
+            value[key] = _replaced(item, wrapped)
+    return value
+
+
+class ReadOnly(Tensor):
+    """A weight that is worked out for each reader, so that a write to it would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        of_data = getattr(getattr(func, "__self__", None), "__name__", "") == "data"
+        with torch._C.DisableTorchFunctionSubclass():
+            own = [(each, each._version) for each in args if _is_watched(each)]
+            result = func(*args, **kwargs or {})
+            changed = any(each._version != version for each, version in own)
+        if changed or (of_data and func.__name__ == "__set__"):
+            raise lmloom.LmloomError(
+                "adapter: a part writes to the weight of a layer that has LoRA. Choose `targets` "
+                "that leave that layer out."
+            )
+        return result.as_subclass(cls) if of_data or func is Tensor.detach else result
+
+
+def _is_watched(value: object) -> bool:
+    """In inference mode a tensor does not count the writes to it."""
+    return isinstance(value, ReadOnly) and not value.is_inference()
 
 
 class LowRank(nn.Module):
@@ -96,16 +139,17 @@ class LowRank(nn.Module):
         bound = 1 / math.sqrt(base.in_features)
         nn.init.uniform_(self.lora_a, -bound, bound)
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.base(x)
+    def forward(self, input: Tensor) -> Tensor:
+        outputs: Tensor = self.base(input)
         if not self.enabled:
             return outputs
-        inputs = F.dropout(x, self.dropout) if self.dropout and self.training else x
-        return outputs + F.linear(F.linear(inputs, self.lora_a) * self.scale, self.lora_b)
+        kept = F.dropout(input, self.dropout) if self.dropout and self.training else input
+        return outputs + F.linear(F.linear(kept, self.lora_a) * self.scale, self.lora_b)
 
     @property
     def weight(self) -> Tensor:
-        return self.base.weight + self.enabled * self.scale * self.lora_b @ self.lora_a
+        whole = self.base.weight + self.enabled * self.scale * self.lora_b @ self.lora_a
+        return whole.as_subclass(ReadOnly)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("bias", "in_features", "out_features"):

@@ -65,6 +65,9 @@ def _mask(x: Tensor, rate: float) -> Tensor:
     """
     if not x.is_cpu:
         return F.dropout(torch.ones_like(x), rate)
+    if torch.compiler.is_compiling():  # It would turn numpy's calls into torch's.
+        mask: Tensor = torch.compiler.disable(_mask)(x, rate)
+        return mask
     dropped = min(round(rate * 2**16), 2**16 - 1)
     words = np.random.PCG64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
     kept = words.view(np.uint16)[: x.numel()] >= dropped

@@ -74,7 +74,28 @@ def _is_all_in_adapters(model: lmloom.Network) -> bool:
     earlier = (
         lmloom.read_run(start)["spec"].get("adapter", ()) if start and not start.parts[0] else ()
     )
-    return not {each["type"] for each in earlier} & {lmloom.as_table(a)["type"] for a in adapters}
+    if {each["type"] for each in earlier} & {lmloom.as_table(a)["type"] for a in adapters}:
+        return False
+    return _training_changes_nothing_else(model)
+
+
+def _training_changes_nothing_else(model: lmloom.Network) -> bool:
+    """No buffer may learn, and with the adapters off no weight that is trained may matter."""
+    buffers = {name for name, _ in model.named_buffers() if not name.startswith("objective.")}
+    if buffers & model.state_dict().keys():
+        return False
+    generator = torch.Generator().manual_seed(0)
+    shape = 1, min(model.spec.model.context, 8)
+    ids = torch.randint(model.tokenizer.size, shape, generator=generator).to(model.device)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lmloom.inference(model))
+        for adapter in model.spec.adapter:
+            stack.enter_context(adapter.disabled(model) or contextlib.nullcontext())
+        before = model.logits(model.advance(ids)[0][0])
+        for weight in (each.parameter.data for each in model.weights()):
+            stack.callback(weight.copy_, weight.clone())
+            weight += 0.1 * torch.randn(weight.shape, generator=generator).to(weight)
+        return torch.allclose(model.logits(model.advance(ids)[0][0]), before, 1e-4, 1e-4)
 
 
 def reference(model: lmloom.Network) -> lmloom.Model:

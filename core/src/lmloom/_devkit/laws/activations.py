@@ -9,12 +9,13 @@ from torch import Tensor
 
 from lmloom._api.model import Model
 from lmloom._devkit.laws.causality import require_causal
-from lmloom._devkit.laws.law import law, require_same
+from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT
 from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch, Layout
 from lmloom._interfaces.reports import collecting
+from lmloom._training.acceleration import recomputing
 
 
 @attrs.define
@@ -88,3 +89,24 @@ class ActivationBench(ModelBench):
             return torch.tensor([each.value.item() for each in reports if each.weight])
 
         self.require_blindness_to_padding("its penalties", penalties)
+
+    @law("state in a global variable, a closure or a class, and not in the module or `layout.memo`")
+    def recomputes(self) -> None:
+        """With `train.recompute`, passes give the same gradients and leave the same state."""
+
+        def after_three_passes(recompute: bool) -> dict[str, Tensor]:
+            model = self.model().train()
+            torch.manual_seed(0)
+            with recomputing(model.encoder) if recompute else contextlib.nullcontext():
+                for _ in range(3):
+                    for batch in model.spec.objective.prepare(model, self.batch(model), 0.5):
+                        model(batch, prepared=True).mean.backward()
+            own = {name: weight.grad for name, weight in model.named_parameters()}
+            found = {f"the gradient of {k}": v for k, v in own.items() if v is not None}
+            return found | dict(model.named_buffers())
+
+        plain, twice = after_three_passes(False), after_three_passes(True)
+        require(plain.keys() == twice.keys(), "other weights get a gradient")
+        for name, expected in plain.items():
+            if not torch.equal(expected, twice[name]):
+                require_same(f"{name} after three passes", expected, twice[name])

@@ -1,0 +1,67 @@
+"""`train.recompute` with parts that keep state. The oracle is the same run without it."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lmloom
+from blocks import IDIOMS, encoder_with, outcome, previous
+from lmloom._training.acceleration import recomputing
+from support import ENCODERS, SGD, gradients, random_ids, scrambled, tiny, train
+
+
+@pytest.mark.parametrize("idiom", IDIOMS)
+def test_a_run_ends_with_the_same_weights_and_state(idiom):
+    spec = tiny(encoder=encoder_with(idiom), **SGD, train={"steps": 3})
+    torch.testing.assert_close(outcome(spec, recompute=True), outcome(spec), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["lstm", "transformer"])
+def test_weights_that_a_regularizer_swaps_in_serve_both_passes(name):
+    class Noisy(lmloom.Regularizer):
+        def perturb(self, weights):
+            return {w.name: F.dropout(w.parameter, 0.3) for w in weights}
+
+    spec = tiny(encoder=ENCODERS[name], regularizer=[Noisy()], train={"steps": 3})
+    torch.testing.assert_close(outcome(spec, recompute=True), outcome(spec), rtol=0, atol=0)
+
+
+def out_of_sight(start):
+    """From its call number `start`, it depends on a counter that only a closure holds."""
+    ticks = itertools.count()
+    return lambda block, x, layout: block.up(x) * max(next(ticks) - start, 1)
+
+
+@pytest.mark.parametrize("start", [0, 20])
+def test_state_that_is_out_of_sight_is_refused_whenever_it_shows(start):
+    spec = tiny(encoder=encoder_with(out_of_sight(start)), train={"recompute": True})
+    with pytest.raises(lmloom.LmloomError, match=r"train\.recompute: encoder\.layers\.\d cannot"):
+        train(spec)
+
+
+def test_it_is_refused_at_once_though_a_matrix_of_zeros_hides_it_from_the_outputs():
+    model = lmloom.build(tiny(encoder=encoder_with(out_of_sight(0))))
+    with recomputing(model.encoder), pytest.raises(lmloom.LmloomError, match="other numbers"):
+        model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+
+
+def test_what_autograd_would_refuse_is_not_let_through():
+    model = lmloom.build(tiny(encoder=encoder_with(lambda block, x, _: block.up(x).exp().mul_(2))))
+    with recomputing(model.encoder), pytest.raises(RuntimeError, match="inplace operation"):
+        model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+
+
+def test_a_gradient_of_a_gradient_passes_through():
+    def found(model):
+        hidden = model.advance(random_ids(2, 9))[0]
+        (slope,) = torch.autograd.grad(
+            hidden.sin().sum(), model.embedding.weight, create_graph=True
+        )
+        slope.square().sum().backward()
+        return gradients(model)
+
+    plain, twice = (scrambled(tiny(encoder=encoder_with(previous))) for _ in range(2))
+    with recomputing(twice.encoder):
+        torch.testing.assert_close(found(twice), found(plain))
