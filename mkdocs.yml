@@ -96,6 +96,7 @@ nav:
       - explanation/architecture.md
       - explanation/trials.md
       - explanation/budgets.md
+      - explanation/flops.md
       - explanation/engine.md
       - explanation/studies.md
       - explanation/benchmarks.md

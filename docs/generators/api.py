@@ -16,7 +16,7 @@ FOR_PLUGINS = (
 # The other public names of these two modules are for plugin authors.
 USERS_NAMES = {
     "lmloom": [
-        "train", "load", "build", "check", "init", "load_tokenizer", "read_run", "get",
+        "train", "load", "build", "check", "cost", "init", "load_tokenizer", "read_run", "get",
         "list_parts", "list_plugins", "describe", "schema", "new_plugin", "Model", "Score",
         "Generation", "Engine", "Request", "Example", "Conversation", "Batch", "Loss",
         "LmloomError", "SpecError", "Diverged", "Interrupted",

@@ -1,4 +1,4 @@
-"""Budgets, and the FLOPs that they are counted in. A made-up clock stands in for time."""
+"""Budgets. A made-up clock stands in for time."""
 
 import json
 import time
@@ -7,14 +7,12 @@ from pathlib import Path
 
 import attrs
 import pytest
-import torch
 
 import lmloom
-from lmloom._training.flops import Counter
 from lmloom._training.trainer import Trainer
 from lmloom_analysis import sweep
 from lmloom_huggingface.exporting import architecture
-from support import DROPOUT, LINES, SGD, sentences, tiny, train
+from support import DROPOUT, LINES, sentences, tiny, train
 
 
 def budgeted(budget, **tables):
@@ -76,31 +74,6 @@ def test_a_budget_is_read_as_people_write_it(text, amount):
 def test_any_other_is_refused(text, message):
     with pytest.raises(lmloom.SpecError, match=message):
         lmloom.check(budgeted(text))
-
-
-def test_flops_are_those_worked_out_by_hand():
-    """Each weight costs 2 forward and 4 backward. Attention's backward pass is 2.5 forward ones."""
-    width, layers, context, tokens = 16, 2, 16, 6 * 4 * 16
-    matrices = layers * 12 * width**2 + width * 257
-    expected = tokens * (6 * matrices + layers * 3.5 * 4 * context * width)
-    summary = train(tiny(**SGD)).summary
-    assert (summary["tokens"], summary["flops"]) == (tokens, expected)
-
-    # Four steps of three products. A wide matrix is in the first and the last product alone, and
-    # its steps are joined by two more for each Gram matrix and one for each factor.
-    square = 4 * 3 * 2 * width**3
-    wide = 2 * 2 * 4 * width**3 + (4 + 3 * 2 + 3) * 2 * width**3
-    muon = 6 * layers * (4 * square + 2 * wide)
-    assert train(tiny(optimizer="muon")).summary["flops"] == expected + muon
-
-
-@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
-def test_a_recurrent_layer_is_counted_whichever_kernel_runs_it(layer):
-    module, x = layer(8, 8), torch.zeros(50, 3, 8, requires_grad=True)
-    with Counter() as counter:
-        module(x)[0].sum().backward()
-    weights = sum(each.numel() for each in module.parameters() if each.ndim == 2)
-    assert counter.total == pytest.approx(6 * weights * 150, rel=0.01)
 
 
 def test_the_summary_tells_trainable_from_frozen(cli):

@@ -1,6 +1,7 @@
 from . import cli, testing
 from ._api.building import build
 from ._api.checking import check
+from ._api.cost import cost
 from ._api.loading import load, load_tokenizer, read_run
 from ._api.model import Model
 from ._api.parts import describe, get, list_parts, list_plugins, schema
@@ -11,6 +12,7 @@ from ._config.spec import Spec
 from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
+from ._flops.counter import declared_flops
 from ._inference.engine import Engine, Request
 from ._inference.frontier import Frontier
 from ._inference.generation import Generation
@@ -109,6 +111,8 @@ __all__ = [
     "check",
     "cli",
     "column_names",
+    "cost",
+    "declared_flops",
     "describe",
     "get",
     "hookimpl",

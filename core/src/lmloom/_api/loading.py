@@ -144,7 +144,7 @@ def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]], width: s
     fingerprints, names = run.manifest().data, _checkpoints(run)
     model = blank_model(_spec(run, parts), fingerprints, SHARES[width])
     run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model, width)
-    model.history = run.history()
+    model.history, model.flops_version = run.history(), run.manifest().flops_version
     return model
 
 

@@ -51,7 +51,7 @@ def directions_of(spec: Spec) -> dict[str, str]:
 @attrs.frozen(kw_only=True)
 class Manifest:
     """It has the fingerprints of each split of the `data`, of what the `tokenizer` has learned, and
-    of the `models` that the spec names."""
+    of the `models` that the spec names. FLOPs can be compared only within one `flops_version`."""
 
     format: int = 1
     lmloom: str = attrs.Factory(lambda: distributions.installed().version)
@@ -66,6 +66,7 @@ class Manifest:
     directions: dict[str, str] = attrs.Factory(dict)
     masked: bool
     lossless: bool
+    flops_version: int = 1
     finished: bool = False
     rows: int = 0  # of the metrics, once it is finished
 
@@ -85,6 +86,7 @@ class Manifest:
             directions=directions_of(model.spec),
             masked=model.spec.objective.masked,
             lossless=model.tokenizer.lossless,
+            flops_version=model.flops_version,
         )
 
     @classmethod

@@ -66,13 +66,15 @@ class Model(Network):
     def summary(self) -> dict[str, Any]:
         """What the run spent, its `parameters` and how many are `trainable`, and its best figures.
 
-        `flops` is None for a run from before they were counted.
+        `flops` is None if they could not be counted. They can be compared only with those of the
+        same `flops_version`.
         """
         last = self.history[-1] if self.history else dict.fromkeys(("step", *_SPENT), 0)
         best = [row for row in self.history if row.get("best")]
         return {
             "steps": last["step"],
             **{name: last.get(name) for name in _SPENT},
+            "flops_version": self.flops_version,
             "parameters": sum(parameter.numel() for parameter in self.parameters()),
             "trainable": sum(weight.parameter.numel() for weight in self.weights()),
             "validation": best[-1]["validation"] if best else None,

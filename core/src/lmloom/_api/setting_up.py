@@ -113,13 +113,13 @@ def ready_model(
         with RNG_LOCK:
             parallel = sharded_model(new, world, device, console, fresh=base is None)
         with parallel.usable():
-            _set_up_with(data, parallel.model, console)
+            set_up_with(data, parallel.model, console)
         return parallel
     with RNG_LOCK:
         model = new().to(device)
     if adapted:
         adapted.fill(model)
-    _set_up_with(data, model, console)
+    set_up_with(data, model, console)
     return Parallel(model, world)
 
 
@@ -130,7 +130,7 @@ def hold_frozen(parallel: Parallel[Model]) -> None:
         narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
 
 
-def _set_up_with(data: TrainingData, model: Model, console: Console) -> None:
+def set_up_with(data: TrainingData, model: Model, console: Console) -> None:
     set_up(model)
     if model.spec.data and model.spec.data.pack:
         refuse_if_documents_mix(model)
@@ -155,7 +155,7 @@ def fit_to_budget(
     flops = budget.flops or (budget.seconds or 0) * budget.rate / 3
     about = (budget.tokens or flops / 6 / max(weights, 1)) / data.step_tokens
     stack.enter_context(training_passes(model, int(about), alone=world.size == 1))
-    batches, even = data.batches(spec, rehearsal.STEPS), data.dataset.stream
+    batches, even = functools.partial(data.batches, spec), data.dataset.stream
     costs = rehearsal.rehearse(parallel, batches, budget, even=even)
     spent = world.all_gather(time.perf_counter() - started)[0]
     affordable = costs.steps_in(budget, spent, data.held_out, data.step_tokens, options.eval_every)
@@ -165,7 +165,8 @@ def fit_to_budget(
         "budget": options.budget,
         "steps": steps,
         "tokens": round(steps * costs.tokens),
-        "flops": steps * costs.flops,
+        "flops": costs.flops and steps * costs.flops,
+        "declared_flops": steps * (costs.flops or 0) * costs.declared,
         "epochs": steps * data.rows / len(data.dataset),
         "limited_by_data": steps < affordable,
     }
@@ -206,9 +207,10 @@ def sources_in_words(sources: Mapping[str, Mapping[str, float]]) -> list[str]:
 
 
 def in_words(plan: Mapping[str, Any]) -> str:
+    flops = f", {plan['flops']:.3g} FLOPs" if plan["flops"] else ""
     text = (
         f"The plan for {plan['budget']}: {plan['steps']:,} steps, {plan['tokens']:,} tokens, "
-        f"{plan['epochs']:.2g} passes over the data, {plan['flops']:.3g} FLOPs."
+        f"{plan['epochs']:.2g} passes over the data{flops}."
     ).replace("e+", "e")
     early = " It stops early, as more passes over so little data would not help."
     return text + early * bool(plan["limited_by_data"])

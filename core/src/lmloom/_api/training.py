@@ -94,7 +94,9 @@ def train(
         stack.enter_context(seeded(resolved.seed, device))
         adapted = earlier.checkpoint(LATEST) if earlier and earlier.manifest().format > 1 else None
         parallel = ready_model(resolved, splits, base, data, world, device, console, adapted)
-        if not earlier:
+        if earlier:
+            parallel.model.flops_version = earlier.manifest().flops_version
+        else:
             hold_frozen(parallel)
         model = stack.enter_context(contextlib.closing(parallel)).model
         del base

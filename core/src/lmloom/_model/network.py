@@ -54,6 +54,8 @@ class Network(nn.Module):
     head: OutputLayer
     projection: nn.Module | None
     objective: nn.Module | None
+    flops_version = 2
+    """That of the count by which its FLOPs were taken. Version 1 had matrix products alone."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()

@@ -1,105 +1,202 @@
-"""Counts the arithmetic of whatever runs, so that the figure is right for any part.
+"""The FLOPs of a whole run, from some of its steps, as counting makes a step slower.
 
-As is usual, it counts matrix products, attention and convolutions, and nothing elementwise.
+The sizes of each step's batch, and its kind, are known for next to nothing. Steps are counted
+whenever those are new, and besides from all over the run: few while each costs what was expected,
+and more when it does not. The others are priced from those.
 """
 
 import contextlib
-import math
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import random
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import attrs
+import cattrs
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
+from lmloom._flops.counter import Counter, nodes_made
+from lmloom._flops.counting import counting
 from lmloom._interfaces.batch import Batch
-from lmloom._training.parallel import Parallel
+from lmloom._interfaces.callback import Progress
+from lmloom._training.optimization import Optimizers
+
+OPTIMIZER = "(optimizer)"
+"""The place of all the work in an update but its passes. No module can have this name."""
+
+_TOLERANCE = 0.001  # of the whole run, for the steps between two that are counted
+_OVERHEAD = 0.01  # of the run's time, at which to aim where its steps cost alike
+_OPERATOR, _COUNTING = 10e-6, 25e-6  # seconds that it takes to call one, and to count it
+_RATES = {"cpu": 1e11, "cuda": 1e14}  # FLOPs a second, roughly
+_FITTED, _SIGHTINGS = 32, 8  # steps, at most
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> int:
-    return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+class Sizes(NamedTuple):
+    """What the cost of a batch is linear in, as a rule."""
 
-
-def _recurrence(x: Tensor, weights: Sequence[Tensor]) -> int:
-    return 2 * math.prod(x.shape[:-1]) * sum(each.numel() for each in weights if each.ndim == 2)
-
-
-# torch has no formula for these. A backward pass is two products for each of the forward pass, and
-# that of fused attention computes the scores again.
-_FORMULAS: dict[str, Callable[..., float]] = {
-    "addmm_": lambda _, a, b, *rest: 2 * a.numel() * b.shape[1],
-    "baddbmm_": lambda _, a, b, *rest: 2 * a.numel() * b.shape[2],
-    "mv": lambda a, b: 2 * a.numel(),
-    "_linear_pointwise": lambda x, weight, *_: 2 * x.numel() * len(weight),
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda _, *qkv: 2.5 * _attention(*qkv),
-    "mkldnn_rnn_layer": lambda x, *rest: _recurrence(x, rest[:2]),
-    "mkldnn_rnn_layer_backward": lambda x, *rest: 2 * _recurrence(x, rest[:2]),
-    "_cudnn_rnn": lambda x, weights, *_: _recurrence(x, weights),
-    "_cudnn_rnn_backward": lambda x, weights, *_: 2 * _recurrence(x, weights),
-}
-
-
-class Counter(TorchDispatchMode):
-    """torch's own FlopCounterMode lacks the CPU's kernels, and takes seconds to import."""
-
-    total = 0.0
+    inputs: float
+    targets: float
+    pairs: float
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+    def of(cls, batch: Batch) -> Self:
+        inputs, whole = batch.ids.numel(), batch.real is None and batch.scored is None
+        targets = inputs if whole else int(batch.scored_mask.sum())
+        return cls(inputs, targets, inputs * batch.ids.shape[1])
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.overloadpacket
-        if name.__name__ in _FORMULAS:
-            self.total += _FORMULAS[name.__name__](*args)
-        elif name in flop_registry:
-            self.total += flop_registry[name](*args, **kwargs or {}, out_val=result)
-        return result
+
+class Step(NamedTuple):
+    """Its `kind` has the number of nodes that it gave autograd, and that of its writes to state."""
+
+    sizes: Sizes
+    kind: str
+    flops: float
+
+
+@attrs.define
+class Prices:
+    """A step costs what the `latest` of its kind did, corrected for its sizes by a linear fit."""
+
+    latest: dict[str, Step] = attrs.Factory(dict)
+    recent: list[Step] = attrs.Factory(list)
+    slopes: list[float] = attrs.Factory(list)
+
+    def add(self, step: Step) -> None:
+        self.latest[step.kind], self.recent = step, [*self.recent[-_FITTED:], step]
+        alike = [other for other in self.recent if other.kind == step.kind]
+        fitted = alike if len(alike) > len(Sizes._fields) + 1 else self.recent
+        changes = np.diff([[*other.sizes, other.flops] for other in fitted], axis=0)
+        scales = np.maximum(step.sizes, 1)
+        fit = np.linalg.lstsq(changes[:, :-1] / scales, changes[:, -1], rcond=1e-9)[0]
+        self.slopes = (fit / scales).tolist()
+
+    def of(self, sizes: Sizes, kind: str) -> float:
+        """A kind that was never counted goes by one with as many nodes, if there is one."""
+        alike = (step for step in reversed(self.recent) if step.kind.split()[0] == kind.split()[0])
+        return self.resized(self.latest.get(kind) or next(alike, self.recent[-1]), sizes)
+
+    def resized(self, step: Step, sizes: Sizes) -> float:
+        changes = zip(self.slopes, sizes, step.sizes, strict=True)
+        return max(step.flops + sum(slope * (new - old) for slope, new, old in changes), 0)
+
+    def covers(self, sizes: Sizes) -> bool:
+        """Whether the sizes of the counted steps have varied in every way that these do."""
+        if not self.recent or sizes == self.recent[-1].sizes:
+            return bool(self.recent)
+        rows = np.array([(1, *step.sizes) for step in self.recent] + [(1, *sizes)], float)
+        rows /= np.maximum(rows[-1], 1)
+        return bool(np.linalg.matrix_rank(rows) == np.linalg.matrix_rank(rows[:-1]))
 
 
 @attrs.define
 class FlopMeter:
-    """Counting is slow. So it counts steps 1, 2, 4 and so on, if their batches have a new shape.
+    """`total` is None after work that could not be counted, which `unknown` names.
 
-    Other steps cost what the last of those did: `per_input` for each id, and `per_update` besides.
+    `guessed` has the steps whose price the next count may yet correct. `sightings` has those at
+    which a kind of step was taken that has never been counted.
     """
 
-    total: float | None = 0.0  # None in a run that began without a count
-    per_input: float = 0.0
-    per_update: float = 0.0
-    shape: Sequence[int] = ()
-    _counter: Counter | None = None
+    total: float | None = 0.0
+    unknown: str | None = None
+    prices: Prices = attrs.Factory(Prices)
+    guessed: list[Step] = attrs.Factory(list)
+    sightings: dict[str, list[int]] = attrs.Factory(dict)
+    due: list[int] = attrs.Factory(list)
+    gap: float = 8.0
 
     @contextlib.contextmanager
-    def step(self, number: int, batch: Batch, parallel: Parallel[Any]) -> Iterator[None]:
-        inputs = batch.ids.numel()
-        if number.bit_count() == 1 and list(batch.ids.shape) != list(self.shape):
-            compiles = "torch._dynamo" in sys.modules  # A compiled graph would hide its work.
-            eager = (
-                torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext()
-            )
-            self.per_update, self.shape = 0.0, list(batch.ids.shape)
-            with eager, Counter() as self._counter:  # type: ignore[no-untyped-call]
-                yield
-            passes, self._counter = self._counter.total - self.per_update, None
-            self.per_input = parallel.world.total(round(passes)) / inputs
-            if parallel.sharded:
-                self.per_update = parallel.world.total(round(self.per_update))
-        else:
-            yield
-        if self.total is not None:
-            self.total += self.per_input * inputs + self.per_update
+    def step(
+        self, batch: Batch, progress: Progress, optimizers: Optimizers, *, always: bool = False
+    ) -> Iterator[Counter | None]:
+        if self.total is None:
+            yield None
+            return
+        number, parallel = progress.step + 1, optimizers.parallel
+        world, sizes = parallel.world, Sizes.of(batch)
+        counts = always or number in (*self.due, progress.steps) or not self.prices.covers(sizes)
 
-    @contextlib.contextmanager
-    def updating(self, sign: int = 1) -> Iterator[None]:
-        """Round the optimizer's step, and with the sign -1 round each of its closure's passes."""
-        before = self._counter.total if self._counter else 0.0
-        yield
-        self.per_update += sign * (self._counter.total - before) if self._counter else 0.0
+        nodes, versions = nodes_made(), [(weakref.ref(t), t._version) for t in optimizers.state()]
+        with counting() if counts else contextlib.nullcontext() as counter:
+            yield counter
+        own = nodes_made() - nodes, _writes(versions, optimizers.state())
+        kind = " ".join(str(world.total(number)) for number in own)
+        if counter is None:
+            self._guess(sizes, kind, number)
+            return
+
+        repeated = 0 if parallel.sharded or world.is_main else counter.totals().get(OPTIMIZER, 0)
+        shares = world.all_gather((counter.total - repeated, counter.operators, counter.unknown))
+        if unknown := next((unknown for _, _, unknown in shares if unknown), None):
+            self.total, self.unknown = None, unknown
+            return
+        flops = float(round(sum(flops for flops, _, _ in shares)))
+        affordable = _affordable_gap(flops / world.size, shares[0][1], progress.model.device)
+        self._schedule(progress, self._settle(Step(sizes, kind, flops)), affordable)
+
+    def _guess(self, sizes: Sizes, kind: str, number: int) -> None:
+        """A new kind of step may last, come again at random, or come again after as many steps.
+
+        One that counting itself changes, as a compiled one, is priced like the latest count.
+        """
+        assert self.total is not None
+        lasts = bool(self.guessed) and self.guessed[-1].kind == kind
+        self.guessed.append(Step(sizes, kind, self.prices.of(sizes, kind)))
+        self.total += self.guessed[-1].flops
+        if self._is_sought(kind):
+            (seen := self.sightings.setdefault(kind, [])).append(number)
+            if len(seen) < 3 or not lasts:
+                self.due += range(number + 1, number + 1 + len(seen))
+                self.due += [2 * number - before for before in seen[-2:-1]]
+
+    def _is_sought(self, kind: str) -> bool:
+        return kind not in self.prices.latest and len(self.sightings.get(kind, ())) < _SIGHTINGS
+
+    def _settle(self, step: Step) -> float | None:
+        """Correct the guesses by this count. Returns the share by which it was misjudged, if it
+        was of a known kind."""
+        assert self.total is not None
+        prices, known = self.prices, step.kind in self.prices.latest
+        expected = prices.of(step.sizes, step.kind) if known else None
+        prices.add(step)
+        guessed, self.guessed = self.guessed, []
+        for sizes, kind, guess in guessed:
+            price = prices.of(sizes, kind)
+            if self._is_sought(kind):
+                self.guessed.append(Step(sizes, kind, price))
+            elif known:  # A step between two counts takes their mean.
+                price = (price + guess) / 2
+            self.total += price - guess
+        self.total += step.flops
+        return None if expected is None else abs(step.flops - expected) / max(step.flops, 1)
+
+    def _schedule(self, progress: Progress, error: float | None, affordable: float) -> None:
+        """No timing decides, so that a run repeats. The gaps vary, so as not to fit any cycle."""
+        number = progress.step
+        if error is not None:
+            accurate = _TOLERANCE * progress.steps / max(error, 1e-9)
+            self.gap = max(min(8 * self.gap, accurate, max(affordable, progress.steps / 100)), 1)
+        luck = random.Random(f"{progress.model.spec.seed} {number}").uniform(0.5, 1.5)
+        self.due = [step for step in self.due if step > number and self.guessed]
+        self.due.append(number + max(round(self.gap * luck), 1))
 
     def state_dict(self) -> dict[str, Any]:
-        return attrs.asdict(self, filter=lambda field, _: field.name != "_counter")
+        state: dict[str, Any] = cattrs.unstructure(self)
+        return state
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any] | None) -> Self:
+        """A run that began under another count, or none, cannot go on with this one."""
+        return cattrs.structure(state, cls) if state else cls(total=None)
+
+
+def _affordable_gap(flops: float, operators: int, device: torch.device) -> float:
+    seconds = operators * _OPERATOR + flops / _RATES.get(device.type, 1e12)
+    return max(operators * _COUNTING / seconds / _OVERHEAD, 25)
+
+
+def _writes(before: Sequence[tuple[weakref.ref[Tensor], int]], state: Sequence[Tensor]) -> int:
+    """How often its tensors have been changed in place, or replaced."""
+    versions = {id(tensor): version for ref, version in before if (tensor := ref()) is not None}
+    return sum(t._version - versions[id(t)] if id(t) in versions else 1 for t in state)

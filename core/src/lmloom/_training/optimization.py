@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.regularizer import Regularizer, having
+from lmloom._interfaces.state import tensors_in
 from lmloom._runtime.shards import local, spread_like
 from lmloom._training.parallel import Parallel
 
@@ -37,6 +38,7 @@ class Optimizers:
         for optimizer in self.optimizers if set(scales.values()) != {1} else ():
             groups = optimizer.param_groups
             groups[:] = [part for group in groups for part in _split(group, scales)]
+        self._buffers = [module._buffers for module in model.modules() if module._buffers]
         self.base_rates = [group["lr"] for group in self.groups]
         held = collections.Counter(p for group in self.groups for p in group["params"])
         for weight in self.weights:
@@ -50,6 +52,15 @@ class Optimizers:
     @property
     def learning_rate(self) -> Any:
         return self.groups[0]["lr"]
+
+    def state(self) -> list[Tensor]:
+        """The tensors that a step may change: weights, buffers, and what the optimizers keep."""
+        kept = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        found = [*self.parameters]
+        for values in (*self._buffers, *kept):
+            for value in values.values() if isinstance(values, dict) else [values]:
+                found += [value] if isinstance(value, Tensor) else tensors_in(value)
+        return found
 
     def scale_learning_rates(self, factor: float) -> None:
         for group, rate in zip(self.groups, self.base_rates, strict=True):

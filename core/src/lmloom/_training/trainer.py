@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lmloom._errors import Diverged, Interrupted, LmloomError
+from lmloom._flops.counter import Counter, charged_to, declared_flops
 from lmloom._inference.evaluation import OnProgress
 from lmloom._interfaces.batch import Batch, Loss, without_padding
 from lmloom._interfaces.callback import Progress
@@ -26,7 +27,7 @@ from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, autocast, random_state, set_random_state
 from lmloom._runtime.shards import local
 from lmloom._training.checkpoints import Checkpointer, Keys
-from lmloom._training.flops import FlopMeter
+from lmloom._training.flops import OPTIMIZER, FlopMeter
 from lmloom._training.logger import Logger, Meter
 from lmloom._training.optimization import Optimizers
 from lmloom._training.parallel import Parallel
@@ -76,13 +77,17 @@ class Trainer:
 
     # One step
 
-    def take_step(self, get_batch: Callable[[int], Batch]) -> None:
+    def take_step(
+        self, get_batch: Callable[[int], Batch], *, count: bool = False
+    ) -> Counter | None:
+        """Returns its count of FLOPs, if it is one of the steps that are counted."""
         with self.logger.timing_step(), RNG_LOCK:
             batch = get_batch(self.progress.step)
             self.set_learning_rate()
-            with self.flops.step(self.progress.step + 1, batch, self.parallel):
+            with self.flops.step(batch, self.progress, self.optimizers, always=count) as counter:
                 self.train_step(batch)
             self.progress.flops = self.flops.total
+        return counter
 
     def set_learning_rate(self) -> None:
         if schedule := self.model.spec.schedule:
@@ -135,24 +140,25 @@ class Trainer:
         def closure() -> Tensor:
             nonlocal meter
             set_random_state(rng_state, self.model.device)  # A second call has the same dropout.
-            with self.flops.updating(-1):
-                loss = self.compute_gradients(batch, meter)
+            loss = self.compute_gradients(batch, meter)
             if meter is self.logger.meter:
-                self.logger.notify("on_gradients")
+                with declared_flops(0):  # Callbacks only watch.
+                    self.logger.notify("on_gradients")
             meter = Meter()  # It is not logged.
             return loss
 
-        with self.flops.updating():
+        with charged_to(OPTIMIZER):
             self.optimizers.step(closure)
 
     def compute_gradients(self, batch: Batch | None, meter: Meter) -> Tensor:
         """Those of the mean loss, accumulated over micro-batches and clipped."""
         self.optimizers.zero_grad()
         micro_batches = self.split(batch) if batch else []
-        losses = [
-            self.forward_backward(micro_batch, meter, counts)
-            for micro_batch, counts in self.parallel.passes(micro_batches)
-        ]
+        with charged_to(""):
+            losses = [
+                self.forward_backward(micro_batch, meter, counts)
+                for micro_batch, counts in self.parallel.passes(micro_batches)
+            ]
 
         total = self.world.all_reduce(torch.stack([each.total for each in losses]).sum().float())
         terms = self.world.total(sum(each.terms for each in losses))
@@ -271,7 +277,7 @@ class Trainer:
                 "optimizers": self.optimizers.state_dict(),
                 "sums": self.logger.meter.totals(),
             },
-            "flops": self.flops.state_dict(),
+            "flop_meter": self.flops.state_dict(),
             "remarks": self.logger.callback_meter.totals(),
             "random": world.all_gather(random_state(self.model.device)),
         }
@@ -289,7 +295,7 @@ class Trainer:
             raise LmloomError(
                 f"the run is at step {progress.step:,}, past the {progress.steps:,} asked for"
             )
-        self.flops = FlopMeter(**state.get("flops", {"total": None}))
+        self.flops = FlopMeter.from_state_dict(state.get("flop_meter"))
         progress.flops = self.flops.total
         progress.history[:] = history[:rows]
         self.validations.losses, self.validations.last_step = state["validation"]

@@ -85,6 +85,8 @@ def comparison(
     runs, left_out = read_runs(paths)
     if not runs:
         return Comparison([], [], ["There is no finished run to compare."], left_out)
+    newest = max(run.record["flops_version"] for run in runs)
+    runs = [attrs.evolve(run, shows_flops=run.record["flops_version"] == newest) for run in runs]
     tuned = [best_over] if isinstance(best_over, str) else best_over
     arms.refuse_unknown(tuned, runs)
     comparable, groups = list(metrics.comparable_groups(runs, metric)), []
@@ -97,6 +99,8 @@ def comparison(
     columns += [key for key in tuned if key not in columns and key in runs[0].settings]
     arms.name_arms(everyone, columns)
     notes = [note for group in groups for note in _notes(group)]
+    if not all(run.shows_flops for run in runs):
+        notes.append("The FLOPs of the older runs are left out, as they were counted otherwise.")
     if len(groups) > 1:
         reasons = metrics.why_not_ranked(comparable)
         notes += [f"The groups are not ranked against each other: {why}." for why in reasons]

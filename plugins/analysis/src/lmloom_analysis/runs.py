@@ -29,6 +29,7 @@ class Run:
     figures: dict[str, Any]
     sweep: Path | None
     cell: dict[str, Any]
+    shows_flops: bool = True
 
     @property
     def seed(self) -> int:
@@ -36,9 +37,10 @@ class Run:
 
     @property
     def spent(self) -> dict[str, float]:
-        """A run from before FLOPs were counted has none."""
+        """It has no FLOPs if they were not counted."""
         known = self.record | self.record["history"][-1]
-        return {k: known[k] for k in ("parameters", "tokens", "seconds", "flops") if k in known}
+        keys = ["parameters", "tokens", "seconds"] + (["flops"] if self.shows_flops else [])
+        return {key: known[key] for key in keys if key in known}
 
     @property
     def directions(self) -> dict[str, str]:

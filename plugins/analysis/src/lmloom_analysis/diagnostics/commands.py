@@ -1,6 +1,8 @@
 """`lmloom inspect`. It imports no torch until a diagnostic runs."""
 
+import collections
 import importlib
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +26,12 @@ Seed = Annotated[int, typer.Option(help="Of the samples.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder.")
 ]
+
+_COST_HEADINGS = {
+    "parameters": "parameters",
+    "training_parameters": "for training",
+    "flops_per_token": "FLOPs a token",
+}
 
 
 class Inspect(lmloom.Command):
@@ -188,3 +196,40 @@ def neighbors(
 def _show_neighbors(data: Data) -> None:
     rows = [[f"{each['similarity']:.3f}", repr(each["text"])] for each in data["neighbors"]]
     cli.write_columns([["cosine", f"nearest to {data['query']!r}"], *rows])
+
+
+@app.command()
+def cost(
+    model: Annotated[str, typer.Argument(help="A run folder, hf:NAME or a spec.")],
+    context: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens in a row; by default as in training.")
+    ] = None,
+    as_json: cli.AsJson = False,
+) -> None:
+    """The parameters and the FLOPs of each module, and the size of the cache."""
+    (cli.write_json if as_json else _show_cost)(lmloom.cost(model, context=context))
+
+
+def _show_cost(data: Data) -> None:
+    """Modules that differ only in their layer's number share a row, and so do the slightest."""
+    keys = ["parameters", "training_parameters", "flops_per_token"]
+    keys = [key for key in keys if data[key]]
+    groups: dict[str, list[Data]] = collections.defaultdict(list)
+    for module in data["modules"]:
+        groups[re.sub(r"(?<=layers\.)\d+", "*", module["name"])].append(module)
+    for name, modules in [*groups.items()]:
+        if all(sum(module[key] for module in modules) < data[key] / 2000 for key in keys):
+            groups["others"] = groups.pop("others", []) + groups.pop(name)
+    groups = {name: groups[name] for name in sorted(groups, key="others".__eq__)}
+    rows = [["", *(_COST_HEADINGS[key] for key in keys), "share"]]
+    for name, modules in (*groups.items(), ("total", [data])):
+        sums = [sum(module[key] for module in modules) for key in keys]
+        figures = (f"{each:,.0f}" if each else "-" for each in sums)
+        rows.append([name, *figures, f"{sums[-1] / data['flops_per_token']:.1%}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cli.write_columns([[row[0], *map(str.rjust, row[1:], widths[1:])] for row in rows])
+    cli.write(f"\nThe FLOPs are those of training, at a context of {data['context']:,}.\n")
+    if declared := data["declared_flops_per_token"]:
+        cli.write(f"The parts have declared {declared:,.0f} of them.\n")
+    if (size := data["cache_bytes"]) is not None:
+        cli.write(f"After that many tokens of generation, a row holds {size:,} bytes.\n")

@@ -1,0 +1,1 @@
+"""Counts the arithmetic of whatever runs, however it is spelled and whichever kernel does it."""
