@@ -54,7 +54,7 @@ bench: $(READY)
 # It downloads nothing. The tests run even if a figure fails. TINY=1 shrinks the models and budgets.
 gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py $(if $(TINY),--tiny); figures=$$?; \
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m gpu \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests) \
 		--numprocesses auto --maxprocesses 8 --dist worksteal && exit $$figures
 
 setup: $(READY)

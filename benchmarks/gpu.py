@@ -72,8 +72,11 @@ def save_text(size: int) -> None:
     for path in sorted(library.glob("*.py")) + sorted(library.glob("[a-z]*/*.py")):
         if len(text) < size:
             text += path.read_text(encoding="ascii", errors="ignore")
-    Path("text.txt").write_text(text[:size])
-    Path("short.txt").write_text(text[: min(size, 500_000)])
+    text = text[:size]
+    cut = len(text) * 99 // 100
+    Path("text.txt").write_text(text[:cut])
+    Path("held_out.txt").write_text(text[cut:])
+    Path("short.txt").write_text(text[:500_000])
 
 
 def save_llama(shape: dict[str, int]) -> None:
@@ -176,22 +179,22 @@ def lora(sizes: Sizes) -> None:
 
 def budget(sizes: Sizes) -> None:
     spec = {
-        "data": {"train": "text.txt"},
+        "data": {"train": "text.txt", "validation": "held_out.txt"},
         "train": {"budget": f"{sizes.budget}s", "device": "cuda"},
     }
     model = lmloom.train(spec, progress=False)
     last, bits = model.history[-1], model.summary["validation"]["bits_per_byte"]
-    text = Path("text.txt").read_bytes()[-1_000_000:]
-    start = len(text) * 9 // 10
-    xz = 8 * (len(lzma.compress(text)) - len(lzma.compress(text[:start]))) / (len(text) - start)
+    # xz is charged what the held-out text adds to as much of the rest as it can remember.
+    known, new = Path("text.txt").read_bytes()[-(2**23) :], Path("held_out.txt").read_bytes()
+    xz = 8 * (len(lzma.compress(known + new)) - len(lzma.compress(known))) / len(new)
     print(f"  {last['step']:,} steps took {last['seconds'] / sizes.budget:.2f} of {sizes.budget} s")
-    print(f"  {bits:.3f} bits per byte: {bits / xz:.2f} times those of xz on the text's end")
+    print(f"  {bits:.3f} bits per byte: {bits / xz:.2f} times those of xz")
     require(bits < 8, f"{bits} bits per byte is no better than a guess")
 
 
 def trial(sizes: Sizes) -> None:
     spec = {
-        "data": {"train": "text.txt", "validation": 0.005},
+        "data": {"train": "text.txt", "validation": "held_out.txt"},
         "train": {"device": f"cuda:{torch.cuda.device_count() - 1}"},
     }
     if sizes is TINY:
