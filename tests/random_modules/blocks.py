@@ -1,6 +1,7 @@
 """Idioms with weights or a memory. Each is built from a width, and keeps the shape [..., width]."""
 
 import collections
+import copy
 import math
 import random
 import types
@@ -48,6 +49,39 @@ class ReadDirectly(nn.Module):
 
     def forward(self, y):
         return F.linear(self.up(y).tanh(), self.up.weight.T) + y @ self.up.weight[3:]
+
+
+class Sliced(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.fused = nn.Linear(width, 2 * width)
+
+    def forward(self, y):
+        weights, biases = self.fused.weight.chunk(2), self.fused.bias.chunk(2)
+        u, v = (F.linear(y, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        return 4 * u * v.sigmoid()
+
+
+class Inspected(nn.Module):
+    """It asks what its layers are."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = nn.Linear(width, width), nn.Tanh()
+
+    def forward(self, y):
+        for layer in self.children():
+            y = 2 * layer(y) if isinstance(layer, nn.Linear) else layer(y)
+        return y.to(self.first.weight.dtype)[..., : self.first.out_features]
+
+
+class Precise(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width, dtype=torch.float64)
+
+    def forward(self, y):
+        return self.linear(y.double()).to(y.dtype) * 1.5
 
 
 class Shared(nn.Module):
@@ -349,6 +383,43 @@ class OwnGradient(nn.Module):
         return Reversal.apply(y, self.gain)
 
 
+class Scripted(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.inner = torch.jit.script(nn.Sequential(nn.Linear(width, width), nn.Tanh()))
+
+    def forward(self, y):
+        return 2 * self.inner(y)
+
+
+class OwnOperator(nn.Module):
+    """It stands for a kernel that torch cannot see into."""
+
+    def __init__(self, width):
+        super().__init__()
+        if not hasattr(torch.ops.random_parts, "mirror"):
+
+            @torch.library.custom_op("random_parts::mirror", mutates_args=())
+            def mirror(y: torch.Tensor) -> torch.Tensor:
+                return torch.from_numpy(y.detach().numpy()[..., ::-1].copy())
+
+            mirror.register_fake(lambda y: y.new_empty(y.shape))
+            mirror.register_autograd(lambda ctx, gradient: gradient.flip(-1))
+
+    def forward(self, y):
+        return y + 0.5 * torch.ops.random_parts.mirror(y)
+
+
+class HookedBackward(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.linear.register_full_backward_pre_hook(lambda module, outputs: (-2 * outputs[0],))
+
+    def forward(self, y):
+        return y + self.linear(y)
+
+
 class Hooked(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -403,6 +474,19 @@ class CachedByShape(nn.Module):
         return y + self.masks[y.shape]
 
 
+class CachedWeight(nn.Module):
+    """In evaluation it keeps what it has made of its weight."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear, self.cache = nn.Linear(width, width, bias=False), None
+
+    def forward(self, y):
+        if self.training or self.cache is None:
+            self.cache = F.normalize(self.linear.weight)
+        return F.linear(y, self.cache)
+
+
 class Scratch(nn.Module):
     """It writes into one tensor in every pass."""
 
@@ -436,7 +520,8 @@ PURE = [
     Patched, WeightNorm, Pruned, Parametrized, Clipped, CastToWeight, Functional, FastWeights,
     Energy, Einsum, Convolution, Bilinear, TorchsAttention, Solved, SparseProduct, Experts,
     Codebook, Lookup, Bag, OwnGradient, Hooked, HookedBefore, HookedWeight, Cached, CachedByShape,
-    Scratch, Stashed,
+    Scratch, Stashed, Sliced, Inspected, Precise, Scripted, OwnOperator, HookedBackward,
+    CachedWeight,
 ]  # fmt: skip
 
 # What a pass in training leaves behind, or draws
@@ -528,6 +613,35 @@ class Teacher(nn.Module):
         return (y * self.gain + self.average).tanh() * 2
 
 
+class CopiedTeacher(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.student = nn.Linear(width, width)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+    def forward(self, y):
+        with torch.no_grad():
+            target = self.teacher(y)
+            pairs = zip(self.teacher.parameters(), self.student.parameters(), strict=True)
+            for own, theirs in pairs if self.training else ():
+                own.lerp_(theirs, 0.5)
+        return self.student(y) + target
+
+
+class SwitchedOn(nn.Module):
+    """Its first steps show nothing of what it does later."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+
+    def forward(self, y):
+        self.steps += self.training
+        if self.steps > 3:
+            y = y + torch.func.grad(lambda z: z.sin().sum())(y) * random.random()
+        return y
+
+
 class OwnDropout(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -548,7 +662,7 @@ class OwnRandom(nn.Module):
 
 IMPURE_IN_TRAINING = [
     Balanced, RunningMean, BatchNorm, SpectralNorm, OlderSpectralNorm, WarmedUp, SetByData, Teacher,
-    OwnDropout, OwnRandom,
+    CopiedTeacher, SwitchedOn, OwnDropout, OwnRandom,
 ]  # fmt: skip
 
 # What any pass leaves behind, or draws
@@ -562,6 +676,18 @@ class Adapting(nn.Module):
     def forward(self, y):
         self.mean.lerp_(y.detach().flatten(0, -2).mean(0), 0.3)
         return (y - self.mean).tanh() * 2
+
+
+class Observer(nn.Module):
+    """It keeps the largest value so far, which few passes change."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("peak", torch.ones(()))
+
+    def forward(self, y):
+        self.peak.data = torch.maximum(self.peak, y.detach().abs().amax())
+        return 3 * y / self.peak.clone()
 
 
 class Reassigned(nn.Module):
@@ -626,7 +752,7 @@ class Renormed(nn.Module):
         return y + 2 * self.table(y[..., :5].argmax(-1))
 
 
-IMPURE_ALWAYS = [Adapting, Reassigned, Alternating, Late, Remembering, OwnNoise, Renormed]
+IMPURE_ALWAYS = [Adapting, Observer, Reassigned, Alternating, Late, Remembering, OwnNoise, Renormed]
 
 BLOCKS = {block.__name__: block for block in (*PURE, *IMPURE_IN_TRAINING, *IMPURE_ALWAYS)}
 

@@ -59,6 +59,11 @@ ARITHMETIC = {
         mask = torch.ones(4, 4, dtype=torch.bool).tril()
         y = y + F.scaled_dot_product_attention(slots, slots, slots, mask).reshape(y.shape)
     """,
+    "seeded": """
+        with torch.random.fork_rng([]):
+            torch.manual_seed(1)
+            y = y * (0.5 + torch.rand(width))
+    """,
     "double": "y = y.double().sin().float() + y",
     "half": "y = y + 0.1 * y.to(torch.bfloat16).tanh().to(y.dtype)",
     "integers": "y = y + 0.1 * (2 * y).long()",
@@ -162,6 +167,17 @@ GRADIENTS = {
             size = y.abs().amax(-1, keepdim=True) + 0.5
         y = 2 * y / size
     """,
+    "inner_backward": """
+        with torch.enable_grad():
+            shift = torch.zeros(y.shape, requires_grad=True)
+            (y.detach() + shift).cos().sum().backward()
+        y = y - 0.5 * shift.grad
+    """,
+    "inference_mode": """
+        with torch.inference_mode():
+            shift = y.sin()
+        y = y + shift.clone()
+    """,
     "tensor_hook": """
         y = y * 1.0
         if y.requires_grad:
@@ -189,7 +205,7 @@ IMPURE_ALWAYS = {
     "sampled": "y = y * torch.empty(y.shape).uniform_(0.5, 1.5)",
     "gumbel": "y = y + F.gumbel_softmax(y, dim=-1)",
     "python_sampled": "y = y * random.choice([0.5, 1.0, 1.0, 1.0])",
-    "branch": "y = y.sin() if y.mean() > 0 else y * 0.5",
+    "branch": "y = y.sin() if y.mean() > 0.013 else y * 0.5",
     "item": "y = y / (0.5 + y.abs().max().item() / 4)",
     "float": "y = y * math.cos(float(y.detach().flatten()[0]))",
     "equal": "y = y * 0.5 if torch.equal(y[..., 0] > 0, y[..., 1] > 0) else y",
@@ -207,6 +223,12 @@ WITH_LAYOUT = {
         layout.memo.setdefault("all", []).append(y)
         y = torch.stack(layout.memo["all"]).mean(0).sin() + 0.5 * y
     """,
+    "memo_in_place": """
+        total = layout.memo.setdefault("total", torch.zeros(y.shape))
+        total += y.detach()
+        y = y * total.sigmoid() * 2
+    """,
+    "ids": "y = y + layout.ids.sin().view(*y.shape[:2], *[1] * (y.ndim - 2))",
     "memo_count": """
         layout.memo["depth"] = layout.memo.get("depth", 0) + 1
         y = y / layout.memo["depth"] ** 0.5

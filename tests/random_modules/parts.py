@@ -23,6 +23,7 @@ IMPURE = {
 }
 
 HEADER = """import collections
+import copy
 import math
 import random
 import types

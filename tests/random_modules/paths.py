@@ -151,7 +151,7 @@ def narrow(recipe, draw):
     with tempfile.TemporaryDirectory() as folder:
         twin.save(folder)
         model = lmloom.load(folder, device="cpu", weights=weights)
-        narrowed = [name for name, p in model.named_parameters() if p.dtype != torch.float32]
+        narrowed = [name for name, p in model.named_parameters() if p.itemsize < 4]
         for parameter in map(twin.get_parameter, narrowed):
             parameter.data.copy_(rounded(parameter.data, weights))
         with plainly():
