@@ -1,6 +1,5 @@
 """The fast paths of inference on other people's parts, beside plain passes."""
 
-import itertools
 import random
 import types
 
@@ -71,11 +70,13 @@ def counter_in_an_object(self, x):
     return self.down(x) * (self.notes.calls > 14)
 
 
-CALLS = itertools.count()
+CALLS = 0
 
 
 def global_counter(self, x):
-    return self.down(x) * (next(CALLS) > 14)
+    global CALLS
+    CALLS += 1
+    return self.down(x) * (CALLS > 14)
 
 
 def new_buffer(self, x):
@@ -190,7 +191,7 @@ def test_they_keep_the_laws(name):
 
 
 @pytest.mark.parametrize("name", CHANGING)
-def test_a_part_that_changes_with_each_pass_gets_those_passes_and_no_others(name):
+def test_a_part_that_changes_with_each_pass_gets_those_passes_and_no_others(name, monkeypatch):
     def stepped(model):
         ids, state, found = [model.tokenizer.bos, *b"the"], None, []
         for token in TOKENS:
@@ -201,11 +202,8 @@ def test_a_part_that_changes_with_each_pass_gets_those_passes_and_no_others(name
         return torch.stack(found)
 
     def outcome(write):
-        global CALLS
         model = built(name)
-        if name in ("counter_in_an_object", "global_counter"):  # The probe cannot undo these.
-            model.generate("a", max_tokens=1)
-            model.encoder.layers[0].feed_forward.notes.calls, CALLS = 0, itertools.count()
+        monkeypatch.setitem(globals(), "CALLS", 0)
         torch.manual_seed(0)
         random.seed(0)
         return write(model), model.state_dict(), torch.rand(1), random.random()
@@ -321,7 +319,7 @@ def test_kernels_whose_product_is_wrong_are_done_without(fault, monkeypatch):
     assert_as_whole_passes(model, oracle=lmloom.load("rounded", parts=[Foreign]))
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int8"])
+@pytest.mark.parametrize("weights", [pytest.param("bfloat16", marks=pytest.mark.slow), "int8"])
 @pytest.mark.parametrize("name", USING_A_MATRIX | CALLING)
 def test_a_matrix_stays_narrow_only_if_its_module_is_merely_called(name, weights):
     built(name).save("run")

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal
 
 import attrs
@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lmloom._model.modes import modes_of
-from lmloom._model.probing import is_dense
 
 Stepping = Literal["capacity", "state", "none"]
 """Which rows can share a step: any, those at one position, or none, as each needs a whole pass."""
@@ -31,36 +30,40 @@ _known: weakref.WeakKeyDictionary[nn.Module, Proofs] = weakref.WeakKeyDictionary
 
 def proofs_of(model: nn.Module) -> Proofs:
     """Nothing is proven on a model that is watched, so its last way of stepping stands."""
-    last = _known.get(model, Proofs())
-    if is_watched(model):
+    last, modules = _known.get(model, Proofs()), modes_of(model)
+    if _are_watched(modules):
         return Proofs(stepping=last.stepping)
-    if (version := _version(model)) != last.version:
+    if (version := _version(modules)) != last.version:
         last = _known[model] = Proofs(version)
     return last
 
 
 def is_watched(model: nn.Module) -> bool:
+    return _are_watched(modes_of(model))
+
+
+def _are_watched(modules: Iterable[nn.Module]) -> bool:
     """Hooks and a count of FLOPs must see every pass and no other. Autocast may end at any step."""
     module = nn.modules.module
     hooks = [module._global_forward_hooks, module._global_forward_pre_hooks]
-    hooks += (each._forward_hooks or each._forward_pre_hooks for each in modes_of(model))
+    hooks += (each._forward_hooks or each._forward_pre_hooks for each in modules)
     mixed = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     return any(hooks) or mixed or is_in_torch_dispatch_mode()
 
 
 @torch.no_grad()
-def _version(model: nn.Module) -> Hashable:
+def _version(modules: Iterable[nn.Module]) -> Hashable:
     """It changes with any module, attribute or weight. A weight of zeros may have hidden a fault.
 
     torch does not count a write to `weight.data`, so each weight's first value is read too.
     """
     marks: list[object] = []
     firsts = collections.defaultdict[torch.device, list[torch.Tensor]](list)
-    for module in modes_of(model):
+    for module in modules:
         marks += type(module), *map(id, vars(module).values()), *map(id, module._buffers.values())
         for weight in module._parameters.values():
-            if weight is not None and is_dense(weight):
-                marks += weight.data_ptr(), weight.is_inference() or weight._version
+            if type(weight) is nn.Parameter and weight.layout is torch.strided and weight.numel():
+                marks.append(weight.is_inference() or weight._version)
                 firsts[weight.device].append(weight.as_strided((1,), (1,)))
-    values = (torch.cat(each).cpu().double().numpy().tobytes() for each in firsts.values())
-    return hash((*marks, *values))
+    values = (torch.cat(each).tolist() for each in firsts.values())
+    return hash((*marks, *firsts, *map(tuple, values)))

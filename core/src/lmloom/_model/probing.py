@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
+import dis
+import functools
 import gc
 import itertools
 import logging
 import random
-import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -20,14 +21,12 @@ from torch.overrides import TorchFunctionMode
 from lmloom._config.spec import Spec
 from lmloom._interfaces.state import tensors_in
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._model.snapshot import Snapshot
-from lmloom._runtime.devices import random_state, set_random_state
+from lmloom._model.snapshot import LIBRARIES, PLAIN, BeforePass
+from lmloom._runtime.devices import random_state
 
 EXACT, ROUNDED = 2e-4, 5e-2
 """How far two results may differ, as a share of the largest entry: in float32, and in 16 bits."""
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "attr", "lmloom"}
-_ATOMS = {type(None), bool, int, float, str, bytes}
 _OPAQUE = (types.ModuleType, types.FrameType, logging.Logger, Spec, Tokenizer)
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 _MOST_OBJECTS, _SAMPLE = 100_000, 1024
@@ -63,22 +62,27 @@ def contents(model: nn.Module) -> list[object]:
     globals that their methods name, and the state of the random numbers. Tensors give checksums.
     """
     found: list[object] = [repr(_random_states(model))]
-    queue, seen = collections.deque[object]([model]), dict[int, object]()
     sums = collections.defaultdict[torch.device, list[Tensor]](list)
+    for value in _reachable(model):
+        if not isinstance(value, Tensor):
+            found.append(value if type(value) in PLAIN else type(value))
+        else:
+            found += id(value), value.shape
+            if is_dense(value):
+                found.append(value.data_ptr())
+                sums[value.device].append(_checksum(value))
+    return found + [repr(torch.stack(each).tolist()) for each in sums.values()]
+
+
+def _reachable(model: nn.Module) -> Iterator[object]:
+    queue, seen = collections.deque[object]([model]), dict[int, object]()
     while queue and len(seen) < _MOST_OBJECTS:
-        if type(value := queue.popleft()) in _ATOMS:
-            found.append(value)
+        if type(value := queue.popleft()) in PLAIN:
+            yield value
         elif id(value) not in seen and not isinstance(value, _OPAQUE):
             seen[id(value)] = value
-            if isinstance(value, Tensor):
-                found += id(value), value.shape
-                if is_dense(value):
-                    found.append(value.data_ptr())
-                    sums[value.device].append(_checksum(value))
-            else:
-                found.append(type(value))
-                queue += _inside(value)
-    return found + [repr(torch.stack(each).tolist()) for each in sums.values()]
+            yield value
+            queue += () if isinstance(value, Tensor) else _inside(value)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -102,7 +106,8 @@ def _inside(value: Any) -> Iterable[object]:
     if isinstance(value, dict):
         return *value, *value.values()
     if isinstance(value, type | types.FunctionType):
-        return _named_by(value)
+        bases = getattr(value, "__bases__", ()) if _is_a_parts(value) else ()
+        return *bases, *(variable.value for variable in _variables(value))
     if isinstance(value, np.ndarray | np.generic):
         return [hash(value.tobytes())]
     if isinstance(value, torch.Generator):
@@ -112,16 +117,39 @@ def _inside(value: Any) -> Iterable[object]:
     return [repr(value)] if isinstance(value, itertools.count) else gc.get_referents(value)
 
 
-def _named_by(code: type | types.FunctionType) -> Iterable[object]:
+class _Variable(NamedTuple):
+    """An attribute of a class, or a global or enclosed variable of a function."""
+
+    value: object
+    assign: Callable[[object], None]
+
+
+def _variables(code: object) -> Iterator[_Variable]:
+    if isinstance(code, type) and _is_a_parts(code):
+        for name, value in vars(code).items():
+            if name == "__call__" or not name.startswith(("__", "_abc")):
+                yield _Variable(value, functools.partial(setattr, code, name))
+    elif isinstance(code, types.FunctionType) and _is_a_parts(code):
+        scope = code.__globals__
+        for name in filter(scope.__contains__, _globals_in(code.__code__)):
+            yield _Variable(scope[name], functools.partial(scope.__setitem__, name))
+        for cell in code.__closure__ or ():
+            for value in gc.get_referents(cell):  # It may be empty.
+                yield _Variable(value, functools.partial(setattr, cell, "cell_contents"))
+        for name in ("__defaults__", "__dict__"):
+            yield _Variable(getattr(code, name), functools.partial(setattr, code, name))
+
+
+def _is_a_parts(code: type | types.FunctionType) -> bool:
     """A library's own variables, such as its caches, change no result."""
-    is_library = str(code.__module__).partition(".")[0] in _LIBRARIES
-    if isinstance(code, type):
-        own = (v for name, v in vars(code).items() if not name.startswith(("__", "_abc")))
-        return () if is_library else (*code.__bases__, vars(code).get("__call__"), *own)
-    if is_library:
-        return ()
-    names = (name for name in code.__code__.co_names if name in code.__globals__)
-    return code.__closure__, code.__defaults__, vars(code), *map(code.__globals__.get, names)
+    return str(code.__module__).partition(".")[0] not in LIBRARIES
+
+
+@functools.cache
+def _globals_in(code: types.CodeType) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname]
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*dict.fromkeys(itertools.chain(names, *map(_globals_in, inner)))]
 
 
 def _random_states(model: nn.Module) -> tuple[object, ...]:
@@ -145,8 +173,10 @@ def undisturbed(model: nn.Module) -> Iterator[Disturbance]:
     If they do nothing, nothing is written, so other threads may be using the model.
     """
     device, disturbance = next(model.parameters()).device, Disturbance()
-    before, snapshot, weights = contents(model), Snapshot(model), _CopyOnWrite(model)
-    torchs, pythons, numpys = random_state(device), random.getstate(), np.random.get_state()
+    owners = [each for each in _reachable(model) if isinstance(each, type | types.FunctionType)]
+    variables = [variable for owner in owners for variable in _variables(owner)]
+    snapshot = BeforePass(device, model, *(variable.value for variable in variables))
+    before, weights = contents(model), _CopyOnWrite(model)
     try:
         with weights:
             yield disturbance
@@ -155,9 +185,9 @@ def undisturbed(model: nn.Module) -> Iterator[Disturbance]:
         disturbance.happened = contents(model) != before
         if disturbance.happened:
             snapshot.restore()
-            set_random_state(torchs, device)
-            random.setstate(pythons)
-            np.random.set_state(numpys)
+            for variable in variables:
+                with contextlib.suppress(AttributeError, TypeError):  # An enum's are constant.
+                    variable.assign(variable.value)
 
 
 class _CopyOnWrite(TorchFunctionMode):

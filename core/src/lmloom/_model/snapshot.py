@@ -20,8 +20,8 @@ from lmloom._runtime.devices import random_state, set_random_state
 from lmloom._runtime.shards import is_distributed
 
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers", "_modules"}
-_PLAIN = {bool, int, float, str, bytes, type(None)}
-_LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "lmloom"}) - {"__main__"}
+PLAIN = {bool, int, float, str, bytes, type(None)}
+LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "lmloom"}) - {"__main__"}
 _SMALL = 2**16  # entries of a parameter
 
 
@@ -43,7 +43,7 @@ class Snapshot:
             undo()
 
     def _keep(self, value: Any) -> None:
-        if type(value) in _PLAIN or id(value) in self._seen:
+        if type(value) in PLAIN or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -155,7 +155,7 @@ def _is_a_parts_own(value: object) -> bool:
     if isinstance(value, Part | type | types.ModuleType):
         return False
     package = type(value).__module__.partition(".")[0]
-    return package not in _LIBRARIES or isinstance(value, types.SimpleNamespace)
+    return package not in LIBRARIES or isinstance(value, types.SimpleNamespace)
 
 
 def _slots(value: object) -> list[str]:
