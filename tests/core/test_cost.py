@@ -94,13 +94,21 @@ def test_muon_costs_its_products():
 def test_leaving_the_fused_kernel_earns_no_discount_and_recomputing_costs_nothing():
     def cost(mods=(), **options):
         encoder = {"type": "transformer", "width": 64, "layers": 1, "attention": {"mods": mods}}
-        spec = tiny(encoder=encoder, model={"context": 256}, train={"batch_size": 1, **options})
-        return lmloom.cost(spec | SGD)["flops_per_token"]
+        options = {"batch_size": 1, "steps": 1, **options}
+        return train(tiny(encoder=encoder, model={"context": 256}, train=options)).summary["flops"]
 
     plain = cost()
-    assert plain < cost(["softcap"]) < 1.03 * plain
-    assert plain < cost(["sinks"]) < 1.03 * plain
     assert cost(recompute=True) == pytest.approx(plain, rel=1e-3)
+    for mod in ("softcap", "sinks"):
+        assert plain < cost([mod]) < 1.03 * plain
+        assert cost([mod], recompute=True) == pytest.approx(cost([mod]), rel=1e-3)
+
+
+def test_a_sparse_table_costs_what_it_does_in_a_run():
+    spec = tiny(model={"embedding": {"type": "n-gram"}}, optimizer="muon")
+    summary = train(spec).summary
+    per_token = summary["flops"] / summary["tokens"]
+    assert lmloom.cost(spec)["flops_per_token"] == pytest.approx(per_token, rel=0.02)
 
 
 def _twenty_times(module, x):

@@ -162,6 +162,11 @@ def _with_baddbmm(q, k, v):
     return (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape)
 
 
+def _offloaded(*qkv):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+        return F.scaled_dot_product_attention(*qkv, is_causal=True)
+
+
 def _shifted_sums(x, weight):
     padded = F.pad(x, (3, 0))
     first, *others = (padded[..., i : i + x.shape[-1]] * weight[:, :, i] for i in range(4))
@@ -211,6 +216,7 @@ SPELLINGS = {
         QKV,
         lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True),
         lambda *qkv: F.scaled_dot_product_attention(*qkv, ADDITIVE),
+        _offloaded,
         lambda *qkv: torch._scaled_dot_product_attention_math(*qkv, is_causal=True)[0],
         _explicit(lambda scores: scores.masked_fill(~CAUSAL, -math.inf)),
         _explicit(lambda scores: scores.masked_fill_(~CAUSAL, torch.finfo().min)),

@@ -33,6 +33,7 @@ from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
 from lmloom._runtime.distributed import SINGLE_PROCESS
 from lmloom._training import rehearsal
+from lmloom._training.acceleration import training_passes
 from lmloom._training.flops import OPTIMIZER
 from lmloom._training.parallel import Parallel
 
@@ -66,7 +67,7 @@ def cost(model: SpecSource, *, context: int | None = None) -> dict[str, Any]:
             raise LmloomError(
                 f"this model cannot read {context:,} tokens: its context is {spec.model.context:,}"
             )
-        with advising_on_memory(spec.train):
+        with advising_on_memory(spec.train), training_passes(opened, _MOST_STEPS):
             flops, declared, trained = _count(opened, batches)
             cache_bytes, used = _use(opened, batches(0), context)
 

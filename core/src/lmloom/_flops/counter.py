@@ -105,7 +105,10 @@ class Counter(dispatch.TorchDispatchMode):
         if cause and not isinstance(node, torch.autograd.function.BackwardCFunction):
             needed = cause.needed
         charge = Charge(self._flops(call, cause), self._place(node), needed)
-        self._causes.setdefault(nodes_made() - 1, charge)
+        if not (earlier := self._causes.get(number := nodes_made() - 1)) or (
+            charge.flops and not (earlier.flops or earlier.covers)
+        ):  # A hook may copy an operator's inputs after its node is made, and before it runs.
+            self._causes[number] = charge
         if charge.flops and not (node and _is_recomputing(node)):
             self._charges.append(charge)
         return result
@@ -170,7 +173,8 @@ class Counter(dispatch.TorchDispatchMode):
             self._covered -= 1
         if inside_another:
             return
-        self._unwritten.clear()
+        if forward:
+            self._unwritten.clear()
         cause = Charge(backward, place, declared=declared, covers=True)
         self._causes |= dict.fromkeys(range(first, nodes_made()), cause)
         self._owed.add(cause)

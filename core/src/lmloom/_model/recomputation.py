@@ -20,6 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lmloom._errors import LmloomError
+from lmloom._flops.counter import declared_flops
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.reports import collecting
 from lmloom._interfaces.state import tensors_in
@@ -114,13 +115,14 @@ class _Call:
     def _pack(self, tensor: Tensor) -> Any:
         saved, index = _Saved(tensor), len(self.saved)
         if index < _SAMPLED or index % _THEN_EVERY == 0:
-            saved.sample = _sample(tensor)
+            with declared_flops(0):
+                saved.sample = _sample(tensor)
         self.saved.append(weakref.ref(saved))
         return saved
 
     def _unpack(self, saved: Any) -> Any:
         if saved.tensor is None:
-            with torch.enable_grad():
+            with torch.enable_grad(), declared_flops(0):  # The arithmetic needs no second pass.
                 self._second_pass()
         if saved.is_overwritten:
             raise RuntimeError(
