@@ -28,6 +28,22 @@ def test_weights_that_a_regularizer_swaps_in_serve_both_passes(name):
     torch.testing.assert_close(outcome(spec, recompute=True), outcome(spec), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_statistics_of_a_scripted_module_count_each_batch_once():
+    def found(model):
+        model.encoder.layers[1].norm = torch.jit.script(torch.nn.BatchNorm1d(8))
+        for _ in range(3):
+            model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+        return gradients(model), model.state_dict()
+
+    def normalised(block, x, layout):
+        return getattr(block, "norm", torch.sin)(block.up(x))
+
+    plain, twice = (scrambled(tiny(encoder=encoder_with(normalised))) for _ in range(2))
+    with recomputing(twice.encoder):
+        torch.testing.assert_close(found(twice), found(plain))
+
+
 def out_of_sight(start):
     """From its call number `start`, it depends on a counter that only a closure holds."""
     ticks = itertools.count()

@@ -242,6 +242,15 @@ def test_a_merge_that_would_give_another_model_is_refused(way):
         scrambled(tiny(encoder=Arranged(way), **LORA)).merged_weights()
 
 
+def test_it_is_refused_where_wrapping_a_layer_changes_the_model(monkeypatch):
+    def forward(self, x, layout, state):
+        return sum((step(x) for step in self.steps if isinstance(step, nn.Linear)), x), None
+
+    monkeypatch.setattr(Pair, "forward", forward)
+    with pytest.raises(lmloom.LmloomError, match="LoRA cannot be applied to this model"):
+        lmloom.build(tiny(encoder=Arranged(), **LORA))
+
+
 def test_a_write_to_an_adapted_weight_is_refused_and_not_lost():
     layer = scrambled(tiny(encoder=Arranged(), **LORA)).encoder.first
     assert type(layer.weight.data.abs()) is torch.Tensor

@@ -119,7 +119,7 @@ def _with_defaults(table: Any) -> Any:
 def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: float = 1) -> Model:
     """One whose weights are all about to be read. Until then they take up no memory."""
     with RNG_LOCK, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
-        adapt(model := Model(spec, fingerprints))
+        adapt(model := Model(spec, fingerprints), blank=True)
     return model
 
 

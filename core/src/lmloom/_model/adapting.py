@@ -4,7 +4,7 @@ from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError
 from lmloom._interfaces.adapter import Adapter
 from lmloom._model.adapters import FastLinear, Freeze, Init
-from lmloom._model.merging import merged_weights
+from lmloom._model.merging import apply_checked, merged_weights
 from lmloom._model.network import Network
 from lmloom._model.weights import load_pretrained
 
@@ -18,8 +18,11 @@ def initialise(model: Network) -> None:
         adapter.initialise(model)
 
 
-def adapt(model: Network, base: Network | None = None) -> None:
-    """The weights of `base` arrive after the adapters that last from it, and before any others."""
+def adapt(model: Network, base: Network | None = None, *, blank: bool = False) -> None:
+    """The weights of `base` arrive after the adapters that last from it, and before any others.
+
+    A `blank` model has no weights yet, so it cannot be run to check an adapter.
+    """
     freeze = model.spec.model.freeze
     lasting = [as_table(each) for each in base.spec.adapter if each.lasting] if base else []
     inherited: list[Adapter] = [] if freeze is None else [Freeze(layers=freeze)]
@@ -36,6 +39,9 @@ def adapt(model: Network, base: Network | None = None) -> None:
         dropped = [each for each in base.spec.adapter if as_table(each) in lasting]
         load_pretrained(model, base, merged_weights(base, dropped))
     for adapter in (*new, FastLinear()):
-        adapter.apply(model)
+        if blank:
+            adapter.apply(model)
+        else:
+            apply_checked(adapter, model)
     if freeze is not None and not model.weights():
         raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")

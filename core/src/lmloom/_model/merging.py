@@ -1,4 +1,4 @@
-"""The weights of a model without its adapters, checked against the model itself."""
+"""A model without its adapters, be they merged or disabled, checked against the model itself."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,8 +13,6 @@ from lmloom._model.network import Network, inference
 from lmloom._model.snapshot import BeforePass
 from lmloom._model.weights import HOLLOW, Uninitialised
 from lmloom._runtime.devices import RNG_LOCK, default_modes, seeded
-
-_LONGEST = 64  # tokens
 
 
 def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Tensor]:
@@ -37,6 +35,23 @@ def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Ten
     return weights
 
 
+def apply_checked(adapter: Adapter, model: Network) -> None:
+    """One that can be `disabled` promises that the model is still there beneath it."""
+    if type(adapter).disabled is Adapter.disabled or HOLLOW.get():
+        adapter.apply(model)
+        return
+    before = _outputs(model, tokens=8)
+    adapter.apply(model)
+    if block := adapter.disabled(model):
+        with block:
+            fault = _difference(before, _outputs(model, tokens=8), 1e-4)
+        if fault:
+            raise LmloomError(
+                f"adapter: {type(adapter).__name__} cannot be applied to this model: {fault}, even "
+                "with it disabled. A part may depend on the class of a layer that it wraps."
+            )
+
+
 def _fault(model: Network, kept: tuple[Adapter, ...], weights: Mapping[str, Tensor]) -> str | None:
     """The twin takes the tensors themselves, so it needs no memory for those that are float32."""
     with Uninitialised():
@@ -54,18 +69,23 @@ def _fault(model: Network, kept: tuple[Adapter, ...], weights: Mapping[str, Tens
     with torch.no_grad():  # It copies nothing, but modules get to hear of their new state.
         twin.load_state_dict(twin.state_dict())
 
-    ids = torch.randint(model.tokenizer.size, (2, min(model.spec.model.context, _LONGEST)))
-    expected, found = _outputs(model, ids), _outputs(twin.to(model.device), ids)
     rounds = model.device.type == "cuda" and any(isinstance(m, Narrow) for m in model.modules())
+    expected, found = (_outputs(each, tokens=64) for each in (model, twin.to(model.device)))
+    return _difference(expected, found, 3e-2 if rounds else 1e-4)
+
+
+def _difference(expected: list[Tensor], found: list[Tensor], tolerance: float) -> str | None:
     for ours, theirs in zip(expected, found, strict=True):
         error = (theirs - ours).nan_to_num(0).norm() / ours.nan_to_num(0, 0, 0).norm()
-        if error > (3e-2 if rounds else 1e-4) or not theirs.isnan().equal(ours.isnan()):
+        if error > tolerance or not theirs.isnan().equal(ours.isnan()):
             return f"its outputs would change by {error:.2%}"
     return None
 
 
-def _outputs(model: Network, ids: Tensor) -> list[Tensor]:
+def _outputs(model: Network, tokens: int) -> list[Tensor]:
     """The hidden states, and some logits if it has a head."""
+    shape = 2, min(model.spec.model.context, tokens)
+    ids = torch.randint(model.tokenizer.size, shape, generator=torch.Generator())
     before = BeforePass(model.device, model)
     with inference(model):
         hidden = model.advance(ids.to(model.device))[0]

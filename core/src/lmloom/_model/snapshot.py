@@ -70,6 +70,8 @@ class Snapshot:
         attributes = _attributes(module)
         self._on_restore(_reset, module, attributes)
         self._keep(tuple(attributes.values()))
+        if isinstance(module, torch.jit.ScriptModule):  # Its members are held outside Python.
+            self._keep((*module.buffers(),))
 
     def _keep_object(self, value: Any) -> None:
         if isinstance(value, torch.Generator | np.random.RandomState):

@@ -87,7 +87,7 @@ class LoRA(lmloom.Adapter):
                     f"LoRA cannot be merged into {layer}, which works its weight out from others. "
                     "Keep the adapter, or train one whose `targets` leave that layer out."
                 )
-            whole = plain[f"{layer}.weight"].float()
+            whole = plain[f"{layer}.weight"].to(torch.promote_types(a.dtype, torch.float32))
             plain[f"{layer}.weight"] = whole.addmm(b, a, alpha=self.alpha / self.rank)
         return plain
 
@@ -134,8 +134,10 @@ class LowRank(nn.Module):
         super().__init__()
         self.base, self.enabled = base, True
         self.scale, self.dropout = options.alpha / options.rank, options.dropout
-        self.lora_a = nn.Parameter(torch.empty(options.rank, base.in_features))
-        self.lora_b = nn.Parameter(torch.zeros(base.out_features, options.rank))
+        is_double = any(each.dtype == torch.float64 for each in base.parameters())
+        dtype = torch.float64 if is_double else None
+        self.lora_a = nn.Parameter(torch.empty(options.rank, base.in_features, dtype=dtype))
+        self.lora_b = nn.Parameter(torch.zeros(base.out_features, options.rank, dtype=dtype))
         bound = 1 / math.sqrt(base.in_features)
         nn.init.uniform_(self.lora_a, -bound, bound)
 
