@@ -243,7 +243,7 @@ class Recipe:
         """Whether, in evaluation, a text has one distribution however its passes are arranged."""
         return IMPURE_ALWAYS.isdisjoint(self.idioms)
 
-    @property
+    @functools.cached_property
     def source(self):
         build, apply = [], ["width = y.shape[-1]"]
         for idiom in self.idioms:
@@ -269,7 +269,8 @@ class Recipe:
 
     def spec(self, width, *, zeros=False):
         """A model with the part, whose matrices are all drawn at random unless `zeros` stay."""
-        part, layers = {"type": "random"}, 2 if width < 100 else 1
+        shares = self.kind in ("residual", "encoder") or "layout.memo" in self.source
+        part, layers = {"type": "random"}, 2 if shares else 1
         model = {"context": 32, "tie": self.tie, "bias": False}
         model |= {} if zeros else {"init": "normal", "init_scale": 0.7 / width**0.5}
         encoder = {"type": "transformer", "width": width, "layers": layers, "heads": 2}

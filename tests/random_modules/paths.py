@@ -118,21 +118,34 @@ def search(model, shape, steps=24):
     return torch.cat(found), contexts, replayed
 
 
-def replay(recipe, draw):
-    """The twin takes the same steps without kernels, and reads each text whole if it can."""
-    shape = ("one", "batch", "changing")[recipe.seed % 3]
-    with plainly():
-        wanted, contexts, _ = search(twin := built(recipe, draw), shape)
-    found, _, replayed = search(built(recipe, draw), shape)
-    assert_close(found, wanted, f"log-probabilities ({shape})")
+def assert_generates_plainly(recipe, model, twin, shape, steps=24):
+    """The twin reads each text whole. If its passes have effects, it takes plain steps instead."""
     if recipe.is_a_function:
-        longest = max(map(len, contexts))
-        last = contexts[-8:]
         with plainly():
-            whole = one_pass(twin, [[*ids, *[0] * (longest - len(ids))] for ids in last])
-        ends = whole[range(len(last)), [len(ids) - 1 for ids in last]]
-        assert_close(found[-8:], ends, f"log-probabilities ({shape}), beside one pass")
+            one_pass(twin, [[0]])  # If this fails, the fault is the part's.
+        found, contexts, replayed = search(model, shape, steps)
+        with plainly():
+            wanted = whole_passes(twin, contexts)
+    else:
+        with plainly():
+            wanted, _, _ = search(twin, shape, steps)
+        found, _, replayed = search(model, shape, steps)
+    assert_close(found, wanted, f"log-probabilities ({shape})")
     return replayed
+
+
+def whole_passes(model, contexts):
+    """The distribution after each context, from one pass over the texts that begin with them."""
+    texts = sorted({*contexts} - {context[:-1] for context in contexts})
+    longest = max(map(len, texts))
+    log_probs = one_pass(model, [[*text, *[0] * (longest - len(text))] for text in texts])
+    rows = {text[:end]: row for row, text in enumerate(texts) for end in range(longest + 1)}
+    return torch.stack([log_probs[rows[context], len(context) - 1] for context in contexts])
+
+
+def replay(recipe, draw):
+    shape = ("one", "batch", "changing")[recipe.seed % 3]
+    return assert_generates_plainly(recipe, built(recipe, draw), built(recipe, draw), shape)
 
 
 def rounded(matrix, weights):
@@ -154,9 +167,7 @@ def narrow(recipe, draw):
         narrowed = [name for name, p in model.named_parameters() if p.itemsize < 4]
         for parameter in map(twin.get_parameter, narrowed):
             parameter.data.copy_(rounded(parameter.data, weights))
-        with plainly():
-            wanted, _, _ = search(twin, "batch", 6)
-        assert_close(search(model, "batch", 6)[0], wanted, f"log-probabilities ({weights})")
+        assert_generates_plainly(recipe, model, twin, "batch", steps=6)
     return bool(narrowed)
 
 
@@ -250,7 +261,10 @@ def plain_loop(recipe, draw):
     with plainly(), counting(nn.Linear, "forward") as calls:
         for batch in steps:
             optimizer.zero_grad()
-            model(batch).mean.backward()
+            total, terms = model(batch)
+            total.backward()  # A part that computes in 16 bits would round a mean otherwise.
+            for parameter in (p for p in model.parameters() if p.grad is not None):
+                parameter.grad *= 1 / terms
             gradients.append(gradients_of(model))
             optimizer.step()
             linear_calls = calls()
