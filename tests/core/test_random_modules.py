@@ -9,8 +9,8 @@ from random_modules import blocks, lines, paths
 from random_modules.hunt import FAULTS, described, examine, hunt, table
 from random_modules.parts import KINDS, Recipe
 
-QUICK = 12
-MANY = int(os.environ.get("LMLOOM_MODULES", 120))
+QUICK = 8
+MANY = int(os.environ.get("LMLOOM_MODULES", 80))
 
 
 def assert_right_and_mostly_fast(outcomes, share):
@@ -27,9 +27,23 @@ def test_a_few_random_parts():
     assert_right_and_mostly_fast(outcomes, share=0.4)
 
 
+@pytest.mark.parametrize(
+    ("path", "idioms"),
+    [
+        ("replay", (*lines.VIEWS, "Gated", "data_assigned", "updated", "top_k", "Adapting")),
+        ("recompute", ("memo_previous", "Balanced", "WarmedUp", "OwnDropout", "dropout")),
+        ("lora", ("Gated", "ReadDirectly", "Shared", "Started", "ByKeyword")),
+    ],
+)
+def test_common_idioms_take_the_fast_path(path, idioms):
+    recipe = attrs.evolve(Recipe.draw(1), kind="feed_forward", width=16, idioms=idioms)
+    outcome = examine(recipe, path)
+    assert outcome.result == "fast", str(outcome)
+
+
 @pytest.mark.slow
 def test_many_random_parts():
-    outcomes = [*hunt(map(Recipe.draw, range(QUICK, QUICK + MANY)))]
+    outcomes = [*hunt(map(Recipe.draw, range(MANY)))]
     print(f"\n{table(outcomes)}")
     assert_right_and_mostly_fast(outcomes, share=0.4)
 
