@@ -21,7 +21,7 @@ from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import training_window
 from lmloom._data.corpus import find_splits
 from lmloom._errors import LmloomError
-from lmloom._flops.counter import active_counter, uncountable
+from lmloom._flops.counter import OPTIMIZER, active_counter, uncountable
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.model_source import ModelName
@@ -34,7 +34,6 @@ from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
 from lmloom._runtime.distributed import SINGLE_PROCESS
 from lmloom._training import rehearsal
 from lmloom._training.acceleration import training_passes
-from lmloom._training.flops import OPTIMIZER
 from lmloom._training.parallel import Parallel
 
 MOST_CONTEXT = 32_768

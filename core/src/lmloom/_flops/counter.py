@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -24,10 +24,13 @@ from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_map
 
 from lmloom._errors import LmloomError
-from lmloom._flops.formulas import Call, formula_for, free, name_of
+from lmloom._flops.formulas import Call, Formula, formula_for, free, name_of
 from lmloom._flops.masks import Masks, dense
 
 TORCH, _HERE = str(Path(torch.__file__).parent), str(Path(__file__).parent)
+
+OPTIMIZER = "(optimizer)"
+"""The place of all the work in an update but its passes. No module can have this name."""
 
 nodes_made = torch._C._autograd._get_sequence_nr
 """How many nodes this thread has added to autograd's graphs."""
@@ -45,6 +48,30 @@ class Charge:
     needed: Callable[[], float] | None = None
     declared: bool = False
     covers: bool = False
+
+
+class _Operator(NamedTuple):
+    """A view is no work, and an operator that takes functions is seen to before it gets here."""
+
+    is_skipped: bool
+    name: str = ""
+    formula: Formula | None = None
+    changes_lists: bool = False
+    func: Any = None  # It is kept alive, so that no other gets its id.
+
+
+_OPERATORS: dict[int, _Operator] = {}  # by identity, as their hashes are slow
+
+
+def _described(func: Any) -> _Operator:
+    if id(func) not in _OPERATORS:
+        if isinstance(func, HigherOrderOperator):
+            return _Operator(is_skipped=True)
+        name, whole_name = name_of(func), func.overloadpacket.__name__
+        is_view = func.is_view or name.startswith(("unsafe_view", "unsafe_split"))
+        changes_lists = whole_name.startswith("_foreach") and whole_name.endswith("_")
+        _OPERATORS[id(func)] = _Operator(is_view, name, formula_for(func), changes_lists, func)
+    return _OPERATORS[id(func)]
 
 
 class Counter(dispatch.TorchDispatchMode):
@@ -82,18 +109,21 @@ class Counter(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, self.operators = kwargs or {}, self.operators + 1
-        run = functools.partial(func, *args, **kwargs)
-        node, needed = torch._C._current_autograd_node(), None
+        node, operator = torch._C._current_autograd_node(), _described(func)
         if (cause := self._cause(node)) and cause.covers:
             if cause in self._owed:
                 self._owed.remove(cause)
                 self._charges.append(cause)
-            return run()
-        if self._covered or isinstance(func, HigherOrderOperator) or _is_view(func):
-            return run()
-        if _changes_lists(func):
+        elif not (self._covered or operator.is_skipped):
+            return self._count(Call(func, args, kwargs, None), operator, node, cause)
+        return func(*args, **kwargs)
+
+    def _count(self, call: Call, operator: _Operator, node: Any, cause: Charge | None) -> Any:
+        func, args, kwargs, _ = call
+        run, name, needed = functools.partial(func, *args, **kwargs), operator.name, None
+        if operator.changes_lists:
             run = functools.partial(_with_new_versions, run, args[0])
-        if self._masks.wants(name := _name(func)) and node is None:
+        if node is None and self.places[-1] != OPTIMIZER and self._masks.wants(name):
             shapes_only = name.endswith("_like") or name.startswith("new_")
             inputs = [] if shapes_only else [*dense(args)]
             result, needed = self._masks.follow(func, name, inputs, run)
@@ -101,23 +131,23 @@ class Counter(dispatch.TorchDispatchMode):
             result = run()
         call = Call(func, args, kwargs, result)
         if self._unwritten or "empty" in name:
-            self._watch_memory(name, call)
+            self._watch_memory(call, operator)
         if cause and not isinstance(node, torch.autograd.function.BackwardCFunction):
             needed = cause.needed
-        charge = Charge(self._flops(call, cause), self._place(node), needed)
-        if not (earlier := self._causes.get(number := nodes_made() - 1)) or (
-            charge.flops and not (earlier.flops or earlier.covers)
-        ):  # A hook may copy an operator's inputs after its node is made, and before it runs.
+        charge = Charge(self._flops(call, operator, cause), self._place(node), needed)
+        # A hook may copy an operator's inputs after its node is made, and before it runs.
+        earlier = self._causes.get(number := nodes_made() - 1)
+        if not earlier or (charge.flops and not (earlier.flops or earlier.covers)):
             self._causes[number] = charge
         if charge.flops and not (node and _is_recomputing(node)):
             self._charges.append(charge)
         return result
 
-    def _flops(self, call: Call, cause: Charge | None) -> float:
-        with contextlib.suppress(Exception):  # No argument that a formula lacks may stop a run.
-            if formula := formula_for(call.operator):
-                return formula(call)
-            if cause and "backward" in _name(call.operator):
+    def _flops(self, call: Call, operator: _Operator, cause: Charge | None) -> float:
+        with contextlib.suppress(Exception):  # A formula that fails must not stop the run.
+            if operator.formula:
+                return operator.formula(call)
+            if cause and "backward" in operator.name:
                 return 2 * cause.flops
             if (flops := _decomposed(call)) is not None:
                 return flops
@@ -136,16 +166,16 @@ class Counter(dispatch.TorchDispatchMode):
             cause = self._causes[numbers[max(bisect.bisect(numbers, node._sequence_nr()) - 1, 0)]]
         return cause.place
 
-    def _watch_memory(self, name: str, call: Call) -> None:
+    def _watch_memory(self, call: Call, operator: _Operator) -> None:
         """A tensor that is read before torch has written it was filled by some other code."""
-        if "empty" in name:
+        if "empty" in operator.name:
             fresh = (x for x in dense([call.result]) if x.is_floating_point() and x.numel())
             self._unwritten.update(tensor.untyped_storage() for tensor in fresh)
             return
         given = {x.untyped_storage() for x in dense([*call.args, *call.kwargs.values()])}
         if not (touched := [storage for storage in given if storage in self._unwritten]):
             return
-        writes = call.operator._schema.is_mutable or formula_for(call.operator) is free
+        writes = call.operator._schema.is_mutable or operator.formula is free
         self._unwritten.difference_update(touched)
         if not writes:
             self.miss("a kernel outside torch, whose result is read")
@@ -180,19 +210,6 @@ class Counter(dispatch.TorchDispatchMode):
         self._owed.add(cause)
         if not (node and _is_recomputing(node)):
             self._charges.append(Charge(forward, place, declared=declared))
-
-
-_name = functools.cache(name_of)
-
-
-@functools.cache
-def _is_view(operator: Any) -> bool:
-    return operator.is_view or _name(operator).startswith(("unsafe_view", "unsafe_split"))
-
-
-@functools.cache
-def _changes_lists(operator: Any) -> bool:
-    return bool("_foreach" in operator.name() and operator.overloadpacket.__name__.endswith("_"))
 
 
 def _with_new_versions(run: Callable[[], Any], tensors: list[Tensor]) -> Any:

@@ -40,6 +40,8 @@ class _Calls(TorchFunctionMode):
                 self.may_compile = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__":  # Such as `x.shape`, which is half of all calls.
+            return func(*args)
         if self.may_compile and "torch._dynamo" in sys.modules:
             self.switch_off_compiler()
         if isinstance(func, HigherOrderOperator):

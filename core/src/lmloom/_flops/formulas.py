@@ -5,7 +5,6 @@ few for a compound function. Moving data is free. Decompositions of matrices hav
 terms of the dense algorithms.
 """
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +38,7 @@ def elements(value: Any) -> int:
     """Those that this process stores, of a tensor or of a list. A complex number is four."""
     if not isinstance(value, Tensor):
         return sum(map(elements, value)) if isinstance(value, list | tuple) else 0
-    tensor = local(value) if is_distributed(value) else value
+    tensor = value if type(value) is Tensor or not is_distributed(value) else local(value)
     if tensor.layout != torch.strided:
         tensor = tensor._values() if tensor.is_sparse else tensor.values()
     return tensor.numel() * (4 if tensor.is_complex() else 1)
@@ -255,7 +254,6 @@ def free(call: Call) -> float:
     return 0
 
 
-@functools.cache
 def formula_for(operator: Any) -> Formula | None:
     name, tags = name_of(operator), set(operator.tags)
     if operator.namespace in _NO_ARITHMETIC:

@@ -17,19 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmloom._flops.counter import Counter, nodes_made
+from lmloom._flops.counter import OPTIMIZER, Counter, nodes_made
 from lmloom._flops.counting import counting
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.callback import Progress
 from lmloom._training.optimization import Optimizers
 
-OPTIMIZER = "(optimizer)"
-"""The place of all the work in an update but its passes. No module can have this name."""
-
 _TOLERANCE = 0.001  # of the whole run, for the steps between two that are counted
 _OVERHEAD = 0.01  # of the run's time, at which to aim where its steps cost alike
 _OPERATOR, _COUNTING = 10e-6, 25e-6  # seconds that it takes to call one, and to count it
 _RATES = {"cpu": 1e11, "cuda": 1e14}  # FLOPs a second, roughly
+_GROWTH = 12  # of the gap between two counts, at most
 _FITTED, _SIGHTINGS = 32, 8  # steps, at most
 
 
@@ -54,6 +52,10 @@ class Step(NamedTuple):
     kind: str
     flops: float
 
+    @property
+    def nodes(self) -> str:
+        return self.kind.split()[0]
+
 
 @attrs.define
 class Prices:
@@ -74,7 +76,7 @@ class Prices:
 
     def of(self, sizes: Sizes, kind: str) -> float:
         """A kind that was never counted goes by one with as many nodes, if there is one."""
-        alike = (step for step in reversed(self.recent) if step.kind.split()[0] == kind.split()[0])
+        alike = (step for step in reversed(self.recent) if kind.startswith(f"{step.nodes} "))
         return self.resized(self.latest.get(kind) or next(alike, self.recent[-1]), sizes)
 
     def resized(self, step: Step, sizes: Sizes) -> float:
@@ -104,7 +106,7 @@ class FlopMeter:
     guessed: list[Step] = attrs.Factory(list)
     sightings: dict[str, list[int]] = attrs.Factory(dict)
     due: list[int] = attrs.Factory(list)
-    gap: float = 8.0
+    gap: float = 1.0
 
     @contextlib.contextmanager
     def step(
@@ -115,7 +117,9 @@ class FlopMeter:
             return
         number, parallel = progress.step + 1, optimizers.parallel
         world, sizes = parallel.world, Sizes.of(batch)
-        counts = always or number in (*self.due, progress.steps) or not self.prices.covers(sizes)
+        is_stale = len(self.guessed) > self.gap / 3 or len(self.prices.recent) == 1
+        is_due = number in self.due or (number == progress.steps and is_stale)
+        counts = always or is_due or not self.prices.covers(sizes)
 
         nodes, versions = nodes_made(), [(weakref.ref(t), t._version) for t in optimizers.state()]
         with counting() if counts else contextlib.nullcontext() as counter:
@@ -146,19 +150,19 @@ class FlopMeter:
         self.total += self.guessed[-1].flops
         if self._is_sought(kind):
             (seen := self.sightings.setdefault(kind, [])).append(number)
-            if len(seen) < 3 or not lasts:
+            as_first = [step.nodes for step in self.prices.recent] == [self.guessed[-1].nodes]
+            if not as_first and (len(seen) < 3 or not lasts):  # The first step makes the state.
                 self.due += range(number + 1, number + 1 + len(seen))
                 self.due += [2 * number - before for before in seen[-2:-1]]
 
     def _is_sought(self, kind: str) -> bool:
         return kind not in self.prices.latest and len(self.sightings.get(kind, ())) < _SIGHTINGS
 
-    def _settle(self, step: Step) -> float | None:
-        """Correct the guesses by this count. Returns the share by which it was misjudged, if it
-        was of a known kind."""
+    def _settle(self, step: Step) -> float:
+        """Correct the guesses by this count, and return the share by which it was misjudged."""
         assert self.total is not None
         prices, known = self.prices, step.kind in self.prices.latest
-        expected = prices.of(step.sizes, step.kind) if known else None
+        expected = prices.of(step.sizes, step.kind) if prices.recent else step.flops
         prices.add(step)
         guessed, self.guessed = self.guessed, []
         for sizes, kind, guess in guessed:
@@ -169,14 +173,14 @@ class FlopMeter:
                 price = (price + guess) / 2
             self.total += price - guess
         self.total += step.flops
-        return None if expected is None else abs(step.flops - expected) / max(step.flops, 1)
+        return abs(step.flops - expected) / max(step.flops, 1)
 
-    def _schedule(self, progress: Progress, error: float | None, affordable: float) -> None:
+    def _schedule(self, progress: Progress, error: float, affordable: float) -> None:
         """No timing decides, so that a run repeats. The gaps vary, so as not to fit any cycle."""
         number = progress.step
-        if error is not None:
-            accurate = _TOLERANCE * progress.steps / max(error, 1e-9)
-            self.gap = max(min(8 * self.gap, accurate, max(affordable, progress.steps / 100)), 1)
+        longest = min(max(affordable, progress.steps / 100), max(progress.steps / 2, _GROWTH))
+        accurate = _TOLERANCE * progress.steps / max(error, 1e-9)
+        self.gap = max(min(_GROWTH * self.gap, accurate, longest), 1)
         luck = random.Random(f"{progress.model.spec.seed} {number}").uniform(0.5, 1.5)
         self.due = [step for step in self.due if step > number and self.guessed]
         self.due.append(number + max(round(self.gap * luck), 1))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lmloom._errors import Diverged, Interrupted, LmloomError
-from lmloom._flops.counter import Counter, charged_to, declared_flops
+from lmloom._flops.counter import OPTIMIZER, Counter, charged_to, declared_flops
 from lmloom._inference.evaluation import OnProgress
 from lmloom._interfaces.batch import Batch, Loss, without_padding
 from lmloom._interfaces.callback import Progress
@@ -27,7 +27,7 @@ from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, autocast, random_state, set_random_state
 from lmloom._runtime.shards import local
 from lmloom._training.checkpoints import Checkpointer, Keys
-from lmloom._training.flops import OPTIMIZER, FlopMeter
+from lmloom._training.flops import FlopMeter
 from lmloom._training.logger import Logger, Meter
 from lmloom._training.optimization import Optimizers
 from lmloom._training.parallel import Parallel
