@@ -8,13 +8,23 @@ In a plugin's tests, one line makes a pytest case of each law for each of its pa
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from lmloom._api.model import Model
 from lmloom._devkit.laws.cases import Case, Outcome, Subject, cases, distinct
 from lmloom._devkit.laws.causality import require_causal_model
+from lmloom._devkit.laws.figures import faults_of
 from lmloom._devkit.laws.law import Violation
 from lmloom._interfaces.reports import Report, collecting
 from lmloom._model.network import Network
 
-__all__ = ["Outcome", "check_causality", "check_laws", "law_outcomes", "law_tests", "reports"]
+__all__ = [
+    "Outcome",
+    "check_causality",
+    "check_laws",
+    "figure_faults",
+    "law_outcomes",
+    "law_tests",
+    "reports",
+]
 
 
 def check_laws(subject: Subject) -> None:
@@ -29,6 +39,15 @@ def check_causality(model: Network) -> None:
         require_causal_model(model)
     except Violation as violation:
         raise AssertionError(str(violation)) from None
+
+
+def figure_faults(model: Model) -> dict[str, str]:
+    """What could make a trained model's validation figures false, each with a counter-example.
+
+    The keys are the laws "causal", "simplex" and "round-trip", and the names of any figures that
+    differ from what the model's own probabilities give. A sound model has none.
+    """
+    return faults_of(model)
 
 
 def law_outcomes(subject: Subject) -> Iterator[Outcome]:
