@@ -76,7 +76,8 @@ def with_fitted_head(spec: Spec, splits: Splits) -> Spec:
 
 def experiment_of(spec: Spec, splits: Splits) -> str:
     """A fingerprint of all that decides the result but the seed: spec, inputs and plugins."""
-    spec = attrs.evolve(spec, seed=0, callback=())
+    changing = tuple(callback for callback in spec.callback if callback.changes_training)
+    spec = attrs.evolve(spec, seed=0, callback=changing)
     table = as_table(spec)
     for key in TrainOptions.neutral:
         table["train"].pop(key, None)

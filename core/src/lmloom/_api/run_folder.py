@@ -49,8 +49,12 @@ class RunMetadata:
 
     @classmethod
     def of(cls, model: Network, data: Mapping[str, str], experiment: str | None = None) -> Self:
-        # A callback changes nothing, so one that no spec could name need not be saved.
-        named = tuple(each for each in model.spec.callback if catalog().entry_for(type(each)))
+        # A callback that only watches, and that no spec could name, need not be saved.
+        named = tuple(
+            callback
+            for callback in model.spec.callback
+            if callback.changes_training or catalog().entry_for(type(callback))
+        )
         spec = attrs.evolve(model.spec, callback=named)
         for _, part in parts_of(spec):
             refuse_if_unwritable(part)

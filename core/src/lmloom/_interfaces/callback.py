@@ -33,12 +33,15 @@ class Progress:
 
 
 class Callback(Part):
-    """Hears what happens in training and changes nothing. Every method is optional.
+    """Hears what happens in training, and as a rule changes nothing. Every method is optional.
 
     What it gives to `lmloom.report` joins the next row of the history, as a mean.
     """
 
     kind = "callback"
+
+    changes_training: bool = False
+    """It does more than watch, as by editing gradients, and so is part of the run's experiment."""
 
     def on_start(self, progress: Progress) -> None:
         """Before the first step, also on resuming."""

@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lmloom._interfaces.batch import Loss
 from lmloom._interfaces.budget import Budget
-from lmloom._interfaces.callback import Progress
+from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.reports import Report, collecting
+from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import is_mixed, synchronize
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
 from lmloom._runtime.machine import matrix_rate
+from lmloom._training.interference import state_of
 from lmloom._training.parallel import Parallel
 
 _CLOCKS = ("step", "tokens", "seconds", "flops", "lr")
@@ -145,7 +148,18 @@ class Logger:
     def notify(self, event: str) -> None:
         with self.callback_meter.collecting(in_any_mode=True), self._watched():
             for callback in self.callbacks:
-                getattr(callback, event)(self.progress)
+                if getattr(type(callback), event) is not getattr(Callback, event):
+                    self._call(callback, event)
+
+    def _call(self, callback: Callback, event: str) -> None:
+        """The history marks a callback that changes the run. Values are read at few steps."""
+        progress = self.progress
+        closely = progress.step.bit_count() <= 1 and self._processes == 1
+        before = state_of(progress.model, with_values=closely)
+        getattr(callback, event)(progress)
+        if callback.changes_training or before != state_of(progress.model, with_values=closely):
+            name = catalog().name_of(type(callback))
+            self.callback_meter.add(f"changed_by_{name}", torch.ones(()), 1)
 
     def finish(self, spent_patience: int | None) -> None:
         if self.callback_meter.sums:

@@ -18,6 +18,8 @@ from lmloom_analysis.trials import ledger as trial_ledger
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_CHANGED_BY = "changed_by_"  # and a callback's name, in a run's history
+
 
 @attrs.frozen(eq=False)
 class Run:
@@ -140,4 +142,18 @@ def _read(
 
 def run_of(path: Path, record: dict[str, Any]) -> Run:
     best = [row["validation"] or {} for row in record["history"] if row.get("best")]
-    return Run(path, record, dict(flatten(record["spec"])), best[-1] if best else {}, None, {})
+    settings = dict(flatten(record["spec"]))
+    if changing := changing_callbacks(record):
+        settings["callback"] = shown(changing)
+    return Run(path, record, settings, best[-1] if best else {}, None, {})
+
+
+def changing_callbacks(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tables of those that did more than watch, which makes them settings like any other.
+
+    Of one that the run's spec lacks, only the type is known.
+    """
+    keys = {key for row in record["history"] for key in row if key.startswith(_CHANGED_BY)}
+    tables = {table["type"]: table for table in record["spec"].get("callback", ())}
+    names = sorted(key.removeprefix(_CHANGED_BY) for key in keys)
+    return [tables.get(name, {"type": name}) for name in names]

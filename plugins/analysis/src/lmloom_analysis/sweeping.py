@@ -17,6 +17,7 @@ from lmloom_analysis import folders
 from lmloom_analysis.folders import say
 from lmloom_analysis.ledger import Damaged, Entry, read_ledger, write_ledger
 from lmloom_analysis.pinning import Plans
+from lmloom_analysis.runs import changing_callbacks
 from lmloom_analysis.settings import SpecSource, label
 from lmloom_analysis.spreading import Pool, spread
 from lmloom_analysis.workers import device_of
@@ -29,6 +30,7 @@ class Job:
     entry: Entry
     overrides: Mapping[str, Any]
     variant: Mapping[str, Any]
+    callbacks: Sequence[Mapping[str, Any]] = ()
 
 
 def sweep(
@@ -115,7 +117,8 @@ def _checked_cells(plans: Plans, vary: Mapping[str, Sequence[Any]]) -> list[Job]
             continue
         name, seed = folders.name_for(settings), found["spec"]["seed"]
         entry = Entry(folder=name, settings=settings, seed=seed, experiment=found["experiment"])
-        cells.append(Job(attrs.evolve(entry, plan=plan), overrides, cell))
+        callbacks = found["spec"].get("callback", ())
+        cells.append(Job(attrs.evolve(entry, plan=plan), overrides, cell, callbacks))
     if problems:
         raise lmloom.SpecError("the sweep", [cell + text for text, cell in problems.items()])
     return cells
@@ -130,6 +133,8 @@ def _with_seed(cell: Job, offset: int) -> Job:
 def _run(spec: SpecSource, job: Job, folder: Path, pool: Pool, progress: bool) -> str:
     run = folders.earlier_run(folder, progress)
     same = bool(run and run["experiment"] == job.entry.experiment)
+    for changing in changing_callbacks(run) if run else ():
+        same &= any(changing.items() <= table.items() for table in job.callbacks)
     if run and same and run["finished"]:
         return "kept"
     if run and not same:
