@@ -17,7 +17,7 @@ import torch
 import lmloom
 from lmloom_analysis import compare, report, trial
 from lmloom_analysis.spreading import Pool
-from lmloom_analysis.trials import conducting, field, planning, running
+from lmloom_analysis.trials import conducting, field, measuring, objections, planning, running
 from lmloom_analysis.trials.arms import Arm
 from releases.surface import PROMISED_OF_TRIALS, fields
 from support import MASKED, sentences, tiny, train
@@ -59,8 +59,9 @@ def spec(**tables):
 @pytest.fixture
 def run(monkeypatch):
     """Trials of short runs in this process."""
-    for module in (conducting, field, planning, running):
+    for module in (conducting, field, objections, planning, running):
         monkeypatch.setattr(module, "FEWEST_STEPS", 20)
+    monkeypatch.setattr(measuring, "TOLERANCE", 1.03)  # Here one step is up to 5% of a run.
     monkeypatch.setattr(field, "_LOWEST_RUNG", 20)
     STARTED.clear()
 
@@ -80,7 +81,7 @@ def run(monkeypatch):
 
 def timeless(data):
     if isinstance(data, dict):
-        timed = ("seconds", "time_multiplier", "sentence", "runs", "report", "jobs")
+        timed = ("seconds", "time_multiplier", "time_ratio", "sentence", "runs", "report", "jobs")
         return {key: timeless(value) for key, value in data.items() if key not in timed}
     return [*map(timeless, data)] if isinstance(data, list) else data
 

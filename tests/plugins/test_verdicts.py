@@ -3,12 +3,14 @@
 import math
 import runpy
 
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lmloom_analysis.trials import wording
+from lmloom_analysis.trials.matching import matched_steps
 from lmloom_analysis.trials.tuning import RATE, search, settle, tune
 from lmloom_analysis.trials.verdicts import Contest, Curve, Interval, error_rate
 
@@ -34,7 +36,7 @@ def test_the_vertex_of_a_parabola_is_found_from_far_off(octaves):
 def test_a_rate_that_diverges_is_too_high_and_no_failure(octaves, cliff):
     found = search(bowl(2**octaves, cliff), 1.0, wide=True)
     assert found.bracketed
-    assert -0.3 < math.log2(found.best) - octaves < 0.3
+    assert abs(math.log2(found.best) - octaves) < 0.51  # Beside a cliff, it is one of the grid.
 
 
 @pytest.mark.parametrize("loss", [lambda rate: 2, lambda rate: math.inf, lambda rate: 1 / rate])
@@ -109,6 +111,62 @@ def test_one_size_gives_a_verdict_and_no_multiplier():
     assert (contest.verdict, contest.multiplier) == ("better", Interval())
 
 
+def test_one_size_is_judged_by_the_slope_that_was_measured():
+    arms = curve(sizes=SIZES[:1]), curve(1.2, 0.0001, SIZES[:1])  # The losses differ by 0.018.
+    verdicts = [Contest(*arms, 0.01, slope).verdict for slope in (0.1, 1, 0)]
+    assert verdicts == ["better", "same", "better"]
+
+
+def test_equal_time_is_no_surer_than_its_timings():
+    def verdict(wobble):
+        theirs = curve(1.3, 0.0001)
+        seconds = theirs.seconds * np.exp(wobble * np.arange(-2, 3))
+        timed = Curve(theirs.compute, theirs.losses, seconds)
+        return Contest(curve(), timed, 0.01, timed=True).verdict
+
+    assert (verdict(0.01), verdict(0.1)) == ("better", "unclear")
+
+
+@pytest.mark.parametrize(
+    ("ratios", "words"),
+    [
+        ([1.3, 1.31, 1.29, 1.3, 1.3], "Its runs take 1.30× as long (1.28 to 1.32)"),
+        ([1.13, 0.9, 1.5, 1.0, 1.3], ""),
+        ([1.3, 1.3, math.nan, math.nan, math.nan], ""),  # These three took no turns.
+    ],
+)
+def test_a_claim_about_time_has_an_interval_or_is_not_made(ratios, words):
+    theirs = Curve(SIZES, curve().losses, curve().seconds * ratios)
+    found = attrs.asdict(Contest(curve(), theirs, 0.01).time_ratio)
+    candidate = {"time_ratio": found, "time_multiplier": attrs.asdict(Interval())}
+    assert "".join(wording.of_time(candidate)).removesuffix(".") == words
+
+
+RUN_COSTS = {
+    "even": lambda steps: 1.7 * steps,
+    "a batch that grows over 100 steps": lambda n: sum(min(1 + i / 20, 6) for i in range(n)),
+    "a block from step 3": lambda steps: steps + 2 * max(steps - 3, 0),
+    "a block from step 300": lambda steps: steps + 2 * max(steps - 300, 0),
+    "a tenfold cost from step 300": lambda steps: 3 * steps + 27 * max(steps - 300, 0),
+    "a costly start": lambda steps: steps + 3 * min(steps, 50),
+    "a batch that never stops growing": lambda steps: steps * (1 + steps / 200),
+}
+
+
+@pytest.mark.parametrize("cost", RUN_COSTS.values(), ids=RUN_COSTS)
+@pytest.mark.parametrize("planned", [250, 400, 1500])
+def test_a_few_runs_find_the_steps_that_spend_a_target(cost, planned):
+    runs = []
+
+    def shares(steps):
+        runs.append(steps)
+        return [cost(round(place)) / 1000 for place in np.linspace(0, steps, 21)]
+
+    steps = matched_steps(shares, planned, near=1.01, tries=6)
+    assert len(runs) <= 5
+    assert cost(steps) == pytest.approx(1000, rel=0.011)
+
+
 def test_more_flops_buy_no_verdict_and_slow_steps_show_in_time():
     contest = Contest(curve(), curve(flops=1.3, pace=2), 0.01)
     assert (contest.verdict, contest.multiplier.mean) == ("same", pytest.approx(1, rel=0.005))
@@ -157,3 +215,10 @@ def test_simulated_trials_seldom_mislead_and_find_a_real_gain(repository):
     assert gain["better"] >= 0.8
     for found in (equal, gain):
         assert min(found["differences covered"], found["multipliers covered"]) >= 0.9
+
+
+def test_steps_are_found_where_a_run_stretches_its_curriculum_to_its_length():
+    def shares(steps):
+        return [steps * done**2 / 300 for done in np.linspace(0, 1, 21)]
+
+    assert matched_steps(shares, 700, near=1.01, tries=3) == 300

@@ -10,8 +10,9 @@ import lmloom
 from lmloom_analysis import arms, edges, metrics, noise
 from lmloom_analysis.arms import Arm
 from lmloom_analysis.notebook import Ranking
-from lmloom_analysis.runs import LeftOut, Paths, read_runs
+from lmloom_analysis.runs import LeftOut, Paths, Run, read_runs
 from lmloom_analysis.settings import differing
+from lmloom_analysis.trials.ledger import LEDGER, OUTDATED
 
 # Budgets are unequal where the largest exceeds the smallest by this share and by this amount.
 _UNEQUAL = {"parameters": (0.1, 0), "tokens": (0.05, 0), "seconds": (0.25, 3)}
@@ -101,12 +102,18 @@ def comparison(
     notes = [note for group in groups for note in _notes(group)]
     if not all(run.shows_flops for run in runs):
         notes.append("The FLOPs of the older runs are left out, as they were counted otherwise.")
+    notes += [OUTDATED] if any(map(_is_of_an_outdated_trial, runs)) else []
     if len(groups) > 1:
         reasons = metrics.why_not_ranked(comparable)
         notes += [f"The groups are not ranked against each other: {why}." for why in reasons]
     if test:
         notes += [note for group in groups for note in _measure_on_test(group, loading)]
     return Comparison(groups, columns, list(dict.fromkeys(notes)), left_out)
+
+
+def _is_of_an_outdated_trial(run: Run) -> bool:
+    in_a_trial = (run.path.parent.parent / LEDGER).is_file()
+    return in_a_trial and run.record["flops_version"] == 1
 
 
 def _ranked(group: list[Arm]) -> list[Arm]:

@@ -25,5 +25,5 @@ class Verdicts(dict[str, Any]):
     def _repr_html_(self) -> str:
         from lmloom_analysis.trials import page, summaries
 
-        shown = {"tables": [summaries.table(self)], "plot": page.scaling_uri(self)}
+        shown = {"tables": [summaries.table(self)], "plots": page.scaling_uris(self)}
         return html(verdicts=self["candidates"], notes=self["notes"], **shown)

@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import math
 import os
 import textwrap
 import warnings
@@ -15,7 +16,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 import lmloom
 from lmloom_analysis.settings import printable, scientific
@@ -23,6 +24,7 @@ from lmloom_analysis.settings import printable, scientific
 # Okabe and Ito's, which stay apart for readers with any colour vision.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#999999")
 _PANEL = (4.4, 3.1)  # inches
+_LETTERS = 46  # in a line of a label
 
 
 @attrs.frozen
@@ -58,7 +60,9 @@ def curves(*panels: Panel) -> Figure:
             if line.chosen:
                 on_axis = axes.get_xaxis_transform()
                 axes.plot(line.chosen, 0.03, "^", color=colour, transform=on_axis)
-            if line.band:
+            if line.band and (line.marked or len(line.x) < 2):  # A band needs two points.
+                axes.vlines(line.x, *line.band, color=colour, alpha=0.5, linewidth=2.5)
+            elif line.band:
                 axes.fill_between(line.x, *line.band, color=colour, alpha=0.18, linewidth=0)
         _finish(axes, panel.x_label, panel.y_label).set(**panel.options)
         if axes.get_xscale() == "log":
@@ -69,10 +73,18 @@ def curves(*panels: Panel) -> Figure:
     return figure
 
 
-def dots(*groups: tuple[str, Sequence[tuple[str, Mapping[str, Any]]]]) -> Figure:
-    """For each group its label and its rows: a name, and a `mean` that may have an interval."""
-    heights = [0.32 * len(rows) + 0.75 for _, rows in groups]
-    figure = Figure((_PANEL[0] * 1.5, sum(heights)), layout="constrained")
+def dots(
+    *groups: tuple[str, Sequence[tuple[str, Mapping[str, Any]]]],
+    narrow: bool = False,
+    reference: float | None = None,
+) -> Figure:
+    """For each group its label and its rows: a name, and a `mean` that may have an interval.
+
+    A `narrow` one fits a phone. A line is drawn at the `reference`.
+    """
+    width, letters = (_PANEL[0] * 1.15, 22) if narrow else (_PANEL[0] * 1.5, _LETTERS)
+    heights = [0.4 * len(rows) + 0.75 for _, rows in groups]
+    figure = Figure((width, sum(heights)), layout="constrained")
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (label, rows) in zip(grid, groups, strict=True):
         for y, (_, row) in enumerate(rows):
@@ -81,7 +93,10 @@ def dots(*groups: tuple[str, Sequence[tuple[str, Mapping[str, Any]]]]) -> Figure
             seeds = row.get("values", ())
             axes.plot(seeds, [y] * len(seeds), "|", color=COLOURS[6])
             axes.plot(row["mean"], y, "o", color=COLOURS[0])
-        axes.set_yticks(range(len(rows)), [_text(name) for name, _ in rows])
+        axes.set_yticks(range(len(rows)), [_text(name, letters) for name, _ in rows])
+        axes.locator_params("x", nbins=4)
+        if reference is not None:
+            axes.axvline(reference, color=COLOURS[7], linewidth=1)
         _finish(axes, label, "").set_ylim(len(rows) - 0.5, -0.5)
     return figure
 
@@ -96,14 +111,23 @@ def _finish(axes: Axes, x_label: str, y_label: str) -> Axes:
 def _label_plainly(axes: Axes) -> None:
     """On a short logarithmic axis, matplotlib's own labels run into each other."""
     low, high = axes.get_xlim()
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,)))
+    decades = math.log10(high / low)
+    if decades < 0.7:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    else:
+        subs = (1, 2, 5) if decades < 1.5 else (1, 3) if decades < 2.5 else (1,)
+        axes.xaxis.set_major_locator(LogLocator(subs=subs, numticks=7))
     axes.xaxis.set_major_formatter(lambda x, _: scientific(x, "g"))
     axes.minorticks_off()
 
 
-def _text(label: str) -> str:
-    """Between dollars, matplotlib would read mathematics."""
-    return "\n".join(textwrap.wrap(printable(label), 46, max_lines=2)).replace("$", r"\$")
+def _text(label: str, letters: int = _LETTERS) -> str:
+    """On two lines at most. Between dollars, matplotlib would read mathematics."""
+    if len(text := printable(label)) > 2 * letters:  # Names often differ only at their ends.
+        text = f"{text[: letters - 1]}…{text[-letters:]}"
+    if len(lines := textwrap.wrap(text, letters)) > 2:
+        lines = [text[:letters], text[letters:]]
+    return "\n".join(lines).replace("$", r"\$")
 
 
 def refuse_if_unknown_format(path: Path) -> None:

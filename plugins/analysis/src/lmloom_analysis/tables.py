@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,8 @@ from lmloom_analysis.settings import is_number, printable, scientific, shown
 
 Data = Mapping[str, Any]
 Table = list[list[str]]  # The first row is the header.
+
+_NAME_SHARE = 0.3  # of a terminal's width
 
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
@@ -90,6 +93,27 @@ def remarks(data: Data) -> Iterator[str]:
 def aligned(table: Table) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def fitted(table: Table, width: int) -> list[str]:
+    """Aligned within a width. Long names wrap, and the columns left over go in a table below."""
+    if max(map(len, lines := aligned(table))) <= width:
+        return lines
+    names = [textwrap.wrap(row[0], max(int(width * _NAME_SHARE), 8)) or [""] for row in table]
+
+    def block(columns: Sequence[int]) -> list[str]:
+        rows = []
+        for (first, *rest), row in zip(names, table, strict=True):
+            rows.append([first, *(row[column] for column in columns)])
+            rows += [[f" {line}", *[""] * len(columns)] for line in rest]
+        return aligned(rows)
+
+    blocks: list[list[int]] = [[]]
+    for column in range(1, len(table[0])):
+        if blocks[-1] and max(map(len, block([*blocks[-1], column]))) > width:
+            blocks.append([])
+        blocks[-1].append(column)
+    return [line for columns in blocks for line in ("", *block(columns))][1:]
 
 
 def as_markdown(data: Data) -> str:

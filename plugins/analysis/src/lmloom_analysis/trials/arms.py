@@ -8,9 +8,10 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
+import numpy as np
 
 import lmloom
 from lmloom_analysis.settings import Settings, SpecSource, shown
@@ -22,13 +23,18 @@ TUNING, MEASURING = 1, 2  # the halves of the validation data
 
 _PILOT_STEPS, _PILOT_RATE = 20, 1e-3  # The rate is a share of the arm's own, so as not to diverge.
 _SAVE_EVERY = 1000
+_COURSE_PLACES = 21
+_FLOPS_PER_WEIGHT = 6  # for each token of training. It stands in where nothing can be counted.
+_OF_A_BATCH = ("train.batch_size", "train.accumulate", "model.context", "tokenizer.vocab_size")
 
 
 @attrs.frozen
 class Size:
     """An arm as it is planned for some FLOPs. `spec` has all of its settings.
 
-    Its shape and batch are those for `stretch` times fewer FLOPs.
+    Its shape and batch are those for `stretch` times fewer FLOPs. Its `steps` rest on an estimate,
+    which its runs may correct, and so are no part of its `experiment`. `declared` is the share of
+    its FLOPs that its parts state themselves, and `uncounted` says why it has no count, if so.
     """
 
     flops: int
@@ -37,38 +43,79 @@ class Size:
     steps: int
     parameters: int
     tokens: int
+    flops_per_token: float
     passes: float
     spec: dict[str, Any]
+    declared: float = 0.0
+    uncounted: str | None = None
 
     def setting(self, key: str) -> Any:
-        value: Any = self.spec
-        for step in re.findall(r"[^.\[\]]+", key):
-            if isinstance(value, list):
-                value = {str(index): each for index, each in enumerate(value)}
-            value = value.get(step) if isinstance(value, dict) else None
-        return value
+        return _setting(self.spec, key)
+
+    def with_steps(self, steps: float) -> Self:
+        steps = max(round(steps), 1)
+        return attrs.evolve(
+            self,
+            steps=steps,
+            tokens=round(self.tokens * steps / self.steps),
+            passes=self.passes * steps / self.steps,
+            spec=self.spec | {"train": self.spec["train"] | {"steps": steps}},
+        )
 
 
-@attrs.frozen
+def _setting(spec: Settings, key: str) -> Any:
+    value: Any = spec
+    for step in re.findall(r"[^.\[\]]+", key):
+        if isinstance(value, list):
+            value = {str(index): each for index, each in enumerate(value)}
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+@attrs.frozen(kw_only=True)
 class Outcome:
-    """`seconds` are those of the steps, and `wall` of the whole run. One that diverged has no
-    `figures`."""
+    """What a run gave and spent. One that diverged has no `figures`.
 
-    figures: dict[str, float | None]
-    flops: float
+    `seconds` are those of the steps, and `wall` of the whole run. `charge` is what a budget of
+    FLOPs pays for it: its `flops`, or an estimate if they could not be counted. `faults` are those
+    of `lmloom.testing.figure_faults`. Runs with the same `turn` were made one right after another.
+    `course` has the share of its FLOPs, and of its tokens, that it had spent at even places.
+    """
+
+    figures: dict[str, float | None] = attrs.Factory(dict)
+    steps: int
+    flops: float | None
+    charge: float
     tokens: float
     seconds: float
     wall: float
+    faults: dict[str, str] = attrs.Factory(dict)
+    course: dict[str, list[float]] = attrs.Factory(dict)
+    turn: str | None = None
+
+    def scaled(self, steps: int) -> Self:
+        """What so many steps would spend, if all cost alike."""
+        ratio = steps / self.steps
+        return attrs.evolve(
+            self,
+            steps=steps,
+            flops=self.flops and self.flops * ratio,
+            charge=self.charge * ratio,
+            tokens=self.tokens * ratio,
+            seconds=self.seconds * ratio,
+            wall=self.wall + self.seconds * (ratio - 1),
+        )
 
 
 @attrs.frozen
 class Arm:
-    """The baseline has no `variant`."""
+    """The baseline has no `variant`. `callbacks` are a candidate's, unless they are the same."""
 
     name: str
     spec: SpecSource
     overrides: Settings
     variant: Settings
+    callbacks: str | None = None
 
     def check(self) -> dict[str, Any]:
         """As it stands, with no budget."""
@@ -80,21 +127,38 @@ class Arm:
             raise lmloom.SpecError(self.name if self.variant else error.source, problems) from None
 
     def size(self, flops: int, stretch: int) -> Size:
-        overrides = self._on_budget(flops // stretch)
-        found = lmloom.check(self.spec, overrides=overrides, variant=self.variant)
+        overrides, uncounted = self._on_budget(flops // stretch), None
+        try:
+            found = lmloom.check(self.spec, overrides=overrides, variant=self.variant)
+        except lmloom.LmloomError as error:  # With any other cause, the next line raises too.
+            found, uncounted = self._without_count(flops // stretch), str(error)
         if not (plan := found.get("plan")):
             raise lmloom.LmloomError(f"{self.name} sets the length of a run, which a trial plans")
-        steps = max(round(plan["steps"] * flops / plan["flops"]), 1)
         return Size(
             flops=flops,
             stretch=stretch,
-            experiment=digest(found["experiment"], steps),
-            steps=steps,
+            experiment=digest(found["experiment"], flops, self.callbacks),
+            steps=plan["steps"],
             parameters=found["parameters"],
-            tokens=round(plan["tokens"] * steps / plan["steps"]),
-            passes=plan["epochs"] * steps / plan["steps"],
-            spec=found["spec"] | {"train": found["spec"]["train"] | {"steps": steps}},
-        )
+            tokens=plan["tokens"],
+            flops_per_token=plan["flops"] / plan["tokens"],
+            passes=plan["epochs"],
+            spec=found["spec"],
+            declared=(plan.get("declared_flops") or 0) / plan["flops"],
+            uncounted=uncounted,
+        ).with_steps(plan["steps"] * flops / plan["flops"])
+
+    def _without_count(self, flops: int) -> dict[str, Any]:
+        """The model for so many FLOPs, with a plan for the tokens that they would usually buy."""
+        overrides = self._on_budget(flops) | {"train.steps": 1}
+        found = lmloom.check(self.spec, overrides=overrides, variant=self.variant)
+        per_token = _FLOPS_PER_WEIGHT * found["parameters"]
+        overrides |= {"train.steps": None, "train.budget": f"{flops // per_token + 1} tokens"}
+        batch = {key: value for key in _OF_A_BATCH if (value := _setting(found["spec"], key))}
+        variant = {**self.variant, **batch}
+        plan = lmloom.check(self.spec, overrides=overrides, variant=variant).get("plan")
+        estimate = plan and {"flops": per_token * plan["tokens"], "declared_flops": 0}
+        return found | {"plan": plan and plan | estimate}
 
     def pilot(self, size: Size) -> tuple[Outcome, dict[str, Any]]:
         """A few steps. They show what a whole run would cost, and give a record of its kind."""
@@ -102,26 +166,31 @@ class Arm:
         changes: dict[str, Any] = {"train.steps": _PILOT_STEPS, "callback": []}
         changes |= {RATE: rate * _PILOT_RATE} if (rate := size.setting(RATE)) else {}
         with tempfile.TemporaryDirectory() as folder:
-            start, model = time.perf_counter(), self._train(size, changes, TUNING, Path(folder))
+            start, model = time.perf_counter(), self._train(size, changes, MEASURING, Path(folder))
             spent, record = _outcome(model, start), lmloom.read_run(folder)
-        try:
-            lmloom.testing.check_causality(model)
-        except AssertionError as leak:
-            raise lmloom.LmloomError(f"it sees the future, and would win: {leak}") from None
         halfway = next(row for row in model.history if row["step"] == _PILOT_STEPS // 2)
         pace = 2 * (spent.seconds - halfway["seconds"]) / _PILOT_STEPS
         wall = spent.wall + pace * (size.steps - _PILOT_STEPS)
-        return Outcome({}, size.flops, size.tokens, pace * size.steps, wall), record
+        faults = lmloom.testing.figure_faults(model)
+        return attrs.evolve(_as_planned(size, pace * size.steps, wall), faults=faults), record
 
-    def run(self, size: Size, values: Values, seed: int, half: int, folder: Path) -> Outcome:
+    def run(
+        self, size: Size, values: Values, seed: int, half: int, folder: Path, *, checked: bool
+    ) -> Outcome:
+        """If it is `checked`, the trained model is put to the laws, and its course is kept."""
         import torch
 
         start = time.perf_counter()
         try:
-            return _outcome(self._train(size, {**values, "seed": seed}, half, folder), start)
+            model = self._train(size, {**values, "seed": seed}, half, folder)
         except (lmloom.Diverged, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             # An optimizer that decomposes its matrices is the first to meet a NaN.
-            return Outcome({}, size.flops, size.tokens, 0, time.perf_counter() - start)
+            return _as_planned(size, 0, time.perf_counter() - start)
+        outcome = _outcome(model, start)
+        if not checked:
+            return outcome
+        faults = lmloom.testing.figure_faults(model)
+        return attrs.evolve(outcome, faults=faults, course=_course(model.history))
 
     def test(self, size: Size, values: Values, seed: int, folder: Path) -> dict[str, Any]:
         """To resume a finished run opens it, with any classes that only the spec knows."""
@@ -161,8 +230,38 @@ def _outcome(model: lmloom.Model, start: float) -> Outcome:
         for name, value in summary["validation"].items()
         if isinstance(value, float | None)
     }
-    wall = time.perf_counter() - start
-    return Outcome(figures, summary["flops"], summary["tokens"], last["seconds"], wall)
+    flops, tokens = summary["flops"], summary["tokens"]
+    return Outcome(
+        figures=figures,
+        steps=summary["steps"],
+        flops=flops,
+        charge=flops or _FLOPS_PER_WEIGHT * summary["parameters"] * tokens,
+        tokens=tokens,
+        seconds=last["seconds"],
+        wall=time.perf_counter() - start,
+    )
+
+
+def _course(history: Sequence[Settings]) -> dict[str, list[float]]:
+    rows, found = [{"step": 0, "flops": 0, "tokens": 0}, *history], {}
+    places = np.linspace(0, rows[-1]["step"], _COURSE_PLACES)
+    for what in ("flops", "tokens"):
+        if total := rows[-1].get(what):
+            spent = np.interp(places, [row["step"] for row in rows], [row[what] for row in rows])
+            found[what] = (spent / total).round(5).tolist()
+    return found
+
+
+def _as_planned(size: Size, seconds: float, wall: float) -> Outcome:
+    flops = size.tokens * size.flops_per_token
+    return Outcome(
+        steps=size.steps,
+        flops=None if size.uncounted else flops,
+        charge=flops,
+        tokens=size.tokens,
+        seconds=seconds,
+        wall=wall,
+    )
 
 
 def named(candidates: Sequence[Candidate] | Mapping[str, Candidate]) -> dict[str, Settings]:

@@ -24,6 +24,9 @@ class Trial(lmloom.Command):
             str, typer.Option(metavar="TIME", help='For it all, as 30min or "1e14 FLOPs".')
         ],
         out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for runs and report.")],
+        match: Annotated[
+            str, typer.Option(metavar="flops|tokens|time", help="What the arms get equally.")
+        ] = "flops",
         tune: Annotated[
             list[str] | None, typer.Option(metavar="KEY", help="Tune this too; repeatable.")
         ] = None,
@@ -35,7 +38,7 @@ class Trial(lmloom.Command):
         executor: ExecutorName = None,
         as_json: cli.AsJson = False,
     ) -> None:
-        """Find out whether an idea is better, with tuned rates, equal FLOPs and paired seeds.
+        """Find out whether an idea is better, with tuned rates, equal cost and paired seeds.
 
         Run it again to go on, to add a candidate, or to give it a larger budget.
         """
@@ -48,6 +51,7 @@ class Trial(lmloom.Command):
                 out,
                 candidates=candidates,
                 budget=budget,
+                match=match,
                 tune=tune or (),
                 overrides=cli.parse_overrides(overrides or []),
                 metric=metric,

@@ -15,10 +15,12 @@ from lmloom_analysis.notebook import Verdicts
 from lmloom_analysis.settings import SpecSource
 from lmloom_analysis.spreading import spread
 from lmloom_analysis.trials import page, summaries
-from lmloom_analysis.trials.arms import Arm, Candidate, named
+from lmloom_analysis.trials.arms import Arm, Candidate, digest, named
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field, fewest_steps
 from lmloom_analysis.trials.findings import findings
-from lmloom_analysis.trials.ledger import Books, Ledger, Plan
+from lmloom_analysis.trials.ledger import OUTDATED, Books, Ledger
+from lmloom_analysis.trials.matching import MATCHES
+from lmloom_analysis.trials.measuring import Measurement
 from lmloom_analysis.trials.planning import Planner
 from lmloom_analysis.trials.running import Runner
 from lmloom_analysis.workers import device_of
@@ -32,6 +34,7 @@ def trial(
     *,
     candidates: Sequence[Candidate] | Mapping[str, Candidate],
     budget: str,
+    match: str = "flops",
     tune: Sequence[str] = (),
     overrides: Mapping[str, Any] | None = None,
     metric: str | None = None,
@@ -44,6 +47,7 @@ def trial(
     """Find out whether each candidate is better than `spec`, and write `report.html` in `out`.
 
     A candidate is a dict of overrides, "key=value" or a file, and may be given under a name.
+    `match` is what the arms get equally: "flops", "tokens" or "time".
     `tune` names settings to tune beside the learning rate. The `budget` is for the whole trial.
     `jobs`, `threads` and `executor` are as in `sweep`, but by default all of this machine is used.
     """
@@ -51,9 +55,13 @@ def trial(
     variants, limit = named(candidates), _parsed(budget)
     if len(variants) > MOST_CANDIDATES:
         raise lmloom.LmloomError(f"a trial takes up to {MOST_CANDIDATES} candidates")
+    if match not in MATCHES:
+        raise lmloom.LmloomError(f'--match takes flops, tokens or time, and not "{match}"')
     folders.refuse_if_foreign(out, "trial")
     with folders.locked(out, "trial"):
         ledger = Ledger.read(out)
+        if ledger.outdated:
+            raise lmloom.LmloomError(f"{out} is left as it was. {OUTDATED}")
         if ledger.plan and threads not in (None, ledger.threads):
             raise lmloom.LmloomError(
                 f"this trial was planned with --threads {ledger.threads}, which decides how its "
@@ -63,7 +71,7 @@ def trial(
         with spread(out, jobs, threads or ledger.threads, executor, device) as pool:
             baseline = Arm("baseline", spec, overrides or {}, {})
             keys = [tune] if isinstance(tune, str) else tune
-            field = Field(baseline, variants, pool, ledger.pilots, keys, metric)
+            field = Field(baseline, variants, pool, ledger.pilots, keys, metric, MATCHES[match])
             data = field.checked[0]["spec"]["data"]
             if test and not any(each.get("test") for each in (data, *data.get("sources", ()))):
                 raise lmloom.LmloomError("--test needs a test split, and data.test is 0")
@@ -85,10 +93,9 @@ def _parsed(budget: str) -> lmloom.Budget:
 
 def _admitted(field: Field, ledger: Ledger, progress: bool) -> Ledger:
     """The ledger to go on with, which has no plan if the earlier one no longer serves."""
-    if ledger.baseline != (baseline := field.checked[0]["experiment"]):
-        folders.say(
-            progress and bool(ledger.plan), "The baseline has changed, so this starts again."
-        )
+    if ledger.baseline != (baseline := digest(field.checked[0]["experiment"], field.match.name)):
+        news = "The baseline or --match has changed, so this starts again."
+        folders.say(progress and bool(ledger.plan), news)
         ledger = Ledger(baseline=baseline, threads=field.pool.threads, pilots=ledger.pilots)
     field.admit(ledger.stretches)
     if ledger.plan and fewest_steps(field.at(ledger.plan.rungs[-1])) < FEWEST_STEPS:
@@ -115,17 +122,27 @@ def _run(planner: Planner, test: bool, progress: bool) -> list[Runner]:
     field, books, plan = planner.field, planner.books, planner.books.plan
     runners = [Runner(field, index, books, progress) for index in range(len(field.arms))]
 
-    def everyone(phase: Callable[[Runner, Plan], None]) -> None:
-        field.pool.map(lambda runner: runner.attempt(phase, plan), runners)
+    def everyone(phase: Callable[..., None], *arguments: object) -> None:
+        def attempt(runner: Runner) -> None:
+            with runner.attempting():
+                phase(runner, *arguments)
+
+        field.pool.map(attempt, [runner for runner in runners if not runner.error])
+        stop_if_the_baseline_failed()
+
+    def stop_if_the_baseline_failed() -> None:
         if runners[0].error:
             raise lmloom.LmloomError(f"the baseline failed: {runners[0].error}")
 
-    everyone(Runner.tune)
+    for rung in plan.rungs:
+        everyone(Runner.start, rung)
+        everyone(Runner.tune, rung, runners[0])
     if (kept := planner.after_tuning(plan)).seeds < plan.seeds:
         folders.say(progress, f"Tuning took more than was planned. That leaves {kept.seeds} seeds.")
     plan = books.ledger.plan = kept
     books.save()
-    everyone(Runner.measure)
+    Measurement(runners, plan).run()
+    stop_if_the_baseline_failed()
     if test:
-        everyone(Runner.test)
+        everyone(Runner.test, plan)
     return runners

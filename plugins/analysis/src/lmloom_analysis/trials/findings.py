@@ -8,14 +8,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from lmloom_analysis.settings import scientific
 from lmloom_analysis.trials import objections, wording
 from lmloom_analysis.trials.arms import digest
-from lmloom_analysis.trials.field import Metric
+from lmloom_analysis.trials.field import Field, Metric
+from lmloom_analysis.trials.measuring import curves, slope_of, unequal_share
 from lmloom_analysis.trials.planning import Planner
 from lmloom_analysis.trials.running import Point, Runner
 from lmloom_analysis.trials.tuning import RATE
-from lmloom_analysis.trials.verdicts import Contest, Curve, Interval, error_rate
+from lmloom_analysis.trials.verdicts import Contest, Interval, error_rate
 
 Data = dict[str, Any]
 
@@ -41,6 +41,7 @@ def findings(runners: Sequence[Runner], planner: Planner) -> Data:
     result = {
         "metric": metric.name,
         "direction": metric.direction,
+        "match": planner.field.match.name,
         "corpus": wording.corpus(top.spec["data"]),
         "plan": planner.describe(plan),
         "seconds": planner.books.seconds,
@@ -60,7 +61,7 @@ def _comparison(baseline: Runner, candidate: Runner, planner: Planner) -> str:
 
 
 def _candidate(baseline: Runner, runner: Runner, planner: Planner, error: float) -> Data:
-    plan, metric = planner.books.plan, planner.field.metric
+    plan, field, metric = planner.books.plan, planner.field, planner.field.metric
     rungs = [rung for rung in plan.sizes if rung in runner.points and not runner.error]
     pairs = [(baseline.points[rung], runner.points[rung]) for rung in rungs]
     row: Data = {
@@ -68,18 +69,27 @@ def _candidate(baseline: Runner, runner: Runner, planner: Planner, error: float)
         "verdict": "unclear",
         "multiplier": attrs.asdict(Interval()),
         "time_multiplier": attrs.asdict(Interval()),
+        "time_ratio": attrs.asdict(Interval()),
+        "slope": None,
+        "free_models": _free_models(field, runner.index),
+        "same_callbacks": field.arms[runner.index].callbacks is None,
+        "same_tokenizer": field.tokenizers[runner.index] == field.tokenizers[0],
         "confidence": 1 - error,
         "sizes": [_size(*pair, metric, error) for pair in pairs],
         "trend": False,
         "test": _test(*pairs[-1], metric, error) if pairs else None,
-        "obstacle": runner.error or _obstacle(pairs, metric),
+        "obstacle": runner.error or _obstacle(pairs, field),
         "failed": bool(runner.error),
         "settle": None,
     }
     if row["obstacle"]:
         return row
-    ours, theirs = (_curve(points, metric) for points in zip(*pairs, strict=True))
-    contest = Contest(ours, theirs, error)
+    own = [baseline.points[rung] for rung in plan.sizes if rung in baseline.points]
+    ours, theirs = zip(*pairs, strict=True)
+    slope, timed = slope_of(own, metric, field.match), field.match.is_timed
+    contest = Contest(*curves(ours, theirs, metric, field.match), error, slope, timed)
+    if timed and contest.time_ratio.mean is None:
+        return row | {"obstacle": "too few of its runs took turns with the baseline's to be timed"}
     if contest.verdict == "unclear":
         look = len(planner.books.ledger.looks) + 1
         if seeds := contest.seeds_to_settle(error_rate(look, len(planner.field.arms) - 1)):
@@ -89,29 +99,40 @@ def _candidate(baseline: Runner, runner: Runner, planner: Planner, error: float)
         "verdict": contest.verdict,
         "multiplier": attrs.asdict(contest.multiplier),
         "time_multiplier": attrs.asdict(contest.time_multiplier),
+        "time_ratio": attrs.asdict(contest.time_ratio),
+        "slope": slope,
         "trend": contest.has_trend,
     }
 
 
-def _obstacle(pairs: Sequence[tuple[Point, Point]], metric: Metric) -> str | None:
+def _free_models(field: Field, index: int) -> Data:
+    """Under its key, each model that one arm starts from or consults, and the other does not."""
+    sizes, models = field.at(field.lowest), field.models
+
+    def only_of(arm: int, other: int) -> dict[str, str]:
+        own = (key for key, weights in models[arm].items() if weights not in models[other].values())
+        return {key: str(sizes[arm].setting(key)) for key in own}
+
+    return {"baseline": only_of(0, index), "candidate": only_of(index, 0)}
+
+
+def _obstacle(pairs: Sequence[tuple[Point, Point]], field: Field) -> str | None:
     """What no number of seeds would mend."""
+    metric, match = field.metric, field.match
     for pair in pairs:
+        place = wording.place(_point(pair[0], metric), match.name)
+        if share := unequal_share(*pair, match):
+            return (
+                f"its runs {place} came to {share:.2f} times the baseline's {match.noun}, and "
+                "planning them again did not mend that"
+            )
         for whose, point in zip(("the baseline's", "its"), pair, strict=True):
-            place = f"at {scientific(point.size.flops)} FLOPs"
             if not all(map(math.isfinite, point.losses(metric))):
                 return f"{whose} runs {place} diverged or ruled out a token, even at lower rates"
             if (search := point.searches.get(RATE)) and not search.bracketed:
                 tried = f"{min(search.tried):g} to {max(search.tried):g}"
                 return f"{whose} best learning rate {place} was not bracketed by those from {tried}"
     return None
-
-
-def _curve(points: Sequence[Point], metric: Metric) -> Curve:
-    return Curve(
-        [statistics.fmean(run.flops for run in point.outcomes) for point in points],
-        [point.losses(metric) for point in points],
-        [[run.seconds for run in point.outcomes] for point in points],
-    )
 
 
 def _size(baseline: Point, candidate: Point, metric: Metric, error: float) -> Data:
@@ -153,8 +174,10 @@ def _point(point: Point, metric: Metric) -> Data:
         "parameters": size.parameters,
         "values": _figures(point.losses(metric), metric),
         "steps": size.steps,
+        "planned_steps": point.planned,
         "tokens": round(mean("tokens")),
-        "flops": mean("flops"),
+        "flops": mean("flops") if all(run.flops for run in point.outcomes) else None,
+        "declared_share": size.declared,
         "seconds": mean("seconds"),
         "passes": size.passes,
         "optimizer": size.spec["optimizer"],
@@ -169,4 +192,5 @@ def _point(point: Point, metric: Metric) -> Data:
             for key, search in point.searches.items()
         },
         "runs": [str(folder) for folder in point.folders],
+        "shorter_steps": point.shorter[0].steps if point.shorter else None,
     }

@@ -14,9 +14,14 @@ import lmloom
 from lmloom_analysis.folders import write_json
 from lmloom_analysis.trials.arms import Outcome
 
-LEDGER, FORMAT = "trial.json", 1
+LEDGER, FORMAT = "trial.json", 2
 
 MOST_SIZES = 3
+
+OUTDATED = (
+    "This trial was made with an older count of FLOPs, which missed some work, so its arms may not "
+    "have got the same. It must be run again, in another folder, to be extended."
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -40,7 +45,8 @@ class Plan:
 class Ledger:
     """`pilots` and `runs` are filed under the `experiment` of an arm at a size.
 
-    Each of the `looks` lists the comparisons that one result was the first to show.
+    Each of the `looks` lists the comparisons that one result was the first to show. An `outdated`
+    ledger has its result and nothing else, as its FLOPs cannot be compared with today's.
     """
 
     baseline: str = ""
@@ -55,6 +61,7 @@ class Ledger:
     runs: dict[str, dict[str, Outcome]] = attrs.Factory(dict)
     looks: list[list[str]] = attrs.Factory(list)
     result: dict[str, Any] | None = None
+    outdated: bool = False
 
     @property
     def wanted_seeds(self) -> int:
@@ -68,7 +75,7 @@ class Ledger:
             table = json.loads((folder / LEDGER).read_bytes())
             if table["format"] > FORMAT:
                 raise lmloom.LmloomError(f"{folder} has format {table['format']}. Upgrade lmloom.")
-            return cattrs.structure(table, cls)
+            return cattrs.structure(_from_format_1(table) if table["format"] == 1 else table, cls)
         except FileNotFoundError:
             return cls()
         except (OSError, ValueError, TypeError, KeyError, cattrs.BaseValidationError):
@@ -77,9 +84,17 @@ class Ledger:
             ) from None
 
 
+def _from_format_1(table: dict[str, Any]) -> dict[str, Any]:
+    """Its verdicts and sentences stay as they were shown."""
+    if result := table["result"]:
+        result |= {"match": "flops", "notes": [OUTDATED, *result["notes"]]}
+    return {"result": result, "outdated": True}
+
+
 def result_in(folder: Path) -> dict[str, Any]:
-    if not (result := Ledger.read(folder).result):
-        raise lmloom.LmloomError(f"the trial in {folder} has no result yet. Run it again to go on.")
+    if not (result := (ledger := Ledger.read(folder)).result):
+        advice = OUTDATED if ledger.outdated else "Run it again to go on."
+        raise lmloom.LmloomError(f"the trial in {folder} has no result yet. {advice}")
     return result
 
 
@@ -123,4 +138,5 @@ class Books:
     def save(self) -> None:
         with self._lock:
             self.ledger.seconds = self.seconds
-            write_json(self.folder / LEDGER, {"format": FORMAT} | attrs.asdict(self.ledger))
+            table = attrs.asdict(self.ledger, filter=attrs.filters.exclude("outdated"))
+            write_json(self.folder / LEDGER, {"format": FORMAT} | table)

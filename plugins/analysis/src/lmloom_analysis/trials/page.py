@@ -1,18 +1,19 @@
 """A trial's report: the verdicts, their evidence, and what a paper would need."""
 
 import math
-import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import attrs
 import tomli_w
 from matplotlib.figure import Figure
 
-from lmloom_analysis import pages, plots, tables
-from lmloom_analysis.settings import scientific
+from lmloom_analysis import noise, pages, plots, tables
 from lmloom_analysis.trials import summaries, wording
+from lmloom_analysis.trials.matching import MATCHES
 from lmloom_analysis.trials.wording import Data
 
+_DIFFERENCE = "difference from the baseline"
 _SHOWN_RISE = 0.15  # of the best figure. A rate that nearly diverged would flatten the rest.
 
 
@@ -26,8 +27,10 @@ def write(result: Data, out: Path) -> Path:
         markdown=tables.markdown_table(table),
         latex=tables.latex_table(table),
         spec=tomli_w.dumps(result["spec"]),
-        scaling=scaling_uri(result),
-        tuning=[(key, plots.as_uri(figure)) for key, figure in _tuning(result)] if arms else [],
+        resource=MATCHES[result["match"]].resource,
+        one_size=bool(arms) and len(arms[0][1]) == 1,
+        scaling=scaling_uris(result),
+        tuning=[(key, [*map(plots.as_uri, each)]) for key, each in _tuning(result)] if arms else [],
     )
 
 
@@ -39,48 +42,74 @@ def _arms(result: Data) -> list[tuple[str, dict[int, Data]]]:
     return [("baseline", dict(sorted(baseline.items()))), *own] if own else []
 
 
-def scaling_uri(result: Data) -> str:
-    """It is empty if no candidate could be judged."""
-    return plots.as_uri(scaling(result)) if _arms(result) else ""
+def scaling_uris(result: Data) -> list[str]:
+    """Each picture on its own, so that a narrow screen can stack them."""
+    if not (arms := _arms(result)):
+        return []
+    figures = _of_one_size(result) if len(arms[0][1]) == 1 else _of_sizes(result)
+    return [plots.as_uri(figure) for figure in figures]
 
 
-def scaling(result: Data) -> Figure:
-    """Each arm against its compute and its time, and its paired difference from the baseline."""
-
-    def against(cost: str) -> Iterator[plots.Line]:
-        for name, points in _arms(result):
-            whole = [each for each in points.values() if None not in each["values"]]
-            x, values = [each[cost] for each in whole], [each["values"] for each in whole]
-            band = [*map(min, values)], [*map(max, values)]
-            yield plots.Line(name, x, [*map(statistics.fmean, values)], band, marked=True)
-
-    def gaps() -> Iterator[plots.Line]:
-        sizes = [size["flops"] for size in result["plan"]["sizes"]]
-        yield plots.Line("", sizes, [0] * len(sizes))
-        for each in (each for each in result["candidates"] if each["sizes"]):
-            known = [size for size in each["sizes"] if size["difference"]["mean"] is not None]
-            mean, low, high = ([s["difference"][k] for s in known] for k in ("mean", "low", "high"))
-            yield plots.Line("", [size["flops"] for size in known], mean, (low, high), marked=True)
-
-    name = f"{wording.figure_name(result)} ({result['direction']} is better)"
-    log = {"xscale": "log"}
-    return plots.curves(
-        plots.Panel("FLOPs", name, [*against("flops")], log),
-        plots.Panel("seconds", name, [*against("seconds")], log),
-        plots.Panel("FLOPs", "difference from the baseline", [*gaps()], log),
-    )
+def _label(result: Data) -> str:
+    return f"{wording.figure_name(result)} ({result['direction']} is better)"
 
 
-def _tuning(result: Data) -> Iterator[tuple[str, Figure]]:
+def _of_one_size(result: Data) -> Iterator[Figure]:
+    """Each arm's seeds, and each candidate's paired difference, with their intervals."""
+    tops = [(name, points[max(points)]) for name, points in _arms(result)]
+    arms = [
+        (name, attrs.asdict(noise.estimate(top["values"])))
+        for name, top in tops
+        if None not in top["values"]
+    ]
+    gaps = [
+        (each["name"], size["difference"])
+        for each in result["candidates"]
+        for size in each["sizes"]
+        if size["difference"]["mean"] is not None
+    ]
+    if arms:
+        yield plots.dots((_label(result), arms), narrow=True)
+    if gaps:
+        yield plots.dots((_DIFFERENCE, gaps), narrow=True, reference=0)
+
+
+def _of_sizes(result: Data) -> Iterator[Figure]:
+    """Each arm against what was matched, and its paired difference from the baseline."""
+    match, arms = MATCHES[result["match"]], _arms(result)
+    baseline = {flops: point[match.field] for flops, point in arms[0][1].items()}
+
+    def line(name: str, x: Sequence[float], intervals: Sequence[Data]) -> plots.Line:
+        mean, low, high = ([each[key] for each in intervals] for key in ("mean", "low", "high"))
+        return plots.Line(name, x, mean, (low, high), marked=True)
+
+    figures = []
+    for name, points in arms:
+        whole = [point for point in points.values() if None not in point["values"]]
+        estimates = [attrs.asdict(noise.estimate(point["values"])) for point in whole]
+        figures.append(line(name, [point[match.field] for point in whole], estimates))
+    spent = [each for each in baseline.values() if each]
+    gaps = [plots.Line("baseline", spent, [0] * len(spent))]
+    for each in (each for each in result["candidates"] if each["sizes"]):
+        known = [size for size in each["sizes"] if size["difference"]["mean"] is not None]
+        x = [baseline[size["flops"]] for size in known]
+        gaps.append(line(each["name"], x, [size["difference"] for size in known]))
+    unit = "seconds" if match.is_timed else match.noun
+    for label, lines in ((_label(result), figures), (_DIFFERENCE, gaps)):
+        yield plots.curves(plots.Panel(unit, label, lines, {"xscale": "log"}))
+
+
+def _tuning(result: Data) -> Iterator[tuple[str, list[Figure]]]:
     arms = _arms(result)
     for key in result["plan"]["tuned"]:
         panels = []
-        for flops in arms[0][1]:
+        for flops, baseline in arms[0][1].items():
             lines = [_search(name, points.get(flops, {}), key) for name, points in arms]
-            options = {"xscale": "log", "title": f"{scientific(flops)} FLOPs"}
-            panels.append(plots.Panel(key, wording.figure_name(result), lines, options))
-        if any(line.x for panel in panels for line in panel.lines):
-            yield key, plots.curves(*panels)
+            options = {"xscale": "log", "title": wording.amount(baseline, result["match"])}
+            if any(line.x for line in lines):
+                panels.append(plots.Panel(key, wording.figure_name(result), lines, options))
+        if panels:
+            yield key, [*map(plots.curves, panels)]
 
 
 def _search(name: str, point: Data, key: str) -> plots.Line:

@@ -11,9 +11,10 @@ import numpy as np
 
 import lmloom
 from lmloom_analysis.settings import scientific
-from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome
+from lmloom_analysis.trials.arms import MEASURING, TUNING, Outcome, Size
 from lmloom_analysis.trials.field import FEWEST_STEPS, Field
 from lmloom_analysis.trials.ledger import MOST_SIZES, Books, Plan
+from lmloom_analysis.trials.measuring import SHORTER, SHORTER_SEEDS
 from lmloom_analysis.trials.tuning import RATE
 
 FEWEST_SEEDS, _MOST_SEEDS = 5, 30
@@ -34,7 +35,7 @@ class Planner:
     @property
     def unit(self) -> str:
         """The field of an `Outcome` that the budget counts."""
-        return "wall" if self.budget.seconds else "tokens" if self.budget.tokens else "flops"
+        return "wall" if self.budget.seconds else "tokens" if self.budget.tokens else "charge"
 
     @property
     def limit(self) -> float:
@@ -84,11 +85,12 @@ class Planner:
 
     def describe(self, plan: Plan) -> dict[str, Any]:
         """With the baseline's sizes, and the `seconds` that it should still take."""
-        field, shown = self.field, ("flops", "parameters", "tokens", "steps")
+        field = self.field
         return {
             "budget": self.books.ledger.budget,
+            "match": field.match.name,
             "arms": len(field.arms),
-            "sizes": [{k: getattr(field.at(rung)[0], k) for k in shown} for rung in plan.sizes],
+            "sizes": [_described(field.at(rung)[0]) for rung in plan.sizes],
             "seeds": plan.seeds,
             "tuned": field.keys,
             "jobs": field.pool.jobs,
@@ -162,19 +164,29 @@ class Planner:
             size = self.field.sizes[rung][arm] if rung in self.field.sizes else None
             if size and size.steps < FEWEST_STEPS:
                 continue
-            halves = [name[0] for name in self.books.runs(size.experiment)] if size else []
+            halves = [name[0] for name in self._runs(size)] if size else []
             tuned, measured = (halves.count(str(half)) for half in (TUNING, MEASURING))
             first = rung == plan.rungs[0]
             expected = _WIDE_SEARCH * len(keys) + again if first else _NARROW_SEARCH * len(keys)
             tuning = 0 if measured else max(expected - tuned, 0)
             seeds = max(plan.seeds - measured, 0) * (rung in plan.sizes)
             yield self.price(rung, arm), tuning, seeds
+            if arm == 0 and plan.sizes == (rung,) and not measured:
+                yield self.price(rung, arm) * SHORTER, 0, SHORTER_SEEDS
+
+    def _runs(self, size: Size) -> dict[str, Outcome]:
+        """Those with the steps that it has come to, which are those of its latest run."""
+        runs = self.books.runs(size.experiment)
+        own = {name: run for name, run in runs.items() if name[0] in f"{TUNING}{MEASURING}"}
+        latest = [*own.values()][-1].steps if own else None
+        return {name: run for name, run in own.items() if run.steps == latest}
 
     def price(self, rung: int, arm: int) -> float:
         def known(rung: int) -> float:
-            experiment = self.field.at(rung)[arm].experiment
-            runs = [run for run in self.books.runs(experiment).values() if run.figures]
-            return statistics.fmean(map(self._amount, runs or [self.field.pilots[experiment]]))
+            size = self.field.at(rung)[arm]
+            runs = [run for run in self._runs(size).values() if run.figures]
+            runs = runs or [self.field.pilots[size.experiment].scaled(size.steps)]
+            return statistics.fmean(map(self._amount, runs))
 
         return self._estimate(rung, known)
 
@@ -186,3 +198,12 @@ class Planner:
 
     def _amount(self, outcome: Outcome) -> float:
         return float(getattr(outcome, self.unit))
+
+
+def _described(size: Size) -> dict[str, int | None]:
+    return {
+        "flops": None if size.uncounted else size.flops,
+        "parameters": size.parameters,
+        "tokens": size.tokens,
+        "steps": size.steps,
+    }

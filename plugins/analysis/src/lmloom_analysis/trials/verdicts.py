@@ -1,4 +1,7 @@
-"""What two arms' losses at some sizes say. It sees numbers alone, so it can be simulated."""
+"""What two arms' losses at some sizes say. It sees numbers alone, so it can be simulated.
+
+Compute here is whatever the trial matches: FLOPs, tokens or seconds.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,11 +18,10 @@ Array = NDArray[np.float64]
 Verdict = Literal["better", "worse", "same", "unclear"]
 
 SAME, DEAD_ZONE = 1.1, 1.03  # times the compute
-USUAL_SLOPE = 0.05
-"""The share of a loss that e times the compute takes off it (Kaplan et al. 2020)."""
 
 MOST_SEEDS = 500
 _POWER = 0.8
+_FEWEST_TIMINGS = 3
 _MISTUNING, _BEND = 0.15, 0.2  # benchmarks/verdicts.py shows the coverage that these give.
 _GRID = np.linspace(-1, 1, 2001)
 
@@ -47,24 +49,28 @@ def _array(values: object) -> Array:
 
 @attrs.frozen(eq=False)
 class Curve:
-    """An arm from its smallest size up. `losses` and `seconds` have a column for each seed."""
+    """An arm from its smallest size up. `losses` and `seconds` have a column for each seed.
 
-    flops: Array = attrs.field(converter=_array)
+    A time is NaN if it cannot be compared with the other arm's.
+    """
+
+    compute: Array = attrs.field(converter=_array)
     losses: Array = attrs.field(converter=_array)
     seconds: Array = attrs.field(converter=_array)
 
     @property
     def falls(self) -> bool:
-        return len(self.flops) > 1 and bool((np.diff(self.losses.mean(1)) < 0).all())
+        gains = (np.diff(self.losses.mean(1)) < 0) & (np.diff(self.compute) > 0)
+        return len(gains) > 0 and bool(gains.all())
 
     @property
     def places(self) -> Array:
         """In log compute, below the largest size."""
-        return _array(np.log(self.flops / self.flops[-1]))
+        return _array(np.log(self.compute / self.compute[-1]))
 
     def at(self, places: Array) -> Array:
         """[places, seeds], on each seed's line through two sizes or parabola through three."""
-        degree = len(self.flops) - 1
+        degree = len(self.compute) - 1
         return _array(np.vander(places, degree + 1) @ np.polyfit(self.places, self.losses, degree))
 
     def leeway(self, places: Array) -> Array:
@@ -77,10 +83,13 @@ class Curve:
 
     @property
     def slope(self) -> float:
-        """The loss that a unit of log compute is worth at the largest size."""
+        """The loss that a unit of log compute is worth at the largest size, or 0 if none shows."""
+        if not self.falls:
+            return 0.0
         step = math.log(SAME)
-        own = -np.diff(self.at(np.array([-step, 0])).mean(1))[0] / step if self.falls else 0
-        return float(own if own > 0 else USUAL_SLOPE * abs(self.losses[-1].mean()))
+        at_the_end = -np.diff(self.at(np.array([-step, 0])).mean(1))[0] / step
+        from_the_last = -np.diff(self.losses.mean(1))[-1] / np.diff(self.places)[-1]
+        return float(at_the_end if at_the_end > 0 else from_the_last)
 
 
 @attrs.frozen
@@ -100,13 +109,27 @@ class Interval:
         return Interval(*(x if x is None else increasing(x) for x in attrs.astuple(self)))
 
 
+def time_ratio(ours: Array, theirs: Array, error: float) -> Interval:
+    """Their seconds over ours, from the seeds at which both are known, if there are enough."""
+    ratios = np.log(theirs / ours)
+    if len(known := ratios[np.isfinite(ratios)]) < _FEWEST_TIMINGS:
+        return Interval()
+    return Interval.of(known, error).map(math.exp)
+
+
 @attrs.frozen(eq=False)
 class Contest:
-    """Each of its intervals misses the truth with the chance `error`."""
+    """Each of its intervals misses the truth with the chance `error`.
+
+    `slope` turns losses into compute, and is always a measurement. Where it is 0, more compute does
+    the baseline no good, and any difference counts. If the compute is `timed`, it is noisy too.
+    """
 
     baseline: Curve
     candidate: Curve
     error: float
+    slope: float = attrs.Factory(lambda self: self.baseline.slope, takes_self=True)
+    timed: bool = False
 
     @property
     def differences(self) -> Array:
@@ -118,13 +141,25 @@ class Contest:
 
     @property
     def _handicaps(self) -> Array:
-        """The differences at the largest size, in log compute, and allowing for unequal FLOPs."""
-        extra = math.log(self.candidate.flops[-1] / self.baseline.flops[-1])
-        return _array(self.differences[-1] / max(self.baseline.slope, 1e-12) + extra)
+        """The differences at the largest size, in log compute, less what unequal compute gave."""
+        extra = math.log(self.candidate.compute[-1] / self.baseline.compute[-1])
+        return _array(self.differences[-1] / max(self.slope, 1e-12) + extra)
+
+    @property
+    def time_ratio(self) -> Interval:
+        return time_ratio(self.baseline.seconds[-1], self.candidate.seconds[-1], self.error)
+
+    @property
+    def _time_noise(self) -> float:
+        """Half of the interval of the ratio of the times, as a logarithm."""
+        ratio = self.time_ratio
+        return math.log(ratio.high / ratio.mean) if ratio.high and ratio.mean else math.inf
 
     @property
     def verdict(self) -> Verdict:
-        _, low, high = paired_interval(self._handicaps, self.error)
+        mean, _, high = paired_interval(self._handicaps, self.error)
+        half = math.hypot(high - mean, self._time_noise if self.timed else 0)
+        low, high = mean - half, mean + half
         verdict, bounds = _verdict(float(low), float(high)), attrs.astuple(self.multiplier)
         if verdict == "same" and not all(1 / SAME <= each <= SAME for each in bounds if each):
             return _verdict(float(low), float(high), same=1)
@@ -135,6 +170,10 @@ class Contest:
         mean, spread = self._handicaps.mean(), self._handicaps.std(ddof=1)
         counts = range(len(self._handicaps) + 1, MOST_SEEDS + 1)
         errors = stats.t.isf(error / 2, np.array(counts) - 1) + stats.norm.ppf(_POWER)
+        if self.timed:  # More seeds narrow the interval of the times as well.
+            seeds = len(self._handicaps)
+            widths = stats.t.isf(self.error / 2, seeds - 1) * _standard_error(seeds)
+            spread = math.hypot(spread, self._time_noise / widths)
         halves = (
             each * spread * _standard_error(n) for n, each in zip(counts, errors, strict=True)
         )
@@ -147,20 +186,23 @@ class Contest:
     def has_trend(self) -> bool:
         """Whether the difference at the largest size is not that at the smallest."""
         _, low, high = paired_interval(self.differences[-1] - self.differences[0], self.error)
-        slack = self.baseline.slope * math.log(DEAD_ZONE)
+        slack = self.slope * math.log(DEAD_ZONE)
         return bool(low > slack or high < -slack)
 
     @property
     def multiplier(self) -> Interval:
-        return self._savings.map(self._cost_ratio(self.baseline.flops, self.candidate.flops))
+        if self.timed:
+            return self.time_multiplier
+        return self._savings.map(self._cost_ratio(self.baseline.compute, self.candidate.compute))
 
     @property
     def time_multiplier(self) -> Interval:
         """Times are noisy too, so their own interval widens it."""
         ours, theirs = self.baseline.seconds, self.candidate.seconds
-        found = self._savings.map(self._cost_ratio(ours.mean(1), theirs.mean(1)))
-        mean, _, high = paired_interval(np.log(ours[-1] / theirs[-1]), self.error)
-        noise = math.exp(high - mean)
+        if math.isinf(self._time_noise) or np.isnan(theirs).all(1).any():
+            return Interval()
+        means = ours.mean(1), ours.mean(1) * np.exp(np.nanmean(np.log(theirs / ours), 1))
+        found, noise = self._savings.map(self._cost_ratio(*means)), math.exp(self._time_noise)
         return Interval(
             found.mean, found.low and found.low / noise, found.high and found.high * noise
         )
@@ -182,6 +224,8 @@ class Contest:
         """
         baseline, candidate = self.baseline, self.candidate
         if not (candidate if self.differences[-1].mean() < 0 else baseline).falls:
+            return Interval()
+        if not all((np.diff(arm.compute) > 0).all() for arm in (baseline, candidate)):
             return Interval()
         savings = _GRID * -max(baseline.places[0], candidate.places[0])
         theirs, ours = np.minimum(-savings, 0), np.minimum(savings, 0)

@@ -1,0 +1,204 @@
+"""Measures the tuned arms on fresh seeds, and sees to it that they really got the same.
+
+The arms take turns, a seed at a time, so that a busy machine slows them all alike.
+"""
+
+import math
+import statistics
+import uuid
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from lmloom_analysis.noise import CONFIDENCE
+from lmloom_analysis.trials import tuning
+from lmloom_analysis.trials.arms import MEASURING, Outcome
+from lmloom_analysis.trials.field import Field, Metric
+from lmloom_analysis.trials.ledger import Plan
+from lmloom_analysis.trials.matching import TOLERANCE, Match, next_steps
+from lmloom_analysis.trials.running import Point, Runner, fresh_seeds
+from lmloom_analysis.trials.tuning import Values
+from lmloom_analysis.trials.verdicts import Curve, Interval, time_ratio
+
+SHORTER, SHORTER_SEEDS = 2 / 3, 3
+"""Where its sizes do not show what compute is worth, the baseline also runs with fewer steps."""
+
+_REPLANS = 2
+
+
+@attrs.frozen
+class Measurement:
+    """The baseline is the first of the `runners`."""
+
+    runners: Sequence[Runner]
+    plan: Plan
+
+    @property
+    def field(self) -> Field:
+        return self.runners[0].field
+
+    def run(self) -> None:
+        """Fill in the points of the plan's sizes."""
+        baseline, *candidates = self.runners
+        rungs = [rung for rung in reversed(self.plan.sizes) if rung in baseline.points]
+        self._take_turns(self.runners, rungs)
+        for rung in rungs:
+            with baseline.attempting():
+                self._settle(baseline, rung)
+        if baseline.error:
+            return
+        pairs = [(each, rung) for each in candidates for rung in rungs if rung in each.points]
+        self.field.pool.map(lambda pair: self._match(*pair), pairs, at_once=self.field.pool.jobs)
+        with baseline.attempting():
+            self._shorten(baseline, [baseline.points[rung] for rung in reversed(rungs)])
+
+    def _take_turns(self, runners: Sequence[Runner], rungs: Sequence[int]) -> None:
+        """Enough turns go at once to keep the workers busy."""
+        jobs = self.field.pool.jobs
+        turns = [(number, rung) for number in range(self.plan.seeds) for rung in rungs]
+        at_once = 1 if jobs == 1 else 1 + math.ceil(jobs / len(runners))
+        self.field.pool.map(lambda turn: self._turn(runners, *turn), turns, at_once=at_once)
+
+    def _turn(self, runners: Sequence[Runner], number: int, rung: int) -> None:
+        """Each arm's run of one seed at one size. Another arm goes first each time."""
+        baseline, turn = self.runners[0], uuid.uuid4().hex[:8]
+        seed = fresh_seeds(baseline.points[rung].size, self.plan.seeds)[number]
+        able = [runner for runner in runners if rung in runner.points and not runner.error]
+        due = [runner for runner in able if not runner.has_measured(runner.points[rung], seed)]
+        if not due or baseline.error:
+            return
+        # To match by time, the baseline's run of another day is timed again.
+        again = self.field.match.is_timed and baseline not in due
+        due = [baseline, *due] if again else due
+
+        def run(runner: Runner) -> None:
+            point = runner.points[rung]
+            with runner.attempting():
+                if again and runner is baseline:
+                    purpose = f"timing-{turn}-"
+                    runner.run(
+                        point.size, point.values, seed, MEASURING, turn=turn, purpose=purpose
+                    )
+                else:
+                    runner.measure(point, seed, turn)
+
+        first = number % len(due)
+        self.field.pool.map(run, due[first:] + due[:first], at_once=self.field.pool.jobs)
+
+    def _settle(self, runner: Runner, rung: int) -> None:
+        """Gather an arm's runs, at a lower rate if one of them has diverged."""
+        point, metric = runner.points[rung], self.field.metric
+
+        def losses(values: Values) -> list[float]:
+            point.values = values
+            self._take_turns([runner], [rung])
+            if runner.error:
+                return []
+            runner.collect(point, self.plan.seeds)
+            return point.losses(metric)
+
+        found = losses(tuning.settle(losses, point.values))
+        if not runner.error:
+            mean = metric.sign * statistics.fmean(found)
+            runner.say(point.size, f"{metric.name} = {mean:.4f} over {len(found)} seeds")
+
+    def _match(self, runner: Runner, rung: int) -> None:
+        """Plan a candidate again while its runs spend more or less than the baseline's."""
+        baseline, point = self.runners[0].points[rung], runner.points[rung]
+        tried: dict[int, float] = {}
+        with runner.attempting():
+            while not runner.error:
+                self._settle(runner, rung)
+                runs = runner.books.runs(baseline.size.experiment).values()
+                seconds = {run.turn: run.seconds for run in runs if run.turn and run.figures}
+                point.beside = [seconds.get(run.turn or "") for run in point.outcomes]
+                share = unequal_share(baseline, point, self.field.match)
+                if not share or len(tried) == _REPLANS:
+                    return
+                tried[point.size.steps] = share
+                if (steps := next_steps(tried)) in tried:
+                    return
+                runner.replan(point, steps)
+
+    def _shorten(self, baseline: Runner, points: Sequence[Point]) -> None:
+        top, metric = points[-1], self.field.metric
+        if not all(map(math.isfinite, top.losses(metric))):
+            return
+        if slope_of(points, metric, self.field.match) > 0:
+            return
+        size = top.size.with_steps(SHORTER * top.size.steps)
+        top.shorter = self.field.pool.map(
+            lambda seed: baseline.run(size, top.values, seed, MEASURING, purpose="shorter-"),
+            fresh_seeds(size, SHORTER_SEEDS),
+        )
+
+
+def unequal_share(baseline: Point, candidate: Point, match: Match) -> float | None:
+    """What the candidate spent over what the baseline did, if that is known to be too far off."""
+    if not candidate.outcomes or not all(
+        run.figures for run in (*baseline.outcomes, *candidate.outcomes)
+    ):
+        return None
+    if match.is_timed:
+        ratio = time_ratio(
+            _seconds(baseline.outcomes), _comparable(baseline, candidate), 1 - CONFIDENCE
+        )
+    else:
+        share = _mean(candidate.outcomes, match) / _mean(baseline.outcomes, match)
+        ratio = Interval(share, share, share)
+    unequal = ratio.low and ratio.high and (ratio.low > TOLERANCE or ratio.high < 1 / TOLERANCE)
+    return ratio.mean if unequal else None
+
+
+def slope_of(baseline: Sequence[Point], metric: Metric, match: Match) -> float:
+    """The loss that a unit of log compute is worth to the baseline, by its own runs."""
+    top = baseline[-1]
+    if not top.shorter:
+        whole = [point for point in baseline if all(map(math.isfinite, point.losses(metric)))]
+        return curves(whole, whole, metric, match)[0].slope
+    pairs = [
+        pair
+        for pair in zip(top.shorter, top.outcomes, strict=False)
+        if math.isfinite(metric.loss(pair[0].figures))
+    ]
+    if not pairs:
+        return 0.0
+    shorter, longer = zip(*pairs, strict=True)
+    gain = statistics.fmean(metric.loss(a.figures) - metric.loss(b.figures) for a, b in pairs)
+    more = _mean(longer, match) / _mean(shorter, match)
+    if match.is_timed:  # These runs took no turns, so their steps are the better clock.
+        more = longer[0].steps / shorter[0].steps
+    return max(gain / math.log(more), 0.0) if more > 1 else 0.0
+
+
+def curves(
+    baseline: Sequence[Point], candidate: Sequence[Point], metric: Metric, match: Match
+) -> tuple[Curve, Curve]:
+    """Both arms against what the trial matches."""
+    ours = np.array([_seconds(point.outcomes) for point in baseline])
+    theirs = np.array([*map(_comparable, baseline, candidate)])
+    spent = [np.array([_mean(p.outcomes, match) for p in arm]) for arm in (baseline, candidate)]
+    if match.is_timed and np.isfinite(theirs).any(1).all():
+        spent[1] = spent[0] * np.exp(np.nanmean(np.log(theirs / ours), 1))
+    return (
+        Curve(spent[0], [point.losses(metric) for point in baseline], ours),
+        Curve(spent[1], [point.losses(metric) for point in candidate], theirs),
+    )
+
+
+def _mean(runs: Sequence[Outcome], match: Match) -> float:
+    return statistics.fmean(getattr(run, match.field) for run in runs)
+
+
+def _seconds(runs: Sequence[Outcome]) -> NDArray[np.float64]:
+    return np.array([run.seconds for run in runs])
+
+
+def _comparable(baseline: Point, candidate: Point) -> NDArray[np.float64]:
+    """The candidate's seconds had the machine been as it was for the baseline's, or else NaN."""
+    if candidate.folders == baseline.folders:
+        return _seconds(baseline.outcomes)
+    beside = np.array([seconds or math.nan for seconds in candidate.beside])
+    return np.asarray(_seconds(baseline.outcomes) * _seconds(candidate.outcomes) / beside)
