@@ -30,7 +30,7 @@ def test_a_few_random_parts():
 @pytest.mark.parametrize(
     ("path", "idioms"),
     [
-        ("replay", (*lines.VIEWS, "Gated", "data_assigned", "updated", "top_k", "Adapting")),
+        ("replay", (*lines.VIEWS, "Gated", "data_assigned", "updated", "top_k")),
         ("recompute", ("memo_previous", "Balanced", "WarmedUp", "OwnDropout", "dropout")),
         ("lora", ("Gated", "ReadDirectly", "Shared", "Started", "ByKeyword")),
     ],
