@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
@@ -80,6 +80,10 @@ class ExampleData(Data):
     def inputs(self, source: Source) -> Iterator[tuple[str, ...]] | None:
         """The texts that `predict` should find in a file, or None if each line is one."""
         return None
+
+    def ignored_fields(self, sources: Sequence[Source]) -> Collection[str]:
+        """The fields or columns of any record that it does not read. `check` names them."""
+        return ()
 
     def labels(self, found: Sequence[str]) -> Sequence[str]:
         """The labels of a new head, given those in the training files."""
