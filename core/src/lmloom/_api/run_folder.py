@@ -15,6 +15,7 @@ from torch import nn
 from lmloom._api import kept
 from lmloom._api.atomic import AtomicFolder
 from lmloom._api.manifest import FORMAT, Manifest, digest, entries_of
+from lmloom._api.migrations import migrated
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
 from lmloom._config.spec import Spec, parts_of
 from lmloom._errors import LmloomError
@@ -120,7 +121,7 @@ class RunFolder:
             table = parse_toml(content.decode("utf-8-sig"))
             if _seal(table).encode() not in content:
                 raise ValueError("it does not match its checksum. To change a run, use --set.")
-            return Layer(str(self.path / SPEC), table, self.path)
+            return Layer(str(self.path / SPEC), migrated(table), self.path)
 
     def learned(self) -> dict[str, Any]:
         """What the tokenizer has learned."""

@@ -1,0 +1,37 @@
+"""Turns the spec of a run that an earlier release stored into today's shape.
+
+A stored spec has every option, so a missing key marks a run from before that option. A migration
+gives it the value that the run was trained with. Nothing else in lmloom knows of earlier releases.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Table = dict[str, Any]
+
+
+def migrated(spec: Mapping[str, Any]) -> Table:
+    """A copy of a stored spec, with every migration applied. Today's specs come back unchanged."""
+    table = copy.deepcopy(dict(spec))
+    for migrate in _MIGRATIONS:
+        migrate(table)
+    return table
+
+
+def _data_tables(spec: Table) -> Iterator[Table]:
+    """The `[data]` table, if there is one, and those of a mixture's sources."""
+    if data := spec.get("data"):
+        yield data
+        yield from data.get("sources", ()) if data.get("type") == "mixture" else ()
+
+
+def _keep_the_split(spec: Table) -> None:
+    """Fractions were cut from the end of the data."""
+    if data := spec.get("data"):
+        data.setdefault("held_out_from", "end")
+
+
+_MIGRATIONS: list[Callable[[Table], None]] = [
+    _keep_the_split,
+]
