@@ -175,6 +175,18 @@ def test_replayed_steps_run_no_python_unless_a_hook_watches(monkeypatch):
     assert calls["hook"] == 30
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [n for n in MODELS if n not in ("routed", "undeclared", "stateless")]
+)
+def test_our_own_models_pass_every_proof(name, monkeypatch):
+    model, passes = built(name), counted_passes(monkeypatch)
+    for _ in range(2):
+        passes.clear()
+        model.generate(["the", "an owl"], max_tokens=20, temperature=0)
+    assert passes == [(1, 4), (1, 7), (2, 1), (2, 1)]
+
+
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize("name", ["transformer", "undeclared"])
 def test_a_prompt_is_read_once_and_in_one_pass_for_all_its_samples(name, seed):

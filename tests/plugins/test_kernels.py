@@ -113,7 +113,7 @@ def in_place(x):
 
 
 def straight_through(x):
-    y = x.cos() * 3
+    y = x.exp()
     y.data = y.data.round()
     return y + x
 
