@@ -332,6 +332,19 @@ def test_a_matrix_stays_narrow_only_if_its_module_is_merely_called(name, weights
     torch.testing.assert_close(found, wanted, atol=2e-4, rtol=0)
 
 
+@attrs.frozen
+class Precise(FeedForward):
+    def build(self, blueprint):
+        return Block(lambda self, x: self.down(x.double()).float(), blueprint.width).double()
+
+
+def test_a_matrix_that_a_part_keeps_in_float64_stays_so():
+    built(feed_forward=Precise()).save("run")
+    model = lmloom.load("run", weights="int8", parts=[Precise])
+    assert model.encoder.layers[0].feed_forward.down.weight.dtype == torch.float64
+    assert_as_whole_passes(model)
+
+
 def test_loading_a_narrow_model_changes_no_weight():
     (model := built("decaying")).save("run")
     found = lmloom.load("run", weights="bfloat16", parts=[Foreign])
