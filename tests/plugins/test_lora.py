@@ -18,6 +18,7 @@ from chats import SOUNDS, said, save_chat_model, sounds, tuning, write_records
 from hub import assert_same_outputs, load
 from lmloom_huggingface import export
 from lmloom_lora.adapter import LoRA
+from lmloom_rlhf.policy import Reference
 from support import ENCODERS, PressControlC, assert_same_checkpoints, scrambled, tiny, train
 from tasks import from_model
 
@@ -319,11 +320,13 @@ class TrainNorms(lmloom.Adapter):
         model.encoder.norm.requires_grad_()
 
 
-def test_the_reference_stays_put_though_more_than_the_adapter_learns(base, monkeypatch):
-    spec = tuning(adapter=[*LORA["adapter"], TrainNorms()], data=preferences())
-    found = train(spec).summary["validation"]["margin"]
-    monkeypatch.setattr("lmloom_rlhf.policy._is_all_in_adapters", lambda model: False)
-    assert found == pytest.approx(train(spec).summary["validation"]["margin"], abs=1e-6)
+def test_the_reference_stays_put_though_more_than_the_adapter_learns(base):
+    model = lmloom.build(tuning(adapter=[*LORA["adapter"], TrainNorms()])).eval()
+    reference, before = Reference(model), model.score("the dog").log_prob
+    for weight in model.weights():
+        weight.parameter.data += 0.5
+    with reference.of(model) as start:
+        assert start.score("the dog").log_prob == pytest.approx(before, abs=1e-5)
 
 
 def test_after_tuning_with_lora_the_reference_is_the_tuned_model(base):
