@@ -152,7 +152,7 @@ def rounded(matrix, weights):
     if weights != "int8":
         return matrix.bfloat16().float()
     steps = matrix.abs().amax(1, keepdim=True) / 127
-    return (matrix / steps).nan_to_num(0).round() * steps
+    return (matrix / steps).nan_to_num(0).round() * steps + 0.0  # An integer has no -0.
 
 
 def narrow(recipe, draw):
@@ -258,7 +258,7 @@ def plain_loop(recipe, draw):
     model = built(recipe, draw, width=TRAINING_WIDTH, zeros=recipe.starts_at_zero).train()
     optimizer, steps, gradients = Descent().build(model.weights()), batches(draw), []
     seed_everything()
-    with plainly(), counting(nn.Linear, "forward") as calls:
+    with plainly(), counting(nn.Linear, "__call__") as calls:
         for batch in steps:
             optimizer.zero_grad()
             total, terms = model(batch)
@@ -294,7 +294,7 @@ def counted(recipe, draw):
 
 def recompute(recipe, draw):
     *_, plain_calls = plain_loop(recipe, draw)
-    with counting(nn.Linear, "forward") as calls:
+    with counting(nn.Linear, "__call__") as calls:
         _, watching = assert_trains_plainly(recipe, draw, calls, recompute=True)
     return watching.counts[-1] > plain_calls
 
