@@ -32,6 +32,7 @@ def test_a_few_random_parts():
     [
         ("replay", (*lines.VIEWS, "Gated", "data_assigned", "updated", "top_k")),
         ("recompute", ("memo_previous", "Balanced", "WarmedUp", "OwnDropout", "dropout")),
+        ("narrow", ("Gated", "Scripted", "Precise", "Clipped")),
         ("lora", ("Gated", "ReadDirectly", "Shared", "Started", "ByKeyword")),
     ],
 )

@@ -103,9 +103,9 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         known = type(module) in _NARROWED and not getattr(module, "max_norm", None)
         known = known and "forward" not in vars(module) and not hasattr(module, "scales")
         behind_a_property = tied and name.startswith("embedding.")  # It would widen at each token.
-        matrix = module._parameters.get("weight")
+        matrix = module._parameters.get("weight") if known else None
         is_float32 = matrix is not None and matrix.dtype == torch.float32
-        if known and is_float32 and owners[matrix] == 1 and not behind_a_property:
+        if is_float32 and owners[matrix] == 1 and not behind_a_property:
             yield f"{name}.weight", module
 
 
