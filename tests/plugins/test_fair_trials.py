@@ -290,6 +290,12 @@ class Flattering(MLE):
         return figures | {"bits_per_byte": figures["bits_per_byte"] - 0.01}
 
 
+@attrs.frozen
+class ByPlace(MLE):
+    def measure(self, model, batch):
+        return {**super().measure(model, batch), "starts": batch.extras["start"].sum()}
+
+
 def far_ahead(x):
     return x + torch.nn.functional.pad(x[:, 300:], (0, 0, 0, min(300, x.shape[1])))
 
@@ -297,7 +303,7 @@ def far_ahead(x):
 @pytest.mark.parametrize(
     ("tables", "faults"),
     [
-        ({}, set()),
+        ({"objective": ByPlace}, set()),
         pytest.param(
             {"projection": "entmax", "encoder": {"type": "gru", "width": 8}},
             set(),

@@ -61,7 +61,9 @@ def curves(*panels: Panel) -> Figure:
                 on_axis = axes.get_xaxis_transform()
                 axes.plot(line.chosen, 0.03, "^", color=colour, transform=on_axis)
             if line.band and (line.marked or len(line.x) < 2):  # A band needs two points.
-                axes.vlines(line.x, *line.band, color=colour, alpha=0.5, linewidth=2.5)
+                axes.vlines(line.x, *line.band, color=colour, linewidth=1)
+                for ends in line.band:
+                    axes.plot(line.x, ends, "_", color=colour, markersize=8)
             elif line.band:
                 axes.fill_between(line.x, *line.band, color=colour, alpha=0.18, linewidth=0)
         _finish(axes, panel.x_label, panel.y_label).set(**panel.options)

@@ -89,7 +89,8 @@ def _outputs(model: Network, ids: Tensor, training: bool) -> Tensor:
 def evaluation_length(model: Network) -> int:
     if isinstance(model.spec.data, ExampleData) or model.spec.data is None:
         return min(model.spec.model.context, _LONGEST_EXAMPLE)
-    return sliding_windows(model).context
+    # A recurrent model is evaluated in pieces far longer than any that it has learned from.
+    return min(sliding_windows(model).context, max(model.spec.model.context, _LONGEST_IN_TRAINING))
 
 
 def repeated(text: Sequence[int], shape: tuple[int, int]) -> Tensor:

@@ -7,14 +7,17 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lmloom._api.model import Model
 from lmloom._data.chunks import utf8
+from lmloom._data.windows import Passage
 from lmloom._devkit.laws.causality import evaluation_length, repeated, require_causal_model
 from lmloom._devkit.laws.law import Violation, require
 from lmloom._devkit.laws.tokenizers import SEEN, UNSEEN
 from lmloom._errors import LmloomError
+from lmloom._inference.context import sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.objective import perplexity
@@ -22,7 +25,7 @@ from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.network import inference
 
 _TOLERANCE = 1e-3
-_ROWS = 256  # of logits
+_ROWS, _EXAMPLES = 256, 4
 _SHARPER = (1, 3, 10)  # times the logits, which grow as a model trains
 
 
@@ -88,11 +91,18 @@ def _require_simplex(model: Model, text: Sequence[int]) -> None:
                 require(abs(total - 1) < _TOLERANCE, f"its probabilities sum to {total:.4g}")
 
 
+def _held_out_batch(model: Model, text: Sequence[int]) -> Batch:
+    """As validation makes it, with whatever else an objective expects of one."""
+    if isinstance(model.spec.data, ExampleData):
+        return model.batch([*itertools.islice(model.examples(), _EXAMPLES)])
+    passage = Passage(np.array([*text[1:], model.tokenizer.eos]))
+    return next(sliding_windows(model).batches([passage])).to(model.device)
+
+
 def _false_figures(model: Model, text: Sequence[int]) -> dict[str, str]:
     """Those that the objective and the projection report, beside the plain formulas."""
     objective, projection = model.spec.objective, model.spec.projection
-    rows = repeated(text, (1, evaluation_length(model) + 1))
-    batch = Batch.from_ids(rows).to(model.device)
+    batch = _held_out_batch(model, text)
     targets = batch.pick(batch.targets)
 
     def right_and_norm(logits: torch.Tensor, rows: slice) -> torch.Tensor:
