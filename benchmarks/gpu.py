@@ -9,6 +9,7 @@ import importlib
 import lzma
 import math
 import os
+import re
 import statistics
 import sys
 import sysconfig
@@ -55,7 +56,7 @@ def llama(symbols: int, width: int, hidden: int, layers: int, heads: int) -> dic
 
 # The step is that of GPT-2 small, and the Llama has the shape of SmolLM2-135M.
 FULL = Sizes("gpu", llama(49_152, 576, 1536, 30, 9), 64, (8, 512), (10, 30), 20_000_000, 30, "150s")
-TINY = Sizes("gpu-tiny", llama(300, 24, 32, 1, 3), 12, (2, 16), (1, 10), 20_000, 3, "3e8 FLOPs")
+TINY = Sizes("gpu-tiny", llama(300, 24, 32, 1, 3), 12, (2, 16), (1, 10), 20_000, 3, "5e8 FLOPs")
 
 
 class WrongResultError(Exception):
@@ -200,12 +201,17 @@ def trial(sizes: Sizes) -> None:
     if sizes is TINY:
         spec |= shortened_trial()
         spec["train"]["batch_size"] = 4
-    start, ideas = time.perf_counter(), ["encoder.feed_forward.activation=gelu"]
-    result = lmloom_analysis.trial(
-        spec, "trial", candidates=ideas, budget=sizes.trial, progress=False
-    )
+    options = {"candidates": ["encoder.feed_forward.activation=gelu"], "progress": False}
+    start, allowed = time.perf_counter(), sizes.trial
+    try:
+        result = lmloom_analysis.trial(spec, "trial", budget=allowed, **options)
+    except lmloom.LmloomError as error:  # A slower GPU needs longer, and the error says how long.
+        if not (advice := re.search(r'Give it "?(.+?)"? or more', str(error))):
+            raise
+        start, allowed = time.perf_counter(), advice[1]
+        result = lmloom_analysis.trial(spec, "longer", budget=allowed, **options)
     seconds, (found,) = time.perf_counter() - start, result["candidates"]
-    print(f"  {seconds:.0f} s on a budget of {sizes.trial}")
+    print(f"  {seconds:.0f} s on a budget of {allowed}")
     print(f"  {found['verdict']}: {found['sentence']}")
     require(bool(found["sizes"]), "the candidate was not measured")
     arms = found["sizes"][-1]

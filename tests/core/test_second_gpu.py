@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -141,10 +142,15 @@ def test_the_workers_of_a_trial_train_there_and_find_what_the_cpu_finds(monkeypa
         optimizer={"type": "adamw"},
         callback=[Noting()],
     )
-    options = {"candidates": ["model.bias=false"], "budget": "2.4e8 FLOPs", "progress": False}
+    options = {"candidates": ["model.bias=false"], "progress": False}
+    with ThreadPoolExecutor(1) as here:
+        with pytest.raises(lmloom.LmloomError, match="too short") as refusal:
+            trial(spec, "short", budget="1e3 FLOPs", jobs=1, executor=here, **options)
+        options["budget"] = re.search(r'Give it "(.+?)"', str(refusal.value))[1]
+        (theirs,) = trial(spec, "cpu", jobs=1, executor=here, **options)["candidates"]
+    noted.unlink()
     (ours,) = trial(spec, "gpu", overrides=ON_LAST, **options)["candidates"]
     assert set(noted.read_text().split()) == {LAST}
-    (theirs,) = trial(spec, "cpu", jobs=1, **options)["candidates"]
     assert ours["verdict"] == theirs["verdict"]
     for arm in ("baseline", "candidate"):
         found, expected = (result["sizes"][-1][arm] for result in (ours, theirs))
