@@ -119,8 +119,14 @@ def true_float32() -> Iterator[None]:
         yield
 
 
+def _rng_lock() -> contextlib.AbstractContextManager[Any]:
+    """On a GPU a backward pass runs in a thread of torch's, while its caller holds the lock."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    return contextlib.nullcontext() if in_backward else RNG_LOCK
+
+
 def random_state(device: torch.device) -> dict[str, Tensor]:
-    with RNG_LOCK:
+    with _rng_lock():
         state = {"cpu": torch.get_rng_state()}
         if device.type != "cpu":
             state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -128,7 +134,7 @@ def random_state(device: torch.device) -> dict[str, Tensor]:
 
 
 def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
-    with RNG_LOCK:
+    with _rng_lock():
         torch.set_rng_state(state["cpu"])
         if device.type != "cpu" and device.type in state:
             torch.get_device_module(device).set_rng_state(state[device.type], device)
