@@ -89,7 +89,7 @@ def timeless(data):
 @pytest.mark.slow
 def test_the_arms_are_tuned_matched_in_flops_and_measured_on_fresh_seeds_and_text(run):
     ideas = {"slow": {"optimizer": Slow}, "deep": {"encoder.layers": 2}, "twin": {}}
-    result = run(ideas, "7e9 FLOPs", test=True, jobs=2)
+    result = run(ideas, "8.5e9 FLOPs", test=True, jobs=2)
     slow, deep, twin = result["candidates"]
     assert [each["name"] for each in result["candidates"]] == [*ideas]
     assert (result["metric"], twin["verdict"]) == ("bits_per_byte", "same"), twin["sentence"]
@@ -111,7 +111,7 @@ def test_the_arms_are_tuned_matched_in_flops_and_measured_on_fresh_seeds_and_tex
 
     assert {(each.seed > 0, each.data.validation_half) for each in STARTED} == {(0, 1), (1, 2)}
     spent = json.loads(Path("trial/trial.json").read_text())["runs"].values()
-    assert 3e9 < sum(run["flops"] for runs in spent for run in runs.values()) < 7e9
+    assert 3e9 < sum(run["flops"] for runs in spent for run in runs.values()) < 8.5e9
     model = lmloom.load(theirs["runs"][0])
     assert sum("validation" in row for row in model.history) == 1
     assert model.evaluate()["bits_per_byte"] == pytest.approx(theirs["values"][0])
@@ -258,8 +258,8 @@ def test_fine_tuning_is_judged_by_the_figure_of_its_task(run):
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="kills a process")
 def test_a_killed_trial_resumes_and_gives_the_same_however_it_is_spread(cli):
-    Path("model.toml").write_text(tomli_w.dumps(spec()))
-    command = ["trial", "model.toml", "--try", "optimizer=sgd", "--budget", "1.7e10 FLOPs", "--out"]
+    Path("model.toml").write_text(tomli_w.dumps(spec(train={"batch_size": 3})))
+    command = ["trial", "model.toml", "--try", "optimizer=sgd", "--budget", "8e9 FLOPs", "--out"]
     (alone,) = cli(*command, "alone", "--jobs", 1, "--json")
 
     with subprocess.Popen(
