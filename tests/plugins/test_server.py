@@ -13,6 +13,8 @@ import openai
 import pytest
 
 from chats import said
+from lmloom_chat.server.protocol import ChatCompletion, Completion, Refusal
+from lmloom_chat.server.service import Service
 from support import next_log_probs, scrambled, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of completions.
@@ -27,6 +29,7 @@ def served(tmp_path_factory):
     model.head.bias.data[128:] = -30  # It writes ASCII, and never ends.
     model.save(folder := tmp_path_factory.mktemp("served") / "run")
     command = [sys.executable, "-m", "lmloom", "serve", folder, "--port=0", f"--api-key={KEY}"]
+    command.append("--special-tokens")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", line := server.stderr.readline())
@@ -212,6 +215,19 @@ def test_a_full_queue_refuses_until_its_clients_disconnect(served, stream):
         (b'{"prompt": "\\ud800"}', {}, 400, "the body"),
         pytest.param(b" " * (2**22 + 1), {}, 413, "at most 4,194,304 bytes", id="large"),
         ({"prompt": "a" * 64}, {}, 400, "65 tokens, and this model's context is 64"),
+        ({"prompt": "a" * 5000}, {}, 400, "5,000 characters"),
+        ({"messages": said("a" * 5000)}, {}, 400, "5,000 characters"),
+        ({"messages": said(*"a" * 99)}, {}, 400, "99 messages"),
+        ({"logit_bias": dict.fromkeys(range(2000), "a")}, {}, 400, "at most 1,024 ids"),
+        ({"tool_choice": "required"}, {}, 400, "tool_choice: this server does not"),
+        ({"modalities": ["audio"]}, {}, 400, "modalities: this server does not"),
+        ({"messages": said([{"type": "image_url"}])}, {}, 400, 'a part of type "image_url"'),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "add"}]}, *said("a")]},
+            {},
+            400,
+            'leaves out the "tool_calls" of message 1',
+        ),
         ({"prompt": [1, -1]}, {}, 400, "ids go from 0 to 256"),
         ({"prompt": ["a"] * 65, "n": 2}, {}, 400, "at most 128 texts"),
         ({"max_tokens": 4097}, {}, 400, "at most 4,096"),
@@ -243,6 +259,63 @@ def test_an_unknown_path_and_neutral_options(served):
     assert (
         posted(served[2], {"suffix": None, "best_of": 1, "user": "a"}, Host="localhost:1")[0] == 200
     )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True},
+        {"tool_choice": "none", "modalities": ["text"]},
+        {"prompt_cache_key": "a", "safety_identifier": "b"},
+        {"top_k": 0},
+        {"top_k": -1},
+        {"temperature": 1, "top_p": 0},
+        {"max_tokens": 2, "max_completion_tokens": 9},
+        {"max_completion_tokens": None},
+        {"repetition_penalty": 1},
+    ],
+    ids=str,
+)
+def test_what_ordinary_clients_send_changes_no_answer(served, keys):
+    model, _, port = served
+    asked = GREEDY | {"messages": said("dog?"), "max_tokens": 9} | keys
+    (choice,) = posted(port, asked, "/v1/chat/completions")[1]["choices"]
+    assert (
+        choice["message"]["content"] == model.chat(said("dog?"), max_tokens=9, temperature=0).text
+    )
+
+
+def test_the_repetition_penalty_is_that_of_generate(served):
+    model, _, port = served
+    options = {"max_tokens": 20, "temperature": 0}
+    plain, wanted = (model.generate("a", repetition_penalty=p, **options).text for p in (1, 3))
+    (choice,) = posted(port, {"prompt": "a", "repetition_penalty": 3} | options)[1]["choices"]
+    assert choice["text"] == wanted != plain
+
+
+def test_health_needs_no_key(served):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", served[2])) as connection:
+        connection.request("GET", "/health")
+        assert json.load(connection.getresponse()) == {"status": "ok"}
+
+
+def test_a_prompt_spells_special_tokens_only_on_request(served):
+    model, client, _ = served
+    text = "<|endoftext|>a<|endoftext|>b"
+    (choice,) = client.completions.create(**GREEDY, prompt=text, max_tokens=9).choices
+    assert choice.text == model.generate([[97, 256, 98]], max_tokens=9, temperature=0)[0].text
+    (plain,) = Service(model, "run", special_tokens=False).prompts(Completion(prompt=text))
+    assert plain.ids == [256, *text.encode()]
+
+
+@pytest.mark.parametrize("key", ["prompt", "stop", "messages"])
+@pytest.mark.parametrize("item", [None, [None]], ids=str)
+def test_a_list_of_bad_items_costs_no_error_for_each(key, item):
+    kind = ChatCompletion if key == "messages" else Completion
+    with pytest.raises(Refusal) as caught:
+        kind.parse(json.dumps({key: [item] * 1000}).encode())
+    assert caught.value.body["error"]["param"] == key
+    assert caught.value.__context__.error_count() < 5
 
 
 def test_another_address_needs_a_key_and_a_taken_port_is_named(cli, served):

@@ -104,6 +104,12 @@ class Serve(lmloom.Command):
             str | None,
             typer.Option(metavar="KEY", envvar="LMLOOM_API_KEY", help="Clients must send it."),
         ] = None,
+        special_tokens: Annotated[
+            bool,
+            typer.Option(
+                "--special-tokens", help="Read a special token's name in a prompt as that token."
+            ),
+        ] = False,
         device: cli.Device = "auto",
         weights: cli.Weights = "auto",
     ) -> None:
@@ -113,9 +119,9 @@ class Serve(lmloom.Command):
                 "this needs a web server: `pip install pydantic starlette uvicorn`"
             )
         from lmloom_chat.server.listening import listen, serve
+        from lmloom_chat.server.service import Service
 
         with listen(host, port, api_key) as listener:
             loaded = lmloom.load(model, device=device, weights=weights)
-            serve(
-                loaded, Path(model).name if Path(model).is_dir() else model, listener, host, api_key
-            )
+            name = Path(model).name if Path(model).is_dir() else model
+            serve(Service(loaded, name, special_tokens=special_tokens), listener, host, api_key)

@@ -13,7 +13,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 import lmloom
-from lmloom_chat.server.batching import Batcher
 from lmloom_chat.server.exchange import Exchange
 from lmloom_chat.server.protocol import (
     BODY_BYTES,
@@ -25,23 +24,32 @@ from lmloom_chat.server.protocol import (
 from lmloom_chat.server.service import Service
 
 
-def application(batcher: Batcher, name: str, admit: Callable[[Request], None]) -> Starlette:
-    service = Service(batcher, name)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lmloom"}
+def application(service: Service, admit: Callable[[Request], None]) -> Starlette:
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "lmloom",
+    }
 
     async def models(request: Request) -> Response:
         admit(request)
         return JSONResponse(card if request.path_params else {"object": "list", "data": [card]})
 
+    async def health(request: Request) -> Response:
+        admit(request)
+        return JSONResponse({"status": "ok"})
+
     def completing(kind: type[Asked]) -> Any:
         async def complete(request: Request) -> Any:
             admit(request)
-            asked = kind.parse(await _body(request))
+            asked = await run_in_threadpool(kind.parse, await _body(request))
             return Exchange(service, asked, await run_in_threadpool(service.prompts, asked))
 
         return complete
 
     routes = [
+        Route("/health", health),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/v1/completions", completing(Completion), methods=["POST"]),

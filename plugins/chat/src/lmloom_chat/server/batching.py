@@ -51,7 +51,11 @@ class Noting(lmloom.Decoder):
 
     def __init__(self, model: lmloom.Model, asked: Asked) -> None:
         options = asked.model_dump(include={"temperature", "top_k", "top_p", "min_p"})
+        if not asked.top_p:  # No mass at all leaves the likeliest token alone.
+            options = {"temperature": 0}
         self._sampling, self._asked = lmloom.get("decoder", "sampling")(**options), asked
+        penalising = lmloom.get("processor", "repetition-penalty")
+        self._repetition = asked.repetition_penalty and penalising(penalty=asked.repetition_penalty)
         self._projection = model.spec.projection
         self._counts: collections.Counter[int] = collections.Counter()
         self.tokens: list[Token] = []
@@ -59,6 +63,8 @@ class Noting(lmloom.Decoder):
     def adjust_logits(self, logits: Tensor, hypotheses: Sequence[lmloom.Hypothesis]) -> Tensor:
         asked, changes = self._asked, collections.defaultdict(float, self._asked.logit_bias)
         self._own = None if asked.alternatives is None else self._projection.log_probs(logits)
+        if self._repetition:
+            logits = self._repetition.adjust_logits(logits, hypotheses)
         for symbol, count in (
             self._counts.items() if asked.presence_penalty or asked.frequency_penalty else ()
         ):

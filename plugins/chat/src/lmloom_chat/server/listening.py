@@ -14,8 +14,8 @@ from starlette.requests import Request
 
 import lmloom
 from lmloom_chat.server.api import application
-from lmloom_chat.server.batching import Batcher
 from lmloom_chat.server.protocol import Refusal
+from lmloom_chat.server.service import Service
 
 _CONNECTIONS = 1024
 
@@ -33,13 +33,11 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
         raise lmloom.LmloomError(f"cannot listen on {host}, port {port}: {reason}") from None
 
 
-def serve(
-    model: lmloom.Model, name: str, listener: socket.socket, host: str, key: str | None
-) -> None:
+def serve(service: Service, listener: socket.socket, host: str, key: str | None) -> None:
     address, port, *_ = listener.getsockname()
-    batcher, guard = Batcher(model), _guard(host if _is_loopback(address) else None, key)
+    batcher, guard = service.batcher, _guard(host if _is_loopback(address) else None, key)
     config = uvicorn.Config(
-        application(batcher, name, guard), log_level="warning", ws="none", lifespan="off"
+        application(service, guard), log_level="warning", ws="none", lifespan="off"
     )
     config.limit_concurrency, server = _CONNECTIONS, uvicorn.Server(config)
 
@@ -53,9 +51,8 @@ def serve(
     # with more threads than cores they sleep between products.
     threading.Thread(target=answer, daemon=True).start()
     shown = f"[{address}]" if ":" in address else address
-    print(
-        f"Serving {name} at http://{shown}:{port}/v1. Ctrl-C stops it.", file=sys.stderr, flush=True
-    )
+    url = f"http://{shown}:{port}/v1"
+    print(f"Serving {service.name} at {url}. Ctrl-C stops it.", file=sys.stderr, flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         batcher.run()
 
@@ -67,9 +64,10 @@ def _guard(local_name: str | None, key: str | None) -> Callable[[Request], None]
         if local_name and not _is_local(request.headers.get("host", ""), local_name):
             raise Refusal(403, "this server answers only to localhost", code="invalid_host")
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if key and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(given.encode("latin-1"), key.encode())
+        if not key or request.scope["path"] == "/health":  # Monitors have no key.
+            return
+        if scheme.lower() != "bearer" or not hmac.compare_digest(
+            given.encode("latin-1"), key.encode()
         ):
             raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
 

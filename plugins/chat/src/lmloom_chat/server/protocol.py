@@ -12,15 +12,36 @@ TOKENS = 4096  # of one answer, unless the model's context is longer
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Ids = list[pydantic.StrictInt]
+Count = Annotated[int, Field(ge=0)]
 
-_NO_EFFECT = ("model", "user", "store", "metadata", "parallel_tool_calls", "service_tier")
-_NEUTRAL = {
-    "best_of": 1,
-    "suffix": "",
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
+# A list stops at its first bad item. An error for each of a million would take gigabytes.
+_FIRST = Field(fail_fast=True)
+Ids = Annotated[list[pydantic.StrictInt], _FIRST]
+
+_BIASES = 1024
+_NO_EFFECT = {
+    *("model", "user", "store", "metadata", "parallel_tool_calls", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "cache_prompt"),
+}
+_NEUTRAL: dict[str, list[Any]] = {  # The values that ask for what the server does anyway.
+    "best_of": [1],
+    "suffix": [""],
+    "echo": [False],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "top_k": [0, -1],
+    "min_tokens": [0],
+    "typical_p": [1],
+    "length_penalty": [1],
+    "ignore_eos": [False],
+    "use_beam_search": [False],
+    "skip_special_tokens": [True],
+    "add_generation_prompt": [True],
+    "chat_template_kwargs": [{}],
 }
 
 
@@ -37,20 +58,19 @@ class StreamOptions(pydantic.BaseModel):
     include_usage: bool = False
 
 
-class Asked(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+class Asked(pydantic.BaseModel, allow_inf_nan=False):
+    max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=TEXTS)] = 1
     temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=1024
-    )
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=16), _FIRST] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -58,14 +78,27 @@ class Asked(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     def parse(cls, body: bytes) -> Self:
         try:
             given = pydantic.TypeAdapter(dict[str, Any]).validate_json(body)
-            idle = [k for k, v in given.items() if k in _NO_EFFECT or v in (None, _NEUTRAL.get(k))]
-            return cls.model_validate({key: given[key] for key in given.keys() - idle})
+            return cls.model_validate(cls._heeded(given))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            name = str(first["loc"][0])[:60] if first["loc"] else None
-            unknown = first["type"] == "extra_forbidden"
-            problem = "this server does not support it" if unknown else first["msg"]
-            raise Refusal(400, f"{name or 'the body'}: {problem}", param=name) from None
+            name = str(first["loc"][0]) if first["loc"] else None
+            raise Refusal(400, f"{name or 'the body'}: {first['msg']}", param=name) from None
+
+    @classmethod
+    def _heeded(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The keys that make a difference."""
+        if (most := given.pop("max_completion_tokens", None)) is not None:
+            given["max_tokens"] = most
+        heeded = {}
+        for key, value in given.items():
+            if key in _NO_EFFECT or value in (None, *_NEUTRAL.get(key, ())):
+                continue
+            if key not in cls.model_fields:
+                raise Refusal(400, f"{key[:60]}: this server does not support it", param=key[:60])
+            if key == "logit_bias" and isinstance(value, dict) and len(value) > _BIASES:
+                raise Refusal(400, f"{key}: it may have at most {_BIASES:,} ids", param=key)
+            heeded[key] = value
+        return heeded
 
     @property
     def alternatives(self) -> int | None:
@@ -74,8 +107,8 @@ class Asked(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
 
 
 class Completion(Asked):
-    prompt: str | Ids | list[str] | list[Ids] = ""
-    max_tokens: Annotated[int, Field(ge=0)] = 16
+    prompt: str | Ids | Annotated[list[str], _FIRST] | Annotated[list[Ids], _FIRST] = ""
+    max_tokens: Count = 16
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
@@ -90,10 +123,7 @@ class Completion(Asked):
 
 
 class ChatCompletion(Asked):
-    messages: list[dict[str, Any]]
-    max_tokens: Annotated[int, Field(ge=0)] | None = Field(
-        default=None, validation_alias=pydantic.AliasChoices("max_completion_tokens", "max_tokens")
-    )
+    messages: Annotated[list[dict[str, Any]], _FIRST]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
 
