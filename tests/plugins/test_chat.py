@@ -82,7 +82,7 @@ def test_any_conversation_gets_the_ids_of_transformers(template, prefixed):
     ("template", "wanted"),
     [
         (CHATML, ["<think>hm</think> barks</s>", "<think>so</think> hoots</s>"]),
-        (FORGETFUL, ["barks</s>", "<think>so</think> hoots</s>"]),
+        (FORGETFUL, ["<think>hm</think> barks</s>", "<think>so</think> hoots</s>"]),
         (BRACKETS, [" <think>hm</think> barks</s>", " <think>so</think> hoots</s>"]),
         (OTHER_END, ["<think>hm</think> barks<mask>", "<think>so</think> hoots<mask>"]),
     ],
@@ -148,8 +148,14 @@ FORMS = {
         "input": "more",
         "output": "2",
     },
-    "completion": {"prompt": TALK[:-1], "completion": TALK[-1:]},
-    "number": {"prompt": TALK[:-1], "answer": 2},
+    "completion": {"prompt": TALK[:2], "completion": TALK[2:]},
+    "number": {
+        "system_prompt": "Count.",
+        "history": TALK[1:3],
+        "context": "two",
+        "question": "more",
+        "answer": 2,
+    },
 }
 
 
@@ -315,12 +321,26 @@ def test_the_command_answers_a_text_and_each_line_or_record(cli, talker):
 def test_a_conversation_equals_fresh_passes_and_outlives_the_context(
     cli, talker, monkeypatch, capsys
 ):
-    model, lines = lmloom.load(talker), ["the dog?", "the owl?", "the cat?", "x" * 200, "the bee?"]
+    model, lines = lmloom.load(talker), ["the dog?", "the owl?", "the cat?", "x" * 70, "the bee?"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n\n".join(lines)))
     found = [each["text"] for each in cli("chat", talker, "--seed=1", "--max-tokens=6", "--json")]
     asked = said(lines[0], found[0], lines[1])
     assert found[1] == model.chat(asked, seed=1, max_tokens=6).text
     assert found[4] == model.chat(said(lines[4]), seed=1, max_tokens=6).text
+
+
+def test_a_question_that_the_model_cannot_see_whole_is_refused(cli, talker, monkeypatch):
+    assert "220 tokens, and this model's context is 96" in cli(
+        "chat", talker, "x" * 199 + "?", status=2
+    )
+    with pytest.raises(lmloom.LmloomError, match="this model's context is 96"):
+        lmloom.load(talker).chat(said("x" * 200))
+    typed = io.StringIO("x" * 200 + "\nthe owl?\n")
+    monkeypatch.setattr(typed, "isatty", lambda: True)
+    monkeypatch.setattr("sys.stdin", typed)
+    assert [*terminal.converse(Assistant(lmloom.load(talker), {"max_tokens": 9}), [])] == [
+        said("the owl?")
+    ]
 
 
 @attrs.frozen

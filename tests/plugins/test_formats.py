@@ -49,7 +49,7 @@ ROWS = [ROW | {"prompt": prompt} for prompt in ("p", '"q",\n')]
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("kind", ["text", "table", "pairs", "preferences"])
 def test_an_array_reads_as_json_lines_do(kind, indent, name):
-    options = {"field": "text"} if kind == "text" else {}
+    options = {"text": {"field": "text"}, "preferences": {"ignore": ("label",)}}.get(kind, {})
     expected = read(kind, "\n".join(map(json.dumps, ROWS)), **options)
     assert len(expected) == 2
     assert read(kind, json.dumps(ROWS, indent=indent), name, **options) == expected

@@ -256,7 +256,6 @@ def test_preferences_come_from_json_lines_or_csv():
         ("你好", ("吗", "啊")),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*an answer is empty")
 def test_without_a_prompt_it_is_the_common_start(prompt, answers):
     row = {"chosen": prompt + answers[0], "rejected": prompt + answers[1]}
     assert read("preferences", json.dumps(row)) == [Example(prompt, answers)]
@@ -264,7 +263,9 @@ def test_without_a_prompt_it_is_the_common_start(prompt, answers):
 
 def test_bad_preferences_are_reported_with_their_lines():
     with pytest.warns(UserWarning, match="data.txt") as caught:
-        found = read("preferences", "prompt,chosen,rejected\np,a,a\np,a,\np,b,b\n")
+        found = read(
+            "preferences", "prompt,chosen,rejected\np,a,a\np,a,\np,b,b\n", empty_answers="warn"
+        )
     assert found == [Example("p", ("a", ""))]
     assert [str(each.message).partition(", ")[2] for each in caught] == [
         "lines 2, 4: the answers are equal, so the pair is left out",
@@ -312,11 +313,6 @@ def test_more_ways_to_save_one_row(content, options):
 def test_what_could_be_misread_is_refused(kind, content, message):
     with pytest.raises(LmloomError, match=message):
         read(kind, content)
-
-
-def test_a_prompt_under_another_name_is_pointed_out():
-    with pytest.warns(UserWarning, match=r"among question, chosen, rejected.*data\.prompt"):
-        read("preferences", "question,chosen,rejected\nWhy?,yes,no\n")
 
 
 @pytest.mark.parametrize(

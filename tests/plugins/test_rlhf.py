@@ -79,7 +79,6 @@ def test_ppo_reaches_the_exact_optimum(base, beta):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*an answer is empty")
 @pytest.mark.parametrize("beta", [0.5, 2.0])
 def test_dpo_reaches_the_exact_optimum(base, beta):
     """The model can also write answers that no pair has, so both are taken over those listed."""

@@ -25,7 +25,7 @@ READERS = {
     "text": {"field": "text"},
     "table": {},
     "pairs": {"source": "text"},
-    "preferences": {"prompt": "text"},
+    "preferences": {"prompt": "text", "ignore": ("label",)},
 }
 PACKERS = {
     ".gz": gzip.compress,

@@ -32,6 +32,14 @@ def _keep_the_split(spec: Table) -> None:
         data.setdefault("held_out_from", "end")
 
 
+def _keep_the_reading_of_conversations(spec: Table) -> None:
+    """Contexts, weights and labels went unread, and a template could leave text out."""
+    for data in _data_tables(spec):
+        if data.get("type") in ("chat", "preferences", "data:chat", "data:preferences"):
+            data.setdefault("strict", False)
+
+
 _MIGRATIONS: list[Callable[[Table], None]] = [
     _keep_the_split,
+    _keep_the_reading_of_conversations,
 ]

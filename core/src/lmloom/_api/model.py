@@ -313,6 +313,10 @@ class Model(Network):
         template, stop = chat_template(), options.pop("stop", ())
         stop = [*([stop] if isinstance(stop, str) else stop), template.ending(self.tokenizer)]
         ids = template.prompt(self.tokenizer, Conversation.of(messages).messages)
+        if len(ids) > (context := self.spec.model.context) and not self.spec.encoder.recurrent:
+            raise LmloomError(
+                f"the conversation has {len(ids):,} tokens, and this model's context is {context:,}"
+            )
         options |= {"bos": False, "stop": stop}
         return TextGenerator(self, **options).generate([ids])[0]
 

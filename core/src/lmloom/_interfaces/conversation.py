@@ -1,7 +1,7 @@
 """Messages between a user and an assistant, and what turns them into ids."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import attrs
@@ -13,18 +13,25 @@ from lmloom._interfaces.tokenizer import Tokenizer
 Message = dict[str, Any]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_UNSUPPORTED = ("function_call", "images", "audio", "train_detail", "training_detail")
+_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 
 
 @attrs.frozen
 class Conversation(Example):
     """`messages`, of which the assistant's are scored. Make one with `Conversation.of`.
 
-    With `answers`, each is a rival way to go on from the messages, and it alone is scored.
-    `texts` and `targets` have the same words without their roles.
+    A message with `"weight": 0` is context only. With `answers`, each is a rival way to go on from
+    the messages, and it alone is scored. `texts` and `targets` have the same words without their
+    roles.
     """
 
     messages: tuple[Message, ...] = attrs.field(kw_only=True, hash=False)
     answers: tuple[tuple[Message, ...], ...] = attrs.field(default=(), kw_only=True, hash=False)
+    # Why its answers must not be scored, such as a label that marks them. It still makes a prompt.
+    _unscorable: str = attrs.field(default="", kw_only=True, alias="_unscorable")
 
     @classmethod
     def of(
@@ -37,10 +44,8 @@ class Conversation(Example):
         if not (checked := _checked(messages)):
             raise LmloomError("a conversation needs a message")
         rivals = tuple(map(_checked, answers))
-        asked = [each for each in checked if rivals or each["role"] != "assistant"]
-        targets = [
-            _words(m for m in each if m["role"] == "assistant") for each in rivals or [checked]
-        ]
+        asked = [each for each in checked if rivals or not is_scored(each)]
+        targets = [_words(filter(is_scored, each)) for each in rivals or [checked]]
         return cls(_words(asked), targets, messages=checked, answers=rivals, **others)
 
     @property
@@ -49,9 +54,19 @@ class Conversation(Example):
         answered = not self.answers and self.messages[-1]["role"] == "assistant"
         return self.messages[:-1] if answered else self.messages
 
+    def _versions(self) -> Iterator[tuple[Message, ...]]:
+        """The whole conversation with each of its answers. Rivals share unscored messages."""
+        if self._unscorable:
+            raise LmloomError(self._unscorable)
+        context = [each | {"weight": 0} if self.answers else each for each in self.messages]
+        return ((*context, *answer) for answer in self.answers or [()])
+
 
 class ChatTemplate(Protocol):
-    """A part of the kind "chat_template". The core uses the default one."""
+    """A part of the kind "chat_template". The core uses the default one.
+
+    It raises if it cannot show all of a message, unless that message has `"strict": False`.
+    """
 
     def transcript(
         self, tokenizer: Tokenizer, messages: Sequence[Message]
@@ -65,8 +80,13 @@ class ChatTemplate(Protocol):
         """The id with which it ends its turn."""
 
 
+def is_scored(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
 def _words(messages: Iterable[Message]) -> str:
-    return "\n".join(each["content"] for each in messages)
+    keys = (*_REASONING, "content")
+    return "\n".join(each[key] for each in messages for key in keys if key in each)
 
 
 def _checked(messages: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
@@ -78,21 +98,67 @@ def _checked(messages: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
 def _message(given: object, name: str) -> Message:
     if not isinstance(given, Mapping):
         raise LmloomError(f'{name} must have a "role" and "content", and is {_shown(given)}')
-    role, content = given.get("role"), given.get("content")
-    if (word := str(role).strip().lower()) not in _ROLES:
+    message = {key: value for key, value in given.items() if value is not None}
+    if (word := str(role := message.get("role")).strip().lower()) not in _ROLES:
         raise LmloomError(f"{name} has the role {_shown(role)}. {suggest(word, _ROLES)}")
-    if isinstance(content, list) and all(_is_text(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if content is None and given.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise LmloomError(f"the content of {name} must be text, and is {_shown(content)}")
-    others = {key: value for key, value in given.items() if value is not None}
-    return others | {"role": _ROLES[word], "content": content}
+    message["role"] = _ROLES[word]
+    if (parts := message.pop("parts", None)) and _are_parts_of(message.get("content"), parts):
+        message["content"] = parts
+    elif parts:
+        raise LmloomError(f'{name} has "parts". Give them as its "content".')
+    for key in filter(message.get, _UNSUPPORTED):
+        raise LmloomError(f'{name} has "{key}", which lmloom cannot use')
+    if isinstance(message.get("content"), list):
+        _join_parts(message, name)
+    if any(map(message.get, ("tool_calls", *_REASONING))):
+        message.setdefault("content", "")
+    for key in ("content", *(key for key in _REASONING if key in message)):
+        if not isinstance(text := message.get(key), str):
+            raise LmloomError(f"the {key} of {name} must be text, and is {_shown(text)}")
+    try:
+        json.dumps(message, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise LmloomError(f"{name} has half of a surrogate pair") from None
+    return _weighted(message, name)
 
 
-def _is_text(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _join_parts(message: Message, name: str) -> None:
+    """Several texts also stay as `parts`, for a template that has its own way to join them."""
+    texts = []
+    for part in message["content"]:
+        given = part if isinstance(part, Mapping) else {"text": part}
+        kind = given.get("type") or "text"
+        if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            raise LmloomError(f"{name} has a part of type {_shown(kind)}, which is not text")
+        if not isinstance(text := given.get(kind) or given.get("text"), str):
+            raise LmloomError(f"a part of {name} has no text: {_shown(part)}")
+        if kind in _TEXT_PARTS:
+            texts.append(text)
+        else:
+            message[kind] = f"{message[kind]}\n{text}" if message.get(kind) else text
+    message["content"] = "\n".join(texts)
+    if len(texts) > 1:
+        message["parts"] = texts
+
+
+def _are_parts_of(content: object, parts: object) -> bool:
+    """They are in a message that has been through `Conversation.of`."""
+    return isinstance(parts, list) and "\n".join(map(str, parts)) == content
+
+
+def _weighted(message: Message, name: str) -> Message:
+    """Whichever key says that an answer is not to be learned, it becomes `"weight": 0`."""
+    weights = {key: message.pop(key) for key in _WEIGHTS if key in message}
+    is_answer = message["role"] == "assistant"
+    for key, value in weights.items():
+        if value not in (0, 1):
+            raise LmloomError(f'the "{key}" of {name} must be 0 or 1, and is {_shown(value)}')
+        if value and not is_answer:
+            raise LmloomError(
+                f'{name} has "{key}": {_shown(value)}, but only the assistant\'s turns are scored. '
+                f'To go without that key, add "{key}" to data.ignore.'
+            )
+    return message | {"weight": 0} if is_answer and not all(weights.values()) else message
 
 
 def _shown(value: object) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.blueprint import Blueprint
-from lmloom._interfaces.conversation import ChatTemplate, Conversation
+from lmloom._interfaces.conversation import ChatTemplate, Conversation, is_scored
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.part import Part, option
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -94,12 +94,13 @@ class Framing:
             ids = template.prompt(self.tokenizer, example.prompt)
             yield [*ids, template.ending(self.tokenizer)], [len(ids)]
             return
-        context = len(example.messages) if example.answers else 0
-        for answer in example.answers or [()]:
-            ids, turns = template.transcript(self.tokenizer, (*example.messages, *answer))
-            places = [i for number, turn in turns.items() if number >= context for i in turn if i]
+        for messages in example._versions():
+            ids, turns = template.transcript(self.tokenizer, messages)
+            places = [i for n, turn in turns.items() if is_scored(messages[n]) for i in turn if i]
             if not places:
-                raise LmloomError("the assistant says nothing, so there is nothing to learn")
+                raise LmloomError(
+                    "the assistant says nothing that is scored, so there is nothing to learn"
+                )
             yield ids, places
 
 

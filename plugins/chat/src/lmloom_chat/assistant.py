@@ -21,8 +21,18 @@ class Assistant:
         ids: list[int] = self._template.prompt(self.model.tokenizer, messages)
         return ids
 
+    def whole_prompt(self, messages: Messages) -> list[int]:
+        """A conversation that the model cannot see whole is refused."""
+        ids, spec = self.prompt(messages), self.model.spec
+        if len(ids) > spec.model.context and not spec.encoder.recurrent:
+            raise lmloom.LmloomError(
+                f'the conversation that ends in "{messages[-1]["content"][-30:]}" has '
+                f"{len(ids):,} tokens, and this model's context is {spec.model.context:,}"
+            )
+        return ids
+
     def submit(self, messages: Messages) -> lmloom.Request:
-        return self.engine.submit(self.prompt(messages), **self.options)
+        return self.engine.submit(self.whole_prompt(messages), **self.options)
 
     def answers(self, conversations: Sequence[Messages]) -> list[lmloom.Generation]:
         requests = [*map(self.submit, conversations)]

@@ -1,23 +1,14 @@
-"""From messages to the ids that transformers' `apply_chat_template` gives, and who said which.
-
-Two characters that the conversation lacks do the work. A shield breaks up any special token that a
-message spells, so that it stays text. A mark follows each message, to show where the template put
-it.
-"""
+"""From messages to the ids that transformers' `apply_chat_template` gives, and who said which."""
 
 import bisect
 import itertools
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 import lmloom
-from lmloom_chat.sandbox import render
-
-Messages = Sequence[Mapping[str, Any]]
+from lmloom_chat.draft import Draft, Messages, Segments, answer_of, calls_of, shows
 
 PLAIN = (
     "{{ bos_token }}{% for message in messages %}"
@@ -26,7 +17,7 @@ PLAIN = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 
-_PRIVATE = range(0xF0000, 0x110000)  # code points
+_PIECE = re.compile(r"(?s)<[^<>\s]*>|\w+|.")  # A tag or a word is never half of a prompt.
 
 
 @attrs.frozen
@@ -34,7 +25,7 @@ class Jinja(lmloom.Part):
     """The template that came with the model's tokenizer, which runs in a sandbox.
 
     A model that has none gets a plain one: BOS, and then each message under the name of its role.
-    An EOS ends each of the assistant's.
+    An EOS ends each of the assistant's. Text that a template leaves out is put back, or refused.
     """
 
     kind = "chat_template"
@@ -44,8 +35,8 @@ class Jinja(lmloom.Part):
 
     def prompt(self, tokenizer: lmloom.Tokenizer, messages: Messages) -> list[int]:
         """The ids after which the assistant answers."""
-        draft = _Draft(self.source(tokenizer), tokenizer, messages)
-        return _Tokens(draft, draft.render(draft.messages, prompt=True)).ids
+        draft = Draft(self.source(tokenizer), tokenizer, messages)
+        return _Tokens(draft, draft.prompt()).ids
 
     def transcript(
         self, tokenizer: lmloom.Tokenizer, messages: Messages
@@ -54,92 +45,52 @@ class Jinja(lmloom.Part):
 
         They begin where a prompt would have ended, and include the token that ends the turn.
         """
-        draft = _Draft(self.source(tokenizer), tokenizer, messages)
-        text, ends = draft.with_ends()
+        draft = Draft(self.source(tokenizer), tokenizer, messages)
+        segments = draft.transcript()
+        text = "".join(segments.values())
+        ends = dict(zip(segments, itertools.accumulate(map(len, segments.values())), strict=True))
         tokens, turns = _Tokens(draft, text), {}
-        limits = [*sorted(ends.values()), len(text) + 1]
-        for number, end in ends.items():
-            if messages[number]["role"] == "assistant":
-                if number - 1 in ends:
-                    before = ends[number - 1]
-                    start = before + _shared(draft.header(number), text[before:end])
-                else:
-                    start = max(end - len(draft.messages[number]["content"].strip()), 0)
-                limit = limits[bisect.bisect_right(limits, end)]
-                turns[number] = range(tokens.before(start), tokens.closing(end, limit))
+        for number, following in itertools.pairwise(segments):
+            if (message := draft.messages[number])["role"] == "assistant":
+                start = ends[number] - len(_own_words(draft, segments, number))
+                count, stop = tokens.closing(ends[number], ends[following])
+                if draft.strict and not all(shows(text[start:stop], t) for t in calls_of(message)):
+                    raise draft.refusal(number, "tool_calls", training=True)
+                turns[number] = range(tokens.before(start), count)
         return tokens.ids, turns
 
     def ending(self, tokenizer: lmloom.Tokenizer) -> int:
         """The id with which the assistant ends its turn."""
-        probe = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
+        probe = [
+            {"role": role, "content": "Hello", "strict": False} for role in ("user", "assistant")
+        ]
         ids, turns = self.transcript(tokenizer, probe)
         last = [ids[turn[-1]] for turn in turns.values() if turn]
         return last[0] if last and last[0] in tokenizer.special_ids.values() else tokenizer.eos
 
 
-class _Draft:
-    """One conversation, shielded."""
+def _own_words(draft: Draft, segments: Segments, number: int) -> str:
+    """The end of an answer's segment, from where a prompt would have left off.
 
-    def __init__(self, source: str, tokenizer: lmloom.Tokenizer, messages: Messages) -> None:
-        used = set(json.dumps(messages, ensure_ascii=False, default=str) + source)
-        unused = [*itertools.islice((c for c in map(chr, _PRIVATE) if c not in used), 2)]
-        if len(unused) < 2:
-            raise lmloom.LmloomError("the conversation has every character of private use")
-        self.source, self.tokenizer, (self.shield, self.mark) = source, tokenizer, unused
-        self.names = {symbol: name for name, symbol in tokenizer.special_ids.items()}
-        self.messages: list[dict[str, Any]] = self._shielded([*messages])
-        self._headers: dict[str, str] = {}
-
-    def render(self, messages: Messages, *, prompt: bool = False) -> str:
-        roles = {"bos_token": self.tokenizer.bos, "eos_token": self.tokenizer.eos}
-        usual = {role: self.names.get(symbol, "") for role, symbol in roles.items()}
-        named = getattr(self.tokenizer, "template_tokens", None) or usual
-        given = {"messages": messages, "add_generation_prompt": prompt}
-        return render(self.source, {**named, **given, "tools": None, "documents": None})
-
-    def with_ends(self) -> tuple[str, dict[int, int]]:
-        """The text, and where in it each message ends. A template may leave some out."""
-        marked = [self._marked(number) for number in range(len(self.messages))]
-        parts = re.split(rf"{self.mark}(\d+){self.mark}", self.render(marked))
-        if (text := "".join(parts[::2])) != self.render(self.messages):
-            raise lmloom.LmloomError(
-                "the model's chat template rewrites these messages, so that the assistant's words "
-                "cannot be told from the rest"
-            )
-        ends = itertools.accumulate(map(len, parts[::2]))
-        return text, dict(zip(map(int, parts[1::2]), ends, strict=False))
-
-    def header(self, number: int) -> str:
-        """What a prompt has after the message before that one."""
-        if (role := self.messages[number - 1]["role"]) not in self._headers:
-            prompt = self.render(
-                [*self.messages[: number - 1], self._marked(number - 1)], prompt=True
-            )
-            self._headers[role] = prompt.rpartition(self.mark)[2]
-        return self._headers[role]
-
-    def _marked(self, number: int) -> dict[str, Any]:
-        """The mark comes before any spaces at the end, which a template may trim."""
-        message = self.messages[number]
-        words = message["content"].rstrip() or message["content"]
-        rest = message["content"][len(words) :]
-        return message | {"content": f"{words}{self.mark}{number}{self.mark}{rest}"}
-
-    def _shielded(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self._shielded(key): self._shielded(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [*map(self._shielded, value)]
-        if not isinstance(value, str):
-            return value
-        pieces = self.tokenizer.split_at_special(value)
-        return "".join(p if isinstance(p, str) else self.shield.join(self.names[p]) for p in pieces)
+    A prompt may go on with text that this turn lacks, such as "<think>". Whatever the answer
+    happens to share with that text is still the answer.
+    """
+    segment, answer = segments[number], answer_of(draft.messages[number])
+    if number - 1 not in segments:
+        return segment[max(len(segment) - len(answer.strip()), 0) :]
+    if segment.startswith(header := draft.header(number)):
+        return segment.removeprefix(header)
+    pieces = _PIECE.findall(header)
+    common = pieces[: _shared(pieces, _PIECE.findall(segment))]
+    starts = [*itertools.accumulate(map(len, common), initial=0)]
+    whole = (start for start in reversed(starts) if shows(segment[start:], answer))
+    return segment[next(whole, starts[-1]) :]
 
 
 class _Tokens:
     """The ids of a rendered text, and which of them a place in that text has."""
 
-    def __init__(self, draft: _Draft, text: str) -> None:
+    def __init__(self, draft: Draft, text: str) -> None:
         self._draft, self._pieces = draft, draft.tokenizer.split_at_special(text)
         self._ids = self._tokenized(self._pieces)
         spelled = (each if isinstance(each, str) else draft.names[each] for each in self._pieces)
@@ -149,17 +100,33 @@ class _Tokens:
 
     def before(self, place: int) -> int:
         """How many tokens lie wholly before it."""
-        index = min(bisect.bisect_right(self._starts, place), len(self._pieces)) - 1
-        if not isinstance(piece := self._pieces[index], str):
-            return self._firsts[index]
-        cut = [*self._pieces[max(index - 1, 0) : index], piece[: place - self._starts[index]]]
-        return self._firsts[index] + _shared(self._tokenized(cut)[-1], self._ids[index])
+        return self._cut(place)[0]
 
-    def closing(self, end: int, limit: int) -> int:
-        """The number of tokens up to the special one that closes a message, if one does."""
+    def closing(self, end: int, limit: int) -> tuple[int, int]:
+        """The tokens and the characters up to the special token that closes a message.
+
+        If none does, they reach to the token that has the message's last character.
+        """
         special, tokenizer = [*self._special(end, limit)], self._draft.tokenizer
         stops = [i for i in special if self._pieces[i] in (tokenizer.eos, *tokenizer.stop_ids)]
-        return self._firsts[(stops or special)[0] + 1] if special else self.before(end)
+        if special:
+            after = (stops or special)[0] + 1
+            return self._firsts[after], self._starts[after]
+        count, rest = self._cut(end)
+        missing = sum(len(tokenizer.vocabulary[symbol]) for symbol in rest)
+        while missing > 0 and count < len(self.ids):
+            count, missing = count + 1, missing - len(tokenizer.vocabulary[self.ids[count]])
+        return count, end
+
+    def _cut(self, place: int) -> tuple[int, list[int]]:
+        """The number of tokens that lie wholly before it, and ids for the text that remains."""
+        index = min(bisect.bisect_right(self._starts, place), len(self._pieces)) - 1
+        if not isinstance(piece := self._pieces[index], str):
+            return self._firsts[index], []
+        cut = [*self._pieces[max(index - 1, 0) : index], piece[: place - self._starts[index]]]
+        ids = self._tokenized(cut)[-1]
+        count = _shared(ids, self._ids[index])
+        return self._firsts[index] + count, ids[count:]
 
     def _special(self, start: int, stop: int) -> Iterator[int]:
         first, last = (bisect.bisect_left(self._starts, each) for each in (start, stop))

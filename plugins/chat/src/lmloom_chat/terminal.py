@@ -18,7 +18,10 @@ def converse(
 ) -> Iterator[list[dict[str, Any]]]:
     """Yields the messages whenever the user has added one. The caller appends the answer."""
     for line in _lines():
-        messages.append({"role": "user", "content": line})
+        question = {"role": "user", "content": line}
+        if sys.stdin.isatty() and not _fits(assistant, messages, question):
+            continue
+        messages.append(question)
         if dropped := _make_room(assistant, messages):
             _say(f"(The context is full, so the model forgets its {dropped} earliest messages.)")
         yield messages
@@ -52,6 +55,17 @@ def _lines() -> Iterator[str]:
             return
 
 
+def _fits(assistant: Assistant, messages: list[dict[str, Any]], question: dict[str, Any]) -> bool:
+    """A question that is too long by itself does not end the conversation."""
+    system = [each for each in messages if each["role"] == "system"]
+    try:
+        assistant.whole_prompt([*system, question])
+    except lmloom.LmloomError as error:
+        _say(f"(That was not sent: {error}.)")
+        return False
+    return True
+
+
 def _make_room(assistant: Assistant, messages: list[dict[str, Any]]) -> int:
     """The oldest rounds go until half is free, so that the cache will serve several more turns."""
     spec, before = assistant.model.spec, len(messages)
@@ -60,8 +74,6 @@ def _make_room(assistant: Assistant, messages: list[dict[str, Any]]) -> int:
     if not spec.encoder.recurrent and len(assistant.prompt(messages)) > room:
         while messages[first + 1 :] and len(assistant.prompt(messages)) > context // 2:
             del messages[first : first + 2]
-        if len(assistant.prompt(messages)) > context:
-            _say(f"(The model sees no more than the last {context:,} tokens of that.)")
     return before - len(messages)
 
 

@@ -3,25 +3,23 @@
 import itertools
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 import lmloom
-from lmloom_data.chat import conversation, turns
 from lmloom_data.columns import Columns
-
-_NO_PROMPT = "there is no prompt among {}. If one of them is, name it as data.prompt."
+from lmloom_data.turns import QUESTIONS, WHOLE, Turns, ignore_option, role_of, strict_option
 
 
 @attrs.frozen(kw_only=True)
 class Preferences(Columns):
     """A prompt, a chosen answer and a rejected one, in JSON, CSV, TSV or Parquet.
 
-    Without a prompt's column, the prompt is the whole words that the two answers start with. A
-    pair of equal answers says nothing, and is left out. An empty answer is one that ends at once.
-    Both get a warning with their lines.
+    The prompt may also be a `question` or an `instruction`, and a `system` prompt or a `context`
+    goes with it. Without one, it is the whole words that the two answers start with. A pair of
+    equal answers says nothing, and is left out. An empty answer is one that ends at once.
 
     Any of the three may be a list of messages, and the record is then a conversation.
     """
@@ -34,9 +32,11 @@ class Preferences(Columns):
     chosen: str = lmloom.option("chosen", "The better answer's.")
     rejected: str = lmloom.option("rejected", "The other's.")
     empty_answers: Literal["warn", "keep", "skip"] = lmloom.option(
-        "warn", 'What becomes of a pair with one. "warn" keeps it too.'
+        "keep", 'What becomes of a pair with one. "warn" keeps it, and gives its line.'
     )
     chat: bool = lmloom.option(False, "Read plain texts as a user's message and its answers, too.")
+    ignore: tuple[str, ...] = ignore_option()
+    strict: bool = strict_option()
 
     @property
     def paired(self) -> bool:
@@ -51,18 +51,22 @@ class Preferences(Columns):
         if not self.is_table(source):
             return None
         rows = self._rows(source, empty_rows=True)
-        return ((row.texts[0], answer) for row in rows for answer in row.targets)
+        return (pair for example, _ in rows for pair in self._as_texts(example))
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for source in sources:
             equal: list[int] = []
             empty: list[int] = []
-            for example in self._rows(source):
-                chosen, rejected = example.targets
-                if chosen == rejected:
+            for example, turns in self._rows(source):
+                if turns.problem:
+                    turns.record.fail(turns.problem)
+                rivals: Sequence[object] = example.targets
+                if isinstance(example, lmloom.Conversation) and self.strict:
+                    rivals = example.answers  # They may differ in their tool calls alone.
+                if rivals[0] == rivals[1]:
                     equal.append(example.lines[0])
                     continue
-                is_empty = not (chosen.strip() and rejected.strip())
+                is_empty = not all(map(str.strip, example.targets))
                 if is_empty and self.empty_answers == "warn":
                     empty.append(example.lines[0])
                 if not (is_empty and self.empty_answers == "skip"):
@@ -70,38 +74,68 @@ class Preferences(Columns):
             _warn(source, equal, "the answers are equal, so the pair is left out")
             _warn(source, empty, "an answer is empty")
 
-    def _rows(self, source: lmloom.Source, empty_rows: bool = False) -> Iterator[lmloom.Example]:
+    def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        rows = itertools.chain.from_iterable(map(self._rows, sources))
+        return dict.fromkeys(name for _, turns in rows for name in turns.unread)
+
+    def _rows(
+        self, source: lmloom.Source, empty_rows: bool = False
+    ) -> Iterator[tuple[lmloom.Example, Turns]]:
         optional = self.header and self.prompt == "prompt"
         columns = self.given if optional else {self.prompt: "data.prompt", **self.given}
+        prompts = [self.prompt, *(QUESTIONS if optional and self.strict else ())]
         first = None
         for record in self.records(source, columns, empty_rows=empty_rows):
-            names = (self.prompt, self.chosen, self.rejected)
-            if self.chat or any(isinstance(record.get(name), list | Mapping) for name in names):
-                yield self._conversation(source, record)
+            turns = Turns(source, record, self.ignore, strict=self.strict)
+            prompt = turns.first(prompts)
+            names = (prompt or self.prompt, self.chosen, self.rejected, *WHOLE * self.strict)
+            if self.chat or any(map(turns.has_messages, filter(turns.has, names))):
+                yield self._conversation(turns, prompt), turns
                 continue
-            answers = [record.text(self.chosen), record.text(self.rejected)]
-            first = first or record
-            if self.prompt in first or self.prompt in record:
-                first.text(self.prompt)  # If one row has a prompt, all must.
-                prompt = record.text(self.prompt)
-            else:
-                prompt = _common_words(*answers)
-                answers = [answer.removeprefix(prompt) for answer in answers]
-                if record is first and not prompt and len(record.fields) > 2:
-                    _warn(source, [record.line], _NO_PROMPT.format(", ".join(record.fields)))
-            yield lmloom.Example((prompt,), (*answers,), file=source.name, lines=(record.line,) * 2)
+            first = first or turns
+            if bool(prompt) != bool(first.first(prompts)):  # If one row has a prompt, all must.
+                (first if prompt else turns).text(prompt or first.first(prompts) or "")
+            yield self._texts(turns, prompt), turns
 
-    def _conversation(self, source: lmloom.Source, record: lmloom.Record) -> lmloom.Conversation:
+    def _texts(self, turns: Turns, name: str | None) -> lmloom.Example:
+        answers = [turns.text(self.chosen), turns.text(self.rejected)]
+        prompt = turns.question(name) if name else _common_words(*answers)
+        if not name:
+            answers = [answer.removeprefix(prompt) for answer in answers]
+        if self.strict:
+            system = turns.system()
+            if not (name or prompt) and (others := turns.doubtful()):
+                turns.record.fail(
+                    f"there is no prompt beside {', '.join(others)}. Name its field as "
+                    "data.prompt, or list these fields in data.ignore."
+                )
+            prompt = "\n\n".join([*system, prompt])
+            turns.account([prompt, *answers])
+        lines = (turns.record.line,) * 2
+        return lmloom.Example((prompt,), (*answers,), file=turns.source.name, lines=lines)
+
+    def _conversation(self, turns: Turns, prompt: str | None) -> lmloom.Conversation:
         """Answers that repeat the messages before them need no prompt beside them."""
-        one, other = (turns(record, name, "assistant") for name in (self.chosen, self.rejected))
+        one, other = (turns.messages(name, "assistant") for name in (self.chosen, self.rejected))
         pairs = zip(one[:-1], other[:-1], strict=False)
         shared = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        named = "conversations" if "conversations" in record else self.prompt  # as in ShareGPT
         answers = [one[len(shared) :], other[len(shared) :]]
-        whole = any(isinstance(each, Mapping) and each.get("role") == "user" for each in shared)
-        return conversation(
-            source, record, shared if whole else turns(record, named, "user") + shared, answers
-        )
+        if any(role_of(each) == "user" for each in shared):
+            return turns.conversation(shared, answers)
+        name = turns.first(["conversations"]) or prompt or turns.first(WHOLE) or self.prompt
+        history = turns.history() if self.strict else []
+        return turns.conversation([*history, *turns.asked(name), *shared], answers)
+
+    def _as_texts(self, example: lmloom.Example) -> Iterator[tuple[str, str]]:
+        """`predict` takes a prompt and an answer, which cannot hold the roles of more messages."""
+        if isinstance(example, lmloom.Conversation) and self.strict:
+            lengths = map(len, (example.messages, *example.answers))
+            if max(lengths) > 1:
+                raise lmloom.LmloomError(
+                    f"{example.place()}: `predict` takes one message and its answer, and this "
+                    "conversation has more. `eval` reads it whole."
+                )
+        return ((example.texts[0], answer) for answer in example.targets)
 
 
 def _common_words(one: str, other: str) -> str:

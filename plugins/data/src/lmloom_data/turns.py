@@ -1,0 +1,269 @@
+"""The turns of one record, and an account of its fields, so that none that matters is lost."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import lmloom
+
+Messages = list[Any]
+
+WHOLE = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
+ANSWERS = ("completion", "output", "response", "answer", "solution")
+
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_CONTEXTS = (
+    *("context", "contexts", "document", "documents", "passage", "passages", "paragraph"),
+    *("article", "background", "story", "evidence"),
+)
+_WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training")
+
+# The usual names of what an answer depends on. A field with one is used or refused.
+_GIVEN = {
+    *(*WHOLE, *QUESTIONS, *_SYSTEMS, *_CONTEXTS, "history", "chat_history", "choices", "options"),
+    *("docs", "tools", "functions", "tool_calls", "chat_template_kwargs"),
+    *("image", "images", "audio", "audios", "video", "videos"),
+}
+# Those of more to be learned, and of whether it is to be learned. They matter only to scoring.
+_LEARNED = {
+    *(*ANSWERS, "reasoning", "reasoning_content", "thinking", "thought", "thoughts", "rationale"),
+    *("explanation", "cot", "chain_of_thought", "complex_cot"),
+}
+_VERDICTS = {
+    *("weight", "weights", "sample_weight", "loss_weight", "loss_mask", "mask", "label", "labels"),
+    *("kto_tag", "reward", "correct", "is_correct", "margin"),
+}
+# The keys of a message that `Conversation.of` or the template accounts for.
+_OF_A_MESSAGE = {
+    *("role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"),
+    *("thinking", *_WEIGHTS),
+}
+
+_SHAREGPT = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+_SPELLED_MESSAGES = re.compile(
+    r"""(?s)\[\s*{\s*["'](?=role|content|from|value).*["'](system|user|assistant|human|gpt)["']"""
+)
+
+
+def ignore_option() -> Any:
+    return lmloom.option((), 'Fields to go without, of a record or a message, such as "tools".')
+
+
+def strict_option() -> Any:
+    return lmloom.option(
+        True, "If false, contexts, weights and labels go unread, and a template may drop text."
+    )
+
+
+class Turns:
+    """Reads the fields of a record, and remembers which are `unread`.
+
+    A `problem` is a field that stands in the way of scoring its answers, and not of its prompt.
+    """
+
+    def __init__(
+        self, source: lmloom.Source, record: lmloom.Record, ignore: Iterable[str], *, strict: bool
+    ) -> None:
+        self.source, self.record, self.strict, self.problem = source, record, strict, ""
+        self._ignored = {*map(_key, ignore)}
+        self._names = {_key(n): n for n, value in record.fields.items() if value is not None}
+        self.unread = {n: value for n, value in record.fields.items() if not _is_empty(value)}
+
+    def first(self, names: Iterable[str]) -> str | None:
+        """The record's own spelling of the first of those that it has."""
+        keys = (key for key in map(_key, names) if key not in self._ignored)
+        return next((self._names[key] for key in keys if key in self._names), None)
+
+    def has(self, name: str) -> bool:
+        return self.first([name]) is not None
+
+    def text(self, name: str) -> str:
+        self._take(name)
+        return self.record.text(name)
+
+    def has_messages(self, name: str) -> bool:
+        return isinstance(self._value(name), list | Mapping)
+
+    def messages(self, name: str, role: str) -> Messages:
+        """Under that name there are messages, or one, or just the words of one with that `role`."""
+        self._take(name)
+        if isinstance(value := self._value(name), list | Mapping):
+            return [*map(self._message, value if isinstance(value, list) else [value])]
+        text = str(value) if isinstance(value, int | float) else self.record.text(name)
+        return [{"role": role, "content": text}]
+
+    def asked(self, name: str) -> Messages:
+        """The messages that lead up to an answer."""
+        if self.has_messages(name):
+            return self.messages(name, "user")
+        return [{"role": "user", "content": self.question(name)}]
+
+    def question(self, name: str) -> str:
+        """With what it is about: an instruction comes before that, and a question after it."""
+        question = self.text(name)
+        if not self.strict:
+            return question
+        contexts, inputs = (self._texts(names) for names in (_CONTEXTS, ["input"]))
+        if _key(name) == "instruction":
+            return "\n\n".join([question, *inputs, *contexts])
+        new = (text for text in contexts if not _repeats(text, [question]))
+        return "\n\n".join([*new, question, *inputs])
+
+    def system(self) -> list[str]:
+        """Its system prompt, if it has one."""
+        return [*map(self.text, self._present(_SYSTEMS if self.strict else ["system"])[:1])]
+
+    def history(self) -> Messages:
+        """Earlier rounds, as messages or as Alpaca's pairs."""
+        if not (names := self._present(["history"])):
+            return []
+        rounds = self._value(names[0])
+        if isinstance(rounds, list) and all(isinstance(each, Mapping) for each in rounds):
+            return self.messages(names[0], "user")
+        if not (isinstance(rounds, list) and all(_is_pair(each) for each in rounds)):
+            self.record.fail('"history" must be a list of pairs, each a question and its answer')
+        self._take(names[0])
+        roles = ("user", "assistant")
+        return [{"role": roles[i], "content": pair[i]} for pair in rounds for i in (0, 1)]
+
+    def conversation(
+        self, messages: Messages, answers: Sequence[Messages] = ()
+    ) -> lmloom.Conversation:
+        if not any(role_of(each) == "system" for each in messages[:1]):
+            messages = [*({"role": "system", "content": t} for t in self.system()), *messages]
+        if "system" in self._ignored:
+            messages = [each for each in messages if role_of(each) != "system"]
+        if not self.strict:
+            messages = [m | {"strict": False} if role_of(m) else m for m in messages]
+        lines = (self.record.line,) * max(len(answers), 1)
+        place = {"file": self.source.name, "lines": lines, "fields": self.record.fields}
+        if self.unread:
+            self.account([*_texts_in([messages, *answers])])
+        try:
+            return lmloom.Conversation.of(messages, answers, _unscorable=self.problem, **place)
+        except lmloom.LmloomError as error:
+            self.record.fail(str(error))
+
+    def account(self, read: Sequence[str]) -> None:
+        """An unread field with a usual name is refused, unless it only repeats what was `read`."""
+        for name, value in self.unread.items() if self.strict else ():
+            key = _key(name).removeprefix("messages.")
+            if key in _VERDICTS:
+                is_lost = not _approves(key, value)
+            else:
+                is_lost = key in _GIVEN | _LEARNED and not _repeats(value, read)
+            if is_lost and key not in self._ignored:
+                advice = f'To go without it, add "{key}" to data.ignore.'
+                self.problem = f'"{name}" bears on what is learned, and cannot be used. {advice}'
+                if key in _GIVEN:
+                    self.record.fail(self.problem)
+
+    def doubtful(self) -> list[str]:
+        """The unread fields that have words, and that the user has not set aside."""
+        return [
+            name
+            for name, value in self.unread.items()
+            if isinstance(value, str) and any(map(str.isalpha, value))
+            if _key(name) not in self._ignored and _key(name).split("_")[-1] != "id"
+        ]
+
+    def _take(self, name: str) -> None:
+        self.unread.pop(self._names.get(_key(name), name), None)
+
+    def _present(self, names: Iterable[str]) -> list[str]:
+        """Those that are still to be read, and are not empty."""
+        found = (self.first([name]) for name in names)
+        return [name for name in found if name is not None and name in self.unread]
+
+    def _texts(self, names: Iterable[str]) -> list[str]:
+        """Each may have a text or a list of them. Anything else stays unread."""
+        found: list[str] = []
+        for name in self._present(names):
+            texts = value if isinstance(value := self.unread[name], list) else [value]
+            if all(isinstance(each, str) for each in texts):
+                self._take(name)
+                found += [self.record.text(name)] if isinstance(value, str) else texts
+        return found
+
+    def _value(self, name: str) -> Any:
+        """A table's cell can hold messages only as text, in JSON or as Python prints them."""
+        value = self.record.get(name)
+        is_cell = self.source.suffix in (".csv", ".tsv") and self.strict
+        may_be_spelled = isinstance(value, str) and (is_cell or _key(name) in WHOLE)
+        if not (may_be_spelled and _SPELLED_MESSAGES.match(value)):
+            return value
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError):
+                return parse(value)
+        return self.record.fail(f'"{name}" looks like a list of messages, and is not valid JSON')
+
+    def _message(self, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        message = {_key(key): value for key, value in given.items() if value is not None}
+        for theirs, ours in (("from", "role"), ("value", "content")):
+            if theirs in message and ours not in message:
+                message[ours] = message.pop(theirs)
+        if (role := role_of(message)) in _SHAREGPT:
+            message["role"] = _SHAREGPT[role]
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [each for each in parts if _type_of(each) not in self._ignored]
+        dropped: Collection[str] = self._ignored if self.strict else {*self._ignored, *_WEIGHTS}
+        for key, value in message.items():
+            is_unread = key in dropped or key not in _OF_A_MESSAGE
+            if is_unread and not (_is_empty(value) or _approves(key, value)):
+                self.unread[f"messages.{key}"] = value
+        return {key: value for key, value in message.items() if key not in dropped}
+
+
+def role_of(message: Any) -> str:
+    return str(message.get("role", "")).strip().lower() if isinstance(message, Mapping) else ""
+
+
+def _type_of(part: Any) -> str:
+    return str(part.get("type")) if isinstance(part, Mapping) else ""
+
+
+def _key(name: object) -> str:
+    return re.sub("[ -]", "_", str(name).strip().casefold())
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return value is None or (isinstance(value, list | Mapping) and not value)
+
+
+def _approves(key: str, value: object) -> bool:
+    """Whether it says that an answer is to be learned, as any other is."""
+    is_one = str(value).strip().lower() in ("1", "1.0", "true")
+    return is_one and key in _VERDICTS and key not in ("mask", "margin")
+
+
+def _repeats(value: Any, read: Sequence[str]) -> bool:
+    """Whether all of its texts have been read from other fields."""
+    is_messages = isinstance(value, list) and all(map(role_of, value))
+    if not (is_messages or isinstance(value, str | int | float)):
+        return False
+    texts = _texts_in(value) if is_messages else [str(value)]
+    patterns = (rf"(?<!\w){re.escape(text.strip())}(?!\w)" for text in texts if text not in read)
+    return all(re.search(pattern, "\n".join(read)) for pattern in patterns)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """What some messages say."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts_in([each for key, each in value.items() if key not in ("role", "type")])
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts_in(each)
