@@ -288,12 +288,13 @@ def preferences():
     return "\n".join(map(json.dumps, rows))
 
 
-@pytest.mark.filterwarnings("ignore:.*(are cut|overlaps)")
+@pytest.mark.filterwarnings("ignore:.*overlaps")
 @pytest.mark.parametrize("kind", ["table", "preferences"])
 def test_examples_on_disk_train_as_those_in_memory(kind, small_pieces, monkeypatch):
     Path("rows").write_text(reviews(200) if kind == "table" else preferences())
     train(tiny(), "base")
     data = {"type": kind, "train": "rows", "validation": 0.3, "held_out_from": "shuffled"}
+    data["too_long"] = "cut" if kind == "preferences" else "refuse"
     spec = {"model": {"from": "base"}, "data": data, "train": {"steps": 4, "batch_size": 4}}
     cached = set(Path("cache/tokens").glob("*.json"))
     first = train(spec, "memory")

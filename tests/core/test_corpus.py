@@ -183,13 +183,12 @@ def test_a_corpus_too_short_to_split_says_so_and_leaves_no_folder(text, document
     assert not Path("run").exists()
 
 
-def test_long_examples_are_cut_counted_and_the_epoch_ends():
-    text = "short\n" * 5 + ("long " * 20 + "\n") * 7
+def test_long_documents_are_split_and_the_epoch_ends():
+    text = "short\n" * 6 + ("long " * 20 + "\n") * 6
     spec = tiny(text, data={"documents": "line", "stream": False, "validation": 0})
-    with pytest.warns(UserWarning, match="7 of 12 training examples are cut"):
-        model = train(spec, overrides={"train.epochs": 1})
-    assert model.summary["steps"] == 3
-    assert model.history[-1]["tokens"] == 5 * 6 + 7 * 16
+    model = train(spec, overrides={"train.epochs": 1})
+    assert model.summary["steps"] == (6 + 6 * 7) / 4
+    assert model.history[-1]["tokens"] == len(text)
 
 
 def test_a_file_in_two_splits_is_pointed_out():

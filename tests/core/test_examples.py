@@ -38,14 +38,6 @@ def test_a_pair_is_framed_as_two_segments_with_one_label():
     assert batch.pick(batch.targets).tolist() == [1, 0]
 
 
-def test_the_longer_text_of_a_pair_is_cut_and_counted():
-    with pytest.warns(UserWarning, match=r"1 of 2 examples are cut .* 8 tokens.* f, line 7"):
-        batch = model_for("labels", context=8).batch(
-            [Example("a", "x"), Example(("abcdefg", "z"), "y", file="f", lines=(7,))]
-        )
-    assert batch.ids[1].tolist() == [E, *b"abcd", E, 122, E]
-
-
 @pytest.mark.parametrize("end_prompt", [False, True])
 def test_an_answer_is_scored_as_score_scores_it(end_prompt):
     model = model_for("tokens", "prefix", model={"end_prompt": end_prompt})
@@ -54,15 +46,6 @@ def test_an_answer_is_scored_as_score_scores_it(end_prompt):
     assert batch.pick(batch.targets).tolist() == [*b"cd", E, *b"f", E]
     scores = model.score("cd", given="ab ").log_prob + model.score("f", given="e").log_prob
     assert model(batch).total.item() == pytest.approx(-scores, rel=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:1 of 1 examples are cut")
-@pytest.mark.parametrize(
-    ("context", "answer", "kept"), [("abcdefgh", "xyz", b"efghxyz"), ("abc", "q" * 20, b"bcqqqqq")]
-)
-def test_a_long_context_gives_way_to_its_answer(context, answer, kept):
-    batch = model_for("tokens", "causal", 8).batch([Example((context,), (answer,))])
-    assert batch.ids.tolist() == [[E, *kept]]
 
 
 @pytest.fixture(scope="module")

@@ -84,18 +84,11 @@ def test_a_candidate_outside_the_vocabulary_is_named(tables):
     assert model.score("the zebra barks at zebras").unknown_tokens == 3
 
 
-@pytest.mark.parametrize(
-    ("tokenizer", "given", "text", "fault"),
-    [
-        ("byte", "Answer: ", " yes", "two spaces"),
-        ({"type": "bpe", "vocab_size": 270}, "the ", "dog", "other tokens"),
-    ],
-)
-def test_a_space_on_the_wrong_side_of_a_context_is_pointed_out(tokenizer, given, text, fault):
-    model = lmloom.build(tiny(tokenizer=tokenizer))
-    with pytest.warns(UserWarning, match=f"boundary.*{fault}"):
-        model.score(text, given=given)
-    model.score(f" {text.strip()}", given=given.strip())  # A warning would be an error.
+def test_a_space_on_either_side_of_a_context_gives_the_tokens_of_running_text():
+    model = scrambled(tiny(tokenizer={"type": "bpe", "vocab_size": 270}))
+    whole, rest = model.score("the dog"), model.score("dog", given="the ")
+    assert model.tokenizer.decode(rest.ids[:-1]) == " dog"
+    assert rest.log_probs == pytest.approx(whole.log_probs[-rest.tokens :])
 
 
 DECAY = [{"type": "weight-decay", "strength": 0.5}]

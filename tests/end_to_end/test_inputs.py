@@ -117,16 +117,10 @@ def test_minimal_pairs_and_n_best_lists_may_be_arrays(cli, untrained):
     assert cli("rescore", "run", "a.json", "--json") == [{"id": 1, "text": "a"}]
 
 
-def test_a_source_that_outgrows_the_context_is_pointed_out():
-    model = lmloom.build(task("pairs", model={"context": 8}))
-    with pytest.warns(UserWarning, match="1 of 2 examples are cut to the context of 8 tokens"):
-        model.predict(["eins", "eins zwei " * 9], max_tokens=1)
-
-
 @attrs.frozen
 class Echo(Translation):
     def _answers(self, model, contexts):
-        return {text: text for text in contexts}
+        return {text: lmloom.Generation(text=text, finish="eos", ids=()) for text in contexts}
 
 
 @pytest.mark.parametrize(
@@ -141,8 +135,9 @@ class Echo(Translation):
     ],
 )
 def test_exact_translations_get_a_bleu_of_100_in_any_script(text, tokenizer):
-    figures = Echo().figures(None, [Example(text, text)], [])
+    model = lmloom.build(tiny(model={"context": 64}))
+    figures = Echo().figures(model, [Example(text, text)], [])
     assert figures["bleu"] == pytest.approx(100)
     assert f"tok:{tokenizer}|" in figures["signature"]
-    chosen = Echo(bleu_tokenizer="intl").figures(None, [Example(text, text)], [])
+    chosen = Echo(bleu_tokenizer="intl").figures(model, [Example(text, text)], [])
     assert "tok:intl|" in chosen["signature"]

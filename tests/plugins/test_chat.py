@@ -205,18 +205,6 @@ def test_a_malformed_conversation_gives_its_file_and_line(record, message):
         )
 
 
-@pytest.mark.parametrize(
-    ("question", "answer", "kept"), [(500, 5, 6), (5, 500, 48), (500, 500, 48)]
-)
-def test_a_long_conversation_is_counted_and_keeps_some_of_its_answer(question, answer, kept):
-    model = scrambled(tiny(model={"context": 64}))
-    with pytest.warns(UserWarning, match="1 of 1 examples are cut"):
-        batch = model.batch([lmloom.Conversation.of(said("q" * question, "a" * answer))])
-    assert batch.ids.shape == (1, 64)
-    assert batch.ids[0, 0] == model.tokenizer.bos
-    assert batch.pick(batch.targets).tolist() == [*b"a" * answer, model.tokenizer.eos][:kept]
-
-
 def test_small_passes_train_as_whole_batches_do():
     chat_model()
     write_records(

@@ -150,10 +150,6 @@ def test_both_answers_get_the_same_prompt_and_every_byte_is_scored(end_prompt):
     batch, start = model.batch([Example("a ", ("bc", "d"))]), [256, *b"a ", *[256] * end_prompt]
     assert batch.ids[batch.real].tolist() == [*start, *b"bc", *start, *b"d"]
     assert batch.pick(batch.targets).tolist() == [*b"bc", 256, *b"d", 256]
-    with pytest.warns(UserWarning, match="1 of 1 examples are cut"):
-        batch = model.batch([Example("0123456789" * 2, ("b" * 9, "d"))])
-    assert batch.prefix.tolist() == [7, 7]
-    assert batch.pick(batch.targets).tolist() == [*b"b" * 9, 256, *b"d", 256]
 
 
 @pytest.mark.slow

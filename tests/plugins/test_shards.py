@@ -130,7 +130,6 @@ def test_any_damage_gives_records_or_a_message(form):
     check()
 
 
-@pytest.mark.filterwarnings("ignore:.*are cut to the context")
 @pytest.mark.parametrize("form", ["dicts", "pandas", "datasets"])
 def test_a_table_in_memory_trains_saves_and_is_evaluated(form):
     seen, held_out = FORMS[form](ROWS[:100]), FORMS[form](ROWS[100:120])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lmloom._api.building import new_model, refuse_if_too_large, set_up
+from lmloom._api.counting import counts_of
 from lmloom._api.planning import experiment_of, resolve_new, tokenised
 from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
 from lmloom._config.layers import SpecSource, read_layers
@@ -17,12 +18,15 @@ from lmloom._config.serialize import as_table
 from lmloom._config.spec import Spec
 from lmloom._data.datasets import ExampleDataset
 from lmloom._data.mixture import Mixture
-from lmloom._interfaces.conversation import Conversation
+from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import ExampleData
+from lmloom._interfaces.source import Files
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, current, default_modes, pick_device, seeded
 from lmloom._runtime.distributed import SINGLE_PROCESS
+
+_LARGE = 10**8  # bytes of a stream, which would take long to tokenise
 
 
 def check(
@@ -33,6 +37,9 @@ def check(
 ) -> dict[str, Any]:
     """Raise what `train` would about a spec and its data, or return the spec in full, and sizes.
 
+    `data` has the `records`, `turns`, `tokens` and `targets` that are read of each split, and any
+    `dropped_examples` and `cut_examples`. A stream of over 100 MB is not counted.
+    `ignored_fields` names those that the reader leaves out.
     If a budget is to set the steps, it tokenises the data, takes a few, and gives the `plan` too.
     A mixture is tokenised as well, to say how often each of its `sources` will be repeated.
     Of conversations it gives an `example`, as runs of `text` that are `scored` or not.
@@ -40,13 +47,16 @@ def check(
     raw, quiet = RawSpec(read_layers(spec, overrides, variant)), Console(False)
     planned: dict[str, Any] = {}
     resolved, splits, base = resolve_new(raw)
+    counts = {}
     for name, split in splits.items():
         split.refuse_if_empty()
-        if isinstance(resolved.data, ExampleData) and name != "unlabelled":
-            examples = tokenised(resolved, splits, name, quiet)
-            assert isinstance(examples, ExampleDataset)
-            if name == "train" and isinstance(examples.examples[0], Conversation):
-                planned["example"] = _first_row(examples, resolved)
+        assert resolved.data
+        if name != "unlabelled" and (not resolved.data.stream or split.size <= _LARGE):
+            tokens = tokenised(resolved, splits, name, quiet)
+            counts[name] = counts_of(tokens, resolved, name)
+            if name == "train" and "turns" in counts[name]:
+                assert isinstance(tokens, ExampleDataset)
+                planned["example"] = _first_row(tokens, resolved)
     device = pick_device(resolved.train.device) if raw.leaves_length_open else torch.device("cpu")
     mixed = isinstance(resolved.data, Mixture)
     data = TrainingData.of(resolved, splits, quiet) if mixed or raw.leaves_length_open else None
@@ -68,7 +78,16 @@ def check(
         "parameters": model.summary["parameters"],
         "vocab_size": model.tokenizer.size,
         "experiment": experiment_of(model.spec, splits),
+        "data": counts,
+        "ignored_fields": _ignored_fields(resolved.data),
     } | planned
+
+
+def _ignored_fields(data: Data | None) -> list[str]:
+    if not isinstance(data, ExampleData):
+        return []
+    files = [each for each in (data.train, data.validation, data.test) if isinstance(each, Files)]
+    return sorted({name for each in files for name in data.ignored_fields(each.sources())})
 
 
 def _first_row(examples: ExampleDataset, spec: Spec) -> list[dict[str, Any]]:

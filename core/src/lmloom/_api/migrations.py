@@ -39,7 +39,14 @@ def _keep_the_reading_of_conversations(spec: Table) -> None:
             data.setdefault("strict", False)
 
 
+def _keep_the_cuts(spec: Table) -> None:
+    """Whatever was longer than the context was cut, token by token."""
+    if data := spec.get("data"):
+        data.setdefault("too_long", "legacy")
+
+
 _MIGRATIONS: list[Callable[[Table], None]] = [
     _keep_the_split,
     _keep_the_reading_of_conversations,
+    _keep_the_cuts,
 ]

@@ -1,12 +1,12 @@
 """A model as its user sees it: text in, figures and text out."""
 
+import copy
 import functools
 import os
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, overload
 
 import attrs
 import torch
@@ -28,6 +28,7 @@ from lmloom._inference.examples import (
     asks_objective,
     chat_template,
     dataset_for,
+    dataset_to_judge,
     evaluate_examples,
     map_targets,
 )
@@ -47,6 +48,7 @@ from lmloom._runtime.console import Console
 PathLike = str | os.PathLike[str]
 Texts = list[str] | tuple[str, ...] | Iterator[str]
 _SPENT = ("tokens", "flops")
+_LENGTHS = ("data.max_length", "data.too_long")
 
 
 class Model(Network):
@@ -102,6 +104,17 @@ class Model(Network):
         recognises, such as minimal pairs, get its figures instead. `overrides` may change the
         tables `data` and `task`: `{"data.text": "sentence"}`.
         """
+        model, overrides = self._with_lengths(overrides or {})
+        if model is not self:
+            return model.evaluate(
+                files,
+                split=split,
+                stride=stride,
+                context=context,
+                pseudo_perplexity=pseudo_perplexity,
+                overrides=overrides,
+                progress=progress,
+            )
         sources = [] if files is None else Files.parse(files).sources()
         data, task = adjusted(self.spec, overrides)
         if files is None and any(key.startswith("data") for key in overrides or ()):
@@ -139,6 +152,14 @@ class Model(Network):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
             with console.bar("evaluating", size_of(tokens)) as update:
                 return evaluate_text(self, tokens, windows, update, pseudo_perplexity)
+
+    def _with_lengths(self, overrides: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """The same weights under any overrides of an example's length, and the other overrides."""
+        if not (own := {key: overrides[key] for key in _LENGTHS if key in overrides}):
+            return self, dict(overrides)
+        model = copy.copy(self)
+        model.spec = attrs.evolve(self.spec, data=self.reader(own))
+        return model, {key: value for key, value in overrides.items() if key not in own}
 
     def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
         """What `evaluate` reads files with. None means as plain text."""
@@ -184,33 +205,40 @@ class Model(Network):
     def predict(self, text: Input | list[Input] | Iterator[Input], **options: Any) -> Any:
         """The task's answer for a text, for a pair in a tuple, or for each in a list.
 
-        `options` change those of the task.
+        `options` change those of the task, or the data's `max_length` and `too_long`.
         """
-        _, task = adjusted(self.spec, {f"task.{key}": value for key, value in options.items()})
+        if self.spec.data and self.spec.data.too_long == "legacy":  # Nobody asked to cut these.
+            options.setdefault("too_long", "refuse")
+        tables = {key: "data" if f"data.{key}" in _LENGTHS else "task" for key in options}
+        model, changes = self._with_lengths({f"{tables[k]}.{k}": v for k, v in options.items()})
+        _, task = adjusted(self.spec, changes)
         if task is None:
             raise LmloomError("this model has no task. Use `generate`, `score` or `fill`.")
         many = isinstance(text, Iterable) and not isinstance(text, str | tuple)
         inputs: list[Any] = [*text] if many else [text]
         answers = task.predict(
-            self, [x if isinstance(x, str) else Example(x).texts for x in inputs]
+            model, [x if isinstance(x, str) else Example(x).texts for x in inputs]
         )
         return answers if many else answers[0]
 
-    def label_logits(self, examples: Sequence[Example]) -> list[Tensor]:
+    def label_logits(
+        self, examples: Sequence[Example], *, too_long: str | None = None
+    ) -> list[Tensor]:
         """[targets, labels] for each example, on the CPU: one row, or a row for each word.
 
         A reward model takes a prompt and an answer as a pair of texts, and has one column.
+        `too_long` stands in for the run's `data.too_long`, but no example is ever dropped.
         """
         if not self.spec.head.judges:
             raise LmloomError("this model has no labels")
-        dataset = dataset_for(self.spec, [attrs.evolve(each, targets=()) for each in examples])
+        inputs = [attrs.evolve(each, targets=()) for each in examples]
+        dataset = dataset_to_judge(self.spec, inputs, too_long)
         logits = map_targets(self, dataset, lambda b: self.logits(b.pick(self.encode(b))))
         return list(logits.view(-1, self.head.size).split(dataset.counts))
 
     def answer_log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
-        """For each example, those of its answers' tokens as training cuts them, on the CPU."""
-        with warnings.catch_warnings(action="ignore"):
-            dataset = dataset_for(self.spec, examples)
+        """For each example, those of its answers' tokens as training has them, on the CPU."""
+        dataset = dataset_for(self.spec, examples, may_drop=False)
         refuse_if_labelled(self)
         log_probs = functools.partial(self.spec.objective.token_log_probs, self)
         return list(map_targets(self, dataset, log_probs).split(dataset.counts))

@@ -16,6 +16,7 @@ from lmloom._config.serialize import as_table, learned_state, without_files
 from lmloom._config.spec import Spec, TrainOptions
 from lmloom._data.audit import warn_of_misleading
 from lmloom._data.cache import cached
+from lmloom._data.chunks import utf8
 from lmloom._data.corpus import RunningText, find_splits, fingerprints, statistics_of, tokens_of
 from lmloom._data.datasets import ExampleDataset
 from lmloom._data.scan import Scans
@@ -23,12 +24,16 @@ from lmloom._data.splits import Split, TextSplit
 from lmloom._data.spool import Spool, spooled
 from lmloom._errors import LmloomError, SpecError
 from lmloom._inference.examples import framer_of
+from lmloom._interfaces.conversation import Conversation
+from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.source import Source
+from lmloom._interfaces.source import Files, Source
 from lmloom._interfaces.tokenizer import Tokenizer, is_unfitted
 from lmloom._runtime.console import Console
 
 Splits = Mapping[str, Split]
+
+_TURN = 16  # tokens
 
 _FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
 
@@ -51,7 +56,8 @@ def resolve_new(
         return with_fingerprints(spec, base), {}, base
 
     scans = Scans(sketched=True, console=console or Console(False))
-    spec = raw.resolve(raw.preset(statistics_of(spec.data, scans)), training=training)
+    statistics = attrs.evolve(statistics_of(spec.data, scans), longest=_longest(spec.data, scans))
+    spec = raw.resolve(raw.preset(statistics), training=training)
     splits = find_splits(spec.data, scans)
     warn_of_misleading(splits, classes=not spec.head.has_own_loss)
     for key in ("patience", "metric"):
@@ -64,6 +70,19 @@ def resolve_new(
     if conflicts := [f"{raw.origins.place(key)}: {why}" for key, why in spec.conflicts()]:
         raise SpecError(raw.origins.main.label, conflicts)
     return with_fingerprints(spec, base), splits, base
+
+
+def _longest(data: Data, scans: Scans) -> int:
+    """In bytes, of which a token has at least one. A template adds a little to each turn."""
+    if not isinstance(data, ExampleData):
+        return 0
+
+    def size(example: Example) -> int:
+        turns = len(example.messages) + 1 if isinstance(example, Conversation) else 0
+        return len(utf8(data.text_of(example))) + _TURN * turns
+
+    files = [each for each in (data.train, data.validation, data.test) if isinstance(each, Files)]
+    return max((size(x) for each in files for x in scans.of(data, each).examples), default=0)
 
 
 def with_fitted_head(spec: Spec, splits: Splits) -> Spec:

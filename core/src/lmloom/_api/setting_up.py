@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lmloom._api.building import new_model, refuse_if_too_large, set_up
+from lmloom._api.counting import counts_of
 from lmloom._api.model import Model
 from lmloom._api.planning import tokenised
 from lmloom._api.sharded import sharded_model
@@ -50,6 +51,8 @@ class TrainingData:
     validation: Validation | None
     dataset: Dataset | Mixed
     rows: int
+    counts: Mapping[str, Mapping[str, int]]
+    """Those of each split, as `counts_of` gives them."""
 
     @classmethod
     def of(cls, spec: Spec, splits: Mapping[str, Split], console: Console) -> "TrainingData":
@@ -59,8 +62,12 @@ class TrainingData:
             Validation(tokenised(spec, splits, "validation", console)) if held_out else None
         )
         dataset = as_dataset(train, spec)
+        counts = {"train": counts_of(train, spec, "train")}
+        if validation:
+            counts["validation"] = counts_of(validation.data, spec, "validation")
         full_batch = spec.optimizer and spec.optimizer.full_batch
-        return cls(train, validation, dataset, len(dataset) if full_batch else spec.train.rows)
+        rows = len(dataset) if full_batch else spec.train.rows
+        return cls(train, validation, dataset, rows, counts)
 
     @property
     def held_out(self) -> int:
@@ -177,12 +184,15 @@ def as_dataset(tokens: RunningText | ExampleDataset, spec: Spec) -> Dataset | Mi
         return tokens
     assert spec.data
     in_rows = PackedDataset if spec.data.pack else StreamDataset
-    kind = in_rows if spec.data.stream else DocumentDataset
-    sizes = spec.targets_in(training_window(spec)), spec.tokenizer.bos
+    sizes, stream = (spec.targets_in(training_window(spec)), spec.tokenizer.bos), spec.data.stream
+
+    def of(text: Tokens) -> Dataset:
+        return in_rows(text, *sizes) if stream else DocumentDataset(text, spec)
+
     if isinstance(tokens, Tokens):
-        return kind(tokens, *sizes)
+        return of(tokens)
     assert isinstance(spec.data, Mixture)
-    return Mixed({name: kind(each, *sizes) for name, each in tokens.items()}, spec.data.shares)
+    return Mixed({name: of(each) for name, each in tokens.items()}, spec.data.shares)
 
 
 def _counts(tokens: RunningText | ExampleDataset, spec: Spec) -> Tensor | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from lmloom._api.counting import counts_in_words
 from lmloom._api.model import Model, PathLike
 from lmloom._api.planning import experiment_of, resolve_new
 from lmloom._api.resuming import kept_intervals, resolve_resumed
@@ -111,6 +112,9 @@ def train(
         options = kept_intervals(resolved.train, earlier) if earlier else model.spec.train
         model.spec = attrs.evolve(model.spec, train=data.with_intervals(options))
         get_batch = data.batches(model.spec, steps := data.steps(options))
+        for name, counts in data.counts.items():
+            if counts.keys() & {"dropped_examples", "cut_examples"}:
+                console.say(counts_in_words(name, counts))
         for line in sources_in_words(data.sources(steps)):
             console.say(line)
         if not world.is_main:  # It has the same weights, but its own dropout.

@@ -208,6 +208,8 @@ class Spec:
         if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
             wanted = counted(self.objective.answers or 1, "answer")
             yield ("objective",), f"it needs data with {wanted} to each context"
+        if self.data and self.data.stream and self.data.too_long in ("drop", "cut"):
+            yield ("data", "too_long"), "no text of a stream is too long. Set data.stream = false."
         if self.data and self.data.pack:
             if "documents" not in self.encoder.honours:
                 yield ("data", "pack"), "the encoder cannot keep the documents of a row apart"
@@ -238,7 +240,8 @@ class Spec:
 
 def training_window(spec: Spec) -> int:
     """The most tokens of text in one row of a training batch."""
-    return min(spec.train.window or spec.model.context, spec.model.context)
+    caps = spec.model.context, spec.train.window, spec.data and spec.data.max_length
+    return min(cap for cap in caps if cap)
 
 
 def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:

@@ -1,6 +1,6 @@
 """A tokenised split as items that a loader can ask for: windows, documents or examples."""
 
-import warnings
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -9,11 +9,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lmloom._config.spec import Spec, training_window
+from lmloom._data.lengths import document_spans, losses
 from lmloom._data.rows import Framer, StoredRow
+from lmloom._data.spool import spooled
 from lmloom._data.tokens import Ids, Tokens
 from lmloom._data.windows import Window, collate
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.batch import WINDOWS, Batch
 from lmloom._interfaces.example import Example
 from lmloom._interfaces.loader import Dataset
 from lmloom._interfaces.state import Carry
@@ -48,43 +51,58 @@ class StreamDataset(Dataset):
 
 
 class DocumentDataset(Dataset):
-    """Each document starts from BOS, and is cut to the context."""
+    """Each document starts from BOS. An item is a document, or a part of a long one."""
 
-    def __init__(self, text: Tokens, context: int, bos: int) -> None:
-        self.text, self.context, self.bos, self.tokens = text, context, bos, len(text)
-        self._edges = text.edges()
-        self.lengths = np.diff(self._edges)
-        if cut := np.count_nonzero(self.lengths > context):
-            warnings.warn(
-                f"{cut:,} of {len(self):,} training examples are cut to the context of "
-                f"{context} tokens. The longest has {self.lengths.max():,}; raise model.context "
-                "to train on all of them whole.",
-                stacklevel=1,
-            )
+    def __init__(self, text: Tokens, spec: Spec) -> None:
+        self.text, self.bos = text, spec.tokenizer.bos
+        self.context = spec.targets_in(training_window(spec))
+        self._owners, self._starts, self._stops, _ = document_spans(text, spec)
+        self._follows = np.diff(self._owners, prepend=-1) == 0
+        self.lengths = self._stops - self._starts
+        if spec.data and spec.data.too_long == "legacy":  # Its order goes by the uncut lengths.
+            self.lengths = np.diff(text.edges())
+        self.tokens = int(self.lengths.sum())
 
     def batch(self, items: Iterable[int]) -> Batch:
-        documents = [(self.text[self._edges[i] : self._end(i)], i) for i in items]
-        return collate([Window(ids, 0, len(ids), owner=i) for ids, i in documents], self.bos)
+        return collate([*map(self._window, items)], self.bos)
 
-    def _end(self, item: int) -> int:
-        return int(min(self._edges[item + 1], self._edges[item] + self.context))
+    def _window(self, item: int) -> Window:
+        """A later part starts from the token before it."""
+        before = int(self._follows[item])
+        ids = self.text[self._starts[item] - before : self._stops[item]]
+        return Window(ids, before, len(ids), owner=int(self._owners[item]))
 
 
 class ExampleDataset(Dataset):
     """Examples as a head lays them out. Their `records` are made here, unless they are given.
 
     An item is one row or, where the data has answers, the `group` of rows that share a prompt.
-    `notes` has what the objective has noted of each example.
+    `notes` has what the objective has noted of each example. `examples` lacks any that were
+    dropped, and `lost` counts those and the ones that were cut. Unless it `may_drop`, every example
+    needs its rows.
     """
 
     def __init__(
-        self, examples: Sequence[Example], framer: Framer, records: Tokens | None = None
+        self,
+        examples: Sequence[Example],
+        framer: Framer,
+        records: Tokens | None = None,
+        *,
+        may_drop: bool = True,
     ) -> None:
         self.examples, self.records = examples, records or Tokens([framer(examples)])
+        rows, excessive = self.records.column("rows"), self.records.column("excessive")
+        dropped = (excessive > 0) & (rows == 0)
+        if dropped.any():
+            if framer.limit.too_long == "refuse" or dropped.all() or not may_drop:
+                place, lengths = examples[int(dropped.argmax())].place(), excessive[dropped]
+                raise framer.limit.refusal(place, lengths, len(examples), may_drop=may_drop)
+            self.examples, rows = spooled(itertools.compress(examples, ~dropped)), rows[~dropped]
+        self.lost = losses(int(dropped.sum()), int((excessive[~dropped] > 0).sum()))
         self.context, self.bos = framer.framing.context, framer.framing.tokenizer.bos
         self.prompts = framer.framing._prompts
         self.notes: Sequence[Tensor] = []
-        rows, self._edges = self.records.column("rows"), self.records.edges()
+        self._edges = self.records.edges()
         self._first_rows, self._first_targets = _edges(rows), _edges(self.records.column("targets"))
         self.tokens = int(self._first_targets[-1])
         self.group = int(rows[0]) if len(rows) and framer.head.takes == "tokens" else 1
@@ -92,12 +110,6 @@ class ExampleDataset(Dataset):
             raise LmloomError("every context must have the same number of answers")
         self.lengths = self.records.column("lengths").reshape(-1, self.group).max(1)
         self.cut_rows = np.flatnonzero(self.records.column("cut"))
-        if len(cut := np.unique(self._owners(self.cut_rows))):
-            warnings.warn(
-                f"{len(cut):,} of {len(examples):,} examples are cut to the context of "
-                f"{self.context} tokens. The first is {examples[cut[0]].place()}.",
-                stacklevel=1,
-            )
 
     @property
     def counts(self) -> list[int]:
@@ -127,6 +139,8 @@ class ExampleDataset(Dataset):
             scored[index, row.places] = True
         mask = torch.from_numpy(scored)
         extras = {"owner": torch.from_numpy(owners := self._owners(numbers))}
+        if any(len(row.windows) for row in rows):
+            extras[WINDOWS] = _windows(rows, real.shape[1])
         if self.notes:
             firsts = self._first_targets[numbers] - self._first_targets[self._first_rows[owners]]
             places = zip(owners.tolist(), firsts.tolist(), rows, strict=True)
@@ -150,6 +164,16 @@ class ExampleDataset(Dataset):
             size = max(batch_tokens // self.group // self.lengths[order[start]], 1)
             yield order[start : start + size].tolist()
             start += size
+
+
+def _windows(rows: Sequence[StoredRow], time: int) -> Tensor:
+    """As `WINDOWS` describes them. A short text is one window."""
+    plan = np.zeros((len(rows), time, 3), np.int64)
+    for own, row in zip(plan, rows, strict=True):
+        windows = row.windows if len(row.windows) else [(len(row.ids), row.prefix, row.places[0])]
+        lengths = np.asarray(windows)[:, 0]
+        own[np.cumsum(lengths) - lengths] = windows
+    return torch.from_numpy(plan)
 
 
 def _edges(sizes: Ids) -> Ids:

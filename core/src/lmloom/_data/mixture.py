@@ -46,6 +46,8 @@ class Ingredient:
             raise ValueError("a source is running text or ids. Examples cannot be mixed by weight.")
         if self.data.pack or self.data.validation_half or not self.data.stream:
             raise ValueError("stream, pack and validation_half are set for the whole mixture")
+        if self.data.max_length or self.data.too_long != "refuse":
+            raise ValueError("max_length and too_long are set for the whole mixture")
 
 
 @attrs.frozen(kw_only=True)

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 
 from lmloom._config.serialize import identity_of
 from lmloom._data.cache import PIECE, Job, Piece, key_of
+from lmloom._data.fitting import Fitted, Fitter
+from lmloom._data.lengths import Limit
 from lmloom._data.tokenising import described, tokenizer_key
 from lmloom._data.tokens import Ids, Shard, counted_targets
 from lmloom._errors import LmloomError
+from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.example import Example
-from lmloom._interfaces.head import Framing, Head, Row
+from lmloom._interfaces.head import Framing, Head
 
 _TOKENISED_AT_ONCE = 1024  # examples
 _OVERHEAD = 300  # bytes of memory that an example costs beside its text
@@ -27,36 +30,44 @@ class StoredRow(NamedTuple):
     places: Ids
     targets: NDArray[Any]
     prefix: int
+    windows: Ids
+    """[windows, 3], as in `Fitted`."""
 
     @classmethod
     def of(cls, record: Ids) -> "StoredRow":
-        length, count, prefix, is_float, dimensions = record[:5].tolist()
-        start, stop = 5 + dimensions, 5 + dimensions + length
-        targets = record[stop + count :].view(np.float32 if is_float else np.int32)
-        shape = record[5:start].tolist()
-        return cls(record[start:stop], record[stop : stop + count], targets.reshape(shape), prefix)
+        length, count, prefix, windows, is_float, dimensions = record[:6].tolist()
+        sizes = [6, dimensions, length, count, 3 * windows]
+        _, shape, ids, places, plan, targets = np.split(record, [*itertools.accumulate(sizes)])
+        typed = targets.view(np.float32 if is_float else np.int32).reshape(shape.tolist())
+        return cls(ids, places, typed, prefix, plan.reshape(-1, 3))
 
 
 @attrs.frozen
 class Framer:
     """Turns examples into a shard, whose "rows" says how many each has.
 
-    Its "lengths", "targets" and "cut" describe each row.
+    Its "excessive" has the length of each that is too long, and otherwise 0. Its "lengths",
+    "targets" and "cut" describe each row.
     """
 
     head: Head
     framing: Framing
+    limit: Limit
 
     def __call__(self, examples: Sequence[Example]) -> Shard:
-        words, classes, floats = array.array("i"), array.array("i"), 0
-        columns = {name: array.array("i") for name in ("rows", "ends", "lengths", "targets", "cut")}
-        for rows in self._framed(examples):
+        words, classes, floats, turns = array.array("i"), array.array("i"), 0, 0
+        names = "rows", "excessive", "ends", "lengths", "targets", "cut"
+        columns = {name: array.array("i") for name in names}
+        for example, rows, excessive, windows in self._fitted(examples):
             columns["rows"].append(len(rows))
+            columns["excessive"].append(excessive)
+            if rows and isinstance(example, Conversation):
+                turns += len(example.messages) + sum(map(len, example.answers))
             for ids, places, given, prefix, cut in rows:
                 targets = np.array(given)
                 floats += (is_float := bool(targets.size and targets.dtype.kind == "f"))
-                header = len(ids), len(places), prefix, is_float, targets.ndim, *targets.shape
-                words.extend(itertools.chain(header, ids, places))
+                header = len(ids), len(places), prefix, len(windows), is_float, targets.ndim
+                words.extend(itertools.chain(header, targets.shape, ids, places, *windows))
                 words.frombytes(raw := targets.astype("f" if is_float else "i").tobytes())
                 if not (is_float or self.head.has_own_loss):
                     classes.frombytes(raw)
@@ -67,18 +78,18 @@ class Framer:
         known = np.asarray(classes)
         counts = counted_targets(np.bincount(known[known >= 0]))
         arrays = {name: np.asarray(column) for name, column in columns.items()}
-        totals = {"tokens": sum(columns["lengths"]), "floats": floats}
+        totals = {"tokens": sum(columns["lengths"]), "floats": floats, "turns": turns}
         return Shard(np.asarray(words), arrays | counts, totals)
 
-    def _framed(self, examples: Sequence[Example]) -> Iterator[list[Row]]:
+    def _fitted(self, examples: Sequence[Example]) -> Iterator[Fitted]:
+        fit = Fitter(self.head, self.framing, self.limit.too_long)
         for start in range(0, len(examples), _TOKENISED_AT_ONCE):
             group = examples[start : start + _TOKENISED_AT_ONCE]
             texts = [self._texts(example) for example in group]
             encoded = iter(self.framing.tokenizer.tokenize_many([t for own in texts for t in own]))
             for example, own in zip(group, texts, strict=True):
-                ids = [list(each) for each in itertools.islice(encoded, len(own))]
                 try:
-                    yield list(self.head.rows(example, ids, self.framing))
+                    yield fit(example, [list(ids) for ids in itertools.islice(encoded, len(own))])
                 except ValueError as error:  # As `float` raises for a target that is no number.
                     raise LmloomError(f"{example.place()}: {error}") from error
 
@@ -93,7 +104,8 @@ class Framer:
     def job(self, examples: Sequence[Example], split: str, files: str) -> Job:
         """Edited code shows in its plugin's source or, for a bare class, in a piece's first row."""
         tokenizer = self.framing.tokenizer
-        identity = identity_of(self.head), attrs.evolve(self.framing, tokenizer=None)  # type: ignore[arg-type]
+        framing = attrs.evolve(self.framing, tokenizer=None)  # type: ignore[arg-type]
+        identity = identity_of(self.head), framing, self.limit.too_long
         own, found, start = tokenizer_key(tokenizer), [], 0
         for count, size, digest in _runs(examples):
             probe = self(examples[start : start + 1]).values[:].tolist()

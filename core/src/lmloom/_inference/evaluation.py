@@ -1,17 +1,19 @@
 """Held-out metrics, with every token and every EOS scored exactly once."""
 
+import collections
 import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from lmloom._config.spec import Spec
 from lmloom._data.corpus import RunningText
+from lmloom._data.lengths import document_spans
 from lmloom._data.tokens import Tokens
 from lmloom._data.windows import Passage, SlidingWindows
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.data import Data
 from lmloom._interfaces.evaluator import Evaluator
 from lmloom._interfaces.objective import perplexity
 from lmloom._interfaces.source import Source
@@ -39,8 +41,11 @@ def evaluate_text(
     if pseudo and not model.spec.objective.masked:
         raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
     sources, found, done = text if isinstance(text, dict) else {"": text}, {}, 0
+    lost: collections.Counter[str] = collections.Counter()
     for name, tokens in sources.items():
-        batches = windows.batches(_passages(tokens, model.spec.data))
+        passages, own = _passages(tokens, model.spec)
+        lost.update(own)
+        batches = windows.batches(passages)
         sums = _summed(model, batches, on_progress, pseudo, world, done)
         found[name], done = (tokens.totals, sums), done + len(tokens)
 
@@ -56,13 +61,19 @@ def evaluate_text(
     by_source = (
         {"by_source": {name: figures([name]) for name in sources}} if text is sources else {}
     )
-    return figures(sources) | by_source
+    return figures(sources) | lost | by_source
 
 
-def _passages(tokens: Tokens, data: Data | None) -> Iterable[Passage]:
-    if data is None or (data.stream and not data.pack):
-        return [Passage(tokens)]
-    return (Passage(tokens[start:stop]) for start, stop in itertools.pairwise(tokens.edges()))
+def _passages(tokens: Tokens, spec: Spec) -> tuple[Iterable[Passage], Mapping[str, int]]:
+    """All of the text, unless it is prompts, and how many of those are dropped or cut."""
+    if spec.data is None or (spec.data.stream and not spec.data.pack):
+        return [Passage(tokens)], {}
+    spans: Iterable[tuple[int, int]] = itertools.pairwise(tokens.edges())
+    lost: Mapping[str, int] = {}
+    if spec.objective.answer_tokens and spec.data.too_long != "legacy":
+        _, starts, stops, lost = document_spans(tokens, spec)
+        spans = zip(starts, stops, strict=True)
+    return (Passage(tokens[start:stop]) for start, stop in spans), lost
 
 
 def measure(

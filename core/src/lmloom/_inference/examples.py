@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+import attrs
 import torch
 from torch import Tensor
 
 from lmloom._config.spec import Spec
 from lmloom._data.chunks import utf8
 from lmloom._data.datasets import ExampleDataset
+from lmloom._data.lengths import Limit
 from lmloom._data.rows import Framer
 from lmloom._data.spool import spooled
 from lmloom._inference.context import batch_tokens
@@ -33,20 +35,33 @@ def chat_template() -> ChatTemplate:
     return cast(ChatTemplate, catalog().find("chat_template", DEFAULT).load()())
 
 
-def framer_of(spec: Spec) -> Framer:
+def framer_of(spec: Spec, limit: Limit | None = None) -> Framer:
+    limit = limit or Limit.of(spec)
     framing = Framing(
         tokenizer=spec.tokenizer,
-        context=spec.model.context,
+        context=limit.tokens,
         causal=spec.encoder.direction == "causal",
         end_prompt=spec.model.end_prompt,
         _template=chat_template() if catalog().matches("chat_template", DEFAULT) else None,
         _prompts=spec.objective.answers is None and spec.objective.needs_prepare,
     )
-    return Framer(spec.head, framing)
+    return Framer(spec.head, framing, limit)
 
 
-def dataset_for(spec: Spec, examples: Sequence[Example]) -> ExampleDataset:
-    return ExampleDataset(examples, framer_of(spec))
+def dataset_for(
+    spec: Spec, examples: Sequence[Example], *, may_drop: bool = True
+) -> ExampleDataset:
+    return ExampleDataset(examples, framer_of(spec), may_drop=may_drop)
+
+
+def dataset_to_judge(spec: Spec, inputs: Sequence[Example], too_long: str | None) -> ExampleDataset:
+    """Each input needs its answer, so none is dropped. One that has no windows gets the context."""
+    limit = Limit.of(spec, too_long)
+    if limit.too_long in ("refuse", "drop"):
+        limit = attrs.evolve(limit, too_long="refuse")
+        if spec.head.takes == "tokens":
+            limit = Limit(spec.model.context, "model.context", "refuse")
+    return ExampleDataset(inputs, framer_of(spec, limit), may_drop=False)
 
 
 def annotate(model: Network, dataset: ExampleDataset, on_progress: OnProgress = quiet) -> None:
@@ -101,7 +116,7 @@ def evaluate_examples(
         batches = map(dataset.batch, dataset.by_length(batch_tokens(model)))
         metrics |= measure(model, batches, _totals(model, dataset), on_progress, world=world)
     own = task.figures(model, dataset.examples, outputs) if task else {}
-    return {"examples": len(dataset.examples)} | own | metrics
+    return {"examples": len(dataset.examples)} | dataset.lost | own | metrics
 
 
 def _totals(model: Network, dataset: ExampleDataset) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """What a model makes of given texts: their probabilities, and their encodings."""
 
 import functools
-import warnings
+import itertools
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -15,7 +15,7 @@ from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.tokenizer import Tokenizer, encode
 from lmloom._model.network import Network, inference
 
-_EDGE, _CHECKED = 64, 256  # characters on each side of a boundary, and texts
+_EDGE = 64  # characters on each side of a boundary
 
 
 @attrs.frozen(kw_only=True)
@@ -50,13 +50,18 @@ def score(
 ) -> list[Score]:
     tokenizer, objective = model.tokenizer, model.spec.objective
     refuse_if_labelled(model)
-    if given and not model.spec.model.end_prompt:
-        _warn_of_boundary(tokenizer, given, texts)
     ids_of = functools.partial(encode, tokenizer, special_tokens=special_tokens)
-    prompt = [tokenizer.bos] * bos + model.spec.as_prompt(ids_of(given))
-    both_ways = len(prompt) if len(prompt) > bos else 0  # Running text has no prompt.
-    passages = []
-    for ids in map(ids_of, texts) if special_tokens else tokenizer.tokenize_many(texts):
+    context, passages = ids_of(given), []
+    encoded = map(ids_of, texts) if special_tokens else tokenizer.tokenize_many(texts)
+    for text, ids in zip(texts, encoded, strict=True):
+        before = context
+        if not model.spec.model.end_prompt and _splits_a_token(tokenizer, given, text):
+            joined = ids_of(given + text)
+            pairs = zip(context, joined, strict=False)
+            shared = len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
+            before, ids = joined[:shared], joined[shared:]
+        prompt = [tokenizer.bos] * bos + model.spec.as_prompt(before)
+        both_ways = len(prompt) if len(prompt) > bos else 0  # Running text has no prompt.
         first, *rest = [*prompt, *ids, *[tokenizer.eos] * eos] or [tokenizer.bos]
         passages.append(Passage(np.array(rest, np.int64), len(prompt[1:]), both_ways, first))
     windows = sliding_windows(model, stride=half_window(model))
@@ -80,22 +85,12 @@ def score(
     ]
 
 
-def _warn_of_boundary(tokenizer: Tokenizer, given: str, texts: Sequence[str]) -> None:
-    """Apart, a context and a text may have other tokens than with one space between them."""
-    end = given[-_EDGE:]
-    for start in dict.fromkeys(text[:_EDGE] for text in texts[:_CHECKED] if text):
-        if end.endswith(" ") or start.startswith(" "):
-            joined = f"{end.removesuffix(' ')} {start.removeprefix(' ')}"
-            if tokenizer.encode(end) + tokenizer.encode(start) != tokenizer.encode(joined):
-                fault = "has other tokens than in one text. Try the space on the other side of it."
-                if end[-1] == start[0]:
-                    fault = "has two spaces. Keep the one that starts the text."
-                warnings.warn(
-                    f"the boundary between the context {end[-12:]!r} and the text {start[:12]!r} "
-                    + fault,
-                    stacklevel=1,
-                )
-                return
+def _splits_a_token(tokenizer: Tokenizer, given: str, text: str) -> bool:
+    """With a space between them, a context and a text may have other tokens apart than together."""
+    end, start = given[-_EDGE:], text[:_EDGE]
+    if not (end and start and " " in (end[-1], start[0])):
+        return False
+    return tokenizer.encode(end) + tokenizer.encode(start) != tokenizer.encode(end + start)
 
 
 def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tensor]:

@@ -11,6 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from lmloom._interfaces.example import Example
 from lmloom._interfaces.state import Carry, map_state
 
+WINDOWS = "windows"
+"""The extra of a batch whose rows hold long texts as windows, end to end: [batch, time, 3].
+
+At the first position of each window it has its length, its prefix and the place that answers.
+"""
+
 
 @attrs.define(kw_only=True, eq=False)  # torch.compile cannot follow the making of a frozen one.
 class Layout:

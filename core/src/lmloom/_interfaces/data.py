@@ -45,6 +45,14 @@ class Data(Part):
     )
     stream: bool = option(True, "Run documents on into each other; false makes each an example.")
     pack: bool = option(False, "Fill rows with whole documents, which cannot see each other.")
+    max_length: int | None = option(
+        None, "The most tokens of an example. It does not change the model.", at_least=2
+    )
+    too_long: Literal["refuse", "drop", "cut", "legacy"] = option(
+        "refuse",
+        "What becomes of an example that cannot be read whole, split or in windows. A run that was "
+        'stored without this option has "legacy", and keeps its cuts.',
+    )
 
     def __attrs_post_init__(self) -> None:
         if sum(cut for cut in (self.validation, self.test) if not isinstance(cut, Files)) >= 1:

@@ -27,7 +27,8 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 class Row(NamedTuple):
     """One input of the encoder. The outputs at `places` predict `targets`, one each.
 
-    The first `prefix` ids are a prompt, or the first of two texts. `cut` says that text was lost.
+    The first `prefix` ids are a prompt, or the first of two texts. `cut` says that text was lost,
+    and `data.too_long` then decides what becomes of the example.
     """
 
     ids: Sequence[int]

@@ -50,6 +50,11 @@ class Objective(Part):
         return False
 
     @property
+    def answer_tokens(self) -> int:
+        """If it has the model answer prompts, the room that an answer needs in the context."""
+        return 0
+
+    @property
     def needs_prepare(self) -> bool:
         """Whether `loss` would miss something on a batch that `prepare` has not seen."""
         return type(self).prepare is not Objective.prepare

@@ -12,11 +12,15 @@ from lmloom._interfaces.part import Part
 
 @attrs.frozen(kw_only=True)
 class Statistics:
-    """The size of `data.train`, before any held-out fraction is cut from it."""
+    """The size of `data.train`, before any held-out fraction is cut from it.
+
+    `longest` is about the bytes of the longest example in any split, and 0 for running text.
+    """
 
     bytes: int
     characters: int
     documents: int
+    longest: int = 0
 
 
 class Preset(Part):

@@ -15,7 +15,7 @@ from torch.func import functional_call
 from lmloom._config.embeddings import as_part
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import Batch, Layout, Loss
+from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Role, Weight
@@ -32,6 +32,7 @@ from lmloom._model.inputs import (
     input_width,
     with_history,
 )
+from lmloom._model.long_texts import encode_windows
 from lmloom._model.modes import restoring_modes
 from lmloom._model.narrow import Narrow
 from lmloom._model.output import HeadFunction, NeedsAutograd, OutputLayer, early_loss, row_chunks
@@ -121,6 +122,8 @@ class Network(nn.Module):
 
         That is the hidden state, unless the head pools a row into one vector and `pool` is left on.
         """
+        if WINDOWS in batch.extras:
+            return encode_windows(lambda windows: self.encode(windows, pool=pool), batch, pool=pool)
         if self.training and self.spec.data and self.spec.data.pack and (packed := pack(batch)):
             hidden, state = packed.unpack(self.advance(packed.ids, None, packed.layout)[0]), None
         else:

@@ -66,6 +66,7 @@ class KL(MLE):
             )
         theirs, ours = teacher.tokenizer, student.tokenizer
         reach, needed = teacher.model.context, student.model.context
+        needed = min(needed, (student.data and student.data.max_length) or needed)
         if (list(theirs.vocabulary), theirs.eos) != (list(ours.vocabulary), ours.eos):
             return (
                 f"has another vocabulary: {theirs} with {theirs.size:,} tokens, where the student "
@@ -74,7 +75,9 @@ class KL(MLE):
         if teacher.objective.masked:
             return "is a masked model, which has no distribution of the next token"
         if reach < needed and not teacher.encoder.recurrent:
-            return f"has a context of {reach}. Set model.context to that or less, not {needed}."
+            return (
+                f"has a context of {reach}. Set data.max_length or model.context to that or less."
+            )
         if student.task and teacher.model.end_prompt != student.model.end_prompt:
             return f"reads prompts with model.end_prompt = {json.dumps(teacher.model.end_prompt)}"
         return None
@@ -86,8 +89,9 @@ class KL(MLE):
             return
         teacher = self._teacher(model)
         order = [teacher.spec.head.index(label) or 0 for label in model.spec.head.labels]
+        too_long = model.spec.data.too_long if model.spec.data else "refuse"
         for first in range(0, len(examples), _GROUP):
-            for logits in teacher.label_logits(examples[first : first + _GROUP]):
+            for logits in teacher.label_logits(examples[first : first + _GROUP], too_long=too_long):
                 yield self._advice(teacher, logits)[:, order]
 
     def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:

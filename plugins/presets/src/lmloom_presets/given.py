@@ -31,3 +31,9 @@ def number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> 
     """The user's own value, if it is one that the spec could accept."""
     own = value(given, table, key)
     return own if isinstance(own, int | float) and 1e-9 < own < 2**63 else otherwise
+
+
+def capped(given: Mapping[str, Any], tokens: float) -> float:
+    """So many in a row, or as many fewer as the user allows."""
+    caps = ("train", "window"), ("data", "max_length")
+    return min(tokens, *(number(given, *key, tokens) for key in caps))

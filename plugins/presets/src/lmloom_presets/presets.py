@@ -7,10 +7,17 @@ from typing import Any, ClassVar
 import attrs
 
 import lmloom
-from lmloom_presets.given import number, uses, value
+from lmloom_presets.given import capped, number, uses, value
 from lmloom_presets.recipe import on_budget
 from lmloom_presets.scaling import MOST_PASSES
-from lmloom_presets.tasks import explores, for_chat, for_exploring, for_task, with_lora
+from lmloom_presets.tasks import (
+    explores,
+    for_chat,
+    for_exploring,
+    for_long_examples,
+    for_task,
+    with_lora,
+)
 
 CONTEXT, BATCH_SIZE = 64, 16
 VALIDATION_BYTES = 200_000
@@ -51,7 +58,7 @@ class Default(lmloom.Preset):
             tables = for_task(tables, corpus, given)
         elif uses(given, "data", "data:chat"):
             tables = for_chat(tables, corpus, given)
-        return with_lora(tables, given)
+        return with_lora(for_long_examples(tables, corpus, given), given)
 
     def plan(
         self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
@@ -190,8 +197,7 @@ def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[st
 
 
 def _row(given: Mapping[str, Any]) -> float:
-    context = number(given, "model", "context", CONTEXT)
-    return min(context, number(given, "train", "window", context))
+    return capped(given, number(given, "model", "context", CONTEXT))
 
 
 def _dropout(repetition: float) -> float:

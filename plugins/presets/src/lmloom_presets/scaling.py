@@ -7,7 +7,7 @@ from typing import Any, Self
 import attrs
 
 import lmloom
-from lmloom_presets.given import number, uses, value
+from lmloom_presets.given import capped, number, uses, value
 
 EXPANSION = 3
 MOST_PASSES = 12
@@ -77,7 +77,7 @@ class Sizes:
         self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
     ) -> dict[str, int]:
         """The rows of a pass, which have to fit in memory, and the passes of a step."""
-        row = min(self.context, number(given, "train", "window", self.context))
+        row = capped(given, self.context)
         if value(given, "data", "stream") is False:  # Each row holds one document.
             row = min(row, self.corpus_tokens / corpus.documents + 1)
         rows = min(2400 * (self.tokens / 2e6) ** 0.45, self.tokens / _FEWEST_STEPS) / row

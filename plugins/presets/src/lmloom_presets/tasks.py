@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import lmloom
-from lmloom_presets.given import number, uses, value
+from lmloom_presets.given import capped, number, uses, value
 
 BATCH_SIZE, CONTEXT = 32, 256
+LONGEST_CONTEXT, LONGEST_WITH_WINDOWS = 8192, 1024
 FEWEST_STEPS = 100
+_PASS_TOKENS = 32_768
+_FRAME, _TOKEN = 4, 3  # The special tokens round an example, and the bytes of a usual token.
 _SPARING = {"pass_tokens": 512}  # On a CPU, larger passes take more memory and are no faster.
 
 
@@ -53,6 +56,26 @@ def for_chat(
         {} if value(given, "model", "from") else {"model": tables["model"] | {"context": CONTEXT}}
     )
     return tables | model | {"train": train, "schedule": schedule}
+
+
+def for_long_examples(
+    tables: dict[str, Any], corpus: lmloom.Statistics, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A new model's context holds the longest example, and a step comes in passes that fit."""
+    if not corpus.longest or explores(given):
+        return tables
+    if not value(given, "model", "from"):
+        in_windows = value(given, "head", "outputs") in ("labels", "tags")
+        usual = LONGEST_WITH_WINDOWS if in_windows else LONGEST_CONTEXT
+        most = max(usual, number(given, "data", "max_length", usual))
+        context = 2 ** math.ceil(math.log2(min(corpus.longest + _FRAME, most)))
+        tables = tables | {"model": tables["model"] | {"context": max(context, CONTEXT)}}
+    if value(given, "train", "batch_size") or value(given, "train", "accumulate"):
+        return tables
+    rows, passes = tables["train"]["batch_size"], 1
+    while rows % 2 == 0 and rows * capped(given, corpus.longest / _TOKEN) > _PASS_TOKENS:
+        rows, passes = rows // 2, passes * 2
+    return tables | {"train": tables["train"] | {"batch_size": rows, "accumulate": passes}}
 
 
 def with_lora(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -114,7 +114,10 @@ def reference(model: lmloom.Network) -> lmloom.Model:
     tables["model"]["from"] = start  # Unlike its spelling, it knows which weights it meant.
     tables |= {key: getattr(spec, key) for key in parts} | {"objective": _Frozen(spec.objective)}
     with warnings.catch_warnings(action="ignore"):  # Building the model itself gave the same.
-        return lmloom.build(tables).to(model.device).eval()
+        second = lmloom.build(tables).to(model.device).eval()
+    # These say how long an example may be, which has to be the same for both.
+    second.spec = attrs.evolve(second.spec, data=spec.data, train=spec.train)
+    return second
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What PPO and GRPO share: the model answers prompts, and a reward judges the answers."""
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -54,8 +55,18 @@ class Reinforcement(lmloom.Objective):
         if self._room(spec) < 1:
             yield f"max_tokens = {self.max_tokens} leaves no room for a prompt in model.context"
 
+    @property
+    def answer_tokens(self) -> int:
+        return self.max_tokens
+
     def set_up(self, model: lmloom.Network) -> None:
-        self._others(model)
+        """A model that judges is tried on the longest prompt, which it might refuse later."""
+        reward, data = self._others(model)[1], model.spec.data
+        if isinstance(self.reward, str) and data and data.too_long != "legacy":
+            ids = model.tokenizer.encode(_longest_prompt(data)) or model.tokenizer.encode(".")
+            ids = ids[-min(self._room(model.spec), data.max_length or len(ids)) :]
+            answer = itertools.islice(itertools.cycle(ids), self.max_tokens)
+            reward([model.tokenizer.decode(ids)], [model.tokenizer.decode([*answer])])
 
     def write(
         self,
@@ -127,7 +138,9 @@ class Reinforcement(lmloom.Objective):
         if model not in self._companions:
             reward = self.reward
             if isinstance(reward, str):
-                reward = judge(lmloom.load(reward, device="cpu").to(model.device), self.label)
+                too_long = model.spec.data.too_long if model.spec.data else "refuse"
+                loaded = lmloom.load(reward, device="cpu").to(model.device)
+                reward = judge(loaded, self.label, too_long)
             self._companions[model] = Reference(model), reward
         return self._companions[model]
 
@@ -147,6 +160,13 @@ class Reinforcement(lmloom.Objective):
 
     def law_exemptions(self) -> Mapping[str, str]:
         return {"empty": "A prompt has nothing to score until the model has answered it."}
+
+
+def _longest_prompt(data: lmloom.Data) -> str:
+    sources = data.train.sources()
+    if isinstance(data, lmloom.ExampleData):
+        return max((example.texts[0] for example in data.examples(sources)), key=len, default="")
+    return max(map("".join, data.read(sources)), key=len, default="")
 
 
 def _rewards(reward: Judge, rollouts: Rollouts, fields: Mapping[str, Any]) -> list[float]:

@@ -2,9 +2,9 @@
 
 import abc
 import decimal
+import functools
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -116,9 +116,14 @@ def as_reward(value: Any) -> Any:
     return value
 
 
-def judge(model: lmloom.Model, label: str | None) -> Judge:
-    """A reward model's reward, or a classifier's probability of a label."""
-    labels, logits = model.spec.head.labels, _Hushed(model)
+def judge(model: lmloom.Model, label: str | None, too_long: str = "refuse") -> Judge:
+    """A reward model's reward, or a classifier's probability of a label.
+
+    `too_long` is that of the run which it judges. A classifier has windows, and need not cut.
+    """
+    if too_long == "cut" and model.spec.head.outputs == "labels":
+        too_long = "refuse"
+    labels, logits = model.spec.head.labels, functools.partial(_logits, model, too_long)
     if model.spec.head.outputs == "reward" and label is None:
 
         def rewards(
@@ -147,20 +152,11 @@ def judge(model: lmloom.Model, label: str | None) -> Judge:
     return probabilities
 
 
-@attrs.define
-class _Hushed:
-    """A model's `label_logits`, which warns of texts that it cuts once, and not at every step."""
-
-    model: lmloom.Model
-    warned: bool = False
-
-    def __call__(self, examples: list[lmloom.Example]) -> list[Tensor]:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            logits = self.model.label_logits(examples)
-        if caught and not self.warned:
-            self.warned = True
-            warnings.warn(f"objective.reward: {caught[0].message}", stacklevel=1)
-        return logits
+def _logits(model: lmloom.Model, too_long: str, examples: list[lmloom.Example]) -> list[Tensor]:
+    try:
+        return model.label_logits(examples, too_long=too_long)
+    except lmloom.LmloomError as error:
+        raise lmloom.LmloomError(f"objective.reward cannot read an answer. {error}") from None
 
 
 def _pairs(prompts: Sequence[str], answers: Sequence[str]) -> list[lmloom.Example]:

@@ -25,9 +25,10 @@ class Rollouts:
 
 
 def prompts_of(model: lmloom.Network, batch: lmloom.Batch, room: int) -> list[list[int]]:
-    """Each example's context, or each whole document, without BOS. A long one keeps its end.
+    """Each example's context, or each whole document, without BOS.
 
-    That of a conversation is whole, since its template decides how it starts.
+    That of a conversation is whole, since its template decides how it starts. Only under
+    `data.too_long = "legacy"` can one be longer than the `room`, and then it keeps its end.
     """
     examples = isinstance(model.spec.data, lmloom.ExampleData)
     stops = batch.prefix if examples and batch.prefix is not None else batch.real_mask.sum(1)

@@ -10,6 +10,7 @@ import lmloom
 from lmloom import cli
 
 _FIELD = "data.field"
+_LENGTHS = ("data.max_length", "data.too_long")
 
 
 class Predict(lmloom.Command):
@@ -32,6 +33,7 @@ class Predict(lmloom.Command):
         file = input_file and str(cli.as_file(Path(input_file)))  # A table is read more than once.
         lines, changes = cli.read_texts(texts or [], file), cli.parse_overrides(settings or [])
         options = {k.removeprefix("task."): v for k, v in changes.items() if k.startswith("task.")}
+        options |= {k.removeprefix("data."): changes.pop(k) for k in _LENGTHS if k in changes}
         loaded = lmloom.load(model, device=device, weights=weights)
         if file and _FIELD in changes and not hasattr(loaded.reader(), "field"):
             inputs: Iterator[Any] = cli.read_texts([], file, str(changes.pop(_FIELD)))
@@ -42,8 +44,11 @@ class Predict(lmloom.Command):
             for answer in loaded.predict(group, **options):
                 if as_json:
                     cli.write_json(answer)
-                else:
-                    cli.write(_shown(answer) + "\n")
+                    continue
+                cut = answer.pop("cut", False)
+                cli.write(_shown(answer) + "\n")
+                if cut:
+                    typer.echo("[This answer reached task.max_tokens or model.context.]", err=True)
 
 
 def _inputs(data: object, texts: list[str], file: str | None) -> Iterator[Any] | None:

@@ -1,7 +1,7 @@
 """Any text that answers a context."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -24,6 +24,8 @@ class Translation(lmloom.Task):
 
     `bleu` and `chrf` are sacrebleu's, on a scale to 100. BLEU's tokenizer suits the script of the
     references, and all else is the default. `signature` says so in sacrebleu's terms, for a paper.
+    An answer that reaches `max_tokens` or the end of the context is marked as `cut`, and `eval`
+    counts such `cut_answers`.
     """
 
     reader = "pairs"
@@ -52,16 +54,13 @@ class Translation(lmloom.Task):
         if any(len(example.texts) != 1 for example in examples):
             raise lmloom.LmloomError("this model answers one text at a time, not a pair")
         contexts = [example.texts[0] for example in examples]
+        _refuse_if_too_long(model, contexts)
         answers = self._answers(model, contexts)
-        if cut := [
-            text for text in contexts if text in answers and _is_cut(model, text, answers[text])
-        ]:
-            warnings.warn(
-                f"{len(cut):,} of {len(contexts):,} examples are cut to the context of "
-                f"{model.spec.model.context} tokens. The first is {cut[0][:60]!r}.",
-                stacklevel=1,
-            )
-        return [{"text": str(answers.get(text, ""))} for text in contexts]
+        cut = _cut(model, answers)
+        return [
+            {"text": str(answers.get(text, "")), **({"cut": True} if text in cut else {})}
+            for text in contexts
+        ]
 
     def figures(
         self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]
@@ -69,12 +68,14 @@ class Translation(lmloom.Task):
         answers = self._answers(model, [example.texts[0] for example in examples])
         written = [str(answers.get(example.texts[0], "")) for example in examples]
         references = [[example.targets[0] for example in examples]]
-        chosen = self.bleu_tokenizer
+        chosen, cut = self.bleu_tokenizer, _cut(model, answers)
+        count = sum(example.texts[0] in cut for example in examples)
         bleu = sacrebleu.BLEU(tokenize=_suited(references[0]) if chosen == "auto" else chosen)
         return {
             "bleu": bleu.corpus_score(written, references).score,
             "chrf": sacrebleu.CHRF().corpus_score(written, references).score,
             "signature": str(bleu.get_signature()),
+            **({"cut_answers": count} if count else {}),
         }
 
     def _answers(self, model: lmloom.Model, contexts: list[str]) -> dict[str, lmloom.Generation]:
@@ -86,12 +87,34 @@ class Translation(lmloom.Task):
         return dict(zip(asked, written, strict=True))
 
 
-def _is_cut(model: lmloom.Model, context: str, answer: lmloom.Generation) -> bool:
-    """Whether the window moved off the start of the context. An endless answer does not count."""
+def _room(model: lmloom.Model, context: str) -> float:
+    """How long an answer can grow before the window moves off the start of its context."""
     spec = model.spec
-    length = 1 + len(spec.as_prompt(model.tokenizer.encode(context)))
-    length += len(answer.ids) if answer.finish == "eos" else 0
-    return length > spec.model.context and not spec.encoder.recurrent
+    if spec.encoder.recurrent:
+        return math.inf
+    return spec.model.context - len(spec.as_prompt(model.tokenizer.encode(context)))
+
+
+def _refuse_if_too_long(model: lmloom.Model, contexts: list[str]) -> None:
+    if model.spec.data and model.spec.data.too_long in ("cut", "legacy"):
+        return
+    if long := [text for text in contexts if _room(model, text) < 1]:
+        longest = max(len(model.tokenizer.encode(text)) for text in long)
+        raise lmloom.LmloomError(
+            f"{long[0][:60]!r}: this text leaves no room for an answer in model.context = "
+            f"{model.spec.model.context:,}.\n  Too long: {len(long):,} of {len(contexts):,}. "
+            f"The longest has {longest:,} tokens.\n  "
+            'Give it in shorter parts, or set data.too_long to "cut".'
+        )
+
+
+def _cut(model: lmloom.Model, answers: Mapping[str, lmloom.Generation]) -> set[str]:
+    """The contexts whose answers did not end, or not while all of the context was in sight."""
+    return {
+        text
+        for text, answer in answers.items()
+        if answer.finish != "eos" or len(answer.ids) > _room(model, text)
+    }
 
 
 def _suited(references: Sequence[str]) -> str:

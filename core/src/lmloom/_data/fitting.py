@@ -1,0 +1,157 @@
+"""Fits an example to the limit: whole, in windows, cut if the spec says so, or not at all.
+
+It works on the rows that any head gives, so a head need only say that it has `cut` one.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from lmloom._errors import LmloomError
+from lmloom._interfaces.conversation import Conversation, Message
+from lmloom._interfaces.example import Example
+from lmloom._interfaces.head import Framing, Head, Row
+
+_UNLIMITED = 2**40  # tokens
+_MOST_PAIRINGS = 256  # of the windows of two long texts
+
+
+class Fitted(NamedTuple):
+    """The `rows` of an `example`, which lacks any turns that were cut.
+
+    If it is too long, `excessive` has its whole length, and it has no rows unless they are cut.
+    A text in windows has one row, which joins them. `windows` has the length, the prefix and the
+    place of each.
+    """
+
+    example: Example
+    rows: Sequence[Row]
+    excessive: int = 0
+    windows: Sequence[tuple[int, int, int]] = ()
+
+
+@attrs.frozen
+class Fitter:
+    """`too_long` is as in `[data]`, and the limit is the context of the `framing`."""
+
+    head: Head
+    framing: Framing
+    too_long: str
+
+    def __call__(self, example: Example, ids: list[list[int]]) -> Fitted:
+        limit, rows = self.framing.context, self._rows(example, ids)
+        if self._fit(rows) and _length(rows) < limit:
+            return Fitted(example, rows)
+        whole = [*self.head.rows(example, ids, attrs.evolve(self.framing, context=_UNLIMITED))]
+        length = _length(whole)
+        # A full row may have lost text without saying so, unless the head has windows of its own.
+        in_windows = len(rows) > len(whole) or self.head.takes == "tags"
+        if self._fit(rows) and _places(rows) >= _places(whole) and (in_windows or length <= limit):
+            return Fitted(example, rows)
+        if self.too_long == "legacy":
+            return Fitted(example, rows, length)
+        if self.framing._prompts and any(ids[1:]):  # The data's own answers need no room.
+            return self(example, [ids[0], *([] for _ in ids[1:])])
+        if self.too_long == "cut":
+            return self._cut(example, ids, rows, whole)
+        if self.too_long == "refuse" and (windows := self._windows(example, ids, whole)):
+            first, joined = windows[0], [symbol for row in windows for symbol in row.ids]
+            plan = [(len(row.ids), row.prefix, row.places[0]) for row in windows]
+            return Fitted(example, [first._replace(ids=joined)], windows=plan)
+        return Fitted(example, [], length)
+
+    def _rows(self, example: Example, ids: list[list[int]]) -> list[Row]:
+        return [*self.head.rows(example, ids, self.framing)]
+
+    def _fit(self, rows: Sequence[Row]) -> bool:
+        return _length(rows) <= self.framing.context and not any(row.cut for row in rows)
+
+    def _windows(self, example: Example, ids: list[list[int]], whole: list[Row]) -> list[Row]:
+        """For a head with one answer to a text. Each window of a pair has some of both texts."""
+        one_answer = self.head.pooled and [len(row.places) for row in whole] == [1]
+        if not one_answer or self.head.takes == "tokens" or len(ids) not in (1, 2):
+            return []
+        sizes = [*map(len, ids)]
+        space = self.framing.context - (len(whole[0].ids) - sum(sizes))
+        if space < len(ids):
+            return []
+        shares = [space]
+        if len(ids) == 2:
+            shorter = min(sizes) if min(sizes) <= 3 * space // 4 else space // 2
+            shares = [shorter, space - shorter][:: 1 if sizes[0] <= sizes[1] else -1]
+        parts = [_evenly(text, share) for text, share in zip(ids, shares, strict=True)]
+        counts = [len(each) for each in parts if len(each) > 1]
+        if len(counts) == 2 and math.prod(counts) > _MOST_PAIRINGS:
+            return []
+        rows = [row for texts in itertools.product(*parts) for row in self._rows(example, [*texts])]
+        return rows if self._fit(rows) else []
+
+    def _cut(
+        self, example: Example, ids: list[list[int]], rows: list[Row], whole: list[Row]
+    ) -> Fitted:
+        """No rows are left if an answer would lose its question, or two answers become one."""
+        if isinstance(example, Conversation):
+            example, rows = self._between_turns(example)
+        elif self.head.takes == "tokens" and not self.framing._prompts:
+            rows = self._without_ends(example, ids, whole)
+        if _distinct(rows) < _distinct(whole) or _length(rows) > self.framing.context:
+            rows = []
+        return Fitted(example, [row._replace(cut=True) for row in rows], _length(whole))
+
+    def _without_ends(self, example: Example, ids: list[list[int]], whole: list[Row]) -> list[Row]:
+        """The prompt stays whole. An answer that has lost its end is not taught to stop there."""
+        limit = self.framing.context
+        if self.head.judges:
+            prompt, *answers = ids
+            space = max(map(len, answers), default=0) - (_length(whole) - limit)
+            rows = self._rows(example, [prompt, *(answer[:space] for answer in answers)])
+            return rows if space > 0 and self._fit(rows) else []
+        kept = [bisect.bisect_left(row.places, limit) for row in whole]
+        rows = [
+            Row(row.ids[:limit], row.places[:count], row.targets[:count], row.prefix)
+            for row, count in zip(whole, kept, strict=True)
+        ]
+        return rows if all(kept) else []
+
+    def _between_turns(self, talk: Conversation) -> tuple[Conversation, list[Row]]:
+        """It loses its last rounds or, if only what follows it matters, its first ones."""
+        messages, roles = talk.messages, [message["role"] for message in talk.messages]
+        if talk.answers or self.framing._prompts:
+            opening = len([*itertools.takewhile("system".__eq__, roles)])
+            starts = [number for number, role in enumerate(roles) if role == "user"][::-1]
+            options = [messages[:opening] + messages[start:] for start in starts]
+        else:
+            options = [messages[: n + 1] for n, role in enumerate(roles) if role == "assistant"]
+
+        def rows_of(kept: tuple[Message, ...]) -> list[Row]:
+            try:
+                return self._rows(attrs.evolve(talk, messages=kept), [])
+            except LmloomError:  # So few turns may have nothing to learn from.
+                return []
+
+        fitting = bisect.bisect_left(options, True, key=lambda kept: not self._fit(rows_of(kept)))
+        if not fitting:
+            return talk, []
+        return attrs.evolve(talk, messages=options[fitting - 1]), rows_of(options[fitting - 1])
+
+
+def _length(rows: Sequence[Row]) -> int:
+    return max((len(row.ids) for row in rows), default=0)
+
+
+def _places(rows: Sequence[Row]) -> int:
+    return sum(len(row.places) for row in rows)
+
+
+def _distinct(rows: Sequence[Row]) -> int:
+    return len({repr((list(row.ids), list(row.targets))) for row in rows})
+
+
+def _evenly(ids: list[int], most: int) -> list[list[int]]:
+    """As few parts as can have at most so many each, and as equal as they can be."""
+    count = max(math.ceil(len(ids) / max(most, 1)), 1)
+    return [ids[len(ids) * part // count : len(ids) * (part + 1) // count] for part in range(count)]
