@@ -303,6 +303,14 @@ def test_the_command_answers_a_text_and_each_line_or_record(cli, talker):
     wanted = [{"text": each, "finish": "eos"} for each in ("barks", "purrs")]
     for file in ("lines.txt", sounds(times=1)):
         assert cli("chat", talker, f"--input={file}", "--temperature=0", "--json")[:2] == wanted
+    asking = (
+        "chat",
+        talker,
+        "--input",
+        write_records("a.jsonl", [{"prompt": "the owl?", "tools": [1]}]),
+    )
+    assert 'add "tools" to data.ignore' in cli(*asking, status=2)
+    assert cli(*asking, "--set=data.ignore=tools", "--temperature=0").startswith("hoots")
     assert "top_p" in cli("chat", talker, "--top-p=7", status=2)
 
 

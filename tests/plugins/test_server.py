@@ -230,6 +230,7 @@ def test_a_full_queue_refuses_until_its_clients_disconnect(served, stream):
         ),
         ({"prompt": [1, -1]}, {}, 400, "ids go from 0 to 256"),
         ({"prompt": ["a"] * 65, "n": 2}, {}, 400, "at most 128 texts"),
+        ({"prompt": [[None]] * 999}, {}, 400, "at most 128 texts"),
         ({"max_tokens": 4097}, {}, 400, "at most 4,096"),
         ({"stop": ""}, {}, 400, "stop"),
         ({"suffix": "b"}, {}, 400, "suffix: this server does not support it"),
@@ -313,7 +314,7 @@ def test_a_prompt_spells_special_tokens_only_on_request(served):
 def test_a_list_of_bad_items_costs_no_error_for_each(key, item):
     kind = ChatCompletion if key == "messages" else Completion
     with pytest.raises(Refusal) as caught:
-        kind.parse(json.dumps({key: [item] * 1000}).encode())
+        kind.parse(json.dumps({key: [item] * 100}).encode())
     assert caught.value.body["error"]["param"] == key
     assert caught.value.__context__.error_count() < 5
 

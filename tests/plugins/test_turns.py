@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import attrs
@@ -89,6 +90,7 @@ ROUNDS = said("a", "bad", "b", "good")
     "record",
     [
         {"messages": with_keys(ROUNDS, 1, weight=0)},
+        {"messages": with_keys(with_keys(ROUNDS, 1, weight="0"), 0, weight=math.nan)},
         {"messages": with_keys(with_keys(ROUNDS, 1, train=False), 3, train=True)},
         {
             "conversations": [
@@ -242,6 +244,15 @@ def test_parts_are_joined_as_a_template_that_knows_them_does():
     theirs = transformers.AutoTokenizer.from_pretrained("hub")
     found, _ = Jinja().transcript(own, lmloom.Conversation.of(messages).messages)
     assert found == theirs.apply_chat_template(messages, return_dict=False)
+
+
+def test_a_missing_answer_is_not_made_up(shown):
+    for record in ({"prompt": "a", "answer": math.nan}, {"prompt": ROUNDS[:3], "answer": None}):
+        with pytest.raises(LmloomError, match="nothing to learn"):
+            shown(record)
+    Path("a.csv").write_text("prompt,completion\na,\n")
+    (found,) = lmloom.get("data", "chat")(train="a.csv").examples([lmloom.Source("a.csv")])
+    assert [*found.messages] == said("a")
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training")
+_ON_OR_OFF = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _UNSUPPORTED = ("function_call", "images", "audio", "train_detail", "training_detail")
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
@@ -148,17 +149,17 @@ def _are_parts_of(content: object, parts: object) -> bool:
 
 def _weighted(message: Message, name: str) -> Message:
     """Whichever key says that an answer is not to be learned, it becomes `"weight": 0`."""
-    weights = {key: message.pop(key) for key in _WEIGHTS if key in message}
-    is_answer = message["role"] == "assistant"
-    for key, value in weights.items():
-        if value not in (0, 1):
+    is_answer, learned = message["role"] == "assistant", True
+    for key in (key for key in _WEIGHTS if key in message):
+        if (weight := _ON_OR_OFF.get(str(value := message.pop(key)).strip().lower())) is None:
             raise LmloomError(f'the "{key}" of {name} must be 0 or 1, and is {_shown(value)}')
-        if value and not is_answer:
+        if weight and not is_answer:
             raise LmloomError(
                 f'{name} has "{key}": {_shown(value)}, but only the assistant\'s turns are scored. '
                 f'To go without that key, add "{key}" to data.ignore.'
             )
-    return message | {"weight": 0} if is_answer and not all(weights.values()) else message
+        learned &= weight
+    return message | {"weight": 0} if is_answer and not learned else message
 
 
 def _shown(value: object) -> str:

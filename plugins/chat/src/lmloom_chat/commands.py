@@ -55,6 +55,8 @@ class Chat(lmloom.Command):
         options: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
         if own := (changes := cli.parse_overrides(settings or [])).keys() & _FLAGS:
             raise lmloom.LmloomError(f'--set: the decoder has no option "{min(own)}"')
+        if not isinstance(ignore := changes.pop("data.ignore", []), list):
+            ignore = [ignore]
         options |= {"decoder": decoder, "stop": stop or ()} | changes
         start = [{"role": "system", "content": system}] if system is not None else []
         assistant = Assistant(lmloom.load(model, device=device, weights=weights), options)
@@ -69,7 +71,7 @@ class Chat(lmloom.Command):
                 cli.write(f"{unwritten}\n")
 
         if input_file:
-            for group in cli.in_groups(_conversations(input_file, start)):
+            for group in cli.in_groups(_conversations(input_file, start, ignore)):
                 for answer in assistant.answers(group):
                     show(answer, f"{answer.text}\n{'-' * 8}")
             return
@@ -80,12 +82,14 @@ class Chat(lmloom.Command):
             show(answer, "")
 
 
-def _conversations(file: str, start: list[dict[str, str]]) -> Iterator[list[Any]]:
+def _conversations(
+    file: str, start: list[dict[str, str]], ignore: list[str]
+) -> Iterator[list[Any]]:
     """A record's last message is left out if it is the assistant's."""
     source = lmloom.Source(str(cli.as_file(Path(file))))
     if lmloom.column_names(source) or source.suffix in (".csv", ".tsv"):
-        examples = lmloom.get("data", "chat")(train={"text": []}).examples([source])
-        found = (each.prompt for each in examples)
+        reader = lmloom.get("data", "chat")(train={"text": []}, ignore=(*ignore,))
+        found = (each.prompt for each in reader.examples([source]))
     else:
         found = ([{"role": "user", "content": line}] for line in source.lines())
     for messages in found:

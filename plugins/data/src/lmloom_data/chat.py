@@ -81,8 +81,10 @@ def _messages(turns: Turns) -> Messages:
     more = turns.first(("input", "context")) if kind == "instruction" else None
     if more and not turns.strict and turns.text(more):  # They are a part of Alpaca's form.
         messages = [{"role": "user", "content": f"{turns.text(asked)}\n\n{turns.text(more)}"}]
-    if answer := turns.first((*_PARTNERS.get(kind, ()), *ANSWERS)):
-        if turns.strict:  # Answers within the prompt are there to be read.
-            messages = [m | {"weight": 0} if role_of(m) == "assistant" else m for m in messages]
-        messages += turns.messages(answer, "assistant")
-    return [*turns.history(), *messages]
+    name = turns.first((*_PARTNERS.get(kind, ()), *ANSWERS))
+    is_blank = name and turns.has_cells and record.get(name) == ""  # That is a cell's null.
+    answer = turns.messages(name, "assistant") if name and not is_blank else []
+    if turns.strict and (answer or [*map(role_of, messages[-1:])] != ["assistant"]):
+        # Answers within a prompt are there to be read.
+        messages = [m | {"weight": 0} if role_of(m) == "assistant" else m for m in messages]
+    return [*turns.history(), *messages, *answer]

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -69,8 +70,9 @@ class Turns:
         self, source: lmloom.Source, record: lmloom.Record, ignore: Iterable[str], *, strict: bool
     ) -> None:
         self.source, self.record, self.strict, self.problem = source, record, strict, ""
+        self.has_cells = strict and source.suffix in (".csv", ".tsv")  # They can only be text.
         self._ignored = {*map(_key, ignore)}
-        self._names = {_key(n): n for n, value in record.fields.items() if value is not None}
+        self._names = {_key(n): n for n, value in record.fields.items() if not _is_null(value)}
         self.unread = {n: value for n, value in record.fields.items() if not _is_empty(value)}
 
     def first(self, names: Iterable[str]) -> str | None:
@@ -192,8 +194,7 @@ class Turns:
     def _value(self, name: str) -> Any:
         """A table's cell can hold messages only as text, in JSON or as Python prints them."""
         value = self.record.get(name)
-        is_cell = self.source.suffix in (".csv", ".tsv") and self.strict
-        may_be_spelled = isinstance(value, str) and (is_cell or _key(name) in WHOLE)
+        may_be_spelled = isinstance(value, str) and (self.has_cells or _key(name) in WHOLE)
         if not (may_be_spelled and _SPELLED_MESSAGES.match(value)):
             return value
         for parse in (json.loads, ast.literal_eval):
@@ -204,7 +205,7 @@ class Turns:
     def _message(self, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        message = {_key(key): value for key, value in given.items() if value is not None}
+        message = {_key(key): value for key, value in given.items() if not _is_null(value)}
         for theirs, ours in (("from", "role"), ("value", "content")):
             if theirs in message and ours not in message:
                 message[ours] = message.pop(theirs)
@@ -236,10 +237,15 @@ def _is_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2
 
 
+def _is_null(value: object) -> bool:
+    """pandas has NaN for a value that is missing."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _is_empty(value: object) -> bool:
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
-    return value is None or (isinstance(value, list | Mapping) and not value)
+    return _is_null(value) or (isinstance(value, list | Mapping) and not value)
 
 
 def _approves(key: str, value: object) -> bool:

@@ -112,6 +112,13 @@ class Completion(Asked):
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
+    @pydantic.field_validator("prompt", mode="before")
+    @classmethod
+    def _count_first(cls, given: Any) -> Any:
+        if isinstance(given, list) and len(given) > TEXTS and isinstance(given[0], str | list):
+            raise Refusal(400, f"a request may ask for at most {TEXTS} texts", param="prompt")
+        return given
+
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
