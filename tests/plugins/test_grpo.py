@@ -91,6 +91,37 @@ def test_the_last_number_is_the_answer():
         Correct()([""], ["1"], other=[1])
 
 
+@pytest.mark.parametrize(
+    ("right", "paid", "unpaid"),
+    [
+        (r"\frac{1}{2}", ["1/2", "It is 0.5.", r"so $\dfrac12$"], [r"\frac{3}{2}", "2", "1", ""]),
+        ("1/2", [r"\frac{2}{4}", r"\boxed{.5}, not 7"], ["2", "3/2", "-1/2", "1/0"]),
+        (2, ["1+1=2", "$2", "4/2", "2 cats"], ["1/2", r"\sqrt{2}", "1+1", "10^2", "2^{10}", "1e2"]),
+        (1e-5, ["0.00001", "10^{-5}"], ["5", "0.000011"]),
+        (r"2\sqrt{2}", [r"It is \sqrt{8}."], ["2", r"\sqrt{2}"]),
+        ("1 1/2", ["1.5", "3/2"], ["1/2"]),
+        ("It is 9 * 2 = $<<9*2=18>>18.\n#### 1,018", [r"\$1{,}018"], ["18"]),
+        ("-3", ["\u22123", "x = -3"], ["3", "10-3"]),
+        ("(1, 2)", ["The point is $(1,2)$."], ["2", "(3, 2)"]),
+        ("y = x^2+1", [r"\boxed{1+x^2}"], ["1"]),
+    ],
+)
+def test_a_number_is_read_whole(right, paid, unpaid):
+    answers = [*paid, *unpaid]
+    rewards = Correct()([""] * len(answers), answers, answer=[right] * len(answers))
+    assert dict(zip(answers, rewards, strict=True)) == {a: a in paid for a in answers}
+
+
+def test_check_vets_every_right_answer():
+    save_chat_model()
+    records = [{"prompt": f"the dog {i}?", "right": "yes" if i == 17 else i} for i in range(30)]
+    write_records("chats.jsonl", records)
+    spec = tuning(objective={"type": "grpo", "reward": {"type": "correct", "field": "right"}})
+    with pytest.raises(lmloom.LmloomError, match=r"line 18: .* no number .*'yes'.*match = "):
+        lmloom.check(spec)
+    assert lmloom.check(spec, overrides={"objective.reward.match": "text"})
+
+
 HISTORY = said("the cat?", "purrs", "the dog?")
 GOOD, BAD = ([{"role": "assistant", "content": each}] for each in ("barks", "no"))
 PAIRS = {

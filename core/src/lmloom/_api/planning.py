@@ -121,6 +121,7 @@ def tokenised(
         rows = itertools.chain(rows, *(_unlabelled(spec, each) for each in more.whole.sources))
         collections.deque(more.chunks(), maxlen=0)  # An edited file is refused.
     examples, framer = spooled(rows), framer_of(spec)
+    spec.objective.vet(examples)
     job = framer.job(examples, name, str(split.files)) if isinstance(examples, Spool) else None
     return ExampleDataset(examples, framer, cached(job, console) if job else None)
 

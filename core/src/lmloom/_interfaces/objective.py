@@ -77,6 +77,9 @@ class Objective(Part):
     def set_up(self, model: Network) -> None:
         """Before training, get what it needs, such as a teacher, or raise `LmloomError`."""
 
+    def vet(self, examples: Iterable[Example]) -> None:
+        """Raise `LmloomError` for an example that it could not use. `check` calls it too."""
+
     def annotate(self, model: Network, examples: Sequence[Example]) -> Iterable[Tensor]:
         """Work to do once for each example, such as asking a teacher.
 

@@ -59,6 +59,15 @@ class Reinforcement(lmloom.Objective):
     def answer_tokens(self) -> int:
         return self.max_tokens
 
+    def vet(self, examples: Iterable[lmloom.Example]) -> None:
+        if not hasattr(self.reward, "vet"):
+            return
+        for example in examples:
+            try:
+                self.reward.vet(example.fields)
+            except lmloom.LmloomError as error:
+                raise lmloom.LmloomError(f"{example.place(0)}: {error}") from None
+
     def set_up(self, model: lmloom.Network) -> None:
         """A model that judges is tried on the longest prompt, which it might refuse later."""
         reward, data = self._others(model)[1], model.spec.data

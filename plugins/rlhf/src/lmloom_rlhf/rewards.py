@@ -1,10 +1,8 @@
 """Where the rewards of reinforcement learning come from."""
 
 import abc
-import decimal
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -12,11 +10,10 @@ import attrs
 from torch import Tensor
 
 import lmloom
+from lmloom_rlhf import maths
 from lmloom_rlhf.reward_model import answered
 
 Judge = Callable[..., Iterable[float]]
-
-_NUMBER = re.compile(r"(?<![\d.])-?\d[\d,]*(?:\.\d+)?")
 
 
 class Reward(lmloom.Part):
@@ -30,6 +27,9 @@ class Reward(lmloom.Part):
 
         Any further parameter gets a list, with that field of each answer's record.
         """
+
+    def vet(self, fields: Mapping[str, Any]) -> None:
+        """Before training, raise `LmloomError` for a record whose answers it could not judge."""
 
 
 @attrs.frozen
@@ -60,18 +60,18 @@ class Correct(Reward):
 
     field: str = lmloom.option("answer", "Where the right answer is.")
     match: Literal["number", "text"] = lmloom.option(
-        "number", "The last number in each, or the whole text but for case and spaces round it."
+        "number", "The boxed or last number of each, or the whole text but for case and spacing."
     )
 
     def __call__(
         self, prompts: Sequence[str], answers: Sequence[str], **fields: Any
     ) -> list[float]:
-        rights = [self._gist(each) for each in fields.get(self.field, [None])]
-        if None in rights:
-            raise lmloom.LmloomError(
-                f'objective.reward: a record has no {self.match} in "{self.field}"'
-            )
-        return [float(self._gist(a) == right) for a, right in zip(answers, rights, strict=True)]
+        rights = [*map(self._right, fields.get(self.field, [None]))]
+        same = maths.agrees if self.match == "number" else _same_text
+        return [float(same(right, answer)) for right, answer in zip(rights, answers, strict=True)]
+
+    def vet(self, fields: Mapping[str, Any]) -> None:
+        self._right(fields.get(self.field))
 
     def law_spec(self) -> Mapping[str, Any]:
         return {"data": {"type": _Sums, **{k: {"text": "."} for k in ("train", "validation")}}}
@@ -79,11 +79,23 @@ class Correct(Reward):
     def law_exemptions(self) -> Mapping[str, str]:
         return dict.fromkeys(("gradients", "learns"), "An untrained model is hardly ever right.")
 
-    def _gist(self, value: object) -> object:
-        if value is None or self.match == "text":
-            return value if value is None else str(value).strip().casefold()
-        numbers = _NUMBER.findall(str(value))
-        return decimal.Decimal(numbers[-1].replace(",", "")) if numbers else None
+    def _right(self, value: object) -> str:
+        text = "" if value is None else str(value).strip()
+        if not text:
+            raise lmloom.LmloomError(
+                f'the record has no {self.match} in "{self.field}". Name the field that has the '
+                "right answer in objective.reward.field."
+            )
+        if self.match == "number" and not maths.is_readable(text):
+            raise lmloom.LmloomError(
+                f'the record has no number in "{self.field}", which is {text[-40:]!r}. '
+                'To compare words, set objective.reward.match = "text".'
+            )
+        return text
+
+
+def _same_text(right: str, answer: str) -> bool:
+    return right.casefold() == answer.strip().casefold()
 
 
 class _Sums(lmloom.ExampleData):
