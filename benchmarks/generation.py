@@ -87,8 +87,9 @@ def gguf_files(model: lmloom.Model, folder: Path) -> dict[str, Path]:
         print("llama.cpp is not on the PATH.")
         return {}
     files = {kind: folder / f"{kind}.gguf" for kind in ("F32", "Q8_0")}
-    export(model, files["F32"])
-    subprocess.run(["llama-quantize", *files.values(), "Q8_0"], capture_output=True, check=True)
+    own = export(model, folder / "model.gguf", approximate=True)
+    for kind, file in files.items():
+        subprocess.run(["llama-quantize", own, file, kind], capture_output=True, check=True)
     return files
 
 

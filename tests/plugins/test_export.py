@@ -47,6 +47,18 @@ def test_a_model_goes_back_as_it_came(family, tie):
     assert lmloom.load("hf:out", device="cpu").score(TEXTS) == ours.score(TEXTS)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_keeps_its_precision_unless_a_value_would_change(dtype):
+    save_random("llama").to(dtype).save_pretrained("hub")
+    ours = lmloom.load("hf:hub", device="cpu")
+    assert auto(False).from_pretrained(export(ours, "out")).dtype == dtype
+    sizes = [Path(folder, "model.safetensors").stat().st_size for folder in ("hub", "out")]
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.01)
+    ours.output_matrix.data[0, 0] += 1e-6
+    theirs = auto(False).from_pretrained(export(ours, "out", overwrite=True))
+    assert theirs.lm_head.weight.equal(ours.output_matrix)
+
+
 def test_an_encoder_without_a_head_exports_as_one():
     save_random("bert", cls=transformers.AutoModel)
     ours = lmloom.load("hf:hub", device="cpu")

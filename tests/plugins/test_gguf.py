@@ -16,6 +16,7 @@ import tomli_w
 import torch
 
 import lmloom
+from chats import CHATML
 from hub import CAUSAL, edit_json, load, public_model, save_random
 from lmloom_huggingface import export
 from support import next_log_probs, scrambled, sentences, tiny, train
@@ -129,12 +130,13 @@ SETTINGS = {family: (family, {}) for family in CAUSAL} | {
 }
 
 
-@pytest.mark.filterwarnings("ignore:llama.cpp may give other ids .* normal form C")
 @pytest.mark.parametrize("name", SETTINGS)
 def test_each_family_gives_the_same_distribution(name):
     family, settings = SETTINGS[name]
     save_random(family, **settings)
-    with llama_cpp(export(model := load(), "model.gguf")) as ask:
+    with llama_cpp(
+        export(model := load(), "model.gguf", approximate=family in ("qwen2", "qwen3", "gpt_neox"))
+    ) as ask:
         assert_same_ids(model, ask)
         assert_same_distribution(model, ask, 30)
 
@@ -145,31 +147,104 @@ def test_bytes_give_the_same_ids():
         assert_same_ids(model, ask)
 
 
-def test_sentencepiece_gives_the_same_ids():
+def save_pieces(cls, *, added=(), incomplete=False):
+    """A model with a SentencePiece vocabulary. `added` tokens may be among its pieces."""
     words = ["▁t", "he", "▁the", "▁o", "wl", "▁owl", "oo", "th", "the", "ow", "▁c", "at", "▁cat"]
+    words = ["▁▁", *words]  # As in Gemma, spaces join first.
     pieces = ["<s>", "<unk>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), *words, *"▁acehlotw"]
     halves = [(word[:i], word[i:]) for word in words for i in range(1, len(word))]
     merges = [pair for pair in halves if {*pair} <= {*pieces}]
-    save_random("llama", vocab_size=len(pieces))
+    save_random("llama", vocab_size=len(pieces) + 8)
     ids = {piece: i for i, piece in enumerate(pieces)}
-    for kept in (merges[:2] + merges[3:], merges):
-        engine = tokenizers.Tokenizer(
-            tokenizers.models.BPE(ids, kept, unk_token="<unk>", byte_fallback=True)
-        )
-        engine.add_special_tokens(pieces[:3])
-        engine.save("hub/tokenizer.json")
-        edit_json("hub/tokenizer_config.json", tokenizer_class="LlamaTokenizer")
-        if kept != merges:
-            with pytest.raises(lmloom.LmloomError, match="cannot split text as the tokenizer"):
-                export(load(), "model.gguf")
-    with pytest.warns(UserWarning, match="to a text that starts with a space"):
-        export(model := load(), "model.gguf")
+    kept = merges[:3] + merges[3 + incomplete :]
+    engine = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, kept, unk_token="<unk>", byte_fallback=True)
+    )
+    engine.add_special_tokens(pieces[:3])
+    engine.add_tokens([*added])
+    engine.save("hub/tokenizer.json")
+    edit_json("hub/tokenizer_config.json", tokenizer_class=cls)
+    return engine
+
+
+def test_sentencepiece_gives_the_same_ids():
+    save_pieces("LlamaTokenizer", incomplete=True)
+    with pytest.raises(lmloom.LmloomError, match="cannot split text as the tokenizer"):
+        export(load(), "model.gguf", approximate=True)
+    save_pieces("LlamaTokenizer")
+    with pytest.raises(lmloom.LmloomError, match=r"--approximate.*\n.* starts with a space"):
+        export(load(), "model.gguf")
+    export(model := load(), "model.gguf", approximate=True)
     with llama_cpp("model.gguf") as ask:
         assert_same_ids(model, ask, [*TEXTS[:2], "the owl, the cat  hoots at thee"])
 
 
+def test_a_run_of_spaces_that_is_an_added_token_is_spaces():
+    engine = save_pieces("GemmaTokenizer", added=[tokenizers.AddedToken("▁▁", normalized=False)])
+    with llama_cpp(export(model := load(), "model.gguf")) as ask:
+        assert_same_ids(model, ask, ["the  owl"])
+        assert ask("detokenize", tokens=[engine.token_to_id("▁▁")])["content"] == "  "
+
+
+def fields_of(file):
+    fields = gguf.GGUFReader(file).fields
+    return {key.removeprefix("tokenizer.ggml."): each.contents() for key, each in fields.items()}
+
+
+@pytest.mark.parametrize(
+    ("ends", "eos", "ending", "expected"),
+    [
+        (["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], "<|eot_id|>", "<|eot_id|>", {}),
+        (["<|endoftext|>", "<|x|>", "<|end|>"], "<|endoftext|>", "<|end|>", {"eom": "<|x|>"}),
+        (["<|endoftext|>"], "<|endoftext|>", "<|over|>", {"eot": "<|over|>"}),
+    ],
+)
+def test_end_tokens_keep_their_roles_and_each_stops_llama_cpp(ends, eos, ending, expected):
+    names = [*dict.fromkeys([*ends, ending])]
+    engine = save_pieces(
+        "GemmaTokenizer", added=[tokenizers.AddedToken(n, special=True) for n in names]
+    )
+    edit_json("hub/config.json", eos_token_id=[*map(engine.token_to_id, ends)])
+    edit_json("hub/generation_config.json", eos_token_id=[*map(engine.token_to_id, ends)])
+    template = CHATML.replace("</s>", ending)
+    edit_json("hub/tokenizer_config.json", eos_token=eos, chat_template=template)
+    fields = fields_of(export(load(), "model.gguf"))
+    found = {role: fields.get(f"{role}_token_id") for role in ("eos", "eot", "eom")}
+    named = {role: engine.id_to_token(i) for role, i in found.items() if i is not None}
+    assert named == {"eos": eos} | expected
+    with llama_cpp("model.gguf") as ask:
+        for symbol in map(engine.token_to_id, names):
+            reply = ask("completion", prompt="the", n_predict=3, logit_bias=[[symbol, 99]])
+            assert reply["stop_type"] == "eos"
+
+
+@pytest.mark.parametrize(("file", "strips"), [("my-phi3.gguf", False), ("tuned.gguf", True)])
+def test_the_files_name_does_not_decide_how_text_is_split(file, strips):
+    end = tokenizers.AddedToken("<|end|>", special=True, rstrip=strips)
+    engine = save_pieces(
+        "GemmaTokenizer", added=[end, tokenizers.AddedToken("<|endoftext|>", special=True)]
+    )
+    tokenizer = (model := load()).tokenizer
+    pieces = tokenizer.tokenize_around([engine.token_to_id("<|end|>"), "\nthe"])
+    with llama_cpp(export(model, file)) as ask:
+        found = ask("tokenize", content="<|end|>\nthe", parse_special=True)["tokens"]
+    assert found == [*pieces[0], *pieces[1]]
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
+def test_a_narrow_model_keeps_its_width_and_its_penalty(dtype, name):
+    save_random("llama").to(dtype).save_pretrained("hub")
+    edit_json("hub/generation_config.json", repetition_penalty=1.5)
+    export(model := load(), "model.gguf")
+    tensors = gguf.GGUFReader("model.gguf").tensors
+    assert {t.tensor_type.name for t in tensors if len(t.shape) > 1} == {name}
+    with llama_cpp("model.gguf") as ask:
+        assert_same_distribution(model, ask, 30, tolerance=0.05)
+        reply = ask("completion", prompt="the", n_predict=1, logit_bias=[["a", 99]])
+        assert reply["generation_settings"]["repeat_penalty"] == 1.5
+
+
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:the tokenizer of")
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
 def test_a_public_model_gives_the_same_ids_and_greedy_text(name):
     with llama_cpp(export(model := public_model(name), "model.gguf")) as ask:
@@ -222,10 +297,11 @@ def test_check_says_what_stands_in_the_way(cli, changes, message):
     assert message in cli("export", "--check=spec.toml")
 
 
-def test_a_window_that_llama_cpp_lacks_becomes_the_context():
+def test_a_window_that_llama_cpp_lacks_becomes_the_context_if_that_is_accepted(cli):
     save_random("mistral")
-    with pytest.warns(UserWarning, match="the file's context is 5"):
-        export(load(), "model.gguf")
+    assert "a context of 5 tokens" in cli("export", "hf:hub", "--to=model.gguf", status=2)
+    assert not Path("model.gguf").exists()
+    cli("export", "hf:hub", "--to=model.gguf", "--approximate")
     assert gguf.GGUFReader("model.gguf").fields["llama.context_length"].contents() == 5
 
 

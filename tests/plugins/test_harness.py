@@ -9,6 +9,7 @@ import transformers
 
 import lmloom
 import lmloom_harness
+from chats import chat_model
 from hub import edit_json, load, public_model, save_random
 from lmloom_analysis import sweep
 from support import MASKED, scrambled, sentences, tiny, train
@@ -58,6 +59,8 @@ def test_each_kind_of_request_gets_what_transformers_gives(bos):
     oracle, ours = HFLM(theirs, tokenizer=tokenizer), HarnessModel(load(), progress=False)
 
     prompts = [(p, {"until": ["\n"], "max_gen_toks": 6}) for p in ("the dog", "an owl sings")]
+    for prompt in (sentences(20), "<s>the", "a</s>the", "天下" * 9):  # Two are cut to fit.
+        prompts.append((prompt, {"until": ["\n"], "max_gen_toks": 5, "repetition_penalty": 1.5}))
     written = ask(oracle, "generate_until", *prompts)
     assert ask(ours, "generate_until", *prompts) == written
     likeliest = tokenizer.decode(
@@ -73,6 +76,34 @@ def test_each_kind_of_request_gets_what_transformers_gives(bos):
     texts = [(sentences(20),), ("the",)]
     rolling = ask(oracle, "loglikelihood_rolling", *texts)
     assert ask(ours, "loglikelihood_rolling", *texts) == pytest.approx(rolling, abs=1e-3)
+
+
+def test_a_tokenizer_with_no_bos_and_a_leading_space_is_used_as_the_harness_uses_it():
+    chat_model(prefixed=True)
+    edit_json("hub/tokenizer_config.json", bos_token=None, eos_token="<mask>")  # as in Qwen
+    tokenizer = transformers.AutoTokenizer.from_pretrained("hub")
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteLevel(), tokenizers.decoders.Strip(" ", 1)]
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("hub")
+    (dog,) = tokenizer.encode("dog")
+    theirs.lm_head.weight.data[dog] *= -30
+    theirs.save_pretrained("hub")
+    oracle, ours = HFLM(theirs, tokenizer=tokenizer), HarnessModel(load(), progress=False)
+    rolling = ask(oracle, "loglikelihood_rolling", ("a dog",))
+    assert ask(ours, "loglikelihood_rolling", ("a dog",)) == pytest.approx(rolling, abs=1e-3)
+    prompts = [(p, {"until": [], "max_gen_toks": 1}) for p in "abcdefgh"]
+    written = ask(oracle, "generate_until", *prompts)
+    assert "dog" in written
+    assert ask(ours, "generate_until", *prompts) == written
+
+
+@pytest.mark.parametrize("setting", [{"num_beams": 4}, {"no_repeat_ngram_size": 2}], ids=str)
+def test_a_way_to_generate_that_would_give_other_text_is_refused(setting):
+    backend = HarnessModel(lmloom.build(tiny()))
+    with pytest.raises(lmloom.LmloomError, match=next(iter(setting))):
+        ask(backend, "generate_until", ("the", setting))
+    assert ask(backend, "generate_until", ("the", {"num_beams": 1, "max_gen_toks": 2}))
 
 
 @pytest.mark.parametrize("projection", ["softmax", "sparsemax"])

@@ -147,8 +147,7 @@ def test_a_head_that_would_answer_otherwise_here_is_refused(family, settings, me
 def test_a_word_of_no_pieces_still_gets_a_tag():
     save_random("bert", cls=CLASSES["conll"])
     assert not tokenizers.Tokenizer.from_file("hub/tokenizer.json").encode("\u200b").ids[1:-1]
-    with pytest.warns(UserWarning, match="drops"):
-        assert len(lmloom.load("hf:hub").label_logits([Example(("a", "\u200b", "a"))])[0]) == 3
+    assert len(lmloom.load("hf:hub").label_logits([Example(("a", "\u200b", "a"))])[0]) == 3
 
 
 @pytest.mark.slow

@@ -20,8 +20,6 @@ from hub import (
 )
 from lmloom_huggingface import export
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* drops .*u0301")  # an accent that BERT strips
-
 PROBES = [*TEXTS, " the  Dog's lmloom, LMLOOM xlmloomx 中文!! weft", "lmloom the owl e\u0301"]
 SETTINGS = "tokenizer_config.json"
 
@@ -124,11 +122,11 @@ def test_a_multilingual_vocabulary_on_a_bert():
     assert_same_ids()
 
 
-def test_a_step_that_the_class_leaves_out_is_named_and_can_be_kept():
+def test_a_step_that_the_class_leaves_out_is_refused_and_can_be_kept():
     save("gpt2")
     edit_json("hub/tokenizer.json", normalizer={"type": "Lowercase"})
-    with pytest.warns(UserWarning, match="leaves out Lowercase"):
-        assert_same_ids()
+    with pytest.raises(lmloom.LmloomError, match="leaves out Lowercase"):
+        lmloom.load("hf:hub")
     edit_json(f"hub/{SETTINGS}", tokenizer_class="TokenizersBackend")
     ours, _ = assert_same_ids()
     assert ours.encode("A") == ours.encode("a")

@@ -84,17 +84,65 @@ def test_an_edited_config_means_what_it_means_to_transformers(family, changes):
         ("config.json", {"logit_scale": 2}),
         ("config.json", {"sliding_window": 8}),
         ("tokenizer_config.json", {"remove_space": False}),
-        ("generation_config.json", {"repetition_penalty": 1.2}),
-        ("generation_config.json", {"suppress_tokens": [5]}),
-        ("generation_config.json", {"dola_layers": "high"}),
+        ("config.json", {"use_mrope": True}),
+        ("config.json", {"lm_head_bias": True}),
     ],
     ids=str,
 )
-def test_an_ignored_setting_that_is_not_known_to_be_harmless_is_named(file, changes):
-    theirs = save_random("llama")
+def test_a_setting_that_is_not_known_to_be_harmless_is_refused(file, changes):
+    save_random("llama")
     edit_json(f"hub/{file}", **changes)
-    with pytest.warns(UserWarning, match=next(iter(changes))):
-        assert_same_outputs(load(), theirs)
+    with pytest.raises(lmloom.LmloomError, match=f"{file} sets {next(iter(changes))} = .* delete"):
+        load()
+
+
+@pytest.mark.parametrize(
+    ("family", "idle"),
+    [
+        ("qwen2", {"use_mrope": False}),
+        ("phi3", {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
+    ],
+)
+def test_idle_settings_raise_no_alarm(family, idle):
+    assert_same_outputs(theirs=save_random(family, **idle), ours=load())
+
+
+def test_the_models_repetition_penalty_is_applied_and_stays_with_it(cli):
+    save_random("llama")
+    plain = load().generate("the dog", max_tokens=30, temperature=0)
+    edit_json("hub/generation_config.json", repetition_penalty=3.0)
+    lmloom.build({"model": {"from": "hf:hub"}}).save("run")
+    model, options = lmloom.load("run", device="cpu"), {"max_tokens": 30, "temperature": 0}
+    found, prompt = model.generate("the dog", **options), torch.tensor([framed(model, "the dog")])
+    assert found != plain
+    for folder in ("hub", export(model, "out")):
+        theirs = auto(False).from_pretrained(folder).generate(prompt, max_new_tokens=len(found.ids))
+        assert tuple(theirs[0, prompt.shape[1] :].tolist()) == found.ids
+    assert model.generate("the dog", repetition_penalty=1, **options) == plain
+    assert model.generate("the dog", repetition_penalty=3, **options) == found  # It is not doubled.
+    command = ["generate", "run", "--prompt=the dog", "--max-tokens=30", "--temperature=0"]
+    assert cli(*command, "--json")[0]["text"] == found.text
+    assert cli(*command, "--set=model_defaults=false", "--json")[0]["text"] == plain.text
+
+
+@pytest.mark.parametrize("setting", [{"suppress_tokens": [5]}, {"dola_layers": "high"}], ids=str)
+def test_a_constraint_that_is_not_implemented_stops_generation_alone(setting):
+    theirs = save_random("llama")
+    edit_json("hub/generation_config.json", **setting)
+    assert_same_outputs(model := load(), theirs)
+    with pytest.raises(lmloom.LmloomError, match=f"{next(iter(setting))}.*model_defaults=false"):
+        model.generate("the")
+    assert model.generate("the", max_tokens=1, model_defaults=False, temperature=0).ids
+
+
+def test_a_model_that_cannot_be_opened_is_refused_for_the_true_cause(cli):
+    transformers.T5Config().save_pretrained("t5")
+    assert "encoder-decoder" in (said := cli("score", "hf:t5", "a", status=2))
+    assert "plugin" not in said
+    assert "write hf:our/model" in cli("score", "our/model", "a", status=2)
+    with pytest.raises(lmloom.LmloomError, match=r"model\.from.* write hf:gpt2"):
+        lmloom.build({"model": {"from": "gpt2"}})
+    assert "hf:" not in cli("score", "t5/mistyped", "a", status=2)
 
 
 def test_an_adapter_beside_the_weights_is_refused():
@@ -272,19 +320,20 @@ def test_a_sentencepiece_vocabulary_spells_spaces_and_bytes():
     assert tokenizer.decode([5, 5, 6, 7]) == "a aé"
 
 
-def test_dropped_characters_are_named():
+def test_no_text_vanishes_for_want_of_a_token():
     save_random("gpt2")
     definition = json.loads(Path("hub/tokenizer.json").read_text())
-    definition["model"]["vocab"]["unused"] = definition["model"]["vocab"].pop("Ą")  # the byte 4
+    vocabulary = definition["model"]["vocab"]
+    vocabulary["unused"], vocabulary["idle"] = vocabulary.pop("Ą"), vocabulary.pop("~")
     Path("hub/tokenizer.json").write_text(json.dumps(definition))
-    save_random("bert", "bert")
-    for folder, text, name in [
-        ("hub", "a\x04", r"'\\x04'"),
-        ("hub", b"a\xff", "bytes outside UTF-8"),
-        ("bert", "a\u200b", r"'\\u200b'"),
-    ]:
-        with pytest.warns(UserWarning, match=f"drops {name}"):
-            assert len(load(folder).tokenizer.encode(text)) == 1
+    tokenizer = load().tokenizer
+    assert tokenizer.decode(tokenizer.encode(b"a\xff")) == "a\ufffd"
+    with pytest.raises(lmloom.LmloomError, match="drops '~'"):
+        tokenizer.encode("a~")
+    with pytest.warns(UserWarning, match=r"drops '\\x04', which is no printed character"):
+        assert tokenizer.encode("a\x04") == tokenizer.encode("a")
+    save_random("bert", "bert")  # Its normalizer is meant to remove this.
+    assert len(load("bert").tokenizer.encode("a\u200b")) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import openai
 import pytest
 
 from chats import said
+from hub import edit_json, framed, load, save_random
+from lmloom_chat.server.batching import Batcher, Job
 from lmloom_chat.server.protocol import ChatCompletion, Completion, Refusal
 from lmloom_chat.server.service import Service
 from support import next_log_probs, scrambled, tiny
@@ -292,6 +294,24 @@ def test_the_repetition_penalty_is_that_of_generate(served):
     plain, wanted = (model.generate("a", repetition_penalty=p, **options).text for p in (1, 3))
     (choice,) = posted(port, {"prompt": "a", "repetition_penalty": 3} | options)[1]["choices"]
     assert choice["text"] == wanted != plain
+
+
+@pytest.mark.parametrize("given", [{}, {"repetition_penalty": 1}, {"repetition_penalty": 1.2}])
+def test_a_hub_models_own_penalty_applies_once_unless_another_is_given(given):
+    save_random("llama")
+    edit_json("hub/generation_config.json", repetition_penalty=1.5)
+    model, updates = load(), []
+    prompt, batcher = framed(model, "the dog"), Batcher(model)
+    asked = Completion(prompt="the dog", temperature=0, **given)
+
+    def report(update):
+        updates.append(update.text)
+        if update.finish or update.failed:
+            batcher.stop()
+
+    batcher.submit(Job(asked, prompt, 0, {"max_tokens": 30}, report))
+    batcher.run()
+    assert "".join(updates) == model.generate("the dog", max_tokens=30, temperature=0, **given).text
 
 
 def test_health_needs_no_key(served):

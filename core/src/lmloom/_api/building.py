@@ -9,6 +9,7 @@ from torch import Tensor
 from lmloom._api.loading import blank_model
 from lmloom._api.model import Model
 from lmloom._api.planning import resolve_new
+from lmloom._api.stopping import refuse_unless_able_to_stop
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import Spec
@@ -64,4 +65,6 @@ def new_model(
     if counts is not None and not upsets:
         model.head.start_as_unigram(counts)
     adapt(model, base)
+    if base and "train" in splits:
+        refuse_unless_able_to_stop(model, splits["train"])
     return model

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lmloom._api.loading import load, load_tokenizer
+from lmloom._api.loading import load, load_tokenizer, refuse_if_sourceless
 from lmloom._api.model import Model
 from lmloom._config.layers import combine
 from lmloom._config.resolve import RawSpec
@@ -95,6 +95,8 @@ def _named(raw: RawSpec, table: str) -> Iterator[ModelName | None]:
     try:
         if not isinstance(name, str | os.PathLike | None):
             raise LmloomError('expected a run folder or "source:name"')
+        if name:
+            refuse_if_sourceless(name, origins.of(key).folder)
         yield None if name is None else ModelName.parse(name, origins.of(key).folder)
     except SpecError:
         raise

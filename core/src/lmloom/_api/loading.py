@@ -1,7 +1,10 @@
 """Opens a model: a run folder, or "source:name"."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import attrs
@@ -48,6 +51,7 @@ def load(
         raise LmloomError(f'checkpoint is "best" or "latest", not "{checkpoint}"')
     if weights not in SHARES:
         raise LmloomError(f'weights is one of {", ".join(SHARES)}, not "{weights}"')
+    refuse_if_sourceless(model)
     whole = ModelName.parse(model)
     weights = "float32" if whole._fingerprint else usable(weights, target)
     source, name = whole.parts
@@ -61,6 +65,15 @@ def load(
             "train this run again."
         )
     return opened.to(target).eval()
+
+
+def refuse_if_sourceless(model: PathLike, folder: Path = Path()) -> None:
+    """A name such as "gpt2" or "owner/model", of which nothing is there, may be one on a hub."""
+    found = re.fullmatch(r"(\w[\w.-]*)(/[\w.-]+)?(@[\w.-]+)?", os.fspath(model))
+    if found and not (folder / found[1]).exists():
+        names = [f"{entry.name}:{model}" for entry in catalog().of_kind(ModelSource.kind)]
+        advice = f". For a pretrained model of that name, write {' or '.join(names)}" * bool(names)
+        raise LmloomError(f"{model} is not a run: there is no such folder{advice}")
 
 
 def fingerprint(name: ModelName, model: Model | None = None) -> str:
@@ -88,6 +101,7 @@ def with_fingerprints(spec: Spec, base: Model | None) -> Spec:
 
 def load_tokenizer(model: PathLike) -> Tokenizer:
     """A model's tokenizer, without its weights."""
+    refuse_if_sourceless(model)
     source, name = ModelName.parse(model).parts
     return _source(source).tokenizer(name) if source else _spec(RunFolder(model), ()).tokenizer
 

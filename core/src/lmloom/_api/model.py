@@ -326,7 +326,8 @@ class Model(Network):
         own: by default `temperature`, where 0 is greedy, `top_k`, `top_p` and `min_p`. Under any
         decoder, `processors` change the distribution, as does `repetition_penalty`.
         With `bos=False` no BOS comes before the prompt, and `special_tokens` is as for `score`.
-        `stop` may have ids too.
+        `stop` may have ids too. A hub model brings its own `repetition_penalty`, unless you give
+        another or `model_defaults=False`. A `reply` does not start with a space that joins it on.
         """
         texts = TextGenerator(self, **options).generate(
             [prompt] if isinstance(prompt, str) else [*prompt]
@@ -345,7 +346,7 @@ class Model(Network):
             raise LmloomError(
                 f"the conversation has {len(ids):,} tokens, and this model's context is {context:,}"
             )
-        options |= {"bos": False, "stop": stop}
+        options |= {"bos": False, "reply": True, "stop": stop}
         return TextGenerator(self, **options).generate([ids])[0]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:

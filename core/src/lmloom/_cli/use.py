@@ -169,6 +169,7 @@ def generate(
     reading = {
         key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
     }
+    options["model_defaults"] = changes.pop("model_defaults", True)
     options["decoder"], processors = make_decoder(decoder, chosen | changes)
     options |= {"processors": processors} if processors else {}
     count = samples or 1

@@ -33,6 +33,7 @@ class Frontier:
 
     A longer prompt becomes `live` when the shorter ones have written up to its length. With `rows`
     it need not wait for them: so many prompts write at once, and the next joins as one finishes.
+    A `reply` is spelled as a text of its own, without the space that would join it to the prompt.
     """
 
     max_tokens: int
@@ -48,6 +49,7 @@ class Frontier:
         processors: Sequence[Processor] = (),
         *,
         bos: bool = True,
+        reply: bool = False,
         rows: int | None = None,
         _starts: Starts | None = None,
     ) -> None:
@@ -66,7 +68,7 @@ class Frontier:
         self._projection, self._processors = model.spec.projection, processors
         self._unchecked: list[tuple[Processor, Tensor]] = []  # Has each ruled out every token?
         self._cache, self._most = KVCache(model), rows if any_positions(model) else None
-        look_back = 0 if model.spec.model.end_prompt else _LOOK_BACK  # An EOS starts a new text.
+        look_back = 0 if reply or model.spec.model.end_prompt else _LOOK_BACK
         roots = [
             Hypothesis(prompt=i, prompt_ids=tuple(p), recent=tuple(p[max(len(p) - look_back, 0) :]))
             for i, p in enumerate(prompts)

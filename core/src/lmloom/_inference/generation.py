@@ -69,6 +69,20 @@ def _processor_named(option: str) -> type | None:
     return known.find("processor", name).load() if known.matches("processor", name) else None
 
 
+def _default_processors(model: Network, given: Sequence[Processor]) -> tuple[Processor, ...]:
+    """Those that came with the model, but for any of which the caller has given another."""
+    options = {}
+    for name, value in model.tokenizer.generation_defaults.items():
+        if not (cls := _processor_named(name)):
+            raise LmloomError(
+                f"this model is meant to generate with {name}, which no processor implements. "
+                "To generate without its settings, use --set model_defaults=false."
+            )
+        if not any(isinstance(processor, cls) for processor in given):
+            options[name] = value
+    return make_decoder(DEFAULT, options)[1] if options else ()
+
+
 class TextGenerator:
     """Continues prompts with one decoder and one stream of random numbers."""
 
@@ -82,19 +96,22 @@ class TextGenerator:
         decoder: Decoder | str = DEFAULT,
         bos: bool = True,
         special_tokens: bool = False,
+        reply: bool = False,
+        model_defaults: bool = True,
         **options: Any,
     ) -> None:
         self.model, self.max_tokens, self.bos = model, max_tokens, bos
         stops = [stop] if isinstance(stop, str) else [*stop]
         self.stop = [utf8(each) for each in stops if not isinstance(each, int)]
         self._ends = [each for each in stops if isinstance(each, int)]
-        self._special = special_tokens
+        self._special, self._reply = special_tokens, reply
         if max_tokens < 0:
             raise LmloomError(f"max_tokens cannot be negative, got {max_tokens}")
         if not all(self.stop):
             raise LmloomError("a stop string cannot be empty")
         (self.decoder, processors), self.generator = make_decoder(decoder, options), None
-        self.processors = (*processors, self.decoder)
+        own = _default_processors(model, processors) if model_defaults else ()
+        self.processors = (*own, *processors, self.decoder)
         if seed is not None:
             self.generator = torch.Generator(model.device).manual_seed(seed % 2**64)
 
@@ -127,7 +144,15 @@ class TextGenerator:
         stop: list[bytes | int] = [*self.stop, *self._ends]
         settings = self.max_tokens, stop, self.processors
         rows = None if self.generator else ROWS
-        return Frontier(self.model, prompts, *settings, bos=self.bos, rows=rows, _starts=starts)
+        return Frontier(
+            self.model,
+            prompts,
+            *settings,
+            bos=self.bos,
+            reply=self._reply,
+            rows=rows,
+            _starts=starts,
+        )
 
     def generation(self, answer: Hypothesis) -> Generation:
         return Generation(

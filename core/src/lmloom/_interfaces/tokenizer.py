@@ -53,6 +53,11 @@ class Tokenizer(Part):
         return ()
 
     @property
+    def generation_defaults(self) -> Mapping[str, Any]:
+        """The processors that its model is meant to generate with: {"repetition_penalty": 1.1}."""
+        return {}
+
+    @property
     def bos(self) -> int:
         """The first input of every context. It is EOS, which starts a document in a stream."""
         return self.eos

@@ -75,8 +75,8 @@ def fill_weights(
         held.give_to(module)
 
 
-def load_pretrained(model: Network, base: Network, weights: Mapping[str, Tensor]) -> None:
-    """Give `model` those `weights` of `base` that it has a name for, and say which are left."""
+def load_pretrained(model: Network, base: Network, weights: Mapping[str, Tensor]) -> set[str]:
+    """Give `model` those `weights` of `base` that it has a name for. Returns the other names."""
     ours, theirs = model.state_dict(), dict(weights)
     if base.spec.model.tie and "head.weight" in ours:
         theirs["head.weight"] = cast(Tensor, base.embedding.weight).detach()
@@ -102,14 +102,15 @@ def load_pretrained(model: Network, base: Network, weights: Mapping[str, Tensor]
         (theirs.keys() - ours.keys(), "these of its weights are not used"),
     ):
         if names and not HOLLOW.get():
-            warnings.warn(f"{origin}: {fate}: {_patterns(names)}", stacklevel=1)
+            warnings.warn(f"{origin}: {fate}: {patterns(names)}", stacklevel=1)
+    return ours.keys() - theirs.keys()
 
 
 def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
 
 
-def _patterns(names: Iterable[str]) -> str:
+def patterns(names: Iterable[str]) -> str:
     """The modules that hold the weights, with a star for the number of a layer."""
     modules = (name.split(".")[:4] for name in names)
     starred = {".".join("*" if step.isdecimal() else step for step in each) for each in modules}

@@ -132,7 +132,7 @@ class _Study:
 
     def _diagnostics(self, model: lmloom.Model) -> None:
         found, figures = self.found, self.found["figures"]
-        found["samples"] = model.generate([""] * 3, max_tokens=80, seed=0)
+        found["samples"] = model.generate([""] * 3, max_tokens=80, seed=0, model_defaults=False)
         found["tightness"] = ends = tightness.tightness(model, samples=32)
         figures.append(("Samples that have ended", plots.as_uri(tightness.plot(ends))))
         with self._trying("gradients"):

@@ -15,7 +15,7 @@ class Assistant:
         self.model, self.engine = model, lmloom.Engine(model)
         self._template = lmloom.get("chat_template", "default")()
         stop = [*options.get("stop", ()), self._template.ending(model.tokenizer)]
-        self.options = {**options, "stop": stop, "bos": False}
+        self.options = {**options, "stop": stop, "bos": False, "reply": True}
 
     def prompt(self, messages: Messages) -> list[int]:
         ids: list[int] = self._template.prompt(self.model.tokenizer, messages)

@@ -22,6 +22,9 @@ _CPU_TOKENS, _GPU_TOKENS = 1024, 16_384  # in a batch
 _RECURRENT_REACH = 8192  # tokens
 _MOST_NEW_TOKENS = 256  # unless a task says otherwise
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_READ = ("until", "max_gen_toks", "do_sample", *_SAMPLING)
+_IDLE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+_TOP_K = 50  # transformers samples from so many tokens, unless it is told otherwise
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
@@ -34,19 +37,24 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             raise lmloom.LmloomError("the harness needs a model that predicts the next token")
         self._model, self._progress = model, progress
         self.max_length = _RECURRENT_REACH if spec.encoder.recurrent else spec.model.context
+        self._roles = getattr(model.tokenizer, "roles", {})  # as transformers names its tokens
 
     @property
     def eot_token_id(self) -> int:
-        return self._model.tokenizer.eos
+        return int(self._roles.get("eos_token", self._model.tokenizer.eos))
 
     @property
     def prefix_token_id(self) -> int:
-        return self._model.tokenizer.bos
+        usual = self._roles.get("eos_token", self._model.tokenizer.bos)
+        return int(self._roles.get("bos_token", usual))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        """Text that spells a special token is that token, and a BOS is not given a second."""
         tokenizer = self._model.tokenizer
-        bos = tokenizer.adds_bos and add_special_tokens is not False
-        return [tokenizer.bos] * bos + tokenizer.encode(string)
+        pieces = tokenizer.tokenize_around(tokenizer.split_at_special(string))
+        ids = [symbol for piece in pieces for symbol in piece]
+        wanted = tokenizer.adds_bos and add_special_tokens is not False
+        return [tokenizer.bos, *ids] if wanted and ids[:1] != [tokenizer.bos] else ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """A model that was trained with an EOS after each prompt gets one here too."""
@@ -128,18 +136,27 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [texts[number] for number in range(len(requests))]
 
     def _generate(self, prompts: list[str], settings: dict[str, Any]) -> list[str]:
-        settings, tokenizer = (
-            normalize_gen_kwargs(settings, _MOST_NEW_TOKENS),
-            self._model.tokenizer,
-        )
-        room = self.max_length - settings["max_gen_toks"] - tokenizer.adds_bos
-        encoded = zip(prompts, tokenizer.tokenize_many(prompts), strict=True)
+        settings = normalize_gen_kwargs(settings, _MOST_NEW_TOKENS)
+        for key, value in settings.items():
+            if key not in _READ and value not in (None, _IDLE.get(key)):
+                raise lmloom.LmloomError(
+                    f"the task generates with {key} = {value!r}, which lmloom does not do as the "
+                    "harness does. Remove it from the task's generation_kwargs."
+                )
+        options = {key: settings[key] for key in _SAMPLING if settings.get(key) is not None}
+        if settings["do_sample"]:
+            options["top_k"] = options.get("top_k", _TOP_K) or None
+        else:
+            options = {key: options[key] for key in options.keys() & {"repetition_penalty"}}
+            options["temperature"] = 0
+        room = self.max_length - settings["max_gen_toks"] - self._model.spec.model.end_prompt
+        rows: list[Any] = [self.tok_encode(each) or [self.prefix_token_id] for each in prompts]
         found = self._model.generate(
-            [tokenizer.decode(ids[-room:]) if 0 < room < len(ids) else p for p, ids in encoded],
+            [ids[-room:] for ids in rows] if room > 0 else rows,
             max_tokens=settings["max_gen_toks"],
-            stop=[each for each in settings["until"] if each],
-            bos=tokenizer.adds_bos or not all(prompts),
-            **{key: settings[key] for key in _SAMPLING if key in settings}
-            | ({} if settings["do_sample"] else {"temperature": 0}),
+            stop=[*filter(None, settings["until"]), self.eot_token_id],
+            bos=False,
+            reply=True,
+            **options,
         )
         return [each.text for each in found]

@@ -64,7 +64,7 @@ class Checkpoint:
 
 
 def _files(repository: Repository) -> list[Path]:
-    if repository.side_file("adapter_config.json"):
+    if repository.json("adapter_config.json"):
         raise lmloom.LmloomError(
             "its adapter_config.json describes an adapter, which is not implemented. "
             "Merge the adapter into the weights first."

@@ -29,20 +29,26 @@ class Export(lmloom.Command):
             Literal["transformers", "peft", "gguf"] | None,
             typer.Option(help='By default "transformers", unless PATH ends in .gguf.'),
         ] = None,
+        approximate: Annotated[
+            bool,
+            typer.Option("--approximate", help="Accept the ways in which llama.cpp would differ."),
+        ] = False,
     ) -> None:
         """Write a folder that transformers or PEFT loads, or a GGUF file that llama.cpp runs."""
         from lmloom_huggingface.exporting import architecture, export, format_of
 
         chosen = format_of(to, format)
         if check and not model and (chosen == "gguf" or not to):
-            result = {"architecture": architecture(built := lmloom.build(check), chosen)}
+            built = lmloom.build(check)
+            result = {"architecture": architecture(built, chosen, approximate=approximate)}
             message = f"{check} will export as {result['architecture']}.\n"
             if not (format or to):
                 message += f"{_as_gguf(built)}\n"
         elif model and to and not check:
             loaded = lmloom.load(model, device="cpu")
-            result = {"architecture": architecture(loaded, chosen)}
-            path = export(loaded, to, overwrite=overwrite, format=chosen)
+            path = export(loaded, to, overwrite=overwrite, format=chosen, approximate=approximate)
+            named_in = "gguf" if chosen == "gguf" else "transformers"
+            result = {"architecture": architecture(loaded, named_in, approximate=approximate)}
             result["file" if chosen == "gguf" else "folder"] = str(path)
             message = f"Wrote {path} as {result['architecture']}.\n"
         else:

@@ -55,6 +55,12 @@ class Architecture:
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture":
         if not (family := family_of(config)):
+            if config.get("is_encoder_decoder"):
+                raise lmloom.LmloomError(
+                    f"it is an encoder-decoder model ({config.get('model_type')}), and lmloom's "
+                    "models have one stack, with no cross-attention. Choose a decoder such as "
+                    "GPT-2, or an encoder such as BERT."
+                )
             known = ", ".join(sorted(each.model_type for each in families()))
             raise lmloom.LmloomError(
                 f"its architecture, model_type = {json.dumps(config.get('model_type'))}, is not "

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -66,11 +65,11 @@ def _assembled(repository: Repository, config: Json) -> Definition:
     recipe = _recipe(file, name, family, bare=bare)
     added = _added_tokens(repository, file, settings)
     if family:
-        vetting.vet(f"{repository}: {SETTINGS}", settings, vetting.TOKENIZER, _NEVER)
+        vetting.refuse(SETTINGS, vetting.unknown(settings, vetting.TOKENIZER, _NEVER))
     if recipe:
         settings = {**recipe.defaults, **settings}
         engine, stored = recipe.build(file, settings), engine
-        _warn_of_lost_steps(repository, file, engine)
+        _refuse_lost_steps(file, engine)
         if stored.post_processor:
             engine.post_processor = stored.post_processor
     engine.add_tokens(added)
@@ -91,7 +90,7 @@ def _settings(repository: Repository) -> dict[str, Any]:
     if "additional_special_tokens" in settings and not settings.get("extra_special_tokens"):
         settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
     if "added_tokens_decoder" not in settings:
-        older = repository.side_file("special_tokens_map.json")
+        older = repository.json("special_tokens_map.json")
         if isinstance(extra := older.get("extra_special_tokens"), list):
             older["extra_special_tokens"] = [*(settings.get("extra_special_tokens") or ()), *extra]
         settings |= older
@@ -136,16 +135,15 @@ def _kinds_of_step(file: Json, *stages: str) -> set[str]:
     return {step["type"] for stage in stages for step in steps_of(file[stage])}
 
 
-def _warn_of_lost_steps(repository: Repository, file: Json, engine: Tokenizer) -> None:
+def _refuse_lost_steps(file: Json, engine: Tokenizer) -> None:
     had, has = (
         _kinds_of_step(each, "normalizer", "pre_tokenizer")
         for each in (file, json.loads(engine.to_str()))
     )
     if lost := ", ".join(sorted(had - has - _SPACING)):
-        warnings.warn(
-            f"{repository}: its tokenizer_class leaves out {lost} of tokenizer.json, here as in "
-            f"transformers. {_WAY_OUT}",
-            stacklevel=1,
+        raise lmloom.LmloomError(
+            f"its files disagree: its tokenizer_class leaves out {lost} of tokenizer.json. "
+            f"{_WAY_OUT} To do as transformers does, delete that step."
         )
 
 
@@ -161,7 +159,7 @@ def _added_tokens(repository: Repository, file: Json, settings: Json) -> list[Ad
         special = {*map(content, _named_tokens(listed))}
         entries = {
             number: {"content": text, "special": text in special, "normalized": text not in special}
-            for text, number in repository.side_file("added_tokens.json").items()
+            for text, number in repository.json("added_tokens.json").items()
         }
         entries |= {entry["id"]: entry for entry in file["added_tokens"]}
     return [_token(entries[number]) for number in sorted(entries, key=int)]

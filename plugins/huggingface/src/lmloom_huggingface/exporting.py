@@ -17,7 +17,7 @@ from lmloom_huggingface.matching import match
 from lmloom_huggingface.options import SEGMENTS
 from lmloom_huggingface.replacing import is_pending, replacing
 from lmloom_huggingface.tensors import Places
-from lmloom_huggingface.weights import completed, with_mask
+from lmloom_huggingface.weights import completed, narrowest, with_mask
 
 FORMATS = ("transformers", "peft", "gguf")
 
@@ -30,12 +30,14 @@ def format_of(to: str | os.PathLike[str] | None, format: str | None) -> str:
     return format or ("gguf" if Path(to or "").suffix.lower() == ".gguf" else "transformers")
 
 
-def architecture(model: lmloom.Model, format: str = "transformers") -> str:
+def architecture(
+    model: lmloom.Model, format: str = "transformers", *, approximate: bool = False
+) -> str:
     """What a model exports as, by its name in that format. Raises what stands in the way."""
     if format == "gguf":
-        return writing.plan(model).architecture.name
+        return writing.plan(model, approximate=approximate).architecture.name
     if format == "peft":
-        peft_adapter.lora_of(model)
+        peft_adapter.settings_of(model)
     return match(model)[0].class_name
 
 
@@ -45,15 +47,18 @@ def export(
     *,
     overwrite: bool = False,
     format: str | None = None,
+    approximate: bool = False,
 ) -> Path:
     """Write the config, the weights and the tokenizer. `overwrite` replaces an earlier export.
 
     The `format` is "transformers", "peft" for a LoRA alone, or "gguf", which a name in .gguf
-    implies.
+    implies. `approximate` accepts a GGUF file that llama.cpp runs otherwise in some cases.
     """
-    writers = {"transformers": _write, "peft": peft_adapter.write, "gguf": writing.write}
-    write = writers[format_of(to, format)]
-    write(model, path := Path(to).expanduser(), overwrite=overwrite)
+    path, chosen = Path(to).expanduser(), format_of(to, format)
+    if chosen == "gguf":
+        writing.write(model, path, overwrite=overwrite, approximate=approximate)
+    else:
+        (peft_adapter.write if chosen == "peft" else _write)(model, path, overwrite=overwrite)
     return path
 
 
@@ -61,22 +66,21 @@ def _write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
     matched, config, tokenizer = match(model)
     _refuse_if_taken(folder, overwrite=overwrite)
     options = matched.options_of(config)
-    ends = {"bos_token_id": model.tokenizer.bos, "eos_token_id": model.tokenizer.eos}
+    tensors = Places(matched, config).their_tensors(with_mask(completed(model, options)))
+    dtype = narrowest(tensors.values())
+    tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
+    stops = tokenizer.stops if matched.outputs == "tokens" else tokenizer.stops[:1]
+    ends = {"bos_token_id": model.tokenizer.bos, "eos_token_id": stops if stops[1:] else stops[0]}
     config |= {"architectures": [matched.class_name], "vocab_size": tokenizer.size, **ends}
-    stops = [model.tokenizer.eos, *model.tokenizer.stop_ids]
     documents = {
-        SETTINGS: tokenizer.settings(model.spec.model.context, segments=options[SEGMENTS] > 1),
-        GENERATION: ends
-        | {"eos_token_id": stops if stops[1:] else stops[0], "pad_token_id": tokenizer.pad},
-        "config.json": config | {"dtype": "float32"},
+        GENERATION: {**model.tokenizer.generation_defaults, **ends, "pad_token_id": tokenizer.pad},
+        "config.json": config | {"dtype": str(dtype).removeprefix("torch.")},
     }
-    weights = with_mask(completed(model, options))
-    tensors = Places(matched, config).their_tensors(weights)
     try:
         with replacing(folder, _FILES) as draft:
             _refuse_if_taken(folder, overwrite=overwrite)  # Another may have finished meanwhile.
             safetensors.torch.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
-            (draft / "tokenizer.json").write_text(tokenizer.engine.to_str(), "utf-8")
+            tokenizer.save(draft, model.spec.model.context, segments=options[SEGMENTS] > 1)
             for name, document in documents.items():
                 (draft / name).write_text(json.dumps(document, indent=2) + "\n")
             shutil.copymode(
@@ -108,7 +112,7 @@ def _is_export(folder: Path) -> bool:
     except (OSError, ValueError, TypeError):
         return False
     return (
-        config.get("dtype") == "float32"
+        config.get("dtype") in ("float32", "bfloat16", "float16")
         and settings.get("tokenizer_class") == "PreTrainedTokenizerFast"
         and {"model_type", "architectures", "pad_token_id"} <= config.keys()
         and {"model_input_names", "model_max_length"} <= settings.keys()

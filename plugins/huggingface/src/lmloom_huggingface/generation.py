@@ -1,6 +1,5 @@
-"""What a model's files say about generating: where to stop, and what only transformers would do."""
+"""What a model's files say about generating: where to stop, and what to do to the logits."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,17 +17,9 @@ def end_ids(settings: Mapping[str, Any], file: str = "config.json") -> list[int]
     return ids
 
 
-def warn_of_constraints(repository: Repository, config: Mapping[str, Any], context: int) -> None:
-    """They leave the model's scores alone, so they are no reason to refuse it."""
-    own = repository.side_file(GENERATION)
-    vetting.vet(f"{repository}: {GENERATION}", own, vetting.GENERATION)
+def constraints(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that change even a greedy text, or that may. They leave the scores alone."""
+    own = repository.json(GENERATION)
     settings = own or config  # Older models keep them in config.json.
-    active = [k for k, off in vetting.CONSTRAINTS.items() if settings.get(k) not in (None, off)]
-    if isinstance(window := config.get("sliding_window"), int) and 0 < window < context:
-        active.append("sliding_window")
-    if active:
-        warnings.warn(
-            f"{repository}: transformers would generate with its {', '.join(active)}, and lmloom "
-            "does not. Give `generate` the options that you want. Scores are not affected.",
-            stacklevel=1,
-        )
+    active = (k for k, off in vetting.CONSTRAINTS.items() if settings.get(k) not in (None, off))
+    return {key: settings[key] for key in active} | vetting.unknown(own, vetting.GENERATION)

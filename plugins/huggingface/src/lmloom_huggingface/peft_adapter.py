@@ -13,35 +13,78 @@ import torch
 from torch import Tensor
 
 import lmloom
+from lmloom_huggingface.definitions import SETTINGS
 from lmloom_huggingface.matching import match
+from lmloom_huggingface.options import CONTEXT, of_spec
+from lmloom_huggingface.portable import PortableTokenizer
 from lmloom_huggingface.replacing import is_pending, replacing
-from lmloom_huggingface.tensors import Place, Places
+from lmloom_huggingface.tensors import TABLE, Place, Places
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def lora_of(model: lmloom.Model) -> dict[str, Any]:
-    """Its options. Raises unless PEFT can add just that to the model that it started from."""
+def settings_of(model: lmloom.Model) -> dict[str, Any]:
+    """The LoRA's options, and its `base`. Raises unless PEFT gets this model from those two."""
     tables = [lmloom.as_table(each) for each in model.spec.adapter if each.lasting]
     if [table["type"] for table in tables] != ["lora"] or not model.spec.model.from_:
         raise lmloom.LmloomError(
             'cannot export for PEFT: that needs model.from, and "lora" as the one adapter'
         )
-    if model.spec.head.outputs != "tokens":
+    lora, base = tables[0], _base(str(model.spec.model.from_), tables[0])
+    if change := next(_changes(model, lora, base), None):
         raise lmloom.LmloomError(
-            "cannot export for PEFT: its head was trained too. Export it whole."
+            f"cannot export for PEFT, which would add the LoRA to {base} as it is: {change}. "
+            "Export it whole, without --format peft."
         )
-    return dict(tables[0])
+    return {**lora, "base": base}
+
+
+def _changes(model: lmloom.Model, lora: Mapping[str, Any], name: str) -> Iterator[str]:
+    """Whatever sets the model apart from its base, other than the LoRA and a shorter context."""
+    if model.spec.head.outputs != "tokens":
+        yield "its head was trained too"
+    if lora.get("embeddings"):
+        yield "its embeddings were trained too"
+    try:
+        base = lmloom.load(name, device="cpu")
+    except lmloom.LmloomError as error:
+        yield f"that cannot be opened to compare them ({error})"
+        return
+    ours, theirs = of_spec(model.spec), of_spec(base.spec)
+    for key in ours | theirs:
+        if key != CONTEXT and ours.get(key) != theirs.get(key):
+            here, there = (json.dumps(options.get(key)) for options in (ours, theirs))
+            yield f"{key} is {here} here, and {there} there"
+    own = PortableTokenizer(model.spec)
+    if own.ending not in (base.tokenizer.eos, *base.tokenizer.stop_ids):
+        yield f"that does not stop at {own.engine.id_to_token(own.ending)}, which ends a turn"
+    weights = base.merged_weights()
+    for key, tensor in model.state_dict().items():
+        plain = key.replace(".base.", ".")
+        if not (key.startswith("objective.") or key.endswith((".lora_a", ".lora_b"))):
+            original = weights[plain][: len(tensor)] if plain == TABLE else weights.get(plain)
+            if original is None or not _is_same(tensor.cpu().float(), original):
+                yield f"{plain} has other values here"
+
+
+def _is_same(ours: Tensor, theirs: Tensor) -> bool:
+    """A base that was held in bfloat16 is what transformers gives if it is asked for that type."""
+    return ours.equal(theirs) or ours.equal(theirs.bfloat16().float())
 
 
 def write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
-    lora, (matched, config, _) = lora_of(model), match(model)
+    """The tokenizer goes with it, since the base's own may lack the template or the BOS."""
+    lora, (matched, config, tokenizer) = settings_of(model), match(model)
+    base, revision = lora["base"].removeprefix("hf:"), ""
+    if not Path(base).exists():
+        base, _, revision = base.partition("@")
     factors = dict(_factors(model.state_dict(), Places(matched, config)))
     ranks = {name: len(a) for name, (a, _) in factors.items() if len(a) != lora["rank"]}
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": _base(str(model.spec.model.from_), lora),
+        "base_model_name_or_path": base,
+        "revision": revision or None,
         "r": lora["rank"],
         "lora_alpha": lora["alpha"],
         "lora_dropout": lora["dropout"],
@@ -59,9 +102,10 @@ def write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
     }
     try:
         _refuse_if_taken(folder, overwrite=overwrite)
-        with replacing(folder, (_WEIGHTS, _CONFIG)) as draft:
+        with replacing(folder, (_WEIGHTS, "tokenizer.json", SETTINGS, _CONFIG)) as draft:
             safetensors.torch.save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
             (draft / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+            tokenizer.save(draft, model.spec.model.context, segments=False)
             shutil.copymode(draft / _CONFIG, draft / _WEIGHTS)
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -95,9 +139,10 @@ def _base(name: str, lora: Mapping[str, Any]) -> str:
     """The model without this LoRA. A run may have taken it over from an earlier one."""
     with contextlib.suppress(lmloom.LmloomError):
         spec = lmloom.read_run(name)["spec"]
-        if lora in spec.get("adapter", ()) and spec["model"].get("from", name) != name:
+        has_it = any({**lora, **each} == lora for each in spec.get("adapter", ()))
+        if has_it and spec["model"].get("from", name) != name:
             return _base(spec["model"]["from"], lora)
-    return name.removeprefix("hf:").partition("@")[0] if name.startswith("hf:") else name
+    return name
 
 
 def _refuse_if_taken(folder: Path, *, overwrite: bool) -> None:

@@ -1,11 +1,14 @@
 """Any of our tokenizers as the two files that transformers reads."""
 
+import contextlib
 import json
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
 
 import tokenizers
 
 import lmloom
+from lmloom_huggingface.definitions import SETTINGS
 from lmloom_huggingface.family import Family
 from lmloom_huggingface.frames import Frame
 from lmloom_huggingface.recipes import RECIPES
@@ -30,17 +33,30 @@ class PortableTokenizer:
         self.tokens = {role: self._token(role, i) for role, i in roles.items() if i is not None}
         pads = filter(None, (t.content for t in self._special() if t.content in ("[PAD]", "<pad>")))
         self.tokens["pad"] = next(pads, self.tokens["eos"])
-        self.pad = self.engine.token_to_id(self.tokens["pad"])
+        own, writes = getattr(tokenizer, "roles", {}), spec.head.outputs == "tokens" and not masked
         self.chat_template = getattr(tokenizer, "chat_template", "")
-        if spec.data and lmloom.as_table(spec.data)["type"] == "chat":
+        if writes and own:
+            named = {key.removesuffix("_token"): self._token(key, i) for key, i in own.items()}
+            padding = {"pad": named["pad"]} if "pad" in named else {}
+            self.tokens = named if self.chat_template else self.tokens | padding
+        self.pad = self.id_of("pad", self.id_of("eos", tokenizer.eos))
+        if not self.chat_template and _has_learned_to_chat(spec):
             self.chat_template = lmloom.get("chat_template", "default")().source(tokenizer)
-        if not isinstance(tokenizer, Pretrained) or tokenizer.reads_pairs:
+        self.ending = _ending(spec) if writes and self.chat_template else tokenizer.eos
+        self.stops = [*dict.fromkeys((tokenizer.eos, *tokenizer.stop_ids, self.ending))]
+        # A chat template writes any BOS itself.
+        self.adds_bos = tokenizer.adds_bos or not (writes and self.chat_template)
+        if self.adds_bos and (not isinstance(tokenizer, Pretrained) or tokenizer.reads_pairs):
             self._frame(spec)
+
+    def id_of(self, role: str, otherwise: int) -> int:
+        number = self.engine.token_to_id(self.tokens[role]) if role in self.tokens else None
+        return otherwise if number is None else int(number)
 
     def suits(self, family: Family) -> bool:
         """Whether transformers would leave the ids and the positions alone in that family."""
         if family.after_padding and not (
-            self.pad == 1 and self.tokens["pad"] != self.tokens["eos"]
+            self.pad == 1 and self.tokens.get("pad") != self.tokens.get("eos")
         ):
             return False
         if not (recipe := family.overrules_tokenizer_class and RECIPES.get(family.tokenizer_class)):
@@ -74,13 +90,44 @@ class PortableTokenizer:
             raise lmloom.LmloomError(f"the tokenizer has unused ids below its {role}, {number}")
         return token
 
-    def settings(self, context: int, *, segments: bool) -> dict[str, Any]:
-        """The content of tokenizer_config.json."""
-        return {
+    def save(self, folder: Path, context: int, *, segments: bool) -> None:
+        settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": context,
             "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),  # No default.
             **{f"{role}_token": token for role, token in self.tokens.items()},
             **({"chat_template": self.chat_template} if self.chat_template else {}),
         }
+        (folder / "tokenizer.json").write_text(self.engine.to_str(), "utf-8")
+        (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _ending(spec: lmloom.Spec) -> int:
+    """A template that cannot show a plain exchange has never been used on the model here."""
+    with contextlib.suppress(lmloom.LmloomError):
+        return int(lmloom.get("chat_template", "default")().ending(spec.tokenizer))
+    return spec.tokenizer.eos
+
+
+def _kinds_of_data(spec: lmloom.Spec) -> Iterator[str | None]:
+    """Those of the run and of the runs that it goes back to, as far as they are still there."""
+    table, seen = lmloom.as_table(spec), set()
+    with contextlib.suppress(lmloom.LmloomError):
+        yield table.get("data", {}).get("type")
+        while (start := table["model"].get("from")) and start not in seen:
+            seen.add(start)
+            table = lmloom.read_run(start)["spec"]
+            yield table.get("data", {}).get("type")
+
+
+def _has_learned_to_chat(spec: lmloom.Spec) -> bool:
+    """Other kinds of data, such as preferences, may hold conversations too."""
+    if "chat" in _kinds_of_data(spec):
+        return True
+    with contextlib.suppress(lmloom.LmloomError):
+        if isinstance(spec.data, lmloom.ExampleData):
+            examples = iter(spec.data.examples(spec.data.train.sources()))
+            return isinstance(next(examples, None), lmloom.Conversation)
+    return False

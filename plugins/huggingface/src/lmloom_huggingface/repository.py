@@ -1,7 +1,6 @@
 """The files of one model, on the hub or in a folder."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,10 +16,6 @@ _ANSWERS = {
 }
 
 
-class _Unavailable(LmloomError):
-    """The hub has not said whether there is such a file."""
-
-
 class Repository:
     """`name` is a folder, or a hub name with an optional "@revision".
 
@@ -31,8 +26,7 @@ class Repository:
         self._name = name
         self._folder = Path(name) if name and Path(name).is_dir() else None
         self._id, _, self._revision = name.partition("@")
-        self._side_paths: dict[str, Path | None] = {}
-        self._cache_only = False
+        self._found: dict[str, Path | None] = {}
 
     def __str__(self) -> str:
         return f"hf:{self._name}"
@@ -46,6 +40,11 @@ class Repository:
 
     def find(self, file: str) -> Path | None:
         """The file, downloaded if it has to be, or None if the model has no such file."""
+        if file not in self._found:
+            self._found[file] = self._find(file)
+        return self._found[file]
+
+    def _find(self, file: str) -> Path | None:
         if self._folder:
             return path if (path := self._folder / file).is_file() else None
         try:
@@ -56,7 +55,7 @@ class Repository:
             cause = error.__cause__ or error  # A mirror's 404 has no code, and ends up here.
             if huggingface_hub.is_offline_mode() or _status(cause) == 404:
                 return None
-            raise _unavailable(file, cause) from None
+            raise self._unavailable(file, cause) from None
         except errors.GatedRepoError:
             raise LmloomError("it is gated. Accept its terms, and run `hf auth login`.") from None
         except errors.RevisionNotFoundError:
@@ -69,7 +68,7 @@ class Repository:
         except Exception as error:
             closed = "client has been closed" in str(error)  # Old clients retry on a closed one.
             if _status(error) or closed or type(error).__module__.startswith("httpx"):
-                raise _unavailable(file, error) from None
+                raise self._unavailable(file, error) from None
             if isinstance(error, OSError):
                 raise LmloomError(f"cannot download {file}: {error}") from None
             raise
@@ -94,42 +93,28 @@ class Repository:
         except (OSError, ValueError, TypeError) as error:
             raise LmloomError(f"{file} is damaged: {error}") from None
 
-    def side_path(self, file: str) -> Path | None:
-        """A file that many models lack. A cached model opens without it if the hub is down."""
-        if file not in self._side_paths:
-            try:
-                self._side_paths[file] = self.find(file)
-            except _Unavailable as error:
-                if not self._cache_only:
-                    message = f"{self}: going on with the files in the cache, as {error}"
-                    warnings.warn(message, stacklevel=1)
-                self._side_paths[file], self._cache_only = None, True
-        return self._side_paths[file]
-
-    def side_file(self, file: str) -> dict[str, Any]:
-        return self.json(file) if self.side_path(file) else {}
-
     def _download(self, file: str) -> Path | None:
         """The first file settles the commit, so that the cache can answer for the others."""
         revision = self._revision or None
         known = huggingface_hub.try_to_load_from_cache(self._id, file, revision=revision)
         if known is huggingface_hub._CACHED_NO_EXIST:
             return None
-        if self._cache_only and known is None:
-            raise _Unavailable(f"{file} is not in the cache, and the hub is not available")
         path = Path(huggingface_hub.hf_hub_download(self._id, file, revision=revision))
         self._revision = path.parent.name
         return path
 
+    def _unavailable(self, file: str, error: BaseException) -> LmloomError:
+        """The hub has not said whether there is such a file, and the model may depend on it."""
+        if status := _status(error):
+            answer = _ANSWERS.get(status, "the hub has failed. Try again later.")
+            reason = f"{answer} (HTTP {status})"
+        else:
+            detail = str(error).strip().partition("\n")[0]
+            reason = f"the hub cannot be reached ({detail}). Check the network, or use hf:FOLDER."
+        if any(self._found.values()):
+            reason += " If the cache has all of the model's files, set HF_HUB_OFFLINE=1."
+        return LmloomError(f"{file} is not in the cache, and {reason}")
+
 
 def _status(error: BaseException) -> int:
     return int(getattr(getattr(error, "response", None), "status_code", 0))
-
-
-def _unavailable(file: str, error: BaseException) -> _Unavailable:
-    if status := _status(error):
-        reason = _ANSWERS.get(status, "the hub has failed. Try again later.") + f" (HTTP {status})"
-    else:
-        detail = str(error).strip().partition("\n")[0]
-        reason = f"the hub cannot be reached ({detail}). Check the network, or use hf:FOLDER."
-    return _Unavailable(f"{file} is not in the cache, and {reason}")

@@ -12,7 +12,7 @@ from lmloom_huggingface.configs import Architecture, labels_of
 from lmloom_huggingface.definitions import Definition, read_definition
 from lmloom_huggingface.family import Family
 from lmloom_huggingface.frames import Frame
-from lmloom_huggingface.generation import warn_of_constraints
+from lmloom_huggingface.generation import constraints
 from lmloom_huggingface.options import CONTEXT, SEGMENTS, TIE, Options, as_overrides
 from lmloom_huggingface.repository import Repository
 from lmloom_huggingface.tensors import Places
@@ -37,6 +37,12 @@ class Hub(lmloom.ModelSource):
             files = read_definition(repository, config)
             tokenizer = Pretrained(name=name).read(repository, config, files)
             _refuse_other_inputs(architecture, config, files, tokenizer)
+            vetting.refuse(
+                "config.json", vetting.unknown(config, vetting.CONFIG, architecture.keys)
+            )
+            if outputs == "tokens" and not family.masked:
+                _refuse_idle_window(family, config, options[CONTEXT])
+                tokenizer = tokenizer.generating_with(constraints(repository, config))
             checkpoint = Checkpoint(repository, architecture)
 
             def read(weight: str) -> Tensor:
@@ -53,10 +59,6 @@ class Hub(lmloom.ModelSource):
             overrides = as_overrides(options)
             model = lmloom.build({"tokenizer": tokenizer}, overrides=overrides, weights=read)
             checkpoint.refuse_leftovers()
-            vetting.vet(f"{repository}: config.json", config, vetting.CONFIG, architecture.keys)
-            if outputs == "tokens" and not family.masked:
-                unread = {key: config[key] for key in config.keys() - family.settings.keys()}
-                warn_of_constraints(repository, unread, options[CONTEXT])
         return model
 
     def tokenizer(self, name: str) -> lmloom.Tokenizer:
@@ -98,6 +100,13 @@ def _refuse_other_inputs(
         spelled = files.engine.encode(tokenizer.decode([pad] * (0 <= pad < tokenizer.size))).ids
         if pad in (tokenizer.bos, tokenizer.eos, tokenizer.mask, *spelled):
             raise vetting.unimplemented("pad_token_id", pad)
+
+
+def _refuse_idle_window(family: Family, config: Mapping[str, Any], context: int) -> None:
+    """Where a family has no window, transformers scores without it and generates with it."""
+    window = None if "sliding_window" in family.settings else config.get("sliding_window")
+    if isinstance(window, int) and 0 < window < context:
+        vetting.refuse("config.json", {"sliding_window": window})
 
 
 def _for_pairs(files: Definition, tokenizer: Pretrained, segments: int) -> tuple[Pretrained, int]:

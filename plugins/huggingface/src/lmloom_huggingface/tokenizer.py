@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import secrets
+import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -30,7 +31,7 @@ TO_BYTES = dict(zip(_LETTERS[188:], sorted(set(range(256)) - set(_LETTERS)), str
 class Pretrained(lmloom.Tokenizer):
     """The tokenizer of a Hugging Face model, with the model's own BOS, EOS and mask.
 
-    Text that spells a special token is ordinary text. A character that it drops costs a warning.
+    Text that spells a special token is ordinary text. A byte outside UTF-8 is read as U+FFFD.
     """
 
     name: str = lmloom.option(attrs.NOTHING, "A hub name, or a folder.")
@@ -59,7 +60,7 @@ class Pretrained(lmloom.Tokenizer):
 
     def read(self, repository: Repository, config: Mapping[str, Any], files: Definition) -> Self:
         engine, settings = files
-        ends = end_ids(repository.side_file(GENERATION), GENERATION) or end_ids(config)
+        ends = end_ids(repository.json(GENERATION), GENERATION) or end_ids(config)
         numbers: dict[str, Any] = {"size": config.get("vocab_size") or engine.get_vocab_size()}
         numbers |= _roles(files, config, ends)
         if "eos" not in numbers:
@@ -74,17 +75,18 @@ class Pretrained(lmloom.Tokenizer):
         template = settings.get("chat_template")
         if family := family_of(config):
             numbers["model_type"] = family.model_type
-            path = (
-                None if template or family.masked else repository.side_path("chat_template.jinja")
-            )
+            path = None if template or family.masked else repository.find("chat_template.jinja")
             template = path.read_text("utf-8") if path else template
         if isinstance(template, list):  # There are several, each with a name.
             named = (each for each in template if isinstance(each, dict))
             template = next((t.get("template") for t in named if t.get("name") == "default"), "")
         template = template if isinstance(template, str) else ""
+        ids = {f"{role}_token": files.id_of(role) for role in ("bos", "eos", "unk", "pad")}
+        roles = {role: number for role, number in ids.items() if number is not None}
         if template:
-            ids = {f"{role}_token": files.id_of(role) for role in ("bos", "eos", "unk", "pad")}
-            numbers["named"] = {role: number for role, number in ids.items() if number is not None}
+            numbers["named"] = roles
+        elif family and not family.masked and {*roles.values()} - {numbers["eos"]}:
+            numbers["roles"] = roles
         return attrs.evolve(
             self, definition=engine.to_str(), numbers=numbers, chat_template=template
         )
@@ -116,6 +118,19 @@ class Pretrained(lmloom.Tokenizer):
     @property
     def stop_ids(self) -> Sequence[int]:
         return tuple(self.numbers.get("stops", ()))
+
+    @property
+    def generation_defaults(self) -> Mapping[str, Any]:
+        return dict(self.numbers.get("generation", {}))
+
+    def generating_with(self, defaults: Mapping[str, Any]) -> Self:
+        numbers = self.numbers | {"generation": dict(defaults)}
+        return attrs.evolve(self, numbers=numbers) if defaults else self
+
+    @property
+    def roles(self) -> Mapping[str, int]:
+        """The ids of its `eos_token` and the like in transformers. They may not be ours."""
+        return dict(self.numbers.get("named") or self.numbers.get("roles", {}))
 
     @functools.cached_property
     def separator(self) -> Sequence[int]:
@@ -229,10 +244,15 @@ class Pretrained(lmloom.Tokenizer):
         return rows
 
     def _cleaned(self, texts: Sequence[str]) -> list[str]:
-        for character in filter(self._drops, sorted(set().union(*texts))):
-            what = "bytes outside UTF-8" if _NOT_TEXT.match(character) else ascii(character)
-            warnings.warn(f"the tokenizer of hf:{self.name} drops {what}", stacklevel=1)
-        return [_NOT_TEXT.sub("", text) for text in texts]
+        cleaned = [_NOT_TEXT.sub("\ufffd", text) for text in texts]
+        for character in filter(self._drops, sorted(set().union(*cleaned))):
+            problem = f"the tokenizer of hf:{self.name} drops {character!a}"
+            if unicodedata.category(character) not in ("Cc", "Cn"):
+                raise lmloom.LmloomError(
+                    f"{problem}, for which it has no token. Replace that character in the text."
+                )
+            warnings.warn(f"{problem}, which is no printed character", stacklevel=1)
+        return cleaned
 
     def _refuse_rowless(self, rows: list[list[int]]) -> None:
         for number in self._rowless and self._rowless.keys() & set().union(*rows):
@@ -258,8 +278,8 @@ class Pretrained(lmloom.Tokenizer):
         """Whether it has no token for a character, or for one of the character's bytes."""
         if character not in self._verdicts:
             engine = self._engine
-            if _NOT_TEXT.match(character):
-                dropped = True
+            if engine.normalizer and not engine.normalizer.normalize_str(character).strip():
+                dropped = False  # It is meant to go, as an accent is in an uncased BERT.
             elif isinstance(engine.decoder, decoders.ByteLevel):
                 ((letters, _),) = pre_tokenizers.ByteLevel(False).pre_tokenize_str(character)
                 dropped = None in map(engine.token_to_id, letters)

@@ -1,8 +1,7 @@
-"""The settings that are known to leave ids and outputs alone, and what is said of the others."""
+"""The settings that are known to leave ids and outputs alone, and the refusal of the others."""
 
 import json
 import re
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -40,6 +39,9 @@ CONSTRAINTS: Mapping[str, object] = {
 }
 """Settings that change even a greedy text in transformers, and the value at which each is off."""
 
+_IDLE = {"use_mrope": False, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}
+"""Settings of Qwen2.5 and Phi-4-mini that switch something on at any other value."""
+
 GENERATION = _any_of(
     rf"""{_BOOKKEEPING} {_DECODING} {" ".join(CONSTRAINTS)} cache_.* max_cache_len compile_config
     disable_compile low_memory prefill_chunk_size .*assistant.* target_lookbehind use_mtp
@@ -69,16 +71,23 @@ TOKENIZER = _any_of(
 )
 
 
-def vet(
-    file: str, settings: Mapping[str, Any], known: re.Pattern[str], read: Collection[str] = ()
-) -> None:
-    """Name the settings that are neither harmless nor `read` elsewhere."""
-    given = (key for key, value in settings.items() if value not in (None, [], {}))
-    if unknown := [key for key in given if key not in read and not known.fullmatch(key)]:
-        warnings.warn(
-            f"{file} sets {', '.join(unknown)}, which lmloom does not know and ignores. "
-            "If the model depends on that, its results here will differ.",
-            stacklevel=1,
+def unknown(
+    settings: Mapping[str, Any], known: re.Pattern[str], read: Collection[str] = ()
+) -> dict[str, Any]:
+    """The settings that are neither harmless nor `read` elsewhere."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if value not in (None, [], {}, _IDLE.get(key)) and not (key in read or known.fullmatch(key))
+    }
+
+
+def refuse(file: str, settings: Mapping[str, Any]) -> None:
+    if named := [f"{key} = {json.dumps(value)[:40]}" for key, value in settings.items()]:
+        raise lmloom.LmloomError(
+            f"{file} sets {', '.join(named)}, which lmloom does not implement, and which may "
+            "change the model's results. If it does not, delete it in a local copy of the model, "
+            "and open that as hf:FOLDER."
         )
 
 

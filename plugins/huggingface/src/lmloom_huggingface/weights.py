@@ -1,6 +1,7 @@
 """A model's weights as another library needs them."""
 
 import re
+from collections.abc import Collection
 from typing import cast
 
 import torch
@@ -47,3 +48,11 @@ def with_mask(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return weights
     rows = {"embedding.weight": mask, "head.weight": mask, "head.bias": torch.tensor([_NEVER])}
     return weights | {k: torch.cat([weights[k], row]) for k, row in rows.items() if k in weights}
+
+
+def narrowest(tensors: Collection[Tensor]) -> torch.dtype:
+    """The smallest type that holds every value exactly."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(tensor.to(dtype).float().equal(tensor) for tensor in tensors):
+            return dtype
+    return torch.float32

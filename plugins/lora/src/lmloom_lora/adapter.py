@@ -27,6 +27,9 @@ class LoRA(lmloom.Adapter):
     targets: tuple[str, ...] = lmloom.option(
         (), 'The ends of the layers\' names, as "query" or "0.attention.*". By default, all.'
     )
+    embeddings: bool = lmloom.option(
+        False, "Train the embedding and the output matrix too, as tokens that are new to it need."
+    )
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         if sum(isinstance(each, LoRA) for each in spec.adapter) > 1:
@@ -36,6 +39,7 @@ class LoRA(lmloom.Adapter):
 
     def apply(self, model: lmloom.Network) -> None:
         kept = [model.objective, model.head if model.spec.head.judges else None]
+        kept += [model.embedding, model.head] if self.embeddings else []
         for module in (each for each in model.children() if each not in kept):
             module.requires_grad_(False)
         wrapped: dict[nn.Linear, LowRank] = {}  # A layer that is shared stays so.
@@ -59,13 +63,16 @@ class LoRA(lmloom.Adapter):
                 names = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
                 raise lmloom.LmloomError(
                     f'adapter.targets: the encoder has no linear layer "{target}". It has {names}. '
-                    "The embedding and the output matrix cannot be adapted."
+                    "For the embedding and the output matrix, set embeddings = true."
                 )
             chosen |= {linears[name] for name in found}
         return {name: linear for name, linear in linears.items() if linear in chosen}
 
+    def disabled(self, model: lmloom.Network) -> contextlib.AbstractContextManager[None] | None:
+        return None if self.embeddings else self._switched_off(model)
+
     @contextlib.contextmanager
-    def disabled(self, model: lmloom.Network) -> Iterator[None]:
+    def _switched_off(self, model: lmloom.Network) -> Iterator[None]:
         layers = [each for each in model.modules() if isinstance(each, LowRank) and each.enabled]
         try:
             for layer in layers:

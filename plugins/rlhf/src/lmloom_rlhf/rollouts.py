@@ -76,7 +76,7 @@ def sample(
     `ending` is that of a conversation, and `rows` is as for a `Frontier`.
     """
     bos, stop = ending is None, [] if ending is None else [ending]
-    frontier = lmloom.Frontier(model, prompts, limit, stop, bos=bos, rows=rows)
+    frontier = lmloom.Frontier(model, prompts, limit, stop, bos=bos, reply=not bos, rows=rows)
     tokenizer = model.tokenizer
     last, entropy = {}, torch.zeros((), device=model.device)
     steps: list[list[Tensor]] = [[] for _ in prompts]

@@ -47,7 +47,9 @@ def exposure(
         raise lmloom.LmloomError(f"exposure needs a text of more than {given} tokens")
     # Bytes, as a prompt may start or end inside a character.
     prompts = [tokenizer.decode_bytes(row[:given]).decode(errors="surrogateescape") for row in true]
-    drawn = model.generate(prompts, max_tokens=size - given, seed=seed, **options)
+    drawn = model.generate(
+        prompts, max_tokens=size - given, seed=seed, model_defaults=False, **options
+    )
     starts = [tokenizer.encode(prompt) for prompt in prompts]
     own = [(start, list(each.ids)) for start, each in zip(starts, drawn, strict=True)]
     return {

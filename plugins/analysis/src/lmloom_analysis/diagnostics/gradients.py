@@ -45,7 +45,8 @@ def _documents(
     except lmloom.LmloomError:
         if files:
             raise
-        return "samples", [g.ids for g in model.generate([""] * samples, max_tokens=length, seed=0)]
+        drawn = model.generate([""] * samples, max_tokens=length, seed=0, model_defaults=False)
+        return "samples", [sample.ids for sample in drawn]
 
 
 def _norms(model: lmloom.Model, windows: Tensor) -> Tensor:

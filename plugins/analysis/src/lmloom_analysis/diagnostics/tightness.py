@@ -38,7 +38,12 @@ def tightness(
     refuse_unless_writer(model, "tightness")
     refuse_unless_positive(samples=samples, max_tokens=max_tokens)
     drawn = model.generate(
-        [prompt] * samples, max_tokens=max_tokens, seed=seed, decoder=decoder, **options
+        [prompt] * samples,
+        max_tokens=max_tokens,
+        seed=seed,
+        decoder=decoder,
+        model_defaults=False,
+        **options,
     )
     lengths = Counter(len(each.ids) for each in drawn if each.finish == "eos")
     ended = [

@@ -55,7 +55,9 @@ class Noting(lmloom.Decoder):
             options = {"temperature": 0}
         self._sampling, self._asked = lmloom.get("decoder", "sampling")(**options), asked
         penalising = lmloom.get("processor", "repetition-penalty")
-        self._repetition = asked.repetition_penalty and penalising(penalty=asked.repetition_penalty)
+        usual = model.tokenizer.generation_defaults.get("repetition_penalty")
+        penalty = asked.repetition_penalty or usual
+        self._repetition = penalty and penalising(penalty=penalty)
         self._projection = model.spec.projection
         self._counts: collections.Counter[int] = collections.Counter()
         self.tokens: list[Token] = []
@@ -117,6 +119,8 @@ class Batcher:
             if job.echo:
                 job.report(Update(job, tokens=self._scored(job), echo=True))
             decoder = Noting(self.model, job.asked)
+            if "repetition_penalty" in self.model.tokenizer.generation_defaults:
+                job.options["repetition_penalty"] = 1  # The decoder applies it, after its notes.
             request = self._engine.submit(job.prompt, bos=False, decoder=decoder, **job.options)
             self._running[request] = job, decoder
         except Exception as error:

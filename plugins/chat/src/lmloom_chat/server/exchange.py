@@ -44,6 +44,7 @@ class Exchange:
         options = {
             "max_tokens": rest if asked.max_tokens is None else asked.max_tokens,
             "stop": stop + [service.ending] * self.chat,
+            "reply": self.chat,
             "seed": secrets.randbits(63) if asked.seed is None else asked.seed + index % asked.n,
         }
 

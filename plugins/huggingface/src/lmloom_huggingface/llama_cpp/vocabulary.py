@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,18 @@ from lmloom_huggingface.tokenizer import TO_BYTES
 _NORMAL, _UNKNOWN, _CONTROL, _ADDED, _UNUSED, _BYTE = range(1, 7)
 _BYTES = [bytes([byte]) for byte in range(256)]
 _NO_MERGES = ["no no"]  # llama.cpp needs one, and this can never apply.
+
+# llama.cpp ends a text at any token that is spelled so. Other ends need one of two keys.
+_KNOWN_ENDS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+_PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 
 # Patterns spell the English contractions in several ways, which all mean the same.
 _CONTRACTIONS = (
@@ -32,7 +43,7 @@ _SPLITS = {  # By the steps that cut the text, and whether a word in the vocabul
 
 
 def vocabulary(tokenizer: lmloom.Tokenizer, portable: PortableTokenizer) -> dict[str, Any]:
-    """Raises unless llama.cpp will give the same ids."""
+    """Raises unless llama.cpp splits text alike. `differences` has the cases where it does not."""
     file, engine = json.loads(portable.engine.to_str()), portable.engine
     added = engine.get_added_tokens_decoder()
     tokens = [engine.id_to_token(i) for i in range(portable.size)]
@@ -62,12 +73,56 @@ def vocabulary(tokenizer: lmloom.Tokenizer, portable: PortableTokenizer) -> dict
             f'and would give other ids. Train with {cure}split = "llama3".'
         )
     keys |= own
-    # A chat template writes any BOS itself.
-    keys["add_bos_token"] = tokenizer.adds_bos or not portable.chat_template
-    keys |= {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-    keys |= zip(("eot_token_id", "eom_token_id"), tokenizer.stop_ids, strict=False)
+    keys["add_bos_token"] = portable.adds_bos
+    bos = tokenizer.bos if portable.adds_bos else portable.id_of("bos", tokenizer.bos)
+    keys |= {"bos_token_id": bos, "eos_token_id": portable.id_of("eos", tokenizer.eos)}
+    for role, key in (("pad", "padding_token_id"), ("unk", "unknown_token_id")):
+        if role in portable.tokens:
+            keys[key] = portable.id_of(role, 0)
+    others = _unknown_ends(portable)
+    slots = ["eot", "eom"] if portable.ending in others else ["eom", "eot"]
+    keys |= zip((f"{slot}_token_id" for slot in slots), others, strict=False)
     template = {"tokenizer.chat_template": portable.chat_template} if portable.chat_template else {}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
+
+
+def differences(portable: PortableTokenizer) -> Iterator[str]:
+    """What llama.cpp would do otherwise, with a tokenizer that `vocabulary` accepts."""
+    file = json.loads(portable.engine.to_str())
+    if any(step["type"] == "NFC" for step in steps_of(file["normalizer"])):
+        yield "give other ids to text that is not in Unicode's normal form C"
+    for step in steps_of(file["pre_tokenizer"]):
+        if step["type"] == "Metaspace" and step["prepend_scheme"] != "never":
+            also = ", or that follows a special token" * (step["prepend_scheme"] == "first")
+            yield f"give other ids to a text that starts with a space{also}"
+    stripping = [token for token in _stripping(portable) if token in portable.chat_template]
+    if stripping and not _strips_as_phi3(portable):
+        yield f"keep the white space after {stripping[0]}"
+    for symbol in _unknown_ends(portable)[2:]:
+        yield f"not stop at {portable.engine.id_to_token(symbol)}"
+
+
+def model_name(stem: str, portable: PortableTokenizer) -> str:
+    """llama.cpp strips white space after special tokens if, and only if, the name says Phi-3."""
+    name = re.sub(r"(?i)(phi)-?3", r"\1 3", stem)
+    return f"{name} (phi3)" if _strips_as_phi3(portable) else name
+
+
+def _stripping(portable: PortableTokenizer) -> list[str]:
+    added = portable.engine.get_added_tokens_decoder().values()
+    return [token.content for token in added if token.rstrip]
+
+
+def _strips_as_phi3(portable: PortableTokenizer) -> bool:
+    """Under that name, llama.cpp fails unless the vocabulary has certain tokens."""
+    return bool(_stripping(portable)) and None not in map(portable.engine.token_to_id, _PHI3_TOKENS)
+
+
+def _unknown_ends(portable: PortableTokenizer) -> list[int]:
+    """Those at which llama.cpp would go on unless it is told. The end of a turn comes first."""
+    eos = portable.id_of("eos", portable.stops[0])
+    ends = dict.fromkeys((portable.ending, *portable.stops))
+    return [i for i in ends if i != eos and portable.engine.id_to_token(i) not in _KNOWN_ENDS]
 
 
 def _bytes(tokens: list[Any]) -> dict[str, Any]:
@@ -84,8 +139,6 @@ def _merges(file: Json) -> dict[str, Any] | None:
     name = _SPLITS.get((tuple(_cuts(steps)), bool(model.get("ignore_merges"))))
     if not name or steps[-1]["type"] != "ByteLevel" or normalizers - {"NFC"}:
         return None
-    if normalizers:
-        _warn("text that is not in Unicode's normal form C")
     return {"model": "gpt2", "pre": name, "merges": [*map(" ".join, model["merges"])] or _NO_MERGES}
 
 
@@ -118,10 +171,12 @@ def _pieces(file: Json, keys: dict[str, Any]) -> dict[str, Any] | None:
     halves = ((piece[:i], piece[i:]) for piece in pieces for i in range(1, len(piece)))
     if types.count(_BYTE) < 256 or any(pieces >= {*pair} and pair not in merges for pair in halves):
         return None
-    if spaced and steps[-1]["type"] == "Metaspace":
-        _warn("a text that starts with a space")
     ranks = {left + right: rank for (left, right), rank in reversed(merges.items())}
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    # llama.cpp finds and prints an added token as it is spelled, so it needs real spaces.
+    tokens[:] = [
+        t.replace("▁", " ") if k == _ADDED else t for t, k in zip(tokens, types, strict=True)
+    ]
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
 
 
@@ -135,7 +190,3 @@ def _starts_with_a_space(steps: list[Json]) -> bool | None:
         case [{"pattern": {"String": " "}, "content": "▁"}, *rest]:
             return False if all(step.get("pattern") == {"String": " "} for step in rest) else None
     return None
-
-
-def _warn(text: str) -> None:
-    warnings.warn(f"llama.cpp may give other ids than this tokenizer to {text}", stacklevel=1)
