@@ -42,6 +42,12 @@ def test_common_idioms_take_the_fast_path(path, idioms):
     assert outcome.result == "fast", str(outcome)
 
 
+def test_a_model_whose_every_weight_is_narrow_is_held_to_the_tolerance_of_float32():
+    recipe = attrs.evolve(Recipe.draw(747), kind="norm", idioms=("narrow", "reflected", "unique"))
+    outcome = examine(attrs.evolve(recipe, width=512, tie=False), "narrow")
+    assert outcome.result == "fast", str(outcome)
+
+
 @pytest.mark.slow
 def test_many_random_parts():
     outcomes = [*hunt(map(Recipe.draw, range(MANY)))]

@@ -35,7 +35,9 @@ _MOST_OBJECTS, _SAMPLE = 100_000, 1024
 def tolerance(model: nn.Module) -> float:
     """A CPU computes in float32 with narrow matrices, and a GPU rounds the other factor too."""
     on_cpu = next(model.parameters()).is_cpu
-    sizes = {p.itemsize for p in model.parameters() if p.is_floating_point()}
+    owners = [m for m in model.modules() if not (on_cpu and hasattr(type(m), "held"))]
+    weights = (weight for module in owners for weight in module.parameters(recurse=False))
+    sizes = {weight.itemsize for weight in weights if weight.is_floating_point()}
     is_half = 2 in sizes and (max(sizes) == 2 or not on_cpu)
     is_tf32 = not on_cpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return ROUNDED if is_half or is_tf32 else EXACT
