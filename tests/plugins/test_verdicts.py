@@ -6,7 +6,7 @@ import runpy
 import attrs
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lmloom_analysis.trials import wording
@@ -33,10 +33,11 @@ def test_the_vertex_of_a_parabola_is_found_from_far_off(octaves):
 
 
 @given(st.floats(-9, 9), st.floats(0, 2))
+@example(-0.5, 0.6)
 def test_a_rate_that_diverges_is_too_high_and_no_failure(octaves, cliff):
     found = search(bowl(2**octaves, cliff), 1.0, wide=True)
     assert found.bracketed
-    assert abs(math.log2(found.best) - octaves) < 0.51  # Beside a cliff, it is one of the grid.
+    assert -0.3 < math.log2(found.best) - octaves < 0.3
 
 
 @pytest.mark.parametrize("loss", [lambda rate: 2, lambda rate: math.inf, lambda rate: 1 / rate])

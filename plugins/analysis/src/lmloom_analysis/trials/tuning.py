@@ -79,7 +79,12 @@ def search(
         if not open_ends:
             wanted = _between(tried, _neighbours(grid, best), best)
     if not open_ends:
-        best = _vertex([(x, tried[x]) for x in sorted([best, *_neighbours(grid, best)])])
+        below, above = _neighbours(grid, best)
+        if math.isinf(tried[above]) and below > grid[0]:  # The parabola keeps off a cliff.
+            three = [(x, tried[x]) for x in (_neighbours(grid, below)[0], below, best)]
+            best = min(max(_vertex(three, best), below), best)
+        else:
+            best = _vertex([(x, tried[x]) for x in (below, best, above)], best)
     return Search(value(best), not open_ends, {value(each): tried[each] for each in grid})
 
 
@@ -97,11 +102,11 @@ def _between(tried: Mapping[float, float], neighbours: Sequence[float], best: fl
     return [(best + other) / 2 for other in neighbours if too_far(other)]
 
 
-def _vertex(points: Sequence[tuple[float, float]]) -> float:
+def _vertex(points: Sequence[tuple[float, float]], otherwise: float) -> float:
     (x0, y0), (x1, y1), (x2, y2) = points
     before, after = (y1 - y0) / (x1 - x0), (y2 - y1) / (x2 - x1)
     if not 0 < after - before < math.inf:
-        return x1
+        return otherwise
     return (x0 + x1) / 2 - before * (x2 - x0) / (2 * (after - before))
 
 
