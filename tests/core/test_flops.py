@@ -374,6 +374,7 @@ COMMON = [
     lambda x: F.smooth_l1_loss(x, x.flip(0)) + F.binary_cross_entropy_with_logits(x, x.sigmoid()),
     lambda x: F.cross_entropy(x, x.argmax(1), label_smoothing=0.1) + F.one_hot(x.argmax()).sum(),
     lambda x: F.pad(x, (2, 2), "reflect").unfold(2, 3, 1).repeat_interleave(2, 1),
+    lambda x: F.embedding(x.argmax(1), x[0].clone(), max_norm=1.0),
     lambda x: torch.view_as_real(torch.polar(x.abs(), x)),
     lambda x: torch.func.grad(lambda y: (y @ y).tanh().sum())(x),
     lambda x: torch.func.jvp(F.silu, (x,), (x,))[1],

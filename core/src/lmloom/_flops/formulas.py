@@ -223,6 +223,7 @@ _TABLE: dict[str, Formula] = {
     ),
     "index_add index_reduce scatter_add scatter_reduce put": _for_each(1, "source", "src"),
     "index_put index_put_impl": lambda c: elements(c.args[2]) * bool(c.named("accumulate")),
+    "embedding_renorm": lambda call: 3 * elements(call.args[1]) * call.args[0].shape[1],
     "embedding_dense_backward": _for_each(1, "grad_output"),
     "embedding_bag embedding_bag_forward_only": lambda c: 2 * len(c.args[1]) * c.args[0].shape[1],
     "nll_loss_forward nll_loss2d_forward": _for_each(1, "target"),
