@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+")
     rows = []
     for path in parser.parse_args().texts:
-        run = harness.train("--data", path)
+        run = harness.train("--data", path, "--set=data.held_out_from=end")
         figures, text = run.summary["validation"], path.read_text("utf-8-sig").encode()
         rows.append(
             f"{path.name}: {len(text):,} bytes, {run.summary['parameters']:,} parameters, "

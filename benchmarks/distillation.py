@@ -17,7 +17,8 @@ STUDENT = {"encoder.width": 32, "encoder.layers": 1, "train.steps": 400, "regula
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    data = {"data": {"train": parser.parse_args().text, "validation": 0.05, "test": 0.05}}
+    cut = {"validation": 0.05, "test": 0.05, "held_out_from": "end"}
+    data = {"data": {"train": parser.parse_args().text, **cut}}
 
     def measured(name: str, overrides: dict[str, object], out: Path | None = None) -> None:
         model = lmloom.train(data, out, overrides=overrides, progress=False)

@@ -16,7 +16,6 @@ import sysconfig
 import tempfile
 import time
 import traceback
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -252,7 +251,6 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("torch finds no CUDA device.")
     print(harness.machine(gpu=True))
-    warnings.filterwarnings("ignore", r"data\.validation overlaps")  # Source code repeats itself.
     transformers.logging.disable_progress_bar()
     sizes, failed = TINY if options.tiny else FULL, []
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -205,11 +205,11 @@ def test_a_cached_corpus_is_not_read_again_but_its_warning_is_given(monkeypatch)
     Path("corpus/0.txt").write_text("one <|endoftext|> two")
     data = {"train": "corpus", "documents": "line"}
     spec = tiny(data=data, tokenizer={"type": "bpe", "vocab_size": 270})
-    with pytest.warns(UserWarning, match="endoftext|overlaps"):
+    with pytest.warns(UserWarning, match="endoftext"):
         first = train(spec, "first")
     monkeypatch.setattr("lmloom._api.planning._FITTED", [])
     monkeypatch.setattr(lmloom.Source, "_open", lambda *_: pytest.fail("a file was opened"))
-    with pytest.warns(UserWarning, match="endoftext|overlaps") as caught:
+    with pytest.warns(UserWarning, match="endoftext") as caught:
         second = train(spec, "second")
     assert any("endoftext" in str(each.message) for each in caught)
     assert_same_checkpoints(Path("first"), Path("second"))
@@ -288,7 +288,6 @@ def preferences():
     return "\n".join(map(json.dumps, rows))
 
 
-@pytest.mark.filterwarnings("ignore:.*overlaps")
 @pytest.mark.parametrize("kind", ["table", "preferences"])
 def test_examples_on_disk_train_as_those_in_memory(kind, small_pieces, monkeypatch):
     Path("rows").write_text(reviews(200) if kind == "table" else preferences())

@@ -64,13 +64,14 @@ def test_fractions_lose_and_repeat_nothing(text, validation, test):
 
 
 def test_a_tenth_is_cut_where_nanogpt_cuts_tiny_shakespeare():
-    train_text, validation, _ = split_texts("x" * 1_115_394, validation=0.1)
+    train_text, validation, _ = split_texts("x" * 1_115_394, validation=0.1, held_out_from="end")
     assert (sum(map(len, train_text)), sum(map(len, validation))) == (1_003_854, 111_540)
 
 
 def test_a_fraction_never_cuts_a_line():
     lines = [f"line {number}" for number in range(7)]
-    parts = split_texts("\n".join(lines), documents="line", validation=0.2, test=0.1)
+    cut = {"validation": 0.2, "test": 0.1, "held_out_from": "end"}
+    parts = split_texts("\n".join(lines), documents="line", **cut)
     assert parts == [lines[:4], lines[4:6], lines[6:]]
 
 
@@ -189,9 +190,3 @@ def test_long_documents_are_split_and_the_epoch_ends():
     model = train(spec, overrides={"train.epochs": 1})
     assert model.summary["steps"] == (6 + 6 * 7) / 4
     assert model.history[-1]["tokens"] == len(text)
-
-
-def test_a_file_in_two_splits_is_pointed_out():
-    Path("a.txt").write_text(sentences(20))
-    with pytest.warns(UserWarning, match="in both data.train and data.validation"):
-        lmloom.check(tiny(data={"train": ".", "validation": "a.txt"}))

@@ -18,8 +18,6 @@ from lmloom._config.resolve import RawSpec
 from lmloom._runtime.console import Console
 from support import ENCODERS, PressControlC, assert_same_checkpoints, sentences, tiny, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*overlaps")
-
 
 def mixture(letters=3, digits=1, **options):
     """Long lines of letters, and short records of digits."""
@@ -81,7 +79,7 @@ def test_each_row_comes_from_one_source_and_the_counts_stay_near_the_shares(weig
 
 
 def test_each_source_has_the_figures_that_it_has_alone(cli):
-    model = train(mixture(test=0.1), "run")
+    model = train(mixture(test=0.1, held_out_from="end"), "run")
     figures, by_source = model.summary["validation"], model.summary["validation"]["by_source"]
     assert lmloom.load("run").evaluate() == figures
     assert figures["tokens"] == sum(each["tokens"] for each in by_source.values())

@@ -27,7 +27,6 @@ from support import (
     train,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*overlaps")
 TEXTS = ["abcdefghijklmn"[n % 5 :][: 1 + n * 7 % 11] for n in range(40)]
 
 

@@ -1,158 +1,141 @@
 import collections
-import gzip
 import hashlib
+import itertools
 import json
 import os
-import random
-import textwrap
+import re
 import time
-import warnings
 from pathlib import Path
 
-import attrs
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom._data import overlap as overlap_module
-from lmloom._data.audit import overlap, warn_of_misleading
 from lmloom._data.corpus import find_split, find_splits, tokens_of
 from lmloom._data.scan import Scans
 from lmloom._data.splits import SPLITS
 from lmloom._runtime.console import Console
 from support import tiny, train
 from tasks import task
+from unique import prose, table, text_of, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 Text, Table, Pairs = (lmloom.get("data", name) for name in ("text", "table", "pairs"))
-STRATEGIES = ["end", "each", "shuffled"]
+STRATEGIES = ["auto", "end", "each", "shuffled"]
 
 
-def prose(lines, seed=0, words=8, letters="abcdefghijklmnopqrstuvwxyz"):
-    """Lines that never repeat."""
-    draw = random.Random(seed).choices
-    return "".join(
-        " ".join("".join(draw(letters, k=5)) for _ in range(words)) + "\n" for _ in range(lines)
-    )
+def held_out(data, name="validation"):
+    return text_of(find_splits(data)[name])
 
 
-def table(labels, seed=0):
-    rows = zip(prose(len(labels), seed, words=3).splitlines(), labels, strict=True)
-    return "text,label\n" + "".join(f"{text},{label}\n" for text, label in rows)
-
-
-def write(name, text):
-    Path(name).parent.mkdir(exist_ok=True, parents=True)
-    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
-    return name
-
-
-def audit(data):
-    """The splits, and the warnings about them."""
-    splits = find_splits(data, Scans(sketched=True))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        warn_of_misleading(splits)
-    return splits, [str(each.message) for each in caught]
-
-
-def text_of(split):
-    return "".join(piece.text for piece in split.chunks())
-
-
-def share(data, name="validation"):
-    splits, messages = audit(data)
-    found = overlap(splits["train"], splits[name])
-    assert any(f"{name} overlaps" in m and f"{found:.0%}" in m for m in messages) == (found > 0.05)
-    return found
-
-
-COPIES = {
-    "at an offset": lambda text: text[1234:9001],
-    "wrapped anew": lambda text: textwrap.fill(text[77:9000], 31).replace("\n", "\r\n"),
-    "one line": lambda text: text[500:9000].replace("\n", " "),
-    "shuffled": lambda text: "".join(random.Random(1).sample(text.splitlines(True), 150)),
-}
-
-
-@pytest.mark.parametrize("name", SPLITS[1:])
-@pytest.mark.parametrize("documents", ["file", "line"])
-@pytest.mark.parametrize("copy", COPIES)
-def test_a_copy_is_found_in_any_layout(copy, documents, name):
-    text = prose(3000)
-    files = {"validation": 0, name: write("other.txt.gz", COPIES[copy](text))}
-    assert share(Text(train=write("a.txt", text), documents=documents, **files), name) > 0.95
-
-
-def test_a_copy_is_found_in_text_without_spaces():
-    text = "".join(prose(500, letters="天地玄黃宇宙洪荒日月盈昃").split())
-    assert share(Text(train={"text": text}, validation=write("v.txt", text[333:2000]))) == 1
-
-
-@pytest.mark.parametrize("copied", [0, 20, 300])
-def test_the_share_survives_sampling(copied, monkeypatch):
-    monkeypatch.setattr(overlap_module, "MOST_SHINGLES", 20_000)
-    monkeypatch.setattr(overlap_module, "MOST_LINES", 4000)
-    held_out = write("v.txt", prose(copied) + prose(1000 - copied, seed=1))
-    data = Text(train={"text": prose(8000)}, validation=held_out)
-    assert share(data) == pytest.approx(copied / 1000, abs=0.05)
-    sketch = audit(data)[0]["train"].whole.sketch
-    assert 5000 < len(sketch.shingles.within([(0, sketch.size)], 2**16)) <= 20_000
-
-
-def test_a_copied_file_puts_training_text_in_the_cut():
-    for name, seed in {"a": 0, "b": 1, "copy of a": 0}.items():
-        write(f"corpus/{name}.txt", prose(300, seed))
-    assert share(Text(train="corpus")) == 1
-    os.remove("corpus/copy of a.txt")
-    assert share(Text(train="corpus")) == 0
-
-
-def test_names_and_headings_are_no_overlap():
-    speeches = prose(600, words=3).splitlines()
-    play = "".join(f"== The scene is a room in the palace ==\nHAMLET:\n{s}\n\n" for s in speeches)
-    assert share(Text(train={"text": play})) < 0.02
-
-
-def test_rows_overlap_only_as_a_whole():
-    def rows(name, *pairs):
-        lines = (json.dumps({"a": a, "b": b, "label": "x"}) + "\n" for a, b in pairs)
-        return write(name, "".join(lines))
-
-    trained = rows("t.jsonl", ("a dog runs", "it moves"), ("a cat", "it sits"))
-    held_out = rows("v.jsonl", ("a dog runs", "it is a pet"), ("a  cat", "it sits"))
-    data = Table(train=trained, validation=held_out, text=("a", "b"))
-    assert share(data) == 10 / (16 + 10)
-
-
-@pytest.mark.parametrize("reader", ["table", "conll", "pairs"])
-def test_each_reader_of_examples_finds_a_copy_once(reader):
-    spec = task(reader)
-    write("valid.txt", Path("train.txt").read_text())
-    with pytest.warns(UserWarning, match="data.validation overlaps .* 100%") as caught:
-        lmloom.check(spec)
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("more", [prose(5, 1, words=3), table("xxxxx", seed=1)])
-def test_unlabelled_text_is_training_text(more):
-    files = {"train": write("t.csv", table("xy")), "validation": write("v.csv", table("xy" * 5, 1))}
-    assert share(Table(**files, unlabelled=write("more.txt", more))) == 0.5
-
-
+@pytest.mark.parametrize("strategy", ["auto", "shuffled"])
 @pytest.mark.parametrize("cut", [{"validation": 0.2}, {"validation": 0, "test": 0.2}])
 @pytest.mark.parametrize("labels", ["ab" * 50, "abcdefghij" * 10, "a" * 6 + "b" * 94])
-def test_a_sorted_table_is_pointed_out_and_can_be_stratified(labels, cut):
-    data = Table(train=write("t.csv", table(sorted(labels))), **cut)
-    [message] = audit(data)[1]
-    assert "sorted by label" in message
-    splits, messages = audit(attrs.evolve(data, held_out_from="shuffled"))
-    held_out = [e.targets[0] for e in [*splits.values()][1].examples()]
-    assert collections.Counter(held_out) == {k: round(labels.count(k) / 5) for k in labels}
-    assert not messages
-    write("t.csv", table(random.Random(0).sample(labels, 100)))
-    assert not audit(data)[1]
+def test_a_sorted_table_is_stratified(labels, cut, strategy):
+    options = {} if strategy == "auto" else {"held_out_from": strategy}
+    splits = find_splits(Table(train=write("t.csv", table(sorted(labels))), **cut, **options))
+    found = [e.targets[0] for e in [*splits.values()][1].examples()]
+    assert collections.Counter(found) == {k: round(labels.count(k) / 5) for k in labels}
+
+
+def test_sorted_scores_are_held_out_from_their_whole_range():
+    data = Table(train={"text": table([str(n) for n in range(200)])})
+    scores = [int(e.targets[0]) for e in find_split(data, "validation").examples()]
+    assert (len(scores), {score // 20 for score in scores}) == (20, set(range(10)))
+
+
+@pytest.mark.parametrize("documents", ["file", "line"])
+def test_a_sorted_list_is_held_out_from_throughout_in_whole_lines(documents):
+    words = sorted(prose(2000, words=1).split())
+    text = held_out(Text(train={"text": "\n".join(words) + "\n"}, documents=documents))
+    found = re.findall(r"\w{5}", text)
+    assert (len(found), set(found) - set(words)) == (200, set())
+    assert len({word[0] for word in found}) > 15
+
+
+@pytest.mark.parametrize("sizes", [(400, 400), (2000, 20), (10, 10), (12,) * 100])
+def test_each_corpus_and_each_period_has_its_share(sizes):
+    for n, lines in enumerate(sizes):
+        alphabet = ["abcdefgh", "ABCDEFGH"][2 * n // len(sizes)]
+        write(f"corpus/{2000 + n}.txt", prose(lines, n, letters=alphabet))
+    text, half = held_out(Text(train="corpus")), len(sizes) // 2
+    for is_own, lines in ((str.islower, sizes[:half]), (str.isupper, sizes[half:])):
+        assert sum(map(is_own, text)) == pytest.approx(4 * sum(lines), rel=0.1)
+
+
+@pytest.mark.parametrize("documents", ["file", "paragraph"])
+def test_a_book_is_not_validated_on_its_licence(documents):
+    header, story, licence = prose(30, 1).upper(), prose(600), prose(150, 2).upper()
+    marker = "*** {} OF THE PROJECT GUTENBERG EBOOK ALICE ***\n".format
+    book = (header + marker("START") + story + marker("END") + licence).replace("\n", "\n\n")
+    splits = find_splits(Text(train={"text": book}, documents=documents))
+    assert text_of(splits["validation"]).islower()
+    assert sum(map(str.isupper, text_of(splits["train"]))) == sum(map(str.isupper, book))
+
+
+def test_cuts_add_no_ends_of_documents():
+    for split in find_splits(Text(train={"text": prose(500)}, test=0.1)).values():
+        assert sum(chunk.last for chunk in split.chunks()) == 1
+
+
+def test_ids_are_held_out_from_throughout():
+    np.arange(1, 20_001, dtype=np.uint16).tofile("ids.bin")
+    splits = find_splits(lmloom.get("data", "tokens")(train="ids.bin"))
+    train, validation = ({n for span in s.spans for n in range(*span)} for s in splits.values())
+    assert (len(train), len(validation), train & validation) == (18_000, 2000, set())
+    assert {n // 2000 for n in validation} == set(range(10))
+
+
+def records(rows):
+    return write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def sides(data, key):
+    return [[key(example) for example in split.examples()] for split in find_splits(data).values()]
+
+
+def test_pairs_with_one_prompt_stay_together():
+    prompts, answers = prose(40, words=1).split() * 4, prose(160, 1).splitlines()
+    rows = [{"source": p, "target": a} for p, a in zip(prompts, answers, strict=True)]
+    train, validation = sides(Pairs(train=records(rows)), lambda example: example.texts)
+    assert (len(train), len(validation), set(train) & set(validation)) == (144, 16, set())
+
+
+def test_an_instruction_that_all_pairs_have_does_not_bind_them():
+    rows = [{"source": "Write one line of any poem.", "target": a} for a in prose(50).splitlines()]
+    assert [*map(len, sides(Pairs(train=records(rows)), id))] == [45, 5]
+
+
+def test_a_conversation_stays_with_its_sequels():
+    rows = []
+    for turns in (4, 6, 8):
+        for seed in range(30):
+            said = ["Hi", "Hello", *prose(6, seed).splitlines()][:turns]
+            roles = itertools.cycle(["user", "assistant"])
+            rows += [{"messages": [{"role": next(roles), "content": text} for text in said]}]
+    data = lmloom.get("data", "chat")(train=records(rows))
+    train, validation = sides(data, lambda example: example.messages[2]["content"])
+    assert (len(train), len(validation), set(train) & set(validation)) == (81, 9, set())
+
+
+def test_text_that_is_spread_through_the_files_is_not_read_for_itself():
+    reads = collections.Counter()
+
+    class Counted(lmloom.Data):
+        def read(self, sources):
+            return (document for source in sources for document in self.read_file(source))
+
+        def read_file(self, source):
+            reads[source.name] += 1
+            yield source.blocks()
+
+    data = Counted(train=[write(f"{n}.txt", prose(100, n) + prose(50, 9)) for n in range(4)])
+    model = train(tiny() | {"data": data})
+    assert [*reads.values()] == [2] * 4  # for the fingerprint, and to tokenise
+    assert model.summary["validation"]["bytes"] == len("".join(model.passages()))
 
 
 def test_a_shuffle_leaves_training_a_row_of_each_label():
@@ -169,38 +152,15 @@ class Eager(lmloom.Data):
 def test_a_fraction_can_be_cut_from_each_file(reader):
     texts = prose(100), prose(200, seed=1)
     data = reader(train=[write("a.txt", texts[0]), write("b.gz", texts[1])], held_out_from="each")
-    splits, messages = audit(data)
-    assert text_of(splits["validation"]) == texts[0][-480:] + texts[1][-960:]
-    assert not messages
+    assert held_out(data) == texts[0][-480:] + texts[1][-960:]
 
 
 def test_aligned_files_are_one_corpus():
     names = ["a.de", "a.en", "b.de", "b.en"]
     files = [write(name, prose(20, seed)) for seed, name in enumerate(names)]
-    assert not audit(Pairs(train=files[:2]))[1]
-    [message] = audit(Pairs(train=files))[1]
-    assert "a.de, which is 50%" in message
     for count in (2, 4):
         split = find_split(Pairs(train=files[:count], held_out_from="each"), "validation")
         assert [e.lines[0] for e in split.examples()] == [19, 20] * (count // 2)
-
-
-@pytest.mark.parametrize(
-    ("files", "named", "missed"),
-    [
-        (["c/news", "c/plays"], ["c/news", "c/plays"], "news"),
-        (["c/news", "c/plays"], "c", "news"),
-        ([f"c/{kind}/{n}" for kind in ("news", "plays") for n in "abcd"], "c", "news"),
-        ([f"c/shard-{n}" for n in range(3)], "c", None),
-        ([f"c/{title}" for title in "abcdefgh"], "c", None),
-        ([f"c/{title}" for title in "abcdefgh"], [f"c/{title}" for title in "abcdefgh"], None),
-    ],
-)
-def test_a_corpus_that_is_not_validated_on_is_pointed_out(files, named, missed):
-    for seed, name in enumerate(files):
-        write(name, prose(50, seed))
-    messages = audit(Text(train=named, test=0.1))[1]
-    assert [f"{missed}, which is 50%" in each for each in messages] == [True] * bool(missed)
 
 
 @given(
@@ -227,7 +187,7 @@ def test_the_splits_partition_the_data(lengths, strategy, kind, validation, test
         assert ["".join(e.texts[0] for e in split.examples()) for split in splits] == parts
 
 
-@pytest.mark.parametrize(("strategy", "other_strategy"), [STRATEGIES[1:], STRATEGIES[:0:-1]])
+@pytest.mark.parametrize(("strategy", "other_strategy"), [("auto", "each"), ("shuffled", "auto")])
 def test_a_run_keeps_its_cut_whatever_its_seed(strategy, other_strategy):
     files = [write("a.txt", prose(50)), write("b.txt", prose(50, seed=1))]
     spec = tiny(data={"train": files, "held_out_from": strategy})
@@ -272,7 +232,7 @@ def test_an_edit_before_the_tokenizer_is_fitted_is_refused():
         lmloom.build(spec | {"data": Edited(train=write("a.txt", prose(50)))})
 
 
-def test_the_default_cut_keeps_the_fingerprint_that_stored_runs_have():
+def test_a_cut_at_the_end_keeps_the_fingerprint_that_stored_runs_have():
     digest = hashlib.sha256(b"0123456789" + b"10,1;").hexdigest()
     splits = find_splits(Text(train={"text": "0123456789"}, test=0.2)).values()
     assert [s.fingerprint for s in splits] == [f"{digest}[{e}]" for e in ("0:7", "7:8", "8:10")]
@@ -304,7 +264,6 @@ def test_the_halves_of_the_validation_text_are_alike_and_make_up_the_whole(held_
     assert whole.index(other[:20]) < len(whole) / 4 < whole.index(one[-20:])
     assert len({each["validation"].fingerprint for each in splits}) == 3
     assert len({each["train"].fingerprint for each in splits}) == 1
-    warn_of_misleading(splits[1])
 
 
 def test_a_corpus_is_scanned_once_until_it_changes(monkeypatch):

@@ -14,7 +14,7 @@ from lmloom_transfer.translation import Translation
 from support import python, sentences, tiny, train
 from tasks import task
 
-pytestmark = pytest.mark.filterwarnings("always::UserWarning", r"ignore:data\.\w+ overlaps")
+pytestmark = pytest.mark.filterwarnings("always::UserWarning")
 
 TEXTS = ["the dog\nbarks", "", "the cat"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

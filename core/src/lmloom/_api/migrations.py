@@ -27,9 +27,10 @@ def _data_tables(spec: Table) -> Iterator[Table]:
 
 
 def _keep_the_split(spec: Table) -> None:
-    """Fractions were cut from the end of the data."""
+    """Fractions were cut from the end, and copies of held-out data were trained on."""
     if data := spec.get("data"):
         data.setdefault("held_out_from", "end")
+        data.setdefault("held_out_copies", "keep")
 
 
 def _keep_the_reading_of_conversations(spec: Table) -> None:

@@ -19,6 +19,7 @@ from lmloom._config.spec import Spec
 from lmloom._data.chunks import chunks
 from lmloom._data.corpus import documents_in, find_split, size_of, tokens_in, tokens_of
 from lmloom._data.splits import Split, TextSplit
+from lmloom._data.trained_on import Training
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled, sliding_windows
 from lmloom._inference.engine import Engine
@@ -102,7 +103,8 @@ class Model(Network):
         `context` tokens begin every `stride`, and by default do not overlap. A masked
         model's `pseudo_perplexity` takes a pass for each token. Files that an `Evaluator`
         recognises, such as minimal pairs, get its figures instead. `overrides` may change the
-        tables `data` and `task`: `{"data.text": "sentence"}`.
+        tables `data` and `task`: `{"data.text": "sentence"}`. `trained_on` is the share of the
+        text that the run was trained on, and is left out if that is 0.
         """
         model, overrides = self._with_lengths(overrides or {})
         if model is not self:
@@ -141,7 +143,8 @@ class Model(Network):
             if asks_objective(self):
                 annotate(self, examples)
             with console.bar("evaluating", examples.tokens) as update:
-                return evaluate_examples(self, examples, task, update)
+                figures = evaluate_examples(self, examples, task, update)
+            return figures | self._trained_on(files, split, data)
         refuse_if_labelled(self)
         windows = sliding_windows(self, stride, context)
         with tempfile.TemporaryDirectory() as scratch:
@@ -151,7 +154,18 @@ class Model(Network):
             elif not (tokens := tokens_in(Files.parse(files), data, *means)):
                 raise LmloomError(f"there is no text in {Files.parse(files)}")
             with console.bar("evaluating", size_of(tokens)) as update:
-                return evaluate_text(self, tokens, windows, update, pseudo_perplexity)
+                figures = evaluate_text(self, tokens, windows, update, pseudo_perplexity)
+        return figures | self._trained_on(files, split, data)
+
+    def _trained_on(self, files: object, split: str, reader: Data | None) -> dict[str, float]:
+        if not (self.history and self.spec.data and reader and "train" in self._fingerprints):
+            return {}
+        training = Training(self.spec.data, self._fingerprints)
+        if files is None:
+            share = training.share_of_split(split)
+        else:
+            share = training.share_of_files(Files.parse(files), reader)
+        return {"trained_on": share} if share else {}
 
     def _with_lengths(self, overrides: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """The same weights under any overrides of an example's length, and the other overrides."""

@@ -14,13 +14,13 @@ from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table, learned_state, without_files
 from lmloom._config.spec import Spec, TrainOptions
-from lmloom._data.audit import warn_of_misleading
 from lmloom._data.cache import cached
 from lmloom._data.chunks import utf8
+from lmloom._data.copies import in_words, without_held_out_files
 from lmloom._data.corpus import RunningText, find_splits, fingerprints, statistics_of, tokens_of
 from lmloom._data.datasets import ExampleDataset
 from lmloom._data.scan import Scans
-from lmloom._data.splits import Split, TextSplit
+from lmloom._data.splits import Split, TextSplit, Unlabelled
 from lmloom._data.spool import Spool, spooled
 from lmloom._errors import LmloomError, SpecError
 from lmloom._inference.examples import framer_of
@@ -55,11 +55,12 @@ def resolve_new(
             )
         return with_fingerprints(spec, base), {}, base
 
-    scans = Scans(sketched=True, console=console or Console(False))
-    statistics = attrs.evolve(statistics_of(spec.data, scans), longest=_longest(spec.data, scans))
+    data, scans = without_held_out_files(spec.data), Scans(console=console or Console(False))
+    statistics = attrs.evolve(statistics_of(data, scans), longest=_longest(data, scans))
     spec = raw.resolve(raw.preset(statistics), training=training)
     splits = find_splits(spec.data, scans)
-    warn_of_misleading(splits, classes=not spec.head.has_own_loss)
+    for line in in_words(splits):
+        scans.console.say(line)
     for key in ("patience", "metric"):
         if getattr(spec.train, key) and "validation" not in splits:
             raise LmloomError(f"train.{key} needs validation data, and data.validation is 0")
@@ -117,8 +118,10 @@ def tokenised(
     assert isinstance(split, TextSplit)
     split.refuse_if_empty()
     rows = split.rows()
-    if name == "train" and isinstance(more := splits.get("unlabelled"), TextSplit):
-        rows = itertools.chain(rows, *(_unlabelled(spec, each) for each in more.whole.sources))
+    if name == "train" and isinstance(more := splits.get("unlabelled"), Unlabelled):
+        rows = itertools.chain(
+            rows, *(_unlabelled(spec, more, each) for each in more.whole.sources)
+        )
         collections.deque(more.chunks(), maxlen=0)  # An edited file is refused.
     examples, framer = spooled(rows), framer_of(spec)
     spec.objective.vet(examples)
@@ -126,7 +129,7 @@ def tokenised(
     return ExampleDataset(examples, framer, cached(job, console) if job else None)
 
 
-def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
+def _unlabelled(spec: Spec, split: Unlabelled, source: Source) -> Iterator[Example]:
     """The rows of a table with the data's own columns, or else the lines."""
     assert isinstance(spec.data, ExampleData)
     assert spec.task
@@ -136,6 +139,8 @@ def _unlabelled(spec: Spec, source: Source) -> Iterator[Example]:
     table = spec.data.inputs(source)
     rows = ((f"row {n}", row) for n, row in enumerate(table or (), 1))
     for place, text in lines if table is None else rows:
+        if not split.allows([text] if isinstance(text, str) else text):
+            continue
         try:
             yield spec.task.example(spec, text)
         except LmloomError as error:

@@ -29,7 +29,7 @@ def init(
     )
     choices, corpus = raw.preset(), "a corpus of 1 MB"
     if data is not None and (reader := raw.resolve(choices, training=True).data):
-        choices, corpus = raw.preset(statistics_of(reader, Scans())), "this corpus"
+        choices, corpus = raw.preset(statistics_of(reader, Scans(hashed=False))), "this corpus"
     spec = raw.given
     if data is not None:
         spec["data"]["train"] = _as_seen_from(path.parent, Path(data))

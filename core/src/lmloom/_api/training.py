@@ -25,6 +25,7 @@ from lmloom._api.sharded import as_main_sees, opening_once, reassembled, refuse_
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._data.corpus import fingerprints
+from lmloom._data.trained_on import Training
 from lmloom._errors import LmloomError
 from lmloom._interfaces.callback import Progress
 from lmloom._model.memory import advising_on_memory
@@ -82,6 +83,8 @@ def train(
     else:
         with opening_once(raw, world):
             resolved, splits, base = resolve_new(raw, console=console)
+    if resolved.data:
+        Training(resolved.data, fingerprints(splits)).remember(splits)
     planning = raw.leaves_length_open and not earlier
     data, started = TrainingData.of(resolved, splits, console), time.perf_counter()
 

@@ -81,6 +81,10 @@ def evaluate(
         overrides=parse_overrides(settings or []),
         progress=True,
     )
+    if "trained_on" in figures and not as_json:
+        share = figures.pop("trained_on")
+        amount = f"{share:.0%}" if share >= 0.01 else "less than 1%"
+        write(f"Not held out: the model was trained on {amount} of this data.\n")
     (write_json if as_json else write_figures)(figures)
 
 

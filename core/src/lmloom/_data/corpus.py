@@ -1,14 +1,15 @@
 """From a `[data]` table of any kind to its splits, and from running text to its tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import attrs
 
 from lmloom._data.cache import cached
 from lmloom._data.chunks import Chunk, chunks
+from lmloom._data.copies import without_copies, without_held_out_files
 from lmloom._data.memos import size_on_disk
-from lmloom._data.mixture import MixedSplit, Mixture
+from lmloom._data.mixture import MixedSplit, Mixture, leaves
 from lmloom._data.scan import Scans
 from lmloom._data.splits import SPLITS, Split, TextSplit, text_split, unlabelled_split
 from lmloom._data.token_files import IdSplit, TokenFiles, holds_ids, id_split, id_statistics
@@ -26,6 +27,7 @@ RunningText = Tokens | dict[str, Tokens]
 
 
 def statistics_of(data: Data, scans: Scans) -> Statistics:
+    data = without_held_out_files(data)
     if isinstance(data, Mixture):
         each = [attrs.asdict(statistics_of(source.data, scans)) for source in data.sources]
         return Statistics(**{name: sum(own[name] for own in each) for name in each[0]})
@@ -35,14 +37,18 @@ def statistics_of(data: Data, scans: Scans) -> Statistics:
 
 
 def find_split(data: Data, name: str, scans: Scans | None = None) -> Split | None:
-    """The split of that name, if there is one."""
-    scans, wanted = scans or Scans(), getattr(data, name)
+    """The split of that name, if there is one. Only `find_splits` takes copies out of training."""
+    return _split(without_held_out_files(data), name, scans or Scans(hashed=False))
+
+
+def _split(data: Data, name: str, scans: Scans) -> Split | None:
+    wanted = getattr(data, name)
     if isinstance(data, Mixture) and (name == "train" or not isinstance(wanted, Files)):
         parts = {
             source.name: split
             for source in data.sources
             for reader in [data.reader_of(source, statistics_of(source.data, scans).bytes)]
-            if (split := find_split(reader, name, scans))
+            if (split := _split(reader, name, scans))
         }
         return MixedSplit(parts) if parts else None
     if not wanted:
@@ -67,11 +73,36 @@ def _reader_of_ids(data: Data | None, wanted: Files | float) -> TokenFiles | Non
 def find_splits(data: Data | None, scans: Scans | None = None) -> dict[str, Split]:
     if data is None:
         return {}
-    scans = scans or Scans()
-    splits = {name: split for name in SPLITS if (split := find_split(data, name, scans))}
+    data, scans = without_held_out_files(data), scans or Scans()
+    splits = {name: split for name in SPLITS if (split := _split(data, name, scans))}
+    held_out = {name: splits[name] for name in SPLITS[1:] if name in splits}
     if isinstance(data, ExampleData) and data.unlabelled:
-        splits["unlabelled"] = unlabelled_split(data.unlabelled)
+        splits["unlabelled"] = unlabelled_split(data, data.unlabelled)
+    splits["train"] = _read_together(splits["train"], held_out.values())
+    if data.validation_half and "validation" in held_out:  # Neither half is trained on.
+        both = _split(attrs.evolve(data, validation_half=None), "validation", scans)
+        held_out["validation"] = both or held_out["validation"]
+    for name in splits.keys() - held_out if data.held_out_copies == "remove" else ():
+        splits[name] = without_copies(splits[name], held_out.values())
     return splits
+
+
+def _read_together(train: Split, held_out: Collection[Split]) -> Split:
+    """Held-out text that is spread through the training files needs no pass of its own."""
+    if isinstance(train, MixedSplit):
+        return MixedSplit({name: _read_together(p, held_out) for name, p in train.parts.items()})
+    if not isinstance(train, TextSplit) or isinstance(train.data, ExampleData):
+        return train
+    texts = (part for split in held_out for part in leaves(split) if isinstance(part, TextSplit))
+    return attrs.evolve(train, beside=[part for part in texts if part.whole is train.whole])
+
+
+def split_of(files: Files, data: Data) -> Split:
+    """All of some files that are no split of `data`, read as it would read them."""
+    if ids := _reader_of_ids(data, files):
+        return id_split(attrs.evolve(ids, test=files), "test")
+    whole = Scans().of(data, files)
+    return TextSplit("test", data, whole, [(0, whole.statistics.bytes)])
 
 
 def fingerprints(splits: Mapping[str, Split]) -> dict[str, str]:

@@ -36,7 +36,7 @@ class Ingredient:
     weight: float = option(1.0, "Its share of the tokens is this over the sum.", at_least=0)
     validation: Files | float | None = _own("validation", at_least=0, below=1)
     test: Files | float | None = _own("test", at_least=0, below=1)
-    held_out_from: Literal["end", "each", "shuffled"] | None = _own("held_out_from")
+    held_out_from: Literal["auto", "end", "each", "shuffled"] | None = _own("held_out_from")
     data: Data = inline(DEFAULT)
 
     def __attrs_post_init__(self) -> None:
@@ -48,6 +48,8 @@ class Ingredient:
             raise ValueError("stream, pack and validation_half are set for the whole mixture")
         if self.data.max_length or self.data.too_long != "refuse":
             raise ValueError("max_length and too_long are set for the whole mixture")
+        if self.data.held_out_copies != "remove":
+            raise ValueError("held_out_copies is set for the whole mixture")
 
 
 @attrs.frozen(kw_only=True)
@@ -140,3 +142,8 @@ class MixedSplit(Split):
     def refuse_if_empty(self) -> None:
         for part in self.parts.values():
             part.refuse_if_empty()
+
+
+def leaves(split: Split) -> list[Split]:
+    """The parts of a mixture, or else the split itself."""
+    return list(split.parts.values()) if isinstance(split, MixedSplit) else [split]

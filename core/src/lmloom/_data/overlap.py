@@ -1,122 +1,178 @@
-"""How much of one text occurs in another, estimated from a bounded sample of each.
+"""Hashes of small units of some data, by which its copies are found without reading it again.
 
-Two kinds of unit are compared, both without their white space. Shingles, the runs of 64 bytes at
-every offset, find a passage however it is wrapped. Whole lines find rows that were reordered.
-A unit's own bytes give it a rank, and the lowest ranks are kept, so all texts keep the same units.
+Running text has two kinds of unit, both without their white space. Shingles, the runs of 64 bytes,
+find a passage however it is wrapped, and whole lines find rows that were reordered. A shingle's own
+bytes give it a rank and only the low ranks are kept, so all texts keep the same shingles.
+Examples have two kinds as well: the whole example, and its prompt.
 """
 
+import enum
+import hashlib
+import io
+import weakref
 import zlib
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lmloom._data.spans import Spans
+from lmloom._data.chunks import utf8
+from lmloom._data.spans import Spans, holds
+from lmloom._data.spool import nameless_file, no_room
+from lmloom._interfaces.conversation import Conversation
+from lmloom._interfaces.example import Example
 
 SHINGLE = 64  # bytes, or about 14 words of English
-SHORTEST_LINE = 20  # bytes. Shorter ones, such as speakers' names, repeat by nature.
-MOST_SHINGLES, MOST_LINES = 2**19, 2**17
+SHORT = 20  # bytes. Shorter lines, such as speakers' names, recur by nature.
+TOY = 48  # bytes. The examples of a toy task are shorter.
+OFTEN = 3  # times
 
-_CHUNK = 2**17  # bytes hashed at once
-_FEWEST = 3  # matches in a sample that are more than chance
+_BATCH, _TAIL = 2**17, 512  # bytes hashed at once, and those that the next batch sees again
 _GRAM, _RANKS = 16, 2**16  # the bytes that decide a rank, and the number of ranks
-_UNIT = np.dtype([("hash", "u8"), ("position", "i8"), ("size", "u4"), ("rank", "u2")])
-
-Units = NDArray[np.void]
-
-
-class _Sample:
-    """The units whose rank is below `limit`, which halves whenever they grow too many."""
-
-    def __init__(self, limit: int = _RANKS, units: bytes = b"") -> None:
-        self.limit, self._units = limit, bytearray(units)
-
-    @property
-    def units(self) -> Units:
-        return self._below(self.limit)
-
-    def add(self, most: int, **columns: NDArray[np.number] | int) -> None:
-        units = np.empty(np.size(columns["rank"]), _UNIT)
-        for name, column in columns.items():
-            units[name] = column
-        self._units += units.tobytes()
-        while len(self._units) > most * _UNIT.itemsize:
-            self.limit //= 2
-            self._units = bytearray(self.units.tobytes())
-
-    def within(self, spans: Spans, limit: int) -> Units:
-        units = self._below(limit)
-        edges_passed = np.searchsorted(np.ravel(spans), units["position"], side="right")
-        return units.compress(edges_passed % 2 == 1)
-
-    def _below(self, limit: int) -> Units:
-        units = np.frombuffer(self._units, _UNIT)
-        return units.compress(units["rank"] < limit)
+_SLACK = 8  # bytes at each end of a shingle, which may match by chance
+_BLOCK = 2**16  # units
+_SPACES = bytes(range(33))  # with the control characters
 
 
-class Sketch:
-    """A sample of a text's shingles and lines, each with its approximate position in bytes."""
+class Kind(enum.IntEnum):
+    SHINGLE, LINE, EXAMPLE, PROMPT = range(4)
+
+
+UNIT = np.dtype(
+    [
+        ("hash", "u8"),
+        ("stop", "i8"),  # With `size`, the bytes that go if the unit is a copy.
+        ("size", "u4"),
+        ("length", "u1"),  # of what was hashed, up to 255 bytes
+        ("kind", "u1"),
+        ("refrain", "?"),  # a shingle that is mostly short lines which recur nearby
+    ]
+)
+KEYS = np.dtype(
+    [("whole", "u8"), ("length", "u1"), ("prompt", "u8"), ("prompt_length", "u1"), ("label", "u4")]
+)
+
+Table = NDArray[np.void]
+
+
+def _table(**columns: Any) -> Table:
+    units = np.zeros(len(columns["hash"]), UNIT)
+    for name, column in columns.items():
+        units[name] = column
+    return units
+
+
+def rank_limit(size: int) -> int:
+    """A text of `size` bytes keeps the shingles below this rank: one in 8, 32 or 128."""
+    return _RANKS // (8 if size < 2**23 else 32 if size < 2**30 else 128)
+
+
+def hash_limit(size: int) -> np.uint64:
+    """The same limit on a shingle's hash, whose highest bits are its rank."""
+    return np.uint64(rank_limit(size) << 48)
+
+
+class Units:
+    """All the units of some data, in order. More than a few are kept in a temporary file."""
 
     def __init__(self) -> None:
-        self.shingles, self.lines = _Sample(), _Sample()
-        self.size = self.unspaced = 0  # bytes
-        self._waiting, self._flushed = bytearray(), 0
+        self._file: IO[bytes] = io.BytesIO()
+        self._count = 0
 
-    def as_arrays(self) -> dict[str, NDArray[Any]]:
-        self.flush()
-        sizes = np.array([self.size, self.unspaced, self.shingles.limit, self.lines.limit])
-        return {"sizes": sizes, "shingles": self.shingles.units, "lines": self.lines.units}
+    def add(self, units: Table) -> None:
+        try:
+            if isinstance(self._file, io.BytesIO) and self._count > _BLOCK:
+                earlier, self._file = self._file.getvalue(), nameless_file()
+                weakref.finalize(self, self._file.close)
+                self._file.write(earlier)
+            self._file.write(units.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise no_room("the hashes of the data", error) from None
+        self._count += len(units)
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
-        sketch = cls()
-        sketch.size, sketch.unspaced, *limits = arrays["sizes"].tolist()
-        units = (arrays[name].tobytes() for name in ("shingles", "lines"))
-        sketch.shingles, sketch.lines = map(_Sample, limits, units)
-        return sketch
+    def within(self, spans: Spans) -> Iterator[Table]:
+        """Those that end in some spans, a block at a time."""
+        edges = np.ravel(spans)
+        for first in range(0, self._count, _BLOCK):
+            self._file.seek(first * UNIT.itemsize)
+            units = np.frombuffer(self._file.read(_BLOCK * UNIT.itemsize), UNIT)
+            yield units.compress(holds(edges, units["stop"]))
+
+
+class TextHasher:
+    """Turns running text into units, as it is read."""
+
+    def __init__(self) -> None:
+        self._units, self._text = Units(), bytearray()
+        self._start = self._done = 0  # Where `_text` starts, and how much of it has its units.
+        self._document_ends: list[int] = []
 
     def add(self, text: bytes, last: bool) -> None:
-        """The next chunk of the text. The end of a document ends a line."""
-        self._waiting += text + b"\n" if last else text
-        self.size += len(text)
-        if len(self._waiting) >= _CHUNK:
-            self.flush()
+        """The next chunk. The end of a document ends a line."""
+        self._text += text
+        if last:
+            self._document_ends.append(len(self._text))
+        if len(self._text) >= _BATCH:
+            self._flush()
 
-    def flush(self) -> None:
-        """Sample what is waiting. The few units that straddle two chunks are lost."""
-        lines = bytes(self._waiting).translate(None, b" \t\r")
-        text, breaks = lines.replace(b"\n", b""), np.frombuffer(lines, np.uint8) == ord("\n")
-        if len(text) >= SHORTEST_LINE:
-            ranks, stops = _ranks(text), np.flatnonzero(breaks)
-            self._add_lines(text, ranks, stops - np.arange(len(stops)))
-            self._add_shingles(text, ranks[: max(len(text) - SHINGLE + 1, 0)])
-        self.unspaced += len(text)
-        self._waiting, self._flushed = bytearray(), self.size
+    def finish(self) -> Units:
+        self._flush()
+        return self._units
 
-    def _add_shingles(self, text: bytes, ranks: NDArray[np.uint16]) -> None:
-        starts = np.flatnonzero(ranks < self.shingles.limit)
-        words = np.ndarray((len(ranks), SHINGLE // 8), "<u8", text, strides=(1, 8))[starts]
-        hashes = np.zeros(len(starts), np.uint64)
-        for word in words.T:
-            hashes = (hashes ^ hashes >> np.uint64(32) ^ word) * np.uint64(0x9E3779B97F4A7C15)
-        most = min(2**15 + self.size // SHINGLE, MOST_SHINGLES)  # Neighbours tell the same.
-        positions = self._positions(starts + SHINGLE // 2, len(text))
-        self.shingles.add(most, hash=hashes, position=positions, size=1, rank=ranks[starts])
+    def _flush(self) -> None:
+        """Hash up to the end of the last line, unless that would leave a great deal."""
+        raw = np.frombuffer(bytes(self._text), np.uint8)
+        breaks = np.flatnonzero(raw == ord("\n")) + 1
+        edges = np.sort(np.append(breaks, [0, *self._document_ends]))
+        stop = int(edges[-1]) if len(raw) - edges[-1] < _BATCH // 2 else len(raw)
+        units = _units_of(raw[:stop], np.append(edges, stop), self._done, self._start)
+        self._units.add(units)
+        dropped = max(stop - _TAIL, 0)
+        del self._text[:dropped]
+        self._start, self._done = self._start + dropped, stop - dropped
+        self._document_ends = [end - dropped for end in self._document_ends if end > dropped]
 
-    def _add_lines(self, text: bytes, ranks: NDArray[np.uint16], stops: NDArray[np.intp]) -> None:
-        sizes = np.diff(stops, prepend=0)
-        stops, sizes = stops[sizes >= SHORTEST_LINE], sizes[sizes >= SHORTEST_LINE]
-        rank = ranks[stops - sizes] ^ ranks[stops - sizes // 2 - _GRAM // 2] ^ ranks[stops - _GRAM]
-        stops, sizes, rank = (each[rank < self.lines.limit] for each in (stops, sizes, rank))
-        lines = map(text.__getitem__, map(slice, (stops - sizes).tolist(), stops.tolist()))
-        hashes = sizes << 32 | np.fromiter(map(zlib.crc32, lines), np.int64)
-        positions = self._positions(stops - sizes // 2, len(text))
-        self.lines.add(MOST_LINES, hash=hashes, position=positions, size=sizes, rank=rank)
 
-    def _positions(self, offsets: NDArray[np.intp], length: int) -> NDArray[np.intp]:
-        """As if the white space had been spread evenly over the chunk."""
-        return self._flushed + offsets * (self.size - self._flushed) // length
+def _units_of(raw: NDArray[np.uint8], edges: NDArray[np.intp], done: int, start: int) -> Table:
+    """Those that end after `done`, in a text whose lines lie between `edges`."""
+    places = np.flatnonzero(raw > ord(" "))  # in `raw`, of each byte of `text`
+    if len(text := raw.tobytes().translate(None, _SPACES)) < SHORT:
+        return np.empty(0, UNIT)
+    ranks, breaks = _ranks(text), np.searchsorted(places, edges)
+    pieces = map(text.__getitem__, map(slice, breaks[:-1].tolist(), breaks[1:].tolist()))
+    checksums, lengths = np.fromiter(map(zlib.crc32, pieces), np.uint64), np.diff(breaks)
+
+    kept = np.flatnonzero((lengths >= SHORT) & (edges[1:] > done))
+    first_rank, last_rank = ranks[breaks[kept]], ranks[breaks[kept + 1] - _GRAM]
+    lines = _table(
+        hash=checksums[kept] << np.uint64(32) | first_rank.astype(np.uint64) << 16 | last_rank,
+        stop=start + edges[kept + 1],
+        size=np.diff(edges)[kept],
+        length=np.minimum(lengths[kept], 255),
+        kind=Kind.LINE,
+    )
+
+    begins, hashes = _shingles(text, ranks, rank_limit(start + len(raw)))
+    is_new = places[begins + SHINGLE - 1] >= done
+    begins, hashes = begins[is_new], hashes[is_new]
+    # A copy goes on beyond its sampled shingles, so each stands for more of its lines.
+    first, last = places[begins + _SLACK], places[begins + SHINGLE - 1 - _SLACK]
+    low = np.maximum(edges[np.searchsorted(edges, first, "right") - 1], first - SHINGLE)
+    high = np.minimum(edges[np.searchsorted(edges, last, "right")], last + SHINGLE)
+    _, which, counts = np.unique(checksums, return_inverse=True, return_counts=True)
+    in_refrains = np.cumsum([0, *lengths * ((counts[which] >= OFTEN) & (lengths < SHINGLE))])
+    before, after = (np.interp(at, breaks, in_refrains) for at in (begins, begins + SHINGLE))
+    shingles = _table(
+        hash=hashes,
+        stop=start + high,
+        size=high - low,
+        length=SHINGLE,
+        kind=Kind.SHINGLE,
+        refrain=after - before > SHINGLE / 2,
+    )
+    return np.concatenate([lines, shingles])
 
 
 def _ranks(text: bytes) -> NDArray[np.uint16]:
@@ -127,20 +183,90 @@ def _ranks(text: bytes) -> NDArray[np.uint16]:
     return ranks * np.uint16(45677)
 
 
-def shared(held_out: Sketch, spans: Spans, trained: Sketch, trained_spans: Spans) -> float:
-    """The share of some spans of one text that occurs in some spans of another, or of the same."""
+def _shingles(
+    text: bytes, ranks: NDArray[np.uint16], limit: int
+) -> tuple[NDArray[np.intp], NDArray[np.uint64]]:
+    """Where those with a rank below `limit` begin, and their hashes."""
+    count = max(len(text) - SHINGLE + 1, 0)
+    begins = np.flatnonzero(ranks[:count] < limit)
+    words = np.ndarray((count, SHINGLE // 8), "<u8", text, strides=(1, 8))[begins]
+    hashes = np.zeros(len(begins), np.uint64)
+    for word in words.T:
+        hashes = (hashes ^ hashes >> np.uint64(32) ^ word) * np.uint64(0x9E3779B97F4A7C15)
+    hashes = ranks[begins].astype(np.uint64) << np.uint64(48) | hashes >> np.uint64(16)
+    # A row of dashes is the same shingle at every offset, and says nothing.
+    same = hashes[1:] == hashes[:-1]
+    varied = ~(np.append(same, False) | np.append(False, same))[: len(begins)]
+    return begins[varied], hashes[varied]
 
-    def found(ours: _Sample, theirs: _Sample) -> tuple[Units, int, float]:
-        """The sampled units that both have, the number that we have, and the rate of sampling."""
-        limit = min(ours.limit, theirs.limit)
-        units = ours.within(spans, limit)
-        both = units[np.isin(units["hash"], theirs.within(trained_spans, limit)["hash"])]
-        chance = limit < _RANKS and len(both) < _FEWEST
-        return both[:0] if chance else both, len(units), limit / _RANKS
 
-    shingles, count, _ = found(held_out.shingles, trained.shingles)
-    lines, _, rate = found(held_out.lines, trained.lines)
-    # A line counts once, as one that the held-out text itself repeats is a heading or a refrain.
-    line_bytes = int(lines["size"][np.unique(lines["hash"], return_index=True)[1]].sum())
-    size = sum(stop - start for start, stop in spans) * held_out.unspaced / held_out.size
-    return max(len(shingles) / max(count, 1), min(line_bytes / max(size * rate, 1), 1))
+def text_key(texts: Iterable[str], outputs: str) -> tuple[int, int]:
+    """The hash and the length of some texts, whatever their spacing. Tagged words are one text."""
+    joint = " " if outputs == "tags" else "\t"
+    text = utf8(joint.join(" ".join(each.split()) for each in texts))
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()), min(len(text), 255)
+
+
+def keys_of(example: Example, outputs: str) -> tuple[int, int, int, int, int]:
+    """A row of `KEYS`. A text is a copy whatever its label, so a label is no part of the whole.
+
+    The first of two labelled texts counts as a prompt of no length: it keeps its examples in one
+    split, and does not make them copies of each other.
+    """
+    if outputs == "tokens":
+        whole = text_key(example.texts + example.targets, outputs)
+        if isinstance(example, Conversation):
+            return *whole, *_opening_key(example), 0
+        return *whole, *text_key(example.texts, outputs), 0
+    whole = text_key(example.texts, outputs)
+    is_pair = outputs != "tags" and len(example.texts) > 1
+    prompt = text_key(example.texts[:1], outputs)[0] if is_pair else whole[0]
+    label = zlib.crc32(utf8("\t".join(example.targets))) if outputs == "labels" else 0
+    return *whole, prompt, 0, label
+
+
+def _opening_key(conversation: Conversation) -> tuple[int, int]:
+    """Of its messages until the user has said more than a greeting, which its sequels share."""
+    opening, asked = [], 0
+    for message in conversation.prompt:
+        opening.append(message["content"])
+        asked += len(utf8(message["content"])) if message["role"] == "user" else 0
+        if asked >= SHORT:
+            break
+    return text_key(opening, "tokens")[0], min(asked, 255)
+
+
+def example_units(keys: Table, ends: NDArray[np.int64]) -> Units:
+    units, sizes = Units(), np.diff(ends, prepend=0)
+    for first in range(0, len(keys), _BLOCK):
+        rows = slice(first, first + _BLOCK)
+        some, place = keys[rows], {"stop": ends[rows], "size": sizes[rows]}
+        units.add(_table(hash=some["whole"], length=some["length"], kind=Kind.EXAMPLE, **place))
+        prompts = _table(
+            hash=some["prompt"], length=some["prompt_length"], kind=Kind.PROMPT, **place
+        )
+        units.add(prompts[(prompts["length"] >= SHORT) & (some["prompt"] != some["whole"])])
+    return units
+
+
+def is_common(counts: NDArray[Any], rows: int) -> NDArray[np.bool_]:
+    """A prompt that so many rows have is an instruction, and does not tell them apart."""
+    return (counts > 64) | (counts > max(0.15 * rows, 2))
+
+
+def is_closed(keys: Table) -> bool:
+    """Whether a task has so few examples, all short, that any sample of it is bound to recur."""
+    _, which, counts = np.unique(keys["whole"], return_inverse=True, return_counts=True)
+    recur = (counts[which] >= OFTEN) & (keys["length"] < TOY)
+    return len(counts) <= 256 and bool(recur.mean() > 0.5)
+
+
+def is_natural(units: Table, held_out: NDArray[Any], trained: NDArray[Any], rows: int) -> Any:
+    """Which units recur by nature, given how often each is held out and is among `rows` trained."""
+    kind, length, often = units["kind"], units["length"], trained >= OFTEN
+    return (
+        units["refrain"]
+        | (kind == Kind.LINE) & (length < SHINGLE) & often & (held_out > 1)
+        | (kind == Kind.EXAMPLE) & (length < SHORT) & often
+        | (kind == Kind.PROMPT) & is_common(trained, rows)
+    )

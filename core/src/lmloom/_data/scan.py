@@ -1,17 +1,23 @@
 """The first pass over some files, which every later pass must agree with."""
 
 import array
+import functools
 import hashlib
+import struct
+import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from lmloom._config.serialize import identity_of
 from lmloom._data.chunks import chunks, utf8
+from lmloom._data.landmarks import Landmarks
 from lmloom._data.memos import Memo, lasting_stamps, remembered, size_on_disk
-from lmloom._data.overlap import Sketch
+from lmloom._data.overlap import KEYS, Table, TextHasher, Units, example_units, keys_of
 from lmloom._data.spool import spooled
 from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Data, Document
@@ -22,6 +28,7 @@ from lmloom._interfaces.source import Files, Source
 from lmloom._runtime.console import Console
 
 _SLOW = 10**8  # bytes of files
+_KEYS = struct.Struct("=QBQBI")  # a row of KEYS
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -43,7 +50,10 @@ class Scan:
     examples: Sequence[Example] = attrs.field(repr=False)
     """Their files are parsed only here."""
     example_ends: Sequence[int] = attrs.field(repr=False)
-    sketch: Sketch | None
+    example_keys: Table = attrs.field(repr=False)
+    landmarks: Mapping[str, NDArray[np.int64]] = attrs.field(repr=False)
+    units: Callable[[], Units] = attrs.field(repr=False)
+    """They come from the same pass, unless that was remembered or was not `hashed`."""
 
     def documents(self, sources: list[Source]) -> Iterable[Document]:
         if reads_files_alone(self.data):
@@ -53,6 +63,7 @@ class Scan:
     def serves(self, data: Data, files: Files) -> bool:
         """Whether `data` reads as ours does. A preset may have changed its options since."""
         cuts = dict.fromkeys(("validation", "validation_half", "test"))
+        cuts |= {} if isinstance(data, ExampleData) else {"held_out_from": None}
         ours, theirs = (values_of(each) | cuts for each in (self.data, data))
         return type(data) is type(self.data) and ours == theirs and files == self.files
 
@@ -76,9 +87,9 @@ def reads_files_alone(data: Data) -> bool:
 
 @attrs.define
 class Scans:
-    """Scans each set of files once. If `sketched`, running text is sampled to look for overlap."""
+    """Scans each set of files once. If `hashed`, the pass also finds the units of running text."""
 
-    sketched: bool = False
+    hashed: bool = True
     console: Console = attrs.Factory(lambda: Console(False))
     _done: list[Scan] = attrs.Factory(list)
 
@@ -89,17 +100,28 @@ class Scans:
 
     def _new(self, data: Data, files: Files) -> Scan:
         sources, is_text = files.sources(), not isinstance(data, ExampleData)
-        examples, example_ends, file_ends = _read_examples(data, Watched(sources))
+        examples, example_ends, keys, file_ends = _read_examples(data, Watched(sources))
         reader = identity_of(data, without=options_of(Data))
         stamps = is_text and reads_files_alone(data) and reader.source and lasting_stamps(sources)
 
-        def read() -> Memo:
+        hashers: list[TextHasher] = []
+
+        def read(hashed: bool = is_text and self.hashed) -> Memo:
             if (size := size_on_disk(sources)) > _SLOW:
                 self.console.say(f"Reading {size / 1e9:.1f} GB of {files}, to fingerprint it")
-            sketched = is_text and (self.sketched or bool(stamps))
-            return _measured(data, Watched(sources), examples, Sketch() if sketched else None)
+            hashers[:] = [TextHasher()] if hashed else []
+            return _measured(data, Watched(sources), examples, [*hashers])
 
-        facts, sketch = remembered(stamps and (stamps, reader), read)
+        @functools.cache
+        def units() -> Units:
+            if not is_text:
+                return example_units(keys, np.asarray(example_ends))
+            with warnings.catch_warnings(action="ignore"):  # The first pass has given them.
+                if not hashers and read(hashed=True)[0]["digest"] != facts["digest"]:
+                    raise changed(files)
+            return hashers[0].finish()
+
+        facts, landmarks = remembered(stamps and ("scan", stamps, reader), read)
         if not facts["statistics"]["bytes"]:
             raise LmloomError(f"there is no text in {files}")
         return Scan(
@@ -110,14 +132,24 @@ class Scans:
             file_ends=file_ends or {file: end for file, end, _ in facts["marks"]},
             examples=examples,
             example_ends=example_ends,
-            sketch=Sketch.from_arrays(sketch) if sketch else None,
+            example_keys=keys,
+            landmarks=landmarks,
+            units=units,
         )
 
 
+def changed(files: Files) -> LmloomError:
+    return LmloomError(
+        f"{files} changed while it was being read. Try again when nothing is writing to it, or "
+        "use a copy."
+    )
+
+
 def _measured(
-    data: Data, sources: Watched, examples: Sequence[Example], sketch: Sketch | None
+    data: Data, sources: Watched, examples: Sequence[Example], hashers: list[TextHasher]
 ) -> Memo:
     digest, marks, opening = hashlib.sha256(), {}, ""
+    listeners: list[Landmarks | TextHasher] = [landmarks := Landmarks(), *hashers]
     size = characters = documents = checksum = longest = 0
 
     def measuring(document: Document) -> Document:
@@ -131,8 +163,8 @@ def _measured(
         digest.update(encoded + b"%d,%d;" % (len(encoded), last))
         checksum = zlib.crc32(encoded, checksum) + last
         marks[sources.current] = size, checksum
-        if sketch:
-            sketch.add(encoded, last)
+        for listener in listeners:
+            listener.add(encoded, last)
     for example in examples:
         digest.update(ascii((example.texts, example.targets)).encode())
     facts: dict[str, Any] = {
@@ -142,31 +174,32 @@ def _measured(
         "opening": opening,
         "longest": longest,
     }
-    return facts, sketch.as_arrays() if sketch else {}
+    return facts, landmarks.as_arrays([end for _, end, _ in facts["marks"]])
 
 
 def _read_examples(
     data: Data, sources: Watched
-) -> tuple[Sequence[Example], Sequence[int], dict[str, int]]:
-    """Any examples, the byte at which each ends, and the byte at which each file ends."""
-    ends, file_ends = array.array("q"), {}
+) -> tuple[Sequence[Example], Sequence[int], Table, dict[str, int]]:
+    """Any examples, the byte at which each ends, their keys, and where each file ends."""
+    ends, keys, file_ends = array.array("q"), bytearray(), {}
 
     def measured(data: ExampleData) -> Iterator[Example]:
         size = 0
         for example in data.examples(sources):
             ends.append(size := size + len(utf8(data.text_of(example))))
+            keys.extend(_KEYS.pack(*keys_of(example, data.outputs)))
             file_ends[example.file or sources.current] = size
             yield example
 
-    return spooled(measured(data)) if isinstance(data, ExampleData) else [], ends, file_ends
+    examples = spooled(measured(data)) if isinstance(data, ExampleData) else []
+    return examples, ends, np.frombuffer(keys, KEYS), file_ends
 
 
 def _documents(
     data: Data, sources: list[Source], examples: Sequence[Example]
 ) -> Iterable[Document]:
-    """A reader of examples may have a `read` of its own, but only a cut at the end can use it."""
-    if isinstance(data, ExampleData) and (
-        type(data).read is ExampleData.read or data.held_out_from != "end"
-    ):
+    """A reader of examples may have a `read` of its own, but only a plain cut can use it."""
+    is_plain = (data.held_out_from, data.held_out_copies) == ("end", "keep")
+    if isinstance(data, ExampleData) and (type(data).read is ExampleData.read or not is_plain):
         return map(data.text_of, examples)
     return data.read(sources)

@@ -29,7 +29,7 @@ class Spool(Sequence[T]):
     """Its file has no name, so nothing else can change it, and it goes with the process."""
 
     def __init__(self, items: Iterator[T], block: int) -> None:
-        self._file, self._lock, self._block = _nameless_file(), threading.Lock(), block
+        self._file, self._lock, self._block = nameless_file(), threading.Lock(), block
         self._offsets, self._length = array.array("q", [0]), 0
         self._latest: tuple[int, list[T]] = -1, []
         weakref.finalize(self, self._file.close)
@@ -38,10 +38,7 @@ class Spool(Sequence[T]):
                 self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(some)))
                 self._file.flush()
             except OSError as error:
-                raise LmloomError(
-                    f"cannot keep the examples in {cache_folder()}: {error.strerror}. "
-                    "Set LMLOOM_CACHE to a folder that has room."
-                ) from None
+                raise no_room("the examples", error) from None
             self._length += len(some)
 
     def __len__(self) -> int:
@@ -65,7 +62,14 @@ class Spool(Sequence[T]):
             return block
 
 
-def _nameless_file() -> IO[bytes]:
+def no_room(what: str, error: OSError) -> LmloomError:
+    return LmloomError(
+        f"cannot keep {what} in {cache_folder()}: {error.strerror}. "
+        "Set LMLOOM_CACHE to a folder that has room."
+    )
+
+
+def nameless_file() -> IO[bytes]:
     """The usual folder for them is often in memory."""
     with contextlib.suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from lmloom._config.spec import Spec
 from lmloom._data.cache import Job, Piece, key_of
+from lmloom._data.choosing import cut_ids
 from lmloom._data.memos import Memo, lasting_stamps, remembered
 from lmloom._data.spans import Spans, cut_ends
 from lmloom._data.splits import SPLITS, Split, fingerprint_of, fractions_of, halved, too_short
@@ -48,7 +49,7 @@ class TokenFiles(Data):
         if is_unfitted(spec.tokenizer):
             yield 'name the tokenizer that made these ids, as with tokenizer.from = "hf:gpt2"'
         if self.held_out_from == "shuffled":
-            yield 'ids are held out from the "end", or from the end of "each" file'
+            yield 'ids cannot be shuffled. Leave held_out_from out, or set it to "end" or "each"'
 
 
 def holds_ids(source: Source) -> bool:
@@ -69,6 +70,8 @@ class IdSplit(Split):
     files: Files
     found: list[IdFile]
     spans: Spans
+    is_named: bool
+    """Whether its files are its own, and not those of `train`."""
 
     @property
     def size(self) -> int:
@@ -79,10 +82,13 @@ class IdSplit(Split):
         digest = hashlib.sha256(" ".join(file.digest for file in self.found).encode())
         return fingerprint_of(digest.hexdigest(), self.spans)
 
+    def extents(self) -> Iterator[tuple[IdFile, tuple[int, int]]]:
+        edges = itertools.pairwise(itertools.accumulate(_lengths(self.found), initial=0))
+        return zip(self.found, edges, strict=True)
+
     def parts(self, most: int) -> Iterator[tuple[IdFile, int, int]]:
         """Each is in one file, and has its start and its stop there."""
-        edges = itertools.pairwise(itertools.accumulate(_lengths(self.found), initial=0))
-        for file, (first, last) in zip(self.found, edges, strict=True):
+        for file, (first, last) in self.extents():
             for start, stop in self.spans:
                 for at in range(max(start, first), end := min(stop, last), most):
                     yield file, at - first, min(at + most, end) - first
@@ -131,9 +137,14 @@ def id_split(data: TokenFiles, name: str) -> IdSplit:
     files = getattr(data, name if is_own else "train")
     found = [_found(source, data.dtype) for source in files.sources()]
     ends = [*itertools.accumulate(_lengths(found))]
-    cut = cut_ends(ends if data.held_out_from == "each" else ends[-1:], *fractions_of(data))
-    spans = [(0, ends[-1])] if is_own else cut[SPLITS.index(name)]
-    return IdSplit(name, files, found, halved(spans, data, name))
+    if is_own:
+        return IdSplit(name, files, found, halved([(0, ends[-1])], data, name), is_named=True)
+    fractions = fractions_of(data)
+    if data.held_out_from == "auto" and any(fractions):
+        cut = cut_ids(dict(zip((file.ids.file for file in found), ends, strict=True)), fractions)
+    else:
+        cut = cut_ends(ends if data.held_out_from == "each" else ends[-1:], *fractions)
+    return IdSplit(name, files, found, halved(cut[SPLITS.index(name)], data, name), is_named=False)
 
 
 def _lengths(found: Iterable[IdFile]) -> list[int]:

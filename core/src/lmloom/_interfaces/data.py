@@ -37,8 +37,11 @@ class Data(Part):
     )
     validation: Files | float = _held_out(0.1, "validation")
     test: Files | float = _held_out(0.0, "test")
-    held_out_from: Literal["end", "each", "shuffled"] = option(
-        "end", "Where fractions are cut: the end, each file's end, or at random within each label."
+    held_out_from: Literal["auto", "end", "each", "shuffled"] = option(
+        "auto", "Where fractions are cut: throughout, the end, each file's end, or at random."
+    )
+    held_out_copies: Literal["remove", "keep"] = option(
+        "remove", "What becomes of training data that is a copy of held-out data."
     )
     validation_half: Literal[1, 2] | None = option(
         None, "Validate on this half of the validation data alone, to tune on one and report one."

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import glob
 import io
 import itertools
@@ -144,6 +145,8 @@ class Files:
     patterns: tuple[Path, ...] = ()
     texts: tuple[str, ...] = attrs.field(default=(), repr=False)
     table: Any = _table()
+    without: frozenset[str] = attrs.field(default=frozenset(), repr=False, kw_only=True)
+    """The names of files that the patterns match, and that are not meant."""
 
     @classmethod
     def parse(cls, value: object, folder: Path = Path()) -> Self:
@@ -166,7 +169,7 @@ class Files:
             raise LmloomError("no text is given, and a run does not store text from memory")
         # A file that is named twice is read once. Its copy could end up among the held-out text.
         paths = (os.path.abspath(path) for pattern in self.patterns for path in _expand(pattern))
-        files = [Source(path) for path in dict.fromkeys(paths)]
+        files = [Source(path) for path in dict.fromkeys(paths) if path not in self.without]
         return files + [Source(f"text[{i}]", text) for i, text in enumerate(self.texts)]
 
     def __str__(self) -> str:
@@ -192,8 +195,17 @@ def is_run_folder(folder: Path) -> bool:
     return (folder / "manifest.json").is_file() and (folder / "spec.toml").is_file()
 
 
+def _is_study_folder(folder: Path) -> bool:
+    """That of a sweep or a trial, by the way that lmloom begins their records."""
+    for name in ("sweep.json", "trial.json"):
+        with contextlib.suppress(OSError), (folder / name).open("rb") as file:
+            if re.match(rb'{\s+"format": \d+,', file.read(32)):
+                return True
+    return False
+
+
 def _expand(pattern: Path) -> list[Path]:
-    """The files that a path, a folder or a glob names, sorted, without hidden files or runs."""
+    """The files that a path, a folder or a glob names, sorted, without hidden files or outputs."""
     if _BACKSLASHED.fullmatch(pattern.name[:255]) and not os.path.exists(pattern):
         raise LmloomError(f"no file found at {str(pattern)!r}. Write paths with /.")
     if "\n" in str(pattern) or max(len(os.fsencode(part)) for part in pattern.parts) > 255:
@@ -208,9 +220,14 @@ def _expand(pattern: Path) -> list[Path]:
         root = next(parent for parent in pattern.parents if parent.is_dir())
         rest = pattern.relative_to(root)
     matches = (root / name for name in glob.iglob(str(rest), root_dir=root, recursive=True))
-    if files := sorted(
-        path for path in matches if path.is_file() and not is_run_folder(path.parent)
-    ):
+
+    @functools.cache
+    def is_output(folder: Path) -> bool:
+        if is_run_folder(folder):
+            return True
+        return root in folder.parents and (_is_study_folder(folder) or is_output(folder.parent))
+
+    if files := sorted(path for path in matches if path.is_file() and not is_output(path.parent)):
         return files
     if re.fullmatch(r"\d*[.,]\d+|\d+ ?%", pattern.name):
         raise LmloomError(f"no file found at {pattern}. A fraction is written 0.1, without quotes.")
