@@ -314,6 +314,13 @@ def test_a_hub_models_own_penalty_applies_once_unless_another_is_given(given):
     assert "".join(updates) == model.generate("the dog", max_tokens=30, temperature=0, **given).text
 
 
+def test_a_setting_that_the_server_cannot_heed_stops_it_at_once(cli):
+    save_random("llama")
+    edit_json("hub/generation_config.json", suppress_tokens=[5])
+    assert "--set model_defaults=false" in cli("serve", "hf:hub", "--port=0", status=2)
+    Batcher(load(), model_defaults=False)
+
+
 def test_health_needs_no_key(served):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", served[2])) as connection:
         connection.request("GET", "/health")
@@ -325,7 +332,7 @@ def test_a_prompt_spells_special_tokens_only_on_request(served):
     text = "<|endoftext|>a<|endoftext|>b"
     (choice,) = client.completions.create(**GREEDY, prompt=text, max_tokens=9).choices
     assert choice.text == model.generate([[97, 256, 98]], max_tokens=9, temperature=0)[0].text
-    (plain,) = Service(model, "run", special_tokens=False).prompts(Completion(prompt=text))
+    (plain,) = Service(Batcher(model), "run", special_tokens=False).prompts(Completion(prompt=text))
     assert plain.ids == [256, *text.encode()]
 
 

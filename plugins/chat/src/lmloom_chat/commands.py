@@ -114,6 +114,10 @@ class Serve(lmloom.Command):
                 "--special-tokens", help="Read a special token's name in a prompt as that token."
             ),
         ] = False,
+        settings: Annotated[
+            list[str] | None,
+            typer.Option("--set", metavar="KEY=VALUE", help="Only model_defaults=false."),
+        ] = None,
         device: cli.Device = "auto",
         weights: cli.Weights = "auto",
     ) -> None:
@@ -122,10 +126,15 @@ class Serve(lmloom.Command):
             raise lmloom.LmloomError(
                 "this needs a web server: `pip install pydantic starlette uvicorn`"
             )
+        changes = cli.parse_overrides(settings or [])
+        if not isinstance(defaults := changes.pop("model_defaults", True), bool) or changes:
+            raise lmloom.LmloomError("--set: the server takes only model_defaults=false")
+        from lmloom_chat.server.batching import Batcher
         from lmloom_chat.server.listening import listen, serve
         from lmloom_chat.server.service import Service
 
         with listen(host, port, api_key) as listener:
             loaded = lmloom.load(model, device=device, weights=weights)
             name = Path(model).name if Path(model).is_dir() else model
-            serve(Service(loaded, name, special_tokens=special_tokens), listener, host, api_key)
+            batcher = Batcher(loaded, model_defaults=defaults)
+            serve(Service(batcher, name, special_tokens=special_tokens), listener, host, api_key)

@@ -47,17 +47,20 @@ class Job:
 
 
 class Noting(lmloom.Decoder):
-    """Samples with OpenAI's penalties, and notes what the model itself thought of each token."""
+    """Samples with OpenAI's penalties, and notes what the model itself thought of each token.
 
-    def __init__(self, model: lmloom.Model, asked: Asked) -> None:
+    `penalty` is the repetition penalty for a client that gives none.
+    """
+
+    def __init__(self, model: lmloom.Model, asked: Asked, penalty: float | None) -> None:
         options = asked.model_dump(include={"temperature", "top_k", "top_p", "min_p"})
         if not asked.top_p:  # No mass at all leaves the likeliest token alone.
             options = {"temperature": 0}
         self._sampling, self._asked = lmloom.get("decoder", "sampling")(**options), asked
-        penalising = lmloom.get("processor", "repetition-penalty")
-        usual = model.tokenizer.generation_defaults.get("repetition_penalty")
-        penalty = asked.repetition_penalty or usual
-        self._repetition = penalty and penalising(penalty=penalty)
+        penalty = asked.repetition_penalty or penalty
+        self._repetition = penalty and lmloom.get("processor", "repetition-penalty")(
+            penalty=penalty
+        )
         self._projection = model.spec.projection
         self._counts: collections.Counter[int] = collections.Counter()
         self.tokens: list[Token] = []
@@ -88,8 +91,15 @@ class Noting(lmloom.Decoder):
 
 
 class Batcher:
-    def __init__(self, model: lmloom.Model) -> None:
+    def __init__(self, model: lmloom.Model, *, model_defaults: bool = True) -> None:
         self.model, self._engine = model, lmloom.Engine(model, rows=_ROWS)
+        # The model's repetition penalty is left to `Noting`, which must first see its own logits.
+        defaults = model.tokenizer.generation_defaults if model_defaults else {}
+        self._penalty = defaults.get("repetition_penalty")
+        self._options: dict[str, Any] = {"bos": False, "model_defaults": model_defaults}
+        if self._penalty:
+            self._options["repetition_penalty"] = 1.0
+        self._engine.cancel(self._engine.submit([0], **self._options))  # It checks the others.
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._running: dict[lmloom.Request, tuple[Job, Noting]] = {}
 
@@ -118,10 +128,10 @@ class Batcher:
         try:
             if job.echo:
                 job.report(Update(job, tokens=self._scored(job), echo=True))
-            decoder = Noting(self.model, job.asked)
-            if "repetition_penalty" in self.model.tokenizer.generation_defaults:
-                job.options["repetition_penalty"] = 1  # The decoder applies it, after its notes.
-            request = self._engine.submit(job.prompt, bos=False, decoder=decoder, **job.options)
+            decoder = Noting(self.model, job.asked, self._penalty)
+            request = self._engine.submit(
+                job.prompt, decoder=decoder, **self._options, **job.options
+            )
             self._running[request] = job, decoder
         except Exception as error:
             _fail(job, error)

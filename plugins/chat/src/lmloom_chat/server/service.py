@@ -25,9 +25,10 @@ class Prompt(NamedTuple):
 class Service:
     """`load` counts the jobs of the exchanges that are under way."""
 
-    def __init__(self, model: lmloom.Model, name: str, *, special_tokens: bool) -> None:
-        self.batcher, self.name, self.load = Batcher(model), name, 0
-        self.tokenizer, spec, self._special_tokens = model.tokenizer, model.spec, special_tokens
+    def __init__(self, batcher: Batcher, name: str, *, special_tokens: bool) -> None:
+        self.batcher, self.name, self.load = batcher, name, 0
+        self.tokenizer, spec = batcher.model.tokenizer, batcher.model.spec
+        self._special_tokens = special_tokens
         self.template = lmloom.get("chat_template", "default")()
         self.longest = max(spec.model.context, TOKENS)
         self.context = self.longest if spec.encoder.recurrent else spec.model.context
