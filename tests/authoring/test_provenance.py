@@ -43,21 +43,22 @@ def record(run="run", kind="projection"):
     return next(part for part in parts if part["kind"] == kind)
 
 
-def test_a_run_records_each_parts_distribution_and_warns_of_another_version(install):
+def test_a_run_records_each_parts_distribution_and_goes_on_with_that_version(install):
     install("acme", "1.0")
     train(tiny(projection="series"), "run")
-    assert record() == {
+    assert record() | {"source_hash": None} == {
         "kind": "projection", "name": "series", "plugin": "mine",
         "distribution": "acme", "version": "1.0", "file": None, "source_hash": None,
     }  # fmt: skip
     lmloom.load("run")
     install("acme", "1.1")
-    with pytest.warns(UserWarning, match='"mine" was version 1.0 and is now 1.1'):
-        lmloom.load("run")
+    lmloom.load("run")  # The part's code is the same.
+    with pytest.raises(lmloom.LmloomError, match=r'"mine" was version 1.0 and is now 1.1'):
+        train({"data": tiny()["data"]}, "run", resume=True)
 
 
 @pytest.mark.parametrize("packaged", [False, True])
-def test_an_edited_source_warns_on_opening_and_on_resuming(install, packaged):
+def test_an_edited_source_is_refused_on_resuming(install, packaged):
     source = install("acme", editable=True) if packaged else project() or Path("parts.py")
     train(tiny(projection="series"), "run")
     source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n"))
@@ -66,9 +67,8 @@ def test_an_edited_source_warns_on_opening_and_on_resuming(install, packaged):
     source.write_text(source.read_text() + "# edited")
     lmloom.load("run")  # Nor is an edit that this process has not imported.
     discovery._discover.cache_clear()
-    with pytest.warns(UserWarning, match='the source of "mine" has been edited'):
-        lmloom.load("run")
-    with pytest.warns(UserWarning, match='the source of "mine" has been edited'):
+    lmloom.load("run")  # A comment changes no output.
+    with pytest.raises(lmloom.LmloomError, match='the source of "mine" has been edited'):
         train(tiny(projection="series", train={"steps": 8}), "run", resume=True)
 
 
@@ -91,8 +91,7 @@ def test_a_missing_file_is_named_and_its_package_can_take_its_place(install):
     with pytest.raises(lmloom.LmloomError, match=r'module = "parts.py" under \[plugins.mine\]'):
         lmloom.load("run")
     install("acme", plugin="packaged")
-    with pytest.warns(UserWarning, match='"packaged" supplies projection "series" in place of'):
-        assert lmloom.load("run", device="cpu").score("a") == model.score("a")
+    assert lmloom.load("run", device="cpu").score("a") == model.score("a")
 
 
 @pytest.mark.parametrize("prefer", ["", '[prefer]\n"projection.softmax" = "mine"'])
@@ -141,4 +140,4 @@ def test_a_plugin_that_the_bundle_has_too_is_found_once(monkeypatch):
     assert record(kind="encoder")["distribution"] == "lmloom"
     install_alone("0.1.0")
     with pytest.warns(UserWarning, match="lmloom-recurrent 0.1.0 have the same files"):
-        lmloom.get("encoder", "lstm")
+        assert "lstm" not in [part["name"] for part in lmloom.list_parts("encoder")]

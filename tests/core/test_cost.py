@@ -293,7 +293,6 @@ def test_a_model_from_a_source_has_a_cost_without_any_data():
     assert cost["cache_bytes"] == 4 * 8 * keys_and_values + 8
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed")
 def test_flops_of_the_older_count_are_never_compared_with_the_newer(repository):
     old = shutil.copytree(repository / "tests/releases/corpora-0.2/base", "old")
     stored = lmloom.read_run(old)["history"][-1]["flops"]

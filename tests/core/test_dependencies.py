@@ -98,7 +98,7 @@ def test_a_sweep_trains_again_after_its_base_and_compare_tells_the_two_apart():
     assert [sweep(dpo(), "grid", progress=False)[0]["state"] for _ in "ab"] == ["trained", "kept"]
     train(dpo(), "before")
     save_base(seed=1)
-    assert sweep(dpo(), "grid", progress=False)[0]["state"] == "trained"
+    assert sweep(dpo(), "grid", overwrite=True, progress=False)[0]["state"] == "trained"
     train(dpo() | {"seed": 1}, "after")
     assert [arm["seeds"] for arm in compare(["before", "after"])["arms"]] in (
         [[0], [1]],

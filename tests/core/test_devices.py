@@ -35,11 +35,12 @@ def test_auto_takes_a_usable_gpu_then_mps_then_the_cpu(machine, hardware, chosen
     assert devices.pick_device("auto").type == chosen
 
 
-@pytest.mark.parametrize(("asked", "chosen"), [("auto", "cpu"), ("mps", "mps")])
-def test_mps_that_disagrees_with_the_cpu_is_used_only_by_name(machine, asked, chosen):
+def test_mps_that_disagrees_with_the_cpu_is_never_used(machine):
     machine(mps=1, sound=False)
     with pytest.warns(UserWarning, match="MPS disagrees with the CPU"):
-        assert devices.pick_device(asked).type == chosen
+        assert devices.pick_device("auto").type == "cpu"
+    with pytest.raises(lmloom.LmloomError, match="MPS disagrees with the CPU"):
+        devices.pick_device("mps")
 
 
 def test_the_probe_notices_a_wrong_gradient(monkeypatch):

@@ -94,12 +94,22 @@ def test_a_space_on_either_side_of_a_context_gives_the_tokens_of_running_text():
 DECAY = [{"type": "weight-decay", "strength": 0.5}]
 
 
-@pytest.mark.parametrize("tables", [{"regularizer": DECAY}, {"objective": "scheduled-sampling"}])
-def test_a_loop_of_ones_own_is_told_what_it_leaves_out(tables):
-    model, batch = lmloom.build(tiny(**tables)), lmloom.Batch.from_ids(random_ids(2, 9))
-    with pytest.warns(UserWarning, match=r"(WeightDecay|ScheduledSampling).*training_losses"):
+def test_calling_the_model_is_refused_where_training_would_prepare_the_batch():
+    model = lmloom.build(tiny(objective="scheduled-sampling"))
+    batch = lmloom.Batch.from_ids(random_ids(2, 9))
+    with pytest.raises(lmloom.LmloomError, match=r"ScheduledSampling.*training_losses"):
         model(batch)
-    model.eval()(batch)
+    assert model.eval()(batch).terms == 16
+
+
+def test_calling_the_model_has_the_weight_penalty_in_training_alone():
+    batch, found = lmloom.Batch.from_ids(random_ids(2, 9)), []
+    plain, decayed = (scrambled(tiny(regularizer=regularizer)) for regularizer in ([], DECAY))
+    assert plain(batch).total == decayed(batch).total
+    for model in (plain, decayed):
+        model.train()(batch).mean.backward()
+        found.append(gradients(model)["head.weight"])
+    torch.testing.assert_close(found[1] - found[0], 0.5 * decayed.head.weight)
 
 
 def test_training_losses_have_the_weight_penalty():

@@ -130,7 +130,7 @@ for overrides in json.loads(sys.argv[2]):
     try:
         lmloom.train(small, overrides=overrides, progress=False)
     except lmloom.LmloomError as error:
-        print(error)
+        print(*str(error).split())
 print(psutil.Process().memory_info().rss - before)
 """
 
@@ -142,7 +142,7 @@ def test_what_cannot_fit_is_refused_under_a_cap_on_memory():
         ({"encoder.width": 10**6}, "does not fit in memory"),
         ({"encoder.layers": 10**9, "encoder.width": 512}, "does not fit in memory"),
         ({"data.train": "long.gz", "data.documents": "line"}, "a line of over 67,108,864"),
-        ({"train.batch_size": 10**10}, "train.batch_size=5000000000 --set train.accumulate=2"),
+        ({"train.batch_size": 10**10}, "a step takes up to 1,048,576 rows"),
     ]
     arguments = [json.dumps(tiny()), json.dumps([overrides for overrides, _ in cases])]
     result = subprocess.run(

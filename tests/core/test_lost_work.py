@@ -96,7 +96,7 @@ def test_a_sweep_writes_through_no_link():
     Path("notes").write_text("precious")
     Path("grid/.sweep.json").symlink_to("../notes")
     Path("grid/seed=1").symlink_to("../mine")
-    runs = sweep(tiny(train={"steps": 2}), "grid", seeds=2, progress=False)
+    runs = sweep(tiny(train={"steps": 2}), "grid", seeds=2, overwrite=True, progress=False)
     assert [run["state"] for run in runs] == ["trained", "failed"]
     assert (Path("notes").read_text(), lmloom.load("mine").spec.seed) == ("precious", 7)
 

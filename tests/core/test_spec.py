@@ -141,13 +141,12 @@ def test_an_override_is_relative_to_the_working_directory():
     assert Path(spec["data"]["train"]).samefile("input.txt")
 
 
-@pytest.mark.filterwarnings("ignore:.*is dropped")
-def test_changing_a_type_drops_the_inherited_options():
+def test_changing_a_type_drops_the_options_that_the_new_one_lacks():
     write("base.toml", DATA + "[encoder]\ntype = 'transformer'\nheads = 2\nwidth = 48")
     spec = resolved(write("child.toml", "extends = 'base.toml'\nencoder = 'lstm'"))
     assert spec["encoder"]["type"] == "lstm"
     assert "heads" not in spec["encoder"]
-    assert spec["encoder"]["width"] != 48
+    assert spec["encoder"]["width"] == 48
 
 
 def test_naming_the_plugin_keeps_the_inherited_options():
@@ -228,7 +227,6 @@ def test_a_part_of_the_wrong_kind_is_refused():
     assert problems(tiny(encoder=softmax)) == ['encoder: Softmax is not a part of kind "encoder"']
 
 
-@pytest.mark.filterwarnings("ignore:.*is dropped")
 def test_an_override_changes_one_option_of_a_part_object():
     lstm, dropout = lmloom.get("encoder", "lstm"), lmloom.get("regularizer", "dropout")
     spec = tiny(encoder=lstm(width=24), regularizer=[dropout(sites=("output",))])
@@ -238,7 +236,7 @@ def test_an_override_changes_one_option_of_a_part_object():
         {"type": "dropout", "rate": 0.5, "sites": ["output"], "across_time": False}
     ]
     assert (
-        resolved(tiny(encoder=lstm(width=24)), "encoder.type=transformer")["encoder"]["width"] != 24
+        resolved(tiny(encoder=lstm(width=24)), "encoder.type=transformer")["encoder"]["width"] == 24
     )
 
 

@@ -60,23 +60,30 @@ def test_a_part_inside_another_keeps_its_options_too(key):
     assert (found["type"], found["expansion"], found["gated"]) == ("python:Wide", 2, True)
 
 
-def test_a_rate_is_no_size_and_is_dropped_with_a_warning():
-    spec = tiny(optimizer={"type": "adam", "lr": 0.001})
-    with pytest.warns(UserWarning, match=r"optimizer.lr = 0.001 is dropped"):
-        assert checked(spec, variant={"optimizer.type": "muon"})["optimizer"]["lr"] == 0.03
+@pytest.mark.parametrize("layer", ["overrides", "variant"])
+def test_a_rate_that_may_not_suit_the_new_optimizer_has_to_be_given_again(layer):
+    spec, swap = tiny(optimizer={"type": "adam", "lr": 0.002}), {"optimizer.type": "muon"}
+    with pytest.raises(lmloom.SpecError, match=r"optimizer.lr: 0.002 was set for Adam.*Muon"):
+        checked(spec, **{layer: swap})
+    assert checked(spec, **{layer: swap | {"optimizer.lr": 0.05}})["optimizer"]["lr"] == 0.05
+    assert checked(spec, **{layer: swap | {"optimizer.lr": None}})["optimizer"]["lr"] == 0.03
+    assert checked(spec, **{layer: {"optimizer": "adamw"}})["optimizer"]["lr"] == 0.002
 
 
-def test_an_override_drops_options_and_names_those_that_the_new_type_has():
-    with pytest.warns(UserWarning, match="dropped") as caught:
-        found = checked(tiny(), overrides={"encoder.type": "lstm", "encoder.layers": 3})
-    assert found["encoder"] == {"type": "lstm", "width": 256, "layers": 3}
-    assert [str(each.message).partition(" is")[0] for each in caught] == ["encoder.width = 16"]
+@pytest.mark.parametrize("key", ["encoder.type", "encoder"])
+def test_an_override_keeps_the_users_sizes(key):
+    found = checked(tiny(encoder=LSTM | {"layers": 3}), overrides={key: "gru"})
+    assert found["encoder"] == {"type": "gru", "width": 32, "layers": 3}
+
+
+def test_an_override_keeps_an_option_that_means_the_same():
+    spec = tiny(schedule={"type": "linear", "warmup": 3})
+    assert checked(spec, overrides={"schedule": "cosine"})["schedule"]["warmup"] == 3
 
 
 def test_extends_does_likewise():
     Path("base.toml").write_text('tokenizer = "byte"\nencoder = {type = "lstm", width = 8}')
-    with pytest.warns(UserWarning, match=r"encoder.width \(base.toml\) = 8 is dropped"):
-        assert lmloom.build({"extends": "base.toml", "encoder": "gru"}).spec.encoder.width == 256
+    assert lmloom.build({"extends": "base.toml", "encoder": "gru"}).spec.encoder.width == 8
 
 
 @pytest.mark.parametrize(

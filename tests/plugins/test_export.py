@@ -136,7 +136,6 @@ def test_the_llama_preset_trains_exports_and_stops_at_the_same_eos():
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:.*is dropped")
 def test_what_stands_in_the_way_is_named_and_nothing_else(overrides, needs):
     with pytest.raises(lmloom.LmloomError) as raised:
         export(lmloom.build(tiny(**GPT2), overrides=overrides), "out")

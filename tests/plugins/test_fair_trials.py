@@ -23,7 +23,7 @@ from support import sentences, tiny, train
 
 Byte, Softmax = lmloom.get("tokenizer", "byte"), lmloom.get("projection", "softmax")
 MLE = type(lmloom.build(tiny()).spec.objective)
-ANSWERS, TRAIN = {}, Arm.run
+ANSWERS, TRAIN, CHECK, SIZE = {}, Arm.run, Arm.check, Arm.size
 ONE_SIZE, THREE_SIZES = "1.7e10 FLOPs", "1.2e11 FLOPs"
 
 
@@ -411,7 +411,7 @@ def test_only_a_callback_that_changes_training_makes_another_experiment():
 def test_a_sweep_trains_again_without_a_callback_that_had_changed_its_runs():
     def state(*callbacks):
         own = tiny(callback=[*callbacks], train={"steps": 2})
-        return sweep(own, "sweep", progress=False)[0]["state"]
+        return sweep(own, "sweep", overwrite=True, progress=False)[0]["state"]
 
     states = [state(Signs), state(Signs, Watching), state(), state(Watching), state(DeclaredSigns)]
     assert states == ["trained", "kept", "trained", "kept", "trained"]
@@ -440,3 +440,40 @@ def test_a_table_that_is_too_wide_for_a_terminal_loses_nothing():
     assert "better" in lines[1]
     assert all(cell in "".join(lines) for cell in table[1][1:])
     assert "".join(lines[: lines.index("")]).count("x") == 70
+
+
+# Running it again
+
+
+@pytest.mark.slow
+def test_a_trial_does_not_reuse_the_runs_of_a_class_whose_helper_was_edited(world, monkeypatch):
+    monkeypatch.setattr(Arm, "check", CHECK)
+    monkeypatch.setattr(Arm, "size", SIZE)
+    cell = "class Sharp(Softmax):\n    def log_probs(self, logits):\n"
+    cell += "        return (gain() * logits).log_softmax(-1)"
+    variables, made = {"__name__": "__main__", "Softmax": Softmax}, []
+    exec(cell, variables)
+    for gain in (2, 2, 3):
+        exec(f"def gain(): return {gain}", variables)
+        world.runs.clear()
+        world.trial({"idea": {"projection": variables["Sharp"]}})
+        made.append({name for name, *_ in world.runs})
+    assert made == [{"baseline", "idea"}, set(), {"idea"}]
+
+
+def test_another_optimizer_starts_from_its_own_rate():
+    base = spec(optimizer={"type": "adamw", "lr": 0.002})
+    for name, rate in (("muon", 0.03), ("adam", 0.002)):
+        _, found = Arm("idea", base, {}, {"optimizer": name}).settled()
+        assert found["spec"]["optimizer"]["lr"] == rate
+
+
+def test_an_unfinished_trial_is_compared_by_the_runs_that_it_has(repository):
+    shutil.copytree(repository / "tests/releases/corpora-0.2/trial", "trial")
+    Path("trial/trial.json").write_text(json.dumps({"format": 2}))
+    first, *others = sorted(Path("trial").glob("*/*seed=*"))
+    Path("trial/6.7e7").mkdir()
+    first.rename(Path("trial/6.7e7", first.name))
+    found = compare("trial")
+    assert sorted(run for arm in found["arms"] for run in arm["runs"]) == sorted(map(str, others))
+    assert "no verdicts yet" in found["left_out"][0]["reason"]

@@ -64,21 +64,41 @@ def test_a_run_is_kept_unless_its_spec_data_or_plugin_has_changed():
     assert states(spec, vary=kinds) == ["trained", "trained"]
     assert states(spec, vary=kinds, seeds=2) == ["kept", "kept", "trained", "trained"]
     project(code=TAYLOR + "# edited")
-    assert states(spec, vary=kinds) == ["kept", "trained"]
-    assert states(spec, vary=kinds, overrides={"train.steps": 3}) == ["trained", "trained"]
+    with pytest.raises(lmloom.LmloomError, match=r"replace 1 of the runs.*series.*--overwrite"):
+        states(spec, vary=kinds)
+    assert states(spec, vary=kinds, overwrite=True) == ["kept", "trained"]
+    shorter = {"vary": kinds, "overrides": {"train.steps": 3}, "overwrite": True}
+    assert states(spec, **shorter) == ["trained", "trained"]
     Path("input.txt").write_text(sentences(51))
-    assert states(spec, vary=kinds, overrides={"train.steps": 3}) == ["trained", "trained"]
+    assert states(spec, **shorter) == ["trained", "trained"]
     Path("grid/projection.type=softmax,seed=0/best.safetensors").write_bytes(b"")
-    assert states(spec, vary=kinds, overrides={"train.steps": 3}) == ["trained", "kept"]
+    assert states(spec, **shorter) == ["trained", "kept"]
+
+
+def test_a_forgotten_setting_costs_no_run(cli):
+    grid = ["sweep", "model.toml", "--vary=optimizer.lr=0.01,0.02", "--out=grid"]
+    cli(*grid, "--set=train.steps=2")
+    files = {path: path.read_bytes() for path in Path("grid").rglob("*.*") if path.is_file()}
+    assert "train.steps was 2 and is now 6" in cli(*grid, status=2)
+    assert {path: path.read_bytes() for path in files} == files
+    (data,) = cli(*grid, "--overwrite", "--json")
+    assert [lmloom.read_run(run["folder"])["history"][-1]["step"] for run in data["runs"]] == [6, 6]
+
+
+def test_budgets_that_vary_win_over_the_steps_of_the_spec():
+    budgets = {"train.budget": ["128 tokens", "192 tokens"]}
+    runs = sweep(tiny(), "grid", vary=budgets, progress=False)
+    assert [lmloom.read_run(run["folder"])["history"][-1]["step"] for run in runs] == [2, 3]
+    assert states(tiny(), vary=budgets) == ["kept", "kept"]
 
 
 def test_an_interrupted_sweep_resumes_and_shows_no_stale_run():
     states(tiny(train={"steps": 2}), vary=RATES)
     with pytest.raises(lmloom.Interrupted):
-        states(tiny(callback=[PressControlC(3)]), vary=RATES)
+        states(tiny(callback=[PressControlC(3)]), vary=RATES, overwrite=True)
     reasons = [each["reason"] for each in compare("grid")["left_out"]]
     assert reasons == ["it is at step 2", "it is from before the sweep was changed"]
-    states(tiny(), vary=RATES)
+    states(tiny(), vary=RATES, overwrite=True)
     train(tiny(optimizer={"lr": 0.01}), "alone")
     assert_same_checkpoints(Path("alone"), Path("grid/optimizer.lr=0.01,seed=0"))
 

@@ -4,9 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 import lmloom
 import lmloom_analysis
+from lmloom._api.manifest import digest
+from lmloom._api.run_folder import RunFolder
 from releases import adapted, corpora, kinds
 from releases.stored import SPECS, answer
 from releases.surface import PROMISED, surface
@@ -26,7 +29,6 @@ def test_the_public_surface_is_the_promised_one():
     assert sorted(now - promised) == [], "if these are meant to be public for good, run surface.py"
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed")
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_a_stored_run_opens_scores_the_same_and_resumes(folder, name):
@@ -38,7 +40,6 @@ def test_a_stored_run_opens_scores_the_same_and_resumes(folder, name):
     assert answer(model) == pytest.approx(answers["finished"], abs=2e-3)
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed", "ignore:objective.* has moved")
 @pytest.mark.parametrize("name", kinds.specs(""))
 @pytest.mark.parametrize("folder", KINDS, ids=lambda folder: folder.name)
 def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, name):
@@ -57,7 +58,6 @@ def test_a_stored_tokenizer_is_the_same_as_a_new_one_with_more_options():
     assert old["tokenizer"] == new["tokenizer"]
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed")
 def test_a_stored_run_with_a_base_opens_scores_the_same_and_resumes():
     folder = Path(__file__).with_name("adapted-2")
     answers, run = expected(folder, "lora"), shutil.copytree(folder / "lora", "run")
@@ -74,11 +74,15 @@ def test_a_stored_sweep_is_compared(folder):
     assert arm["validation"]["high"] == pytest.approx(expected(folder, "sweep")["high"])
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed")
-def test_a_run_without_fingerprints_warns_of_a_teacher_from_another_folder():
-    run = shutil.copytree(KINDS[0] / "student", "run")
-    with pytest.warns(UserWarning, match="objective.teacher has moved"):
-        kinds.resumed(kinds.specs(KINDS[0])["student"], run)
+def test_a_run_without_fingerprints_refuses_a_namesake_of_its_teacher():
+    run, spec = shutil.copytree(KINDS[0] / "student", "run"), kinds.specs(KINDS[0])["student"]
+    shutil.copytree(KINDS[0] / "halfway", "elsewhere/base")
+    table = RunFolder(run).spec().table
+    table["objective"]["teacher"] = str(Path("elsewhere/base").absolute())
+    text = tomli_w.dumps(table)
+    Path(run, "spec.toml").write_text(f"{text}\n# checksum {digest(table)}\n")
+    with pytest.raises(lmloom.LmloomError, match=r"objective.teacher was .* is another model"):
+        kinds.resumed(spec, run)
 
 
 @pytest.fixture(params=CORPORA, ids=lambda folder: folder.name)
@@ -104,7 +108,6 @@ def assert_rows_are_kept(history, rows):
         assert {key: found.get(key) for key in row} == row
 
 
-@pytest.mark.filterwarnings("ignore:plugins have changed")
 @pytest.mark.parametrize("name", corpora.SPECS)
 def test_a_stored_run_on_each_kind_of_corpus_opens_whole_and_resumes_on_its_own_split(stored, name):
     answers, model = stored[name], lmloom.load(name, device="cpu")

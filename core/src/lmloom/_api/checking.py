@@ -10,6 +10,7 @@ import torch
 
 from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.counting import counts_of
+from lmloom._api.manifest import code_of
 from lmloom._api.planning import experiment_of, resolve_new, tokenised
 from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
 from lmloom._config.layers import SpecSource, read_layers
@@ -77,6 +78,7 @@ def check(
         "spec": as_table(model.spec),
         "parameters": model.summary["parameters"],
         "vocab_size": model.tokenizer.size,
+        "code": code_of(model.spec),
         "experiment": experiment_of(model.spec, splits),
         "data": counts,
         "ignored_fields": _ignored_fields(resolved.data),

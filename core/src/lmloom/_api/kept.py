@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lmloom._api.atomic import remove
 
-_FOLDER, _DRAFT = "checkpoints", ".draft"
+_FOLDER, _DRAFT, _DISCARDED = "checkpoints", ".draft", ".discarded"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -37,8 +37,15 @@ def prune(run: Path, most: int) -> None:
         _discard(parent / name[0])
 
 
+def clear_drafts(run: Path) -> None:
+    """What a kill has left of a checkpoint that was coming or going."""
+    if (parent := run / _FOLDER).is_dir() and not parent.is_symlink():
+        remove(parent / _DRAFT)
+        remove(parent / _DISCARDED)
+
+
 def _discard(folder: Path) -> None:
     """In one move, so that a kill leaves no half of one under its name."""
     if os.path.lexists(folder):
-        remove(gone := folder.with_name(".discarded"))
+        remove(gone := folder.with_name(_DISCARDED))
         remove(folder.rename(gone))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import attrs
 import torch
 
+from lmloom._api.code_changes import refuse_if_edited
 from lmloom._api.manifest import digest
 from lmloom._api.model import Model, PathLike
 from lmloom._api.run_folder import BEST, LATEST, METRICS, RunFolder
@@ -39,12 +40,14 @@ def load(
     checkpoint: Literal["best", "latest"] = "best",
     parts: Iterable[type[Part]] = (),
     weights: str = "float32",
+    allow_code_change: bool = False,
 ) -> Model:
     """Open a run folder or "source:name", in evaluation mode.
 
     `parts` are a run's classes that no plugin supplies. `weights` says how matrices are held:
     "bfloat16" and "int8" round them, and "auto" takes 16 bits only where no value changes. A narrow
-    matrix is faster to generate with, and cannot be trained.
+    matrix is faster to generate with, and cannot be trained. A run is refused if the code of its
+    parts has been edited, unless you `allow_code_change`.
     """
     target = pick_device(device)
     if checkpoint not in ("best", "latest"):
@@ -58,7 +61,9 @@ def load(
     if source:
         opened = _open_from(_source(source), name, weights)
     else:
-        opened = _open(RunFolder(model), checkpoint, (*parts,), weights)
+        spec = _spec(run := RunFolder(model), (*parts,))
+        refuse_if_edited(run, spec, allowed=allow_code_change)
+        opened = _open(run, spec, checkpoint, weights)
     if whole._fingerprint and not HOLLOW.get() and whole._fingerprint != fingerprint(whole, opened):
         raise LmloomError(
             f"{whole} has changed since this run began with it. Put the earlier model back, or "
@@ -103,7 +108,11 @@ def load_tokenizer(model: PathLike) -> Tokenizer:
     """A model's tokenizer, without its weights."""
     refuse_if_sourceless(model)
     source, name = ModelName.parse(model).parts
-    return _source(source).tokenizer(name) if source else _spec(RunFolder(model), ()).tokenizer
+    if source:
+        return _source(source).tokenizer(name)
+    spec = _spec(run := RunFolder(model), ())
+    refuse_if_edited(run, spec, allowed=False, only=Tokenizer.kind)
+    return spec.tokenizer
 
 
 def read_run(folder: PathLike) -> dict[str, Any]:
@@ -154,9 +163,9 @@ def _open_from(source: ModelSource, name: str, width: str) -> Model:
     return model
 
 
-def _open(run: RunFolder, checkpoint: str, parts: Sequence[type[Part]], width: str) -> Model:
+def _open(run: RunFolder, spec: Spec, checkpoint: str, width: str) -> Model:
     fingerprints, names = run.manifest().data, _checkpoints(run)
-    model = blank_model(_spec(run, parts), fingerprints, SHARES[width])
+    model = blank_model(spec, fingerprints, SHARES[width])
     run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model, width)
     model.history, model.flops_version = run.history(), run.manifest().flops_version
     return model
@@ -180,6 +189,5 @@ def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
         spec = resolved("callback")
     except SpecError:  # A model can be used without the parts that only served to train it.
         spec = resolved("callback", "loader", "optimizer", "schedule")
-    run.warn_of_changed_plugins(spec)
     spec = pinned(spec, lambda key, _: manifest.models.get(key))
     return attrs.evolve(spec, tokenizer=with_learned_state(spec.tokenizer, run.learned()))

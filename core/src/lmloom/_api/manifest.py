@@ -12,10 +12,12 @@ import torch
 from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.spec import Spec, parts_of
 from lmloom._errors import LmloomError
+from lmloom._interfaces.part import Part
 from lmloom._model.network import Network
 from lmloom._registry import distributions
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog
+from lmloom._registry.fingerprints import code_hash
 from lmloom._registry.provenance import Provenance
 from lmloom._training.checkpoints import base_weights
 
@@ -31,6 +33,25 @@ def entries_of(spec: Spec) -> list[Entry]:
     known = catalog()
     entries = (known.entry_for(type(part)) for _, part in parts_of(spec))
     return list(dict.fromkeys(filter(None, entries)))
+
+
+def code_of(spec: Spec) -> dict[str, str]:
+    """A hash for each part that has code of the user's, under its kind and name."""
+    classes: dict[type[Part], list[Part]] = {}
+    for _, part in parts_of(spec):
+        classes.setdefault(type(part), []).append(part)
+    namesakes: dict[str, list[Part]] = {}
+    for cls, parts in classes.items():
+        if code_hash(*parts):
+            name = catalog().name_of(cls).rpartition(":")[2]
+            namesakes.setdefault(f'{cls.kind} "{name}"', []).extend(parts)
+    return {name: code_hash(*parts) or "" for name, parts in namesakes.items()}
+
+
+def deciding(spec: Spec) -> Spec:
+    """Without the callbacks that only watch."""
+    changing = tuple(callback for callback in spec.callback if callback.changes_training)
+    return attrs.evolve(spec, callback=changing)
 
 
 def directions_of(spec: Spec) -> dict[str, str]:
@@ -51,7 +72,11 @@ def directions_of(spec: Spec) -> dict[str, str]:
 @attrs.frozen(kw_only=True)
 class Manifest:
     """It has the fingerprints of each split of the `data`, of what the `tokenizer` has learned, and
-    of the `models` that the spec names. FLOPs can be compared only within one `flops_version`."""
+    of the `models` that the spec names, and of the user's `code`. Each of the `code_changes` has
+    the `step` from which other code was used, and the `changes`.
+
+    FLOPs can be compared only within one `flops_version`.
+    """
 
     format: int = 1
     lmloom: str = attrs.Factory(lambda: distributions.installed().version)
@@ -60,6 +85,8 @@ class Manifest:
     data: dict[str, str]
     tokenizer: str
     models: dict[str, str] = attrs.Factory(dict)
+    code: dict[str, str] = attrs.Factory(dict)
+    code_changes: list[dict[str, Any]] = attrs.Factory(list)
     experiment: str | None
     parameters: int
     metric: str
@@ -80,6 +107,7 @@ class Manifest:
             data=dict(data),
             tokenizer=digest(learned),
             models=fingerprints_of(model.spec),
+            code=code_of(model.spec),
             experiment=experiment,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             metric=model.spec.metric,
@@ -88,6 +116,11 @@ class Manifest:
             lossless=model.tokenizer.lossless,
             flops_version=model.flops_version,
         )
+
+    def after(self, code_changes: list[dict[str, Any]]) -> Self:
+        """A run of two codes is not the experiment of either."""
+        experiment = digest([self.experiment, code_changes]) if code_changes else self.experiment
+        return attrs.evolve(self, code_changes=code_changes, experiment=experiment)
 
     @classmethod
     def parse(cls, table: dict[str, Any]) -> Self:

@@ -46,8 +46,23 @@ def _keep_the_cuts(spec: Table) -> None:
         data.setdefault("too_long", "legacy")
 
 
+def _keep_the_rotation(spec: Table) -> None:
+    """`positions.base` won over a different `attention.rotary_base`."""
+    encoder = spec.get("encoder", {})
+    positions, attention = (
+        tables if isinstance(tables := encoder.get(key, []), list) else [tables]
+        for key in ("positions", "attention")
+    )
+    if positions and all(isinstance(table, dict) and "base" in table for table in positions):
+        for table in attention:
+            base = positions[0]["base"]
+            if isinstance(table, dict) and table.get("rotary_base", base) != base:
+                table["rotary_base"] = 10_000.0
+
+
 _MIGRATIONS: list[Callable[[Table], None]] = [
     _keep_the_split,
     _keep_the_reading_of_conversations,
     _keep_the_cuts,
+    _keep_the_rotation,
 ]

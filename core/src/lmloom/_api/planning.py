@@ -8,7 +8,7 @@ import attrs
 
 from lmloom._api.inheritance import with_base
 from lmloom._api.loading import with_fingerprints
-from lmloom._api.manifest import digest, entries_of
+from lmloom._api.manifest import code_of, deciding, digest, entries_of
 from lmloom._api.model import Model
 from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.resolve import RawSpec
@@ -29,6 +29,7 @@ from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import Example, ExampleData
 from lmloom._interfaces.source import Files, Source
 from lmloom._interfaces.tokenizer import Tokenizer, is_unfitted
+from lmloom._registry.fingerprints import code_hash
 from lmloom._runtime.console import Console
 
 Splits = Mapping[str, Split]
@@ -45,7 +46,7 @@ def resolve_new(
 
     The preset is asked twice, so that a wrong spec is refused before a large corpus is read.
     """
-    raw.warn_of_dropped_options()
+    raw.refuse_unclear_options()
     raw, base = with_base(raw)
     spec = raw.resolve(raw.preset(), training=training)
     if spec.data is None:
@@ -95,9 +96,13 @@ def with_fitted_head(spec: Spec, splits: Splits) -> Spec:
 
 
 def experiment_of(spec: Spec, splits: Splits) -> str:
-    """A fingerprint of all that decides the result but the seed: spec, inputs and plugins."""
-    changing = tuple(callback for callback in spec.callback if callback.changes_training)
-    spec = attrs.evolve(spec, seed=0, callback=changing)
+    """A fingerprint of all that decides the result but the seed: spec, inputs and code."""
+    return digest([inputs_of(spec, splits), code_of(deciding(spec))])
+
+
+def inputs_of(spec: Spec, splits: Splits) -> str:
+    """A fingerprint of the spec without its seed, of all that it names, and of its plugins."""
+    spec = attrs.evolve(deciding(spec), seed=0)
     table = as_table(spec)
     for key in TrainOptions.neutral:
         table["train"].pop(key, None)
@@ -149,7 +154,7 @@ def _unlabelled(spec: Spec, split: Unlabelled, source: Source) -> Iterator[Examp
 
 def _fitted(tokenizer: Tokenizer, splits: list[Split]) -> Tokenizer:
     """The last few are remembered, so that a series of runs on one text fits it once."""
-    question = tokenizer, [split.fingerprint for split in splits]
+    question = tokenizer, code_hash(tokenizer), [split.fingerprint for split in splits]
     for asked, answer in _FITTED:
         if asked == question:
             return answer

@@ -1,7 +1,6 @@
 """The spec of a run that goes on, which must be the one that it began with."""
 
 import math
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 import attrs
 
 from lmloom._api.inheritance import with_tokenizer
+from lmloom._api.loading import fingerprint
+from lmloom._api.manifest import deciding
 from lmloom._api.planning import with_fitted_head
-from lmloom._api.run_folder import RunFolder
+from lmloom._api.run_folder import LATEST, RunFolder, RunMetadata
 from lmloom._config.dependencies import model_names, pinned
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table, differences, with_learned_state, without_files
@@ -24,7 +25,6 @@ from lmloom._toml.values import shown
 
 # What a resumed run may change. Data and other models may move, being known by fingerprints.
 _FREE_KEYS = {
-    "callback",
     *(f"train.{name}" for name in ("steps", "epochs", "eval_every", "patience")),
     *(f"train.{name}" for name in TrainOptions.neutral),
 }
@@ -35,12 +35,11 @@ def resolve_resumed(
 ) -> tuple[Spec, Mapping[str, Split]]:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
     manifest, stored = run.manifest(), run.spec()
-    base = {key: value for key, value in stored.table.items() if key != "callback"}
+    base = dict(stored.table)
     base["train"] = {k: v for k, v in base["train"].items() if not k.endswith("_every")}
     stored = attrs.evolve(stored, table=base)
     raw = attrs.evolve(with_tokenizer(raw), provenance=manifest.parts)
     spec = raw.resolve(stored, training=True)
-    run.warn_of_changed_plugins(spec)
     splits = find_splits(spec.data)
     spec = with_fitted_head(spec, splits)  # One that comes as an object has not been.
     before = {**_as_read_now(stored, raw, spec)}
@@ -74,13 +73,35 @@ def kept_intervals(options: TrainOptions, run: RunFolder) -> TrainOptions:
     )
 
 
+def with_code_changes(metadata: RunMetadata, earlier: RunFolder, changes: list[str]) -> RunMetadata:
+    """With the record of the earlier run, and any `changes` from its last checkpoint on."""
+    record = earlier.manifest().code_changes
+    if changes:
+        state = earlier.checkpoint(LATEST).state(lambda _, tensor: tensor.new_empty(0))
+        record = [*record, {"step": state["progress"][0], "changes": changes}]
+    return attrs.evolve(metadata, manifest=metadata.manifest.after(record))
+
+
 def _as_read_now(stored: Layer, raw: RawSpec, spec: Spec) -> Mapping[str, Any]:
-    """A run's spec with any options that its parts have gained, under their present names."""
-    own = RawSpec(Origins([stored]), [type(part) for _, part in parts_of(spec)], raw.provenance)
+    """A run's spec with any options that its parts have gained, under their present names.
+
+    Of its callbacks it has those that change training.
+    """
+    classes = [type(part) for _, part in parts_of(spec)]
+
+    def read(**tables: Any) -> Spec:
+        layer = attrs.evolve(stored, table={**stored.table, **tables})
+        return RawSpec(Origins([layer]), classes, raw.provenance).as_stored()
+
     try:
-        table: Mapping[str, Any] = as_table(own.as_stored())
-    except SpecError:
-        return stored.table  # It names a part that `spec` has replaced.
+        table: dict[str, Any] = as_table(read(callback=[]))
+    except SpecError:  # It names a part that `spec` has replaced.
+        return {**stored.table, "callback": as_table(deciding(spec).callback)}
+    for callback in stored.table.get("callback", ()):
+        try:
+            table["callback"] += as_table(deciding(read(callback=[callback])).callback)
+        except SpecError:  # A bare class is stored only if it changes training.
+            table["callback"] += [callback] * callback["type"].startswith("python:")
     return table
 
 
@@ -92,16 +113,27 @@ def _changes(before: Mapping[str, Any], spec: Spec, known: Collection[str]) -> I
     models = {key.partition("[")[0] for key in model_names(spec)}
     then, now = (
         {**table, "data": without_files(table["data"], (*SPLITS, "unlabelled"))}
-        for table in (before, as_table(spec))
+        for table in (before, as_table(deciding(spec)))
     )
     for key, old, new in differences(then, now):
         if key in models and _last_steps(old) == _last_steps(new):
-            if key != "model.from" and not known:
-                warnings.warn(f"{key} has moved, and may not be the same model", stacklevel=1)
+            if key != "model.from" and not known and any(map(_differ, _listed(old), _listed(new))):
+                yield f"{key} was {shown(old)}, and {shown(new)} is another model"
         elif key not in free:
             yield f"{key} was {shown(old)} and is now {shown(new)}"
 
 
+def _listed(names: object) -> list[ModelName]:
+    return [*map(ModelName, names if isinstance(names, list) else [names])]
+
+
 def _last_steps(names: object) -> list[str]:
-    every = names if isinstance(names, list) else [names]
-    return [Path(ModelName(name).parts[1]).name for name in every]
+    return [Path(name.parts[1]).name for name in _listed(names)]
+
+
+def _differ(old: ModelName, new: ModelName) -> bool:
+    """A model that is no longer in its old place has moved."""
+    try:
+        return fingerprint(old) != fingerprint(new)
+    except LmloomError:
+        return False

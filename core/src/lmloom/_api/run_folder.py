@@ -14,14 +14,13 @@ from torch import nn
 
 from lmloom._api import kept
 from lmloom._api.atomic import AtomicFolder
-from lmloom._api.manifest import FORMAT, Manifest, digest, entries_of
+from lmloom._api.manifest import FORMAT, Manifest, digest
 from lmloom._api.migrations import migrated
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
-from lmloom._config.spec import Spec, parts_of
+from lmloom._config.spec import parts_of
 from lmloom._errors import LmloomError
 from lmloom._model.network import Network
 from lmloom._registry.discovery import catalog
-from lmloom._registry.provenance import warn_of_changes
 from lmloom._runtime.jsonl import json_line
 from lmloom._toml.origins import Layer
 from lmloom._toml.parse import parse_toml
@@ -143,11 +142,6 @@ class RunFolder:
                 raise ValueError("a row lacks its step, tokens or seconds")
             return rows
 
-    def warn_of_changed_plugins(self, spec: Spec) -> None:
-        """Callbacks leave no mark on a model, so theirs may change."""
-        entries = entries_of(attrs.evolve(spec, callback=()))
-        warn_of_changes(self.path, self.manifest().parts, entries)
-
     def refuse_if_taken(self, *, replace: bool) -> None:
         """Saved weights are replaced only on request, and files that are not a run's never."""
         if self.path.exists() and not self.path.is_dir():
@@ -181,6 +175,7 @@ class RunFolder:
         try:
             with self._writing():
                 self._files.recover()
+                kept.clear_drafts(self.path)
                 for path in self.path.glob(".*") if self._is_run() else ():
                     if _LOOSE_DRAFT.fullmatch(path.name) and not path.is_dir():
                         path.unlink()

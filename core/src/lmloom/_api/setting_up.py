@@ -30,6 +30,7 @@ from lmloom._inference.examples import annotate, asks_objective
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.loader import Dataset
+from lmloom._model.memory import refuse_if_batch_too_large
 from lmloom._model.narrow import usable
 from lmloom._model.narrowing import narrow
 from lmloom._runtime.console import Console
@@ -116,6 +117,7 @@ def ready_model(
     new = functools.partial(new_model, spec, splits, base, _counts(data.train, spec))
     sharded = world.size > 1 and spec.train.parallel == "fsdp"
     refuse_if_too_large(spec, sharded=sharded)
+    refuse_if_batch_too_large(spec, data.rows, data.step_tokens / data.rows, processes=world.size)
     if sharded:
         with RNG_LOCK:
             parallel = sharded_model(new, world, device, console, fresh=base is None)

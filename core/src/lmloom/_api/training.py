@@ -8,10 +8,11 @@ from typing import Any
 
 import attrs
 
+from lmloom._api.code_changes import code_changes
 from lmloom._api.counting import counts_in_words
 from lmloom._api.model import Model, PathLike
-from lmloom._api.planning import experiment_of, resolve_new
-from lmloom._api.resuming import kept_intervals, resolve_resumed
+from lmloom._api.planning import experiment_of, inputs_of, resolve_new
+from lmloom._api.resuming import kept_intervals, resolve_resumed, with_code_changes
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
 from lmloom._api.setting_up import (
     TrainingData,
@@ -57,14 +58,16 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     branch: PathLike | None = None,
+    allow_code_change: bool = False,
     progress: bool = True,
 ) -> Model:
     """Train a spec, a file or a dict, and return the model at its best checkpoint.
 
     `out` is the run folder; without one nothing is saved. `overrides` are like `--set`:
-    `{"train.steps": 500}`. So is `variant`, on top of those, but a part whose type it changes keeps
-    its sizes, as in a sweep. `resume` continues the run in `out`, or starts it if there is none.
-    `branch` starts it from the latest checkpoint of another run, whose schedule it may change.
+    `{"train.steps": 500}`. So is `variant`, on top of those, but as in a sweep it leaves the other
+    parts as the preset has planned them. `resume` continues the run in `out`, or starts it if there
+    is none. `branch` starts it from the latest checkpoint of another run, whose schedule it may
+    change. Both refuse parts whose code has changed, unless you `allow_code_change`.
     """
     if resume and (overwrite or out is None):
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
@@ -80,6 +83,8 @@ def train(
     # The spec and the data
     if earlier:
         (resolved, splits), base = resolve_resumed(raw, earlier, branching=not resuming), None
+        if world.is_main:
+            changes = code_changes(earlier, resolved, allowed=allow_code_change)
     else:
         with opening_once(raw, world):
             resolved, splits, base = resolve_new(raw, console=console)
@@ -92,7 +97,8 @@ def train(
         # The model
         device = stack.enter_context(world.initialized(pick_device(resolved.train.device)))
         experiment = experiment_of(resolved := as_main_sees(resolved, world), splits)
-        if len(set(world.all_gather((experiment, resolved.seed, resuming)))) > 1:
+        seen = inputs_of(resolved, splits) if world.size > 1 else None  # A part may read its rank.
+        if len(set(world.all_gather((seen, resolved.seed, resuming)))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(resolved.train))
         stack.enter_context(seeded(resolved.seed, device))
@@ -128,6 +134,8 @@ def train(
         checkpointer = Checkpointer() if keeps_best else Follower()
         if run and world.is_main:
             metadata = RunMetadata.of(model, fingerprints(splits), experiment)
+            if earlier:
+                metadata = with_code_changes(metadata, earlier, changes)
             checkpointer = FolderCheckpointer(
                 run, metadata, model.history, options.keep, sharded=parallel.sharded
             )

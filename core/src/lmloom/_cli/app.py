@@ -16,6 +16,7 @@ from lmloom._cli.help import GroupedCommands
 from lmloom._cli.process import tune_process
 from lmloom._errors import LmloomError, inert
 from lmloom._registry import distributions
+from lmloom._registry.settings import ALLOW_CODE_CHANGE
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "init": specs.init,
@@ -31,6 +32,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "schema": parts.schema,
 }
 _REGISTRY_HELP = "Read plugin settings from this file, not $LMLOOM_REGISTRY or ./registry.toml."
+_CODE_HELP = "Open or resume runs although the code of their parts has changed."
 
 
 def _show_version(asked: bool) -> None:
@@ -41,6 +43,9 @@ def _show_version(asked: bool) -> None:
 
 def _root(
     registry: Annotated[str, typer.Option(metavar="FILE", help=_REGISTRY_HELP)] = "",
+    allow_code_change: Annotated[
+        bool, typer.Option("--allow-code-change", help=_CODE_HELP)
+    ] = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
@@ -87,13 +92,16 @@ def _installed(command: str) -> list[dict[str, str]]:
         return []
 
 
-def _take_registry(arguments: list[str]) -> list[str]:
-    """It decides which commands there are, so it is read before they are."""
+def _take_common_options(arguments: list[str]) -> list[str]:
+    """They may stand anywhere. The registry decides which commands there are, so comes first."""
     parser = argparse.ArgumentParser("lmloom", add_help=False, allow_abbrev=False)
     parser.add_argument("--registry")
+    parser.add_argument("--allow-code-change", action="store_true")
     options, rest = parser.parse_known_args(arguments)
     if options.registry:
         os.environ["LMLOOM_REGISTRY"] = options.registry
+    if options.allow_code_change:
+        os.environ[ALLOW_CODE_CHANGE] = "1"
     return rest
 
 
@@ -108,7 +116,7 @@ def run(arguments: list[str]) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            rest = _take_registry(arguments)
+            rest = _take_common_options(arguments)
             command = next((word for word in rest if not word.startswith("-")), "")
             _application(command)(rest, prog_name="lmloom", obj=arguments)
     except LmloomError as error:

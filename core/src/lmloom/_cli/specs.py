@@ -11,7 +11,7 @@ import lmloom
 from lmloom._cli.inputs import as_file
 from lmloom._cli.options import AsJson, Overrides
 from lmloom._cli.output import write, write_figures, write_json
-from lmloom._config.layers import parse_overrides
+from lmloom._config.layers import parse_overrides, with_settings
 from lmloom._errors import Interrupted, LmloomError, counted, inert
 from lmloom._registry.catalog import DEFAULT
 
@@ -133,4 +133,4 @@ def _changes(
     flags = {"preset": preset, "train.budget": budget, "train.device": device}
     given = {key: value for key, value in flags.items() if value}
     files = {"data.train": [*map(as_file, data)]} if data else {}
-    return {**given, **files, **parse_overrides(overrides or [])}
+    return with_settings(given | files, parse_overrides(overrides or []))

@@ -31,7 +31,7 @@ from lmloom._cli.options import (
     Weights,
 )
 from lmloom._cli.output import write, write_figures, write_json
-from lmloom._config.layers import parse_overrides
+from lmloom._config.layers import parse_overrides, with_settings
 from lmloom._errors import LmloomError
 from lmloom._interfaces.source import is_run_folder
 from lmloom._registry.catalog import DEFAULT
@@ -134,7 +134,9 @@ def generate(
     input_file: InputFile = None,
     bos: Bos = True,
     special_tokens: SpecialTokens = False,
-    samples: Annotated[int | None, typer.Option(min=1, help="Samples for each prompt.")] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, max=100_000, help="Samples for each prompt.")
+    ] = None,
     max_tokens: MaxTokens = 200,
     stop: Stop = None,
     temperature: Temperature = None,
@@ -174,7 +176,7 @@ def generate(
         key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
     }
     options["model_defaults"] = changes.pop("model_defaults", True)
-    options["decoder"], processors = make_decoder(decoder, chosen | changes)
+    options["decoder"], processors = make_decoder(decoder, with_settings(chosen, changes))
     options |= {"processors": processors} if processors else {}
     count = samples or 1
     prompts = iter([prompt]) if input_file is None else _texts(model, [], input_file, reading)

@@ -69,6 +69,21 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def with_settings(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a command's flags stand for, and its `--set`. They may not disagree."""
+    for key in (key for key in flags if settings.get(key, flags[key]) != flags[key]):
+        raise LmloomError(f"{key} is given by its own flag and by --set. Leave one of them out.")
+    return {**flags, **settings}
+
+
+def without_length(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A budget takes the place of the steps or epochs of a weaker layer."""
+    before, after = lower.get("train"), upper.get("train")
+    if not (isinstance(before, Mapping) and isinstance(after, Mapping) and after.get("budget")):
+        return lower
+    return {**lower, "train": {k: v for k, v in before.items() if k not in _ALTERNATIVES}}
+
+
 def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Lay whole specs over each other, the last on top."""
     return functools.reduce(overlay, tables, {})

@@ -1,6 +1,5 @@
 """Lays a user's spec over a preset's, and checks the result."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ import attrs
 
 from lmloom._config.budgets import on_machine
 from lmloom._config.head_names import by_type
-from lmloom._config.layers import overlay
-from lmloom._config.serialize import as_table
+from lmloom._config.layers import overlay, without_length
 from lmloom._config.spec import Spec
 from lmloom._config.swaps import Swaps
 from lmloom._errors import LmloomError, SpecError
@@ -26,7 +24,6 @@ from lmloom._runtime.devices import pick_device
 from lmloom._runtime.distributed import World
 from lmloom._toml.origins import Key, Layer, Origins
 from lmloom._toml.reader import FAILED, TableReader
-from lmloom._toml.values import shown
 
 NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
 
@@ -49,18 +46,14 @@ class RawSpec:
     def _combined(self, swaps: Swaps) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for layer in self.origins.layers:
-            table = overlay(table, layer.table, swaps.keep)
-        return table
+            table = overlay(without_length(table, layer.table), layer.table, swaps.keep)
+        return swaps.settled(table)
 
-    def warn_of_dropped_options(self) -> None:
-        given = Layer("", self._combined(swaps := Swaps(self.origins, self._class_of)))
-        for key, value in swaps.dropped.items():
-            if given.depth(key) < len(key):
-                warnings.warn(
-                    f"{self.origins.place(key)} = {shown(as_table(value))} is dropped, because the "
-                    "part's type is changed. The new type has that option too: set it again.",
-                    stacklevel=1,
-                )
+    def refuse_unclear_options(self) -> None:
+        """Those that were set for another type of part, and may not suit the new one."""
+        self._combined(swaps := Swaps(self.origins, self._class_of))
+        if problems := [f"{self.origins.place(key)}: {why}" for key, why in swaps.unclear.items()]:
+            raise SpecError(self.origins.main.label, problems)
 
     def read(self, interface: type, key: str) -> Any:
         """The one part at `key`, or the default of its kind."""

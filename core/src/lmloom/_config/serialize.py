@@ -17,6 +17,7 @@ from lmloom._interfaces.part import Part, inline_of, learned_of, options_of, val
 from lmloom._interfaces.source import Files
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
+from lmloom._registry.fingerprints import code_hash
 
 
 def as_table(value: Any) -> Any:
@@ -37,16 +38,17 @@ def as_table(value: Any) -> Any:
 
 
 class Identity(NamedTuple):
-    """A part's table, and the hash of its plugin's `source` if it is in one."""
+    """A part's table, the hash of its plugin's `source`, and that of any `code` of the user's."""
 
     table: dict[str, Any]
     source: str | None
+    code: str | None
 
 
 def identity_of(part: Part, without: Container[str] = ()) -> Identity:
     entry = catalog().entry_for(type(part))
     table = {key: value for key, value in as_table(part).items() if key not in without}
-    return Identity(table, entry.plugin.source_hash if entry else None)
+    return Identity(table, entry.plugin.source_hash if entry else None, code_hash(part))
 
 
 def without_files(data: Mapping[str, Any], splits: Container[str]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
 from lmloom._toml.origins import Key
 
+MOST_ROWS = 2**20  # of one step
+
 
 @attrs.frozen
 class ModelOptions:
@@ -223,6 +225,14 @@ class Spec:
             yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
         if self.head.reads == "first" and self.encoder.direction == "causal":
             yield ("head", "reads"), "the first position of a causal encoder has seen nothing"
+        if self.train.rows > MOST_ROWS and not (self.optimizer and self.optimizer.full_batch):
+            larger = (
+                "batch_size" if self.train.batch_size >= self.train.accumulate else "accumulate"
+            )
+            yield (
+                ("train", larger),
+                f"a step takes up to {MOST_ROWS:,} rows, not {self.train.rows:,}",
+            )
         metric, metrics = self.metric, ["loss", *(self.task.metrics(self) if self.task else ())]
         if metric not in metrics:
             yield ("train", "metric"), f'there is no "{metric}". {suggest(metric, metrics)}'

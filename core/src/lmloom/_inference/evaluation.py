@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -127,13 +126,19 @@ def _added(sums: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
-    """The one that recognises the first of some files. One that is broken costs a warning."""
+    """The one that recognises the first of some files."""
+    broken = None
     for entry in catalog().entries if sources and sources[0].table is None else ():
         try:
             part = entry.load()() if entry.kind == Evaluator.kind else None
         except LmloomError as error:
-            warnings.warn(str(error), stacklevel=1)
+            broken = entry.plugin.name, error
             continue
         if isinstance(part, Evaluator) and part.accepts(sources[0]):
             return part
+    if broken:
+        raise LmloomError(
+            f"{broken[1]} It may be the one that reads {sources[0].name}. Mend it, or put "
+            f"enabled = false under [plugins.{broken[0]}] in registry.toml."
+        )
     return None

@@ -8,11 +8,13 @@ import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lmloom._config.spec import TrainOptions
+from lmloom._config.spec import Spec, TrainOptions
 from lmloom._errors import LmloomError
+from lmloom._runtime.devices import pick_device
 
 MOST_TENSORS = 50_000  # The largest public transformers have about a thousand.
 
+_ACTIVATIONS = 4  # vectors that even the smallest encoder holds for each token
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 
 
@@ -56,6 +58,20 @@ def within_memory(copies: float) -> Iterator[None]:
             f"this model does not fit in memory: its first {budget.tensors:,} tensors need "
             f"{copies * budget.bytes / 1e9:,.1f} GB. Lower its sizes, vocabulary or context."
         ) from None
+
+
+def refuse_if_batch_too_large(spec: Spec, rows: int, row_tokens: float, *, processes: int) -> None:
+    """By the least that it could take, as a process that fills the main memory is killed."""
+    options, on_cpu = spec.train, pick_device(spec.train.device).type == "cpu"
+    needed = 16 * rows * row_tokens  # the ids and the targets of a step
+    if on_cpu and not options.pass_tokens:
+        pass_tokens = min(options.batch_size, rows) * row_tokens / processes
+        needed += _ACTIVATIONS * 4 * pass_tokens * spec.encoder.output_width
+    if needed > (memory := psutil.virtual_memory().total):
+        raise LmloomError(
+            f"a step of {rows:,} rows needs at least {needed / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB. Lower train.batch_size."
+        )
 
 
 @contextlib.contextmanager

@@ -1,11 +1,15 @@
 """Training and evaluation mode, switched through `train`, which a module may override."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 
 from torch import nn
 
 Modes = Mapping[nn.Module, bool]
+
+_SWITCHING = threading.RLock()
+_SAVED: dict[nn.Module, list[Modes]] = {}
 
 
 def modes_of(model: nn.Module) -> Modes:
@@ -30,3 +34,20 @@ def restoring_modes(model: nn.Module) -> Iterator[Modes]:
         yield (modes := modes_of(model))
     finally:
         set_modes(modes)
+
+
+@contextlib.contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Threads share a stack of saved modes, so the last to leave restores what the first found."""
+    with _SWITCHING:
+        if any((modes := modes_of(model)).values()):
+            model.eval()
+        _SAVED.setdefault(model, []).append(modes)
+    try:
+        yield
+    finally:
+        with _SWITCHING:
+            modes = _SAVED[model].pop()
+            if not _SAVED[model]:
+                del _SAVED[model]
+            set_modes(modes)

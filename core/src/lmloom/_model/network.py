@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import attrs
@@ -17,10 +16,9 @@ from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss
 from lmloom._interfaces.blueprint import Blueprint
-from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Role, Weight
 from lmloom._interfaces.projection import Projection
-from lmloom._interfaces.regularizer import Regularizer, having
+from lmloom._interfaces.regularizer import having
 from lmloom._interfaces.reports import collecting, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -33,7 +31,7 @@ from lmloom._model.inputs import (
     with_history,
 )
 from lmloom._model.long_texts import encode_windows
-from lmloom._model.modes import restoring_modes
+from lmloom._model.modes import evaluation_mode
 from lmloom._model.narrow import Narrow
 from lmloom._model.output import HeadFunction, NeedsAutograd, OutputLayer, early_loss, row_chunks
 from lmloom._model.packing import pack
@@ -95,15 +93,22 @@ class Network(nn.Module):
         _refuse_if_unnormalised(spec.projection, tokenizer.size)
 
     def forward(self, batch: Batch, *, prepared: bool = False) -> Loss:
-        """The objective's loss. In training mode it includes the penalties that modules report.
+        """The objective's loss. In training it includes the penalties of modules and on weights.
 
-        It leaves out the objective's `prepare` and any weight penalty, and warns of that unless the
-        caller has `prepared` for them. `training_losses` leaves out nothing.
+        An objective that has to `prepare` its batches is refused: use `training_losses`. With
+        `prepared`, the caller sees to that, and to the penalties on weights.
         """
-        if self.training and torch.is_grad_enabled() and not prepared:
-            _warn_of_unapplied(self.spec.objective, self.spec.regularizer)
+        objective = self.spec.objective
+        is_whole_step = self.training and torch.is_grad_enabled() and not prepared
+        if is_whole_step and objective.needs_prepare:
+            raise LmloomError(
+                f"{type(objective).__name__} has to prepare each batch, which model(batch) cannot "
+                "do. In a loop of your own, write `for loss in model.training_losses(batch):`."
+            )
         with collecting() as reports:
-            total, terms = self.spec.objective.loss(self, batch)
+            total, terms = objective.loss(self, batch)
+        for penalty in self._weight_penalties() if is_whole_step else ():
+            total = total + penalty * terms
         return Loss(penalised(total, reports, terms) if self.training else total, terms)
 
     def training_losses(self, batch: Batch, done: float = 0.0) -> Iterator[Tensor]:
@@ -112,10 +117,11 @@ class Network(nn.Module):
         Most objectives make one. `done` is the share of the run that is over, from 0 to 1.
         """
         for prepared in self.spec.objective.prepare(self, batch, done):
-            loss = self(prepared, prepared=True).mean
-            for regularizer in having("weight_penalty", self.spec.regularizer):
-                loss = loss + regularizer.weight_penalty(self.weights())
-            yield loss
+            yield sum(self._weight_penalties(), self(prepared, prepared=True).mean)
+
+    def _weight_penalties(self) -> Iterator[Tensor]:
+        for regularizer in having("weight_penalty", self.spec.regularizer):
+            yield regularizer.weight_penalty(self.weights())
 
     def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
         """What the head reads at each position of a batch: [batch, time, width].
@@ -345,15 +351,6 @@ def _upcast(logits: Tensor) -> Tensor:
     return logits if logits.dtype == torch.float64 else logits.float()
 
 
-def _warn_of_unapplied(objective: Objective, regularizers: Sequence[Regularizer]) -> None:
-    for part in (*[objective] * objective.needs_prepare, *having("weight_penalty", regularizers)):
-        warnings.warn(
-            f"model(batch) does not apply {type(part).__name__} in full. In a loop of your own, "
-            "write `for loss in model.training_losses(batch):`.",
-            stacklevel=1,
-        )
-
-
 def _refuse_if_unnormalised(projection: Projection, size: int) -> None:
     """A projection that forgets its logarithm would train, and report wonderful figures."""
     logits = torch.linspace(-1, 1, size)[None]
@@ -367,8 +364,6 @@ def _refuse_if_unnormalised(projection: Projection, size: int) -> None:
 @contextlib.contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients, after which the model is as its owner had it."""
-    with collecting(pass_on=1), restoring_modes(model) as modes, torch.no_grad(), true_float32():
-        if any(modes.values()):
-            model.eval()
-        with current(model.device) if isinstance(model, Network) else contextlib.nullcontext():
-            yield
+    device = current(model.device) if isinstance(model, Network) else contextlib.nullcontext()
+    with collecting(pass_on=1), evaluation_mode(model), torch.no_grad(), true_float32(), device:
+        yield

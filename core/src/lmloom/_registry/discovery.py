@@ -91,10 +91,9 @@ def _packaged() -> list[Plugin]:
         kept, other = sorted(pair, key=lambda each: each.distribution or "")
         found[point.name, point.value] = kept
         if kept.version != other.version:
-            warnings.warn(
+            kept.error = (
                 f"{kept.distribution} {kept.version} and {other.distribution} {other.version} have "
-                f'the same files for "{point.name}". Uninstall both, and install one again.',
-                stacklevel=1,
+                "the same files. Uninstall both, and install one again."
             )
     return list(found.values())
 
@@ -106,6 +105,8 @@ def _register(plugin: Plugin) -> list[Entry]:
     entries: list[Entry] = []
     plugin.state = "loading"
     try:
+        if plugin.error:
+            raise LmloomError(plugin.error)
         with contextlib.redirect_stdout(sys.stderr):  # What it prints must not get into JSON.
             module = _import(plugin)
             if getattr(getattr(module, "__spec__", None), "_initializing", False):
@@ -134,14 +135,14 @@ def _register(plugin: Plugin) -> list[Entry]:
 def _import(plugin: Plugin) -> object:
     assert plugin.origin  # One that is nowhere is either disabled or an error in the settings.
     if isinstance(plugin.origin, Path):
-        return _import_file(plugin.name, plugin.origin)
+        return _import_file(plugin.package, plugin.origin)
     return plugin.origin.load()
 
 
 @functools.cache
 def _import_file(name: str, path: Path) -> ModuleType:
     """Once in a process, like any import, so that its classes stay the same ones."""
-    spec = importlib.util.spec_from_file_location(f"lmloom_file_{name}", path)
+    spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -10,6 +10,8 @@ from typing import Literal
 
 import attrs
 
+from lmloom._registry import distributions
+
 
 @attrs.define(eq=False)
 class Plugin:
@@ -28,6 +30,22 @@ class Plugin:
         if installed := getattr(self.origin, "dist", None):
             metadata = installed.metadata
             self.distribution, self.version = metadata["Name"], metadata["Version"]
+
+    @functools.cached_property
+    def is_ours(self) -> bool:
+        """Whether it is released with lmloom, which keeps the runs of earlier versions working."""
+        if not self.distribution or self.distribution != f"lmloom-{self.name}":
+            return self.distribution == distributions.BUNDLE
+        own = importlib.metadata.metadata(self.distribution)
+        core = distributions.installed().metadata
+        return all(own.get_all(key) == core.get_all(key) for key in ("Author", "Version"))
+
+    @property
+    def package(self) -> str:
+        """The name under which its code is imported."""
+        if isinstance(self.origin, importlib.metadata.EntryPoint):
+            return self.origin.module.partition(".")[0]
+        return f"lmloom_file_{self.name}"
 
     @property
     def editable(self) -> bool:
@@ -51,7 +69,7 @@ class Plugin:
     def _sources(self) -> list[Path]:
         if not isinstance(self.origin, importlib.metadata.EntryPoint):
             return [self.origin] if self.origin else []
-        package = importlib.util.find_spec(self.origin.module.partition(".")[0])
+        package = importlib.util.find_spec(self.package)
         assert package  # The plugin has been imported.
         if folders := package.submodule_search_locations:
             return [path for folder in folders for path in sorted(Path(folder).rglob("[!.]*.py"))]

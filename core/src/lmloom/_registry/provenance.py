@@ -1,8 +1,6 @@
 """Which plugin supplied each part of a run, so that the same one serves it later."""
 
 import shlex
-import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -39,7 +37,7 @@ class Provenance:
             distribution=plugin.distribution,
             version=plugin.version,
             file=plugin.origin.name if isinstance(plugin.origin, Path) else None,
-            source_hash=plugin.source_hash if plugin.editable else None,
+            source_hash=plugin.source_hash if plugin.editable or not plugin.is_ours else None,
         )
 
     def covers(self, kind: str, name: str) -> bool:
@@ -79,23 +77,17 @@ class Provenance:
         return f"Run: pip install {shlex.quote(f'{distribution}=={_public(self.version)}')}"
 
     def change(self, entry: Entry) -> str | None:
-        """How the plugin of `entry` differs from the one on record."""
+        """How the plugin of `entry` differs from the one on record. Ours may be upgraded."""
         now = entry.plugin
         if now.name != self.plugin:
             return f'"{now.name}" supplies {self.kind} "{self.name}" in place of "{self.plugin}"'
+        if now.is_ours:
+            return None
         if self.version and now.version and _public(now.version) != _public(self.version):
-            name = BUNDLE if now.distribution == BUNDLE else f'"{now.name}"'
-            return f"{name} was version {_public(self.version)} and is now {now.version}"
+            return f'"{now.name}" was version {_public(self.version)} and is now {now.version}'
         if self.source_hash and now.source_hash != self.source_hash:
             return f'the source of "{now.name}" has been edited'
         return None
-
-
-def warn_of_changes(run: Path, record: Iterable[Provenance], entries: Iterable[Entry]) -> None:
-    used = {(entry.kind, entry.name): entry for entry in entries}
-    changes = {old.change(used[key]) for old in record if (key := (old.kind, old.name)) in used}
-    if found := "; ".join(sorted(filter(None, changes))):
-        warnings.warn(f"plugins have changed since {run} was saved: {found}", stacklevel=1)
 
 
 def _public(version: str | None) -> str:

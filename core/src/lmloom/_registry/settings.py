@@ -12,6 +12,9 @@ from lmloom._registry.plugin import Plugin
 from lmloom._toml.origins import Layer, Origins
 from lmloom._toml.reader import TableReader
 
+ALLOW_CODE_CHANGE = "LMLOOM_ALLOW_CODE_CHANGE"
+"""The variable behind `--allow-code-change`, which so reaches every model that a command opens."""
+
 
 @attrs.frozen(kw_only=True)
 class PluginSettings:

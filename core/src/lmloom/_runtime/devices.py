@@ -28,9 +28,11 @@ def pick_device(name: str | torch.device) -> torch.device:
         if (device.index or 0) < present.get(device.type, 0):
             if device.type != "mps" or agrees_with_cpu(device):
                 return device
-            outcome = "so the CPU is used" if name == "auto" else "so its figures may be wrong"
-            warnings.warn(f"in a small test MPS disagrees with the CPU, {outcome}", stacklevel=1)
-            return torch.device("cpu") if name == "auto" else device
+            fault = "in a small test MPS disagrees with the CPU"
+            if name != "auto":
+                raise LmloomError(f'{fault}, so its results would be wrong. Use the device "cpu".')
+            warnings.warn(f"{fault}, so the CPU is used", stacklevel=1)
+            return torch.device("cpu")
     choices = ", ".join(f'"{choice}"' for choice in ["auto", *available])
     raise LmloomError(f'there is no device "{name}" on this machine. Use one of {choices}.')
 

@@ -43,11 +43,18 @@ class Layer:
         return functools.reduce(operator.getitem, key, self.table)
 
     def depth(self, key: Key) -> int:
-        """How many steps of `key` this layer can follow."""
+        """How many steps of `key` this layer can follow.
+
+        A name stands for a table with that type, and a lone part for a list of one.
+        """
         value: Any = self.table
         for depth, step in enumerate(key):
+            is_name = isinstance(value, str | type)
+            is_part = is_name or (isinstance(value, Mapping) and "type" in value)
             if isinstance(value, list | tuple):
                 value = dict(enumerate(value))
+            elif (step == "type" and is_name) or (step == 0 and is_part):
+                value = {step: value}
             if not isinstance(value, Mapping) or step not in value:
                 return depth
             value = value[step]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Loss
 from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Callback, Progress
@@ -31,6 +32,8 @@ class Meter:
     def __init__(self, world: World = SINGLE_PROCESS) -> None:
         self.world = world
         self.sums: dict[str, tuple[Tensor | float, int]] = {}
+        self.in_loss: set[str] = set()  # the names of what was reported during a loss
+        self.late: set[str] = set()  # and of the penalties that were reported outside one
 
     def add(self, name: str, total: Tensor, terms: int) -> None:
         before, count = self.sums.get(name, (0.0, 0))
@@ -39,6 +42,7 @@ class Meter:
     def add_loss(self, loss: Loss, reports: Iterable[Report]) -> None:
         self.add("loss", *loss)
         for name, value, _ in reports:
+            self.in_loss.add(name)
             self.add(name, value * loss.terms, loss.terms)
 
     @contextlib.contextmanager
@@ -48,7 +52,7 @@ class Meter:
             yield
         for name, value, weight in reports:
             if weight and in_any_mode:
-                warnings.warn(f'the penalty "{name}" comes too late for the loss', stacklevel=1)
+                self.late.add(name)
             self.add(name, value, 1)
 
     def totals(self) -> dict[str, tuple[float, int]]:
@@ -137,7 +141,16 @@ class Logger:
         with contextlib.nullcontext() if metrics is None else self._new_row(metrics):
             self._move_bar(self.progress.step, self._format_training())
             self.notify("on_step")
+        self._refuse_late_penalties()
         self._warn_of_overrun()
+
+    def _refuse_late_penalties(self) -> None:
+        """A callback that runs the model hears its penalties again, and that does no harm."""
+        for name in sorted((self.meter.late | self.callback_meter.late) - self.meter.in_loss):
+            raise LmloomError(
+                f'the penalty "{name}" is reported by an optimizer or a callback, which is too '
+                "late for the loss. Report it from a module's `forward`, or without `weight`."
+            )
 
     def on_evaluate(self, metrics: dict[str, Any]) -> None:
         self._read_clock()

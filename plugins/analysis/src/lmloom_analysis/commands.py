@@ -39,6 +39,9 @@ class Sweep(lmloom.Command):
         seeds: Annotated[int, typer.Option(help="How many, from the spec's own up.")] = 1,
         overrides: cli.Overrides = None,
         best_over: BestOver = None,
+        overwrite: Annotated[
+            bool, typer.Option("--overwrite", help="Replace runs that were trained otherwise.")
+        ] = False,
         max_runs: Annotated[int, typer.Option(help="Refuse a larger grid.")] = MAX_RUNS,
         jobs: Jobs = None,
         threads: Threads = None,
@@ -56,10 +59,9 @@ class Sweep(lmloom.Command):
                 raise lmloom.LmloomError(f'--best-over takes a key of --vary, not "{key}"')
         shared = cli.parse_overrides(overrides or [])
         where: dict[str, Any] = {"jobs": jobs, "threads": threads, "executor": executor}
+        options: dict[str, Any] = {"overwrite": overwrite, "max_runs": max_runs} | where
         with resumable():
-            runs = sweep(
-                spec, out, vary=grid, seeds=seeds, overrides=shared, max_runs=max_runs, **where
-            )
+            runs = sweep(spec, out, vary=grid, seeds=seeds, overrides=shared, **options)
         data = compare(out, best_over=best_over or ())
         if as_json:
             cli.write_json({"runs": runs} | data)

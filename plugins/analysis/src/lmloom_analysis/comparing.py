@@ -103,6 +103,11 @@ def comparison(
     if not all(run.shows_flops for run in runs):
         notes.append("The FLOPs of the older runs are left out, as they were counted otherwise.")
     notes += [OUTDATED] if any(map(_is_of_an_outdated_trial, runs)) else []
+    notes += [
+        f"{run.path} went on with other code from step {change['step']:,}."
+        for run in runs
+        for change in run.record["code_changes"]
+    ]
     if len(groups) > 1:
         reasons = metrics.why_not_ranked(comparable)
         notes += [f"The groups are not ranked against each other: {why}." for why in reasons]

@@ -63,9 +63,10 @@ class Run:
 
     @property
     def code(self) -> list[str]:
-        """The versions and the sources of its plugins."""
-        parts = self.record["parts"]
-        return sorted({f"{p['plugin']} {p['version']} {p['source_hash']}" for p in parts})
+        """The versions and the sources of its plugins, and the code of the user's own parts."""
+        plugins = {f"{p['plugin']} {p['version']} {p['source_hash']}" for p in self.record["parts"]}
+        own = [v for k, v in self.record["code"].items() if not k.startswith("callback")]
+        return [*sorted(plugins), *own, *map(str, self.record["code_changes"])]
 
 
 @attrs.frozen
@@ -90,7 +91,10 @@ def read_runs(paths: Paths) -> tuple[list[Run], list[LeftOut]]:
 
 def _read_folder(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
     """A sweep, a run, or a folder of those. Of a trial, it is the largest runs."""
-    if (path / trial_ledger.LEDGER).is_file():
+    is_trial = (path / trial_ledger.LEDGER).is_file()
+    if is_trial and not trial_ledger.Ledger.read(path).result:
+        yield from _read_unfinished_trial(path, texts)
+    elif is_trial:
         candidates = trial_ledger.result_in(path)["candidates"]
         tops = [top for each in candidates for top in each["sizes"][-1:]]
         names = (
@@ -108,6 +112,16 @@ def _read_folder(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
         yield from (each for folder in inner for each in _read_folder(folder, texts))
     else:
         yield _read(path, texts)
+
+
+def _read_unfinished_trial(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
+    """The measured runs of its largest size that has a finished one. Tuning keeps no runs."""
+    yield LeftOut(str(path), "unfinished", "the trial has no verdicts yet. Run it again to go on.")
+    folders = sorted(file.parent for file in path.glob("[0-9].[0-9]e[0-9]*/*/manifest.json"))
+    found = {folder: _read(folder, texts) for folder in folders}
+    sizes = [folder.parent for folder, run in found.items() if isinstance(run, Run)]
+    largest = max(sizes, key=lambda size: float(size.name), default=None)
+    yield from (run for folder, run in found.items() if largest in (None, folder.parent))
 
 
 def _read(

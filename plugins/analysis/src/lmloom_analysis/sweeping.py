@@ -18,11 +18,13 @@ from lmloom_analysis.folders import say
 from lmloom_analysis.ledger import Damaged, Entry, read_ledger, write_ledger
 from lmloom_analysis.pinning import Plans
 from lmloom_analysis.runs import changing_callbacks
-from lmloom_analysis.settings import SpecSource, label
+from lmloom_analysis.settings import SpecSource, flatten, label, shown
 from lmloom_analysis.spreading import Pool, spread
 from lmloom_analysis.workers import device_of
 
 MAX_RUNS = 1000
+
+_NEUTRAL = {f"train.{key}" for key in ("device", "compile", "recompute", "parallel", "keep")}
 
 
 @attrs.frozen
@@ -30,7 +32,7 @@ class Job:
     entry: Entry
     overrides: Mapping[str, Any]
     variant: Mapping[str, Any]
-    callbacks: Sequence[Mapping[str, Any]] = ()
+    checked: Mapping[str, Any]  # what `lmloom.check` has found
 
 
 def sweep(
@@ -40,6 +42,7 @@ def sweep(
     vary: Mapping[str, Sequence[Any]] | None = None,
     seeds: int = 1,
     overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
     max_runs: int = MAX_RUNS,
     jobs: int | None = None,
     threads: int | None = None,
@@ -49,6 +52,7 @@ def sweep(
     """Train each combination of the values in `vary`, with `seeds` seeds from the spec's own up.
 
     Each run's `state` comes back as "trained", "kept" or "failed", the last with an `error`.
+    If `out` has runs that were trained otherwise, it stops unless it may `overwrite` them.
     The runs happen in this process, or else `jobs` at a time with `threads` each, in processes of
     their own or on an `executor`: "slurm", or any of `concurrent.futures`.
     """
@@ -61,6 +65,8 @@ def sweep(
         distinct = list({job.entry.folder: job for job in planned}.values())
         with folders.locked(out, "sweep"):
             _refuse_if_unreadable(out)
+            if not overwrite:
+                _refuse_to_replace(distinct, out)
             return _run_all(spec, distinct, out, pool, progress)
 
 
@@ -103,6 +109,42 @@ def _refuse_if_unreadable(out: Path) -> None:
         read_ledger(out)
 
 
+def _refuse_to_replace(jobs: Sequence[Job], out: Path) -> None:
+    reasons = []
+    for job in jobs:
+        with contextlib.suppress(lmloom.LmloomError):  # There is none, or it will be moved aside.
+            run = lmloom.read_run(folder := out / job.entry.folder)
+            if any(folder.glob("*.safetensors")) and not _is_same(run, job):
+                reasons.append(f"in {job.entry.folder}, {_difference(run, job)}")
+    if reasons:
+        raise lmloom.LmloomError(
+            f"this sweep would replace {len(reasons):,} of the runs in {out}: {reasons[0]}. Run it "
+            "as before, choose another folder, or replace them with --overwrite."
+        )
+
+
+def _is_same(run: dict[str, Any], job: Job) -> bool:
+    """A callback that changed the run without saying so is no part of its experiment."""
+    callbacks, code = job.checked["spec"].get("callback", ()), job.checked["code"]
+    for changing in changing_callbacks(run):
+        name = f'callback "{changing["type"].rpartition(":")[2]}"'
+        is_given = any(changing.items() <= table.items() for table in callbacks)
+        if not is_given or run["code"].get(name) != code.get(name):
+            return False
+    return bool(run["experiment"] == job.entry.experiment)
+
+
+def _difference(run: dict[str, Any], job: Job) -> str:
+    before, now = dict(flatten(run["spec"])), dict(flatten(job.checked["spec"]))
+    for key, value in now.items():
+        if before.get(key) != value and key not in _NEUTRAL:
+            return f"{key} was {shown(before.get(key))} and is now {shown(value)}"
+    for name, code in job.checked["code"].items():
+        if run["code"].get(name) != code:
+            return f"the code of {name} has changed"
+    return "the data, a setting, a plugin or a model that the spec names has changed"
+
+
 def _checked_cells(plans: Plans, vary: Mapping[str, Sequence[Any]]) -> list[Job]:
     cells = []
     problems: dict[str, str] = {}  # Each is told once, with the first cell that has it.
@@ -110,15 +152,14 @@ def _checked_cells(plans: Plans, vary: Mapping[str, Sequence[Any]]) -> list[Job]
         cell = dict(zip(vary, values, strict=True))
         settings = {key: lmloom.as_table(value) for key, value in cell.items() if key != "seed"}
         try:
-            found, overrides, plan = plans.check(cell)
+            found, overrides, variant, plan = plans.check(cell)
         except lmloom.LmloomError as error:
             for problem in getattr(error, "problems", [str(error)]):
                 problems.setdefault(problem, f"with {label(settings)}: " * bool(settings))
             continue
         name, seed = folders.name_for(settings), found["spec"]["seed"]
         entry = Entry(folder=name, settings=settings, seed=seed, experiment=found["experiment"])
-        callbacks = found["spec"].get("callback", ())
-        cells.append(Job(attrs.evolve(entry, plan=plan), overrides, cell, callbacks))
+        cells.append(Job(attrs.evolve(entry, plan=plan), overrides, variant, found))
     if problems:
         raise lmloom.SpecError("the sweep", [cell + text for text, cell in problems.items()])
     return cells
@@ -132,13 +173,11 @@ def _with_seed(cell: Job, offset: int) -> Job:
 
 def _run(spec: SpecSource, job: Job, folder: Path, pool: Pool, progress: bool) -> str:
     run = folders.earlier_run(folder, progress)
-    same = bool(run and run["experiment"] == job.entry.experiment)
-    for changing in changing_callbacks(run) if run else ():
-        same &= any(changing.items() <= table.items() for table in job.callbacks)
+    same = bool(run and _is_same(run, job))
     if run and same and run["finished"]:
         return "kept"
     if run and not same:
-        say(progress, "Its spec, data or plugins have changed, so it is trained again.")
+        say(progress, f"It is trained again, as {_difference(run, job)}.")
     folders.refuse_if_link(folder, "sweep")
     pool.call(_train, spec, job, folder, resume=same, progress=progress and not pool.workers)
     return "trained"

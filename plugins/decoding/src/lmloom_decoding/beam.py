@@ -20,7 +20,7 @@ class Beam(Greedy):
     search ends when no live one could still overtake the best.
     """
 
-    width: int = lmloom.option(4, "Continuations kept for each prompt.", at_least=1)
+    width: int = lmloom.option(4, "Continuations kept for each prompt.", at_least=1, at_most=4096)
     length_penalty: float = lmloom.option(
         1.0, "0 favours short answers, 1 takes the mean.", at_least=0
     )

@@ -15,7 +15,7 @@ from lmloom_transformer.mods import HOOKS
 from lmloom_transformer.norms import LayerNorm, Norm, RMSNorm
 from lmloom_transformer.positions import Learned, Positions, Sinusoidal
 from lmloom_transformer.residual import Residual, Sequential
-from lmloom_transformer.rotary import Rotary
+from lmloom_transformer.rotary import BASE, Rotary
 from lmloom_transformer.stack import Stack
 
 T = TypeVar("T")
@@ -94,6 +94,19 @@ class Transformer(lmloom.Encoder):
                 raise ValueError(
                     f"the attention {type(attention).__name__} would ignore the positions "
                     f'{type(positions).__name__}, as its `honours` lacks "positions"'
+                )
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        layers = range(math.lcm(len(self._mixers), len(_each(self.positions))))
+        pairs = ((self.attention_at(layer), self.positions_at(layer)) for layer in layers)
+        bases = {
+            (getattr(a, "rotary_base", BASE), p.base) for a, p in pairs if isinstance(p, Rotary)
+        }
+        for own, base in bases:
+            if base is not None and own not in (BASE, base):
+                yield (
+                    f"attention.rotary_base = {own:.10g} and positions.base = {base:.10g} are the "
+                    "same setting. Leave one out, or give both the same value."
                 )
 
     # The parts of each layer

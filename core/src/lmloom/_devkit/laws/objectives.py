@@ -62,7 +62,10 @@ class ObjectiveBench(ModelBench):
 
         def totals(model: Model, batch: Batch) -> Tensor:
             return torch.stack(
-                [model(b).total for b in model.spec.objective.prepare(model, batch, 0.5)]
+                [
+                    model(b, prepared=True).total
+                    for b in model.spec.objective.prepare(model, batch, 0.5)
+                ]
             )
 
         self.require_blindness_to_padding("the loss", totals)

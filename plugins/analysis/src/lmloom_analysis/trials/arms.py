@@ -126,6 +126,16 @@ class Arm:
             problems = [problem.replace("(--vary)", "(--try)") for problem in error.problems]
             raise lmloom.SpecError(self.name if self.variant else error.source, problems) from None
 
+    def settled(self) -> tuple[Self, dict[str, Any]]:
+        """With its `check`. Another optimizer starts from its own rate, and not the spec's."""
+        try:
+            return self, self.check()
+        except lmloom.SpecError as error:
+            if not any(p.startswith(RATE) and "was set for" in p for p in error.problems):
+                raise
+        arm = attrs.evolve(self, variant={**self.variant, RATE: None})
+        return arm, arm.check()
+
     def size(self, flops: int, stretch: int) -> Size:
         overrides, uncounted = self._on_budget(flops // stretch), None
         try:

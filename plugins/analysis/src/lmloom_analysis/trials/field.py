@@ -60,10 +60,11 @@ class Field:
         self.stretches: Mapping[int, int] = {}
         self.arms = [baseline]
         self.arms += [attrs.evolve(baseline, name=k, variant=v) for k, v in candidates.items()]
-        self.checked = pool.map(lambda arm: pool.call(arm.check), self.arms)
+        settled = pool.map(lambda arm: pool.call(arm.settled), self.arms)
+        self.arms, self.checked = [arm for arm, _ in settled], [found for _, found in settled]
         self._refuse_if_unfit()
         # An experiment's hash leaves out callbacks that should only watch. But one may be the idea.
-        callbacks = [str(each["spec"].get("callback", [])) for each in self.checked]
+        callbacks = [_callbacks_of(found) for found in self.checked]
         for index, own in enumerate(callbacks):
             if own != callbacks[0]:
                 self.arms[index] = attrs.evolve(self.arms[index], callbacks=own)
@@ -208,6 +209,11 @@ class Field:
             raise lmloom.LmloomError(f"{arm.name}: {error}") from None
         self.pilots.setdefault(size.experiment, attrs.evolve(outcome, wall=outcome.wall + start_up))
         return outcome.faults, run_of(Path(arm.name), record)
+
+
+def _callbacks_of(checked: Settings) -> str:
+    code = [own for name, own in checked["code"].items() if name.startswith("callback")]
+    return str([*checked["spec"].get("callback", []), *code])
 
 
 def fewest_steps(sizes: Sequence[Size]) -> int:
