@@ -505,7 +505,8 @@ def test_the_hub_with_its_revisions_cache_and_offline_mode():
     cached, uncached = answers("1", "hf:our/model@v1", "hf:our/other").splitlines()
     assert float(cached) == expected
     assert "offline mode is on" in uncached
-    next(Path("home").rglob(".no_exist/*/special_tokens_map.json")).unlink()
     cached, uncached = answers("0", "hf:our/model@v1", "hf:our/other").splitlines()
     assert float(cached) == expected
     assert "not in the cache, and the hub cannot be reached" in uncached
+    next(Path("home").rglob(".no_exist/*/special_tokens_map.json")).unlink()
+    assert "set HF_HUB_OFFLINE=1" in answers("0", "hf:our/model@v1")  # It may have that file.
