@@ -32,7 +32,7 @@ def hand_tuned(layers: int, width: int, batch: int, steps: int) -> dict[str, Any
 
 def train(name: str, corpus: Path, settings: dict[str, Any], **variables: str) -> Result:
     data = {f"data.{split}": corpus / split for split in ("train", "validation")}
-    data = data if corpus.is_dir() else {"data.train": corpus}
+    data = data if corpus.is_dir() else {"data.train": corpus, "data.held_out_from": "end"}
     flags = [f"--set={key}={value}" for key, value in (settings | data).items()]
     with tempfile.TemporaryDirectory() as scratch:
         (spec := Path(scratch, "empty.toml")).touch()

@@ -335,11 +335,10 @@ def test_a_plain_scheme_marks_no_entities():
     assert train(spec).summary["validation"]["accuracy"] == 1
 
 
-def test_a_label_that_only_the_held_out_end_has_is_pointed_out():
+def test_a_label_that_only_the_last_row_has_is_trained_on():
     spec = task("table", data={"validation": 0.2})
     Path("train.txt").write_text("text,label\n" + "a,x\n" * 19 + "b,y\n")
-    with pytest.warns(UserWarning, match='only the held-out end .* "y"'):
-        lmloom.check(spec)
+    assert [example.targets for example in lmloom.build(spec).examples()] == [("x",)] * 4
 
 
 def test_mistakes_in_python_get_a_reason():

@@ -48,6 +48,9 @@ class Training:
     def share_of_files(self, files: Files, reader: Data) -> float:
         with warnings.catch_warnings(action="ignore"):  # The evaluation has given them.
             split = split_of(files, reader)
+            for name in SPLITS[1:]:
+                if self.fingerprints.get(name) == split.fingerprint:
+                    return self.share_of_split(name)
             with contextlib.suppress(LmloomError):
                 return _share(split, *self._sample(self._splits), named=True)
         # With neither the sample nor the files, the whole training text is still known.
@@ -79,19 +82,15 @@ class Training:
         def shares() -> Memo:
             sample, found = self._sample(splits), {}
             repeats = any(isinstance(p, TextSplit) and p.repeats for p in leaves(splits()["train"]))
-            kept_copies = self.data.held_out_copies == "keep" or repeats or sample[0]["closed"]
+            kept_copies = self.data.held_out_copies == "keep" or repeats
             for name in splits().keys() & SPLITS[1:] if kept_copies else ():
                 parts = leaves(split := splits()[name])
                 sizes = (part.size * _share(part, *sample, named=_is_named(part)) for part in parts)
                 found[name] = sum(sizes) / max(split.size, 1)
             return found, {}
 
-        question = (
-            "held out",
-            sorted(self.fingerprints.items()),
-            self._unused,
-            self.data.held_out_copies,
-        )
+        settings = self._unused, self.data.held_out_copies
+        question = "held out", sorted(self.fingerprints.items()), settings
         found: dict[str, float] = remembered(question, shares)[0]
         return found
 
