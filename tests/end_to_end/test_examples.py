@@ -49,7 +49,8 @@ def test_the_shakespeare_example_reaches_its_loss(repository, public_data):
 
 def test_the_default_preset_beats_xz_on_a_short_essay(public_data):
     path = public_data / "books/ar_michael_hart.txt"
-    figures, text = train({"data": {"train": path}}).summary["validation"], path.read_bytes()
+    model = train({"data": {"train": path, "held_out_from": "end"}})
+    figures, text = model.summary["validation"], path.read_bytes()
     whole, seen = (len(lzma.compress(each, preset=9)) for each in (text, text[: -figures["bytes"]]))
     assert figures["bits_per_byte"] < 8 * (whole - seen) / figures["bytes"]
 
