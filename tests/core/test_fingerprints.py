@@ -45,6 +45,10 @@ WAYS = {
     "a torch module": ("class M(torch.nn.Module):\n    def forward(self): return 2", "M()()"),
     "an object": ("@attrs.frozen\nclass C:\n    gain: int\nc = C(2)", "c.gain"),
     "a field's default": ("@attrs.frozen\nclass C:\n    gain: int = 2", "C().gain"),
+    "an autograd function": (
+        "class F(torch.autograd.Function):\n    forward = staticmethod(lambda ctx, x: 2 * x)",
+        "F.apply(logits)",
+    ),
     "a dataclass": ("@dataclasses.dataclass\nclass C:\n    gain: int = 2", "C().gain"),
 }
 
@@ -111,6 +115,14 @@ def test_what_the_part_writes_to_does_not_count():
     before = code_hash(part)
     lmloom.build(tiny(projection=part)).score("a")
     assert code_hash(part) == before
+
+
+@pytest.mark.parametrize("body", ["pass", "def step(self): pass"])
+def test_using_an_optimizer_of_torchs_kind_is_no_edit(body):
+    variables = notebook(f"class Mine(torch.optim.Rprop):\n    {body}", "id(Mine)")
+    before = code_hash(variables["Sharp"]())
+    variables["Mine"]([variables["torch"].ones(1)])
+    assert code_hash(variables["Sharp"]()) == before
 
 
 @pytest.mark.slow

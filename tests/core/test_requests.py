@@ -86,6 +86,9 @@ def test_a_wrong_name_is_not_blamed_on_the_preset(tables, place):
     [
         ("generate run --samples=1000000000", "--samples"),
         ("generate run --decoder=beam --set=width=10000000", "at most 4,096"),
+        ("generate run --decoder=beam --set=length_penalty=1e6", "at most 10"),
+        ("check model.toml --set=tokenizer=bpe --set=tokenizer.vocab_size=1000000000", "at most"),
+        ("check model.toml --set=train.epochs=1e308", "train.epochs"),
         ("check model.toml --set=train.batch_size=100000000", "train.batch_size"),
         ("train model.toml --out=run --set=train.accumulate=100000000", "train.accumulate"),
     ],

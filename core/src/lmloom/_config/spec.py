@@ -82,7 +82,10 @@ class TrainOptions:
     )
     steps: int | None = option(None, "The length of the run in optimizer steps.", at_least=1)
     epochs: float | None = option(
-        None, "The length in passes over the data. With neither, it is one epoch.", above=0
+        None,
+        "The length in passes over the data. With neither, it is one epoch.",
+        above=0,
+        at_most=1e12,
     )
     batch_size: int = option(
         16, "Windows or examples in one forward pass, over all processes.", at_least=1

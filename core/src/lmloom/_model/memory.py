@@ -54,9 +54,10 @@ def within_memory(copies: float) -> Iterator[None]:
     except (RuntimeError, MemoryError, OverflowError) as error:
         if not _is_out_of_memory(error):
             raise
+        needed = copies * budget.bytes / 1e9
+        size = f": its first {budget.tensors:,} tensors need {needed:,.1f} GB" * (needed > 0.1)
         raise LmloomError(
-            f"this model does not fit in memory: its first {budget.tensors:,} tensors need "
-            f"{copies * budget.bytes / 1e9:,.1f} GB. Lower its sizes, vocabulary or context."
+            f"this model does not fit in memory{size}. Lower its sizes, vocabulary or context."
         ) from None
 
 

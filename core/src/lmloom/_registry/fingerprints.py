@@ -39,7 +39,8 @@ _MUTATORS = {
 }  # fmt: skip
 _GENERATED = {
     "__eq__", "__ne__", "__hash__", "__repr__", "__setattr__", "__delattr__", "__getstate__",
-    "__setstate__", "__replace__", "__annotate__", "__annotate_func__",
+    "__setstate__", "__replace__", "__annotate__", "__annotate_func__", "_abc_impl",
+    "_backward_cls",
 }  # fmt: skip
 
 
@@ -213,16 +214,25 @@ def _is_installed(package: str) -> bool:
 
 
 def _own_attributes(cls: type) -> dict[str, Any]:
-    """Those that its author wrote, and not Python or attrs."""
-    own = vars(cls)
+    """Those that its author wrote, and not Python, attrs or torch."""
+    inherited = [_unhooked(getattr(base, "step", None)) for base in cls.__bases__]
+    own = {name: _unhooked(value) for name, value in vars(cls).items()}
+    if any(own.get("step") is step for step in inherited):
+        own.pop("step", None)
     is_attrs_init = "__attrs_attrs__" in own and "__attrs_init__" not in own
-    generated = {*_GENERATED, "__init__" if is_attrs_init else "__attrs_init__", "_abc_impl"}
+    generated = {*_GENERATED, "__init__" if is_attrs_init else "__attrs_init__"}
     return {
         name: value
         for name, value in own.items()
         if (isinstance(value, FunctionType) or not name.startswith("__"))
         and not (name in generated or inspect.ismemberdescriptor(value))
     }
+
+
+def _unhooked(value: Any) -> Any:
+    """torch wraps the `step` of an optimizer's class when it makes the first such optimizer."""
+    is_hooked = isinstance(value, FunctionType) and "hooked" in vars(value)
+    return value.__wrapped__ if is_hooked else value
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -22,7 +22,7 @@ class Beam(Greedy):
 
     width: int = lmloom.option(4, "Continuations kept for each prompt.", at_least=1, at_most=4096)
     length_penalty: float = lmloom.option(
-        1.0, "0 favours short answers, 1 takes the mean.", at_least=0
+        1.0, "0 favours short answers, 1 takes the mean.", at_least=0, at_most=10
     )
     exhaustive: bool = lmloom.option(
         True, "False ends sooner, when no live one leads as it stands."

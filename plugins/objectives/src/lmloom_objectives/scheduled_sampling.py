@@ -22,7 +22,7 @@ class ScheduledSampling(MLE):
 
     start: float = lmloom.option(0.0, "The share at the first step.", at_least=0, at_most=1)
     end: float = lmloom.option(0.25, "The share at the last.", at_least=0, at_most=1)
-    passes: int = lmloom.option(1, "Rounds of sampling for each batch.", at_least=1)
+    passes: int = lmloom.option(1, "Rounds of sampling for each batch.", at_least=1, at_most=1000)
 
     def prepare(
         self, model: lmloom.Network, batch: lmloom.Batch, done: float

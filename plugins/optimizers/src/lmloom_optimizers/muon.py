@@ -39,7 +39,9 @@ class Muon(lmloom.Optimizer):
     weight_decay: float = lmloom.option(
         0.0, "Shrinks matrices by their rate times this.", at_least=0
     )
-    iterations: int = lmloom.option(4, "Newton-Schulz steps in each update.", at_least=1)
+    iterations: int = lmloom.option(
+        4, "Newton-Schulz steps in each update.", at_least=1, at_most=1000
+    )
 
     def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
         def group(role: str, **settings: float) -> dict[str, object]:

@@ -23,7 +23,7 @@ class GRPO(Reinforcement):
     """
 
     beta: float = lmloom.option(0.0, "The price of a nat of KL from the start.", at_least=0)
-    group: int = lmloom.option(8, "Answers to each prompt.", at_least=2)
+    group: int = lmloom.option(8, "Answers to each prompt.", at_least=2, at_most=4096)
     temperature: float = lmloom.option(1.0, "Of the answers, and of the ratios.", above=0)
     epochs: int = lmloom.option(1, "Updates from each step's answers.", at_least=1)
 

@@ -51,7 +51,9 @@ class BPE(lmloom.Tokenizer):
 
     lossless = True
 
-    vocab_size: int = lmloom.option(4096, "Symbols at most, bytes and EOS included.", at_least=257)
+    vocab_size: int = lmloom.option(
+        4096, "Symbols at most, bytes and EOS included.", at_least=257, at_most=2**24
+    )
     split: Literal["lmloom", "llama3"] = lmloom.option(
         "lmloom", 'How text is cut into words before merging. llama.cpp knows only "llama3".'
     )

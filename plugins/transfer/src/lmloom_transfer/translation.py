@@ -31,7 +31,7 @@ class Translation(lmloom.Task):
     reader = "pairs"
     slow = True
 
-    beam: int = lmloom.option(4, "The width of the search; 1 is greedy.", at_least=1)
+    beam: int = lmloom.option(4, "The width of the search; 1 is greedy.", at_least=1, at_most=4096)
     length_penalty: float = lmloom.option(1.0, "Higher favours longer answers.", at_least=0)
     max_tokens: int | None = lmloom.option(
         None, "The longest answer; by default model.context.", at_least=1

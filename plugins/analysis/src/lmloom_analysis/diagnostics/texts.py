@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import lmloom
 
+MOST_SAMPLES = 100_000
+
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
@@ -17,6 +19,8 @@ def refuse_unless_positive(**options: int) -> None:
     for name, number in options.items():
         if number < 1:
             raise lmloom.LmloomError(f"{name} must be at least 1, got {number}")
+        if name == "samples" and number > MOST_SAMPLES:
+            raise lmloom.LmloomError(f"samples must be at most {MOST_SAMPLES:,}, got {number:,}")
 
 
 def reach(model: lmloom.Model, tokens: int) -> int:
