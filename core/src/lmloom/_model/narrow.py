@@ -104,8 +104,9 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         known = known and "forward" not in vars(module) and not hasattr(module, "scales")
         behind_a_property = tied and name.startswith("embedding.")  # It would widen at each token.
         matrix = module._parameters.get("weight") if known else None
-        is_float32 = matrix is not None and matrix.dtype == torch.float32
-        if is_float32 and owners[matrix] == 1 and not behind_a_property:
+        if matrix is None or behind_a_property:
+            continue
+        if matrix.dtype == torch.float32 and owners[matrix] == 1:
             yield f"{name}.weight", module
 
 
