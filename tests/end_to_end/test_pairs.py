@@ -142,6 +142,8 @@ def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
         spec |= {"data": task(labelled)["data"], "model": {"context": 32, **mix["model"]}}
     if objective in ("reward", "dpo", "ppo", "grpo"):
         spec["model"] |= {"bias": False, "end_prompt": False}
+    if objective in ("ppo", "grpo"):
+        spec["data"]["too_long"] = "cut"
     if reason := refusal(mix):
         with pytest.raises(lmloom.SpecError, match=reason):
             train(spec)

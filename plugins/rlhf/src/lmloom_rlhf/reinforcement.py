@@ -165,7 +165,7 @@ class Reinforcement(lmloom.Objective):
         return [cls(reward=reward, max_tokens=4) for reward in Function.law_examples()]
 
     def law_spec(self) -> Mapping[str, Any]:
-        return {"data": {"stream": False}}
+        return {"data": {"stream": False, "too_long": "cut"}}
 
     def law_exemptions(self) -> Mapping[str, str]:
         return {"empty": "A prompt has nothing to score until the model has answered it."}
