@@ -202,18 +202,21 @@ def test_a_cached_corpus_is_not_read_again_but_its_warning_is_given(monkeypatch)
     monkeypatch.setattr("lmloom._data.splits.SAMPLE_BYTES", 2000)
     monkeypatch.setattr("lmloom._api.planning._FITTED", [])
     shards(1, 2, lines=400)
-    Path("corpus/0.txt").write_text("one <|endoftext|> two")
+    read_file = Text.read_file
+    monkeypatch.setattr(
+        Text, "read_file", lambda *given: warnings.warn("noted", stacklevel=1) or read_file(*given)
+    )
     data = {"train": "corpus", "documents": "line"}
     spec = tiny(data=data, tokenizer={"type": "bpe", "vocab_size": 270})
-    with pytest.warns(UserWarning, match="endoftext"):
+    with pytest.warns(UserWarning, match="noted"):
         first = train(spec, "first")
     monkeypatch.setattr("lmloom._api.planning._FITTED", [])
     monkeypatch.setattr(lmloom.Source, "_open", lambda *_: pytest.fail("a file was opened"))
-    with pytest.warns(UserWarning, match="endoftext") as caught:
+    with pytest.warns(UserWarning, match="noted") as caught:
         second = train(spec, "second")
-    assert any("endoftext" in str(each.message) for each in caught)
+    assert any("noted" in str(each.message) for each in caught)
     assert_same_checkpoints(Path("first"), Path("second"))
-    with pytest.warns(UserWarning, match="endoftext"):
+    with pytest.warns(UserWarning, match="noted"):
         assert second.evaluate() == first.summary["validation"]
 
 

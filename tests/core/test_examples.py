@@ -122,8 +122,7 @@ def test_an_epoch_has_each_example_once_in_batches_of_like_lengths():
 def test_labels_in_two_letter_cases_are_one_unless_listed():
     spec = task("table")
     Path("train.txt").write_text("text,label\na,good\nb,Good\nc,good\nd,bad\n")
-    with pytest.warns(UserWarning, match='"Good" is taken for "good"'):
-        assert lmloom.build(spec).spec.head.labels == ("bad", "good")
+    assert lmloom.build(spec).spec.head.labels == ("bad", "good")
     model = lmloom.build(spec | {"head": {"labels": ["good", "Good", "bad"]}})
     assert model.batch([Example(("a",), ("Good",))]).targets[0, 0] == 1
 

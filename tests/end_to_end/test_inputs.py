@@ -37,7 +37,7 @@ def untrained():
 def test_a_model_without_data_reads_a_file_as_a_run_does(cli):
     (figures,) = cli("eval", "run", "a.jsonl", "--set", "data.field=text", "--json")
     assert figures["bytes"] == len("".join(TEXTS))
-    assert "Set data.field" in cli("eval", "run", "a.jsonl", status=2)
+    assert cli("eval", "run", "a.jsonl", "--json") == [figures]
 
 
 @pytest.mark.usefixtures("untrained")
@@ -56,11 +56,12 @@ def test_commands_take_a_field_of_records(cli, monkeypatch, name):
 
 @pytest.mark.usefixtures("untrained")
 @pytest.mark.parametrize("name", FILES)
-def test_records_that_are_read_as_lines_get_a_warning(name):
-    lines = FILES[name].splitlines()
-    with pytest.warns(UserWarning, match="data.field=KEY"):
-        assert list(lmloom.cli.read_texts([], name)) == lines
-    assert list(lmloom.cli.read_texts([], name, "")) == lines
+def test_records_are_read_by_their_text_or_refused(name):
+    assert list(lmloom.cli.read_texts([], name)) == TEXTS
+    assert list(lmloom.cli.read_texts([], name, "")) == FILES[name].splitlines()
+    Path(name).write_text(FILES[name].replace("text", "words"))
+    with pytest.raises(lmloom.LmloomError, match=r"holds records.*data\.field"):
+        list(lmloom.cli.read_texts([], name))
 
 
 def test_a_run_reads_records_by_its_own_field_and_lines_as_lines(cli):

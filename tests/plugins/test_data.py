@@ -84,7 +84,7 @@ def test_lists_globs_and_folders_give_sorted_visible_files():
         (gzip.compress(b"text" * 99, mtime=0)[:-9], "a.gz", {}, r"cannot read .*a\.gz"),
         (b"", "a.txt", {}, r"no text in .*a\.txt"),
         (b"\n \n", "a.txt", {"documents": "line"}, "no text"),
-        ('{"text": "a"}', "a.jsonl", {}, r"Set data\.field"),
+        ('{"words": "a"}', "a.jsonl", {}, r"Set data\.field"),
         (
             '{"text": "a"}\n\n{"txt": "b"}',
             "a",

@@ -84,11 +84,9 @@ def test_an_encoder_without_a_head_exports_as_one():
     ],
     ids=lambda tables: str(tables.get("tokenizer", "")),
 )
-@pytest.mark.filterwarnings("ignore:.*is read as ordinary text")
 def test_a_model_of_ours_gives_the_same_ids_and_probabilities_there(tables):
-    ours = scrambled(
-        tiny(sentences(50) + "café <|endoftext|> [MASK]\n" * 9 + sentences(9), **tables)
-    )
+    text = sentences(50) + "café <|endoftext|> [MASK]\n" * 9 + sentences(9)
+    ours = scrambled(tiny(text, data={"document_separator": ""}, **tables))
     folder, masked = export(ours, "out"), ours.spec.objective.masked
     theirs, report = auto(masked).from_pretrained(folder, output_loading_info=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

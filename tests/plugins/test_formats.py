@@ -49,7 +49,8 @@ ROWS = [ROW | {"prompt": prompt} for prompt in ("p", '"q",\n')]
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("kind", ["text", "table", "pairs", "preferences"])
 def test_an_array_reads_as_json_lines_do(kind, indent, name):
-    options = {"text": {"field": "text"}, "preferences": {"ignore": ("label",)}}.get(kind, {})
+    unused = ("label",) if kind == "preferences" else ("label", "prompt")
+    options = {"field": "text"} if kind == "text" else {"ignore": unused}
     expected = read(kind, "\n".join(map(json.dumps, ROWS)), **options)
     assert len(expected) == 2
     assert read(kind, json.dumps(ROWS, indent=indent), name, **options) == expected
@@ -95,21 +96,46 @@ def test_a_bad_array_is_refused_with_its_place(content, message):
         read("text", content, field="text")
 
 
-@pytest.mark.parametrize("name", ["docs.json", "docs.json.gz"])
-@pytest.mark.parametrize("content", [json.dumps(ROWS, indent=1), json.dumps(ROW)], ids=["[", "{"])
+@pytest.mark.parametrize("name", ["docs.json", "docs.json.gz", "docs.txt"])
+@pytest.mark.parametrize("content", [json.dumps([ROW], indent=1), json.dumps(ROW)], ids=["[", "{"])
 def test_json_is_not_prose_unless_that_is_meant(content, name):
-    with pytest.raises(LmloomError, match=r"holds JSON records \(text, .*data\.field"):
-        read("text", content, name)
+    assert read("text", content, name) == ["a]"]
     assert read("text", content, name, field="") == [content]
 
 
 @pytest.mark.parametrize(
-    "files",
-    [{"a.py": "pass", "b.json": '{"a": 1}'}, {"a.txt": '[{"a": 1}]'}, {"a.csv": "id,text\n1,a"}],
+    ("name", "content"),
+    [
+        ("a.csv", 'id,text\n1,"a, b"\n'),
+        ("a.csv", "Exported today;\n\nID;Review Text\n1;a, b\n"),
+        ("a.csv", 'Comment\n"a, b"\n'),
+        ("a.txt", "id\tbody\n1\ta, b\n"),
+        ("a.jsonl", '{"content": "a, b", "url": "x"}'),
+    ],
 )
-def test_what_may_be_meant_as_prose_is_read_with_a_warning(files):
-    with pytest.warns(UserWarning, match=r"seems to hold records.*data\.field"):
-        assert read("text", files) == [*files.values()]
+def test_the_text_of_records_is_found_by_its_usual_name(name, content):
+    assert read("text", content, name) == ["a, b"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.py": "pass", "b.json": '{"a": 1}'},
+        {"a.txt": '[{"a": 1}]'},
+        {"a.csv": "body,comment\na,b"},
+        {"a.csv": "fine,praise\nwell,comment\nso so,praise"},
+        {"a.txt": "id\tsentence_A\tsentence_B\n1\ta\tb"},
+    ],
+)
+def test_records_whose_text_is_in_doubt_are_refused(files):
+    with pytest.raises(LmloomError, match=r"holds records.*data\.field"):
+        read("text", files)
+    assert read("text", files, field="") == [*files.values()]
+
+
+@pytest.mark.parametrize("text", ["Text, please\nNo, thanks", "Story\n\nOnce", "a,b\ntext,c"])
+def test_prose_that_starts_like_a_header_is_prose(text):
+    assert read("text", text, "a.txt") == [text]
 
 
 def written(write):
@@ -193,6 +219,10 @@ def test_old_and_mixed_line_ends_still_align(german):
     assert read("pairs", {"a.de": german, "a.en": "A\nB\nC\nD"}) == [*map(Example, "abcd", "ABCD")]
 
 
+def test_a_code_fence_round_a_table_is_no_row():
+    assert read("table", "```csv\ntext,label\nfine,good\n```\n") == [Example("fine", "good")]
+
+
 def test_a_markdown_table_has_no_row_of_dashes():
     table = "| text | label |\n|:-----|------:|\n| fine | good |\n"
     assert read("table", table) == [Example("fine", "good")]
@@ -204,21 +234,19 @@ def test_a_markdown_table_has_no_row_of_dashes():
         ("table", "Text,Label\na,x\n", {}, "line 1: this looks like a header"),
         ("table", "label,sentence\nx,a\n", {"text": "2", "label": "1"}, "looks like a header"),
         ("pairs", "source\ttarget\na\tb\n", {}, "looks like a header"),
-        ("pairs", "1\tein\tone\n", {}, r'column 1 looks like an id.* data\.source = "2"'),
-        ("preferences", "0,p,a,b\n", {}, r"looks like an id, and is read as data\.prompt"),
+        ("pairs", "1\tein\tone\n", {}, r"3 columns.* data\.source and data\.target by number"),
+        ("preferences", "0,p,a,b\n", {}, r"4 columns.* data\.prompt and"),
     ],
 )
-def test_a_first_row_that_speaks_against_the_columns_is_pointed_out(
-    kind, content, options, message
-):
-    with pytest.warns(UserWarning, match=message):
+def test_a_first_row_that_speaks_against_the_columns_is_refused(kind, content, options, message):
+    with pytest.raises(LmloomError, match=message):
         read(kind, content, header=False, **options)
 
 
-@pytest.mark.parametrize("texts", [100, 12])
-def test_a_label_before_its_text_is_pointed_out(texts):
+@pytest.mark.parametrize("texts", [100, 12, 4])
+def test_a_label_before_its_text_is_refused(texts):
     rows = "".join(f"{'xy'[n % 2]}\tfilm {n % texts}\n" for n in range(100))
-    with pytest.warns(UserWarning, match=f'column "2" is read as the label, and has {texts} '):
+    with pytest.raises(LmloomError, match=f'column "2" is read as the label, and has {texts} '):
         labels(rows, header=False)
     assert labels(rows, header=False, text="2", label="1") == ["x", "y"]
 
@@ -228,10 +256,10 @@ def table(*marks):
 
 
 @pytest.mark.parametrize("mark", ["-", "-1", "?", "N/A", "-1.0"])
-def test_a_mark_for_no_label_is_pointed_out_and_can_be_skipped(mark):
+def test_a_mark_for_no_label_is_refused_and_can_be_skipped(mark):
     content = table(*"01" * 10, mark)
-    with pytest.warns(UserWarning, match=r"line 22: .* 1 of 21 rows, set data\.skip_labels"):
-        assert mark in labels(content)
+    with pytest.raises(LmloomError, match=r"line 22: .* 1 of 21 rows, set data\.skip_labels"):
+        labels(content)
     assert labels(content, skip_labels=(mark,)) == ["0", "1"]
     assert mark in labels(content, skip_labels=())
 
@@ -241,22 +269,71 @@ def test_a_scale_has_no_such_mark(marks):
     assert labels(table(*marks.split() * 5)) == sorted(marks.split())
 
 
+@pytest.mark.parametrize(
+    ("marks", "problem"),
+    [
+        (["bug", "other", "billing|bug"], "several labels"),
+        (["bug", "other", '"billing, bug"'], "several labels"),
+        (["bug", "billing", "billing/bug"], "several labels"),
+        (["['a']", "['b']", "\"['a', 'b']\""], "several labels"),
+        (["1", "2", "1.5"], "is a score"),
+        (["1", "2", '"0,5"'], "is a score"),
+    ],
+)
+def test_lists_and_scores_are_no_classes_unless_that_is_meant(marks, problem):
+    with pytest.raises(LmloomError, match=rf"line 4: .* {problem}.*skip_labels = \[\]"):
+        labels(table(*marks * 5))
+    assert len(labels(table(*marks * 5), skip_labels=())) == 3
+
+
+@pytest.mark.parametrize(
+    "marks", [["Sci/Tech", "World"], ["good", "very good"], ["1.0", "2.0"], ["C", "C++"]]
+)
+def test_names_with_marks_in_them_are_classes(marks):
+    assert labels(table(*marks * 5)) == marks
+
+
+@pytest.mark.parametrize("name", ["context", "weight"])
+@pytest.mark.parametrize(("kind", "header"), [("table", "text,label"), ("pairs", "source,target")])
+def test_a_column_that_bears_on_what_is_learned_is_refused_by_name(kind, header, name):
+    files = {"a.csv": f"id,{header},{name},\n1,a,b,,\n2,c,d,0,\n"}
+    with pytest.raises(LmloomError, match=rf'line 3: "{name}" bears on.*data\.ignore'):
+        read(kind, files)
+    assert read(kind, files, ignore=(name,)) == [Example("a", "b"), Example("c", "d")]
+    data = reader(kind, files, ignore=(name,))
+    assert [*data.ignored_fields(data.train.sources())] == ["id", name]
+
+
+def test_a_context_is_not_lost_in_predicting():
+    with pytest.raises(LmloomError, match='"context" bears on'):
+        list(reader("table", {"a": ""}).inputs(Source("a.csv", "context,text\nTom is 7.,Old?")))
+
+
+def test_tagged_words_with_weights_are_refused():
+    content = "word\ttag\tweight\nAda\tB-PER\t0\nis\tO\t1\n"
+    with pytest.raises(LmloomError, match=r'"weight" bears on.*data\.tag = 2'):
+        read("conll", content)
+    assert read("conll", content, tag=2) == [Example(("Ada", "is"), ("B-PER", "O"))]
+    data = reader("conll", {"a": "Ada NNP B-PER\n"})
+    assert [*data.ignored_fields(data.train.sources())] == ["column 2"]
+
+
 def test_numbers_and_nulls_can_be_skipped():
     rows = [{"text": "a", "label": label} for label in (-1, None, 0)]
     assert read("table", json.dumps(rows), skip_labels=(-1, "")) == [Example("a", "0")]
 
 
-def test_a_second_column_of_tags_is_pointed_out():
+def test_a_second_column_of_tags_is_refused():
     content = "#\ta source\n1\tFC\tB-ORG\tO\n2\tKöln\tI-ORG\tB-LOC\n"
-    with pytest.warns(UserWarning, match=r"column 3 has B-ORG.* column 4 has B-LOC.*data\.tag"):
+    with pytest.raises(LmloomError, match=r"column 3 has B-ORG.* column 4 has B-LOC.*data\.tag"):
         read("conll", content)
     assert read("conll", content, tag=3) == [Example(("FC", "Köln"), ("B-ORG", "I-ORG"))]
 
 
 @pytest.mark.parametrize("tags", [["O", "B-PER"], ["DET", "NOUN"]])
-def test_a_tag_before_its_word_is_pointed_out(tags):
+def test_a_tag_before_its_word_is_refused(tags):
     content = "".join(f"{tags[n % 2]}\tw{n}\n" for n in range(9))
-    with pytest.warns(UserWarning, match=f"from column 2, but column 1 has {min(tags)}"):
+    with pytest.raises(LmloomError, match=f"from column 2, but column 1 has {min(tags)}"):
         read("conll", content)
     assert read("conll", content, word=2, tag=1)[0].texts[0] == "w0"
 
@@ -282,19 +359,38 @@ def test_a_word_may_be_a_blank(content):
 
 @pytest.mark.parametrize("separator", ["<|endoftext|>", "</s>", "<eos>", "[EOS]"])
 @pytest.mark.parametrize("length", [5, 2**18 - 3], ids=["short", "across blocks"])
-def test_a_separator_is_pointed_out_and_can_be_named(separator, length):
+def test_a_usual_separator_ends_a_document(separator, length):
     content = f"{'a' * length}\n{separator}\nb c\n\nd"
-    with pytest.warns(UserWarning, match="data.document_separator") as caught:
-        assert read("text", content) == [content]
-    assert [separator in str(each.message) for each in caught] == [True]
+    assert read("text", content) == ["a" * length, "b c\n\nd"]
+    assert read("text", content, documents="line") == ["a" * length, "b c", "d"]
     assert read("text", content, document_separator="") == [content]
-    assert read("text", content, document_separator=separator) == ["a" * length, "b c\n\nd"]
-    lines = read("text", content, document_separator=separator, documents="line")
-    assert lines == ["a" * length, "b c", "d"]
+
+
+def test_a_special_token_ends_a_document_within_a_line_or_a_record():
+    assert read("text", "One.<|endoftext|>Two. <|endoftext|> Three") == ["One.", "Two.", "Three"]
+    records = [{"text": "One.<|endoftext|>"}, {"text": "Say <eos> to stop."}]
+    assert read("text", json.dumps(records)) == ["One.", "Say <eos> to stop."]
+
+
+@pytest.mark.parametrize(
+    ("before", "separator", "after"),
+    [
+        ("the token", "<|endoftext|>", "is last"),
+        ("a b", "<eos>", "c d"),
+        ("<s> a b", "</s>", "\n<s> c"),
+        ("a" * (5 * 2**18 - 4), "<|endoftext|>", "B"),
+    ],
+    ids=["in a sentence", "in a line", "a closing tag", "late"],
+)
+def test_a_doubtful_separator_is_refused_until_it_is_named(before, separator, after):
+    content = f"{before} {separator} {after}"
+    with pytest.raises(LmloomError, match=r"data\.document_separator"):
+        read("text", content)
+    assert read("text", content, document_separator=separator) == [before, after.strip()]
 
 
 def test_a_separator_that_is_only_mentioned_is_none():
-    text = 'GPT-2 has `<|endoftext|>` and T5 has "</s>". It costs <s>ten</s> nine <unk>.'
+    text = 'GPT-2 has `<|endoftext|>` and T5 has "</s>". It costs <s>ten</s> nine <unk>. ids[EOS]\n'
     assert read("text", text) == [text]
 
 

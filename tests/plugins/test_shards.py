@@ -24,7 +24,7 @@ ROWS = [
 READERS = {
     "text": {"field": "text"},
     "table": {},
-    "pairs": {"source": "text"},
+    "pairs": {"source": "text", "ignore": ("label",)},
     "preferences": {"prompt": "text", "ignore": ("label",)},
 }
 PACKERS = {
@@ -95,8 +95,8 @@ def test_a_null_and_a_missing_column_are_named_with_their_row(form):
         read("text", source)
     with pytest.raises(lmloom.LmloomError, match=r'row 1: .*"lable".*label'):
         read("table", source, label="lable")
-    with pytest.raises(lmloom.LmloomError, match=r"has columns \(text, label.*Set data.field"):
-        read("text", source, field=None)
+    with pytest.raises(lmloom.LmloomError, match=r"holds records \(words\).*Set data.field"):
+        read("text", FORMS[form]([{"words": "a"}]), field=None)
 
 
 @pytest.mark.parametrize("form", [*PACKERS, "parquet", "feather", "arrow stream"])
@@ -144,7 +144,7 @@ def test_commands_read_parquet_and_a_compressed_pipe(cli):
         "score", "run", "--input", FORMS["parquet"](ROWS[:2]), "--set", "data.field=text", "--json"
     )
     assert [each["text"] for each in found] == [row["Text"] for row in ROWS[:2]]
-    assert "Set data.field" in cli("score", "run", "--input", "rows.parquet", status=2)
+    assert cli("score", "run", "--input", "rows.parquet", "--json") == found
     if sys.platform != "win32":
         Path("a.zst").write_bytes(PACKERS[".zst"](b"ab\n"))
         with open("a.zst") as pipe:

@@ -212,7 +212,7 @@ def test_the_best_checkpoint_and_patience_follow_the_metric(reader, metric):
 
 def test_a_masked_model_transfers_to_each_task():
     text = reviews(50) + travels(50) + numbers(50)
-    base = train(tiny(text, **MASKED, tokenizer={"type": "word"}), "base")
+    base = train(tiny(text, **MASKED, tokenizer={"type": "word"}, data={"field": ""}), "base")
     for reader, tables in [
         ("table", {}),
         ("conll", {}),
@@ -228,7 +228,8 @@ def test_a_masked_model_transfers_to_each_task():
     ("freeze", "changed"), [(0, "0 1 head"), (1, "1 head"), (2, "head"), ("all", "head")]
 )
 def test_frozen_layers_stay_as_they_were(encoder, freeze, changed):
-    base = train(tiny(reviews(50), encoder=encoder | {"layers": 2}, model={"context": 32}), "base")
+    tables = {"encoder": encoder | {"layers": 2}, "model": {"context": 32}, "data": {"field": ""}}
+    base = train(tiny(reviews(50), **tables), "base")
     model = train(from_model("base", "table", {"freeze": freeze}))
     before = base.state_dict()
     moved = [k.split(".") for k, v in model.state_dict().items() if not v.equal(before[k])]

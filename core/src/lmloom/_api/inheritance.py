@@ -5,16 +5,23 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
+
 from lmloom._api.loading import load, load_tokenizer, refuse_if_sourceless
 from lmloom._api.model import Model
 from lmloom._config.layers import combine
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.head import Head
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.objective import Objective
+from lmloom._interfaces.source import Files
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
+from lmloom._runtime.console import Console
 from lmloom._toml.origins import Layer, Origins
 
 _INHERITED = (
@@ -31,7 +38,7 @@ _INHERITED = (
 
 def with_base(raw: RawSpec) -> tuple[RawSpec, Model | None]:
     """The spec over that of the model which `model.from` names, and that model."""
-    raw = _with_implied(raw)
+    raw = with_implied(raw)
     with _named(raw, "model") as name:
         if name is None:
             return with_tokenizer(raw), None
@@ -55,7 +62,33 @@ def with_tokenizer(raw: RawSpec) -> RawSpec:
     return RawSpec(Origins([*raw.origins.layers, borrowed], raw.origins.main))
 
 
-def _with_implied(raw: RawSpec) -> RawSpec:
+def with_detected(raw: RawSpec, console: Console) -> RawSpec:
+    """The spec over the keys of `[data]` that its reader finds in the first training file."""
+    for _ in ("the reader", "its options"):
+        if not (found := _detected(raw)):
+            break
+        if "type" in found:
+            console.say(f'Reading the data with data.type = "{found["type"]}".')
+        layer = Layer("found in data.train", {"data": found}, role="supplied")
+        raw = attrs.evolve(raw, origins=Origins([layer, *raw.origins.layers], raw.origins.main))
+    return raw
+
+
+def _detected(raw: RawSpec) -> dict[str, Any]:
+    """Whatever is wrong with the spec or the file is told later, with its place."""
+    given = raw.given
+    if not isinstance(data := given.get("data"), Mapping):
+        return {}
+    try:
+        reader = raw.class_at("data") if "type" in data else catalog().find("data", DEFAULT).load()
+        source = Files.parse(data["train"], raw.origins.of(("data", "train")).folder).sources()[0]
+        found = reader.detect(source, given) if reader and issubclass(reader, Data) else {}
+    except (LmloomError, LookupError, TypeError, ValueError):
+        return {}
+    return {key: value for key, value in found.items() if key not in data}
+
+
+def with_implied(raw: RawSpec) -> RawSpec:
     """The data may imply the head, and the head the objective. The later one's tables win."""
     own, implied = raw.origins.layers, []
     for key, interface in (("data", ExampleData), ("head", Head), ("objective", Objective)):

@@ -60,7 +60,15 @@ def _keep_the_rotation(spec: Table) -> None:
                 table["rotary_base"] = 10_000.0
 
 
+def _keep_the_reading_of_files(spec: Table) -> None:
+    """Separators and CSV were read as prose, and doubtful columns and labels as they came."""
+    for data in _data_tables(spec):
+        if str(data.get("type")).removeprefix("data:") in ("text", "table", "pairs", "conll"):
+            data.setdefault("strict", False)
+
+
 _MIGRATIONS: list[Callable[[Table], None]] = [
+    _keep_the_reading_of_files,
     _keep_the_split,
     _keep_the_reading_of_conversations,
     _keep_the_cuts,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from lmloom._api.inheritance import with_base
+from lmloom._api.inheritance import with_base, with_detected
 from lmloom._api.loading import with_fingerprints
 from lmloom._api.manifest import code_of, deciding, digest, entries_of
 from lmloom._api.model import Model
@@ -47,7 +47,7 @@ def resolve_new(
     The preset is asked twice, so that a wrong spec is refused before a large corpus is read.
     """
     raw.refuse_unclear_options()
-    raw, base = with_base(raw)
+    raw, base = with_base(with_detected(raw, console or Console(False)))
     spec = raw.resolve(raw.preset(), training=training)
     if spec.data is None:
         if is_unfitted(spec.tokenizer):

@@ -39,7 +39,7 @@ def resolve_resumed(
     base["train"] = {k: v for k, v in base["train"].items() if not k.endswith("_every")}
     stored = attrs.evolve(stored, table=base)
     raw = attrs.evolve(with_tokenizer(raw), provenance=manifest.parts)
-    spec = raw.resolve(stored, training=True)
+    spec = _with_stored_sources(raw, stored).resolve(stored, training=True)
     splits = find_splits(spec.data)
     spec = with_fitted_head(spec, splits)  # One that comes as an object has not been.
     before = {**_as_read_now(stored, raw, spec)}
@@ -59,6 +59,21 @@ def resolve_resumed(
             )
         )
     return attrs.evolve(spec, tokenizer=tokenizer), splits
+
+
+def _with_stored_sources(raw: RawSpec, stored: Layer) -> RawSpec:
+    """A list replaces the stored one whole, so a mixture's sources get their other keys back."""
+    own, had = (table.get("data") for table in (raw.given, stored.table))
+    if not (isinstance(own, Mapping) and had and isinstance(own.get("sources"), list | tuple)):
+        return raw
+    sources = zip(own["sources"], had.get("sources", ()), strict=False)
+    missing = {
+        index: {key: value for key, value in old.items() if key not in new}
+        for index, (new, old) in enumerate(sources)
+        if isinstance(new, Mapping) and new.get("type", old["type"]) == old["type"]
+    }
+    layer = attrs.evolve(stored, table={"data": {"sources": missing}})
+    return attrs.evolve(raw, origins=Origins([*raw.origins.layers, layer], raw.origins.main))
 
 
 def kept_intervals(options: TrainOptions, run: RunFolder) -> TrainOptions:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmloom._api.inheritance import with_detected, with_implied
 from lmloom._api.model import PathLike
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
@@ -13,6 +14,7 @@ from lmloom._data.corpus import statistics_of
 from lmloom._data.scan import Scans
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import DEFAULT
+from lmloom._runtime.console import Console
 
 
 def init(
@@ -27,14 +29,16 @@ def init(
     raw = RawSpec(
         read_layers({"preset": preset, "data": {"train": data or "input.txt"}}, overrides)
     )
+    raw = with_detected(raw, Console(False))
+    spec, raw = raw.given, with_implied(raw)
     choices, corpus = raw.preset(), "a corpus of 1 MB"
     if data is not None and (reader := raw.resolve(choices, training=True).data):
         choices, corpus = raw.preset(statistics_of(reader, Scans(hashed=False))), "this corpus"
-    spec = raw.given
     if data is not None:
         spec["data"]["train"] = _as_seen_from(path.parent, Path(data))
     advice = f"For {corpus} the preset chooses the following. Uncomment what you want to change."
-    tables = "\n".join(_tables(*entry) for entry in choices.table.items() if entry[0] not in spec)
+    left_open = [entry for entry in choices.table.items() if entry[0] not in raw.given]
+    tables = "\n".join(_tables(*entry) for entry in left_open)
     comments = "".join(
         f"# {line}\n" if line else "\n" for line in [advice, "", *tables.splitlines()]
     )

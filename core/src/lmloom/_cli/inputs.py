@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from lmloom._data.records import column_names, records
 from lmloom._errors import LmloomError
 from lmloom._interfaces.compression import COMPRESSIONS, suffix_for
 from lmloom._interfaces.source import Source
+from lmloom._registry.catalog import DEFAULT
 
 _AT_ONCE = 1024
 _TABLES = (".csv", ".tsv")
@@ -55,7 +55,7 @@ def as_file(name: Path) -> Path:
 def read_texts(arguments: list[str], file: str | None, field: str | None = None) -> Iterator[str]:
     """The arguments, or the lines of a file, or the `field` of each of its records.
 
-    Records that are read as lines get a warning, unless `field` is "".
+    With no `field` the default reader looks for the text. With "", records are read as lines.
     """
     if bool(arguments) == (file is not None):
         raise LmloomError("give either TEXT or --input FILE")
@@ -64,7 +64,9 @@ def read_texts(arguments: list[str], file: str | None, field: str | None = None)
     if field:
         return _fields(file, field)
     source = _StandardInput("standard input") if file == "-" else Source(file)
-    return _lines(source) if field is None else source.lines()
+    if field is None:
+        return _detected(source) if file != "-" and Path(file).is_file() else _piped(source)
+    return source.lines()
 
 
 def has_field(file: str, field: str) -> bool:
@@ -79,18 +81,33 @@ def _fields(file: str, field: str) -> Iterator[str]:
         yield record.text(field)
 
 
-def _lines(source: Source) -> Iterator[str]:
-    begun = False
-    for line in source.lines():
-        if not begun and (begun := bool(line.strip())):
-            _warn_if_records(source, line)
-        yield line
+def _detected(source: Source) -> Iterator[str]:
+    rows = _records_in(source)
+    yield from source.lines() if rows is None else (text for (text,) in rows)
 
 
-def _warn_if_records(source: Source, first: str) -> None:
-    if source.suffix in (*_TABLES, ".json", ".jsonl") or _JSON_LINE.match(first):
-        warnings.warn(
-            f"{source.name} seems to hold records, and each whole line is taken for a text. Name "
-            'the key or column with --set data.field=KEY, or keep the lines with data.field="".',
-            stacklevel=1,
+def _piped(source: Source) -> Iterator[str]:
+    """A pipe is read once, so its first two lines have to show whether it holds records."""
+    lines = source.lines()
+    start: list[str] = []
+    for line in lines:
+        start.append(line)
+        if line.strip() and any(map(str.strip, start[:-1])):
+            break
+    text = "\n".join(start).strip()
+    if _JSON_LINE.match(text.partition("\n")[0]) or _records_in(Source(source.name, text)):
+        raise LmloomError(
+            f"{source.name} holds records. Name the key or the column of the text with "
+            '--set data.field=KEY, or keep the lines with data.field="".'
         )
+    yield from itertools.chain(start, lines)
+
+
+def _records_in(source: Source) -> Iterator[tuple[str, ...]] | None:
+    from lmloom._registry.discovery import catalog
+
+    if not catalog().matches("data", DEFAULT):
+        return None
+    reader: Any = catalog().find("data", DEFAULT).load()
+    rows: Iterator[tuple[str, ...]] | None = reader(train={"text": []}).inputs(source)
+    return rows

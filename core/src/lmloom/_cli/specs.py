@@ -31,7 +31,7 @@ Budget = Annotated[
 
 def init(
     spec: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.toml"),
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The text to train on.")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to train on.")] = None,
     preset: Annotated[str, typer.Option(metavar="NAME", help="The starting point.")] = DEFAULT,
     overrides: Overrides = None,
     as_json: AsJson = False,

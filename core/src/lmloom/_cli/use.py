@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -102,7 +101,7 @@ def score(
     weights: Weights = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Print each text's log-probability and number of tokens."""
+    """Print each text's log-probability and number of tokens, and how many are unknown if any."""
     lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
     loaded = lmloom.load(model, device=device, weights=weights)
     if loaded.spec.objective.masked:
@@ -111,8 +110,6 @@ def score(
         for result in loaded.score(
             group, given=given, bos=bos, eos=eos, special_tokens=special_tokens
         ):
-            if result.unknown_tokens and not as_json:
-                warnings.warn("some tokens are unknown, which flatters their scores", stacklevel=1)
             row = attrs.asdict(result, filter=lambda field, _: field.repr is True)
             if per_token:
                 row["per_token"] = [
@@ -123,7 +120,8 @@ def score(
                 write_json(row)
                 continue
             text = result.text.translate(_LINE_ENDS) if input_file else result.text
-            write(f"{result.log_prob:.4f}\t{result.tokens}\t{text}\n")
+            unknown = f"\t{result.unknown_tokens} unknown" if result.unknown_tokens else ""
+            write(f"{result.log_prob:.4f}\t{result.tokens}\t{text}{unknown}\n")
             for token in row.get("per_token", ()):
                 write(f"  {token['log_prob']:8.4f}\t{token['text']!r}\n")
 

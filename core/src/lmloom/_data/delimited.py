@@ -128,6 +128,8 @@ class Delimited:
         gaps = empty and width == 1 and not self._is_double_spaced()
         blank: list[int] = []
         for line, cells in self._parsed(quoted):
+            if cells == ["```"] and self.skipped > 1:  # It closes a code fence above the header.
+                continue
             if not cells and gaps:
                 blank.append(line)
             elif "".join(cells).strip() or (empty and len(cells) >= width):

@@ -1,8 +1,8 @@
 """Readers turn files into documents. The core splits, tokenises, caches and shuffles them."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import attrs
 
@@ -64,6 +64,18 @@ class Data(Part):
     @classmethod
     def law_examples(cls) -> Iterable[Self]:
         return [cls(train="input.txt")]
+
+    @classmethod
+    def detect(cls, source: Source, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Keys of `[data]` that the first training file suggests. Those of the spec `given` win.
+
+        `given` is not yet checked. The default reader may suggest a `type`, which is asked next.
+        """
+        return {}
+
+    def inputs(self, source: Source) -> Iterator[tuple[str, ...]] | None:
+        """The texts that `predict` or `score` should find in a file. None means its lines."""
+        return None
 
     @abc.abstractmethod
     def read(self, sources: Sequence[Source]) -> Iterator[Document]:

@@ -77,10 +77,6 @@ class ExampleData(Data):
         """Whether each label belongs to two texts."""
         return False
 
-    def inputs(self, source: Source) -> Iterator[tuple[str, ...]] | None:
-        """The texts that `predict` should find in a file, or None if each line is one."""
-        return None
-
     def ignored_fields(self, sources: Sequence[Source]) -> Collection[str]:
         """The fields or columns of any record that it does not read. `check` names them."""
         return ()

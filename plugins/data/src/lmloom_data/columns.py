@@ -3,17 +3,17 @@
 import abc
 import itertools
 import re
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 
 import lmloom
 from lmloom_data.encoding import encoding_option
-
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+from lmloom_data.headers import SUFFIXES
+from lmloom_data.turns import Turns, ignore_option
 
 _SPACED = re.compile(r"[,;] ")
+_ID = re.compile(r"(?i)(id|index|no\.?|#)?[,;]")
 _SENTENCE = re.compile(r"[A-Z][a-z].*[,;] (I |[a-z])")
 
 
@@ -25,6 +25,8 @@ class Columns(lmloom.ExampleData):
         None, "Whether quotes may wrap a cell; detected by default."
     )
     encoding: str = encoding_option()
+    ignore: tuple[str, ...] = ignore_option()
+    strict: bool = lmloom.option(True, "If false, doubtful columns and labels are not refused.")
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -62,15 +64,56 @@ class Columns(lmloom.ExampleData):
             yield from found
             return
         for index, record in enumerate(found):
-            if index == 0 and (doubt := _doubt(record, columns, stored)):
-                warnings.warn(f"{record.place}: {doubt}", stacklevel=1)
+            if index == 0 and self.strict and (doubt := self._doubt(record, columns, stored)):
+                record.fail(doubt)
             yield attrs.evolve(record, fields={name: record.get(stored[name]) for name in stored})
 
+    def _doubt(
+        self, first: lmloom.Record, columns: Mapping[str, str], stored: Mapping[str, str]
+    ) -> str:
+        """What the first row of a file without a header says against the way that it is read."""
+        cells = [str(first.get(number)).strip().casefold() for number in stored.values()]
+        name, option = [*columns.items()][-1]
+        names = {name.casefold(), option.removeprefix("data.")}
+        if any(cell in names and not cell.isdecimal() for cell in cells):
+            return "this looks like a header. Remove data.header = false."
+        width = sum(bool(str(cell).strip()) for cell in first.fields.values())
+        if width > len({*self.columns, *columns}) and stored.keys() != {*stored.values()}:
+            options = " and ".join(dict.fromkeys(columns.values()))
+            return f'it has {width} columns, and no header. Give {options} by number, such as "2".'
+        return ""
+
+    def labelled_records(self, source: lmloom.Source) -> Iterator[lmloom.Record]:
+        """Refuses another column that bears on what is learned, such as a context or a weight."""
+        for record in self.records(source, self.columns):
+            if problem := self._unused(source, record):
+                record.fail(problem)
+            yield record
+
+    def _unused(self, source: lmloom.Source, record: lmloom.Record) -> str:
+        """A lost context is refused at once. What matters only to scoring is returned."""
+        if not (self.strict and (others := self._others(record))):
+            return ""
+        rest = lmloom.Record(record.place, {name: record.fields[name] for name in others})
+        turns = Turns(source, rest, self.ignore, strict=True)
+        turns.account([str(record.get(name)) for name in self.columns])
+        return turns.problem
+
+    def _others(self, record: lmloom.Record) -> list[str]:
+        ours = {name.strip().casefold() for name in self.columns}
+        return [name for name in record.fields if name.strip().casefold() not in {*ours, ""}]
+
+    def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        rows = (row for source in sources for row in self.records(source, self.columns))
+        return dict.fromkeys(name.strip() for row in rows for name in self._others(row))
+
     def inputs(self, source: lmloom.Source) -> Iterator[tuple[str, ...]] | None:
-        if not self.is_table(source):
-            return None
-        rows = self.records(source, self.given, empty_rows=True)
-        return (tuple(map(row.text, self.given)) for row in rows)
+        return self._inputs(source) if self.is_table(source) else None
+
+    def _inputs(self, source: lmloom.Source) -> Iterator[tuple[str, ...]]:
+        for record in self.records(source, self.given, empty_rows=True):
+            self._unused(source, record)
+            yield tuple(map(record.text, self.given))
 
     def is_table(self, source: lmloom.Source) -> bool:
         """By its name, or by its columns: all of ours, or the given ones in its first line."""
@@ -89,32 +132,12 @@ class Columns(lmloom.ExampleData):
             return True
         if _SENTENCE.match(first) or not set("\t,;|") & set(first) & set(second or first):
             return False
-        if _SPACED.search(first) and "\t" not in first:
-            warnings.warn(
-                f'{source.name}: "{first[:40]}" is taken for a header. If it is one, set '
-                'data.separator. For `predict` to read plain lines, set data.field = "".',
-                stacklevel=1,
+        if _SPACED.search(first) and "\t" not in first and not _ID.match(first):
+            raise lmloom.LmloomError(
+                f'{source.name}: "{first[:40]}" could be a header or a text. If it is a header, '
+                'set data.separator. For `predict` to read plain lines, set data.field = "".'
             )
         return True
-
-
-def _doubt(first: lmloom.Record, columns: Mapping[str, str], stored: Mapping[str, str]) -> str:
-    """What the first row of a file without a header says against the way that it is read."""
-    cells = [str(first.get(number)).strip().casefold() for number in stored.values()]
-    names = [{name.casefold(), option.removeprefix("data.")} for name, option in columns.items()]
-    if any(cell in names[-1] and not cell.isdecimal() for cell in cells):
-        return "this looks like a header, and is read as a row. Remove data.header = false."
-    if (
-        cells[0].isdecimal()
-        and len(first.fields) > len(cells)
-        and stored.keys() != {*stored.values()}
-    ):
-        option = next(iter(columns.values()))
-        return (
-            f"column 1 looks like an id, and is read as {option}. Give each column by its number, "
-            f'as in {option} = "2".'
-        )
-    return ""
 
 
 def filled(record: lmloom.Record, name: str) -> str:

@@ -3,23 +3,25 @@
 import collections
 import itertools
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import attrs
 
 import lmloom
 from lmloom_data.encoding import encoding_option
+from lmloom_data.headers import has_tagged_words
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
 _ANY_SCHEME = re.compile(r"[BIMESLUW]-.+|O", re.IGNORECASE)
 _CHUNK_TAG = re.compile(r"[BIES]-([NVP]P|ADJP|ADVP|SBAR|PRT|CONJP|INTJ|LST|UCP|[NVP]C)|O")
 _BEFORE_A_BLANK = re.compile(r"(\d+[ \t])?[ \t]")
 _HEADER = re.compile(
-    r"((?:id|sent\w*(?: #)?)\t)?(words?|tokens?|form|text)\t(.*[\t ])?(tags?|labels?|ner|u?pos)",
+    r"((?:id|sent\w*(?: #)?)\t)?(words?|tokens?|form|text)\t(.*[\t ])?(tags?|labels?|ner|u?pos)"
+    r"(?P<more>\t.*)?",
     re.IGNORECASE,
 )
+_WEIGHT = re.compile(r"(loss_|sample_)?(weights?|mask)", re.IGNORECASE)
 _BREAK = re.compile(r"\s*(-DOCSTART-|$)", re.IGNORECASE)
 _CONLLU = 10  # columns
 
@@ -27,6 +29,21 @@ _CONLLU = 10  # columns
 class Line(NamedTuple):
     number: int
     cells: list[str]
+
+
+class Layout(NamedTuple):
+    """The sentences of a file, the columns that are read, and the names in any header."""
+
+    sentences: list[list[Line]]
+    word: int
+    tag: int
+    names: list[str]
+
+    @property
+    def unread(self) -> list[str]:
+        width = len(self.sentences[0][0].cells) if self.sentences else 0
+        names = self.names or [f"column {number + 1}" for number in range(width)]
+        return [name for number, name in enumerate(names, 1) if number not in (self.word, self.tag)]
 
 
 @attrs.frozen(kw_only=True)
@@ -46,6 +63,7 @@ class CoNLL(lmloom.ExampleData):
         "auto", '"plain" takes B-X and I-X for ordinary tags, not entities.'
     )
     encoding: str = encoding_option()
+    strict: bool = lmloom.option(True, "If false, doubtful columns are not refused.")
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for source in sources:
@@ -63,27 +81,48 @@ class CoNLL(lmloom.ExampleData):
         types = {tag[2:].casefold(): tag[2:] for tag in found if tag != "O"}
         return ["O", *(f"{start}-{types[key]}" for key in sorted(types) for start in "BI")]
 
+    def inputs(self, source: lmloom.Source) -> None:
+        if has_tagged_words(source, self.encoding):
+            raise lmloom.LmloomError(
+                f"{source.name} has a word on each line, and a tagger takes a text on each. `eval` "
+                'reads such a file. For `predict` to read plain lines, set data.field = "".'
+            )
+
+    def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        return dict.fromkeys(name for source in sources for name in self._layout(source).unread)
+
     def _sentences(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        blocks, second = self._blocks(source)
-        if not (sentences := _without_comments(blocks)):
-            return
-        first = sentences[0][0]
-        numbered = len(first.cells) > 2 and all(map(_is_numbered, sentences))
-        word = self.word or (2 if numbered or second else 1)
-        tag = self.tag or (4 if numbered and len(first.cells) == _CONLLU else len(first.cells))
-        for number, cells in itertools.chain(*sentences):
-            if problem := _flaw(cells, first, word, tag):
-                raise lmloom.LmloomError(f"{source.name}, line {number}: {problem}")
-        if self.tag is None and (doubt := _doubt(sentences, word, tag)):
-            warnings.warn(f"{source.name}: {doubt}", stacklevel=1)
+        sentences, word, tag, _ = self._layout(source)
         for lines in sentences:
-            lines = [line for line in lines if not numbered or line.cells[0].isdecimal()]
             texts, tags = (tuple(line.cells[n - 1] for line in lines) for n in (word, tag))
             numbers = tuple(line.number for line in lines)
             yield lmloom.Example(texts, tags, file=source.name, lines=numbers)
 
-    def _blocks(self, source: lmloom.Source) -> tuple[list[list[Line]], bool]:
-        """The runs of lines, and whether a header puts the words second.
+    def _layout(self, source: lmloom.Source) -> Layout:
+        blocks, header = self._blocks(source)
+        if not (sentences := _without_comments(blocks)):
+            return Layout([], 1, 2, [])
+        first = sentences[0][0]
+        numbered = len(first.cells) > 2 and all(map(_is_numbered, sentences))
+        last = len(first.cells) - ((header["more"] or "").count("\t") if header else 0)
+        word = self.word or (2 if numbered or (header and header[1]) else 1)
+        tag = self.tag or (4 if numbered and len(first.cells) == _CONLLU else last)
+        for number, cells in itertools.chain(*sentences):
+            if problem := _flaw(cells, first, word, tag):
+                raise lmloom.LmloomError(f"{source.name}, line {number}: {problem}")
+        names = header[0].split("\t") if header else []
+        words = [
+            [n for n in lines if not numbered or n.cells[0].isdecimal()] for lines in sentences
+        ]
+        layout = Layout(words, word, tag, names if len(names) == len(first.cells) else [])
+        if self.strict and self.tag is None:
+            doubt = _unused_weights(layout) or _doubt(sentences, word, tag)
+            if doubt:
+                raise lmloom.LmloomError(f"{source.name}: {doubt}")
+        return layout
+
+    def _blocks(self, source: lmloom.Source) -> tuple[list[list[Line]], re.Match[str] | None]:
+        """The runs of lines, and any header.
 
         Where tabs separate the columns, a word may hold a space.
         """
@@ -98,12 +137,14 @@ class CoNLL(lmloom.ExampleData):
         ]
         _restore_blank_words(lines, written)
         first = next((line for line in lines if line.cells), None)
-        header = first and _HEADER.fullmatch("\t".join(first.cells))
+        header = _HEADER.fullmatch("\t".join(first.cells)) if first else None
+        if header and header["more"] and not self.strict:
+            header = None
         if first and header:
             lines.remove(first)
         by_id = header and str(header[1]).lower().startswith("sent")  # A new id is a new sentence.
         runs = itertools.groupby(lines, lambda line: line.cells[:1] if by_id else bool(line.cells))
-        return [list(run) for filled, run in runs if filled], bool(header and header[1])
+        return [list(run) for filled, run in runs if filled], header
 
 
 def _restore_blank_words(lines: list[Line], written: list[str]) -> None:
@@ -149,6 +190,15 @@ def _flaw(cells: list[str], first: Line, word: int, tag: int) -> str | None:
     return None
 
 
+def _unused_weights(layout: Layout) -> str | None:
+    if name := next(filter(_WEIGHT.fullmatch, layout.unread), None):
+        return (
+            f'"{name}" bears on what is learned, and cannot be used. To go without it, set '
+            f"data.tag = {layout.tag}."
+        )
+    return None
+
+
 def _doubt(sentences: list[list[Line]], word: int, tag: int) -> str | None:
     """Why the tags may be in another column. CoNLL-2003's phrase chunks are seldom wanted."""
     cells = (line.cells for line in itertools.chain(*sentences))
@@ -160,14 +210,15 @@ def _doubt(sentences: list[list[Line]], word: int, tag: int) -> str | None:
     ]
     words, tags = columns[word], columns[tag]
     wordy = len(tags) > 2 * len(words) + 2 or len(tags) > max(0.8 * len(words), 50)
-    if rivals in ([], [tag]) and (not wordy or tag in rivals):
+    scores = all(re.fullmatch(r"[\d.]+", each) for each in tags) and "." in "".join(tags)
+    if rivals in ([], [tag]) and (not (wordy or scores) or tag in rivals):
         return None
     shown = (
         f"column {number} has {', '.join(sorted(columns[number])[:3])}"
         for number in sorted({*(rivals or [word]), tag})
     )
     return (
-        f"the tags are read from column {tag}, but {' and '.join(shown)}. Set data.tag to the "
+        f"the tags would be read from column {tag}, but {' and '.join(shown)}. Set data.tag to the "
         f"column that you mean, and data.word if the words are not in column {word}."
     )
 

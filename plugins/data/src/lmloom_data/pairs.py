@@ -3,14 +3,15 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 import lmloom
-from lmloom_data.columns import SUFFIXES, Columns, filled
+from lmloom_data.columns import Columns, filled
+from lmloom_data.headers import SUFFIXES
 
 
 def _default(side: int, column: str) -> Callable[["Pairs"], str]:
@@ -52,12 +53,15 @@ class Pairs(Columns):
     def columns(self) -> Mapping[str, str]:
         return {**self.given, self.target: "data.target"}
 
+    @property
+    def _suffixes(self) -> list[str]:
+        return [f".{self.source}".lower(), f".{self.target}".lower()]
+
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        suffixes = [f".{self.source}".lower(), f".{self.target}".lower()]
-        if all(each.suffix in suffixes for each in sources):
-            for source, target in _by_suffix(sources, suffixes):
+        if all(each.suffix in self._suffixes for each in sources):
+            for source, target in _by_suffix(sources, self._suffixes):
                 yield from self._aligned(source, target)
-        elif len(sources) == 1 or not self.header or any(map(self.is_table, sources)):
+        elif self._are_tables(sources):
             for source in sources:
                 yield from self._columns(source)
         elif len(sources) == 2 and self._were_listed(sources):
@@ -67,6 +71,14 @@ class Pairs(Columns):
                 f"{sources[0].name} could be a source or a target. List two files in order, or "
                 "give their suffixes as data.source and data.target."
             )
+
+    def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        return super().ignored_fields(sources) if self._are_tables(sources) else ()
+
+    def _are_tables(self, sources: Sequence[lmloom.Source]) -> bool:
+        if all(each.suffix in self._suffixes for each in sources):
+            return False
+        return len(sources) == 1 or not self.header or any(map(self.is_table, sources))
 
     def _were_listed(self, sources: Sequence[lmloom.Source]) -> bool:
         """A folder or a glob gives files in the alphabet's order, which says nothing."""
@@ -78,7 +90,7 @@ class Pairs(Columns):
         return True
 
     def _columns(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        for record in self.records(source, self.columns):
+        for record in self.labelled_records(source):
             context, answer = filled(record, self.source), filled(record, self.target)
             yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
 

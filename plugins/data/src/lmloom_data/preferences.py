@@ -10,7 +10,7 @@ import attrs
 
 import lmloom
 from lmloom_data.columns import Columns
-from lmloom_data.turns import QUESTIONS, WHOLE, Turns, ignore_option, role_of, strict_option
+from lmloom_data.turns import QUESTIONS, WHOLE, Turns, role_of, strict_option
 
 
 @attrs.frozen(kw_only=True)
@@ -35,7 +35,6 @@ class Preferences(Columns):
         "keep", 'What becomes of a pair with one. "warn" keeps it, and gives its line.'
     )
     chat: bool = lmloom.option(False, "Read plain texts as a user's message and its answers, too.")
-    ignore: tuple[str, ...] = ignore_option()
     strict: bool = strict_option()
 
     @property

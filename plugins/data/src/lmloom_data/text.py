@@ -1,24 +1,27 @@
 """Running text, from plain files or from one field of some records."""
 
+import fnmatch
 import io
 import itertools
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 import attrs
 
 import lmloom
+from lmloom_data import headers
 from lmloom_data.encoding import encoding_option
-from lmloom_data.separators import Watch, separated
+from lmloom_data.separators import at_usual_separators, separated
 
-_AS_IT_IS = 'To take the file as it is, set data.field = "".'
+_OF_RUNNING_TEXT = {"documents", "document_separator", "field", "binary", "stream"}
 
 
 @attrs.frozen(kw_only=True)
 class Text(lmloom.Data):
     """Plain text, or one `field` of JSON, CSV, TSV, Parquet or Arrow. It may be compressed.
 
+    Records need no `field` if one has a usual name, such as `text` or `review`.
     Blank lines separate paragraphs and are not documents. A document that is a line or a
     paragraph loses its last line end, for which its EOS stands.
     """
@@ -27,57 +30,89 @@ class Text(lmloom.Data):
         "file", 'What an EOS ends. With `field`, "file" means each record.'
     )
     document_separator: str | None = lmloom.option(
-        None, 'Text that ends a document too, such as "<|endoftext|>"; "" says there is none.'
+        None, 'Text that ends a document too; by default "<|endoftext|>" or the like. "" is none.'
     )
     field: str | None = lmloom.option(
-        None, 'The key or the column that holds the text; "" takes records for plain text.'
+        None, 'The key or column of the text; by default a usual one. "" reads records as text.'
     )
     encoding: str = encoding_option()
     binary: bool = lmloom.option(False, "Take the bytes as they are, line ends included.")
+    strict: bool = lmloom.option(True, "If false, a separator or a CSV may be learned as prose.")
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         if self.binary and (self.field or self.encoding != "utf-8-sig"):
             raise ValueError("binary data has neither an encoding nor a field")
 
+    @classmethod
+    def detect(cls, source: lmloom.Source, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Examples go to their own reader, unless the spec asks for running text."""
+        data = given["data"]
+        if data.keys() & {"type", *_OF_RUNNING_TEXT} or given.get("preset") == "masked":
+            return {}
+        encoding = data.get("encoding", "utf-8")
+        reader = headers.reader_for(headers.names_in(source, encoding))
+        if not reader and headers.has_tagged_words(source, encoding):
+            reader = "conll"
+        return {"type": reader} if reader else {}
+
     def read(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Document]:
-        if self.field is None and not self.binary:
-            self._object_to_records(sources)
-        watch = Watch()
         for source in sources:
-            documents = self.read_file(source)
-            watched = self.document_separator is None and not self.binary
-            yield from watch.over(documents, source.name) if watched else documents
+            yield from self.read_file(source)
 
     def read_file(self, source: lmloom.Source) -> Iterator[lmloom.Document]:
-        documents, separator = self._documents(source), self.document_separator
+        field = self._field_of(source)
+        documents = self._documents(source, field)
+        if self.document_separator is None and self.strict and not self.binary:
+            return at_usual_separators(documents, source.name, records=bool(field))
+        separator = self.document_separator
         return separated(documents, separator) if separator else documents
 
-    def _object_to_records(self, sources: Sequence[lmloom.Source]) -> None:
-        """JSON among other files, or under another name, may be meant as text, so it only warns."""
-        advice = f"Set data.field to the key or the column that holds the text. {_AS_IT_IS}"
-        for source in sources:
-            if source.is_columnar:
-                listed = ", ".join(lmloom.column_names(source)[:10])
-                raise lmloom.LmloomError(
-                    f"{source.name} has columns ({listed}). Set data.field to that of the text."
-                )
-            if source.suffix in (".jsonl", ".ndjson"):
-                raise lmloom.LmloomError(f"{source.name} is JSON Lines. {advice}")
-        for source in sources:
-            keys = lmloom.column_names(source, self.encoding)
-            if keys and all(each.suffix == ".json" for each in sources):
-                listed = ", ".join(keys[:10])
-                raise lmloom.LmloomError(f"{source.name} holds JSON records ({listed}). {advice}")
-            if keys or source.suffix in (".csv", ".tsv", ".json"):
-                message = f"{source.name} seems to hold records, and is read as prose. {advice}"
-                warnings.warn(message, stacklevel=1)
-                return
+    def inputs(self, source: lmloom.Source) -> Iterator[tuple[str, ...]] | None:
+        if not (field := self._field_of(source)):
+            return None
+        rows = lmloom.records(source, self.encoding, columns={field: "data.field"}, empty_rows=True)
+        return ((row.text(field),) for row in rows)
 
-    def _documents(self, source: lmloom.Source) -> Iterator[lmloom.Document]:
+    def _field_of(self, source: lmloom.Source) -> str | None:
+        """The column that has the text, if the file has records."""
+        if self.field is not None or self.binary or (not self.strict and self._is_own(source)):
+            return self.field
+        names = headers.names_in(source, self.encoding)
+        if not (names or source.is_columnar or source.suffix in headers.SUFFIXES):
+            return None
+        if not (names or source.is_columnar or headers.first_lines(source, self.encoding)):
+            return None
+        if source.suffix in (".jsonl", ".ndjson"):
+            next(lmloom.records(source, self.encoding), None)  # A broken line is named.
+        reader, columns = headers.reader_for(names), headers.text_columns(names)
+        if columns == ["text"] or (len(columns) == 1 and reader in (None, "table")):
+            return columns[0]
+        listed = f" ({', '.join(names[:10])})" if names else ""
+        problem = (
+            f"{source.name} holds records{listed}. Set data.field to the name of the text's column"
+        )
+        if reader := reader or ("table" if headers.pair_columns(names) else None):
+            problem += f', or data.type = "{reader}" to read them as examples'
+        if not source.is_columnar:
+            problem += '. To take the file as it is, set data.field = ""'
+        raise lmloom.LmloomError(f"{problem}.")
+
+    def _is_own(self, source: lmloom.Source) -> bool:
+        """Whether it is in one of the splits, and not just given to `eval`."""
+        splits = (self.train, self.validation, self.test)
+        patterns = [pattern for files in splits for pattern in getattr(files, "patterns", ())]
+        path = Path(source.name).resolve()
+        return source.text is not None or any(
+            path.is_relative_to(pattern.resolve())
+            or fnmatch.fnmatch(source.name, str(pattern).replace("**/", ""))
+            for pattern in patterns
+        )
+
+    def _documents(self, source: lmloom.Source, field: str | None) -> Iterator[lmloom.Document]:
         encoding = None if self.binary else self.encoding
-        if self.field:
-            yield from self._records(source, self.field)
+        if field:
+            yield from self._records(source, field)
         elif self.documents == "file":
             yield source.blocks(encoding)
         else:

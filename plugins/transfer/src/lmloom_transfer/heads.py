@@ -2,7 +2,10 @@
 
 import bisect
 import collections
+import functools
 import itertools
+import re
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
@@ -14,6 +17,8 @@ import lmloom
 
 MOST_LABELS = 100_000
 
+_NEEDLESS_END = re.compile(r"(?<=\d)\.0$|(?<=[^\W\d]{2})\.$")
+
 
 @attrs.frozen(kw_only=True)
 class Labels(lmloom.Head):
@@ -24,6 +29,15 @@ class Labels(lmloom.Head):
 
     def fit(self, data: lmloom.ExampleData, examples: Sequence[lmloom.Example]) -> Self:
         return attrs.evolve(self, labels=self.labels or tuple(data.labels(_find_labels(examples))))
+
+    def index(self, label: str) -> int | None:
+        """A label is also found in any other of its usual spellings."""
+        index = super().index(label)
+        return self._plain_indices.get(_plain(label)) if index is None else index
+
+    @functools.cached_property
+    def _plain_indices(self) -> dict[str, int]:
+        return {_plain(label): index for index, label in enumerate(self.labels)}
 
     def targets(self, example: lmloom.Example) -> Sequence[int]:
         ids = []
@@ -97,21 +111,26 @@ class Tags(Labels):
             done = until
 
 
+def _plain(label: str) -> str:
+    """One spelling for "good", "Good", "good." and full-width letters, and for "1" and "1.0"."""
+    plain = unicodedata.normalize("NFKC", label).casefold()
+    return _NEEDLESS_END.sub("", plain)
+
+
 def _find_labels(examples: Iterable[lmloom.Example]) -> list[str]:
     """In alphabetical order, each in its commonest spelling."""
     counts = collections.Counter(label for example in examples for label in example.targets)
     spellings: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        if (usual := spellings.setdefault(label.casefold(), label)) != label:
-            warnings.warn(
-                f'the label "{label}" is taken for "{usual}". To keep both, list head.labels.',
-                stacklevel=1,
+        usual = spellings.setdefault(_plain(label), label)
+        if usual != label and label.isalpha() and len(label) == 1:  # Case may be all that it has.
+            raise lmloom.LmloomError(
+                f'"{label}" and "{usual}" could be one label or two. List head.labels, with one '
+                "of them or with both."
             )
-    for label in (label for label in counts if f"{label}.0" in counts):
-        warnings.warn(f'"{label}" and "{label}.0" are two labels. See data.rename.', stacklevel=1)
     if not 2 <= len(spellings) <= MOST_LABELS:
         raise lmloom.LmloomError(
             f"a head needs from 2 to {MOST_LABELS:,} labels, and data.train has "
             f"{len(spellings):,}. Check which of its columns is read as the label."
         )
-    return [spellings[key] for key in sorted(spellings)]
+    return sorted(spellings.values(), key=str.casefold)

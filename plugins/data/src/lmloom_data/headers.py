@@ -1,0 +1,95 @@
+"""What the names of a file's columns say about it, where the spec leaves that open."""
+
+import re
+from collections.abc import Sequence
+
+import lmloom
+from lmloom_data.turns import ANSWERS, QUESTIONS, WHOLE
+
+TABLES = (".csv", ".tsv")
+SUFFIXES = (*TABLES, ".jsonl", ".ndjson", ".json")
+TAGGED = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+
+_TEXT = re.compile(
+    r"(text|content|body|review|sentence|document|article|story|tweet|comment|message|utterance"
+    r"|full(?=.?text))([ _.]?(text|body|content))?"
+)
+_PAIR = re.compile(r"premise|hypothesis|(sentence|text|question)[ _]?[12ab]")
+_CLASSES = ("label", "labels", "gold_label", "class", "sentiment", "polarity", "intent")
+_RATINGS = ("rating", "stars", "star_rating")
+_MAYBE_CLASSES = ("category", "topic", "target", "score")  # A corpus has these as metadata.
+_OTHERS = (*WHOLE, *QUESTIONS, "chosen", "source")
+
+_TAGGED_WORD = re.compile(r"(\S+[ \t]+){1,4}(O|[BIES]-\S+)\s*")
+
+_TITLE_LINES = 50
+_LONGEST_NAME = 64  # characters
+
+
+def names_in(source: lmloom.Source, encoding: str) -> list[str]:
+    """The keys of a file's records, or its header if that has a usual name, in lower case.
+
+    Under a name that does not say CSV, the header is the first line, and must not be prose.
+    """
+    if keys := lmloom.column_names(source, encoding):
+        return keys
+    is_table = source.suffix in TABLES
+    lines = [line.casefold() for line in first_lines(source, encoding)]
+    if not is_table and _is_prose(*lines[:2]):
+        return []
+    widths = set()
+    for line in lines[: _TITLE_LINES if is_table else 1]:
+        cells = [name for cell in re.split("[,\t;|]", line) if (name := cell.strip(' "'))]
+        usual = [c for c in cells if c in _OTHERS or _TEXT.fullmatch(c) or _PAIR.fullmatch(c)]
+        is_row = len(cells) > 1 and len(cells) in widths
+        if usual and not is_row and max(map(len, cells)) <= _LONGEST_NAME:
+            return lmloom.column_names(source, encoding, having=usual)
+        widths.add(len(cells))
+    return []
+
+
+def first_lines(source: lmloom.Source, encoding: str) -> list[str]:
+    """Those that are not blank. The last may be cut short."""
+    with source.open(encoding) as file:
+        return [*filter(str.strip, file.read(2**14).split("\n"))]
+
+
+def has_tagged_words(source: lmloom.Source, encoding: str) -> bool:
+    """By its name, or as each line at its start ends in an entity tag."""
+    if source.suffix in TAGGED:
+        return True
+    lines = [] if source.is_columnar else first_lines(source, encoding)[:-1]
+    lines = [line for line in lines if not line.startswith("#")]
+    return len(lines) > 4 and all(map(_TAGGED_WORD.fullmatch, lines))
+
+
+def _is_prose(first: str = "", second: str = "") -> bool:
+    """A header shares a separator with the next line, and has no space after it."""
+    return not set("\t,;|") & set(first) & set(second) or bool(re.search("[,;] ", first))
+
+
+def text_columns(names: Sequence[str]) -> list[str]:
+    """Those that could hold the text. One that is called just that has no rival."""
+    return ["text"] if "text" in names else [name for name in names if _TEXT.fullmatch(name)]
+
+
+def pair_columns(names: Sequence[str]) -> list[str]:
+    return [name for name in names if _PAIR.fullmatch(name)]
+
+
+def label_columns(names: Sequence[str]) -> list[str]:
+    """Those that could hold the label, of the likeliest sort that there is."""
+    sorts = (["label"], _CLASSES, _RATINGS, _MAYBE_CLASSES)
+    return next(filter(None, ([name for name in names if name in sort] for sort in sorts)), [])
+
+
+def reader_for(names: Sequence[str]) -> str | None:
+    """The `data.type` of records with these names, unless they are running text or unknown."""
+    found = set(names)
+    if {"chosen", "rejected"} <= found:
+        return "preferences"
+    if found & {*WHOLE} or (found & {*QUESTIONS} and found & {*ANSWERS}):
+        return "chat"
+    if found & {*_CLASSES, *_RATINGS} and (text_columns(names) or pair_columns(names)):
+        return "table"
+    return "pairs" if {"source", "target"} <= found and "text" not in found else None
