@@ -187,9 +187,10 @@ class ModelBench(Bench):
             unbroken = train(self.spec(train=options), folder / "unbroken", progress=False)
             with contextlib.suppress(InterruptedError):
                 train(self.spec(train=options, callback=Crash()), folder / "run", progress=False)
-            train(self.spec(train=options), folder / "run", resume=True, progress=False)
+            again = self.spec(train=options)  # Using a part may change values that it reads.
+            train(again, folder / "run", resume=True, allow_code_change=True, progress=False)
             parts = [type(part) for _, part in parts_of(unbroken.spec)]
-            model = load(folder / "unbroken", device="cpu", parts=parts)
+            model = load(folder / "unbroken", device="cpu", parts=parts, allow_code_change=True)
             before, after = (_scores(each, TEXT[:9]) for each in (unbroken, model))
             require_same(f"the score of {TEXT[:9]!r} after reloading", before, after)
             for file in (LATEST, BEST):
