@@ -12,7 +12,6 @@ from torch import nn
 import hub
 import lmloom
 import lmloom_analysis
-from lmloom._training.trainer import Trainer
 from support import (
     COMPILES,
     DROPOUT,
@@ -167,13 +166,40 @@ UNEVEN = {
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name != "from step 3")) for name in UNEVEN],
 )
-def test_a_run_whose_steps_differ_costs_what_counting_every_step_gives(name, monkeypatch):
+def test_a_run_whose_steps_differ_costs_what_counting_every_step_gives(name):
     sampled = train(UNEVEN[name])
-    step = Trainer.take_step
-    monkeypatch.setattr(Trainer, "take_step", lambda *args: step(*args, count=True))
-    every = train(UNEVEN[name])
+    every = train(UNEVEN[name], overrides={"train.count_every_step": True})
     assert sampled.summary["flops"] == pytest.approx(every.summary["flops"], rel=0.005)
     torch.testing.assert_close(sampled.state_dict(), every.state_dict(), rtol=0, atol=0)
+
+
+def every_tenth_step(module, x):
+    """It shows neither in autograd's graph nor in any state."""
+    if module.training and module.calls % 10 == 0:
+        torch.ones(256, 256) @ torch.ones(256, 256)
+    return module.linear(x)
+
+
+def test_work_that_nothing_foretells_is_found_in_a_run_long_enough(monkeypatch):
+    plain = train(with_block(lambda module, x: module.linear(x), 30)).summary["flops"]
+    spec, expected = with_block(every_tenth_step, 30), plain + 3 * 2 * 256**3
+    assert train(spec, overrides={"train.count_every_step": True}).summary["flops"] == expected
+    monkeypatch.setattr("lmloom._training.flops._affordable_gap", lambda *_: 2.5)
+    assert train(spec).summary["flops"] == expected
+
+
+@attrs.frozen
+class HeadStart(lmloom.get("objective", "mle")):
+    def set_up(self, model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(lmloom.Batch.from_ids(torch.tensor([[1, 2, 3]]))).mean.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_training_before_the_first_step_is_refused():
+    with pytest.raises(lmloom.LmloomError, match=r"HeadStart\.set_up trains the model"):
+        lmloom.check(tiny(objective=HeadStart()))
 
 
 def test_few_steps_are_counted_while_they_cost_alike():

@@ -188,6 +188,16 @@ def _lstm(x, first, second):
     return torch.func.functional_call(LSTM, weights, x)[0]
 
 
+def _scan(steps):
+    def scan(decays, inputs):
+        states = [torch.zeros(2, 8)]
+        for decay, given in zip(steps(decays), steps(inputs), strict=True):
+            states.append(decay * states[-1] + given)
+        return torch.stack(states)
+
+    return scan
+
+
 def _gelu(x):
     return 0.5 * x * (1 + (x / math.sqrt(2)).erf())
 
@@ -223,6 +233,7 @@ SPELLINGS = {
         _explicit(lambda scores: scores + ADDITIVE),
         _explicit(lambda scores: scores - 1e9 * ~CAUSAL),
         _explicit(lambda scores: torch.where(CAUSAL, scores, -1e4)),
+        _explicit(lambda scores: scores - 1e4 * ~CAUSAL),
         _explicit(_assigned),
         _own_softmax,
         _with_baddbmm,
@@ -232,6 +243,23 @@ SPELLINGS = {
         lambda q, k, v: (q @ k.mT).tril() @ v,
         lambda q, k, v: ((q @ k.mT) * CAUSAL) @ v,
         lambda q, k, v: (q @ k.mT).masked_fill(~CAUSAL, 0) @ v,
+    ),
+    "decayed attention": (
+        (*QKV, (T, T)),
+        lambda q, k, v, decay: (q @ k.mT * decay).tril() @ v,
+        lambda q, k, v, decay: (q @ k.mT * decay.tril()) @ v,
+    ),
+    "scan": (
+        [(2, 40, 8), (2, 40, 8)],
+        _scan(lambda x: x.unbind(1)),
+        _scan(lambda x: [x[:, t] for t in range(40)]),
+        _scan(lambda x: [x.transpose(0, 1)[t : t + 1, :, :][0] for t in range(40)]),
+    ),
+    "experts": (
+        [(32, 2, 16), (32, 16, 16)],
+        torch.bmm,
+        lambda x, w: torch.stack([x[i] @ w[i] for i in range(32)]),
+        lambda x, w: torch.cat([x[[i]] @ w[i] for i in range(32)]),
     ),
     "bilinear": (
         [(20, 32), (20, 32), (16, 32, 32)],

@@ -91,7 +91,7 @@ def world(monkeypatch):
         return made.run(arm, size, values, seed, half)
 
     monkeypatch.setattr(Arm, "run", run)
-    for name in ("check", "size", "pilot"):
+    for name in ("check", "size", "pilot", "hides_work"):
         monkeypatch.setattr(Arm, name, remembering(getattr(Arm, name)))
     monkeypatch.setattr(field, "_LOWEST_RUNG", 28)
     return made
@@ -122,6 +122,34 @@ def test_an_arm_whose_steps_grow_dearer_is_planned_again_before_it_is_measured(w
     assert result["candidates"][0]["verdict"] == "same"
     assert sum(run[:2] == ("idea", MEASURING) for run in world.runs) == result["plan"]["seeds"]
     assert any(who in note and "planned again" in note for note in result["notes"])
+
+
+@attrs.frozen
+class Rescoring(MLE):
+    """At every tenth step it does work that leaves no trace."""
+
+    def prepare(self, model, batch, done):
+        model.calls = getattr(model, "calls", 0) + 1
+        if model.calls % 10 == 7:
+            torch.ones(64, 64) @ torch.ones(64, 64)
+        yield batch
+
+
+@pytest.mark.slow
+def test_every_step_is_counted_if_a_sample_would_miss_an_arms_work(world, monkeypatch):
+    asked, run = set(), Arm.run
+
+    def noting(arm, *arguments, **options):
+        asked.add(arm.overrides.get("train.count_every_step"))
+        return run(arm, *arguments, **options)
+
+    monkeypatch.setattr(Arm, "run", noting)
+    (candidate,) = world.trial({"idea": {"objective": Rescoring()}})["candidates"]
+    assert (asked, candidate["time_ratio"]["mean"]) == ({True}, None)
+    asked.clear()
+    shutil.rmtree("trial")
+    (candidate,) = world.trial()["candidates"]
+    assert (asked, round(candidate["time_ratio"]["mean"])) == ({None}, 1)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from lmloom._config.spec import Spec
 from lmloom._data.corpus import fingerprints
 from lmloom._data.splits import Split
 from lmloom._errors import LmloomError
+from lmloom._flops.counter import nodes_made
 from lmloom._model.adapting import adapt, initialise
 from lmloom._model.narrow import SHARES, WIDTH
 from lmloom._model.weights import WeightReader, fill_weights
@@ -46,7 +47,15 @@ def set_up(model: Model) -> None:
     """What only training needs of a model."""
     if not model.weights():
         raise LmloomError("the adapters leave nothing to train")
+    weights = [weight.parameter for weight in model.weights()]
+    nodes, versions = nodes_made(), [weight._version for weight in weights]
     model.spec.objective.set_up(model)
+    trained = any(weight.grad is not None for weight in weights)
+    if trained or (nodes < nodes_made() and versions != [weight._version for weight in weights]):
+        raise LmloomError(
+            f"{type(model.spec.objective).__name__}.set_up trains the model, which no step, count "
+            "or checkpoint would cover. Train in a run of its own, and name that as model.from."
+        )
 
 
 def refuse_if_too_large(spec: Spec, *, sharded: bool = False) -> None:

@@ -143,12 +143,16 @@ class TrainOptions:
     recompute: bool = option(
         False, "Gradient checkpointing: save memory by running each layer again for its gradient."
     )
+    count_every_step: bool = option(
+        False, "Count the FLOPs of every step, which is slower, and not those of a sample."
+    )
     parallel: Literal["ddp", "fsdp"] = option(
         "ddp", 'Under torchrun each process holds the whole model, or with "fsdp" a shard of it.'
     )
 
     neutral: ClassVar = (
-        "device", "compile", "recompute", "parallel", "pass_tokens", "save_every", "keep",
+        "device", "compile", "recompute", "count_every_step", "parallel", "pass_tokens",
+        "save_every", "keep",
     )  # fmt: skip
     """These change rounding and random draws at most."""
 

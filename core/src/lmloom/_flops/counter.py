@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_map
 
 from lmloom._errors import LmloomError
 from lmloom._flops.formulas import Call, Formula, formula_for, free, name_of
+from lmloom._flops.gradients import Gradients
 from lmloom._flops.masks import Masks, dense
 
 TORCH, _HERE = str(Path(torch.__file__).parent), str(Path(__file__).parent)
@@ -86,7 +87,7 @@ class Counter(dispatch.TorchDispatchMode):
         self._charges: list[Charge] = []
         self._causes: dict[int, Charge] = {}  # by the number of a node
         self._owed = set[Charge]()  # for backward passes that have not begun
-        self._masks = Masks()
+        self._masks, self._gradients = Masks(), Gradients()
         self._unwritten = weakref.WeakSet[torch.UntypedStorage]()
 
     @classmethod
@@ -134,7 +135,8 @@ class Counter(dispatch.TorchDispatchMode):
             self._watch_memory(call, operator)
         if cause and not isinstance(node, torch.autograd.function.BackwardCFunction):
             needed = cause.needed
-        charge = Charge(self._flops(call, operator, cause), self._place(node), needed)
+        share = 1 if node is None else self._gradients.follow(name, args, result)
+        charge = Charge(share * self._flops(call, operator, cause), self._place(node), needed)
         # A hook may copy an operator's inputs after its node is made, and before it runs.
         earlier = self._causes.get(number := nodes_made() - 1)
         if not earlier or (charge.flops and not (earlier.flops or earlier.covers)):

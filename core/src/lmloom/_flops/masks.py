@@ -14,7 +14,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-_HIDDEN = -1e4  # The highest score that stands in for minus infinity.
+_HIDDEN = -5e3  # A lower score stands in for minus infinity, as do those near BERT's -10,000.
 
 _MASKING = ("masked_fill", "where", "index_put", "add", "sub", "mul", "minimum", "tril", "triu")
 _COPYING = ("to_copy", "cat", "constant_pad_nd", "native_dropout")
@@ -125,7 +125,7 @@ class Masks:
             return None
         first = min(scores.number for scores in held[0][1].scores)
         masks = [(tensor, trace) for tensor, trace in pairs if tensor.ndim and not trace.scores]
-        is_gate = name == "mul" and any(tensor.requires_grad for tensor, _ in masks)
+        is_gate = name == "mul" and any(_is_gate(tensor) for tensor, _ in masks)
         if is_gate or any(trace.latest >= first for _, trace in masks):
             return None
         return held[0][0] if masks or name in ("tril", "triu") else None
@@ -147,6 +147,11 @@ def dense(values: Sequence[Any]) -> Iterator[Tensor]:
                 yield value
         elif isinstance(value, list | tuple):
             yield from dense(value)
+
+
+def _is_gate(factor: Tensor) -> bool:
+    """The zeros of a learned factor are no mask, unless they are the whole of its upper half."""
+    return factor.requires_grad and (factor.ndim < 2 or bool(factor.triu(1).any()))
 
 
 def _is_weight(tensor: Tensor) -> bool:

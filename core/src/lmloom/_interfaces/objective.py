@@ -75,7 +75,10 @@ class Objective(Part):
         return None
 
     def set_up(self, model: Network) -> None:
-        """Before training, get what it needs, such as a teacher, or raise `LmloomError`."""
+        """Before training, get what it needs, such as a teacher, or raise `LmloomError`.
+
+        It must not train the model.
+        """
 
     def vet(self, examples: Iterable[Example]) -> None:
         """Raise `LmloomError` for an example that it could not use. `check` calls it too."""

@@ -27,6 +27,8 @@ _TOLERANCE = 0.001  # of the whole run, for the steps between two that are count
 _OVERHEAD = 0.01  # of the run's time, at which to aim where its steps cost alike
 _OPERATOR, _COUNTING = 10e-6, 25e-6  # seconds that it takes to call one, and to count it
 _RATES = {"cpu": 1e11, "cuda": 1e14}  # FLOPs a second, roughly
+_SURPRISE = 0.05  # of a step, if nothing foretold it
+_AT_START, _AFTER_SURPRISE = 12, 100  # steps
 _GROWTH = 12  # of the gap between two counts, at most
 _FITTED, _SIGHTINGS = 32, 8  # steps, at most
 
@@ -97,7 +99,8 @@ class FlopMeter:
     """`total` is None after work that could not be counted, which `unknown` names.
 
     `guessed` has the steps whose price the next count may yet correct. `sightings` has those at
-    which a kind of step was taken that has never been counted.
+    which a kind of step was taken that has never been counted. Every step is counted up to
+    `closely_until`: at the start, if that is affordable, and after one that differed from its twin.
     """
 
     total: float | None = 0.0
@@ -107,6 +110,7 @@ class FlopMeter:
     sightings: dict[str, list[int]] = attrs.Factory(dict)
     due: list[int] = attrs.Factory(list)
     gap: float = 1.0
+    closely_until: int = 0
 
     @contextlib.contextmanager
     def step(
@@ -119,6 +123,7 @@ class FlopMeter:
         world, sizes = parallel.world, Sizes.of(batch)
         is_stale = len(self.guessed) > self.gap / 3 or len(self.prices.recent) == 1
         is_due = number in self.due or (number == progress.steps and is_stale)
+        always |= progress.model.spec.train.count_every_step or number <= self.closely_until
         counts = always or is_due or not self.prices.covers(sizes)
 
         nodes, versions = nodes_made(), [(weakref.ref(t), t._version) for t in optimizers.state()]
@@ -137,6 +142,11 @@ class FlopMeter:
             return
         flops = float(round(sum(flops for flops, _, _ in shares)))
         affordable = _affordable_gap(flops / world.size, shares[0][1], progress.model.device)
+        twin = self.prices.latest.get(kind)
+        if twin and twin.sizes == sizes and abs(flops - twin.flops) > _SURPRISE * flops:
+            self.closely_until = number + _AFTER_SURPRISE
+        elif number == 1 and progress.steps >= _AT_START * affordable:
+            self.closely_until = _AT_START
         self._schedule(progress, self._settle(Step(sizes, kind, flops)), affordable)
 
     def _guess(self, sizes: Sizes, kind: str, number: int) -> None:

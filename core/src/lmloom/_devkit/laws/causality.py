@@ -35,6 +35,7 @@ def _require_causal_in_mode(outputs: Outputs, ids: Tensor, training: bool) -> No
     for t in dict.fromkeys(t for t in (length - 1, 5, 1, length // 2 + 1) if 0 < t < length):
         changed = torch.cat([ids[:, :t], _others(ids[:, t:])], dim=1)
         story = f"in {mode}, [row, time, feature] after changing the tokens from time {t}"
+        story += " in every row"
         require_same(story, before[:, :t], outputs(changed, training)[:, :t])
 
 

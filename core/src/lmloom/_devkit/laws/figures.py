@@ -23,6 +23,7 @@ from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.objective import perplexity
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.network import inference
+from lmloom._runtime.devices import RNG_LOCK, seeded
 
 _TOLERANCE = 1e-3
 _ROWS, _EXAMPLES = 256, 4
@@ -110,9 +111,10 @@ def _false_figures(model: Model, text: Sequence[int]) -> dict[str, str]:
         right = log_probs.gather(-1, targets[rows, None])[:, 0]
         return torch.stack([right, log_probs.exp().square().sum(-1)], dim=1)
 
-    with inference(model):
+    with inference(model), RNG_LOCK, seeded(0, model.device):  # A part may draw random numbers.
         hidden = batch.pick(model.encode(batch))
         right, squares = model.map_logits(hidden, right_and_norm).double().unbind(1)
+    with inference(model), RNG_LOCK, seeded(0, model.device):
         measured = objective.measure(model, batch)
     sums: dict[str, Any] = {
         k: each if isinstance(each, list) else float(each) for k, each in measured.items()

@@ -22,6 +22,7 @@ Candidate = str | os.PathLike[str] | Settings
 TUNING, MEASURING = 1, 2  # the halves of the validation data
 
 _PILOT_STEPS, _PILOT_RATE = 20, 1e-3  # The rate is a share of the arm's own, so as not to diverge.
+_AUDIT_STEPS, _AUDIT_TOLERANCE = 52, 0.005
 _SAVE_EVERY = 1000
 _COURSE_PLACES = 21
 _FLOPS_PER_WEIGHT = 6  # for each token of training. It stands in where nothing can be counted.
@@ -173,8 +174,7 @@ class Arm:
     def pilot(self, size: Size) -> tuple[Outcome, dict[str, Any]]:
         """A few steps. They show what a whole run would cost, and give a record of its kind."""
         self.size(size.flops, size.stretch)  # What a worker does only once is not to be timed.
-        changes: dict[str, Any] = {"train.steps": _PILOT_STEPS, "callback": []}
-        changes |= {RATE: rate * _PILOT_RATE} if (rate := size.setting(RATE)) else {}
+        changes = _brief(size, _PILOT_STEPS)
         with tempfile.TemporaryDirectory() as folder:
             start, model = time.perf_counter(), self._train(size, changes, MEASURING, Path(folder))
             spent, record = _outcome(model, start), lmloom.read_run(folder)
@@ -183,6 +183,15 @@ class Arm:
         wall = spent.wall + pace * (size.steps - _PILOT_STEPS)
         faults = lmloom.testing.figure_faults(model)
         return attrs.evolve(_as_planned(size, pace * size.steps, wall), faults=faults), record
+
+    def hides_work(self, size: Size) -> bool:
+        """Whether to count every step gives another sum than to count a sample of them."""
+        totals = []
+        for every_step in (False, True):
+            changes = _brief(size, _AUDIT_STEPS) | {"train.count_every_step": every_step}
+            with tempfile.TemporaryDirectory() as folder:
+                totals.append(self._train(size, changes, TUNING, Path(folder)).summary["flops"])
+        return None not in totals and abs(totals[0] / totals[1] - 1) > _AUDIT_TOLERANCE
 
     def run(
         self, size: Size, values: Values, seed: int, half: int, folder: Path, *, checked: bool
@@ -227,6 +236,11 @@ class Arm:
         return lmloom.train(
             self.spec, folder, overrides=overrides, variant=variant, resume=True, progress=False
         )
+
+
+def _brief(size: Size, steps: int) -> dict[str, Any]:
+    changes: dict[str, Any] = {"train.steps": steps, "callback": []}
+    return changes | ({RATE: rate * _PILOT_RATE} if (rate := size.setting(RATE)) else {})
 
 
 def digest(*values: object) -> str:

@@ -106,9 +106,20 @@ class Field:
         for arm, found in zip(self.arms, faults, strict=True):
             if reason := self.objection(found):
                 raise lmloom.LmloomError(f"{arm.name}: {reason}")
+        if self.match.name == "flops" and any(self.pool.map(self._hides_work, indices)):
+            self._pin("train.count_every_step", True)
         vocabulary = self.at(self.lowest)[0].setting("tokenizer.vocab_size")
         if vocabulary and not self._portable:
             self._pin("tokenizer.vocab_size", vocabulary)  # Or the sizes could not be compared.
+
+    def _hides_work(self, index: int) -> bool:
+        return self.pool.call(self.arms[index].hides_work, self.at(self.lowest)[index])
+
+    @property
+    def counts_every_step(self) -> bool:
+        """Whether the trial has had to ask for that, after which times say nothing of the arms."""
+        pinned = self.arms[0].overrides.get("train.count_every_step")
+        return bool(pinned) and self.match.name == "flops"
 
     def _judged_by(self, runs: Sequence[Run], faults: Sequence[Mapping[str, str]]) -> Metric:
         """A tokenizer that loses text counts as lossy, whatever it claims. Arms may share one."""

@@ -95,11 +95,12 @@ def _candidate(baseline: Runner, runner: Runner, planner: Planner, error: float)
         if seeds := contest.seeds_to_settle(error_rate(look, len(planner.field.arms) - 1)):
             budget = planner.advice(attrs.evolve(plan, seeds=seeds))
             row["settle"] = {"seeds": seeds, "budget": budget}
+    if not field.counts_every_step:
+        row["time_multiplier"] = attrs.asdict(contest.time_multiplier)
+        row["time_ratio"] = attrs.asdict(contest.time_ratio)
     return row | {
         "verdict": contest.verdict,
         "multiplier": attrs.asdict(contest.multiplier),
-        "time_multiplier": attrs.asdict(contest.time_multiplier),
-        "time_ratio": attrs.asdict(contest.time_ratio),
         "slope": slope,
         "trend": contest.has_trend,
     }
