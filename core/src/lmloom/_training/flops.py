@@ -177,8 +177,8 @@ class FlopMeter:
         guessed, self.guessed = self.guessed, []
         for sizes, kind, guess in guessed:
             price = prices.of(sizes, kind)
-            if self._is_sought(kind):
-                self.guessed.append(Step(sizes, kind, price))
+            if self._is_sought(kind):  # Only a new kind can say more of it, and no later drift.
+                self.guessed.append(Step(sizes, kind, price := guess if known else price))
             elif known:  # A step between two counts takes their mean.
                 price = (price + guess) / 2
             self.total += price - guess
