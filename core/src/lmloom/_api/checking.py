@@ -20,7 +20,6 @@ from lmloom._config.spec import Spec
 from lmloom._data.datasets import ExampleDataset
 from lmloom._data.mixture import Mixture
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.source import Files
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
@@ -86,7 +85,7 @@ def check(
 
 
 def _ignored_fields(data: Data | None) -> list[str]:
-    if not isinstance(data, ExampleData):
+    if data is None:
         return []
     files = [each for each in (data.train, data.validation, data.test) if isinstance(each, Files)]
     return sorted({name for each in files for name in data.ignored_fields(each.sources())})

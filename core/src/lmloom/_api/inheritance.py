@@ -81,8 +81,11 @@ def _detected(raw: RawSpec) -> dict[str, Any]:
         return {}
     try:
         reader = raw.class_at("data") if "type" in data else catalog().find("data", DEFAULT).load()
-        source = Files.parse(data["train"], raw.origins.of(("data", "train")).folder).sources()[0]
+        sources = Files.parse(data["train"], raw.origins.of(("data", "train")).folder).sources()
+        source = next((source for source in sources if not source.is_readme), sources[0])
         found = reader.detect(source, given) if reader and issubclass(reader, Data) else {}
+    except SpecError:  # The spec has to say what the file is.
+        raise
     except (LmloomError, LookupError, TypeError, ValueError):
         return {}
     return {key: value for key, value in found.items() if key not in data}

@@ -1,7 +1,7 @@
 """Readers turn files into documents. The core splits, tokenises, caches and shuffles them."""
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import attrs
@@ -70,8 +70,13 @@ class Data(Part):
         """Keys of `[data]` that the first training file suggests. Those of the spec `given` win.
 
         `given` is not yet checked. The default reader may suggest a `type`, which is asked next.
+        A `SpecError` stops the command. After any other error of the file's, nothing is suggested.
         """
         return {}
+
+    def ignored_fields(self, sources: Sequence[Source]) -> Collection[str]:
+        """The fields or columns of any record that it does not read. `check` names them."""
+        return ()
 
     def inputs(self, source: Source) -> Iterator[tuple[str, ...]] | None:
         """The texts that `predict` or `score` should find in a file. None means its lines."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
@@ -76,10 +76,6 @@ class ExampleData(Data):
     def paired(self) -> bool:
         """Whether each label belongs to two texts."""
         return False
-
-    def ignored_fields(self, sources: Sequence[Source]) -> Collection[str]:
-        """The fields or columns of any record that it does not read. `check` names them."""
-        return ()
 
     def labels(self, found: Sequence[str]) -> Sequence[str]:
         """The labels of a new head, given those in the training files."""

@@ -100,7 +100,8 @@ class Framing:
             places = [i for n, turn in turns.items() if is_scored(messages[n]) for i in turn if i]
             if not places:
                 raise LmloomError(
-                    "the assistant says nothing that is scored, so there is nothing to learn"
+                    "the assistant says nothing that is scored, so there is nothing to learn. "
+                    "data.skip_unanswered = true leaves out such conversations."
                 )
             yield ids, places
 

@@ -21,6 +21,7 @@ from lmloom._interfaces.formats import ARROW, NAME_A_COLUMN, PARQUET, refuse_unl
 LONGEST_RECORD = 2**26  # characters
 
 _LOOK_AHEAD = 1000  # lines
+_README = re.compile(r"(?i)(readme|licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?")
 _BACKSLASHED = re.compile(r"\S*[\b\t\n\f\r\\]\S*\.\w+")  # "data\news.txt", as TOML reads it
 
 
@@ -58,6 +59,11 @@ class Source:
     def suffix(self) -> str:
         """In lower case, and without that of the `compression`."""
         return Path(self.name.removesuffix(self.compression)).suffix.lower()
+
+    @property
+    def is_readme(self) -> bool:
+        """By its name it is about the data, as a README or a licence is, and is not data."""
+        return bool(_README.fullmatch(Path(self.name).name))
 
     @property
     def is_columnar(self) -> bool:

@@ -1,5 +1,6 @@
 """Conversations, in the forms in which people keep them."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import attrs
 
 import lmloom
 from lmloom_data.encoding import encoding_option
+from lmloom_data.readmes import without_readmes
 from lmloom_data.turns import (
     ANSWERS,
     QUESTIONS,
@@ -14,6 +16,7 @@ from lmloom_data.turns import (
     Messages,
     Turns,
     ignore_option,
+    is_message,
     role_of,
     strict_option,
 )
@@ -37,10 +40,12 @@ class Chat(lmloom.ExampleData):
     unlabelled: Any = attrs.field(default=None, init=False, repr=False)
     encoding: str = encoding_option()
     ignore: tuple[str, ...] = ignore_option()
+    skip_unanswered: bool = lmloom.option(False, "Leave out records with no answer to learn.")
     strict: bool = strict_option()
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Conversation]:
-        return (conversation for conversation, _ in self._read(sources))
+        talks = (conversation for conversation, _ in self._read(sources))
+        return filter(_is_answered, talks) if self.skip_unanswered else talks
 
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
         return dict.fromkeys(name for _, turns in self._read(sources) for name in turns.unread)
@@ -52,8 +57,9 @@ class Chat(lmloom.ExampleData):
     def _read(
         self, sources: Sequence[lmloom.Source]
     ) -> Iterator[tuple[lmloom.Conversation, Turns]]:
-        for source in sources:
-            for record in lmloom.records(source, self.encoding, columns=self._columns(source)):
+        for source in without_readmes(sources, strict=self.strict):
+            records = lmloom.records(source, self.encoding, columns=self._columns(source))
+            for record in _gathered(records):
                 turns = Turns(source, record, self.ignore, strict=self.strict)
                 yield turns.conversation(_messages(turns)), turns
 
@@ -68,6 +74,24 @@ class Chat(lmloom.ExampleData):
         raise lmloom.LmloomError(f'{source.name} needs columns such as "prompt" and "completion"')
 
 
+def _is_answered(talk: lmloom.Conversation) -> bool:
+    calls = any(message.get("tool_calls") for message in talk.messages)
+    return calls or bool(talk.targets[0].strip())
+
+
+def _gathered(records: Iterator[lmloom.Record]) -> Iterator[lmloom.Record]:
+    """A line with a bare list of messages comes as a record for each, and is one conversation."""
+    for (line, bare), run in itertools.groupby(records, lambda r: (r.line, is_message(r.fields))):
+        if not bare:
+            yield from run
+            continue
+        first, *rest = run
+        if not rest:
+            first.fail("this is one message. Put each conversation on one line, as a list of them.")
+        messages = [record.fields for record in (first, *rest)]
+        yield lmloom.Record(first.place, {"messages": messages}, line)
+
+
 def _messages(turns: Turns) -> Messages:
     record = turns.record
     if name := turns.first(WHOLE):
@@ -77,6 +101,7 @@ def _messages(turns: Turns) -> Messages:
     if not (asked := turns.first(QUESTIONS)):
         known = ", ".join(f'"{each}"' for each in (*WHOLE[:2], *QUESTIONS[:3]))
         record.fail(f"expected one of {known}, and found {', '.join(record.fields) or 'nothing'}")
+    turns.has_question = True
     kind, messages = asked.strip().casefold(), turns.asked(asked)
     more = turns.first(("input", "context")) if kind == "instruction" else None
     if more and not turns.strict and turns.text(more):  # They are a part of Alpaca's form.

@@ -3,15 +3,18 @@
 import abc
 import itertools
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 
 import lmloom
 from lmloom_data.encoding import encoding_option
-from lmloom_data.headers import SUFFIXES
+from lmloom_data.headers import SUFFIXES, TABLES
+from lmloom_data.readmes import without_readmes
 from lmloom_data.turns import Turns, ignore_option
 
+_WORD = re.compile(r"\S+")
 _SPACED = re.compile(r"[,;] ")
 _ID = re.compile(r"(?i)(id|index|no\.?|#)?[,;]")
 _SENTENCE = re.compile(r"[A-Z][a-z].*[,;] (I |[a-z])")
@@ -60,6 +63,8 @@ class Columns(lmloom.ExampleData):
             quoted=self.quoted,
             empty_rows=empty_rows,
         )
+        if self.strict and self.quoted is None and source.suffix in (*TABLES, ".txt"):
+            found = map(_unless_it_swallows_rows, found)
         if self.header:
             yield from found
             return
@@ -90,6 +95,16 @@ class Columns(lmloom.ExampleData):
                 record.fail(problem)
             yield record
 
+    def with_texts(self, source: lmloom.Source, names: Collection[str]) -> Iterator[lmloom.Record]:
+        """The labelled records, without those that have no text under one of `names`."""
+        empty = []
+        for record in self.labelled_records(source):
+            if all(record.get(name) is not None and record.text(name).strip() for name in names):
+                yield record
+            else:
+                empty.append(record.line)
+        warn_of(source, empty, "a text is empty, so the row is left out")
+
     def _unused(self, source: lmloom.Source, record: lmloom.Record) -> str:
         """A lost context is refused at once. What matters only to scoring is returned."""
         if not (self.strict and (others := self._others(record))):
@@ -104,6 +119,7 @@ class Columns(lmloom.ExampleData):
         return [name for name in record.fields if name.strip().casefold() not in {*ours, ""}]
 
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        sources = without_readmes(sources, strict=self.strict)
         rows = (row for source in sources for row in self.records(source, self.columns))
         return dict.fromkeys(name.strip() for row in rows for name in self._others(row))
 
@@ -140,6 +156,31 @@ class Columns(lmloom.ExampleData):
         return True
 
 
-def filled(record: lmloom.Record, name: str) -> str:
-    text = record.text(name)
-    return text if text.strip() else record.fail(f'"{name}" is empty')
+def warn_of(source: lmloom.Source, lines: list[int], problem: str) -> None:
+    if lines:
+        more = f" and {len(lines) - 5:,} more" if lines[5:] else ""
+        unit = "row" if source.is_columnar else "line"
+        place = f"{unit}{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+        warnings.warn(f"{source.name}, {place}: {problem}", stacklevel=1)
+
+
+def _unless_it_swallows_rows(record: lmloom.Record) -> lmloom.Record:
+    """Two stray quotes make one cell of the rows between them.
+
+    Each of its lines then has a row's cells, and a single word wherever the row has one.
+    """
+    cells = [*map(str, record.fields.values())]
+    if not any(cell.count("\n") > 1 for cell in cells):
+        return record
+    short = [index for index, cell in enumerate(cells) if _WORD.fullmatch(cell)]
+    for separator in ",;" if short else "":
+        rows = [line.split(separator) for line in separator.join(cells).split("\n")]
+        if all(
+            len(row) == len(cells) and all(_WORD.fullmatch(row[index]) for index in short)
+            for row in rows
+        ):
+            record.fail(
+                f"a quote here makes one cell of {len(rows):,} lines that look like rows. If "
+                "quotes are text, set data.quoted = false. If it is one cell, set it to true."
+            )
+    return record

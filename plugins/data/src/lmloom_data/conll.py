@@ -11,6 +11,7 @@ import attrs
 import lmloom
 from lmloom_data.encoding import encoding_option
 from lmloom_data.headers import has_tagged_words
+from lmloom_data.readmes import without_readmes
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
 _ANY_SCHEME = re.compile(r"[BIMESLUW]-.+|O", re.IGNORECASE)
@@ -66,7 +67,7 @@ class CoNLL(lmloom.ExampleData):
     strict: bool = lmloom.option(True, "If false, doubtful columns are not refused.")
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        for source in sources:
+        for source in without_readmes(sources, strict=self.strict):
             examples = list(self._sentences(source))
             tags = {tag for example in examples for tag in example.targets}
             entities = self.scheme == "auto" and any(
@@ -89,6 +90,7 @@ class CoNLL(lmloom.ExampleData):
             )
 
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        sources = without_readmes(sources, strict=self.strict)
         return dict.fromkeys(name for source in sources for name in self._layout(source).unread)
 
     def _sentences(self, source: lmloom.Source) -> Iterator[lmloom.Example]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 import lmloom
-from lmloom_data.turns import ANSWERS, QUESTIONS, WHOLE
+from lmloom_data.metadata import words_of
+from lmloom_data.turns import ANSWERS, QUESTIONS, WHOLE, is_message
 
 TABLES = (".csv", ".tsv")
 SUFFIXES = (*TABLES, ".jsonl", ".ndjson", ".json")
@@ -12,7 +13,7 @@ TAGGED = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 _TEXT = re.compile(
     r"(text|content|body|review|sentence|document|article|story|tweet|comment|message|utterance"
-    r"|full(?=.?text))([ _.]?(text|body|content))?"
+    r"|phrase|full(?=.?text))([ _.]?(text|body|content))?"
 )
 _PAIR = re.compile(r"premise|hypothesis|(sentence|text|question)[ _]?[12ab]")
 _CLASSES = ("label", "labels", "gold_label", "class", "sentiment", "polarity", "intent")
@@ -70,7 +71,15 @@ def _is_prose(first: str = "", second: str = "") -> bool:
 
 def text_columns(names: Sequence[str]) -> list[str]:
     """Those that could hold the text. One that is called just that has no rival."""
-    return ["text"] if "text" in names else [name for name in names if _TEXT.fullmatch(name)]
+    found = ["text"] if "text" in names else [name for name in names if _TEXT.fullmatch(name)]
+    is_labelled = {*names} & {*_CLASSES} and not {*names} & {*ANSWERS}
+    return found or [name for name in names if is_labelled and name in QUESTIONS]
+
+
+def is_plainly_labelled(text: str, label: str) -> bool:
+    """Whether a column with few values is a label by its name, or as it stands beside a review."""
+    named = words_of(label) & {*_CLASSES, *_RATINGS, "target", "emotion"}
+    return bool(named or re.match("review|tweet|comment", text))
 
 
 def pair_columns(names: Sequence[str]) -> list[str]:
@@ -88,7 +97,7 @@ def reader_for(names: Sequence[str]) -> str | None:
     found = set(names)
     if {"chosen", "rejected"} <= found:
         return "preferences"
-    if found & {*WHOLE} or (found & {*QUESTIONS} and found & {*ANSWERS}):
+    if is_message(found) or found & {*WHOLE} or (found & {*QUESTIONS} and found & {*ANSWERS}):
         return "chat"
     if found & {*_CLASSES, *_RATINGS} and (text_columns(names) or pair_columns(names)):
         return "table"

@@ -10,8 +10,9 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_data.columns import Columns, filled
+from lmloom_data.columns import Columns
 from lmloom_data.headers import SUFFIXES
+from lmloom_data.readmes import without_readmes
 
 
 def _default(side: int, column: str) -> Callable[["Pairs"], str]:
@@ -58,6 +59,7 @@ class Pairs(Columns):
         return [f".{self.source}".lower(), f".{self.target}".lower()]
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
+        sources = without_readmes(sources, strict=self.strict)
         if all(each.suffix in self._suffixes for each in sources):
             for source, target in _by_suffix(sources, self._suffixes):
                 yield from self._aligned(source, target)
@@ -73,6 +75,7 @@ class Pairs(Columns):
             )
 
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        sources = without_readmes(sources, strict=self.strict)
         return super().ignored_fields(sources) if self._are_tables(sources) else ()
 
     def _are_tables(self, sources: Sequence[lmloom.Source]) -> bool:
@@ -85,13 +88,13 @@ class Pairs(Columns):
         for files in (self.train, self.validation, self.test):
             if not isinstance(files, float | int) and len(files.patterns) == 1:
                 with contextlib.suppress(lmloom.LmloomError):  # They may have gone since training.
-                    if files.sources() == sources:
+                    if without_readmes(files.sources(), strict=self.strict) == sources:
                         return False
         return True
 
     def _columns(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        for record in self.labelled_records(source):
-            context, answer = filled(record, self.source), filled(record, self.target)
+        for record in self.with_texts(source, self.columns):
+            context, answer = record.text(self.source), record.text(self.target)
             yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
 
     def _aligned(self, source: lmloom.Source, target: lmloom.Source) -> Iterator[lmloom.Example]:

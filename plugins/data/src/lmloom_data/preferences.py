@@ -2,14 +2,14 @@
 
 import itertools
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 import lmloom
-from lmloom_data.columns import Columns
+from lmloom_data.columns import Columns, warn_of
+from lmloom_data.readmes import without_readmes
 from lmloom_data.turns import QUESTIONS, WHOLE, Turns, role_of, strict_option
 
 
@@ -53,7 +53,7 @@ class Preferences(Columns):
         return (pair for example, _ in rows for pair in self._as_texts(example))
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        for source in sources:
+        for source in without_readmes(sources, strict=self.strict):
             equal: list[int] = []
             empty: list[int] = []
             for example, turns in self._rows(source):
@@ -70,10 +70,11 @@ class Preferences(Columns):
                     empty.append(example.lines[0])
                 if not (is_empty and self.empty_answers == "skip"):
                     yield example
-            _warn(source, equal, "the answers are equal, so the pair is left out")
-            _warn(source, empty, "an answer is empty")
+            warn_of(source, equal, "the answers are equal, so the pair is left out")
+            warn_of(source, empty, "an answer is empty")
 
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        sources = without_readmes(sources, strict=self.strict)
         rows = itertools.chain.from_iterable(map(self._rows, sources))
         return dict.fromkeys(name for _, turns in rows for name in turns.unread)
 
@@ -143,11 +144,3 @@ def _common_words(one: str, other: str) -> str:
     common = "".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     words = re.match(r"(?s).*\s", common)
     return words[0].rstrip() if words else "" if common.isascii() else common
-
-
-def _warn(source: lmloom.Source, lines: list[int], problem: str) -> None:
-    if lines:
-        more = f" and {len(lines) - 5:,} more" if lines[5:] else ""
-        unit = "row" if source.is_columnar else "line"
-        place = f"{unit}{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
-        warnings.warn(f"{source.name}, {place}: {problem}", stacklevel=1)

@@ -12,7 +12,8 @@ import attrs
 
 import lmloom
 from lmloom_data import headers
-from lmloom_data.columns import Columns, filled
+from lmloom_data.columns import Columns
+from lmloom_data.readmes import without_readmes
 
 _NO_LABEL = {
     *("-", "--", "_", "?", "??", "???", "-1", "-100", "-999"),
@@ -55,10 +56,14 @@ class Table(Columns):
         if data.get("header") is False:
             return {}
         names = headers.names_in(source, data.get("encoding", "utf-8"))
-        names = [name for name in names if name not in (data.get("text"), data.get("label"))]
-        texts, pair = headers.text_columns(names), headers.pair_columns(names)
+        named = (data.get("text"), data.get("label"))
+        names = [name for name in names if name not in named]
+        texts = headers.text_columns([*names, "label"])
+        pair = headers.pair_columns(names)
         found: dict[str, Any] = {}
-        if len(texts) == 1 and (texts == ["text"] or not pair):
+        if {"text", "text_pair"} <= {*names} - {*data.get("ignore", ())}:
+            found["text"] = ["text", "text_pair"]
+        elif len(texts) == 1 and (texts == ["text"] or not pair):
             found["text"] = texts[0]
         elif len(pair) == 2 and not texts:
             found["text"] = pair
@@ -80,11 +85,11 @@ class Table(Columns):
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         skipped = {_plain(label) for label in self.skip_labels or ()}
-        for source in sources:
-            for record in self.labelled_records(source):
+        for source in without_readmes(sources, strict=self.strict):
+            for record in self.with_texts(source, self.given):
                 if skipped and _plain(record.get(self.label)) in skipped:
                     continue
-                texts = tuple(filled(record, name).strip() for name in self.given)
+                texts = tuple(record.text(name).strip() for name in self.given)
                 written = self._label(record)
                 label = self.rename.get(written, written)
                 yield lmloom.Example(texts, label, file=source.name, lines=(record.line,))

@@ -3,7 +3,7 @@
 import fnmatch
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +12,11 @@ import attrs
 import lmloom
 from lmloom_data import headers
 from lmloom_data.encoding import encoding_option
+from lmloom_data.metadata import possible_targets
 from lmloom_data.separators import at_usual_separators, separated
 
 _OF_RUNNING_TEXT = {"documents", "document_separator", "field", "binary", "stream"}
+_SAMPLE = 500  # records
 
 
 @attrs.frozen(kw_only=True)
@@ -51,10 +53,29 @@ class Text(lmloom.Data):
         if data.keys() & {"type", *_OF_RUNNING_TEXT} or given.get("preset") == "masked":
             return {}
         encoding = data.get("encoding", "utf-8")
-        reader = headers.reader_for(headers.names_in(source, encoding))
+        names = headers.names_in(source, encoding)
+        reader = headers.reader_for(names)
         if not reader and headers.has_tagged_words(source, encoding):
             reader = "conll"
-        return {"type": reader} if reader else {}
+        if reader != "conll" and "label" in data:
+            reader = "table"
+        if not reader and "header" in data:
+            reader = "pairs" if data.keys() & {"source", "target"} else "table"
+        if reader:
+            return {"type": reader}
+        texts = headers.text_columns(names)
+        is_open = len(texts) == 1 and data.get("strict", True)
+        return _by_values(source, encoding, texts[0]) if is_open else {}
+
+    def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
+        """Those of each file's first record, as a corpus is too large to read for this."""
+        return dict.fromkeys(
+            name
+            for source in sources
+            if (field := self._field_of(source))
+            for name in lmloom.column_names(source, self.encoding, having=[field])
+            if name not in ("", field.casefold())
+        )
 
     def read(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Document]:
         for source in sources:
@@ -62,6 +83,8 @@ class Text(lmloom.Data):
 
     def read_file(self, source: lmloom.Source) -> Iterator[lmloom.Document]:
         field = self._field_of(source)
+        if field and self.strict and source.is_readme:
+            return iter(())
         documents = self._documents(source, field)
         if self.document_separator is None and self.strict and not self.binary:
             return at_usual_separators(documents, source.name, records=bool(field))
@@ -129,3 +152,25 @@ class Text(lmloom.Data):
         for record in lmloom.records(source, self.encoding, columns={field: "data.field"}):
             text = record.text(field)
             yield from [text] if self.documents == "file" else self._divide(io.StringIO(text, None))
+
+
+def _by_values(source: lmloom.Source, encoding: str, text: str) -> Mapping[str, Any]:
+    """Records are running text only if nothing beside their `text` could be meant to be learned."""
+    records = lmloom.records(source, encoding, columns={text: "data.field"})
+    rows = [record.fields for record in itertools.islice(records, _SAMPLE)]
+    classes, texts = possible_targets(rows, text, whole=len(rows) < _SAMPLE)
+    if len(classes) == 1 and headers.is_plainly_labelled(text, classes[0]):
+        return {"type": "table", "label": classes[0]}
+    if classes:
+        name, kind = classes[0], "has few values"
+        settings = f'data.type = "table" and data.label = "{name}"'
+    elif texts:
+        name, kind = texts[0], "is another text"
+        settings = f'data.type = "pairs", data.source = "{text}" and data.target = "{name}"'
+    else:
+        return {"type": "text"}
+    problem = (
+        f'beside "{text}" there is "{name}", which {kind}. To predict it, set {settings}. '
+        f'For a language model of "{text}" alone, set data.type = "text".'
+    )
+    raise lmloom.SpecError(source.name, [problem])

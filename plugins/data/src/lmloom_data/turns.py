@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import lmloom
+from lmloom_data.metadata import is_metadata, is_text, words_of
 
 Messages = list[Any]
 
@@ -19,20 +20,20 @@ ANSWERS = ("completion", "output", "response", "answer", "solution")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _CONTEXTS = (
     *("context", "contexts", "document", "documents", "passage", "passages", "paragraph"),
-    *("article", "background", "story", "evidence"),
+    *("article", "background", "story", "evidence", "schema", "table"),
 )
 _WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training")
 
 # The usual names of what an answer depends on. A field with one is used or refused.
 _GIVEN = {
     *(*WHOLE, *QUESTIONS, *_SYSTEMS, *_CONTEXTS, "history", "chat_history", "choices", "options"),
-    *("docs", "tools", "functions", "tool_calls", "chat_template_kwargs"),
+    *("docs", "tools", "functions", "tool_calls", "chat_template_kwargs", "text_pair"),
     *("image", "images", "audio", "audios", "video", "videos"),
 }
 # Those of more to be learned, and of whether it is to be learned. They matter only to scoring.
 _LEARNED = {
     *(*ANSWERS, "reasoning", "reasoning_content", "thinking", "thought", "thoughts", "rationale"),
-    *("explanation", "cot", "chain_of_thought", "complex_cot"),
+    *("explanation", "cot", "chain_of_thought", "complex_cot", "refusal"),
 }
 _VERDICTS = {
     *("weight", "weights", "sample_weight", "loss_weight", "loss_mask", "mask", "label", "labels"),
@@ -43,6 +44,11 @@ _OF_A_MESSAGE = {
     *("role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"),
     *("thinking", *_WEIGHTS),
 }
+# Other keys of a message, each with the value that says that it is not to be learned.
+_SWITCHES = {"masked": ("true", "1"), "trainable": ("false", "0")}
+_OPTION = re.compile(r"(option|choice)_?[a-e\d]|(op)?[a-e]")
+# Beside a question, these sort it or say where it is from.
+_SORTS = {"category", "type", "topic", "subject", "level", "task", "original"}
 
 _SHAREGPT = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 _SPELLED_MESSAGES = re.compile(
@@ -71,6 +77,7 @@ class Turns:
     ) -> None:
         self.source, self.record, self.strict, self.problem = source, record, strict, ""
         self.has_cells = strict and source.suffix in (".csv", ".tsv")  # They can only be text.
+        self.has_question = False  # Unlike a list of messages, it may lean on other fields.
         self._ignored = {*map(_key, ignore)}
         self._names = {_key(n): n for n, value in record.fields.items() if not _is_null(value)}
         self.unread = {n: value for n, value in record.fields.items() if not _is_empty(value)}
@@ -156,13 +163,29 @@ class Turns:
             key = _key(name).removeprefix("messages.")
             if key in _VERDICTS:
                 is_lost = not _approves(key, value)
+            elif key in _GIVEN | _LEARNED:
+                is_lost = not _repeats(value, read)
             else:
-                is_lost = key in _GIVEN | _LEARNED and not _repeats(value, read)
+                is_lost = self._goes_with_the_question(name, read)
             if is_lost and key not in self._ignored:
                 advice = f'To go without it, add "{key}" to data.ignore.'
+                if self.has_question and key not in _GIVEN | _LEARNED | _VERDICTS:
+                    advice = f'To ask the question with it, put it in a "context". {advice}'
                 self.problem = f'"{name}" bears on what is learned, and cannot be used. {advice}'
                 if key in _GIVEN:
                     self.record.fail(self.problem)
+
+    def _goes_with_the_question(self, name: str, read: Sequence[str]) -> bool:
+        """Whatever its name, it is one of several options, or a text that says something new."""
+        if not self.has_question or name.startswith("messages."):
+            return False
+        if _OPTION.fullmatch(_key(name)):
+            return sum(bool(_OPTION.fullmatch(_key(other))) for other in self.unread) > 1
+        value = self.unread[name]
+        if not is_text(value, words=3) or is_metadata(name) or words_of(name) & _SORTS:
+            return False
+        longest = max(read, key=len, default="").split("\n\n")[0]  # A template may have filled it.
+        return not (_repeats(value, read) or (is_text(longest) and longest in value))
 
     def doubtful(self) -> list[str]:
         """The unread fields that have words, and that the user has not set aside."""
@@ -213,12 +236,28 @@ class Turns:
             message["role"] = _SHAREGPT[role]
         if isinstance(parts := message.get("content"), list):
             message["content"] = [each for each in parts if _type_of(each) not in self._ignored]
+        if self.strict and role_of(message) == "assistant":
+            self._respell(message)
         dropped: Collection[str] = self._ignored if self.strict else {*self._ignored, *_WEIGHTS}
         for key, value in message.items():
             is_unread = key in dropped or key not in _OF_A_MESSAGE
             if is_unread and not (_is_empty(value) or _approves(key, value)):
                 self.unread[f"messages.{key}"] = value
         return {key: value for key, value in message.items() if key not in dropped}
+
+    def _respell(self, answer: dict[str, Any]) -> None:
+        """A refusal is what the assistant says, and a mask is a weight of 0."""
+        if "refusal" in answer.keys() - self._ignored and _is_empty(answer.get("content")):
+            answer["content"] = answer.pop("refusal")
+        for key in (answer.keys() & _SWITCHES) - self._ignored:
+            if str(answer.pop(key)).lower() in _SWITCHES[key]:
+                answer["weight"] = 0
+
+
+def is_message(names: Collection[str]) -> bool:
+    """Whether a record with these fields is one message, and no conversation."""
+    found = {"role", "content"} <= {*names} or {"from", "value"} <= {*names}
+    return found and not {*names} & {*WHOLE, *QUESTIONS}
 
 
 def role_of(message: Any) -> str:
