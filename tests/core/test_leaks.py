@@ -290,3 +290,84 @@ def test_outputs_inside_the_corpus_are_not_data(repository):
     assert fingerprints(find_splits(data)) == before
     assert lmloom.read_run("corpus/study/seed=1")["data"] == before
     assert [Path(source.name).name for source in data.train.sources()] == ["a.txt", "trial.json"]
+
+
+def test_a_report_and_an_export_inside_the_corpus_are_not_data(cli):
+    files = [write("corpus/a.txt", prose(50)), write("corpus/b.html", "<!doctype html>\n<p>Hi")]
+    train(tiny(), "run")
+    cli("report", "run", "--out", "corpus/study.html")
+    for name in ("out/config.json", "out/model.safetensors", "out/tokenizer.json", "model.gguf"):
+        write(f"corpus/{name}", "{}")
+    found = Text(train="corpus").train.sources()
+    assert [Path(source.name) for source in found] == [Path(file).absolute() for file in files]
+
+
+def test_a_run_inside_another_is_listed_and_a_checkpoint_is_not():
+    train(tiny(train={"keep": 2}), "run").save("run/tuned")
+    assert [Path(run["folder"]).name for run in lmloom_analysis.list_runs()] == ["run", "tuned"]
+
+
+@pytest.mark.parametrize("letters", ["abcdefghijkl", "абвгдежзэюяé"])
+def test_letter_case_does_not_hide_a_copy(letters):
+    own, secret = prose(100, letters=letters), prose(20, 1, letters=letters)
+    assert trained(Text(train={"text": own + secret.title()}, validation={"text": secret})) == own
+    keys, lines = ("text", "label"), own.splitlines()
+    data = Table(
+        train=rows("t.jsonl", keys, *((f"{line} .", "x") for line in lines)),
+        validation=rows("v.jsonl", keys, (f"{lines[0].capitalize()}.", "x")),
+    )
+    assert [row.texts[0][:-2] for row in find_splits(data)["train"].examples()] == lines[1:]
+
+
+def test_conversations_are_compared_by_round():
+    def talk(*texts):
+        return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+
+    lines, thanks = prose(40).splitlines(), talk("Thank you very much for that!", "Not at all.")
+    own = [talk(*lines[n : n + 4]) + thanks for n in range(0, 40, 4)]
+    held_out = [[{"role": "system", "content": "Be kind."}, *own[0][:2]], own[1][2:]]
+    data = lmloom.get("data", "chat")(
+        train=rows("t.jsonl", ["messages"], *zip(own)),
+        validation=rows("v.jsonl", ["messages"], *zip(held_out)),
+    )
+    assert [list(row.messages) for row in find_splits(data)["train"].examples()] == own[2:]
+
+
+@pytest.mark.parametrize("name", ["{}.txt", "ptb.{}.txt", "{}/a.txt", "{}-00000-of-00001.txt"])
+def test_files_that_are_named_for_splits_are_those_splits(name):
+    for seed, split in enumerate(["train", "valid", "test"]):
+        write(f"corpus/{name.format(split)}", prose(30, seed))
+    spec = tiny(data={"train": "corpus"})
+    splits = find_splits(train(spec, "run").spec.data)
+    assert [*map(text_of, splits.values())] == [prose(30, seed) for seed in range(3)]
+    train(spec, "run", resume=True, overrides={"train.steps": 7})
+    pooled = lmloom.build(spec, overrides={"data.validation": 0, "data.test": 0})
+    assert len(trained(pooled.spec.data)) == 3 * len(prose(30))
+
+
+def test_a_corpus_may_have_a_few_files_with_such_names():
+    for seed, name in enumerate(["a", "b", "night_train", "the_test"]):
+        write(f"corpus/{name}.txt", prose(30, seed))
+    assert lmloom.build(tiny(data={"train": "corpus"})).spec.data.test == 0
+
+
+def test_a_column_of_splits_is_refused():
+    values = [(line, "xy"[n % 2], "test") for n, line in enumerate(prose(20).splitlines())]
+    with pytest.raises(lmloom.LmloomError, match=r"split.*data\.ignore"):
+        find_splits(Table(train=rows("t.jsonl", ("text", "label", "split"), *values)))
+
+
+def test_a_later_stage_does_not_hold_out_what_an_earlier_one_trained_on():
+    def stage(start, file, **data):
+        return {"model": {"from": start}, "data": {"train": file, **data}, "train": {"steps": 1}}
+
+    first = {"train": write("a.csv", table("xy" * 50)), "validation": 0.1, "held_out_from": "end"}
+    train(task("table", data=first, train={"steps": 1}), "first")
+    assert "trained_on" not in train(stage("first", "a.csv")).evaluate()
+    second = train(stage("first", write("b.csv", table("xy" * 20, seed=1))), "second")
+    assert second.evaluate("a.csv")["trained_on"] == pytest.approx(0.9)
+    write("more.csv", table("xy" * 55))
+    for start in ("first", "second"):
+        with pytest.raises(lmloom.LmloomError, match=r"first was trained on .* data\.validation"):
+            lmloom.check(stage(start, "more.csv"))
+    assert train(stage("second", "more.csv", held_out_copies="keep")).evaluate()["trained_on"] > 0.6

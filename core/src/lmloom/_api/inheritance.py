@@ -7,11 +7,15 @@ from typing import Any
 
 import attrs
 
+from lmloom._api.lineage import is_same_data
 from lmloom._api.loading import load, load_tokenizer, refuse_if_sourceless
 from lmloom._api.model import Model
 from lmloom._config.layers import combine
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
+from lmloom._config.spec import Spec
+from lmloom._data.split_names import named_splits
+from lmloom._data.splits import Split
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import ExampleData
@@ -69,9 +73,39 @@ def with_detected(raw: RawSpec, console: Console) -> RawSpec:
             break
         if "type" in found:
             console.say(f'Reading the data with data.type = "{found["type"]}".')
-        layer = Layer("found in data.train", {"data": found}, role="supplied")
-        raw = attrs.evolve(raw, origins=Origins([layer, *raw.origins.layers], raw.origins.main))
+        raw = _over(raw, "found in data.train", found)
     return raw
+
+
+def with_named_splits(raw: RawSpec, console: Console) -> RawSpec:
+    """The spec over the held-out files that `data.train` finds, such as a folder's test.csv."""
+    data = raw.given.get("data")
+    if not isinstance(data, Mapping) or data.get("held_out_copies") == "keep":
+        return raw
+    try:
+        files = Files.parse(data["train"], raw.origins.of(("data", "train")).folder)
+        found = {name: paths for name, paths in named_splits(files).items() if name not in data}
+    except (LmloomError, LookupError, TypeError, ValueError):  # It is told later, with its place.
+        return raw
+    for name, paths in found.items():
+        more = f" and {len(paths) - 1} more" * (len(paths) > 1)
+        console.say(f"Holding out {os.path.basename(paths[0])}{more} as data.{name}.")
+    return _over(raw, "found in data.train", found) if found else raw
+
+
+def with_split_of(base: Model, raw: RawSpec, spec: Spec, train: Split) -> RawSpec | None:
+    """The spec of a second stage on the same data, if it would not cut it where the first did."""
+    ours, theirs = spec.data, base.spec.data
+    if not (ours and theirs and is_same_data(base._fingerprints.get("train", ""), train)):
+        return None
+    if ours.held_out_from == theirs.held_out_from or not isinstance(raw.given["data"], Mapping):
+        return None
+    return _over(raw, "model.from", {"held_out_from": theirs.held_out_from})
+
+
+def _over(raw: RawSpec, label: str, data: dict[str, Any]) -> RawSpec:
+    layer = Layer(label, {"data": data}, role="supplied")
+    return attrs.evolve(raw, origins=Origins([layer, *raw.origins.layers], raw.origins.main))
 
 
 def _detected(raw: RawSpec) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from lmloom._api.code_changes import refuse_if_edited
+from lmloom._api.lineage import run_fingerprint
 from lmloom._api.manifest import digest
 from lmloom._api.model import Model, PathLike
 from lmloom._api.run_folder import BEST, LATEST, METRICS, RunFolder
@@ -85,8 +86,7 @@ def fingerprint(name: ModelName, model: Model | None = None) -> str:
     """Of the weights and the vocabulary under a name. `model` spares opening it again."""
     if not name.parts[0]:
         run = RunFolder(name)
-        checksums = run.checkpoint(_checkpoints(run)[0]).weight_checksums
-        return digest([sorted(checksums), run.manifest().tokenizer])
+        return run_fingerprint(run, _checkpoints(run)[0])
     model = model or load(name, device="cpu")
     return digest([sorted(weight_checksums(model)), [*model.tokenizer.vocabulary]])
 

@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from lmloom._api.lineage import earlier_trainings
 from lmloom._api.notebook import model_card
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
 from lmloom._config.adjusted import adjusted
@@ -104,7 +105,7 @@ class Model(Network):
         model's `pseudo_perplexity` takes a pass for each token. Files that an `Evaluator`
         recognises, such as minimal pairs, get its figures instead. `overrides` may change the
         tables `data` and `task`: `{"data.text": "sentence"}`. `trained_on` is the share of the
-        text that the run was trained on, and is left out if that is 0.
+        text that the run, or one that it began from, was trained on, and is left out if that is 0.
         """
         model, overrides = self._with_lengths(overrides or {})
         if model is not self:
@@ -158,14 +159,17 @@ class Model(Network):
         return figures | self._trained_on(files, split, data)
 
     def _trained_on(self, files: object, split: str, reader: Data | None) -> dict[str, float]:
-        if not (self.history and self.spec.data and reader and "train" in self._fingerprints):
+        if not reader:
             return {}
-        training = Training(self.spec.data, self._fingerprints)
+        trainings = [training for _, training in earlier_trainings(self.spec)]
+        if self.history and self.spec.data and "train" in self._fingerprints:
+            trainings.append(Training(self.spec.data, self._fingerprints))
         if files is None:
-            share = training.share_of_split(split)
+            own = functools.partial(self._own_split, split)
+            shares = [t.share_of_held_out(self._fingerprints[split], own) for t in trainings]
         else:
-            share = training.share_of_files(Files.parse(files), reader)
-        return {"trained_on": share} if share else {}
+            shares = [t.share_of_files(Files.parse(files), reader) for t in trainings]
+        return {"trained_on": max(shares)} if any(shares) else {}
 
     def _with_lengths(self, overrides: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """The same weights under any overrides of an example's length, and the other overrides."""

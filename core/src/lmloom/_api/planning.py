@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from lmloom._api.inheritance import with_base, with_detected
+from lmloom._api.inheritance import with_base, with_detected, with_named_splits, with_split_of
+from lmloom._api.lineage import refuse_if_trained_on
 from lmloom._api.loading import with_fingerprints
 from lmloom._api.manifest import code_of, deciding, digest, entries_of
 from lmloom._api.model import Model
@@ -47,7 +48,8 @@ def resolve_new(
     The preset is asked twice, so that a wrong spec is refused before a large corpus is read.
     """
     raw.refuse_unclear_options()
-    raw, base = with_base(with_detected(raw, console or Console(False)))
+    console = console or Console(False)
+    raw, base = with_base(with_named_splits(with_detected(raw, console), console))
     spec = raw.resolve(raw.preset(), training=training)
     if spec.data is None:
         if is_unfitted(spec.tokenizer):
@@ -56,10 +58,16 @@ def resolve_new(
             )
         return with_fingerprints(spec, base), {}, base
 
-    data, scans = without_held_out_files(spec.data), Scans(console=console or Console(False))
+    data, scans = without_held_out_files(spec.data), Scans(console=console)
     statistics = attrs.evolve(statistics_of(data, scans), longest=_longest(data, scans))
     spec = raw.resolve(raw.preset(statistics), training=training)
     splits = find_splits(spec.data, scans)
+    if base and (cut_alike := with_split_of(base, raw, spec, splits["train"])):
+        raw = cut_alike
+        spec = raw.resolve(raw.preset(statistics), training=training)
+        splits = find_splits(spec.data, scans)
+    if training:
+        refuse_if_trained_on(spec, splits)
     for line in in_words(splits):
         scans.console.say(line)
     for key in ("patience", "metric"):

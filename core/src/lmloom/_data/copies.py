@@ -95,7 +95,7 @@ def without_copies(split: Split, held_out: Iterable[Split]) -> Split:
     if isinstance(split, Unlabelled):
         return attrs.evolve(split, banned=_banned(split, texts))
     fingerprints = [each.fingerprint for each in (split, *texts)]
-    question = lasting_stamps(split.whole.sources) and ("copies", fingerprints)
+    question = lasting_stamps(split.whole.sources) and ("copies in any case", fingerprints)
     repeats, arrays = remembered(question, lambda: _copies(split, texts))
     copies = merged(arrays["copies"].tolist())
     left = size_of(without(split.spans, copies)) / split.size

@@ -1,14 +1,16 @@
 """Hashes of small units of some data, by which its copies are found without reading it again.
 
-Running text has two kinds of unit, both without their white space. Shingles, the runs of 64 bytes,
-find a passage however it is wrapped, and whole lines find rows that were reordered. A shingle's own
-bytes give it a rank and only the low ranks are kept, so all texts keep the same shingles.
-Examples have two kinds as well: the whole example, and its prompt.
+Running text has two kinds of unit, without white space or letter case. Shingles, the runs of 64
+bytes, find a passage however it is wrapped, and whole lines find rows that were reordered. A
+shingle's own bytes give it a rank and only the low ranks are kept, so all texts keep the same ones.
+Examples have three kinds: the whole example, its prompt, and each round of a conversation.
 """
 
 import enum
+import functools
 import hashlib
 import io
+import itertools
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
@@ -36,7 +38,7 @@ _SPACES = bytes(range(33))  # with the control characters
 
 
 class Kind(enum.IntEnum):
-    SHINGLE, LINE, EXAMPLE, PROMPT = range(4)
+    SHINGLE, LINE, EXAMPLE, PROMPT, ROUND = range(5)
 
 
 UNIT = np.dtype(
@@ -140,6 +142,7 @@ def _units_of(raw: NDArray[np.uint8], edges: NDArray[np.intp], done: int, start:
     places = np.flatnonzero(raw > ord(" "))  # in `raw`, of each byte of `text`
     if len(text := raw.tobytes().translate(None, _SPACES)) < SHORT:
         return np.empty(0, UNIT)
+    text = _lower_case(text)
     ranks, breaks = _ranks(text), np.searchsorted(places, edges)
     pieces = map(text.__getitem__, map(slice, breaks[:-1].tolist(), breaks[1:].tolist()))
     checksums, lengths = np.fromiter(map(zlib.crc32, pieces), np.uint64), np.diff(breaks)
@@ -175,6 +178,24 @@ def _units_of(raw: NDArray[np.uint8], edges: NDArray[np.intp], done: int, start:
     return np.concatenate([lines, shingles])
 
 
+def _lower_case(text: bytes) -> bytes:
+    """Every byte keeps its place, so only letters of one or two bytes change."""
+    if (text := text.lower()).isascii():
+        return text
+    raw = np.frombuffer(text, np.uint8).copy()
+    leads = np.flatnonzero((raw[:-1] >> 5 == 0b110) & (raw[1:] >> 6 == 0b10))
+    codes = _lower_codes()[(raw[leads] & 31).astype(np.intp) << 6 | raw[leads + 1] & 63]
+    raw[leads], raw[leads + 1] = 0xC0 | codes >> 6, 0x80 | codes & 63
+    return raw.tobytes()
+
+
+@functools.cache
+def _lower_codes() -> NDArray[np.intp]:
+    """For each code point of two bytes, that of its lower case if that has two bytes as well."""
+    lower = (chr(code).casefold() for code in range(0x800))
+    return np.array([ord(s) if len(s) == 1 < len(utf8(s)) < 3 else n for n, s in enumerate(lower)])
+
+
 def _ranks(text: bytes) -> NDArray[np.uint16]:
     """A cheap hash of the 16 bytes at each offset, made from those of 1, 2, 4 and 8."""
     ranks = np.frombuffer(text, np.uint8).astype(np.uint16)
@@ -201,10 +222,11 @@ def _shingles(
 
 
 def text_key(texts: Iterable[str], outputs: str) -> tuple[int, int]:
-    """The hash and the length of some texts, whatever their spacing. Tagged words are one text."""
+    """The hash and the length of some texts, in any spacing or case. Tagged words are one text."""
     joint = " " if outputs == "tags" else "\t"
-    text = utf8(joint.join(" ".join(each.split()) for each in texts))
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()), min(len(text), 255)
+    text = utf8(joint.join(" ".join(each.split()) for each in texts).casefold())
+    digest = hashlib.blake2b(text.replace(b" ", b""), digest_size=8).digest()
+    return int.from_bytes(digest), min(len(text), 255)
 
 
 def keys_of(example: Example, outputs: str) -> tuple[int, int, int, int, int]:
@@ -236,8 +258,23 @@ def _opening_key(conversation: Conversation) -> tuple[int, int]:
     return text_key(opening, "tokens")[0], min(asked, 255)
 
 
-def example_units(keys: Table, ends: NDArray[np.int64]) -> Units:
+def round_keys(example: Example) -> set[tuple[int, int]]:
+    """Of each question in a conversation with its answer, unless they are as short as greetings."""
+    if not isinstance(example, Conversation):
+        return set()
+    keys = set()
+    for ending in example.answers or [()]:
+        for question, answer in itertools.pairwise((*example.messages, *ending)):
+            if (question["role"], answer["role"]) == ("user", "assistant"):
+                key, length = text_key([question["content"], answer["content"]], "tokens")
+                if length >= SHINGLE or len(utf8(question["content"])) >= SHORT:
+                    keys.add((key, length))
+    return keys
+
+
+def example_units(keys: Table, ends: NDArray[np.int64], rounds: Table) -> Units:
     units, sizes = Units(), np.diff(ends, prepend=0)
+    units.add(rounds)
     for first in range(0, len(keys), _BLOCK):
         rows = slice(first, first + _BLOCK)
         some, place = keys[rows], {"stop": ends[rows], "size": sizes[rows]}
@@ -269,4 +306,5 @@ def is_natural(units: Table, held_out: NDArray[Any], trained: NDArray[Any], rows
         | (kind == Kind.LINE) & (length < SHINGLE) & often & (held_out > 1)
         | (kind == Kind.EXAMPLE) & (length < SHORT) & often
         | (kind == Kind.PROMPT) & is_common(trained, rows)
+        | (kind == Kind.ROUND) & often
     )

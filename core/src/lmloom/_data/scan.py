@@ -17,7 +17,17 @@ from lmloom._config.serialize import identity_of
 from lmloom._data.chunks import chunks, utf8
 from lmloom._data.landmarks import Landmarks
 from lmloom._data.memos import Memo, lasting_stamps, remembered, size_on_disk
-from lmloom._data.overlap import KEYS, Table, TextHasher, Units, example_units, keys_of
+from lmloom._data.overlap import (
+    KEYS,
+    UNIT,
+    Kind,
+    Table,
+    TextHasher,
+    Units,
+    example_units,
+    keys_of,
+    round_keys,
+)
 from lmloom._data.spool import spooled
 from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Data, Document
@@ -29,6 +39,7 @@ from lmloom._runtime.console import Console
 
 _SLOW = 10**8  # bytes of files
 _KEYS = struct.Struct("=QBQBI")  # a row of KEYS
+_UNIT = struct.Struct("=QqIBB?")  # a row of UNIT
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -100,7 +111,7 @@ class Scans:
 
     def _new(self, data: Data, files: Files) -> Scan:
         sources, is_text = files.sources(), not isinstance(data, ExampleData)
-        examples, example_ends, keys, file_ends = _read_examples(data, Watched(sources))
+        examples, example_ends, keys, rounds, file_ends = _read_examples(data, Watched(sources))
         reader = identity_of(data, without=options_of(Data))
         stamps = is_text and reads_files_alone(data) and reader.source and lasting_stamps(sources)
 
@@ -115,7 +126,7 @@ class Scans:
         @functools.cache
         def units() -> Units:
             if not is_text:
-                return example_units(keys, np.asarray(example_ends))
+                return example_units(keys, np.asarray(example_ends), rounds)
             with warnings.catch_warnings(action="ignore"):  # The first pass has given them.
                 if not hashers and read(hashed=True)[0]["digest"] != facts["digest"]:
                     raise changed(files)
@@ -179,20 +190,23 @@ def _measured(
 
 def _read_examples(
     data: Data, sources: Watched
-) -> tuple[Sequence[Example], Sequence[int], Table, dict[str, int]]:
-    """Any examples, the byte at which each ends, their keys, and where each file ends."""
-    ends, keys, file_ends = array.array("q"), bytearray(), {}
+) -> tuple[Sequence[Example], Sequence[int], Table, Table, dict[str, int]]:
+    """Any examples, the byte at which each ends, their keys and rounds, and where files end."""
+    ends, keys, rounds, file_ends = array.array("q"), bytearray(), bytearray(), {}
 
     def measured(data: ExampleData) -> Iterator[Example]:
         size = 0
         for example in data.examples(sources):
-            ends.append(size := size + len(utf8(data.text_of(example))))
+            own = len(utf8(data.text_of(example)))
+            ends.append(size := size + own)
+            for key, length in round_keys(example):
+                rounds.extend(_UNIT.pack(key, size, own, length, Kind.ROUND, False))
             keys.extend(_KEYS.pack(*keys_of(example, data.outputs)))
             file_ends[example.file or sources.current] = size
             yield example
 
     examples = spooled(measured(data)) if isinstance(data, ExampleData) else []
-    return examples, ends, np.frombuffer(keys, KEYS), file_ends
+    return examples, ends, np.frombuffer(keys, KEYS), np.frombuffer(rounds, UNIT), file_ends
 
 
 def _documents(

@@ -58,6 +58,21 @@ class Training:
         is_same = split.fingerprint.partition("[")[0] == digest
         return float(1 - sum(fractions_of(self.data))) if is_same else 0
 
+    def share_of_held_out(self, fingerprint: str, split: Callable[[], Split]) -> float:
+        """Of what a later run holds out. As in this run's own splits, a toy task does not count."""
+        for name in SPLITS[1:]:
+            if self.fingerprints.get(name) == fingerprint:
+                return self.share_of_split(name)
+
+        def share() -> Memo:
+            facts, arrays = self._sample(self._splits)
+            return 0 if facts["closed"] else _share_of_parts(split(), facts, arrays), {}
+
+        question = "held out later", sorted(self.fingerprints.items()), self._unused, fingerprint
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(LmloomError):
+            return float(remembered(question, share)[0])
+        return 0
+
     def _splits(self) -> Splits:
         if fingerprints(splits := find_splits(self.data)) != self.fingerprints:
             raise LmloomError("the data has changed since training")
@@ -76,7 +91,7 @@ class Training:
             return _sampled(used, found.get("unlabelled"))
 
         trained = [self.fingerprints.get(name) for name in ("train", "unlabelled")]
-        return remembered(("trained on", trained, self._unused), sampled)
+        return remembered(("trained on", len(Kind), trained, self._unused), sampled)
 
     def _held_out_shares(self, splits: Callable[[], Splits]) -> dict[str, float]:
         def shares() -> Memo:
@@ -84,15 +99,18 @@ class Training:
             repeats = any(isinstance(p, TextSplit) and p.repeats for p in leaves(splits()["train"]))
             kept_copies = self.data.held_out_copies == "keep" or repeats
             for name in splits().keys() & SPLITS[1:] if kept_copies else ():
-                parts = leaves(split := splits()[name])
-                sizes = (part.size * _share(part, *sample, named=_is_named(part)) for part in parts)
-                found[name] = sum(sizes) / max(split.size, 1)
+                found[name] = _share_of_parts(splits()[name], *sample)
             return found, {}
 
         settings = self._unused, self.data.held_out_copies
         question = "held out", sorted(self.fingerprints.items()), settings
         found: dict[str, float] = remembered(question, shares)[0]
         return found
+
+
+def _share_of_parts(split: Split, facts: Any, arrays: Mapping[str, Any]) -> float:
+    sizes = (p.size * _share(p, facts, arrays, named=_is_named(p)) for p in leaves(split))
+    return sum(sizes) / max(split.size, 1)
 
 
 def _is_named(split: Split) -> bool:

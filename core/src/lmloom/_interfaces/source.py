@@ -210,6 +210,23 @@ def _is_study_folder(folder: Path) -> bool:
     return False
 
 
+def _is_export(folder: Path) -> bool:
+    """It has a model in the format of Transformers, or an adapter in that of PEFT."""
+    return any(
+        (folder / f"{kind}config.json").is_file()
+        and (folder / f"{kind}model.safetensors").is_file()
+        for kind in ("", "adapter_")
+    )
+
+
+def _is_output_file(path: Path) -> bool:
+    """A model for llama.cpp, or a page that lmloom wrote."""
+    if path.suffix.lower() in (".html", ".htm"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return b'<meta name="generator" content="lmloom">' in file.read(256)
+    return path.suffix.lower() == ".gguf"
+
+
 def _expand(pattern: Path) -> list[Path]:
     """The files that a path, a folder or a glob names, sorted, without hidden files or outputs."""
     if _BACKSLASHED.fullmatch(pattern.name[:255]) and not os.path.exists(pattern):
@@ -231,9 +248,12 @@ def _expand(pattern: Path) -> list[Path]:
     def is_output(folder: Path) -> bool:
         if is_run_folder(folder):
             return True
-        return root in folder.parents and (_is_study_folder(folder) or is_output(folder.parent))
+        if root not in folder.parents:
+            return False
+        return _is_study_folder(folder) or _is_export(folder) or is_output(folder.parent)
 
-    if files := sorted(path for path in matches if path.is_file() and not is_output(path.parent)):
+    found = (path for path in matches if path.is_file() and not is_output(path.parent))
+    if files := sorted(path for path in found if not _is_output_file(path)):
         return files
     if re.fullmatch(r"\d*[.,]\d+|\d+ ?%", pattern.name):
         raise LmloomError(f"no file found at {pattern}. A fraction is written 0.1, without quotes.")

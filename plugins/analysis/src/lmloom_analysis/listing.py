@@ -28,7 +28,8 @@ def _runs(folder: Path) -> Iterator[Path]:
     """Hidden folders are passed over, and so are the checkpoints inside a run."""
     for parent, inner, files in os.walk(folder):
         is_run = {"manifest.json", "spec.toml"} <= set(files)
-        inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
+        skipped = {"checkpoints"} if is_run else set()
+        inner[:] = sorted(name for name in {*inner} - skipped if not name.startswith("."))
         yield from [Path(parent)] * is_run
 
 

@@ -54,6 +54,10 @@ _SHAREGPT = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model
 _SPELLED_MESSAGES = re.compile(
     r"""(?s)\[\s*{\s*["'](?=role|content|from|value).*["'](system|user|assistant|human|gpt)["']"""
 )
+_HELD_OUT = re.compile(r"(?i)\s*(test|val|dev|eval)")
+_BY_FILE = (
+    'Put such rows in the files of data.validation or data.test, and add "split" to data.ignore.'
+)
 
 
 def ignore_option() -> Any:
@@ -161,6 +165,8 @@ class Turns:
         """An unread field with a usual name is refused, unless it only repeats what was `read`."""
         for name, value in self.unread.items() if self.strict else ():
             key = _key(name).removeprefix("messages.")
+            if key == "split" and key not in self._ignored and _HELD_OUT.match(str(value)):
+                self.problem = f'"{name}" holds this row out, and cannot be used. {_BY_FILE}'
             if key in _VERDICTS:
                 is_lost = not _approves(key, value)
             elif key in _GIVEN | _LEARNED:
