@@ -371,3 +371,12 @@ def test_a_later_stage_does_not_hold_out_what_an_earlier_one_trained_on():
         with pytest.raises(lmloom.LmloomError, match=r"first was trained on .* data\.validation"):
             lmloom.check(stage(start, "more.csv"))
     assert train(stage("second", "more.csv", held_out_copies="keep")).evaluate()["trained_on"] > 0.6
+
+
+@pytest.mark.parametrize("reader", ["text", "table", "conll", "pairs"])
+def test_a_toy_task_may_have_a_second_stage_with_another_split(reader):
+    spec = tiny() if reader == "text" else task(reader, model={"context": 32})
+    train(spec, "first", overrides={"train.steps": 1})
+    data = spec["data"] | {"validation": 0.3}
+    later = train({"model": {"from": "first"}, "data": data, "train": {"steps": 1}})
+    assert "trained_on" not in later.evaluate()
