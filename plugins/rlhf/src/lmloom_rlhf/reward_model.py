@@ -54,7 +54,8 @@ class RewardHead(lmloom.Head):
             yield lmloom.Row(row, [place], [0], len(prompt) + 2, cut)
 
     def law_spec(self) -> Mapping[str, Any]:
-        return {"objective": BradleyTerry(), **BradleyTerry().law_spec()}
+        room = {"model": {"context": 64}}  # for a chat template
+        return {"objective": BradleyTerry(), **BradleyTerry().law_spec(), **room}
 
 
 def answered(messages: Sequence[Mapping[str, Any]], *answers: str) -> lmloom.Conversation:
