@@ -27,6 +27,7 @@ TEXTS = [
     " the cat ▁ <|endoftext|> </s>",
 ]
 LLAMA = {
+    "data": {"held_out_copies": "keep"},  # Its rarer lines have to reach the tokenizer.
     "tokenizer": {"type": "bpe", "vocab_size": 330, "split": "llama3"},
     "model": {"context": 64, "bias": False},
     "encoder": {
