@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,6 +117,14 @@ class Frontier:
 
         Leave tensors on the model's device, and a round waits for a GPU only once, here.
         """
+        steps = zip(*self._read(rows, ids), strict=True)
+        return [self._child(self._live[row], symbol, log_prob) for row, symbol, log_prob in steps]
+
+    def _read(self, rows: Iterable[int] | Tensor, ids: Iterable[int] | Tensor) -> list[list[Any]]:
+        """The rows, the ids and their log-probabilities, on the host."""
+        if self._log_probs.is_cpu and self._log_probs.itemsize >= 4:  # NumPy indexes far faster.
+            lists = [x.tolist() if isinstance(x, Tensor) else [*map(int, x)] for x in (rows, ids)]
+            return [*lists, self._log_probs.numpy(force=True)[*lists].tolist()]
         device = self._log_probs.device
         places = _on_device(rows, device), _on_device(ids, device)
         failures = [failure for _, failure in self._unchecked]
@@ -123,8 +132,7 @@ class Frontier:
         for (processor, _), (has_failed,) in zip(self._unchecked, failed, strict=True):
             if has_failed:
                 raise _nothing_possible(processor)
-        steps = zip(rows, ids, log_probs, strict=True)
-        return [self._child(self._live[row], symbol, log_prob) for row, symbol, log_prob in steps]
+        return [rows, ids, log_probs]
 
     def advance(self, hypotheses: Iterable[Hypothesis]) -> None:
         """Go on with the unfinished among these extensions, and drop the others."""

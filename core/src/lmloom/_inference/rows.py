@@ -13,6 +13,8 @@ from torch import Tensor
 
 from lmloom._interfaces.state import State, map_state
 
+_CPU = torch.device("cpu")
+
 
 @attrs.define(eq=False)
 class Pass:
@@ -98,4 +100,4 @@ def by_source(rows: Sequence[Row]) -> dict[Pass, list[int]]:
 def indices(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """`torch.tensor` takes several times as long, and waits for a GPU to finish its work."""
     on_host = torch.from_numpy(np.array(values, np.int64))
-    return on_host.to(device, non_blocking=device.type == "cuda")
+    return on_host if device == _CPU else on_host.to(device, non_blocking=device.type == "cuda")

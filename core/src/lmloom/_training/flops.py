@@ -24,7 +24,7 @@ from lmloom._interfaces.callback import Progress
 from lmloom._training.optimization import Optimizers
 
 _TOLERANCE = 0.001  # of the whole run, for the steps between two that are counted
-_OVERHEAD = 0.01  # of the run's time, at which to aim where its steps cost alike
+_OVERHEAD = 0.005  # of the run's time, at which to aim where its steps cost alike
 _OPERATOR, _COUNTING = 10e-6, 25e-6  # seconds that it takes to call one, and to count it
 _RATES = {"cpu": 1e11, "cuda": 1e14}  # FLOPs a second, roughly
 _SURPRISE = 0.05  # of a step, if nothing foretold it
