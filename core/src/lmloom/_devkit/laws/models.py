@@ -61,7 +61,9 @@ class ModelBench(Bench):
         implied = {k: v for k, v in self.implied().items() if k != "data"}
         spec = combine([stand_ins(), self.surroundings(), implied, *needs, tables])
         if isinstance(spec.get("data"), dict):  # Their few texts recur, and may not fit.
-            spec["data"] = {"held_out_copies": "keep", "too_long": "cut"} | spec["data"]
+            reader = RawSpec(read_layers(spec)).class_at("data")
+            cut = {"too_long": "cut"} if reader and issubclass(reader, ExampleData) else {}
+            spec["data"] = {"held_out_copies": "keep"} | cut | spec["data"]
         for key in self.implied().keys() & stand_ins().keys():
             if isinstance(spec[key], dict) and (cls := RawSpec(read_layers(spec)).class_at(key)):
                 known = {k: v for k, v in spec[key].items() if k in ("type", *options_of(cls))}
