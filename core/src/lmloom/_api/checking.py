@@ -87,6 +87,8 @@ def check(
 def _ignored_fields(data: Data | None) -> list[str]:
     if data is None:
         return []
+    if isinstance(data, Mixture):
+        return sorted({name for source in data.sources for name in _ignored_fields(source.data)})
     files = [each for each in (data.train, data.validation, data.test) if isinstance(each, Files)]
     return sorted({name for each in files for name in data.ignored_fields(each.sources())})
 
