@@ -12,7 +12,8 @@ from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.counting import counts_of
 from lmloom._api.manifest import code_of
 from lmloom._api.planning import experiment_of, resolve_new, tokenised
-from lmloom._api.setting_up import TrainingData, fit_to_budget, ready_model
+from lmloom._api.preparation import fit_to_budget, ready_model
+from lmloom._api.setting_up import TrainingData
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table

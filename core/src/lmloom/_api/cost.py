@@ -15,7 +15,8 @@ from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.loading import load
 from lmloom._api.model import Model
 from lmloom._api.planning import resolve_new
-from lmloom._api.setting_up import TrainingData, ready_model, set_up_with
+from lmloom._api.preparation import ready_model
+from lmloom._api.setting_up import TrainingData, set_up_with
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import training_window

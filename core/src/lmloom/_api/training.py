@@ -12,16 +12,10 @@ from lmloom._api.code_changes import code_changes
 from lmloom._api.counting import counts_in_words
 from lmloom._api.model import Model, PathLike
 from lmloom._api.planning import experiment_of, inputs_of, resolve_new
+from lmloom._api.preparation import fit_to_budget, hold_frozen, ready_model
 from lmloom._api.resuming import kept_intervals, resolve_resumed, with_code_changes
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
-from lmloom._api.setting_up import (
-    TrainingData,
-    fit_to_budget,
-    hold_frozen,
-    in_words,
-    ready_model,
-    sources_in_words,
-)
+from lmloom._api.setting_up import TrainingData, in_words, sources_in_words
 from lmloom._api.sharded import as_main_sees, opening_once, reassembled, refuse_unless_shared
 from lmloom._config.layers import SpecSource, read_layers
 from lmloom._config.resolve import RawSpec
