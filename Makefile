@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.installed)
 
+PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 DATA ?= $(or $(LMLOOM_DATA),examples/data)
 
 # The install compiles no bytecode, which saves a minute. Each module's is kept at its first import.
@@ -27,7 +28,8 @@ docs: $(READY)
 
 lowest:
 	$(PYTHON) -m venv .venv-lowest
-	sed -nE 's/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-lowest/constraints.txt
+	grep -hE '^(dependencies| +")' $(PROJECTS) | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
+		| sort -u > .venv-lowest/constraints.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[dev]'
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(if $(ALL),,-m "not slow") \
 		-W ignore::DeprecationWarning --numprocesses auto --maxprocesses 8 --dist worksteal
@@ -59,7 +61,7 @@ gpu: $(READY)
 
 setup: $(READY)
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: $(PROJECTS) constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@

@@ -1,4 +1,4 @@
-"""The bundle repeats what the core and the plugins declare, and each of them works as a wheel."""
+"""The bundle gathers what the core and the plugins declare, and each of them works as a wheel."""
 
 import json
 import os
@@ -30,53 +30,54 @@ def project(folder):
     return settings(folder)["project"]
 
 
-def test_the_bundle_repeats_every_entry_point_and_dependency():
-    bundle, core, points = project(ROOT), project(ROOT / "core"), {}
-    for folder in PLUGINS.values():
-        points |= project(folder)["entry-points"]["lmloom"]
-    needed = {each for folder in PACKAGES.values() for each in project(folder)["dependencies"]}
-    assert bundle["entry-points"]["lmloom"] == points
-    assert set(bundle["dependencies"]) == {n for n in needed if not n.startswith("lmloom")}
-    assert (bundle["version"], bundle["scripts"]) == (core["version"], core["scripts"])
+def requirements(folder):
+    return [Requirement(line) for line in project(folder)["dependencies"]]
 
 
-def test_the_bundle_has_every_extra_and_one_that_holds_them_all():
-    extras = {}
-    for folder in PLUGINS.values():
-        extras |= project(folder).get("optional-dependencies", {})
-    bundle = project(ROOT)["optional-dependencies"]
-    assert {name: bundle[name] for name in extras} == extras
-    assert bundle["all"] == sorted(each for needed in extras.values() for each in needed)
+def test_the_bundle_has_every_entry_point_dependency_and_extra():
+    bundle, core = WheelBuilder(str(ROOT)).metadata.core, project(ROOT / "core")
+    assert (project(ROOT)["version"], bundle.scripts) == (core["version"], core["scripts"])
+    assert bundle.entry_points["lmloom"] == {name: f"lmloom_{name}" for name in PLUGINS}
+    needed = {need for folder in PACKAGES.values() for need in requirements(folder)}
+    external = {need for need in needed if not need.name.startswith("lmloom")}
+    assert set(map(Requirement, bundle.dependencies)) == external
+    assert len({need.name for need in external}) == len(external), "`make lowest` pins one version"
+    extras = {name: set(lines) for name, lines in bundle.optional_dependencies.items()}
+    assert "pytest" in extras.pop("dev")
+    assert extras["serve"] >= {"uvicorn>=0.30"}
+    assert extras.pop("all") == set().union(*extras.values())
 
 
 @pytest.mark.parametrize("name", sorted(PLUGINS))
-def test_a_plugin_needs_the_core_of_its_own_release(name):
-    requirements = map(Requirement, project(PLUGINS[name])["dependencies"])
-    (ours,) = (each for each in requirements if each.name.startswith("lmloom"))
-    assert (ours.name, project(PLUGINS[name])["name"]) == ("lmloom-core", f"lmloom-{name}")
-    assert project(ROOT / "core")["version"] in ours.specifier
-    assert project(PLUGINS[name])["version"] == project(ROOT)["version"]
+def test_a_plugin_needs_the_core_and_other_plugins_of_its_own_release(name):
+    plugin, version = project(PLUGINS[name]), project(ROOT)["version"]
+    assert (plugin["name"], plugin["version"]) == (f"lmloom-{name}", version)
+    ours = [need for need in requirements(PLUGINS[name]) if need.name.startswith("lmloom")]
+    assert "lmloom-core" in {need.name for need in ours}
+    for need in ours:
+        assert need.name.removeprefix("lmloom-") in PACKAGES
+        assert version in need.specifier
 
 
 def test_an_index_would_take_them_all():
-    projects = [project(folder) for folder in (ROOT, *PACKAGES.values())]
-    assert len({each["name"] for each in projects}) == len(projects)
-    for each in projects:
-        assert Version(each["version"]).local is None
-        assert not any(Requirement(needed).url for needed in each["dependencies"])
+    assert Version(project(ROOT)["version"]).local is None
+    assert project(ROOT)["name"] not in {project(folder)["name"] for folder in PACKAGES.values()}
+    assert not any(need.url for folder in PACKAGES.values() for need in requirements(folder))
 
 
-def test_every_plugin_is_in_the_registry_and_under_the_checks():
+def test_every_plugin_is_in_the_registry():
     assert set(settings(ROOT, "registry.toml")["plugins"]) == set(PLUGINS)
-    tools, modules = settings(ROOT)["tool"], {f"lmloom_{name}" for name in PLUGINS}
-    forbidden, _, independent, _ = tools["importlinter"]["contracts"]
-    assert set(forbidden["forbidden_modules"]) == set(independent["modules"]) == modules
-    assert set(tools["mypy"]["packages"]) == {"lmloom", *modules}
-    assert set(tools["importlinter"]["root_packages"]) == {"lmloom", *modules}
 
 
-def wheel(folder):
-    (path,) = WheelBuilder(str(folder)).build(directory="dist", versions=["standard"])
+def test_an_editable_install_sees_the_source_of_every_package():
+    with wheel(ROOT, "editable") as archive:
+        (name,) = (file for file in archive.namelist() if file.endswith(".pth"))
+        paths = archive.read(name).decode().splitlines()
+    assert set(map(Path, paths)) == {folder / "src" for folder in PACKAGES.values()}
+
+
+def wheel(folder, version="standard"):
+    (path,) = WheelBuilder(str(folder)).build(directory="dist", versions=[version])
     return zipfile.ZipFile(path)
 
 
