@@ -30,14 +30,14 @@ def hand_tuned(layers: int, width: int, batch: int, steps: int) -> dict[str, Any
     }
 
 
-def train(name: str, corpus: Path, settings: dict[str, Any], **variables: str) -> Result:
+def train(name: str, corpus: Path, settings: dict[str, Any]) -> Result:
     data = {f"data.{split}": corpus / split for split in ("train", "validation")}
     data = data if corpus.is_dir() else {"data.train": corpus, "data.held_out_from": "end"}
     flags = [f"--set={key}={value}" for key, value in (settings | data).items()]
     with tempfile.TemporaryDirectory() as scratch:
         (spec := Path(scratch, "empty.toml")).touch()
         options = [spec, "--json", "--device=cpu", f"--out={scratch}/run", *flags]
-        summary = harness.process("-m", "lmloom", "train", *options, **variables).summary
+        summary = harness.process("-m", "lmloom", "train", *options).summary
         last = Path(scratch, "run/metrics.jsonl").read_text().splitlines()[-1]
     seconds, loss = json.loads(last)["seconds"], summary["validation"]["bits_per_byte"]
     flops = summary.get("flops")
@@ -62,7 +62,6 @@ def plot(lines: dict[str, list[Result]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a file, or a folder with train and validation")
-    parser.add_argument("--release", type=Path, help="a checkout to run the hand-tuned spec with")
     parser.add_argument("--length", choices=HAND_TUNED, default="short")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.5, 0.25])
     parser.add_argument("--set", action="append", default=[], help="KEY=VALUE for the hand-tuned")
@@ -71,7 +70,7 @@ def main() -> None:
     options = parser.parse_args()
     print(harness.machine())
     spec = hand_tuned(*HAND_TUNED[options.length]) | dict(s.split("=", 1) for s in options.set)
-    peer = train("hand-tuned", options.corpus, spec, **harness.checkout(options.release))
+    peer = train("hand-tuned", options.corpus, spec)
     lines = {"hand-tuned": [peer]}
     budgets = [f"{peer.seconds * share:.0f}s" for share in options.shares]
     variants: dict[str, dict[str, str]] = {"a budget": {}}

@@ -52,14 +52,6 @@ def process(*arguments: object, **variables: str) -> Run:
     return Run(output, time.perf_counter() - start, peak)
 
 
-def checkout(folder: Path | None) -> dict[str, str]:
-    """The variables with which a process runs the lmloom of that folder, if there is one."""
-    sources = [*folder.glob("core/src"), *folder.glob("plugins/*/src")] if folder else []
-    if folder and not sources:
-        sys.exit(f"{folder} is not a checkout of lmloom")
-    return {"PYTHONPATH": os.pathsep.join(map(str, sources))} if sources else {}
-
-
 def rounds(count: int, *jobs: Callable[[], object]) -> list[tuple[float, ...]]:
     """The seconds of each job in each round. They take turns, so that a slow spell falls on all."""
     times = [[timeit.timeit(job, number=1) for job in jobs] for _ in range(count)]
@@ -67,7 +59,7 @@ def rounds(count: int, *jobs: Callable[[], object]) -> list[tuple[float, ...]]:
 
 
 def medians(count: int, *jobs: Callable[[], object]) -> list[float]:
-    return [statistics.median(each) for each in rounds(count, *jobs)]
+    return [statistics.median(times) for times in rounds(count, *jobs)]
 
 
 def ratio(peer: Sequence[float], ours: Sequence[float]) -> str:
@@ -76,15 +68,14 @@ def ratio(peer: Sequence[float], ours: Sequence[float]) -> str:
     return f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
-def train(*arguments: object, measured_with: Sequence[str] = (), **variables: str) -> Run:
+def train(*arguments: object, measured_with: Sequence[str] = ()) -> Run:
     """`lmloom train` with a cold cache, on the CPU unless told otherwise.
 
     Given flags of `eval`, the output is that command's, which is not timed.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        variables["LMLOOM_CACHE"] = scratch
         options = ["--json", "--set=train.device=cpu", f"--out={scratch}/run"]
-        run = process("-m", "lmloom", "train", *options, *arguments, **variables)
+        run = process("-m", "lmloom", "train", *options, *arguments, LMLOOM_CACHE=scratch)
         if measured_with:
             figures = process("-m", "lmloom", "eval", f"{scratch}/run", "--json", *measured_with)
             run = run._replace(output=figures.output)

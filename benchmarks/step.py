@@ -1,11 +1,9 @@
 """One training step of the same model, batch and optimizer: `lmloom train`, and a plain loop.
 
 Each runs in a process of its own, on random tokens. The first steps are not timed.
-With --release, the peer is another checkout of lmloom, and whole processes are timed.
 """
 
 import argparse
-import functools
 import random
 import statistics
 import tempfile
@@ -23,8 +21,6 @@ CASES = {
     "gpu-tiny": ((65, 1, 2, 16, 16, 4), 1, 10),
 }
 
-WHOLE_STEPS = 1200
-
 NANOGPT = {
     "model.tie": "true",
     "model.bias": "false",
@@ -35,8 +31,8 @@ NANOGPT = {
 }
 
 
-def train(case: str, steps: int, parts: dict[str, str], **variables: str) -> harness.Run:
-    (symbols, layers, heads, width, context, batch), *_ = CASES[case]
+def ours(case: str) -> tuple[float, int]:
+    (symbols, layers, heads, width, context, batch), warm, steps = CASES[case]
     words = [f"w{number}" for number in range(symbols - 2)]  # beside EOS and the unknown word
     settings = {
         "data.validation": 0,
@@ -51,25 +47,10 @@ def train(case: str, steps: int, parts: dict[str, str], **variables: str) -> har
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "words.txt")
         text.write_text(" ".join(words + random.Random(0).choices(words, k=200_000)))
-        flags = (f"--set={key}={value}" for key, value in (settings | parts).items())
-        return harness.train(f"--data={text}", *flags, **variables)
-
-
-def ours(case: str) -> tuple[float, int]:
-    _, warm, steps = CASES[case]
-    run = train(case, steps, NANOGPT)
+        flags = (f"--set={key}={value}" for key, value in (settings | NANOGPT).items())
+        run = harness.train(f"--data={text}", *flags)
     clock = {row["step"]: row["seconds"] for row in run.history if "loss" in row}
     return (clock[steps] - clock[warm]) / (steps - warm), run.peak_bytes
-
-
-def beside_release(case: str, checkout: Path, rounds: int) -> None:
-    print(harness.machine())
-    for name, parts in (("nanoGPT's parts", NANOGPT), ("the default parts", {})):
-        job = functools.partial(train, case, WHOLE_STEPS, parts)
-        theirs, own = harness.rounds(
-            rounds, functools.partial(job, **harness.checkout(checkout)), job
-        )
-        print(f"{name}: {harness.ratio(theirs, own)}, in {statistics.median(own):.0f} s")
 
 
 def peer(case: str) -> float:
@@ -111,11 +92,7 @@ def main() -> None:
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", action="store_true", help="be the peer's process")
-    parser.add_argument("--release", type=Path, help="a checkout of lmloom, as the peer")
     options = parser.parse_args()
-    if options.release:
-        beside_release(options.case, options.release, options.rounds)
-        return
     if options.peer:
         print(peer(options.case))
         return
