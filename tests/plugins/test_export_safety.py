@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,8 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links and
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    paths = (path for path in Path(folder).iterdir() if path.is_file() and path.name != ".lock")
+    return {path.name: path.read_bytes() for path in paths}
 
 
 @pytest.fixture
@@ -101,10 +101,9 @@ def test_a_kill_at_any_moment_leaves_one_whole_export_and_the_next_tidies(
         assert files(export(new, folder, overwrite=True)) == after
 
 
-def test_a_temporary_draft_is_cleared_and_a_hidden_backup_is_not(new):
+def test_a_hidden_backup_stays_and_the_export_leaves_nothing_hidden(new):
     shutil.copytree(export(new, "out"), "backup")
     Path("backup").rename("out/.previous").chmod(0o755)
-    Path(tempfile.mkdtemp(dir="out", prefix="."), "model.safetensors").touch()
     export(new, "out", overwrite=True)
     assert [path.name for path in Path("out").glob(".*")] == [".previous"]
 

@@ -1,4 +1,5 @@
 from . import cli, testing
+from ._api.atomic import atomic_file, locked_folder
 from ._api.building import build
 from ._api.checking import check
 from ._api.cost import cost
@@ -107,6 +108,7 @@ __all__ = [
     "Tokenizer",
     "Weight",
     "as_table",
+    "atomic_file",
     "build",
     "check",
     "cli",
@@ -123,6 +125,7 @@ __all__ = [
     "list_plugins",
     "load",
     "load_tokenizer",
+    "locked_folder",
     "new_plugin",
     "option",
     "read_run",

@@ -19,7 +19,7 @@ from lmloom._cli.options import (
     TopP,
     Weights,
 )
-from lmloom._cli.output import write, write_columns, write_figures, write_json
+from lmloom._cli.output import align_columns, write, write_columns, write_figures, write_json
 from lmloom._config.layers import parse_overrides
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "TopK",
     "TopP",
     "Weights",
+    "align_columns",
     "as_file",
     "in_groups",
     "parse_overrides",

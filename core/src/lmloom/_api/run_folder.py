@@ -4,16 +4,15 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import attrs
-import filelock
 from torch import nn
 
-from lmloom._api import kept
-from lmloom._api.atomic import AtomicFolder
+from lmloom._api.atomic import AtomicFolder, locked_folder, remove
 from lmloom._api.manifest import FORMAT, Manifest, digest
 from lmloom._api.migrations import migrated
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
@@ -30,11 +29,8 @@ from lmloom._training.tensor_file import write_tensors
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
 BASE = "base.safetensors"  # the frozen weights beside an adapter, which the checkpoints leave out
-_LOCK = ".lock"
-# What lmloom 0.1, and safetensors under it, left behind when they were killed.
-_LOOSE_DRAFT = re.compile(
-    rf"\.({MANIFEST}|{SPEC}|{TOKENIZER}|{METRICS}|{BEST}|{LATEST}|tmp[a-zA-Z0-9]{{6}})"
-)
+# The folder of the earlier checkpoints, and in it one that is being made and one being deleted.
+_KEPT, _DRAFT, _DISCARDED = "checkpoints", ".draft", ".discarded"
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -163,25 +159,15 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
-        with self._writing():
-            self.path.mkdir(parents=True, exist_ok=True)
-            if (self.path / _LOCK).is_symlink():
-                (self.path / _LOCK).unlink()
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise LmloomError(f"another process is writing to {self.path}") from None
-        try:
+        """Keep other writers out, and first put right whatever a kill has left."""
+        with locked_folder(self.path, f"another process is writing to {self.path}"):
             with self._writing():
                 self._files.recover()
-                kept.clear_drafts(self.path)
-                for path in self.path.glob(".*") if self._is_run() else ():
-                    if _LOOSE_DRAFT.fullmatch(path.name) and not path.is_dir():
-                        path.unlink()
+                kept = self.path / _KEPT
+                if kept.is_dir() and not kept.is_symlink():
+                    remove(kept / _DRAFT)
+                    remove(kept / _DISCARDED)
             yield
-        finally:
-            lock.release()
 
     def replace(
         self,
@@ -199,7 +185,7 @@ class RunFolder:
             if name and model:
                 _write(drafts / name, model, state, apart=apart)
         with self._writing():
-            kept.prune(self.path, 0)
+            self._prune(0)
 
     def update(self, metadata: RunMetadata, history: Rows) -> None:
         """For a run that goes on, and keeps its weights."""
@@ -227,10 +213,34 @@ class RunFolder:
             )
 
     def keep_latest(self, step: int, most: int) -> None:
+        """Copy the run to `checkpoints/step-N`, which opens as the run does now."""
+        kept = self.path / _KEPT
+        draft, target = kept / _DRAFT, kept / f"step-{step}"
         with self._writing():
-            weights = [LATEST, *[BASE] * self.has(BASE)]
-            kept.keep(self.path, step, weights=weights, others=(MANIFEST, SPEC, TOKENIZER, METRICS))
-            kept.prune(self.path, most)
+            if kept.is_symlink():
+                raise OSError(f"{kept} is a link")
+            remove(draft)
+            draft.mkdir(parents=True)
+            for name in (MANIFEST, SPEC, TOKENIZER, METRICS):
+                shutil.copyfile(self.path / name, draft / name)
+            for name in filter(self.has, (LATEST, BASE)):
+                try:  # A hard link is safe, as a run only ever replaces its weights.
+                    os.link(self.path / name, draft / name)
+                except OSError:
+                    shutil.copyfile(self.path / name, draft / name)
+            _discard(target)
+            draft.rename(target)
+            self._prune(most)
+
+    def _prune(self, most: int) -> None:
+        """Delete all but the last `most` of the earlier checkpoints."""
+        kept = self.path / _KEPT
+        if kept.is_symlink():
+            return
+        folders = [path for path in kept.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        folders.sort(key=lambda folder: int(folder.name.removeprefix("step-")), reverse=True)
+        for folder in folders[most:]:
+            _discard(folder)
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[bytes]:
@@ -244,9 +254,18 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            reason = error.strerror or error
-            comfort = " Its last checkpoint is whole." * os.path.isfile(self._files.find(LATEST))
-            raise LmloomError(f"cannot write to {self.path}: {reason}.{comfort}") from None
+            message = f"cannot write to {self.path}: {error.strerror or error}."
+            if os.path.isfile(self._files.find(LATEST)):
+                message += " Its last checkpoint is whole."
+            raise LmloomError(message) from None
+
+
+def _discard(folder: Path) -> None:
+    """Delete a folder after renaming it, so that a kill leaves no half of it under its name."""
+    if os.path.lexists(folder):
+        gone = folder.with_name(_DISCARDED)
+        remove(gone)
+        remove(folder.rename(gone))
 
 
 def _write(

@@ -11,25 +11,35 @@ from lmloom._runtime.jsonl import json_line
 
 
 def write(text: str) -> None:
-    """A file or a pipe gets the text as it is. A terminal gets escapes for control characters, and
-    for any others that it cannot show."""
-    encoding, text = sys.stdout.encoding or "utf-8", inert(text) if sys.stdout.isatty() else text
+    """Write to standard output. A file or a pipe gets the text as it is.
+
+    A terminal gets escapes for control characters, and for any others that it cannot show.
+    """
+    if sys.stdout.isatty():
+        text = inert(text)
+    encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 
 
 def write_json(value: Any) -> None:
+    """Write one line of JSON, in which infinity and NaN are null."""
     write(json_line(value))
 
 
-def write_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a line for each row, with the cells padded so that the columns line up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
-    write(textwrap.indent("".join(lines), indent))
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def write_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Write rows of cells as a table whose columns line up."""
+    write(textwrap.indent("".join(f"{line}\n" for line in align_columns(rows)), indent))
 
 
 def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
-    """A count of 0 is left out. A table of figures comes last, under its name."""
+    """Write each figure beside its name, except counts of 0. Nested tables come last."""
     tables = {name: value for name, value in figures.items() if isinstance(value, Mapping | list)}
     rows = [
         (name.replace("_", " "), _figure(value))
@@ -41,12 +51,14 @@ def write_figures(figures: Mapping[str, Any], indent: str = "") -> None:
         write(f"{indent}{name.replace('_', ' ')}\n")
         if isinstance(table, list):
             write("".join(f"{indent}  {json.dumps(item, ensure_ascii=False)}\n" for item in table))
+        elif _is_grid(table):
+            _write_grid(table, indent + "  ")
         else:
-            (_write_grid if _is_grid(table) else write_figures)(table, indent + "  ")
+            write_figures(table, indent + "  ")
 
 
 def _is_grid(table: Mapping[str, Any]) -> bool:
-    """Whether it is rows of single figures, all under the same names."""
+    """Whether a table has rows of single figures, all under the same names."""
     rows = list(table.values())
     if not rows or not all(isinstance(row, Mapping) and [*row] == [*rows[0]] for row in rows):
         return False
@@ -61,4 +73,6 @@ def _write_grid(table: Mapping[str, Any], indent: str) -> None:
 def _figure(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.4f}" if abs(value) < 1e6 else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else "inf" if value is None else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "inf" if value is None else str(value)

@@ -112,24 +112,27 @@ def _keep(
     names: Sequence[str],
     limit: int | None,
 ) -> None:
-    """They hold for as long as `last` is the last row of the run's history."""
+    """Add results to benchmark.json. They hold while `last` ends the history of the run."""
     path, kept = folder / RESULTS, {}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads(path.read_bytes())
         kept = dict(earlier["results"]) if earlier["after"] == last else {}
     for task in [name for name in names if name in found["results"]] or found["results"]:
         shots = found["shots"].get(task)
-        terms = [f"{shots}-shot"] * bool(shots) + [f"first {limit}"] * bool(limit)
+        terms = []
+        if shots:
+            terms.append(f"{shots}-shot")
+        if limit:
+            terms.append(f"first {limit}")
         figures = found["results"][task].items()
-        kept[task + f" ({', '.join(terms)})" * bool(terms)] = {
+        kept[f"{task} ({', '.join(terms)})" if terms else task] = {
             name: value if math.isfinite(value) else None
             for name, value in figures
             if not name.endswith("_stderr")
         }
+    table = {"format": FORMAT, "after": last, "results": kept}
     try:
-        (draft := folder / f".{RESULTS}").unlink(missing_ok=True)  # It could be a link.
-        table = {"format": FORMAT, "after": last, "results": kept}
-        draft.write_text(json.dumps(table, indent=2) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        warnings.warn(f"the results are not kept in {folder}: {error.strerror}", stacklevel=1)
+        with lmloom.atomic_file(path) as draft:
+            draft.write_text(json.dumps(table, indent=2) + "\n")
+    except lmloom.LmloomError as error:
+        warnings.warn(f"the results are not kept: {error}", stacklevel=1)

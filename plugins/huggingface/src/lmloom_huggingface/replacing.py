@@ -11,9 +11,7 @@ or, after a kill, by the next.
 
 import contextlib
 import os
-import re
 import shutil
-import stat
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -25,19 +23,19 @@ _DRAFT = ".lmloom-export"
 
 @contextlib.contextmanager
 def replacing(folder: Path, names: Collection[str]) -> Iterator[Path]:
-    """Gives a folder in which to write the files. They take their places if the block succeeds."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        _settle(folder, names)
-        for path in folder.iterdir():
-            if _is_temporary_draft(path, names):
-                shutil.rmtree(path)
+    """Yield a folder in which to write the files. They take their places if the block succeeds."""
+    busy = f"another export is writing to {folder}. Wait for it to end."
+    with lmloom.locked_folder(folder, busy):
         try:
-            (new := folder / _DRAFT / "new").mkdir(parents=True)
+            _settle(folder, names)
+            new = folder / _DRAFT / "new"
+            new.mkdir(parents=True)
             yield new
             _switch(folder, names)
         finally:
             _settle(folder, names)
+            with contextlib.suppress(OSError):
+                (folder / ".lock").unlink()  # It would be published with the rest.
 
 
 def is_pending(path: Path) -> bool:
@@ -84,31 +82,3 @@ def _settle(folder: Path, names: Collection[str]) -> None:
         draft.unlink()
     elif draft.exists():
         shutil.rmtree(draft)
-
-
-def _is_temporary_draft(path: Path, names: Collection[str]) -> bool:
-    """Whether `tempfile` made it for an export, as lmloom 0.1.0 had it do."""
-    return bool(
-        re.fullmatch(r"\.[a-z0-9_]{8}", path.name)
-        and path.lstat().st_mode & ~stat.S_ISGID == stat.S_IFDIR | 0o700
-        and all(file.name in names or file.name.startswith(".tmp") for file in path.iterdir())
-    )
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock is on the folder itself, so that it leaves no file to be published with the rest."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise lmloom.LmloomError(
-                    f"another export is writing to {folder}. Wait for it to end."
-                ) from None
-            except OSError:
-                pass  # Some network file systems cannot lock a folder.
-        yield

@@ -1,8 +1,6 @@
 """Checks that llama.cpp will run a model as lmloom does, and writes the file."""
 
 import contextlib
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,8 +62,8 @@ def write(model: lmloom.Model, path: Path, *, overwrite: bool, approximate: bool
     try:
         _refuse_if_taken(path, overwrite=overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".lmloom-", dir=path.parent) as drafts:
-            writer = gguf.GGUFWriter(draft := Path(drafts, path.name), architecture.name)
+        with lmloom.atomic_file(path) as draft:
+            writer = gguf.GGUFWriter(draft, architecture.name)
             writer.add_name(model_name(path.stem, tokenizer))
             writer.add_file_type(
                 gguf.LlamaFileType["ALL_F32" if width == "F32" else f"MOSTLY_{width}"]
@@ -87,7 +85,6 @@ def write(model: lmloom.Model, path: Path, *, overwrite: bool, approximate: bool
                 writer.write_header_to_file()
                 writer.write_kv_data_to_file()
                 writer.write_tensors_to_file()
-            os.replace(draft, path)
     except OSError as error:
         raise lmloom.LmloomError(f"cannot write {path}: {error.strerror or error}") from None
 
