@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harness
 import lmloom
-from lmloom._runtime.machine import has_bfloat16
+from lmloom._runtime.devices import has_bfloat16
 from lmloom_huggingface import export
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"

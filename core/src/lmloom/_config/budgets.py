@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from lmloom._interfaces.budget import Budget
-from lmloom._runtime.machine import has_bfloat16, matrix_rate
+from lmloom._runtime.devices import has_bfloat16, matrix_rate
 
 
 def on_machine(budget: Budget, device: torch.device, processes: int) -> Budget:

@@ -24,7 +24,7 @@ from lmloom._data.tokens import Shard, Tokens, frequencies_in
 from lmloom._data.workers import spread
 from lmloom._errors import LmloomError
 from lmloom._runtime.console import Console
-from lmloom._runtime.machine import cache_folder
+from lmloom._runtime.devices import cache_folder
 
 PIECE = 2**23  # bytes of text, about
 INDEX, IN_USE = ".json", ".use"

@@ -14,7 +14,7 @@ import filelock
 from lmloom._data.cache import IN_USE, INDEX
 from lmloom._data.stored import DAMAGE
 from lmloom._errors import LmloomError
-from lmloom._runtime.machine import cache_folder
+from lmloom._runtime.devices import cache_folder
 
 
 @attrs.frozen(kw_only=True)

@@ -12,7 +12,7 @@ import filelock
 from lmloom._data.cache import key_of
 from lmloom._data.stored import DAMAGE, read_arrays, write_arrays
 from lmloom._interfaces.source import Source
-from lmloom._runtime.machine import cache_folder
+from lmloom._runtime.devices import cache_folder
 
 Memo = tuple[Any, dict[str, Any]]
 """What JSON can hold, and arrays by name."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, TypeVar
 
 from lmloom._errors import LmloomError
-from lmloom._runtime.machine import cache_folder
+from lmloom._runtime.devices import cache_folder
 
 T = TypeVar("T")
 

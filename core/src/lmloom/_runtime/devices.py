@@ -1,21 +1,36 @@
-"""Where to compute, in what precision, and with which random numbers."""
+"""The devices of this machine: which to use, its precision, its random numbers and its speed."""
 
 import contextlib
 import functools
+import hashlib
+import math
+import os
+import platform
 import threading
+import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import filelock
+import platformdirs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lmloom._errors import LmloomError
-from lmloom._runtime.machine import has_bfloat16
 
 RNG_LOCK = threading.RLock()
 """Held while drawing from torch's generators, which all threads share."""
+
+PROCESSOR = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+_LONG_ENOUGH = 0.002  # seconds of one product
+_LARGEST = 8192  # rows of a matrix
+
+
+# Choosing a device
 
 
 def pick_device(name: str | torch.device) -> torch.device:
@@ -39,7 +54,7 @@ def pick_device(name: str | torch.device) -> torch.device:
 
 @functools.cache
 def agrees_with_cpu(device: torch.device) -> bool:
-    """On the loss and the gradients of a tiny language model."""
+    """Whether the device gives the CPU's loss and gradients for a tiny language model."""
     try:
         pairs = zip(_probe(torch.device("cpu")), _probe(device), strict=True)
         return all(torch.allclose(ours, theirs, 1e-3, 1e-4) for ours, theirs in pairs)
@@ -52,13 +67,14 @@ def _probe(device: torch.device) -> list[Tensor]:
     with default_modes():
         ids = torch.randint(50, (3, 18), generator=generator).to(device)
         draws = (torch.randn(rows, 32, generator=generator) / 4 for rows in (50, 96))
-        table, mix = (each.to(device).requires_grad_() for each in draws)
+        table, mix = (draw.to(device).requires_grad_() for draw in draws)
         x = F.layer_norm(F.embedding(ids[:, :-1], table), [32])
         q, k, v = F.linear(x, mix).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
         logits = F.linear(F.gelu(x + attended.flatten(2)), table)
         loss = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
-        return [each.detach().cpu() for each in (loss, *torch.autograd.grad(loss, [table, mix]))]
+        gradients = torch.autograd.grad(loss, [table, mix])
+        return [tensor.detach().cpu() for tensor in (loss, *gradients)]
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -67,7 +83,7 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for the work that has been queued on it."""
+    """Wait for the work that has been queued on the device."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":
@@ -75,13 +91,23 @@ def synchronize(device: torch.device) -> None:
 
 
 def to_lists(*vectors: Tensor) -> list[list[Any]]:
-    """`tolist` of each. From a GPU they come as one block of bytes, so that the host waits once."""
+    """The vectors as lists. From a GPU they come as one block, so that the host waits once."""
     if vectors[0].is_cpu or not len(vectors[0]):
         return [vector.tolist() for vector in vectors]
     dense = (vector.clone(memory_format=torch.contiguous_format) for vector in vectors)
     block = torch.cat([vector.view(torch.uint8) for vector in dense]).cpu()
     pieces = zip(block.split([vector.nbytes for vector in vectors]), vectors, strict=True)
     return [piece.clone().view(vector.dtype).tolist() for piece, vector in pieces]
+
+
+# Precision
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware has bfloat16. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(PROCESSOR.get("avx512_bf16"))
 
 
 @contextlib.contextmanager
@@ -96,7 +122,7 @@ def default_modes() -> Iterator[None]:
 
 
 def is_mixed(device: torch.device, precision: str) -> bool:
-    """On a CPU, bfloat16 is left to the spec or to its plan."""
+    """Whether training uses bfloat16. On a CPU that is left to the spec or to its plan."""
     native = device.type == "cuda" and has_bfloat16(device)
     return native if precision == "auto" else precision == "bfloat16"
 
@@ -119,6 +145,9 @@ def true_float32() -> Iterator[None]:
                 cudnn.allow_tf32 = False
             cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
+
+
+# Random numbers
 
 
 def _rng_lock() -> contextlib.AbstractContextManager[Any]:
@@ -146,9 +175,55 @@ def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch for the length of the block, then give the caller its own generators back."""
     outer = random_state(device)
-    generators = {kind: torch.Generator(kind).manual_seed(seed) for kind in outer}
-    set_random_state({kind: each.get_state() for kind, each in generators.items()}, device)
+    fresh = {kind: torch.Generator(kind).manual_seed(seed).get_state() for kind in outer}
+    set_random_state(fresh, device)
     try:
         yield
     finally:
         set_random_state(outer, device)
+
+
+# Speed
+
+
+def cache_folder() -> Path:
+    """Where lmloom keeps what it can make again, such as tokens and this machine's speed."""
+    return Path(os.environ.get("LMLOOM_CACHE") or platformdirs.user_cache_dir("lmloom"))
+
+
+def matrix_rate(device: torch.device, *, bfloat16: bool) -> float:
+    """The FLOPs a second of a large matrix product. It is measured once, and then cached."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(PROCESSOR)
+    identity = [platform.machine(), device.type, name, torch.get_num_threads(), bfloat16]
+    path = cache_folder() / "rates" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):  # The processes of a run must agree.
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                if 0 < (rate := float(path.read_text())) < math.inf:
+                    return rate
+            path.write_text(str(rate := _measured(device, bfloat16)))
+            return rate
+    except OSError:
+        return _measured(device, bfloat16)
+
+
+def _measured(device: torch.device, bfloat16: bool) -> float:
+    """On a GPU the matrices grow until the wait for the result is a small part of the time."""
+    size = 1024
+    while (seconds := _product_seconds(size, device, bfloat16)) < _LONG_ENOUGH:
+        if device.type == "cpu" or size == _LARGEST:
+            break
+        size *= 2
+    return 2 * size**3 / seconds
+
+
+def _product_seconds(size: int, device: torch.device, bfloat16: bool) -> float:
+    """The best of some tries, as nothing but the machine's limit makes one fast."""
+    times: list[float] = []
+    x = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bfloat16 else torch.float32)
+    while len(times) < 2 or (sum(times) < 0.3 and len(times) < 30):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return min(times)

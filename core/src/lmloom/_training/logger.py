@@ -17,9 +17,8 @@ from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.reports import Report, collecting
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
-from lmloom._runtime.devices import is_mixed, synchronize
+from lmloom._runtime.devices import is_mixed, matrix_rate, synchronize
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
-from lmloom._runtime.machine import matrix_rate
 from lmloom._training.interference import state_of
 from lmloom._training.parallel import Parallel
 

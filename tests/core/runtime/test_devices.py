@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 import lmloom
 from lmloom._runtime import devices, distributed
-from lmloom._runtime import machine as rates
 from lmloom._runtime.distributed import World
 from support import python, random_ids, scrambled, tiny
 
@@ -164,5 +163,5 @@ def test_the_matrices_that_time_a_gpu_grow_until_its_latency_hardly_counts(monke
     def seconds(size, device, bfloat16):
         return 50e-6 + 2 * size**3 / 6e14
 
-    monkeypatch.setattr(rates, "_product_seconds", seconds)
-    assert rates._measured(torch.device("cuda"), True) == pytest.approx(6e14, rel=0.03)
+    monkeypatch.setattr(devices, "_product_seconds", seconds)
+    assert devices._measured(torch.device("cuda"), True) == pytest.approx(6e14, rel=0.03)
