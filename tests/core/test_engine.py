@@ -10,8 +10,6 @@ from torch import nn
 
 import lmloom
 from lmloom._inference.kv_cache import KVCache
-from lmloom._inference.rows import Starts
-from lmloom._inference.slots import Slots
 from lmloom._model.kernels import NoKernels
 from lmloom_transformer import FeedForward
 from support import ENCODERS, OPEN_TRANSFORMERS, counted_passes, next_log_probs, scrambled, tiny
@@ -118,7 +116,7 @@ def test_a_step_leaves_no_tensor_on_another_device():
     """The meta device stands in for a GPU."""
     for name in ("transformer", "windows", "scores", "n-grams"):
         cache = KVCache(built(name).to("meta"), stepping="capacity")
-        rows = [Starts().of([1] * size, recurrent=False) for size in (2, 5)]
+        rows = [cache.start([1] * size) for size in (2, 5)]
         with torch.no_grad():
             for _ in range(4):
                 assert cache.logits(rows).is_meta
@@ -138,15 +136,20 @@ def test_rows_outgrow_the_window_each_at_its_own_time(name):
 
 
 def test_the_cache_grows_past_its_first_capacity_and_is_seldom_copied(monkeypatch):
-    model, starts, start = built("llama", context=1024), [], Slots.__init__
-    model.generate("a", max_tokens=1)  # The probe has slots of its own.
-    monkeypatch.setattr(Slots, "__init__", lambda *given: starts.append(start(*given)))
+    model, capacities, advance = built("llama", context=1024), set(), lmloom.Model.advance
+    model.generate("a", max_tokens=1)  # The probe has a cache of its own.
+
+    def noting(model, ids, state=None, layout=None):
+        capacities.add(layout and layout.capacity)
+        return advance(model, ids, state, layout)
+
+    monkeypatch.setattr(lmloom.Model, "advance", noting)
     frontier = model.frontier(["the"], 700)
     while (last := frontier.live[0]).length < 699:
         frontier.log_probs()
         frontier.advance(frontier.extend([0], [97 + last.length % 7]))
     torch.testing.assert_close(frontier.log_probs()[0], plain(model, last), atol=1e-4, rtol=0)
-    assert len(starts) == 2
+    assert capacities == {None, 320, 704}
 
 
 def test_a_free_slot_never_runs_past_the_table_of_positions():
@@ -196,25 +199,77 @@ def test_a_prompt_is_read_once_and_in_one_pass_for_all_its_samples(name, seed):
     assert sorted(shape for shape in shapes if shape[1] > 1) == [(1, 4), (1, 12)]
 
 
-def test_uneven_prompts_take_no_more_steps_than_even_ones():
+@pytest.mark.parametrize("seed", [None, 1])
+def test_uneven_prompts_take_no_more_steps_than_even_ones(seed):
     model, times = built("transformer"), []
     model.encoder.register_forward_pre_hook(lambda _, given: times.append(given[0].shape[1]))
-    model.generate(["x" * size for size in (1, 9, 30)], max_tokens=5, temperature=0)
+    model.generate(["x" * size for size in (1, 9, 30)], max_tokens=5, seed=seed)
     assert times == [2, 10, 31, 1, 1, 1, 1]
 
 
-def test_a_seed_draws_for_the_rows_that_have_reached_each_position():
-    model, generator = built("transformer"), torch.Generator().manual_seed(3)
-    prompts = sorted(PROMPTS, key=len)
-    texts = [[*each.encode()] for each in prompts]
-    for position in range(len(prompts[-1]) + 4):
-        if live := [t for t, p in zip(texts, prompts, strict=True) if 0 <= position - len(p) < 4]:
-            rows = [plain(model, lmloom.Hypothesis(prompt=0, prompt_ids=text)) for text in live]
-            drawn = torch.multinomial(torch.stack(rows).exp(), 1, generator=generator)
-            for text, symbol in zip(live, drawn.tolist(), strict=True):
-                text += symbol
-    found = model.generate(prompts, max_tokens=4, seed=3)
-    assert [list(each.ids) for each in found] == [text[-4:] for text in texts]
+def test_without_capacity_uneven_prompts_still_share_their_steps():
+    model, times = built("undeclared"), []
+    model.encoder.register_forward_pre_hook(lambda _, given: times.append(given[0].shape[1]))
+    model.generate(["x" * size for size in (1, 2, 4)], max_tokens=9, temperature=0)
+    assert times.count(1) == 8 + 3
+
+
+def multinomial(self, log_probs, generator):
+    return torch.multinomial(log_probs.exp(), 1, generator=generator)[:, 0]
+
+
+@pytest.mark.parametrize("base", [None, "greedy", "sampling"])
+@pytest.mark.parametrize("name", ["transformer", "undeclared"])
+def test_a_seeded_prompt_gets_the_same_text_in_any_batch(name, base):
+    """With a `base`, the decoder is a subclass that has a `choose` of its own."""
+    model, options = built(name), {"max_tokens": 4, "seed": 3}
+    if base:
+        mine = type("Mine", (lmloom.get("decoder", base),), {"choose": multinomial})
+        options |= {"decoder": mine(top_k=1) if base == "sampling" else mine()}
+    first, *others, copy, last = model.generate(["the", "", "a dog", "the", "b"], **options)
+    assert [first, *others, last] == [
+        model.generate(p, **options) for p in ("the", "", "a dog", "b")
+    ]
+    assert model.generate(["the", "the"], **options) == [first, copy]
+    assert first != copy
+
+
+def test_prompts_do_not_share_their_random_numbers():
+    found = built("transformer").generate([*"abcdefgh"], max_tokens=2, seed=0, temperature=1e6)
+    assert len({generation.ids for generation in found}) == 8
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"temperature": 0}])
+def test_a_model_that_gives_nan_writes_nothing(options):
+    model = built("transformer")
+    model.head.bias.data[0] = torch.nan
+    with pytest.raises(lmloom.LmloomError, match="probabilities are nan"):
+        model.generate(["a", "b"], **options)
+
+
+def test_more_prompts_than_rows_are_all_answered_by_a_beam():
+    model, options = built("gru"), {"decoder": "beam", "width": 2, "max_tokens": 3}
+    assert model.generate(PROMPTS * 11, **options) == model.generate(PROMPTS, **options) * 11
+    assert model.generate([]) == []
+
+
+@attrs.frozen
+class Reconsidering(lmloom.Decoder):
+    """Once the search is over, it yields a worse answer before the best."""
+
+    def choose(self, log_probs, generator):
+        return log_probs.argmax(-1)
+
+    def search(self, frontier, generator):
+        children = frontier.extend([0, 0], frontier.log_probs()[0].topk(2).indices)
+        frontier.advance([])
+        yield from reversed(children)
+
+
+def test_the_last_hypothesis_of_a_search_is_the_answer_in_a_stream_too():
+    model = built("transformer")
+    found = "".join(model.stream("the", decoder=Reconsidering(), max_tokens=1))
+    assert found == model.generate("the", temperature=0, max_tokens=1).text
 
 
 def test_a_stream_may_be_read_in_and_out_of_inference_mode():

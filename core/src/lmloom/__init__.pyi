@@ -14,9 +14,8 @@ from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
 from ._flops.counter import declared_flops
-from ._inference.engine import Engine, Request
-from ._inference.frontier import Frontier
-from ._inference.generation import Generation
+from ._inference.decoding import Decoder, Frontier, Hypothesis, Processor
+from ._inference.engine import Engine, Generation, Request
 from ._inference.scoring import Score
 from ._interfaces.adapter import Adapter
 from ._interfaces.batch import Batch, Layout, Loss
@@ -26,13 +25,11 @@ from ._interfaces.callback import Callback, Progress
 from ._interfaces.command import Command
 from ._interfaces.conversation import Conversation
 from ._interfaces.data import Data, Document
-from ._interfaces.decoder import Decoder, Hypothesis, Processor
 from ._interfaces.embedding import Embedding
 from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
 from ._interfaces.example import Example, ExampleData
 from ._interfaces.head import Framing, Head, Row
-from ._interfaces.kernels import Kernels
 from ._interfaces.loader import Dataset, Loader
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
@@ -47,6 +44,7 @@ from ._interfaces.source import Source
 from ._interfaces.state import State
 from ._interfaces.task import Task
 from ._interfaces.tokenizer import Tokenizer
+from ._model.kernels import Kernels
 from ._model.network import Network, inference
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl

@@ -23,7 +23,8 @@ from lmloom._data.splits import Split, TextSplit
 from lmloom._data.trained_on import Training
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled, sliding_windows
-from lmloom._inference.engine import Engine
+from lmloom._inference.decoding import Frontier, refuse_unless_generative
+from lmloom._inference.engine import Generation, generate, stream
 from lmloom._inference.evaluation import evaluate_text, evaluator_for
 from lmloom._inference.examples import (
     annotate,
@@ -34,8 +35,6 @@ from lmloom._inference.examples import (
     evaluate_examples,
     map_targets,
 )
-from lmloom._inference.frontier import Frontier, refuse_unless_generative
-from lmloom._inference.generation import Generation, TextGenerator
 from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.conversation import Conversation
@@ -340,16 +339,15 @@ class Model(Network):
     def generate(self, prompt: str | Texts = "", **options: Any) -> Generation | list[Generation]:
         """Continue a prompt, or each of several, until EOS, a `stop` string or `max_tokens` (200).
 
-        `seed` makes it repeatable. `decoder` is a name or a part, and the other options are its
-        own: by default `temperature`, where 0 is greedy, `top_k`, `top_p` and `min_p`. Under any
-        decoder, `processors` change the distribution, as does `repetition_penalty`.
+        With a `seed`, a prompt gets the same text each time and in any batch.
+        `decoder` is a name or a part, and the other options are its own: by default `temperature`,
+        where 0 is greedy, `top_k`, `top_p` and `min_p`. Under any decoder, `processors` change the
+        distribution, as does `repetition_penalty`.
         With `bos=False` no BOS comes before the prompt, and `special_tokens` is as for `score`.
         `stop` may have ids too. A hub model brings its own `repetition_penalty`, unless you give
         another or `model_defaults=False`. A `reply` does not start with a space that joins it on.
         """
-        texts = TextGenerator(self, **options).generate(
-            [prompt] if isinstance(prompt, str) else [*prompt]
-        )
+        texts = generate(self, [prompt] if isinstance(prompt, str) else [*prompt], **options)
         return texts[0] if isinstance(prompt, str) else texts
 
     def chat(self, messages: Iterable[Mapping[str, Any]], **options: Any) -> Generation:
@@ -365,23 +363,15 @@ class Model(Network):
                 f"the conversation has {len(ids):,} tokens, and this model's context is {context:,}"
             )
         options |= {"bos": False, "reply": True, "stop": stop}
-        return TextGenerator(self, **options).generate([ids])[0]
+        return generate(self, [ids], **options)[0]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """The text of `generate`, piece by piece as it is written."""
-        engine = Engine(self)
-        request = engine.submit(prompt, **options)
-
-        def pieces() -> Iterator[str]:
-            while written := engine.step():
-                yield from filter(None, written.values())
-            request.result()  # It raises what went wrong, if anything did.
-
-        return pieces()
+        return stream(self, prompt, **options)
 
     def frontier(self, prompts: Sequence[str], max_tokens: int) -> Frontier:
         """The start of a search of your own over continuations, with cached state."""
-        return Frontier(self, [self.tokenizer.encode(each) for each in prompts], max_tokens)
+        return Frontier(self, [*map(self.tokenizer.encode, prompts)], max_tokens)
 
     def merged_weights(self) -> dict[str, Tensor]:
         """Its state dict with the adapters merged. It raises if that would be another model."""

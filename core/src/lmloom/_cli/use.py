@@ -155,7 +155,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, or each line or record of a file."""
-    from lmloom._inference.generation import make_decoder
+    from lmloom._inference.engine import make_decoder
 
     if prompt and input_file:
         raise LmloomError("give either --prompt or --input FILE")
@@ -170,30 +170,33 @@ def generate(
         "special_tokens": special_tokens,
     }
     changes = parse_overrides(settings or [])
-    reading = {
-        key: changes.pop(key) for key in [*changes] if input_file and key.startswith("data.")
-    }
+    reading = {k: changes.pop(k) for k in [*changes] if input_file and k.startswith("data.")}
     options["model_defaults"] = changes.pop("model_defaults", True)
     options["decoder"], processors = make_decoder(decoder, with_settings(chosen, changes))
-    options |= {"processors": processors} if processors else {}
+    if processors:
+        options["processors"] = processors
     count = samples or 1
     prompts = iter([prompt]) if input_file is None else _texts(model, [], input_file, reading)
     loaded = lmloom.load(model, device=device, weights=weights)
     if not (as_json or input_file or count > 1):
         stream = loaded.stream(prompt, **options)
-        for piece in itertools.chain([prompt] if sys.stdout.isatty() else [], stream, ["\n"]):
+        if sys.stdout.isatty():
+            write(prompt)
+        for piece in stream:
             write(piece)
+        write("\n")
         return
     for number, group in enumerate(in_groups(prompts)):
-        options["seed"] = None if seed is None else seed + number
+        if seed is not None:  # Otherwise a prompt that recurs in a later group would repeat itself.
+            options["seed"] = seed + number
         results = iter(loaded.generate([p for p in group for _ in range(count)], **options))
-        for each in group:
+        for text in group:
             rows = [{"text": r.text, "finish": r.finish} for r in itertools.islice(results, count)]
             if as_json:
-                asked = {"prompt": each} if input_file else {}
+                asked = {"prompt": text} if input_file else {}
                 write_json(asked | rows[0] | ({"samples": rows} if samples else {}))
             else:
-                write("".join(f"{each}{row['text']}\n{_RULE}\n" for row in rows))
+                write("".join(f"{text}{row['text']}\n{_RULE}\n" for row in rows))
 
 
 def tokenize(

@@ -1,19 +1,51 @@
-"""Requests that come and go, and share the model's passes."""
+"""The engine, which drives all generation. Its requests come and go, and share the model's passes.
+
+In a step, the KV cache (`kv_cache.py`) reads the new tokens of every request in the batch. Then
+each request's decoder takes a round of its search (`decoding.py`), which chooses the next tokens.
+"""
 
 import codecs
 import itertools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import attrs
 import torch
 
-from lmloom._errors import LmloomError
-from lmloom._inference.frontier import refuse_unless_generative
-from lmloom._inference.generation import ROWS, Generation, TextGenerator
-from lmloom._inference.kv_cache import KVCache
-from lmloom._inference.rows import Row, Starts
-from lmloom._interfaces.decoder import Hypothesis
+from lmloom._data.chunks import utf8
+from lmloom._errors import LmloomError, SpecError
+from lmloom._inference.decoding import (
+    Decoder,
+    Finish,
+    Frontier,
+    Hypothesis,
+    Processor,
+    refuse_unless_generative,
+)
+from lmloom._inference.kv_cache import KVCache, TokenSequence
+from lmloom._interfaces.part import options_of
+from lmloom._interfaces.tokenizer import Tokenizer, encode
 from lmloom._model.network import Network
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
+from lmloom._toml.origins import Layer, Origins
+from lmloom._toml.reader import TableReader
+
+ROWS = 64  # prompts continued at once
+
+Prompt = str | Sequence[int]
+
+
+@attrs.frozen(kw_only=True)
+class Generation:
+    """A continuation, without its prompt, EOS or stop string. `str(generation)` is the text."""
+
+    text: str
+    finish: Finish
+    ids: tuple[int, ...] = attrs.field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class Request:
@@ -21,43 +53,114 @@ class Request:
 
     done: bool
 
-    def __init__(self, writer: TextGenerator, prompt: list[int], starts: Starts) -> None:
-        self.done, self._writer = False, writer
-        self._frontier = writer.frontier([prompt], starts)
-        self._roots = self._frontier._rows  # one, unless it is to write nothing
-        self._start = [writer.model.tokenizer.bos] * writer.bos + writer.model.spec.as_prompt(
-            prompt
+    def __init__(
+        self,
+        model: Network,
+        prompts: Sequence[Prompt],
+        cache: KVCache,
+        /,
+        max_tokens: int = 200,
+        stop: str | Sequence[str | int] = (),
+        seed: int | None = None,
+        decoder: Decoder | str = DEFAULT,
+        bos: bool = True,
+        special_tokens: bool = False,
+        reply: bool = False,
+        model_defaults: bool = True,
+        **options: Any,
+    ) -> None:
+        """Only `generate` gives several prompts, so that one call of the decoder serves all."""
+        stop = [stop] if isinstance(stop, str) else stop
+        stops = [end if isinstance(end, int) else utf8(end) for end in stop]
+        if max_tokens < 0:
+            raise LmloomError(f"max_tokens cannot be negative, got {max_tokens}")
+        if b"" in stops:
+            raise LmloomError("a stop string cannot be empty")
+        decoder, given = make_decoder(decoder, options)
+        defaults = _default_processors(model.tokenizer, given) if model_defaults else ()
+        processors = (*defaults, *given, decoder)
+        generator = None
+        if seed is not None:
+            generator = torch.Generator(model.device).manual_seed(seed % 2**64)
+        ids = [_ids_of(prompt, model.tokenizer, special_tokens) for prompt in prompts]
+
+        self.done = False
+        self._frontier = Frontier(
+            model, ids, max_tokens, stops, processors, bos=bos, reply=reply, rows=ROWS, _cache=cache
         )
-        self._search = writer.decoder.search(self._frontier, writer.generator)
-        self._answer, self._held = Hypothesis(prompt=0), b""
+        self._root = next(iter(self._frontier._sequences), None)  # None if it is to write nothing
+        self._answers = [Hypothesis(prompt=0)] * len(ids)
+        self._rounds = _rounds(decoder, self._frontier, generator, self._answers)
+        self._looks_ahead = type(decoder).search is not Decoder.search
+        self._stop_strings = self._frontier._stop_strings
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._error: Exception | None = None
 
     def result(self) -> Generation:
         """What it has written so far. If its decoder or a processor failed, it raises that."""
+        return self._results()[0]
+
+    def _results(self) -> list[Generation]:
         if self._error:
             raise self._error
-        return self._writer.generation(self._answer)
+        return [
+            Generation(
+                text=self._before_stop(answer.spelled()).decode(errors="replace"),
+                finish=answer.finish or "length",
+                ids=answer.ids[:-1] if answer.finish == "eos" else answer.ids,
+            )
+            for answer in self._answers
+        ]
 
-    def _go_on_from(self, earlier: Self, hypothesis: Hypothesis, row: Row) -> None:
-        """If its prompt begins with that text, or with that prompt, it reads only the rest."""
-        known = [([*earlier._start, *hypothesis.ids], row), (earlier._start, earlier._roots[0])]
-        for root, (ids, read) in itertools.product(self._roots, known):
-            if not root.source and self._start[:-2][: len(ids)] == ids:
-                root.follow(read)
-
-    def _write(self) -> str:
-        """Part of a character, or of what may be a stop string, is held back."""
+    def _step(self) -> str:
+        """Take a round and return the new text. Part of a character or a stop string waits."""
+        before = self._answers[0]
         try:
-            grown = next(self._search, None)
+            self.done = not next(self._rounds, False)
         except Exception as error:  # It must not harm the other requests.
-            grown, self._error = None, error
-        new = self._held + (grown.spelled(since=self._answer.length) if grown else b"")
-        self.done = not grown or bool(grown.finish and not self._frontier.live)
-        self._answer = grown or self._answer
-        self._held = b"" if self.done else self._answer._tail
-        settled = self._writer.before_stop(new.removesuffix(self._held))
-        return self._characters.decode(settled, final=self.done)
+            self.done, self._error = True, error
+        answer = self._answers[0]
+        text = before._tail + answer.spelled(since=before.length)
+        if not self.done:
+            text = text.removesuffix(answer._tail)
+        return self._characters.decode(self._before_stop(text), final=self.done)
+
+    def _before_stop(self, text: bytes) -> bytes:
+        places = [text.index(stop) for stop in self._stop_strings if stop in text]
+        return text[: min(places)] if places else text
+
+
+def _rounds(
+    decoder: Decoder,
+    frontier: Frontier,
+    generator: torch.Generator | None,
+    answers: list[Hypothesis],
+) -> Iterator[bool]:
+    """Run a search into `answers`. It pauses when it has had a hypothesis for each live prompt."""
+    due = len(frontier.live)
+    for hypothesis in decoder.search(frontier, generator):
+        answers[hypothesis.prompt] = hypothesis
+        due -= 1
+        if due == 0 and frontier.live:
+            yield True
+            due = min(len(frontier.live), len(answers))
+
+
+class _LastRequest(NamedTuple):
+    """What the cache holds of a request that was alone: its prompt, and its latest text."""
+
+    prompt: list[int]
+    after_prompt: TokenSequence
+    latest: Hypothesis
+    after_latest: TokenSequence
+
+    def lend_to(self, sequence: TokenSequence) -> None:
+        """If a new prompt begins with either text, only the rest of it has to be read."""
+        text = [*self.prompt, *self.latest.ids]
+        for ids, earlier in ((text, self.after_latest), (self.prompt, self.after_prompt)):
+            # With fewer than two new tokens, a prefill would be mistaken for a decoding step.
+            if sequence.output is None and sequence.window[:-2][: len(ids)] == ids:
+                sequence.follow(earlier)
 
 
 class Engine:
@@ -71,17 +174,20 @@ class Engine:
         refuse_unless_generative(model)
         if rows < 1:
             raise LmloomError(f"an engine needs at least one row, got {rows}")
-        self._model, self._rows = model, rows
-        self._cache, self._starts = KVCache(model), Starts()
-        self._last: tuple[Request, Hypothesis, Row] | None = None  # if it was read alone
+        self._model, self._rows, self._cache = model, rows, KVCache(model)
         self._requests: dict[Request, None] = {}  # in their order
+        self._last: _LastRequest | None = None
 
     def submit(self, prompt: str | Sequence[int], **options: Any) -> Request:
         """Queue a text, or its ids, with the options of `Model.generate`. A `seed` is its own."""
-        writer = TextGenerator(self._model, **options)
-        request = Request(writer, writer.encode(prompt), self._starts)
-        if self._last and not self._requests:
-            request._go_on_from(*self._last)
+        return self._submit([prompt], options)
+
+    def _submit(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> Request:
+        request = Request(self._model, prompts, self._cache, **options)
+        if request._looks_ahead and self._rows > 1:  # Its own passes would overwrite the others.
+            request._frontier._cache = KVCache(self._model)
+        if self._last and request._root and not self._requests:
+            self._last.lend_to(request._root)
         self._requests[request] = None
         return request
 
@@ -92,24 +198,105 @@ class Engine:
         does, finishes its request within one step.
         """
         batch = [*itertools.islice(self._requests, self._rows)]
-        rows = [row for request in batch for row in request._frontier._rows]
-        with torch.no_grad():
-            self._cache.read(rows)
-        if batch:
-            alone = len(batch) == len(rows) == 1 and batch[0]._writer.steps_plainly
-            causal = self._model.spec.encoder.direction == "causal"
-            self._last = (
-                (batch[0], batch[0]._frontier.live[0], rows[0]) if alone and causal else None
-            )
-        written = {request: request._write() for request in batch}
-        for request in filter(lambda each: each.done, batch):
-            self.cancel(request)
+        if not batch:
+            return {}
+        self._last = None
+        self._cache.read([seq for request in batch for seq in request._frontier._sequences])
+        if len(batch) == 1:
+            self._remember(batch[0])
+        written = {request: request._step() for request in batch}
+        for request in batch:
+            if request.done:
+                self.cancel(request)
         return written
+
+    def _remember(self, request: Request) -> None:
+        frontier, root = request._frontier, request._root
+        is_one_text = len(request._answers) == 1 and not request._looks_ahead
+        if root and is_one_text and self._model.spec.encoder.direction == "causal":
+            prompt, latest = frontier._inputs[0], frontier._live[0]
+            self._last = _LastRequest(prompt, root, latest, frontier._sequences[0])
 
     def cancel(self, request: Request) -> None:
         """Free its row. It keeps what it has written."""
         if request in self._requests:
-            del self._requests[request], request._search, request._frontier
+            del self._requests[request], request._rounds, request._frontier, request._root
             request.done = True
-            if not (self._last and self._last[0] is request):
-                request._roots = []
+
+
+def generate(model: Network, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
+    engine = Engine(model, rows=1)
+    request = engine._submit(prompts, options)
+    while prompts and not request.done:
+        engine.step()
+    return request._results()
+
+
+def stream(model: Network, prompt: Prompt, **options: Any) -> Iterator[str]:
+    """A wrong option is refused at once, and not when the first piece is asked for."""
+    engine = Engine(model, rows=1)
+    request = engine.submit(prompt, **options)
+
+    def pieces() -> Iterator[str]:
+        while not request.done:
+            if text := engine.step()[request]:
+                yield text
+        request.result()  # It raises what went wrong, if anything did.
+
+    return pieces()
+
+
+def make_decoder(
+    decoder: Decoder | str, options: Mapping[str, Any]
+) -> tuple[Decoder, tuple[Processor, ...]]:
+    """A decoder by name or as an object, with `options` checked and set, and its processors.
+
+    An option that the decoder lacks may be `processors`, a list of them, or the name of one.
+    Its value is then a table of that processor's options, or the value of the first.
+    """
+    known = catalog()
+    named = known.find("decoder", decoder).load() if isinstance(decoder, str) else decoder
+    reader = TableReader(Origins([Layer("", options)]), lambda *name: known.find(*name).load())
+    fields = options_of(named if isinstance(named, type) else type(named))
+    own, processors = {}, []
+    for key, value in options.items():
+        if key not in fields and (cls := _processor_named(key)):
+            first = dict.fromkeys([*options_of(cls)][:1], value)
+            table = {"type": cls, **(value if isinstance(value, Mapping) else first)}
+            processors.append(reader.read(Processor, table, (key,)))
+        elif key not in fields and key == "processors":
+            processors += reader.read(tuple[Processor, ...], value, (key,))
+        else:
+            own[key] = value
+    made: Decoder = reader.read(Decoder, {**own, "type": named})
+    if reader.problems:
+        raise SpecError(f"the decoder {getattr(named, '__name__', named)}".lower(), reader.problems)
+    return made, tuple(processors)
+
+
+def _processor_named(option: str) -> type | None:
+    known, name = catalog(), option.replace("_", "-")
+    return known.find("processor", name).load() if known.matches("processor", name) else None
+
+
+def _default_processors(tokenizer: Tokenizer, given: Sequence[Processor]) -> tuple[Processor, ...]:
+    """The processors that came with a model, except where the caller has given one of the class."""
+    options = {}
+    for name, value in tokenizer.generation_defaults.items():
+        if not (cls := _processor_named(name)):
+            raise LmloomError(
+                f"this model is meant to generate with {name}, which no processor implements. "
+                "To generate without its settings, use --set model_defaults=false."
+            )
+        if not any(isinstance(processor, cls) for processor in given):
+            options[name] = value
+    return make_decoder(DEFAULT, options)[1] if options else ()
+
+
+def _ids_of(prompt: Prompt, tokenizer: Tokenizer, special_tokens: bool) -> list[int]:
+    if isinstance(prompt, str | bytes):
+        return encode(tokenizer, prompt, special_tokens=special_tokens)
+    for symbol in prompt:
+        if not 0 <= symbol < tokenizer.size:
+            raise LmloomError(f"the prompt has the id {symbol}, and there are {tokenizer.size:,}")
+    return [*prompt]

@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmloom._interfaces.kernels import Kernels
-from lmloom._model.kernels import kernels_for
-from lmloom._model.probing import EXACT, ROUNDED, agree
+from lmloom._model.kernels import Kernels, kernels_for
+from lmloom._model.proofs import EXACT, ROUNDED, agree
 from lmloom._runtime.devices import PROCESSOR
 
 LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves

@@ -10,20 +10,20 @@ from lmloom._errors import LmloomError
 from lmloom._interfaces.adapter import Adapter
 from lmloom._model.narrow import Narrow
 from lmloom._model.network import Network, inference
-from lmloom._model.snapshot import BeforePass
+from lmloom._model.proofs import Probe
 from lmloom._model.weights import HOLLOW, Uninitialised
 from lmloom._runtime.devices import RNG_LOCK, default_modes, seeded
 
 
 def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Tensor]:
-    """Its state dict, with each of those `adapters` merged that has a way to be."""
+    """The state dict, with each of those `adapters` merged that has a way to be."""
     weights, merged = dict(model.state_dict()), []
     for adapter in reversed(adapters):
         if (without := adapter.merged(weights)) is not None:
             weights = dict(without)
             merged.append(adapter)
     if merged and not HOLLOW.get():
-        kept = tuple(each for each in model.spec.adapter if not any(each is m for m in merged))
+        kept = tuple(own for own in model.spec.adapter if all(own is not other for other in merged))
         with RNG_LOCK, seeded(model.spec.seed, model.device), default_modes():
             fault = _fault(model, kept, weights)
         if fault:
@@ -36,7 +36,7 @@ def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Ten
 
 
 def apply_checked(adapter: Adapter, model: Network) -> None:
-    """One that can be `disabled` promises that the model is still there beneath it."""
+    """Apply an adapter. If it can be `disabled`, check that the model is still there beneath it."""
     if type(adapter).disabled is Adapter.disabled or HOLLOW.get():
         adapter.apply(model)
         return
@@ -53,7 +53,7 @@ def apply_checked(adapter: Adapter, model: Network) -> None:
 
 
 def _fault(model: Network, kept: tuple[Adapter, ...], weights: Mapping[str, Tensor]) -> str | None:
-    """The twin takes the tensors themselves, so it needs no memory for those that are float32."""
+    """How a twin with these weights differs from the model. It shares the float32 tensors."""
     with Uninitialised():
         twin = Network(attrs.evolve(model.spec, adapter=kept))
         for adapter in kept:
@@ -70,7 +70,7 @@ def _fault(model: Network, kept: tuple[Adapter, ...], weights: Mapping[str, Tens
         twin.load_state_dict(twin.state_dict())
 
     rounds = model.device.type == "cuda" and any(isinstance(m, Narrow) for m in model.modules())
-    expected, found = (_outputs(each, tokens=64) for each in (model, twin.to(model.device)))
+    expected, found = _outputs(model, tokens=64), _outputs(twin.to(model.device), tokens=64)
     return _difference(expected, found, 3e-2 if rounds else 1e-4)
 
 
@@ -86,9 +86,6 @@ def _outputs(model: Network, tokens: int) -> list[Tensor]:
     """The hidden states, and some logits if it has a head."""
     shape = 2, min(model.spec.model.context, tokens)
     ids = torch.randint(model.tokenizer.size, shape, generator=torch.Generator())
-    before = BeforePass(model.device, model)
-    with inference(model):
+    with inference(model), Probe(model):
         hidden = model.advance(ids.to(model.device))[0]
-        outputs = [hidden, model.logits(hidden[0, -8:])] if model.head.size else [hidden]
-    before.restore()
-    return outputs
+        return [hidden, model.logits(hidden[0, -8:])] if model.head.size else [hidden]

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from lmloom._config.embeddings import ScaledTable
 from lmloom._errors import LmloomError
-from lmloom._interfaces.kernels import Kernels
-from lmloom._model.kernels import kernels_for
+from lmloom._model.kernels import Kernels, kernels_for
 from lmloom._model.linear import Linear, blocks, narrow_linear, widened
 from lmloom._model.output import OutputLayer
 
@@ -24,7 +23,7 @@ SHARES: dict[str, float] = {"auto": 1, "float32": 1, "bfloat16": 0.5, "int8": 0.
 """The widths, each with its share of the memory that float32 takes, at most."""
 
 WIDTH: ContextVar[str] = ContextVar("width", default="float32")
-"""That of the model which a source is opening."""
+"""The width of the model that a source is opening."""
 
 _WORTH_IT = 2**15  # entries of a matrix
 _AT_ONCE = 2**14  # Larger temporaries would leave gaps between the narrow matrices.
@@ -98,7 +97,7 @@ class Held(NamedTuple):
 def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules that can be narrowed, by their matrix's name. It must be theirs alone."""
     owners = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-    tied = any(each.tied for each in model.children() if isinstance(each, OutputLayer))
+    tied = any(child.tied for child in model.children() if isinstance(child, OutputLayer))
     for name, module in model.named_modules():
         known = type(module) in _NARROWED and not getattr(module, "max_norm", None)
         known = known and "forward" not in vars(module) and not hasattr(module, "scales")
@@ -114,21 +113,18 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def held_at(width: str, matrix: Tensor) -> Held | None:
     """A narrow copy, or None if it stays float32. With "auto" no value changes."""
     if width == "int8":
-        values, scales = (
-            matrix.new_empty(matrix.shape, dtype=torch.int8),
-            matrix.new_empty(len(matrix), dtype=torch.float32),
-        )
+        values = matrix.new_empty(matrix.shape, dtype=torch.int8)
+        scales = matrix.new_empty(len(matrix), dtype=torch.float32)
         for rows in blocks(matrix, _AT_ONCE):
             block = matrix[rows].float()
             scales[rows] = block.abs().amax(1) / 127
             values[rows] = (block / scales[rows, None]).nan_to_num(0).round()
         return Held(values, scales)
-    large = width == "auto" and matrix.numel() >= _WORTH_IT
-    exact = (each for each in (torch.bfloat16, torch.float16) if large and _fits(matrix, each))
-    dtype = torch.bfloat16 if width == "bfloat16" else next(exact, None)
-    return (
-        None if dtype is None else Held(matrix.new_empty(matrix.shape, dtype=dtype).copy_(matrix))
-    )
+    may_choose = width == "auto" and matrix.numel() >= _WORTH_IT
+    for dtype in (torch.bfloat16, torch.float16):
+        if width == "bfloat16" or (may_choose and _fits(matrix, dtype)):
+            return Held(matrix.new_empty(matrix.shape, dtype=dtype).copy_(matrix))
+    return None
 
 
 def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
@@ -137,6 +133,6 @@ def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
 
 
 def usable(width: str, device: torch.device) -> str:
-    """Without kernels "auto" would be slower, or on a GPU would round the inputs."""
+    """The width to use. Without kernels, "auto" would be slower, or would round a GPU's inputs."""
     plain = width == "auto" and type(kernels_for(device)).linear is Kernels.linear
     return "float32" if plain else width

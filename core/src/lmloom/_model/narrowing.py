@@ -7,7 +7,7 @@ modules only pretend to use their matrices, which so cost no time and need not b
 import contextlib
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Sized
 from typing import Any
 
 import torch
@@ -17,17 +17,17 @@ from torch.overrides import TorchFunctionMode
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.reports import collecting
 from lmloom._interfaces.state import tensors_in
-from lmloom._model.modes import restoring_modes
 from lmloom._model.narrow import candidates, held_at
 from lmloom._model.network import Network
-from lmloom._model.probing import undisturbed
+from lmloom._model.proofs import Probe
+from lmloom._model.snapshot import restoring_modes
 
 _ALIKE = {"device", "is_cpu", "is_cuda", "shape", "size", "ndim", "dim", "numel", "__len__"}
 """What is the same for a matrix at any width."""
 
 
 def narrow(model: Network, width: str, *, frozen_only: bool = False) -> None:
-    """With `frozen_only` the others are to be trained, so a training pass is looked at too."""
+    """Hold the matrices at that width. `frozen_only` is for a model that is to be trained."""
     modules = [m for _, m in candidates(model) if not (frozen_only and _matrix(m).requires_grad)]
     spared = functools.cache(lambda: {*used_directly(model, modules, training=frozen_only)})
     for module in modules:
@@ -38,7 +38,7 @@ def narrow(model: Network, width: str, *, frozen_only: bool = False) -> None:
 def used_directly(
     model: Network, modules: Collection[nn.Module], *, training: bool = False
 ) -> Iterator[nn.Module]:
-    """Those whose matrix a part uses without calling them. Each must then be given its values.
+    """The modules whose matrix a part uses without calling them. Give each its values at once.
 
     If the passes fail and no matrix is to blame, nothing is proven, and that is all of them.
     """
@@ -46,7 +46,7 @@ def used_directly(
     left = {*modules}
     while left:
         uses, failed = _Uses(left), False
-        with uses.pretending(model), restoring_modes(model), undisturbed(model), uses:
+        with uses.pretending(model), restoring_modes(model), Probe(model), uses:
             try:
                 for mode in {False, training}:
                     _take_passes(model.train(mode))
@@ -56,13 +56,14 @@ def used_directly(
             return
         # An expert that no token reached is used as the others are.
         used = {kinds[module] for module in uses.direct}
-        found = uses.direct | {m for m in left - uses.called if kinds[m] in used} or left
+        unreached = {module for module in left - uses.called if kinds[module] in used}
+        found = uses.direct | unreached if uses.direct else left
         yield from found
         left = left - found
 
 
 def _take_passes(model: Network) -> None:
-    """A prompt and, in evaluation, the token after it."""
+    """Read a prompt and, in evaluation, the token after it."""
     time = min(model.spec.model.context // 2, 4) or 1
     ids = torch.arange(2 * time, device=model.device).view(2, time) % model.tokenizer.size
     with collecting(pass_on=None), torch.inference_mode(False):
@@ -88,13 +89,7 @@ class _Uses(TorchFunctionMode):
         self.called: set[nn.Module] = set()
         self.direct: set[nn.Module] = set()
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in(args, kwargs):
             if (module := self._owners.get(id(tensor))) is not None:
                 name = (func.__self__ if func.__name__ == "__get__" else func).__name__
@@ -125,5 +120,5 @@ class _Uses(TorchFunctionMode):
 
 
 def _pretended(x: Tensor, rows: Sized, bias: Tensor | None = None) -> Tensor:
-    """It has the shape of a product with so many rows, and its gradient reaches `x`."""
+    """A stand-in with the shape of a product with so many rows, whose gradient reaches `x`."""
     return (x[..., :1] + torch.arange(len(rows), device=x.device)).sin()

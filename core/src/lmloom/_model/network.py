@@ -31,13 +31,12 @@ from lmloom._model.inputs import (
     with_history,
 )
 from lmloom._model.long_texts import encode_windows
-from lmloom._model.modes import evaluation_mode
 from lmloom._model.narrow import Narrow
 from lmloom._model.output import HeadFunction, NeedsAutograd, OutputLayer, early_loss, row_chunks
 from lmloom._model.packing import pack
 from lmloom._model.recomputation import recomputed
 from lmloom._model.sites import SiteBuilder
-from lmloom._model.snapshot import BeforePass
+from lmloom._model.snapshot import BeforePass, evaluation_mode
 from lmloom._runtime.devices import current, true_float32
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]

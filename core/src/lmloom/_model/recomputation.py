@@ -24,8 +24,15 @@ from lmloom._flops.counter import declared_flops
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.reports import collecting
 from lmloom._interfaces.state import tensors_in
-from lmloom._model.modes import modes_of, restoring_modes, set_modes
-from lmloom._model.snapshot import Arguments, BeforePass, Snapshot, gradients_set_aside
+from lmloom._model.snapshot import (
+    Arguments,
+    BeforePass,
+    Snapshot,
+    gradients_set_aside,
+    modes_of,
+    restoring_modes,
+    set_modes,
+)
 
 _SAMPLE = 1024  # entries of each saved tensor
 _SAMPLED, _THEN_EVERY = 128, 17  # A loop over time saves thousands of small tensors.
@@ -58,7 +65,9 @@ def recomputed(
 
 def refuse_if_misrecomputed(model: nn.Module) -> None:
     """The host reads a GPU's comparisons here, so that it need not wait in every step."""
-    for module in model.modules() if _unread else ():
+    if not _unread:
+        return
+    for module in model.modules():
         differed, refusal = _unread.pop(module, (False, ""))
         if differed:
             raise _differs(refusal)
@@ -103,7 +112,7 @@ class _Call:
         self.has_ended = False
 
     def first_pass(self, arguments: tuple[Any, ...]) -> Any:
-        """Until it ends its tensors are at hand, for any gradient that it takes itself."""
+        """Run the function. It keeps its tensors until it ends, as it may take a gradient."""
         with saved_tensors_hooks(self._pack, self._unpack):
             result = self.function(*arguments)
         for saved in filter(None, (reference() for reference in self.saved)):
@@ -173,15 +182,15 @@ class _Call:
             yield
 
     def _compare(self, samples: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Kernels that sum in no fixed order may round in another way."""
+        """Stop if the passes differ, but for rounding: kernels may sum in any order."""
         samples = [pair for pair in samples if pair[0].device == self.device]
         if not samples or self.device.type == "meta":
             return
         first, second = (
-            torch.stack([each.float() for each in side]).nan_to_num(0, 0, 0)
+            torch.stack([sample.float() for sample in side]).nan_to_num(0, 0, 0)
             for side in zip(*samples, strict=True)
         )
-        halved = any(each.dtype in (torch.bfloat16, torch.float16) for each, _ in samples)
+        halved = any(sample.dtype in (torch.bfloat16, torch.float16) for sample, _ in samples)
         error, size = (first - second).norm(dim=1), first.norm(dim=1)
         differed = (error > (1e-2 if halved else 1e-5) * size).any()
         if self.device.type != "cpu":
@@ -219,7 +228,7 @@ def map_inputs(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
 
 
 def _objects_in(inputs: Any) -> Iterator[object]:
-    """Those that `map_inputs` does not make anew."""
+    """The objects among the inputs that `map_inputs` does not make anew."""
     if isinstance(inputs, Layout):
         yield from _objects_in(inputs.memo)
     elif isinstance(inputs, dict | list | tuple):
@@ -230,14 +239,14 @@ def _objects_in(inputs: Any) -> Iterator[object]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, on which the choice of a kernel may depend."""
+    """A copy with the same strides, on which the choice of a kernel may depend."""
     if isinstance(tensor, nn.Parameter) or tensor.layout != torch.strided or 0 in tensor.stride():
         return tensor
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _shared_copy(tensor: Tensor) -> Tensor:
-    """Any later line may overwrite the tensor. All calls that get it unchanged share one copy."""
+    """A copy of an input, which may be overwritten later. Calls that get it unchanged share one."""
     if isinstance(tensor, nn.Parameter) or tensor.is_inference():
         return tensor
     version, reference = _copies.get(tensor, (None, None))
@@ -259,7 +268,7 @@ def _form(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _sample(tensor: Tensor) -> Tensor | None:
-    """None for what a fused kernel may leave unwritten: its workspace, and a seed for dropout."""
+    """Some entries, or None for what a fused kernel may leave unwritten: a workspace or a seed."""
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return None
     is_seed = not tensor.is_floating_point() and tensor.numel() <= 2

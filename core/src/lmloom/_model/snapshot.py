@@ -1,4 +1,4 @@
-"""What a pass may leave behind in a module: its buffers, and attributes such as counters."""
+"""Saving and restoring what a pass may change: modes, buffers, and attributes such as counters."""
 
 import collections
 import contextlib
@@ -6,8 +6,9 @@ import functools
 import operator
 import random
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,60 @@ from lmloom._interfaces.part import Part
 from lmloom._runtime.devices import random_state, set_random_state
 from lmloom._runtime.shards import is_distributed
 
+Modes = Mapping[nn.Module, bool]
+
+SCALARS = {bool, int, float, str, bytes, type(None)}
+
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers", "_modules"}
-PLAIN = {bool, int, float, str, bytes, type(None)}
-LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "lmloom"}) - {"__main__"}
+_LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "lmloom"}) - {"__main__"}
 _SMALL = 2**16  # entries of a parameter
+
+_switching = threading.RLock()
+_saved_modes: dict[nn.Module, list[Modes]] = {}
+
+
+def modes_of(model: nn.Module) -> Modes:
+    """Whether each module is in training mode. `model.modules()` takes several times as long."""
+    modes, queue = {}, [model]
+    for module in queue:
+        if module not in modes:
+            modes[module] = module.training
+            queue += [child for child in module._modules.values() if child is not None]
+    return modes
+
+
+def set_modes(modes: Modes) -> None:
+    """Modes are switched through `train`, which a module may override."""
+    for module, training in modes.items():  # Parents come before their children.
+        if module.training != training:
+            module.train(training)
+
+
+@contextlib.contextmanager
+def restoring_modes(model: nn.Module) -> Iterator[Modes]:
+    modes = modes_of(model)
+    try:
+        yield modes
+    finally:
+        set_modes(modes)
+
+
+@contextlib.contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Threads share a stack of saved modes, so the last to leave restores what the first found."""
+    with _switching:
+        modes = modes_of(model)
+        if any(modes.values()):
+            model.eval()
+        _saved_modes.setdefault(model, []).append(modes)
+    try:
+        yield
+    finally:
+        with _switching:
+            modes = _saved_modes[model].pop()
+            if not _saved_modes[model]:
+                del _saved_modes[model]
+            set_modes(modes)
 
 
 class Snapshot:
@@ -38,12 +89,12 @@ class Snapshot:
         self._keep(roots)
 
     def restore(self) -> None:
-        """Each is the same object as it was, with the same contents."""
+        """Put back the same objects, with the contents that they had."""
         for undo in self._undo:
             undo()
 
     def _keep(self, value: Any) -> None:
-        if type(value) in PLAIN or id(value) in self._seen:
+        if type(value) in SCALARS or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -67,7 +118,7 @@ class Snapshot:
             self._on_restore(_overwrite, tensor, tensor.detach().clone())
 
     def _keep_module(self, module: nn.Module) -> None:
-        attributes = _attributes(module)
+        attributes = attributes_of(module)
         self._on_restore(_reset, module, attributes)
         self._keep(tuple(attributes.values()))
         if isinstance(module, torch.jit.ScriptModule):  # Its members are held outside Python.
@@ -82,7 +133,7 @@ class Snapshot:
             self._on_restore(value.setstate, value.getstate())
         elif type(value) is np.ndarray and value.flags.writeable:
             self._on_restore(np.copyto, value, value.copy())
-        elif _is_a_parts_own(value):
+        elif _is_a_parts_object(value):
             self._keep(getattr(value, "__dict__", None))
             for name in _slots(value):
                 self._on_restore(object.__setattr__, value, name, getattr(value, name))
@@ -141,23 +192,28 @@ class Arguments(Snapshot):
 
 @contextlib.contextmanager
 def gradients_set_aside(weights: Iterable[Tensor]) -> Iterator[None]:
-    """For an extra pass, in which a part may call `backward` itself."""
+    """Keep the gradients safe during an extra pass, in which a part may call `backward`."""
     with contextlib.ExitStack() as stack:
-        for weight in (each for each in weights if each.is_leaf):
-            stack.callback(setattr, weight, "grad", weight.grad)
-            weight.grad = None
+        for weight in weights:
+            if weight.is_leaf:
+                stack.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = None
         yield
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def attributes_of(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
 
 
-def _is_a_parts_own(value: object) -> bool:
+def is_a_parts_code(code: type | types.FunctionType) -> bool:
+    """Whether no library defines it. A library's own state, such as a cache, changes no result."""
+    return str(code.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def _is_a_parts_object(value: object) -> bool:
     if isinstance(value, Part | type | types.ModuleType):
         return False
-    package = type(value).__module__.partition(".")[0]
-    return package not in LIBRARIES or isinstance(value, types.SimpleNamespace)
+    return is_a_parts_code(type(value)) or isinstance(value, types.SimpleNamespace)
 
 
 def _slots(value: object) -> list[str]:
@@ -167,14 +223,14 @@ def _slots(value: object) -> list[str]:
 
 
 def _reset(module: nn.Module, attributes: dict[str, Any]) -> None:
-    for name in _attributes(module).keys() - attributes.keys():
+    for name in attributes_of(module).keys() - attributes.keys():
         del vars(module)[name]
     vars(module).update(attributes)
 
 
 def _refill(container: Any, items: dict[Any, Any] | list[Any]) -> None:
-    """One that has not changed is left alone, as another thread may be reading it."""
-    now, before = (_contents(each) for each in (container, items))
+    """A container that has not changed is left alone, as another thread may be reading it."""
+    now, before = _contents(container), _contents(items)
     if len(now) != len(before) or not all(map(operator.is_, now, before)):
         container.clear()
         (container.update if isinstance(container, dict | set) else container.extend)(items)

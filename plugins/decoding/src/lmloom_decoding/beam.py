@@ -35,16 +35,17 @@ class Beam(Greedy):
         while frontier.live:
             kept = []
             for prompt, ranked in self._extensions(frontier).items():
-                for done in (each for each in ranked[: self.width] if each.finish):
-                    best[prompt] = max(best.get(prompt, done), done, key=self._rank)
+                for child in ranked[: self.width]:
+                    if child.finish:
+                        best[prompt] = max(best.get(prompt, child), child, key=self._rank)
                 to_beat = self._rank(best[prompt]) if prompt in best else -math.inf
-                growing = [each for each in ranked if not each.finish][: self.width]
-                kept += [each for each in growing if self._hope(each, frontier) > to_beat]
+                growing = [child for child in ranked if not child.finish][: self.width]
+                kept += [child for child in growing if self._hope(child, frontier) > to_beat]
             frontier.advance(kept)
         yield from best.values()
 
     def _extensions(self, frontier: lmloom.Frontier) -> dict[int, list[lmloom.Hypothesis]]:
-        """The likeliest that are possible for each prompt, with spares for those that end."""
+        """The likeliest possible extensions for each prompt, with spares for those that end."""
         live, log_probs = frontier.live, frontier.log_probs()
         so_far = torch.tensor([[hypothesis.log_prob] for hypothesis in live], dtype=log_probs.dtype)
         totals = log_probs + so_far.to(log_probs.device, non_blocking=log_probs.is_cuda)

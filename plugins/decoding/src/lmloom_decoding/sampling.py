@@ -1,13 +1,13 @@
 """Ancestral sampling."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 import torch
 from torch import Tensor
 
 import lmloom
-from lmloom_decoding.greedy import Greedy
 from lmloom_decoding.processors import MinP
 
 
@@ -27,9 +27,25 @@ class Sampling(lmloom.Decoder):
     )
 
     def choose(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
+        return self._draw(log_probs, [generator])
+
+    def choose_separately(self, log_probs: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        if type(self).choose is not Sampling.choose:
+            return super().choose_separately(log_probs, generators)
+        return self._draw(log_probs, generators)
+
+    def _draw(self, log_probs: Tensor, generators: Sequence[torch.Generator | None]) -> Tensor:
+        """Draw with one generator for all rows, or with one for each.
+
+        With exponential noise, the argmax of p / noise has the distribution p.
+        """
         if self.temperature == 0:
-            return Greedy().choose(log_probs, generator)
-        return torch.multinomial(self.distribution(log_probs), 1, generator=generator)[:, 0]
+            return log_probs.argmax(-1)
+        probabilities = self.distribution(log_probs)
+        noise = torch.empty_like(probabilities)
+        for part, generator in zip(noise.chunk(len(generators)), generators, strict=True):
+            part.exponential_(generator=generator)
+        return (probabilities / noise).argmax(-1)
 
     def log_odds_bound(self, log_odds: Tensor) -> Tensor:
         cuts = self.top_p < 1 or self.min_p or (self.top_k or math.inf) < len(log_odds)

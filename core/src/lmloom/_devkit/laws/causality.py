@@ -12,9 +12,8 @@ from lmloom._devkit.laws.law import require_same
 from lmloom._inference.context import sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.example import ExampleData
-from lmloom._model.modes import restoring_modes
 from lmloom._model.network import Network
-from lmloom._model.snapshot import Snapshot
+from lmloom._model.snapshot import Snapshot, restoring_modes
 from lmloom._runtime.devices import RNG_LOCK, seeded
 
 _LONGEST_IN_TRAINING, _LONGEST_EXAMPLE = 256, 1024  # tokens

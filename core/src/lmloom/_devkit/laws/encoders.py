@@ -1,6 +1,7 @@
 """The laws of encoders."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor
 from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.stand_ins import CONTEXT
-from lmloom._inference.kv_cache import KVCache
-from lmloom._inference.rows import Starts
+from lmloom._inference.decoding import Frontier, Hypothesis, Processor
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.encoder import Encoder
 from lmloom._interfaces.state import map_state, tensors_in
@@ -106,21 +106,27 @@ class EncoderBench(ActivationBench):
     def capacity(self) -> None:
         """If it honours capacity, rows at different positions share a step that can be replayed."""
         model, prompts = self.model(), [2, 5, 4]
-        ids, cache = self.ids(model), KVCache(model, stepping="capacity")
+        ids = self.ids(model)
+        ids[ids == model.tokenizer.eos] = 0  # It would end its row.
         layout = Layout(prefix=None if self.part.recurrent else torch.tensor(prompts))
         with torch.no_grad():
-            whole = model.logits(model.advance(ids, None, layout)[0].flatten(0, 1)).unflatten(
-                0, ids.shape
-            )
-            starts = (ids[i, :size].tolist() for i, size in enumerate(prompts))
-            rows = [Starts().of(each, recurrent=self.part.recurrent) for each in starts]
-            for step in range(4):
-                places = [0, 1, 2], [size + step for size in prompts]
+            hidden = model.advance(ids, None, layout)[0]
+            whole = model.logits(hidden.flatten(0, 1)).unflatten(0, ids.shape)
+
+        class Checking(Processor):
+            def adjust_logits(self, logits: Tensor, hypotheses: Sequence[Hypothesis]) -> Tensor:
                 story = f"[row, symbol] of the logits after {places[1]} tokens, in one batch"
-                require_same(story, whole.roll(1, 1)[places], cache.logits(rows))
-                rows = [
-                    row.then(i, CONTEXT) for row, i in zip(rows, ids[places].tolist(), strict=True)
-                ]
+                require_same(story, whole.roll(1, 1)[places], logits)
+                return logits
+
+        # Under a hook the engine makes no check of its own, and so cannot step round a fault.
+        model.register_forward_hook(lambda *_: None)
+        starts = [ids[row, :size].tolist() for row, size in enumerate(prompts)]
+        frontier = Frontier(model, starts, CONTEXT, processors=[Checking()], bos=False, rows=3)
+        for step in range(4):
+            places = [0, 1, 2], [size + step for size in prompts]
+            frontier.log_probs()
+            frontier.advance(frontier.extend(range(3), ids[places]))
 
     @law(
         "tables of `blueprint.context` rows. With one, declare `extrapolates = False`",

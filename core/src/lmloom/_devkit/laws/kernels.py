@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from lmloom._devkit.laws.law import Unchecked, law, require_same
 from lmloom._devkit.laws.parts import Bench
-from lmloom._interfaces.kernels import Kernels
+from lmloom._model.kernels import Kernels
 from lmloom._runtime.devices import pick_device
 
 

@@ -11,7 +11,7 @@ from lmloom._api.building import build
 from lmloom._devkit.laws.law import law, listed, require, require_same
 from lmloom._devkit.laws.parts import Bench
 from lmloom._devkit.laws.stand_ins import stand_ins
-from lmloom._interfaces.decoder import Hypothesis, Processor
+from lmloom._inference.decoding import Hypothesis, Processor
 
 Adjust = Callable[[Tensor, Sequence[Hypothesis]], Tensor]
 
