@@ -221,11 +221,11 @@ def trial(sizes: Sizes) -> None:
 
 def shortened_trial() -> dict[str, object]:
     """Let its runs be a few steps long, and return the tables of a model that suits them."""
-    importlib.import_module("lmloom_analysis.trials.conducting")
+    importlib.import_module("lmloom_analysis.trials.trial")
     for name, module in [*sys.modules.items()]:
         if name.startswith("lmloom_analysis.trials") and hasattr(module, "FEWEST_STEPS"):
             module.FEWEST_STEPS = 6
-    sys.modules["lmloom_analysis.trials.field"]._LOWEST_RUNG = 18
+    sys.modules["lmloom_analysis.trials.design"]._SMALLEST_SIZE = 18
     return {
         "tokenizer": "byte",
         "model": {"context": 16, "embedding": "learned"},

@@ -126,7 +126,7 @@ def test_the_workers_of_a_trial_train_there_and_find_what_the_cpu_finds(monkeypa
     for name, module in [*sys.modules.items()]:
         if name.startswith("lmloom_analysis.trials") and hasattr(module, "FEWEST_STEPS"):
             monkeypatch.setattr(module, "FEWEST_STEPS", 6)
-    monkeypatch.setattr("lmloom_analysis.trials.field._LOWEST_RUNG", 18)
+    monkeypatch.setattr("lmloom_analysis.trials.design._SMALLEST_SIZE", 18)
     noted = Path("devices.txt").absolute()
 
     class Noting(lmloom.Callback):

@@ -10,7 +10,7 @@ import typer
 
 import lmloom
 from lmloom import cli
-from lmloom_analysis.sweeping import MAX_RUNS, sweep
+from lmloom_analysis.sweeps import MAX_RUNS, sweep
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps.")]
 BestOver = Annotated[
@@ -49,18 +49,19 @@ class Sweep(lmloom.Command):
         as_json: cli.AsJson = False,
     ) -> None:
         """Train every combination of some values, and compare them. Run it again to go on."""
-        from lmloom_analysis.comparing import compare
+        from lmloom_analysis.comparisons import compare
 
         grid: dict[str, list[Any]] = {}
-        for key, value in (each for axis in vary or () for each in _values(axis)):
-            grid.setdefault(key, []).append(value)
+        for axis in vary or ():
+            for key, value in _values(axis):
+                grid.setdefault(key, []).append(value)
         for key in best_over or ():  # A slip must not wait for the end of the sweep.
-            if not any(f"{each}.".startswith(f"{key.removesuffix('.type')}.") for each in grid):
+            if not any(f"{varied}.".startswith(f"{key.removesuffix('.type')}.") for varied in grid):
                 raise lmloom.LmloomError(f'--best-over takes a key of --vary, not "{key}"')
         shared = cli.parse_overrides(overrides or [])
         where: dict[str, Any] = {"jobs": jobs, "threads": threads, "executor": executor}
         options: dict[str, Any] = {"overwrite": overwrite, "max_runs": max_runs} | where
-        with resumable():
+        with _resumable():
             runs = sweep(spec, out, vary=grid, seeds=seeds, overrides=shared, **options)
         data = compare(out, best_over=best_over or ())
         if as_json:
@@ -71,7 +72,7 @@ class Sweep(lmloom.Command):
 
 
 @contextlib.contextmanager
-def resumable() -> Iterator[None]:
+def _resumable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
@@ -128,15 +129,15 @@ class Compare(lmloom.Command):
     ) -> None:
         """Rank runs on validation data, with intervals over seeds."""
         from lmloom_analysis import tables
-        from lmloom_analysis.comparing import comparison
+        from lmloom_analysis.comparisons import comparison
 
         if plot:
-            from lmloom_analysis import learning, plots
+            from lmloom_analysis import plots, reports
 
             plots.refuse_if_unknown_format(plot)
         found = comparison(runs, best_over or (), metric, test, device=device, weights=weights)
         if plot and found.groups:
-            plots.save(learning.ranking(found.groups), plot)
+            plots.save(reports.ranking(found.groups), plot)
         data = found.as_data()
         if as_json or form == "json":
             cli.write_json(data)
@@ -168,14 +169,13 @@ class ListRuns(lmloom.Command):
         as_json: cli.AsJson = False,
     ) -> None:
         """List the runs under a folder, with their state."""
-        from lmloom_analysis.listing import list_runs
-        from lmloom_analysis.tables import of_runs
+        from lmloom_analysis.listing import list_runs, table
 
         runs = list_runs(folder)
         if as_json:
             cli.write_json({"runs": runs})
         else:
-            cli.write_columns(of_runs(runs) if runs else [[f"There are no runs under {folder}."]])
+            cli.write_columns(table(runs) if runs else [[f"There are no runs under {folder}."]])
 
 
 class Report(lmloom.Command):
@@ -197,7 +197,7 @@ class Report(lmloom.Command):
         as_json: cli.AsJson = False,
     ) -> None:
         """Write a page with the comparison, curves, samples and diagnostics."""
-        from lmloom_analysis.reporting import report
+        from lmloom_analysis.reports import report
 
         options: dict[str, Any] = {"metric": metric, "test": test, "details": details}
         files = data and cli.as_file(data)
@@ -214,3 +214,60 @@ class Report(lmloom.Command):
             cli.write_json({"report": out})
         else:
             cli.write(f"Wrote {out}.\n")
+
+
+class Trial(lmloom.Command):
+    """`lmloom trial SPEC --try KEY=VALUE --budget TIME --out DIR` gives each idea a verdict."""
+
+    def run(
+        self,
+        spec: Annotated[Path, typer.Argument(help="The baseline, a TOML file.")],
+        candidates: Annotated[
+            list[str],
+            typer.Option("--try", metavar="KEY=VALUE|FILE", help="A candidate; repeatable."),
+        ],
+        budget: Annotated[
+            str, typer.Option(metavar="TIME", help='For it all, as 30min or "1e14 FLOPs".')
+        ],
+        out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for runs and report.")],
+        match: Annotated[
+            str, typer.Option(metavar="flops|tokens|time", help="What the arms get equally.")
+        ] = "flops",
+        tune: Annotated[
+            list[str] | None, typer.Option(metavar="KEY", help="Tune this too; repeatable.")
+        ] = None,
+        overrides: cli.Overrides = None,
+        metric: Metric = None,
+        test: Annotated[bool, typer.Option("--test", help="Measure on test data too.")] = False,
+        jobs: Jobs = None,
+        threads: Threads = None,
+        executor: ExecutorName = None,
+        as_json: cli.AsJson = False,
+    ) -> None:
+        """Find out whether an idea is better, with tuned rates, equal cost and paired seeds.
+
+        Run it again to go on, to add a candidate, or to give it a larger budget.
+        """
+        from lmloom_analysis.trials import display
+        from lmloom_analysis.trials.trial import trial
+
+        with _resumable():
+            result = trial(
+                spec,
+                out,
+                candidates=candidates,
+                budget=budget,
+                match=match,
+                tune=tune or (),
+                overrides=cli.parse_overrides(overrides or []),
+                metric=metric,
+                test=test,
+                jobs=jobs,
+                threads=threads,
+                executor=executor or "local",
+            )
+        if as_json:
+            cli.write_json(result)
+        else:
+            cli.write("".join(f"{line}\n" for line in display.summary(result)))
+        raise typer.Exit(int(any(candidate["failed"] for candidate in result["candidates"])))

@@ -1,19 +1,81 @@
-"""The folder of a sweep or a trial, which one process writes to at a time."""
+"""The folder of a sweep or a trial, and the files that are kept in it."""
 
-import contextlib
 import hashlib
 import json
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import filelock
+import attrs
+import cattrs
 
 import lmloom
 from lmloom_analysis.settings import printable, shown
+
+T = TypeVar("T")
+
+SWEEP_FILE, SWEEP_FORMAT = "sweep.json", 1
+
+
+class Damaged(lmloom.LmloomError):
+    """The file of a sweep or a trial is missing, or cannot be read."""
+
+
+@attrs.define(kw_only=True)
+class Entry:
+    """A run in sweep.json. `folder` is relative to the sweep's, and `settings` is what varies."""
+
+    folder: str
+    settings: dict[str, Any]
+    seed: int
+    experiment: str
+    error: str | None = None
+    plan: dict[str, Any] | None = None  # the steps that a budget came to, and for what
+
+
+def read_sweep(folder: Path) -> list[Entry]:
+    def parse(table: dict[str, Any]) -> list[Entry]:
+        return cattrs.structure(table["runs"], list[Entry])
+
+    return read_json(folder / SWEEP_FILE, SWEEP_FORMAT, parse, "Run the sweep again.")
+
+
+def write_sweep(folder: Path, entries: Sequence[Entry]) -> None:
+    write_json(folder / SWEEP_FILE, SWEEP_FORMAT, {"runs": [*map(attrs.asdict, entries)]})
+
+
+def read_json(path: Path, newest: int, parse: Callable[[dict[str, Any]], T], advice: str) -> T:
+    """Parse a file whose format is `newest` or older. `advice` is for when it is damaged."""
+    try:
+        table = json.loads(path.read_bytes())
+        if table["format"] > newest:
+            raise lmloom.LmloomError(f"{path.parent} has format {table['format']}. Upgrade lmloom.")
+        return parse(table)
+    except (OSError, ValueError, TypeError, KeyError, cattrs.BaseValidationError):
+        raise Damaged(f"{path} is damaged. {advice}") from None
+
+
+def write_json(path: Path, format: int, table: Mapping[str, Any]) -> None:
+    with lmloom.atomic_file(path) as draft:
+        draft.write_text(json.dumps({"format": format, **table}, indent=2, default=str) + "\n")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write a page or a picture where the user has asked for it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise lmloom.LmloomError(f"cannot write {path}: {error.strerror}") from None
+
+
+def locked(folder: Path, kind: str) -> AbstractContextManager[None]:
+    busy = f"another {kind} is running in {folder}. Wait for it, or choose another folder."
+    return lmloom.locked_folder(folder, busy)
 
 
 def refuse_if_foreign(folder: Path, kind: str) -> None:
@@ -23,51 +85,18 @@ def refuse_if_foreign(folder: Path, kind: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def locked(folder: Path, kind: str) -> Iterator[None]:
-    """Makes the folder, and keeps others out of it."""
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if (path := folder / ".lock").is_symlink():
-            path.unlink()
-        try:
-            held = filelock.FileLock(path).acquire(blocking=False)
-        except filelock.Timeout:
-            raise lmloom.LmloomError(
-                f"another {kind} is running in {folder}. Wait for it, or choose another folder."
-            ) from None
-    with held:
-        yield
-
-
-def write_json(path: Path, table: Mapping[str, Any]) -> None:
-    """In one move, so that a kill leaves the old file or the new."""
-    with _writing(path.parent):
-        (draft := path.with_name(f".{path.name}")).unlink(missing_ok=True)  # It could be a link.
-        draft.write_text(json.dumps(table, indent=2, default=str) + "\n")
-        draft.replace(path)
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise lmloom.LmloomError(f"cannot write to {folder}: {error.strerror}") from None
-
-
 def name_for(settings: Mapping[str, Any]) -> str:
-    """Readable, and with a hash wherever it had to be simplified for any file system."""
+    """Spell settings as the start of a folder's name, with a hash if they had to be simplified."""
     spelled = json.dumps(settings, default=str, sort_keys=True)
     exact = ",".join(f"{key}={shown(value)}" for key, value in json.loads(spelled).items())
     name = re.sub(r"[^a-z0-9_.,=+-]+", "-", exact.lower()).replace("-,", ",")[:100]
     if name != exact:
         name = f"{name.strip('-')}-{hashlib.sha256(spelled.encode()).hexdigest()[:8]}"
-    return name and f"{name},"
+    return f"{name}," if name else ""
 
 
 def earlier_run(folder: Path, progress: bool) -> dict[str, Any] | None:
-    """What `lmloom.read_run` finds where a run is to go. A damaged one is moved aside."""
+    """Read the run that is already where one is to go. A damaged one is moved aside."""
     try:
         return lmloom.read_run(folder)
     except lmloom.LmloomError as error:

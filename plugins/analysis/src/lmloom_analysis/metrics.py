@@ -1,13 +1,12 @@
 """Which figure to rank runs by, and which runs it can rank at all."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import lmloom
 from lmloom_analysis.runs import Run
-
-T = TypeVar("T")
+from lmloom_analysis.settings import grouped
 
 _OF_THE_TEXT = ("bits_per_byte", "word_perplexity")  # These do not depend on how it is cut up.
 _OF_ANSWERS = ("bleu", "chrf")
@@ -26,27 +25,20 @@ _WHY_NOT = {
 }
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
-
-
 def declared_direction(runs: Iterable[Run], metric: str) -> str | None:
-    """ "lower" or "higher", if the parts of these runs agree on one."""
+    """Return "lower" or "higher", if the parts of these runs agree on one."""
     declared = {run.directions[metric] for run in runs if metric in run.directions}
     return declared.pop() if len(declared) == 1 else None
 
 
 def direction(runs: Iterable[Run], metric: str) -> str:
-    """Which is better. Where nothing is declared, the name is all that there is to go by."""
+    """Return whether "lower" or "higher" is better. If no part declares it, the name decides."""
     guess = "higher" if _LOWER_IS_BETTER.isdisjoint(metric.split("_")) else "lower"
     return declared_direction(runs, metric) or guess
 
 
 def value(figures: Mapping[str, Any], metric: str) -> float:
-    """A stored figure is None where it was infinite."""
+    """Read a stored figure, which is None where it was infinite."""
     return math.inf if figures[metric] is None else float(figures[metric])
 
 
@@ -70,12 +62,14 @@ def _split(runs: list[Run], asked: str | None) -> Iterator[tuple[str, list[Run]]
 
 def why_not_ranked(groups: Sequence[tuple[str, list[Run]]]) -> list[str]:
     """What keeps the groups apart. A lesser reason counts only where no greater one does."""
-    reasons, sets = [], [[_basis(runs[0], metric) for metric, runs in groups]]
+    bases = [_basis(runs[0], metric) for metric, runs in groups]
+    reasons, keys, kinds = [], [], 1
     for key, reason in _WHY_NOT.items():
-        finer = [part for each in sets for part in grouped(each, lambda basis: basis[key])]  # noqa: B023
-        if len(finer) > len(sets):
+        keys.append(key)
+        finer = len({tuple(basis[name] for name in keys) for basis in bases})
+        if finer > kinds:
             reasons.append(reason)
-        sets = finer
+        kinds = finer
     return reasons or ["they have no figure in common"]
 
 

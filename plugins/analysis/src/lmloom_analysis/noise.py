@@ -47,10 +47,10 @@ def p_value(one: Estimate, other: Estimate, arms: int) -> float | None:
     gap, samples = abs(one.mean - other.mean), (one.values, other.values)
     if not (variance := sum(map(_variance, samples))):
         return float(not gap)
-    freedom = variance**2 / sum(_variance(each) ** 2 / (len(each) - 1) for each in samples)
+    freedom = variance**2 / sum(_variance(sample) ** 2 / (len(sample) - 1) for sample in samples)
     return float(stats.studentized_range.sf(gap / math.sqrt(variance / 2), arms, freedom))
 
 
 def _variance(values: Sequence[float]) -> float:
-    """Of their mean."""
+    """The variance of the mean of some values."""
     return statistics.variance(values) / len(values)

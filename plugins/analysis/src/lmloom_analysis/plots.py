@@ -4,7 +4,6 @@ import base64
 import io
 import itertools
 import math
-import os
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 import lmloom
+from lmloom_analysis.folders import write_file
 from lmloom_analysis.settings import printable, scientific
 
 # Okabe and Ito's, which stay apart for readers with any colour vision.
@@ -46,7 +46,7 @@ class Panel:
 
 
 def curves(*panels: Panel) -> Figure:
-    """Side by side, over the legend of the first."""
+    """Draw panels side by side, over the legend of the first."""
     names = [_text(line.name) for line in panels[0].lines if line.name]
     columns = max(int(len(panels) * 50 / (max(map(len, names), default=0) + 8)), 1)
     height = _PANEL[1] + 0.22 * sum(name.count("\n") + 1 for name in names) / columns
@@ -55,7 +55,9 @@ def curves(*panels: Panel) -> Figure:
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         styles = itertools.cycle(itertools.product(("-", "--", ":"), COLOURS))
         for line, (dashes, colour) in zip(panel.lines, styles, strict=False):
-            marker = "o" if len(line.x) < 2 else "." * line.marked
+            marker = "." if line.marked else ""
+            if len(line.x) < 2:
+                marker = "o"
             handles += axes.plot(line.x, line.y, dashes, color=colour, marker=marker)
             if line.chosen:
                 on_axis = axes.get_xaxis_transform()
@@ -80,9 +82,9 @@ def dots(
     narrow: bool = False,
     reference: float | None = None,
 ) -> Figure:
-    """For each group its label and its rows: a name, and a `mean` that may have an interval.
+    """Draw each group's label and its rows: a name, and a `mean` that may have an interval.
 
-    A `narrow` one fits a phone. A line is drawn at the `reference`.
+    A `narrow` figure fits a phone. A line is drawn at the `reference`.
     """
     width, letters = (_PANEL[0] * 1.15, 22) if narrow else (_PANEL[0] * 1.5, _LETTERS)
     heights = [0.4 * len(rows) + 0.75 for _, rows in groups]
@@ -124,10 +126,12 @@ def _label_plainly(axes: Axes) -> None:
 
 
 def _text(label: str, letters: int = _LETTERS) -> str:
-    """On two lines at most. Between dollars, matplotlib would read mathematics."""
-    if len(text := printable(label)) > 2 * letters:  # Names often differ only at their ends.
+    """Fit a label on two lines, and escape the dollars that matplotlib reads as mathematics."""
+    text = printable(label)
+    if len(text) > 2 * letters:  # Names often differ only at their ends.
         text = f"{text[: letters - 1]}…{text[-letters:]}"
-    if len(lines := textwrap.wrap(text, letters)) > 2:
+    lines = textwrap.wrap(text, letters)
+    if len(lines) > 2:
         lines = [text[:letters], text[letters:]]
     return "\n".join(lines).replace("$", r"\$")
 
@@ -138,8 +142,8 @@ def refuse_if_unknown_format(path: Path) -> None:
         raise lmloom.LmloomError(f"cannot tell the format of {path}. End it in .png, .svg or .pdf.")
 
 
-def save(figure: Figure, path: str | os.PathLike[str]) -> None:
-    refuse_if_unknown_format(path := Path(path))
+def save(figure: Figure, path: Path) -> None:
+    refuse_if_unknown_format(path)
     write_file(path, _rendered(figure, path.suffix[1:]))
 
 
@@ -147,17 +151,10 @@ def as_uri(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(_rendered(figure, "svg")).decode()
 
 
-def write_file(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise lmloom.LmloomError(f"cannot write {path}: {error.strerror}") from None
-
-
 def _rendered(figure: Figure, kind: str) -> bytes:
     """In SVG the text stays text, so the reader's own fonts supply any script."""
+    content = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
+        figure.savefig(content, format=kind, dpi=150)
     return content.getvalue()

@@ -5,16 +5,16 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 import lmloom
-from lmloom_analysis.ledger import LEDGER, Entry, read_ledger
+from lmloom_analysis.folders import SWEEP_FILE, Entry, read_sweep
 from lmloom_analysis.settings import flatten, shown
-from lmloom_analysis.trials import ledger as trial_ledger
+from lmloom_analysis.trials.state import TRIAL_FILE, State
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -39,14 +39,16 @@ class Run:
 
     @property
     def spent(self) -> dict[str, float]:
-        """It has no FLOPs if they were not counted."""
+        """The run's parameters, tokens and seconds, and its FLOPs if they were counted."""
         known = self.record | self.record["history"][-1]
-        keys = ["parameters", "tokens", "seconds"] + (["flops"] if self.shows_flops else [])
+        keys = ["parameters", "tokens", "seconds"]
+        if self.shows_flops:
+            keys.append("flops")
         return {key: known[key] for key in keys if key in known}
 
     @property
     def directions(self) -> dict[str, str]:
-        """Any run shows the direction of the figure that it was trained for."""
+        """Whether each figure is better "lower" or "higher", as far as the run says."""
         return {self.record["metric"]: "higher", "loss": "lower", **self.record["directions"]}
 
     @property
@@ -71,57 +73,60 @@ class Run:
 
 @attrs.frozen
 class LeftOut:
-    """`state` is "unfinished", "failed", "damaged", "unmeasured" or "repeated"."""
+    """A run whose `state` is "unfinished", "failed", "damaged", "unmeasured" or "repeated"."""
 
     folder: str
     state: str
     reason: str
 
 
-def read_runs(paths: Paths) -> tuple[list[Run], list[LeftOut]]:
+def as_paths(paths: Paths) -> list[Path]:
     named = [paths] if isinstance(paths, str | os.PathLike) else paths
-    unique = {os.path.realpath(path): path for path in (Path(p).expanduser() for p in named)}
-    for path in unique.values():
+    return [Path(path).expanduser() for path in named]
+
+
+def read_runs(paths: Paths) -> tuple[list[Run], list[LeftOut]]:
+    """Return the runs that can be ranked, and the others with the reason."""
+    texts: dict[str, str] = {}  # the name that each text or model is known by
+    found: list[Run | LeftOut] = []
+    for path in {os.path.realpath(path): path for path in as_paths(paths)}.values():
         if not path.exists():
             raise lmloom.LmloomError(f"there is no folder {path}")
-    texts: dict[str, str] = {}
-    found = [each for path in unique.values() for each in _read_folder(path, texts)]
+        found += _read_folder(path, texts)
     return [r for r in found if isinstance(r, Run)], [r for r in found if isinstance(r, LeftOut)]
 
 
-def _read_folder(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
-    """A sweep, a run, or a folder of those. Of a trial, it is the largest runs."""
-    is_trial = (path / trial_ledger.LEDGER).is_file()
-    if is_trial and not trial_ledger.Ledger.read(path).result:
-        yield from _read_unfinished_trial(path, texts)
-    elif is_trial:
-        candidates = trial_ledger.result_in(path)["candidates"]
-        tops = [top for each in candidates for top in each["sizes"][-1:]]
-        names = (
-            run for top in tops for arm in ("baseline", "candidate") for run in top[arm]["runs"]
-        )
-        yield from (_read(path.joinpath(*Path(n).parts[-2:]), texts) for n in dict.fromkeys(names))
-    elif (path / LEDGER).is_file():
+def _read_folder(path: Path, texts: dict[str, str]) -> list[Run | LeftOut]:
+    """Read a trial, a sweep, a run, or a folder of sweeps and runs."""
+    if (path / TRIAL_FILE).is_file():
+        return _read_trial(path, texts)
+    if (path / SWEEP_FILE).is_file():
         try:
-            yield from (_read(path / e.folder, texts, path, e) for e in read_ledger(path))
+            return [_read(path / entry.folder, texts, path, entry) for entry in read_sweep(path)]
         except lmloom.LmloomError as error:
-            yield LeftOut(str(path), "damaged", str(error))
-    elif inner := sorted(
-        {f.parent for name in (LEDGER, "manifest.json") for f in path.glob(f"*/{name}")}
-    ):
-        yield from (each for folder in inner for each in _read_folder(folder, texts))
-    else:
-        yield _read(path, texts)
+            return [LeftOut(str(path), "damaged", str(error))]
+    files = [*path.glob(f"*/{SWEEP_FILE}"), *path.glob("*/manifest.json")]
+    if inner := sorted({file.parent for file in files}):
+        return [run for folder in inner for run in _read_folder(folder, texts)]
+    return [_read(path, texts)]
 
 
-def _read_unfinished_trial(path: Path, texts: dict[str, str]) -> Iterator[Run | LeftOut]:
-    """The measured runs of its largest size that has a finished one. Tuning keeps no runs."""
-    yield LeftOut(str(path), "unfinished", "the trial has no verdicts yet. Run it again to go on.")
+def _read_trial(path: Path, texts: dict[str, str]) -> list[Run | LeftOut]:
+    """Read the measured runs of a trial's largest size that has finished any."""
+    if result := State.read(path).result:
+        tops = [top for candidate in result["candidates"] for top in candidate["sizes"][-1:]]
+        names = [
+            name for top in tops for name in top["baseline"]["runs"] + top["candidate"]["runs"]
+        ]
+        return [_read(path.joinpath(*Path(n).parts[-2:]), texts) for n in dict.fromkeys(names)]
     folders = sorted(file.parent for file in path.glob("[0-9].[0-9]e[0-9]*/*/manifest.json"))
     found = {folder: _read(folder, texts) for folder in folders}
     sizes = [folder.parent for folder, run in found.items() if isinstance(run, Run)]
     largest = max(sizes, key=lambda size: float(size.name), default=None)
-    yield from (run for folder, run in found.items() if largest in (None, folder.parent))
+    return [
+        LeftOut(str(path), "unfinished", "the trial has no verdicts yet. Run it again to go on."),
+        *(run for folder, run in found.items() if largest in (None, folder.parent)),
+    ]
 
 
 def _read(
@@ -141,7 +146,8 @@ def _read(
         return LeftOut(str(path), "unfinished", f"it is at step {step:,}")
     if entry and entry.experiment != record["experiment"]:
         return LeftOut(str(path), "unfinished", "it is from before the sweep was changed")
-    if not (run := run_of(path, record)).figures:
+    run = run_of(path, record)
+    if not run.figures:
         return LeftOut(str(path), "unmeasured", "it has no validation figures")
     settings = run.settings
     for split, fingerprint in record["data"].items():  # A text is known by its content.
@@ -163,7 +169,7 @@ def run_of(path: Path, record: dict[str, Any]) -> Run:
 
 
 def changing_callbacks(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """The tables of those that did more than watch, which makes them settings like any other.
+    """The tables of the callbacks that did more than watch, and so are settings like any other.
 
     Of one that the run's spec lacks, only the type is known.
     """

@@ -1,10 +1,11 @@
-"""Specs as flat settings, and those among them that tell runs apart."""
+"""Specs as flat settings, those among them that tell runs apart, and their values as text."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Settings = Mapping[str, Any]
 SpecSource = str | os.PathLike[str] | Settings
 
@@ -31,12 +32,21 @@ def differing(everyone: Sequence[Settings]) -> list[str]:
     """The keys with several values. An option that only some types have is no difference."""
 
     def differs(key: str) -> bool:
-        types = {_type_at(each, key) for each in everyone if key in each}
-        concerned = (each for each in everyone if key in each or _type_at(each, key) in types)
-        return len({shown(each.get(key)) for each in concerned}) > 1
+        types = {_type_at(settings, key) for settings in everyone if key in settings}
+        concerned = (
+            settings for settings in everyone if key in settings or _type_at(settings, key) in types
+        )
+        return len({shown(settings.get(key)) for settings in concerned}) > 1
 
-    keys = dict.fromkeys(key for each in everyone for key in each)
+    keys = dict.fromkeys(key for settings in everyone for key in settings)
     return [key for key in keys if not key.endswith("].type") and differs(key)]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def _type_at(settings: Settings, key: str) -> str:
@@ -46,15 +56,18 @@ def _type_at(settings: Settings, key: str) -> str:
 
 
 def shown(value: Any) -> str:
-    """Briefly: a part's table is its type, with its other options in brackets."""
+    """Spell a value briefly. A part's table is its type, with its other options in brackets."""
     if isinstance(value, Mapping):
-        options = label({key: each for key, each in value.items() if key != "type"})
-        return f"{value.get('type', '')}{f'({options})' * bool(options)}"
+        options = label({key: option for key, option in value.items() if key != "type"})
+        kind = str(value.get("type", ""))
+        return f"{kind}({options})" if options else kind
     if isinstance(value, list | tuple):
         return " + ".join(map(shown, value)) or "none"
     if isinstance(value, type):
         return value.__name__
-    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def label(settings: Settings) -> str:
@@ -62,7 +75,7 @@ def label(settings: Settings) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for line ends and for all that a terminal would obey."""
+    """Escape line ends, and all else that a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -71,5 +84,5 @@ def is_number(value: Any) -> bool:
 
 
 def scientific(number: float, style: str = ".1e") -> str:
-    """With a short exponent: 2.5e9, not 2.5e+09."""
+    """Format a number with a short exponent: 2.5e9, not 2.5e+09."""
     return format(number, style).replace("e+0", "e").replace("e+", "e")

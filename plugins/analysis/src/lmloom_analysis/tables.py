@@ -1,16 +1,19 @@
-"""A comparison's data as tables. Whatever a name holds, it stays text."""
+"""Results as tables and pages. Whatever a name holds, it stays text."""
 
 import csv
 import io
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from lmloom_analysis.metrics import grouped
+import jinja2
+
+import lmloom
+from lmloom_analysis.folders import write_file
 from lmloom_analysis.noise import CONFIDENCE
-from lmloom_analysis.settings import is_number, printable, scientific, shown
+from lmloom_analysis.settings import grouped, is_number, printable, scientific, shown
 
 Data = Mapping[str, Any]
 Table = list[list[str]]  # The first row is the header.
@@ -22,9 +25,23 @@ _LATEX = {
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}",
 }  # fmt: skip
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("lmloom_analysis"), autoescape=True, trim_blocks=True
+)
+
+
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def write_page(template: str, out: Path, **values: object) -> Path:
+    """Write a page that works offline, with no scripts."""
+    write_file(out, render(template, **values).encode(errors="backslashreplace"))
+    return out
+
 
 def tables(data: Data) -> list[Table]:
-    """One for each group of arms, for people to read."""
+    """A table for each group of arms in a comparison, for people to read."""
     alike = len({str(arm["settings"]) for arm in data["arms"]}) < len(data["arms"])
     placed = alike or not any(arm["settings"] for arm in data["arms"])
     result = []
@@ -66,38 +83,19 @@ def _interval(estimate: Data) -> str:
     return f"{mean:.{digits}f}" + ("" if high is None else f" ± {high - mean:.{digits}f}")
 
 
-def of_runs(runs: Sequence[Data]) -> Table:
-    def cells(run: Data) -> list[str]:
-        if run["error"]:
-            return ["", "", "", run["error"].replace(f"{run['folder']}/", "")]
-        return [
-            f"{run['step']:,}" + (f" of {run['steps']:,}" if run["steps"] else ""),
-            str(timedelta(seconds=round(run["seconds"]))),
-            run["updated"][:16].replace("T", " "),
-            "" if run["value"] is None else f"{run['metric']} {run['value']:.4f}",
-        ]
-
-    rows = ([*map(printable, [run["folder"], run["state"], *cells(run)])] for run in runs)
-    return [["run", "state", "step", "time", "updated", "best on validation"], *rows]
-
-
 def remarks(data: Data) -> Iterator[str]:
     if any(arm["validation"]["high"] is not None for arm in data["arms"]):
         yield f"Validation figures: the mean over seeds, and its {CONFIDENCE:.0%} interval."
     yield from map(printable, data["notes"])
-    for each in data["left_out"]:
-        reason = each["reason"].replace(f"{each['folder']}/", "")
-        yield printable(f"Left out as {each['state']}: {each['folder']}: {reason}")
-
-
-def aligned(table: Table) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    for run in data["left_out"]:
+        reason = run["reason"].replace(f"{run['folder']}/", "")
+        yield printable(f"Left out as {run['state']}: {run['folder']}: {reason}")
 
 
 def fitted(table: Table, width: int) -> list[str]:
-    """Aligned within a width. Long names wrap, and the columns left over go in a table below."""
-    if max(map(len, lines := aligned(table))) <= width:
+    """Align a table within a width. Long names wrap, and the columns left over go below."""
+    lines = lmloom.cli.align_columns(table)
+    if max(map(len, lines)) <= width:
         return lines
     names = [textwrap.wrap(row[0], max(int(width * _NAME_SHARE), 8)) or [""] for row in table]
 
@@ -106,7 +104,7 @@ def fitted(table: Table, width: int) -> list[str]:
         for (first, *rest), row in zip(names, table, strict=True):
             rows.append([first, *(row[column] for column in columns)])
             rows += [[f" {line}", *[""] * len(columns)] for line in rest]
-        return aligned(rows)
+        return lmloom.cli.align_columns(rows)
 
     blocks: list[list[int]] = [[]]
     for column in range(1, len(table[0])):
@@ -127,7 +125,7 @@ def markdown_table(table: Table) -> str:
 
 
 def latex_table(table: Table) -> str:
-    """It needs booktabs."""
+    """A LaTeX tabular, which needs the package booktabs."""
     header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in table)
     lines = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", *lines, r"\end{tabular}"])
@@ -146,9 +144,10 @@ def _markdown(text: str) -> str:
 def as_csv(data: Data) -> str:
     """A row for each arm, and one for each run that is left out. Numbers are in full."""
     rows = [_record(arm) for arm in data["arms"]]
-    rows += [{"name": each["folder"], "verdict": each["state"]} for each in data["left_out"]]
+    rows += [{"name": run["folder"], "verdict": run["state"]} for run in data["left_out"]]
     header = list(dict.fromkeys(key for row in rows for key in row))
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_inert(header))
     writer.writerows(_inert([row.get(key) for key in header]) for row in rows)
     return text.getvalue()
@@ -172,7 +171,7 @@ def _record(arm: Data) -> dict[str, Any]:
 
 
 def _inert(row: Sequence[Any]) -> Iterator[Any]:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quote any cell that starts like a formula, which a spreadsheet would run."""
     for cell in row:
         if cell is None or is_number(cell):
             yield cell

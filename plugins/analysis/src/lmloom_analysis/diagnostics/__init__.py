@@ -1,1 +1,1 @@
-"""Questions about one model. Each module has a function that returns data, and its `plot`."""
+"""Questions about one model."""

@@ -1,7 +1,6 @@
 """`lmloom inspect`. It imports no torch until a diagnostic runs."""
 
 import collections
-import importlib
 import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -53,10 +52,10 @@ def _inspect(
 ) -> None:
     """Every diagnostic takes the options that were given, and has the same three outputs."""
     from lmloom_analysis import plots
+    from lmloom_analysis.diagnostics import measures
 
     if plot:
         plots.refuse_if_unknown_format(plot)
-    module = importlib.import_module(f"{__package__}.{name}")
     given = {key: value for key, value in options.items() if value is not None}
     if given.get("files"):
         given["files"] = [*map(cli.as_file, given["files"])]
@@ -65,10 +64,10 @@ def _inspect(
         if key not in (option["name"] for option in known):
             raise lmloom.LmloomError(f'--set: the decoder has no option "{key}"')
         given[key] = value
-    data = getattr(module, name)(lmloom.load(model, device=device, weights=weights), **given)
+    data = getattr(measures, name)(lmloom.load(model, device=device, weights=weights), **given)
     (cli.write_json if as_json else show)(data)
     if plot:
-        plots.save(module.plot(data), plot)
+        plots.save(getattr(measures, f"plot_{name}")(data), plot)
 
 
 def _spread(count: int) -> list[int]:
@@ -165,7 +164,7 @@ def _show_exposure(data: Data) -> None:
 
     columns = [(m, side) for m in ("entropy", "surprisal", "repetition") for side in data]
     rows = [
-        ["", *(m * (side == "true") for m, side in columns)],
+        ["", *(m if side == "true" else "" for m, side in columns)],
         ["positions", *(s for _, s in columns)],
     ]
     ends = _spread(max(len(side["counts"]) for side in data.values()))
@@ -194,7 +193,7 @@ def neighbors(
 
 
 def _show_neighbors(data: Data) -> None:
-    rows = [[f"{each['similarity']:.3f}", repr(each["text"])] for each in data["neighbors"]]
+    rows = [[f"{near['similarity']:.3f}", repr(near["text"])] for near in data["neighbors"]]
     cli.write_columns([["cosine", f"nearest to {data['query']!r}"], *rows])
 
 

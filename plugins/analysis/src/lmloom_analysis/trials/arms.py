@@ -30,8 +30,8 @@ _OF_A_BATCH = ("train.batch_size", "train.accumulate", "model.context", "tokeniz
 
 
 @attrs.frozen
-class Size:
-    """An arm as it is planned for some FLOPs. `spec` has all of its settings.
+class Setup:
+    """An arm as it is planned for one size, of so many `flops`. `spec` has all of its settings.
 
     Its shape and batch are those for `stretch` times fewer FLOPs. Its `steps` rest on an estimate,
     which its runs may correct, and so are no part of its `experiment`. `declared` is the share of
@@ -68,7 +68,7 @@ def _setting(spec: Settings, key: str) -> Any:
     value: Any = spec
     for step in re.findall(r"[^.\[\]]+", key):
         if isinstance(value, list):
-            value = {str(index): each for index, each in enumerate(value)}
+            value = {str(index): item for index, item in enumerate(value)}
         value = value.get(step) if isinstance(value, dict) else None
     return value
 
@@ -110,7 +110,10 @@ class Outcome:
 
 @attrs.frozen
 class Arm:
-    """The baseline has no `variant`. `callbacks` are a candidate's, unless they are the same."""
+    """The baseline or a candidate, which is the baseline with a `variant`.
+
+    `callbacks` describes a candidate's, if they are not the baseline's.
+    """
 
     name: str
     spec: SpecSource
@@ -119,7 +122,7 @@ class Arm:
     callbacks: str | None = None
 
     def check(self) -> dict[str, Any]:
-        """As it stands, with no budget."""
+        """Run `lmloom.check` on the arm as it stands, with no budget."""
         try:
             overrides = {**self.overrides, "train.budget": None, "train.steps": 1}
             return lmloom.check(self.spec, overrides=overrides, variant=self.variant)
@@ -128,7 +131,7 @@ class Arm:
             raise lmloom.SpecError(self.name if self.variant else error.source, problems) from None
 
     def settled(self) -> tuple[Self, dict[str, Any]]:
-        """With its `check`. Another optimizer starts from its own rate, and not the spec's."""
+        """Return the arm and its `check`. Another optimizer gets its own rate, not the spec's."""
         try:
             return self, self.check()
         except lmloom.SpecError as error:
@@ -137,15 +140,16 @@ class Arm:
         arm = attrs.evolve(self, variant={**self.variant, RATE: None})
         return arm, arm.check()
 
-    def size(self, flops: int, stretch: int) -> Size:
+    def setup(self, flops: int, stretch: int) -> Setup:
         overrides, uncounted = self._on_budget(flops // stretch), None
         try:
             found = lmloom.check(self.spec, overrides=overrides, variant=self.variant)
         except lmloom.LmloomError as error:  # With any other cause, the next line raises too.
             found, uncounted = self._without_count(flops // stretch), str(error)
-        if not (plan := found.get("plan")):
+        plan = found.get("plan")
+        if not plan:
             raise lmloom.LmloomError(f"{self.name} sets the length of a run, which a trial plans")
-        return Size(
+        return Setup(
             flops=flops,
             stretch=stretch,
             experiment=digest(found["experiment"], flops, self.callbacks),
@@ -165,55 +169,56 @@ class Arm:
         found = lmloom.check(self.spec, overrides=overrides, variant=self.variant)
         per_token = _FLOPS_PER_WEIGHT * found["parameters"]
         overrides |= {"train.steps": None, "train.budget": f"{flops // per_token + 1} tokens"}
-        batch = {key: value for key in _OF_A_BATCH if (value := _setting(found["spec"], key))}
-        variant = {**self.variant, **batch}
+        batch = {key: _setting(found["spec"], key) for key in _OF_A_BATCH}
+        variant = {**self.variant, **{key: value for key, value in batch.items() if value}}
         plan = lmloom.check(self.spec, overrides=overrides, variant=variant).get("plan")
-        estimate = plan and {"flops": per_token * plan["tokens"], "declared_flops": 0}
-        return found | {"plan": plan and plan | estimate}
+        if plan:
+            plan |= {"flops": per_token * plan["tokens"], "declared_flops": 0}
+        return found | {"plan": plan}
 
-    def pilot(self, size: Size) -> tuple[Outcome, dict[str, Any]]:
-        """A few steps. They show what a whole run would cost, and give a record of its kind."""
-        self.size(size.flops, size.stretch)  # What a worker does only once is not to be timed.
-        changes = _brief(size, _PILOT_STEPS)
+    def pilot(self, setup: Setup) -> tuple[Outcome, dict[str, Any]]:
+        """Train a few steps, and return what a whole run would cost, and the run's record."""
+        self.setup(setup.flops, setup.stretch)  # What a worker does only once is not to be timed.
+        changes = _brief(setup, _PILOT_STEPS)
         with tempfile.TemporaryDirectory() as folder:
-            start, model = time.perf_counter(), self._train(size, changes, MEASURING, Path(folder))
+            start, model = time.perf_counter(), self._train(setup, changes, MEASURING, Path(folder))
             spent, record = _outcome(model, start), lmloom.read_run(folder)
         halfway = next(row for row in model.history if row["step"] == _PILOT_STEPS // 2)
         pace = 2 * (spent.seconds - halfway["seconds"]) / _PILOT_STEPS
-        wall = spent.wall + pace * (size.steps - _PILOT_STEPS)
+        wall = spent.wall + pace * (setup.steps - _PILOT_STEPS)
         faults = lmloom.testing.figure_faults(model)
-        return attrs.evolve(_as_planned(size, pace * size.steps, wall), faults=faults), record
+        return attrs.evolve(_as_planned(setup, pace * setup.steps, wall), faults=faults), record
 
-    def hides_work(self, size: Size) -> bool:
+    def hides_work(self, setup: Setup) -> bool:
         """Whether to count every step gives another sum than to count a sample of them."""
         totals = []
         for every_step in (False, True):
-            changes = _brief(size, _AUDIT_STEPS) | {"train.count_every_step": every_step}
+            changes = _brief(setup, _AUDIT_STEPS) | {"train.count_every_step": every_step}
             with tempfile.TemporaryDirectory() as folder:
-                totals.append(self._train(size, changes, TUNING, Path(folder)).summary["flops"])
+                totals.append(self._train(setup, changes, TUNING, Path(folder)).summary["flops"])
         return None not in totals and abs(totals[0] / totals[1] - 1) > _AUDIT_TOLERANCE
 
     def run(
-        self, size: Size, values: Values, seed: int, half: int, folder: Path, *, checked: bool
+        self, setup: Setup, values: Values, seed: int, half: int, folder: Path, *, checked: bool
     ) -> Outcome:
-        """If it is `checked`, the trained model is put to the laws, and its course is kept."""
+        """Train one run. If it is `checked`, the model is put to the laws, and its course kept."""
         import torch
 
         start = time.perf_counter()
         try:
-            model = self._train(size, {**values, "seed": seed}, half, folder)
+            model = self._train(setup, {**values, "seed": seed}, half, folder)
         except (lmloom.Diverged, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             # An optimizer that decomposes its matrices is the first to meet a NaN.
-            return _as_planned(size, 0, time.perf_counter() - start)
+            return _as_planned(setup, 0, time.perf_counter() - start)
         outcome = _outcome(model, start)
         if not checked:
             return outcome
         faults = lmloom.testing.figure_faults(model)
         return attrs.evolve(outcome, faults=faults, course=_course(model.history))
 
-    def test(self, size: Size, values: Values, seed: int, folder: Path) -> dict[str, Any]:
-        """To resume a finished run opens it, with any classes that only the spec knows."""
-        model = self._train(size, {**values, "seed": seed}, MEASURING, folder)
+    def test(self, setup: Setup, values: Values, seed: int, folder: Path) -> dict[str, Any]:
+        """Measure a finished run on test data. Resuming opens it with the spec's own classes."""
+        model = self._train(setup, {**values, "seed": seed}, MEASURING, folder)
         return model.evaluate(split="test")
 
     def is_share(self, key: str) -> bool:
@@ -227,20 +232,22 @@ class Arm:
     def _on_budget(self, flops: int) -> dict[str, Any]:
         return {**self.overrides, "train.budget": f"{flops} FLOPs", "train.steps": None}
 
-    def _train(self, size: Size, changes: Settings, half: int, folder: Path) -> lmloom.Model:
-        """It validates once, so its best weights are its last."""
-        fixed = {"train.steps": size.steps, "train.eval_every": size.steps}
+    def _train(self, setup: Setup, changes: Settings, half: int, folder: Path) -> lmloom.Model:
+        """Train with one validation, at the end, so that the best weights are the last."""
+        fixed = {"train.steps": setup.steps, "train.eval_every": setup.steps}
         fixed |= {"train.save_every": _SAVE_EVERY, "data.validation_half": half}
-        overrides = self._on_budget(size.flops // size.stretch)
+        overrides = self._on_budget(setup.flops // setup.stretch)
         variant = {**self.variant, **fixed, **changes}
         return lmloom.train(
             self.spec, folder, overrides=overrides, variant=variant, resume=True, progress=False
         )
 
 
-def _brief(size: Size, steps: int) -> dict[str, Any]:
+def _brief(setup: Setup, steps: int) -> dict[str, Any]:
     changes: dict[str, Any] = {"train.steps": steps, "callback": []}
-    return changes | ({RATE: rate * _PILOT_RATE} if (rate := size.setting(RATE)) else {})
+    if rate := setup.setting(RATE):
+        changes[RATE] = rate * _PILOT_RATE
+    return changes
 
 
 def digest(*values: object) -> str:
@@ -276,36 +283,38 @@ def _course(history: Sequence[Settings]) -> dict[str, list[float]]:
     return found
 
 
-def _as_planned(size: Size, seconds: float, wall: float) -> Outcome:
-    flops = size.tokens * size.flops_per_token
+def _as_planned(setup: Setup, seconds: float, wall: float) -> Outcome:
+    flops = setup.tokens * setup.flops_per_token
     return Outcome(
-        steps=size.steps,
-        flops=None if size.uncounted else flops,
+        steps=setup.steps,
+        flops=None if setup.uncounted else flops,
         charge=flops,
-        tokens=size.tokens,
+        tokens=setup.tokens,
         seconds=seconds,
         wall=wall,
     )
 
 
 def named(candidates: Sequence[Candidate] | Mapping[str, Candidate]) -> dict[str, Settings]:
-    """Each as a variant, under its name. A string is "key=value" or a file, as `--try` has it."""
+    """Each candidate as a variant, under its name. A string is "key=value" or a file."""
     if isinstance(candidates, str | os.PathLike) or not candidates:
         raise lmloom.LmloomError("a trial needs a list of candidates, such as ['optimizer=adamw']")
     if isinstance(candidates, Mapping):
-        return {str(name): _variant(each) for name, each in candidates.items()}
+        return {str(name): _variant(candidate) for name, candidate in candidates.items()}
     found: dict[str, Settings] = {}
     for candidate in candidates:
-        if (variant := _variant(candidate)) not in found.values():
+        variant = _variant(candidate)
+        if variant not in found.values():
             name = str(candidate) if isinstance(candidate, str) else _spelled(variant)
             if not isinstance(candidate, Mapping) and "extends" in variant:
-                name = min(Path(candidate).stem, str(candidate), key=found.__contains__)
+                stem = Path(candidate).stem
+                name = str(candidate) if stem in found else stem
             found[name] = variant
     return found
 
 
 def _spelled(variant: Settings) -> str:
-    return ", ".join(f"{key}={shown(lmloom.as_table(each))}" for key, each in variant.items())
+    return ", ".join(f"{key}={shown(lmloom.as_table(value))}" for key, value in variant.items())
 
 
 def _variant(candidate: Candidate) -> Settings:
@@ -315,7 +324,8 @@ def _variant(candidate: Candidate) -> Settings:
         raise lmloom.LmloomError(
             f"a candidate is a dict of overrides, 'key=value' or a file, not {candidate!r}"
         )
-    if os.path.isfile(path := os.path.expanduser(candidate)):
+    path = os.path.expanduser(candidate)
+    if os.path.isfile(path):
         return {"extends": os.path.abspath(path)}
     if isinstance(candidate, str) and re.match(r"\s*[\w.\[\]-]+\s*=", candidate):
         return lmloom.cli.parse_overrides([candidate])

@@ -46,13 +46,15 @@ def within(ratio: float, factor: float) -> bool:
 def matched_steps(
     shares: Callable[[int], Sequence[float]], steps: int, *, near: float, tries: int
 ) -> int:
-    """`shares(steps)` has what a run of so many steps had spent, over what it should spend in all.
+    """Find the steps at which a run spends its target.
 
-    They are from even places between its start and its end, and there are none if it diverged.
+    `shares(steps)` has what a run of so many steps had spent, over that target, at even places
+    between its start and its end. It is empty if the run diverged.
     """
     tried: dict[int, float] = {}
     while len(tried) < tries and steps not in tried:
-        if not (course := shares(steps)) or within(course[-1], near):
+        course = shares(steps)
+        if not course or within(course[-1], near):
             return steps
         # A run's course misleads if it stretches with the run's length, so it is seldom asked.
         is_first_beyond = course[-1] > 1 > max(tried.values(), default=0)
@@ -71,7 +73,7 @@ def _along(course: Sequence[float], steps: int) -> int:
 
 
 def next_steps(tried: Mapping[int, float]) -> int:
-    """By the secant through the two nearest runs, since steps need not all cost alike."""
+    """Guess by the secant through the two nearest runs, since steps need not all cost alike."""
     (x0, y0), *others = sorted(tried.items(), key=lambda run: abs(run[1] - 1))
     x1, y1 = others[0] if others else (0, 0.0)
     slope = (y1 - y0) / (x1 - x0)

@@ -32,15 +32,15 @@ class Search:
 def tune(
     losses: Losses, start: Values, known: Collection[str], shares: Collection[str] = ()
 ) -> dict[str, Search]:
-    """Each setting in turn, and the rate last. The `known` ones start near their best.
+    """Tune each setting in turn, and the rate last. The `known` ones start near their best.
 
     `shares` lie between 0 and 1, as a momentum does.
     """
     values, found = dict(start), dict[str, Search]()
-    others, rate = [key for key in start if key != RATE], [RATE] * (RATE in start)
+    others, rate = [key for key in start if key != RATE], [RATE] if RATE in start else []
     for key in [*(rate if others and RATE not in known else ()), *others, *rate]:
         found[key] = search(
-            lambda tries, key=key: losses([values | {key: each} for each in tries]),  # type: ignore[misc]
+            lambda tries, key=key: losses([values | {key: tried} for tried in tries]),  # type: ignore[misc]
             values[key],
             wide=key not in known and key not in found,
             share=key in shares,
@@ -66,16 +66,16 @@ def search(
     step, tried = _WIDE if wide else _NARROW, dict[float, float]()
     wanted: list[float] = [-step, 0, step]
     while wanted:
-        tried |= zip(wanted, losses([value(each) for each in wanted]), strict=True)
+        tried |= zip(wanted, losses([value(octaves) for octaves in wanted]), strict=True)
         grid = sorted(tried)
         best = min(grid, key=tried.__getitem__)
         # On a plateau, noise alone would make a bracket. So a wide search looks for real slopes.
-        enough = tried[best] + wide * _RISE * abs(tried[best])
+        enough = tried[best] + _RISE * abs(tried[best]) if wide else tried[best]
         open_ends = [end for end in (grid[0], grid[-1]) if tried[end] <= enough]
         if math.isinf(tried[best]):
             open_ends = grid[:1]
         beyond = (end + math.copysign(step, end) for end in open_ends)
-        wanted = [each for each in beyond if abs(each) <= _FURTHEST * step]
+        wanted = [octaves for octaves in beyond if abs(octaves) <= _FURTHEST * step]
         if not open_ends:
             wanted = _between(tried, _neighbours(grid, best), best)
     if not open_ends:
@@ -85,7 +85,7 @@ def search(
             best = min(max(_vertex(three, best), below), best)
         else:
             best = _vertex([(x, tried[x]) for x in (below, best, above)], best)
-    return Search(value(best), not open_ends, {value(each): tried[each] for each in grid})
+    return Search(value(best), not open_ends, {value(octaves): tried[octaves] for octaves in grid})
 
 
 def _neighbours(grid: Sequence[float], best: float) -> tuple[float, float]:
@@ -111,7 +111,7 @@ def _vertex(points: Sequence[tuple[float, float]], otherwise: float) -> float:
 
 
 def settle(losses: Callable[[Values], Sequence[float]], values: Values) -> Values:
-    """`losses` has one for each seed. If any of them diverges, the rate is too high for all."""
+    """Lower the rate while any seed diverges. `losses` gives a loss for each seed."""
     for _ in range(_RETREATS if RATE in values else 0):
         if all(map(math.isfinite, losses(values))):
             break

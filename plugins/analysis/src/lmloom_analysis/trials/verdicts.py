@@ -26,9 +26,9 @@ _MISTUNING, _BEND = 0.15, 0.2  # benchmarks/verdicts.py shows the coverage that 
 _GRID = np.linspace(-1, 1, 2001)
 
 
-def error_rate(look: int, candidates: int) -> float:
-    """For each of the candidates of a trial's first, second or later result. All add up to 5%."""
-    return (1 - CONFIDENCE) * 6 / (math.pi * look) ** 2 / candidates
+def error_rate(analysis: int, candidates: int) -> float:
+    """The error rate of one candidate in a trial's nth interim analysis. All add up to 5%."""
+    return (1 - CONFIDENCE) * 6 / (math.pi * analysis) ** 2 / candidates
 
 
 def paired_interval(differences: Array, error: float) -> tuple[Array, Array, Array]:
@@ -39,7 +39,7 @@ def paired_interval(differences: Array, error: float) -> tuple[Array, Array, Arr
 
 
 def _standard_error(seeds: int) -> float:
-    """In standard deviations. A rate that noise has put slightly off is so for every seed."""
+    """The standard error in standard deviations. A rate that is slightly off is so always."""
     return math.sqrt(1 / seeds + _MISTUNING**2)
 
 
@@ -112,14 +112,15 @@ class Interval:
 def time_ratio(ours: Array, theirs: Array, error: float) -> Interval:
     """Their seconds over ours, from the seeds at which both are known, if there are enough."""
     ratios = np.log(theirs / ours)
-    if len(known := ratios[np.isfinite(ratios)]) < _FEWEST_TIMINGS:
+    known = ratios[np.isfinite(ratios)]
+    if len(known) < _FEWEST_TIMINGS:
         return Interval()
     return Interval.of(known, error).map(math.exp)
 
 
 @attrs.frozen(eq=False)
 class Contest:
-    """Each of its intervals misses the truth with the chance `error`.
+    """A candidate against the baseline. Each interval misses the truth with the chance `error`.
 
     `slope` turns losses into compute, and is always a measurement. Where it is 0, more compute does
     the baseline no good, and any difference counts. If the compute is `timed`, it is noisy too.
@@ -161,7 +162,7 @@ class Contest:
         half = math.hypot(high - mean, self._time_noise if self.timed else 0)
         low, high = mean - half, mean + half
         verdict, bounds = _verdict(float(low), float(high)), attrs.astuple(self.multiplier)
-        if verdict == "same" and not all(1 / SAME <= each <= SAME for each in bounds if each):
+        if verdict == "same" and not all(1 / SAME <= bound <= SAME for bound in bounds if bound):
             return _verdict(float(low), float(high), same=1)
         return verdict
 
@@ -174,13 +175,11 @@ class Contest:
             seeds = len(self._handicaps)
             widths = stats.t.isf(self.error / 2, seeds - 1) * _standard_error(seeds)
             spread = math.hypot(spread, self._time_noise / widths)
-        halves = (
-            each * spread * _standard_error(n) for n, each in zip(counts, errors, strict=True)
-        )
-        verdicts = (_verdict(mean - half, mean + half) for half in halves)
-        return next(
-            (n for n, each in zip(counts, verdicts, strict=True) if each != "unclear"), None
-        )
+        for count, standard_errors in zip(counts, errors, strict=True):
+            half = standard_errors * spread * _standard_error(count)
+            if _verdict(mean - half, mean + half) != "unclear":
+                return count
+        return None
 
     @property
     def has_trend(self) -> bool:
@@ -197,7 +196,7 @@ class Contest:
 
     @property
     def time_multiplier(self) -> Interval:
-        """Times are noisy too, so their own interval widens it."""
+        """The multiplier in time, widened by the noise of the timings."""
         ours, theirs = self.baseline.seconds, self.candidate.seconds
         if math.isinf(self._time_noise) or np.isnan(theirs).all(1).any():
             return Interval()
@@ -217,10 +216,10 @@ class Contest:
 
     @property
     def _savings(self) -> Interval:
-        """In log compute. A positive one takes the candidate down its curve, to meet the baseline.
+        """The log compute that the candidate saves, and still meets the baseline's loss.
 
-        A negative one takes the baseline down. The interval holds each saving at which the paired
-        test cannot tell the two apart (Fieller's method), so it has the errors of both curves.
+        A negative saving takes the baseline down its curve. The interval holds each saving at which
+        the paired test cannot tell the two apart (Fieller's method), so it has both curves' errors.
         """
         baseline, candidate = self.baseline, self.candidate
         if not (candidate if self.differences[-1].mean() < 0 else baseline).falls:

@@ -1,4 +1,4 @@
-"""A trial's data in sentences."""
+"""A trial's result in sentences: each verdict, the method for a paper, and the caveats."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,25 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from lmloom_analysis.noise import CONFIDENCE
-from lmloom_analysis.settings import scientific
+from lmloom_analysis.settings import scientific, shown
+from lmloom_analysis.trials.design import FEWEST_STEPS
 from lmloom_analysis.trials.matching import MATCHES, within
 from lmloom_analysis.trials.tuning import RATE
 from lmloom_analysis.trials.verdicts import DEAD_ZONE, SAME
 
 Data = Mapping[str, Any]
 
+_MANY_PASSES, _FEW_TOKENS = 2, 500
+_RATES_BY_ROLE = ("embedding_scale", "output_scale")
+
 
 def _count(number: float) -> str:
-    """To two digits, as in "1.4 M"."""
+    """Spell a count to two digits, as in "1.4 M"."""
     number = float(f"{number:.2g}")
-    return next(
-        (f"{number / size:g} {unit}" for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size),
-        f"{number:,.0f}",
-    )
+    for size, unit in ((1e9, "B"), (1e6, "M")):
+        if number >= size:
+            return f"{number / size:g} {unit}"
+    return f"{number:,.0f}"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def listed(words: Sequence[str]) -> str:
@@ -32,14 +36,17 @@ def listed(words: Sequence[str]) -> str:
 
 
 def corpus(data: Data) -> str:
-    """A file that is only called "train" is known by its folder."""
+    """Name the training data. A file that is only called "train" is known by its folder."""
     if "train" not in data:
         return "a mixture of " + ", ".join(source["name"] for source in data["sources"])
-    if isinstance(train := data["train"], Mapping):
+    train = data["train"]
+    if isinstance(train, Mapping):
         return "this text"
     first, *others = map(Path, train if isinstance(train, list) else [str(train)])
-    name = f"{first.parent.name}/" * first.name.startswith(("train", "*")) + first.name
-    return name + f" and {counted(len(others), 'other')}" * bool(others)
+    name = first.name
+    if name.startswith(("train", "*")):
+        name = f"{first.parent.name}/{name}"
+    return f"{name} and {counted(len(others), 'other')}" if others else name
 
 
 def amount(point: Data, match: str) -> str:
@@ -50,7 +57,7 @@ def amount(point: Data, match: str) -> str:
 
 
 def place(point: Data, match: str) -> str:
-    """A size, by the baseline's point. A time would name no size if its runs diverged."""
+    """Name a size by the baseline's point, and never by its time, as its runs may diverge."""
     return f"at {amount(point, 'flops' if match == 'flops' else 'tokens')}"
 
 
@@ -67,7 +74,7 @@ def sentence(candidate: Data, result: Data) -> str:
     unit = outputs if outputs in ("tokens", "labels", "tags") else "targets"
     scale = f"{_count(ours['parameters'])} parameters and {_count(ours['tokens'])} {unit}"
     others = [key for key in result["plan"]["tuned"] if key != RATE]
-    rates = ["learning rates"] * all(RATE in arm["tuned"] for arm in (ours, theirs))
+    rates = ["learning rates"] if RATE in ours["tuned"] and RATE in theirs["tuned"] else []
     tuned = f"{listed(rates + others)} tuned" if rates or others else "no learning rate tuned"
     equal = "" if match.name == "flops" else f"equal {match.noun} and "
     claims = [f"{name} {claim} at {scale} of {result['corpus']}, with {equal}{tuned}."]
@@ -75,13 +82,15 @@ def sentence(candidate: Data, result: Data) -> str:
 
 
 def _asides(candidate: Data, result: Data) -> Iterator[str]:
-    first, *_, last = candidate["sizes"][:1] + candidate["sizes"]
+    first, last = candidate["sizes"][0], candidate["sizes"][-1]
     ours, theirs, match = last["baseline"], last["candidate"], result["match"]
-    if not within(parameters := theirs["parameters"] / ours["parameters"], SAME):
+    parameters = theirs["parameters"] / ours["parameters"]
+    if not within(parameters, SAME):
         yield f"It has {_times(parameters)}× the parameters."
-    counted_both = match != "flops" and ours["flops"] and theirs["flops"]
-    if counted_both and not within(flops := theirs["flops"] / ours["flops"], SAME):
-        yield f"It spends {_times(flops)}× the FLOPs."
+    if match != "flops" and ours["flops"] and theirs["flops"]:
+        flops = theirs["flops"] / ours["flops"]
+        if not within(flops, SAME):
+            yield f"It spends {_times(flops)}× the FLOPs."
     yield from _free_training(candidate["free_models"])
     if match == "flops" and not candidate["same_callbacks"]:
         yield "What callbacks compute is not counted, and it has its own."
@@ -108,7 +117,7 @@ def _free_training(models: Data) -> Iterator[str]:
 
 
 def of_time(candidate: Data) -> Iterator[str]:
-    """Only a difference that is large, and that lies beyond the noise of the timings."""
+    """Tell of a difference in time, if it is large and lies beyond the noise of the timings."""
     mean, low, high = (candidate["time_ratio"][key] for key in ("mean", "low", "high"))
     if mean and not within(mean, SAME) and not low <= 1 <= high:
         claim = need(candidate["time_multiplier"], "time")
@@ -128,7 +137,7 @@ def need(multiplier: Data, what: str = "compute", verdict: str = "") -> str:
         return f"needs anything from {ends[0]} {what} to {ends[1]}"
     word = "less" if (low or 0) > 1 else "more"
     if word == "more":
-        mean, low, high = (each and 1 / each for each in (mean, high, low))
+        mean, low, high = (ratio and 1 / ratio for ratio in (mean, high, low))
     if not mean:
         return f"needs at least {_times(low)}× {word} {what}"
     digits = 2 if low < 1.05 or (high or 2 * low) - low < 0.2 else 1
@@ -157,8 +166,8 @@ def figure_name(result: Data) -> str:
 def method(result: Data) -> str:
     """A paragraph for a paper, which has only the steps that this trial took."""
     spec, plan = result["spec"], result["plan"]
-    measured = [each for each in result["candidates"] if each["sizes"]]
-    judged = [each for each in measured if not each["obstacle"]]
+    measured = [row for row in result["candidates"] if row["sizes"]]
+    judged = [row for row in measured if not row["obstacle"]]
     arms = (
         f"a baseline ({spec['encoder']['type']}, {spec['optimizer']['type']}) and "
         f"{counted(len(measured), 'candidate')}"
@@ -188,14 +197,14 @@ def _how_matched(judged: Sequence[Data], name: str) -> Iterator[str]:
     if not judged:
         return
     if match.is_timed:
-        bounds = [each["time_ratio"][end] for each in judged for end in ("low", "high")]
+        bounds = [row["time_ratio"][end] for row in judged for end in ("low", "high")]
         yield (
             "The arms took turns on the machine, and at the largest size the candidates that were "
             f"judged took from {min(bounds):.2f} to {max(bounds):.2f} times as long as the "
             "baseline, noise included."
         )
         return
-    sizes = (size for each in judged for size in each["sizes"])
+    sizes = (size for row in judged for size in row["sizes"])
     ratios = (size["candidate"][match.field] / size["baseline"][match.field] for size in sizes)
     gap = math.ceil(1000 * max(abs(ratio - 1) for ratio in ratios)) / 1000
     closeness = f"to within {gap:.1%}" if gap else "exactly"
@@ -203,7 +212,7 @@ def _how_matched(judged: Sequence[Data], name: str) -> Iterator[str]:
 
 
 def _how_tuned(measured: Sequence[Data], what: str) -> Iterator[str]:
-    points = (each["sizes"][-1][arm] for each in measured for arm in ("baseline", "candidate"))
+    points = (row["sizes"][-1][arm] for row in measured for arm in ("baseline", "candidate"))
     searched = [[*point["tuned"]] for point in points]
     keys = dict.fromkeys(key for own in searched for key in own)
     if keys:
@@ -218,7 +227,7 @@ def _how_tuned(measured: Sequence[Data], what: str) -> Iterator[str]:
 def _how_judged(judged: Sequence[Data], baseline: Sequence[Data], resource: str) -> Iterator[str]:
     if not judged:
         return
-    if any(any(each["multiplier"].values()) for each in judged):
+    if any(any(row["multiplier"].values()) for row in judged):
         yield (
             f"The multiplier is how much more {resource} the baseline needs to match the "
             f"candidate. It comes from interpolating the better arm's figures in log {resource} "
@@ -241,3 +250,103 @@ def _how_judged(judged: Sequence[Data], baseline: Sequence[Data], resource: str)
         f"{resource} is worth to the baseline either way, and otherwise better or worse if it lies "
         f"beyond what {DEAD_ZONE - 1:.0%} is worth."
     )
+
+
+def caveats(result: Data) -> Iterator[str]:
+    """What a reviewer would object to."""
+    plan = result["plan"]
+    for candidate in result["candidates"]:
+        if candidate["sizes"]:
+            yield from _of_candidate(candidate, result)
+    yield from dict.fromkeys(_of_baseline(result))
+    if len(plan["sizes"]) == 1:
+        yield "There is one size, so there is no multiplier."
+    yield from _of_match(result)
+    tuned = "the learning rate" if plan["tuned"] == [RATE] else listed(plan["tuned"])
+    yield f"No setting was tuned but {tuned}. The others may suit the baseline better."
+    yield "The intervals cover the luck of the seeds, and not that of the validation data."
+    if result["looks"] > 1:
+        yield (
+            f"This is the trial's result number {result['looks']}. The intervals of its newer "
+            "comparisons are wider, to allow for the earlier ones."
+        )
+
+
+def _of_match(result: Data) -> Iterator[str]:
+    match, candidates = MATCHES[result["match"]], result["candidates"]
+    if any(row["slope"] == 0 for row in candidates):
+        yield (
+            f"The baseline gained nothing from more {match.resource}. So any difference beyond the "
+            "noise counts, however small."
+        )
+    if match.name == "tokens":
+        yield "The arms got equal tokens, so whatever spends more on a token has it for nothing."
+    if match.is_timed:
+        yield "The arms got equal time, so the verdicts hold for this machine and this code."
+    if tops := [row["sizes"][-1] for row in candidates if row["sizes"]]:
+        spent = amount(tops[0]["baseline"], match.name)
+        yield f"The largest runs had {spent}. A gain often shrinks in larger ones."
+
+
+def _of_baseline(result: Data) -> Iterator[str]:
+    for candidate in result["candidates"]:
+        if points := [size["baseline"] for size in candidate["sizes"]]:
+            yield from _of_arm("the baseline", points)
+            share = points[-1]["declared_share"]
+            if result["match"] == "flops" and share:
+                yield f"The baseline's parts declared {100 * share:.3g}% of its FLOPs themselves."
+            if points[-1]["passes"] > _MANY_PASSES:
+                yield (
+                    f"The largest runs read their data {points[-1]['passes']:.2g} times, so what "
+                    "overfits less may win."
+                )
+            batch = points[-1]["tokens"] // points[-1]["steps"]
+            if batch < _FEW_TOKENS and "task" not in result["spec"]:
+                yield f"A step had only {batch} tokens. Such noisy steps suit some ideas badly."
+
+
+def _of_candidate(candidate: Data, result: Data) -> Iterator[str]:
+    plan, match = result["plan"], MATCHES[result["match"]]
+    name, sizes = candidate["name"], candidate["sizes"]
+    ours, theirs = sizes[-1]["baseline"], sizes[-1]["candidate"]
+    yield from _of_arm(name, [size["candidate"] for size in sizes])
+    if theirs["runs"] == ours["runs"]:
+        yield f"The candidate {name} changes nothing in the baseline, and shares its runs."
+    if len(sizes) < len(plan["sizes"]):
+        yield f"The smallest sizes would give {name} too few steps, and it was not run at those."
+    ratio = theirs["parameters"] / ours["parameters"]
+    if not within(ratio, SAME):
+        yield (
+            f"The arms are matched in {match.noun}, but {name} has {ratio:.2g} times the "
+            "baseline's parameters."
+        )
+    if match.name == "tokens" and not candidate["same_tokenizer"]:
+        yield f"The tokenizer of {name} is another, so equal tokens are not equal text."
+    by_role = [any(a["optimizer"].get(k, 1) != 1 for k in _RATES_BY_ROLE) for a in (ours, theirs)]
+    if by_role[0] != by_role[1]:
+        yield (
+            f"Of the baseline and {name}, only {name if by_role[1] else 'the baseline'} sets "
+            f"{' or '.join(_RATES_BY_ROLE)}. Such separate rates alone may decide a trial."
+        )
+
+
+def _of_arm(name: str, points: list[Data]) -> Iterator[str]:
+    top, tuned = points[-1], points[-1]["tuned"]
+    if not within(top["steps"] / top["planned_steps"], SAME):
+        few = f", which is under the usual {FEWEST_STEPS}" if top["steps"] < FEWEST_STEPS else ""
+        yield (
+            f"The runs of {name} did not cost what their first steps foretold. They were planned "
+            f"again, with {top['steps']:,} steps in place of {top['planned_steps']:,}{few}."
+        )
+    if top["flops"] is None:
+        yield (
+            f"The FLOPs of {name} could not be counted. A budget in FLOPs pays 6 for each weight "
+            "and token in their place."
+        )
+    if RATE not in tuned:
+        yield f"The optimizer of {name} has no `lr`. If it has a rate, name that with --tune."
+    elif tuned[RATE]["value"] < tuned[RATE]["best"]:
+        yield f"A seed of {name} diverged at the best rate, so all ran at {tuned[RATE]['value']:g}."
+    for key, search in tuned.items():
+        if key != RATE and not search["bracketed"]:
+            yield f"For {name}, no best {key} was found. It ran with {shown(search['value'])}."

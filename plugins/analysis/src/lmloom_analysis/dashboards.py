@@ -1,20 +1,37 @@
 """A run's history for TensorBoard or for Weights & Biases, as it grows."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 import lmloom
-from lmloom_analysis.scalars import Scalars
 
 
 @attrs.define
 class _Log:
+    """A dashboard's writer, and how much of the history it has been given."""
+
     writer: Any = None
-    scalars: Scalars = attrs.Factory(Scalars)
+    _rows: int = 0
+    _steps: dict[str, int] = attrs.Factory(dict)  # the last that was given, by tag
+
+    def start(self, writer: Any) -> None:
+        self.writer, self._rows, self._steps = writer, 0, {}
+
+    def news(self, history: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, dict[str, float]]]:
+        """Yield each row's step, and those of its figures that have not been given yet."""
+        for row in history[self._rows :]:
+            group, figures = "train", row
+            if "validation" in row:
+                group, figures = "validation", {**row, **(row["validation"] or {}), "seconds": None}
+            tagged = {f"{group}/{k}": v for k, v in figures.items() if isinstance(v, float)}
+            if new := {k: v for k, v in tagged.items() if self._steps.get(k, -1) < row["step"]}:
+                self._steps |= dict.fromkeys(new, row["step"])
+                yield row["step"], new
+        self._rows = max(len(history) - 1, 0)  # Callbacks may add to the last one.
 
 
 @attrs.frozen
@@ -30,17 +47,17 @@ class TensorBoard(lmloom.Callback):
     def on_start(self, progress: lmloom.Progress) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        if not (folder := self.folder or (progress.folder and progress.folder / "tensorboard")):
+        folder = self.folder or (progress.folder and progress.folder / "tensorboard")
+        if not folder:
             raise lmloom.LmloomError("the run has no folder, so tensorboard needs its `folder`")
         if not self.folder and folder.is_symlink():
             raise lmloom.LmloomError(f"{folder} is a link. To write there, name it as `folder`.")
         # All is written afresh, in place of whatever a resumed or replaced run has left.
-        self._log.writer = SummaryWriter(folder, purge_step=0, flush_secs=5)
-        self._log.scalars.restart()
+        self._log.start(SummaryWriter(folder, purge_step=0, flush_secs=5))
         self.on_step(progress)
 
     def on_step(self, progress: lmloom.Progress) -> None:
-        for step, figures in self._log.scalars.new_in(progress.history):
+        for step, figures in self._log.news(progress.history):
             for tag, value in figures.items():
                 self._log.writer.add_scalar(tag, value, step)
 
@@ -75,7 +92,7 @@ class WeightsAndBiases(lmloom.Callback):
             raise lmloom.LmloomError(f"{folder / 'wandb'} is a link. Remove it.")
         name = self.name or (folder.resolve().name if folder else None)
         try:
-            self._log.writer = wandb.init(
+            run = wandb.init(
                 project=self.project,
                 name=name,
                 group=name,
@@ -87,11 +104,11 @@ class WeightsAndBiases(lmloom.Callback):
             )
         except wandb.Error as error:
             raise lmloom.LmloomError(f"wandb cannot start: {error}") from None
-        self._log.scalars.restart()
+        self._log.start(run)
         self.on_step(progress)
 
     def on_step(self, progress: lmloom.Progress) -> None:
-        for step, figures in self._log.scalars.new_in(progress.history):
+        for step, figures in self._log.news(progress.history):
             self._log.writer.log(figures, step=step)
 
     def on_end(self, progress: lmloom.Progress) -> None:

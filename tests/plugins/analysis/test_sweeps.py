@@ -85,6 +85,7 @@ def test_a_forgotten_setting_costs_no_run(cli):
     assert [lmloom.read_run(run["folder"])["history"][-1]["step"] for run in data["runs"]] == [6, 6]
 
 
+@pytest.mark.slow
 def test_budgets_that_vary_win_over_the_steps_of_the_spec():
     budgets = {"train.budget": ["128 tokens", "192 tokens"]}
     runs = sweep(tiny(), "grid", vary=budgets, progress=False)

@@ -15,85 +15,84 @@ from numpy.typing import NDArray
 from lmloom_analysis.noise import CONFIDENCE
 from lmloom_analysis.trials import tuning
 from lmloom_analysis.trials.arms import MEASURING, Outcome
-from lmloom_analysis.trials.field import Field, Metric
-from lmloom_analysis.trials.ledger import Plan
+from lmloom_analysis.trials.design import Design, Metric
 from lmloom_analysis.trials.matching import TOLERANCE, Match, next_steps
-from lmloom_analysis.trials.running import Point, Runner, fresh_seeds
+from lmloom_analysis.trials.runner import Point, Runner, fresh_seeds
+from lmloom_analysis.trials.state import Plan
 from lmloom_analysis.trials.tuning import Values
 from lmloom_analysis.trials.verdicts import Curve, Interval, time_ratio
 
-SHORTER, SHORTER_SEEDS = 2 / 3, 3
-"""Where its sizes do not show what compute is worth, the baseline also runs with fewer steps."""
+SHORTER, SHORTER_SEEDS = 2 / 3, 3  # the share of the steps, and the seeds, of the shorter runs
 
 _REPLANS = 2
 
 
 @attrs.frozen
 class Measurement:
-    """The baseline is the first of the `runners`."""
+    """The second phase of a trial, after tuning. The baseline is the first of the `runners`."""
 
     runners: Sequence[Runner]
     plan: Plan
 
     @property
-    def field(self) -> Field:
-        return self.runners[0].field
+    def design(self) -> Design:
+        return self.runners[0].design
 
     def run(self) -> None:
         """Fill in the points of the plan's sizes."""
         baseline, *candidates = self.runners
-        rungs = [rung for rung in reversed(self.plan.sizes) if rung in baseline.points]
-        self._take_turns(self.runners, rungs)
-        for rung in rungs:
+        sizes = [size for size in reversed(self.plan.measured) if size in baseline.points]
+        self._take_turns(self.runners, sizes)
+        for size in sizes:
             with baseline.attempting():
-                self._settle(baseline, rung)
+                self._settle(baseline, size)
         if baseline.error:
             return
-        pairs = [(each, rung) for each in candidates for rung in rungs if rung in each.points]
-        self.field.pool.map(lambda pair: self._match(*pair), pairs, at_once=self.field.pool.jobs)
+        pairs = [(runner, size) for runner in candidates for size in sizes if size in runner.points]
+        self.design.pool.map(lambda pair: self._match(*pair), pairs, at_once=self.design.pool.jobs)
         with baseline.attempting():
-            self._shorten(baseline, [baseline.points[rung] for rung in reversed(rungs)])
+            self._shorten(baseline, [baseline.points[size] for size in reversed(sizes)])
 
-    def _take_turns(self, runners: Sequence[Runner], rungs: Sequence[int]) -> None:
-        """Enough turns go at once to keep the workers busy."""
-        jobs = self.field.pool.jobs
-        turns = [(number, rung) for number in range(self.plan.seeds) for rung in rungs]
+    def _take_turns(self, runners: Sequence[Runner], sizes: Sequence[int]) -> None:
+        """Run every seed at those sizes, with enough turns at once to keep the workers busy."""
+        jobs = self.design.pool.jobs
+        turns = [(number, size) for number in range(self.plan.seeds) for size in sizes]
         at_once = 1 if jobs == 1 else 1 + math.ceil(jobs / len(runners))
-        self.field.pool.map(lambda turn: self._turn(runners, *turn), turns, at_once=at_once)
+        self.design.pool.map(lambda turn: self._turn(runners, *turn), turns, at_once=at_once)
 
-    def _turn(self, runners: Sequence[Runner], number: int, rung: int) -> None:
+    def _turn(self, runners: Sequence[Runner], number: int, size: int) -> None:
         """Each arm's run of one seed at one size. Another arm goes first each time."""
         baseline, turn = self.runners[0], uuid.uuid4().hex[:8]
-        seed = fresh_seeds(baseline.points[rung].size, self.plan.seeds)[number]
-        able = [runner for runner in runners if rung in runner.points and not runner.error]
-        due = [runner for runner in able if not runner.has_measured(runner.points[rung], seed)]
+        seed = fresh_seeds(baseline.points[size].setup, self.plan.seeds)[number]
+        able = [runner for runner in runners if size in runner.points and not runner.error]
+        due = [runner for runner in able if not runner.has_measured(runner.points[size], seed)]
         if not due or baseline.error:
             return
         # To match by time, the baseline's run of another day is timed again.
-        again = self.field.match.is_timed and baseline not in due
+        again = self.design.match.is_timed and baseline not in due
         due = [baseline, *due] if again else due
 
         def run(runner: Runner) -> None:
-            point = runner.points[rung]
+            point = runner.points[size]
             with runner.attempting():
                 if again and runner is baseline:
                     purpose = f"timing-{turn}-"
                     runner.run(
-                        point.size, point.values, seed, MEASURING, turn=turn, purpose=purpose
+                        point.setup, point.values, seed, MEASURING, turn=turn, purpose=purpose
                     )
                 else:
                     runner.measure(point, seed, turn)
 
         first = number % len(due)
-        self.field.pool.map(run, due[first:] + due[:first], at_once=self.field.pool.jobs)
+        self.design.pool.map(run, due[first:] + due[:first], at_once=self.design.pool.jobs)
 
-    def _settle(self, runner: Runner, rung: int) -> None:
+    def _settle(self, runner: Runner, size: int) -> None:
         """Gather an arm's runs, at a lower rate if one of them has diverged."""
-        point, metric = runner.points[rung], self.field.metric
+        point, metric = runner.points[size], self.design.metric
 
         def losses(values: Values) -> list[float]:
             point.values = values
-            self._take_turns([runner], [rung])
+            self._take_turns([runner], [size])
             if runner.error:
                 return []
             runner.collect(point, self.plan.seeds)
@@ -102,36 +101,38 @@ class Measurement:
         found = losses(tuning.settle(losses, point.values))
         if not runner.error:
             mean = metric.sign * statistics.fmean(found)
-            runner.say(point.size, f"{metric.name} = {mean:.4f} over {len(found)} seeds")
+            runner.say(point.setup, f"{metric.name} = {mean:.4f} over {len(found)} seeds")
 
-    def _match(self, runner: Runner, rung: int) -> None:
+    def _match(self, runner: Runner, size: int) -> None:
         """Plan a candidate again while its runs spend more or less than the baseline's."""
-        baseline, point = self.runners[0].points[rung], runner.points[rung]
+        baseline, point = self.runners[0].points[size], runner.points[size]
         tried: dict[int, float] = {}
         with runner.attempting():
             while not runner.error:
-                self._settle(runner, rung)
-                runs = runner.books.runs(baseline.size.experiment).values()
+                self._settle(runner, size)
+                runs = runner.state.runs_of(baseline.setup.experiment).values()
                 seconds = {run.turn: run.seconds for run in runs if run.turn and run.figures}
                 point.beside = [seconds.get(run.turn or "") for run in point.outcomes]
-                share = unequal_share(baseline, point, self.field.match)
+                share = unequal_share(baseline, point, self.design.match)
                 if not share or len(tried) == _REPLANS:
                     return
-                tried[point.size.steps] = share
-                if (steps := next_steps(tried)) in tried:
+                tried[point.setup.steps] = share
+                steps = next_steps(tried)
+                if steps in tried:
                     return
                 runner.replan(point, steps)
 
     def _shorten(self, baseline: Runner, points: Sequence[Point]) -> None:
-        top, metric = points[-1], self.field.metric
+        """Run the baseline with fewer steps, if its sizes do not show what compute is worth."""
+        top, metric = points[-1], self.design.metric
         if not all(map(math.isfinite, top.losses(metric))):
             return
-        if slope_of(points, metric, self.field.match) > 0:
+        if slope_of(points, metric, self.design.match) > 0:
             return
-        size = top.size.with_steps(SHORTER * top.size.steps)
-        top.shorter = self.field.pool.map(
-            lambda seed: baseline.run(size, top.values, seed, MEASURING, purpose="shorter-"),
-            fresh_seeds(size, SHORTER_SEEDS),
+        setup = top.setup.with_steps(SHORTER * top.setup.steps)
+        top.shorter = self.design.pool.map(
+            lambda seed: baseline.run(setup, top.values, seed, MEASURING, purpose="shorter-"),
+            fresh_seeds(setup, SHORTER_SEEDS),
         )
 
 

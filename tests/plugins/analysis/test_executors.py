@@ -2,16 +2,19 @@ import functools
 import multiprocessing
 import os
 import shutil
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 import lmloom
-from lmloom_analysis import spreading, sweep, workers
+from lmloom_analysis import executors, sweep
 from support import assert_same_checkpoints, tiny
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\d+ threads will share")
@@ -24,7 +27,7 @@ def spawned():
 @pytest.mark.parametrize(
     "executor",
     [
-        "local",
+        pytest.param("local", marks=pytest.mark.slow),
         ThreadPoolExecutor,
         pytest.param(spawned, marks=pytest.mark.slow),
         pytest.param("slurm", marks=pytest.mark.slow),
@@ -50,7 +53,7 @@ def test_a_sweep_gives_the_same_weights_wherever_it_runs(executor, request):
 
 @pytest.mark.slow
 def test_a_worker_is_reused_passes_on_its_warnings_and_is_replaced_if_it_dies():
-    with spreading.spread(Path(), 1, 1, "local") as pool:
+    with executors.open_pool(Path(), 1, 1, "local") as pool:
         first = pool.call(os.getpid)
         with pytest.warns(UserWarning, match="mind"):
             pool.call(warnings.warn, "mind")
@@ -62,6 +65,25 @@ def test_a_worker_is_reused_passes_on_its_warnings_and_is_replaced_if_it_dies():
         assert pool.call(os.getpid) != first
 
 
+ORPHANING = """
+import os, time
+from lmloom_analysis.executors import processes
+(worker,) = processes(1, 1)
+print(worker.run(os.getpid), flush=True)
+worker.run(lambda: (print("busy", flush=True), time.sleep(60)))
+"""
+
+
+@pytest.mark.slow
+def test_a_busy_worker_ends_when_its_parent_is_killed():
+    with subprocess.Popen([sys.executable, "-c", ORPHANING], stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        assert parent.stdout.readline().strip() == b"busy"
+        parent.kill()
+        parent.communicate(timeout=20)  # The output closes once the worker has gone too.
+    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+
+
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9}, raising=False)
@@ -71,7 +93,7 @@ def two_gpus(monkeypatch):
 
 
 def test_each_job_has_cores_and_a_gpu_of_its_own(two_gpus):
-    own = workers.processes(workers.room(threads=2), threads=2)
+    own = executors.processes(executors.room(threads=2), threads=2)
     places = [(each.cores, each.env["CUDA_VISIBLE_DEVICES"]) for each in own]
     assert places == [([0, 1, 2], "5"), ([3, 8, 9], "7")]
     for each in own:
@@ -82,8 +104,8 @@ def test_each_job_has_cores_and_a_gpu_of_its_own(two_gpus):
 def test_gpus_are_not_shared_out_if_the_spec_names_its_device(two_gpus, monkeypatch, device, jobs):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr("loky.cpu_count", lambda: 6)
-    named = workers.device_of(tiny(), {"train.device": device})
-    with spreading.spread(Path(), None, 1, "local", named) as pool:
+    named = executors.device_of(tiny(), {"train.device": device})
+    with executors.open_pool(Path(), None, 1, "local", named) as pool:
         assert ["CUDA_VISIBLE_DEVICES" in worker.env for worker in pool.workers] == [False] * jobs
 
 
@@ -102,9 +124,9 @@ def test_slurm_finds_a_result_that_nfs_hides_until_its_folder_changes(monkeypatc
     monkeypatch.setattr(os, "chmod", refreshing)
     monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(submitit.SlurmExecutor, "submit", lambda *_: job)
-    monkeypatch.setattr(workers, "_POLLS_TO_ASK", 1)
-    monkeypatch.setattr(workers, "_is_queued", lambda _: False)
-    assert workers.Slurm(logs, 1).run(print) == "trained"
+    monkeypatch.setattr(executors, "_POLLS_TO_ASK", 1)
+    monkeypatch.setattr(executors, "_is_queued", lambda _: False)
+    assert executors.Slurm(logs, 1).run(print) == "trained"
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,14 @@ import torch
 
 import lmloom
 from lmloom_analysis import compare, report, sweep, tables, trial
-from lmloom_analysis.notebook import Verdicts
-from lmloom_analysis.trials import field, summaries
+from lmloom_analysis.trials import design, display
 from lmloom_analysis.trials.arms import MEASURING, Arm, Outcome
-from lmloom_analysis.trials.ledger import result_in
+from lmloom_analysis.trials.state import result_in
 from support import sentences, tiny, train
 
 Byte, Softmax = lmloom.get("tokenizer", "byte"), lmloom.get("projection", "softmax")
 MLE = type(lmloom.build(tiny()).spec.objective)
-ANSWERS, TRAIN, CHECK, SIZE = {}, Arm.run, Arm.check, Arm.size
+ANSWERS, TRAIN, CHECK, SETUP = {}, Arm.run, Arm.check, Arm.setup
 ONE_SIZE, THREE_SIZES = "1.7e10 FLOPs", "1.2e11 FLOPs"
 
 
@@ -91,9 +90,9 @@ def world(monkeypatch):
         return made.run(arm, size, values, seed, half)
 
     monkeypatch.setattr(Arm, "run", run)
-    for name in ("check", "size", "pilot", "hides_work"):
+    for name in ("check", "setup", "pilot", "hides_work"):
         monkeypatch.setattr(Arm, name, remembering(getattr(Arm, name)))
-    monkeypatch.setattr(field, "_LOWEST_RUNG", 28)
+    monkeypatch.setattr(design, "_SMALLEST_SIZE", 28)
     return made
 
 
@@ -176,7 +175,7 @@ def test_a_trial_of_one_size_measures_its_slope_takes_turns_and_says_only_what_h
     measured = [(name, seed) for name, half, seed in world.runs if half == MEASURING]
     assert measured[:4] == [("baseline", 1), ("idea", 1), ("idea", 2), ("baseline", 2)]
     assert re.search(r"take 1\.50× as long \(1\.\d\d to 1\.\d\d\)", idea["sentence"])
-    header, baseline, _ = summaries.table(result)
+    header, baseline, _ = display.table(result)
     cells = dict(zip(header, baseline, strict=True))
     assert (cells["steps"], cells["tokens"]) == (f"{ours['steps']:,}", f"{ours['tokens']:,}")
     assert float(cells["FLOPs"]) == pytest.approx(ours["flops"], rel=0.01)
@@ -457,7 +456,7 @@ def test_an_old_trial_opens_and_says_that_it_cannot_be_extended(repository):
     sentence = json.loads(stored)["result"]["candidates"][0]["sentence"]
     assert result_in(Path("old"))["candidates"][0]["sentence"] == sentence
     assert "must be run again" in report("old", "old.html").read_text()
-    assert "must be run again" in Verdicts(result_in(Path("old")))._repr_html_()
+    assert "must be run again" in display.Verdicts(result_in(Path("old")))._repr_html_()
     assert "must be run again" in " ".join(compare("old")["notes"])
 
 
@@ -476,7 +475,7 @@ def test_a_table_that_is_too_wide_for_a_terminal_loses_nothing():
 @pytest.mark.slow
 def test_a_trial_does_not_reuse_the_runs_of_a_class_whose_helper_was_edited(world, monkeypatch):
     monkeypatch.setattr(Arm, "check", CHECK)
-    monkeypatch.setattr(Arm, "size", SIZE)
+    monkeypatch.setattr(Arm, "setup", SETUP)
     cell = "class Sharp(Softmax):\n    def log_probs(self, logits):\n"
     cell += "        return (gain() * logits).log_softmax(-1)"
     variables, made = {"__name__": "__main__", "Softmax": Softmax}, []

@@ -3,25 +3,33 @@
 import codecs
 import contextlib
 import itertools
+import math
 import os
+import statistics
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import tomli_w
+from matplotlib.figure import Figure
 
 import lmloom
-from lmloom_analysis import learning, pages, plots, tables
-from lmloom_analysis.arms import Arm
-from lmloom_analysis.comparing import comparison
-from lmloom_analysis.diagnostics import exposure, gradients, neighbors, texts, tightness
-from lmloom_analysis.runs import Paths
-from lmloom_analysis.trials import page
-from lmloom_analysis.trials.ledger import LEDGER, result_in
+from lmloom_analysis import plots, tables
+from lmloom_analysis.comparisons import Arm, comparison
+from lmloom_analysis.diagnostics import measures
+from lmloom_analysis.metrics import value
+from lmloom_analysis.runs import Paths, as_paths
+from lmloom_analysis.settings import grouped
+from lmloom_analysis.trials import display
+from lmloom_analysis.trials.state import TRIAL_FILE, result_in
 
 _PASSAGE = 700  # characters
 _DARKEST = 10  # nats
+_MOST_LINES = 16
+
+Row = Mapping[str, Any]
 
 
 def report(
@@ -31,30 +39,30 @@ def report(
     best_over: str | Sequence[str] = (),
     metric: str | None = None,
     test: bool = False,
-    files: texts.Files = None,
+    files: measures.Files = None,
     details: int = 6,
     device: str = "auto",
     weights: str = "float32",
     parts: Iterable[type[lmloom.Part]] = (),
 ) -> Path:
-    """Write the page. Of each group's best `details` arms, the first seed is looked into.
+    """Write one page about some runs, or about a trial.
 
-    They read `files`, or else their validation split. The other options are those of `compare`.
-    A trial has a page of its own.
+    The first seed of each group's best `details` arms is looked into, on `files` or else on its
+    validation split. The other options are those of `compare`.
     """
-    if (out := Path(out).expanduser()).suffix.lower() not in (".html", ".htm"):
+    out, runs = Path(out).expanduser(), as_paths(runs)
+    if out.suffix.lower() not in (".html", ".htm"):
         raise lmloom.LmloomError(f"a report is a page, so {out} should end in .html")
-    runs = [Path(p).expanduser() for p in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    if len(runs) == 1 and (runs[0] / LEDGER).is_file():
-        return page.write(result_in(runs[0]), out)
+    if len(runs) == 1 and (runs[0] / TRIAL_FILE).is_file():
+        return display.write_report(result_in(runs[0]), out)
     loading: dict[str, Any] = {"device": device, "weights": weights, "parts": tuple(parts)}
     found = comparison(runs, best_over, metric, test, **loading)
     data = found.as_data()
     groups = [
         {
             "table": table,
-            "ranking": plots.as_uri(learning.ranking([group])),
-            "curves": [(name, plots.as_uri(f)) for name, f in learning.learning_curves(group)],
+            "ranking": plots.as_uri(ranking([group])),
+            "curves": [(name, plots.as_uri(f)) for name, f in learning_curves(group)],
         }
         for group, table in zip(found.groups, tables.tables(data), strict=True)
     ]
@@ -64,7 +72,7 @@ def report(
         for rank, arm in enumerate(group)
     ]
     shown = {"groups": groups, "remarks": tables.remarks(data), "arms": arms, "darkest": _DARKEST}
-    return pages.write("report.html", out, title=out.stem, **shown)
+    return tables.write_page("report.html", out, title=out.stem, **shown)
 
 
 def _recipe(arm: Arm) -> dict[str, Any]:
@@ -83,7 +91,7 @@ def _recipe(arm: Arm) -> dict[str, Any]:
 class _Study:
     """What one model can show. Whatever it cannot is `missing`, with the reason."""
 
-    def __init__(self, files: texts.Files) -> None:
+    def __init__(self, files: measures.Files) -> None:
         self.files = files
         self.found: dict[str, Any] = {"missing": [], "figures": []}
 
@@ -108,17 +116,18 @@ class _Study:
             self.found["missing"].append(f"Not shown, {what}: {error}")
 
     def _predictions(self, model: lmloom.Model) -> None:
-        inputs = [each.texts for each in itertools.islice(model.examples(self.files), 3)]
+        inputs = [example.texts for example in itertools.islice(model.examples(self.files), 3)]
         if model.spec.head.outputs == "tags":
             inputs = [(" ".join(words),) for words in inputs]
-        answers = model.predict([each if len(each) > 1 else each[0] for each in inputs])
+        answers = model.predict([given if len(given) > 1 else given[0] for given in inputs])
         self.found["predictions"] = list(zip(inputs, answers, strict=True))
 
     def _passage(self, model: lmloom.Model) -> None:
         passages, room = [], _PASSAGE
         for passage in model.passages(self.files):
             passages.append(passage[:room])
-            if (room := room - len(passage)) <= 0:
+            room -= len(passage)
+            if room <= 0:
                 break
         scores = model.score(passages, eos=False)
         self.found["passage"] = [list(_coloured(model.tokenizer, score)) for score in scores]
@@ -127,21 +136,23 @@ class _Study:
         spelled = map(model.tokenizer.spelling, words)
         for symbol in sorted(dict.fromkeys(spelled), key=lambda s: -sum(map(str.isalpha, s)))[:4]:
             with contextlib.suppress(lmloom.LmloomError):  # Alone, it may be read otherwise.
-                nearest = neighbors.neighbors(model, symbol, top=6)
+                nearest = measures.neighbors(model, symbol, top=6)
                 self.found.setdefault("neighbors", []).append(nearest)
 
     def _diagnostics(self, model: lmloom.Model) -> None:
         found, figures = self.found, self.found["figures"]
         found["samples"] = model.generate([""] * 3, max_tokens=80, seed=0, model_defaults=False)
-        found["tightness"] = ends = tightness.tightness(model, samples=32)
-        figures.append(("Samples that have ended", plots.as_uri(tightness.plot(ends))))
+        found["tightness"] = ends = measures.tightness(model, samples=32)
+        figures.append(("Samples that have ended", plots.as_uri(measures.plot_tightness(ends))))
         with self._trying("gradients"):
-            norms = gradients.gradients(model, self.files)
-            figures.append(("The gradient back in time", plots.as_uri(gradients.plot(norms))))
+            norms = measures.gradients(model, self.files)
+            figures.append(
+                ("The gradient back in time", plots.as_uri(measures.plot_gradients(norms)))
+            )
         with self._trying("exposure"):
-            sides = exposure.exposure(model, self.files)
-            for measure in exposure.MEASURES:
-                figure = exposure.plot(sides, [measure])
+            sides = measures.exposure(model, self.files)
+            for measure in measures.MEASURES:
+                figure = measures.plot_exposure(sides, [measure])
                 figures.append((f"Exposure: {measure}", plots.as_uri(figure)))
 
 
@@ -155,3 +166,44 @@ def _coloured(tokenizer: lmloom.Tokenizer, score: lmloom.Score) -> Iterator[tupl
         if text := characters.decode(both[len(tokenizer.decode_bytes(before)) :]):
             yield text, nats
             nats = 0.0
+
+
+def ranking(groups: Sequence[Sequence[Arm]]) -> Figure:
+    """Draw each arm's validation figure, with its interval."""
+    panels = []
+    for group in groups:
+        rows = [(arm.name, attrs.asdict(arm.validation)) for arm in group[: 2 * _MOST_LINES]]
+        panels.append((f"validation {_title(group[0])}", rows))
+    return plots.dots(*panels)
+
+
+def learning_curves(group: Sequence[Arm]) -> Iterator[tuple[str, Figure]]:
+    """Draw each arm's mean over seeds, in a band from the lowest to the highest."""
+    metric, shown = group[0].metric, group[:_MOST_LINES]
+
+    def held_out(row: Row) -> float | None:
+        return value(row["validation"], metric) if row.get("validation") else None
+
+    for caption, y_label, read, clock in (
+        ("Validation by step", _title(group[0]), held_out, "step"),
+        ("Validation by time", _title(group[0]), held_out, "seconds"),
+        ("Training by step", "training loss, with penalties", lambda row: row.get("loss"), "step"),
+    ):
+        lines = [_line(arm, read, clock) for arm in shown]
+        yield caption, plots.curves(plots.Panel(clock, y_label, lines))
+
+
+def _title(arm: Arm) -> str:
+    return f"{arm.metric.replace('_', ' ')} ({arm.direction} is better)"
+
+
+def _line(arm: Arm, read: Callable[[Row], float | None], clock: str) -> plots.Line:
+    rows = (row for run in arm.runs for row in run.record["history"])
+    points = [(row["step"], row[clock], read(row)) for row in rows]
+    known = sorted((step, x, y) for step, x, y in points if y is not None and math.isfinite(y))
+    steps = grouped(known, lambda point: point[0])
+    steps = steps[::-1][:: len(steps) // 500 + 1][::-1]  # A long run's are thinned.
+    x = [statistics.fmean(x for _, x, _ in step) for step in steps]
+    values = [[y for *_, y in step] for step in steps]
+    band = [*map(min, values)], [*map(max, values)]
+    return plots.Line(arm.name, x, [*map(statistics.fmean, values)], band)

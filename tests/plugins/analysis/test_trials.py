@@ -16,8 +16,9 @@ import torch
 
 import lmloom
 from lmloom_analysis import compare, report, trial
-from lmloom_analysis.spreading import Pool
-from lmloom_analysis.trials import conducting, field, measuring, objections, planning, running
+from lmloom_analysis.executors import Pool
+from lmloom_analysis.trials import design, measurement, planner, runner, wording
+from lmloom_analysis.trials import trial as phases
 from lmloom_analysis.trials.arms import Arm
 from releases.surface import PROMISED_OF_TRIALS, fields
 from support import MASKED, sentences, tiny, train
@@ -59,10 +60,10 @@ def spec(**tables):
 @pytest.fixture
 def run(monkeypatch):
     """Trials of short runs in this process."""
-    for module in (conducting, field, objections, planning, running):
+    for module in (design, phases, planner, runner, wording):
         monkeypatch.setattr(module, "FEWEST_STEPS", 20)
-    monkeypatch.setattr(measuring, "TOLERANCE", 1.03)  # Here one step is up to 5% of a run.
-    monkeypatch.setattr(field, "_LOWEST_RUNG", 20)
+    monkeypatch.setattr(measurement, "TOLERANCE", 1.03)  # Here one step is up to 5% of a run.
+    monkeypatch.setattr(design, "_SMALLEST_SIZE", 20)
     STARTED.clear()
 
     def call(candidates, budget="5e8 FLOPs", base=None, out="trial", **options):
@@ -148,9 +149,10 @@ def test_a_trial_reuses_its_runs_and_allows_for_each_new_look(run):
     assert longer["candidates"][0]["confidence"] > levels[1]
 
 
+@pytest.mark.slow
 def test_a_candidate_with_dear_steps_makes_all_take_a_smaller_batch():
     free = {"data": {"train": {"text": sentences(20_000)}}, "tokenizer": "byte"}
-    arms = field.Field(Arm("baseline", free, {}, {}), {"deep": {"encoder.layers": 6}}, Pool(), {})
+    arms = design.Design(Arm("baseline", free, {}, {}), {"deep": {"encoder.layers": 6}}, Pool(), {})
     baseline, deep = arms.at(36)
     assert baseline.steps > 2 * deep.steps >= 2 * 200
     planned = lmloom.check(free, overrides={"train.budget": f"{2**36} FLOPs", "encoder.layers": 2})

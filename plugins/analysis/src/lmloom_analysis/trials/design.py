@@ -8,17 +8,17 @@ import attrs
 
 import lmloom
 from lmloom_analysis import metrics
+from lmloom_analysis.executors import Pool
 from lmloom_analysis.runs import Run, run_of
 from lmloom_analysis.settings import Settings, shown
-from lmloom_analysis.spreading import Pool
-from lmloom_analysis.trials.arms import Arm, Outcome, Size, digest
+from lmloom_analysis.trials.arms import Arm, Outcome, Setup, digest
 from lmloom_analysis.trials.matching import MATCHES, Match
 from lmloom_analysis.trials.tuning import RATE
 
 FEWEST_STEPS = 200
 OTHER_MATCHES = "A trial needs no count with --match tokens or --match time."
 
-_LOWEST_RUNG = 24
+_SMALLEST_SIZE = 24
 _REAL_GAIN = 1.2
 _BROKEN = {
     "causal": "it sees the future, and would win",
@@ -41,8 +41,11 @@ class Metric:
         return math.inf if (value := figures.get(self.name)) is None else self.sign * value
 
 
-class Field:
-    """The baseline is arm 0. `lowest` is the first rung at which every arm takes enough steps."""
+class Design:
+    """The arms, of which the baseline is number 0, and how each is set up at each size.
+
+    `smallest` is the first size at which every arm takes enough steps.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Field:
     ) -> None:
         self.pool, self.pilots, self._asked, self.match = pool, pilots, metric, match
         self.keys = list(dict.fromkeys([RATE, *tune]))
-        self.sizes: dict[int, list[Size]] = {}
+        self.setups: dict[int, list[Setup]] = {}
         self.stretches: Mapping[int, int] = {}
         self.arms = [baseline]
         self.arms += [attrs.evolve(baseline, name=k, variant=v) for k, v in candidates.items()]
@@ -73,7 +76,7 @@ class Field:
 
     def _refuse_if_unfit(self) -> None:
         baseline = self.checked[0]["spec"]
-        for arm, spec in zip(self.arms, (each["spec"] for each in self.checked), strict=True):
+        for arm, spec in zip(self.arms, (found["spec"] for found in self.checked), strict=True):
             if not spec["data"]["validation"]:
                 raise lmloom.LmloomError("a trial needs validation data, and data.validation is 0")
             if spec["seed"] != baseline["seed"] or "budget" in spec["train"]:
@@ -87,17 +90,18 @@ class Field:
         self.arms = [attrs.evolve(a, overrides={**a.overrides, key: value}) for a in self.arms]
 
     def admit(self, stretches: Mapping[int, int]) -> None:
-        """Find the lowest rung, and try every arm there. Any that is unfit is refused.
+        """Find the smallest size, and try every arm there. Any that is unfit is refused.
 
-        `stretches` has the rungs of an earlier plan, which stay as they were.
+        `stretches` has the sizes of an earlier plan, which stay as they were.
         """
-        self.lowest, self.stretches, self.sizes = _LOWEST_RUNG, stretches, {}
-        while (steps := fewest_steps(self.at(self.lowest))) < FEWEST_STEPS:
-            self.lowest += max(math.floor(math.log2(FEWEST_STEPS / steps)), 1)
-        self.sizes = {self.lowest: self.at(self.lowest)}
+        self.smallest, self.stretches, self.setups = _SMALLEST_SIZE, stretches, {}
+        while fewest_steps(self.at(self.smallest)) < FEWEST_STEPS:
+            steps = fewest_steps(self.at(self.smallest))
+            self.smallest += max(math.floor(math.log2(FEWEST_STEPS / steps)), 1)
+        self.setups = {self.smallest: self.at(self.smallest)}
         self._check_keys()
         indices = range(len(self.arms))
-        pilots = self.pool.map(lambda i: self._pilot(self.at(self.lowest)[i], i), indices)
+        pilots = self.pool.map(lambda i: self._pilot(self.at(self.smallest)[i], i), indices)
         faults, runs = zip(*pilots, strict=True)
         self.models = [run.record["models"] for run in runs]
         self.tokenizers = [run.record["tokenizer"] for run in runs]
@@ -108,21 +112,21 @@ class Field:
                 raise lmloom.LmloomError(f"{arm.name}: {reason}")
         if self.match.name == "flops" and any(self.pool.map(self._hides_work, indices)):
             self._pin("train.count_every_step", True)
-        vocabulary = self.at(self.lowest)[0].setting("tokenizer.vocab_size")
+        vocabulary = self.at(self.smallest)[0].setting("tokenizer.vocab_size")
         if vocabulary and not self._portable:
             self._pin("tokenizer.vocab_size", vocabulary)  # Or the sizes could not be compared.
 
     def _hides_work(self, index: int) -> bool:
-        return self.pool.call(self.arms[index].hides_work, self.at(self.lowest)[index])
+        return self.pool.call(self.arms[index].hides_work, self.at(self.smallest)[index])
 
     @property
     def counts_every_step(self) -> bool:
-        """Whether the trial has had to ask for that, after which times say nothing of the arms."""
+        """Whether FLOPs had to be counted at every step, so that times say nothing of the arms."""
         pinned = self.arms[0].overrides.get("train.count_every_step")
         return bool(pinned) and self.match.name == "flops"
 
     def _judged_by(self, runs: Sequence[Run], faults: Sequence[Mapping[str, str]]) -> Metric:
-        """A tokenizer that loses text counts as lossy, whatever it claims. Arms may share one."""
+        """Choose the metric. A tokenizer that loses text counts as lossy, whatever it claims."""
         lossy = [
             (run, found["round-trip"])
             for run, found in zip(runs, faults, strict=True)
@@ -146,79 +150,83 @@ class Field:
         return next((f"{reasons[law]}: {faults[law]}" for law in bearing if law in faults), None)
 
     def _check_keys(self) -> None:
-        """Each arm tunes those of the settings that it has."""
-        sizes, tune = self.at(self.lowest), self.keys[1:]
+        """Refuse settings that cannot be tuned, and note which of each arm's must stay below 1."""
+        setups, tune = self.at(self.smallest), self.keys[1:]
         for key in tune:
-            values = [value for size in sizes if (value := size.setting(key)) is not None]
+            values = [setup.setting(key) for setup in setups if setup.setting(key) is not None]
             if not values:
                 raise lmloom.LmloomError(f'--tune: no arm has a setting "{key}"')
-            if wrong := [each for each in values if not (isinstance(each, float) and each > 0)]:
+            wrong = [value for value in values if not (isinstance(value, float) and value > 0)]
+            if wrong:
                 raise lmloom.LmloomError(
                     f"--tune takes a rate or a strength that starts above 0, and {key} is "
                     f"{shown(wrong[0])}. To try a size or a choice, use --try."
                 )
         self.shares = [
-            {k for k in tune if size.setting(k) and self.pool.call(arm.is_share, k)}
-            for arm, size in zip(self.arms, sizes, strict=True)
+            {k for k in tune if setup.setting(k) and self.pool.call(arm.is_share, k)}
+            for arm, setup in zip(self.arms, setups, strict=True)
         ]
 
-    def at(self, rung: int) -> list[Size]:
-        if rung not in self.sizes:
-            self.sizes[rung] = self._sized(rung)
-        return self.sizes[rung]
+    def at(self, size: int) -> list[Setup]:
+        """The setup of each arm at a size."""
+        if size not in self.setups:
+            self.setups[size] = self._set_up(size)
+        return self.setups[size]
 
-    def _with_aims(self, size: Size) -> Size:
-        """To match something else, tune more or aim at another figure is another experiment."""
-        aims = [self.match.name, *filter(size.setting, self.keys[1:]), self._asked]
-        return attrs.evolve(size, experiment=digest(size.experiment, *aims))
+    def _with_aims(self, setup: Setup) -> Setup:
+        """Put the match, the tuned settings and the metric into an arm's `experiment`."""
+        aims = [self.match.name, *filter(setup.setting, self.keys[1:]), self._asked]
+        return attrs.evolve(setup, experiment=digest(setup.experiment, *aims))
 
-    def _sized(self, rung: int) -> list[Size]:
-        """A candidate whose steps are dear may get too few. Then all get a smaller plan's batch."""
+    def _set_up(self, size: int) -> list[Setup]:
+        """Plan every arm. If one would get too few steps, all get a smaller plan's batch."""
 
-        def stretched(stretch: int) -> list[Size]:
-            own = self.pool.map(lambda arm: self.pool.call(arm.size, 2**rung, stretch), self.arms)
+        def stretched(stretch: int) -> list[Setup]:
+            own = self.pool.map(lambda arm: self.pool.call(arm.setup, 2**size, stretch), self.arms)
             return self._matched([*map(self._with_aims, own)])
 
-        sizes = stretched(self.stretches.get(rung, 1))
-        while rung not in self.stretches and fewest_steps(sizes) < FEWEST_STEPS <= sizes[0].steps:
-            longer = stretched(2 * sizes[0].stretch)
-            if longer[0].steps < _REAL_GAIN * sizes[0].steps:  # The spec fixes the batch.
+        setups = stretched(self.stretches.get(size, 1))
+        while size not in self.stretches and fewest_steps(setups) < FEWEST_STEPS <= setups[0].steps:
+            longer = stretched(2 * setups[0].stretch)
+            if longer[0].steps < _REAL_GAIN * setups[0].steps:  # The spec fixes the batch.
                 break
-            sizes = longer
-        return sizes
+            setups = longer
+        return setups
 
-    def _matched(self, sizes: list[Size]) -> list[Size]:
-        """Each comes with the steps for its FLOPs, and gets those for what the trial matches."""
-        baseline = sizes[0]
+    def _matched(self, setups: list[Setup]) -> list[Setup]:
+        """Change each arm's steps from those for its FLOPs to those for what the trial matches."""
+        baseline = setups[0]
         if self.match.name == "flops":
-            for arm, size in zip(self.arms, sizes, strict=True):
-                if size.uncounted:
-                    raise lmloom.LmloomError(f"{arm.name}: {size.uncounted} {OTHER_MATCHES}")
-            return sizes
+            for arm, setup in zip(self.arms, setups, strict=True):
+                if setup.uncounted:
+                    raise lmloom.LmloomError(f"{arm.name}: {setup.uncounted} {OTHER_MATCHES}")
+            return setups
         if self.match.is_timed and baseline.steps >= FEWEST_STEPS:
-            self._survey(sizes)
-            spent = [self.pilots[size.experiment].scaled(size.steps).seconds for size in sizes]
+            self._survey(setups)
+            spent = [self.pilots[setup.experiment].scaled(setup.steps).seconds for setup in setups]
         else:
-            spent = [size.tokens for size in sizes]
-        pairs = zip(sizes, spent, strict=True)
-        return [size.with_steps(size.steps * spent[0] / own) for size, own in pairs]
+            spent = [setup.tokens for setup in setups]
+        pairs = zip(setups, spent, strict=True)
+        return [setup.with_steps(setup.steps * spent[0] / own) for setup, own in pairs]
 
-    def survey(self, rung: int) -> None:
-        """Find out what a run of each arm costs at that rung."""
-        self._survey(self.at(rung))
+    def survey(self, size: int) -> None:
+        """Find out what a run of each arm costs at that size."""
+        self._survey(self.at(size))
 
-    def _survey(self, sizes: Sequence[Size]) -> None:
-        new = [i for i, size in enumerate(sizes) if size.experiment not in self.pilots]
-        self.pool.map(lambda index: self._pilot(sizes[index], index), new)
+    def _survey(self, setups: Sequence[Setup]) -> None:
+        new = [i for i, setup in enumerate(setups) if setup.experiment not in self.pilots]
+        self.pool.map(lambda index: self._pilot(setups[index], index), new)
 
-    def _pilot(self, size: Size, index: int) -> tuple[Mapping[str, str], Run]:
-        """The faults of its model, and its record."""
+    def _pilot(self, setup: Setup, index: int) -> tuple[Mapping[str, str], Run]:
+        """Make an arm's pilot run, and return the faults of its model and its record."""
         arm = self.arms[index]
         try:
-            (outcome, record), start_up = self.pool.timed(arm.pilot, size)
+            (outcome, record), start_up = self.pool.timed(arm.pilot, setup)
         except lmloom.LmloomError as error:
             raise lmloom.LmloomError(f"{arm.name}: {error}") from None
-        self.pilots.setdefault(size.experiment, attrs.evolve(outcome, wall=outcome.wall + start_up))
+        self.pilots.setdefault(
+            setup.experiment, attrs.evolve(outcome, wall=outcome.wall + start_up)
+        )
         return outcome.faults, run_of(Path(arm.name), record)
 
 
@@ -227,12 +235,12 @@ def _callbacks_of(checked: Settings) -> str:
     return str([*checked["spec"].get("callback", []), *code])
 
 
-def fewest_steps(sizes: Sequence[Size]) -> int:
-    return min(size.steps for size in sizes)
+def fewest_steps(setups: Sequence[Setup]) -> int:
+    return min(setup.steps for setup in setups)
 
 
 def _common_metric(runs: Sequence[Run], asked: str | None) -> Metric:
-    """That of `compare`, but bits per byte where it can be, as the vocabulary grows with size."""
+    """The metric of `compare`, or bits per byte if possible, as the vocabulary grows with size."""
     groups = list(metrics.comparable_groups(runs, asked))
     if len(groups) > 1:
         apart = next(members[0].path for _, members in groups if runs[0] not in members)

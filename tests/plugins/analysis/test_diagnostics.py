@@ -36,6 +36,7 @@ def by_hand(encoder, letters="a", **weights):
     return model
 
 
+@pytest.mark.slow
 def test_the_leaking_model_ends_with_probability_0_702():
     """Its state counts the steps, so p(EOS) at step t is 1 / (e^t + 1)."""
     counter = {"weight_hh_l0": 1, "bias_hh_l0": 1, "head_weight": [[1], [0]], "head_bias": [-1, 0]}

@@ -1,0 +1,257 @@
+"""Takes an arm through its runs. One that trial.json has already is not made again."""
+
+import contextlib
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import attrs
+
+import lmloom
+from lmloom_analysis import folders
+from lmloom_analysis.settings import scientific
+from lmloom_analysis.trials import tuning
+from lmloom_analysis.trials.arms import MEASURING, TUNING, Arm, Outcome, Setup
+from lmloom_analysis.trials.design import FEWEST_STEPS, OTHER_MATCHES, Design, Metric
+from lmloom_analysis.trials.matching import MATCHES, matched_steps, within
+from lmloom_analysis.trials.state import Plan, State
+from lmloom_analysis.trials.tuning import RATE, Search, Values
+
+_NEWS_EVERY = 30  # seconds
+_AS_PLANNED = 1.05  # times its FLOPs. Within that, the baseline keeps its steps.
+_LOWER_RATES = (1, 1 / 16, 1 / 256, 1 / 4096)  # times an arm's own, until a run gets to its end
+_TUNED_FOR = 1.1  # times the steps. Beyond that, an arm is tuned again.
+_TIE_BREAKER = 1e-9  # times the loss. An accuracy is the same at every rate that learns nothing.
+
+
+@attrs.define
+class Point:
+    """An arm at one size: what tuning found, the `values` that were kept, and each seed's run.
+
+    `planned` has the steps that it was given before its `first` run. `beside` has for each seed the
+    seconds of the baseline's run in the same turn, if there was one. `shorter` are runs with fewer
+    steps.
+    """
+
+    setup: Setup
+    planned: int
+    values: Values
+    first: Outcome | None = None
+    searches: dict[str, Search] = attrs.Factory(dict)
+    outcomes: Sequence[Outcome] = ()
+    folders: Sequence[Path] = ()
+    beside: Sequence[float | None] = ()
+    shorter: Sequence[Outcome] = ()
+    test: Sequence[float] = ()
+
+    def losses(self, metric: Metric) -> list[float]:
+        return [metric.loss(run.figures) for run in self.outcomes]
+
+
+@attrs.define(eq=False)
+class Runner:
+    """Makes the runs of arm `index`, and gathers them in `points`, by size.
+
+    A candidate that fails gets an `error`, and the others go on.
+    """
+
+    design: Design
+    index: int
+    state: State
+    progress: bool
+    points: dict[int, Point] = attrs.Factory(dict)
+    error: str | None = None
+
+    @property
+    def arm(self) -> Arm:
+        return self.design.arms[self.index]
+
+    @contextlib.contextmanager
+    def attempting(self) -> Iterator[None]:
+        try:
+            yield
+        except lmloom.LmloomError as error:
+            if not self.error:
+                self.error = str(error)
+                folders.say(self.progress, f"{self.arm.name} failed: {error}")
+
+    def start(self, size: int) -> None:
+        """Make the first run of tuning, which shows what the arm really spends.
+
+        Each size starts from what the one before it has found. The baseline is brought to the FLOPs
+        that were planned, so that the budget holds.
+        """
+        setup = self.design.at(size)[self.index]
+        if setup.steps < FEWEST_STEPS:
+            return
+        own = {key: setup.setting(key) for key in self.design.keys if setup.setting(key)}
+        point = self.points[size] = Point(setup, setup.steps, own | self._found(size))
+        if self.index == 0:
+            self._bring_to(
+                point, setup.flops, "flops", near=_AS_PLANNED, tries=MATCHES["flops"].tries
+            )
+        point.first = self.first_run(point, point.setup.steps)
+
+    def tune(self, size: int, baseline: "Runner") -> None:
+        """Tune the arm, with the steps at which it spends what the baseline does."""
+        if size not in self.points:
+            return
+        point, theirs, match = self.points[size], baseline.points[size], self.design.match
+        target = getattr(theirs.first, match.field, None)
+        if point.setup.experiment == theirs.setup.experiment:
+            point.setup = theirs.setup
+        elif target:
+            self._bring_to(point, target, match.field, near=match.near, tries=match.tries)
+        self._tune(point, known=self._found(size))
+
+    def _found(self, size: int) -> dict[str, float]:
+        earlier = [point for below, point in self.points.items() if below < size]
+        searches = earlier[-1].searches if earlier else {}
+        return {key: search.best for key, search in searches.items() if search.bracketed}
+
+    def _bring_to(self, point: Point, target: float, what: str, *, near: float, tries: int) -> None:
+        def shares(steps: int) -> list[float]:
+            run = self.first_run(point, steps)
+            if not run or not getattr(run, what):
+                return []
+            return [share * getattr(run, what) / target for share in run.course.get(what, (0, 1))]
+
+        self._set_steps(point, matched_steps(shares, point.setup.steps, near=near, tries=tries))
+
+    def first_run(self, point: Point, steps: int) -> Outcome | None:
+        """Run at the rate that tuning starts from, or at a lower one if that diverges."""
+        setup, values = point.setup.with_steps(steps), dict(point.values)
+        for share in _LOWER_RATES if RATE in values else (1,):
+            if RATE in values:
+                values[RATE] = float(f"{point.values[RATE] * share:.3g}")
+            run = self.run(setup, values, setup.spec["seed"], TUNING, checked=True)
+            if run.figures:
+                return run
+        return None
+
+    def replan(self, point: Point, steps: int) -> None:
+        """Give a tuned arm other steps."""
+        alike = within(steps / point.setup.steps, _TUNED_FOR)
+        self._set_steps(point, steps)
+        if not alike:
+            self._tune(point, known=point.values)
+
+    def _set_steps(self, point: Point, steps: int) -> None:
+        if steps != point.setup.steps:
+            self.say(
+                point.setup, f"{steps:,} steps in place of {point.setup.steps:,}, by what it spent"
+            )
+            point.setup = point.setup.with_steps(steps)
+
+    def _tune(self, point: Point, known: Collection[str]) -> None:
+        def loss(values: Values) -> float:
+            figures = self.run(point.setup, values, point.setup.spec["seed"], TUNING).figures
+            return self.design.metric.loss(figures) + _TIE_BREAKER * (figures.get("loss") or 0)
+
+        point.searches = tuning.tune(
+            lambda tries: self.design.pool.map(loss, tries),
+            point.values,
+            known,
+            self.design.shares[self.index],
+        )
+        point.values = {key: search.best for key, search in point.searches.items()}
+        self.say(point.setup, ", ".join(f"{key} = {v:g}" for key, v in point.values.items()))
+
+    def measure(self, point: Point, seed: int, turn: str | None = None) -> Outcome:
+        """Run one seed. The first is checked, as a fault may show only in a trained model."""
+        first = seed == fresh_seeds(point.setup, 1)[0]
+        return self.run(point.setup, point.values, seed, MEASURING, checked=first, turn=turn)
+
+    def collect(self, point: Point, count: int) -> None:
+        """Gather the runs of so many seeds in the point."""
+        seeds = fresh_seeds(point.setup, count)
+        point.outcomes = [self.measure(point, seed) for seed in seeds]
+        point.folders = [self._folder(point.setup, point.values, seed, MEASURING) for seed in seeds]
+
+    def has_measured(self, point: Point, seed: int) -> bool:
+        name = f"{MEASURING}:{_label(point.setup, point.values, seed)}"
+        return name in self.state.runs_of(point.setup.experiment)
+
+    def test(self, plan: Plan) -> None:
+        point = self.points[plan.sizes[-1]]
+
+        def loss(seed: int) -> float:
+            folder = self._folder(point.setup, point.values, seed, MEASURING)
+            with self.state.claim(folder):
+                figures = self.design.pool.call(
+                    self.arm.test, point.setup, point.values, seed, folder
+                )
+            return self.design.metric.loss(figures)
+
+        if all(run.figures for run in point.outcomes):
+            point.test = self.design.pool.map(loss, fresh_seeds(point.setup, plan.seeds))
+
+    def run(
+        self,
+        setup: Setup,
+        values: Values,
+        seed: int,
+        half: int,
+        *,
+        checked: bool = False,
+        turn: str | None = None,
+        purpose: str = "",
+    ) -> Outcome:
+        """Make a run, or look it up. One with a `purpose` is filed apart, and its folder goes."""
+        name = f"{purpose or half}:{_label(setup, values, seed)}"
+        kept = half == MEASURING and not purpose
+        folder = self._folder(setup, values, seed, half, purpose)
+        with self.state.claim(folder):
+            outcome = self.state.runs_of(setup.experiment).get(name)
+            if not outcome:
+                folders.refuse_if_link(folder, "trial")
+                resumed = folders.earlier_run(folder, self.progress)
+                outcome, start_up = self.design.pool.timed(
+                    self.arm.run, setup, values, seed, half, folder, checked=checked
+                )
+                turn = None if resumed else turn
+                outcome = attrs.evolve(outcome, wall=outcome.wall + start_up, turn=turn)
+                self.state.add(setup.experiment, name, outcome)
+                if not (kept and outcome.figures):
+                    shutil.rmtree(folder, ignore_errors=True)
+                if self.state.elapsed > self.state.last_news + _NEWS_EVERY:
+                    self.say(setup, f"seed {seed} is done" if half == MEASURING else "still tuning")
+        self._refuse_if_unfit(outcome)
+        return outcome
+
+    def _refuse_if_unfit(self, outcome: Outcome) -> None:
+        if reason := self.design.objection(outcome.faults):
+            raise lmloom.LmloomError(f"once it is trained, {reason}")
+        if self.design.match.name == "flops" and outcome.flops is None:
+            raise lmloom.LmloomError(
+                "later in its run it uses an operation whose FLOPs cannot be counted. Its part can "
+                f"state them with `lmloom.declared_flops`. {OTHER_MATCHES}"
+            )
+
+    def _folder(
+        self, setup: Setup, values: Values, seed: int, half: int, purpose: str = ""
+    ) -> Path:
+        parent = ".tuning" if half == TUNING or purpose else scientific(setup.flops)
+        return (
+            self.state.folder
+            / parent
+            / f"{purpose}{setup.experiment},{_label(setup, values, seed)}"
+        )
+
+    def say(self, setup: Setup, news: str) -> None:
+        self.state.last_news = self.state.elapsed
+        clock = timedelta(seconds=round(self.state.elapsed))
+        place = f"{scientific(setup.flops)} FLOPs"
+        if self.design.match.name != "flops" and self.state.plan:
+            place = f"size {self.state.plan.sizes.index(setup.flops.bit_length() - 1) + 1}"
+        folders.say(self.progress, f"{clock}  {self.arm.name} at {place}: {news}")
+
+
+def fresh_seeds(setup: Setup, count: int) -> range:
+    """The seeds to measure with. They follow the spec's own, which tuning has used."""
+    return range(setup.spec["seed"] + 1, setup.spec["seed"] + 1 + count)
+
+
+def _label(setup: Setup, values: Values, seed: int) -> str:
+    return f"{folders.name_for(values)}steps={setup.steps},seed={seed}"
