@@ -25,7 +25,7 @@ def model_for(outputs, direction="bidirectional", context=16, model=None, **head
             "tokenizer": "byte",
             "model": {"context": context, **(model or {})},
             "encoder": encoder,
-            "head": {"outputs": outputs, **labels, **head},
+            "head": {"type": outputs, **labels, **head},
             "objective": "kl",
         }
     )

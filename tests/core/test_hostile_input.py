@@ -88,7 +88,7 @@ def test_a_mangled_file_is_read_or_refused(kind):
 
 KEYS = "seed preset extends data data.train data.validation data.type data.encoding tokenizer "
 KEYS += "tokenizer.from model model.from model.context model.freeze encoder encoder.width "
-KEYS += "encoder.heads encoder.attention head head.outputs head.labels objective task regularizer "
+KEYS += "encoder.heads encoder.attention head head.type head.labels objective task regularizer "
 KEYS += "regularizer[0] optimizer schedule train train.steps train.epochs train.batch_size callback"
 VALUES = '0 -1 1.5 inf nan true "" a [] [1] [[]] {} {type=1} {type="a"} {a={}} 2000-01-01 "\\u0000"'
 VALUES += " 99999999999999999999999 ~a . mlm dpo table labels"

@@ -286,7 +286,7 @@ def test_check_prints_the_counts(cli):
 
 @pytest.fixture(scope="module")
 def judge():
-    encoder, head = BOTH_WAYS, {"outputs": "labels", "labels": ["x", "y"]}
+    encoder, head = BOTH_WAYS, {"type": "labels", "labels": ["x", "y"]}
     return scrambled(
         {
             "tokenizer": "byte",

@@ -18,30 +18,52 @@ def same_weights(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-def test_a_head_is_named_by_its_type_or_by_its_outputs():
-    tables = [{}, {"outputs": "labels"}, {"type": "labels"}, "transfer:labels"]
-    first, *others = (lmloom.check(task("table", head=each))["spec"] for each in tables)
-    assert others == [first] * 3
-    assert (first["head"]["outputs"], "type" in first["head"]) == ("labels", False)
+def test_a_head_is_named_by_its_type_or_implied_by_the_data():
+    tables = [{}, {"type": "labels"}, "transfer:labels"]
+    first, *others = (lmloom.check(task("table", head=head))["spec"] for head in tables)
+    assert others == [first] * 2
+    assert (first["head"]["type"], "outputs" in first["head"]) == ("labels", False)
 
 
-def test_a_later_layer_names_the_head_by_either_key():
+def test_a_later_layer_names_another_head():
     tagger = {
         "tokenizer": "byte",
         "objective": "kl",
         "head": {"type": "tags", "labels": ["a", "b"]},
     }
-    assert lmloom.build(tagger, overrides={"head.outputs": "labels"}).spec.head.outputs == "labels"
-    spec = task("table", head={"outputs": "labels"})
+    assert lmloom.build(tagger, overrides={"head.type": "labels"}).spec.head.outputs == "labels"
+    spec = task("table", head="labels")
     assert lmloom.build(spec, overrides={"head.type": MultiLabel}).spec.head.outputs == "sets"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("tokens", []), ("labels", ["labels", "reads"]), ("tags", ["labels"]), ("reward", ["reads"])],
+)
+def test_a_head_has_only_the_options_that_it_uses(name, options):
+    found = [option["name"] for option in lmloom.describe("head", name)["options"]]
+    assert [key for key in found if key in ("labels", "reads")] == options
+
+
+def test_a_model_keeps_its_own_head_for_data_that_implies_the_usual_one():
+    Path("parts.py").write_text(
+        "import attrs, lmloom\n@attrs.frozen\nclass Mine(lmloom.get('head', 'labels')): ...\n"
+        "@lmloom.hookimpl\ndef lmloom_register(registry): registry.add('head', 'mine', Mine)"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        Path("mine.toml").write_text('[plugins.heads]\nmodule = "parts.py"')
+        patch.setenv("LMLOOM_REGISTRY", "mine.toml")
+        lmloom.build(task("table", head={"type": "mine", "norm": True})).save("base")
+        head = lmloom.check(from_model("base", "table"))["spec"]["head"]
+    assert (head["type"], head["norm"]) == ("mine", True)
 
 
 @pytest.mark.parametrize(
     ("head", "problem"),
     [
-        ({"outputs": "lables"}, 'head.outputs: no head named "lables". Did you mean "labels"'),
-        ({"type": "labels", "outputs": "tags"}, 'head.outputs: this head predicts "labels"'),
-        ("tags", 'it has labels to predict, and head.outputs is "tags"'),
+        ("lables", 'head.type: no head named "lables". Did you mean "labels"'),
+        ({"outputs": "labels"}, "head.outputs: unknown key"),
+        ("tags", "it has labels to predict, and the head predicts tags"),
     ],
 )
 def test_a_wrong_head_is_named(head, problem):

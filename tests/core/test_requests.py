@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import lmloom
-from lmloom._api.migrations import migrated
 from support import DROPOUT, project, scrambled, tiny, train
 
 
@@ -54,17 +53,6 @@ def test_a_callback_that_changes_training_cannot_come_or_go_on_resuming(first, t
     with pytest.raises(lmloom.LmloomError, match="callback was"):
         train(tiny(callback=then), "run", resume=True)
     assert train(tiny(callback=first, train={"steps": 2}), "run", resume=True).summary["steps"] == 2
-
-
-def test_the_two_keys_for_the_base_of_the_rotation_may_not_disagree():
-    def encoder(rotary_base):
-        return {"attention": {"rotary_base": rotary_base}, "positions": {"base": 500}}
-
-    with pytest.raises(lmloom.SpecError, match=r"rotary_base = 77 and positions.base = 500"):
-        lmloom.build(tiny(encoder=encoder(77)))
-    lmloom.build(tiny(encoder=encoder(500)))
-    stored = migrated({"encoder": encoder(77)})["encoder"]
-    assert lmloom.build(tiny(encoder=stored)).spec.encoder.positions.base == 500
 
 
 @pytest.mark.parametrize(

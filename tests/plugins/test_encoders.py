@@ -28,10 +28,11 @@ def wave(t, i, width):
 
 
 def plain_transformer(stack, x, options):
+    positions = lmloom.as_table(options.positions)["type"]
     future = torch.ones(len(x), len(x)).triu(1).bool() & (options.direction == "causal")
-    if options.positions == "learned":
+    if positions == "learned":
         x = x + stack.positions.table.weight[: len(x)]
-    if options.positions == "sinusoidal":
+    if positions == "sinusoidal":
         x = x + torch.tensor(
             [[wave(t, i, options.width) for i in range(options.width)] for t in range(len(x))]
         )
@@ -41,8 +42,8 @@ def plain_transformer(stack, x, options):
         split = [(h @ m.weight.T).chunk(options.heads, dim=1) for m in (a.query, a.key, a.value)]
         for q, k, v in zip(*split, strict=True):
             q, k = normalised(q), normalised(k)
-            if options.positions == "rotary":
-                q, k = (rotated(each, options.attention.rotary_base) for each in (q, k))
+            if positions == "rotary":
+                q, k = (rotated(each, options.positions.base) for each in (q, k))
             scores = (q @ k.T / math.sqrt(q.shape[1])).masked_fill(future, -math.inf)
             heads.append(scores.softmax(-1) @ v)
         x = x + torch.cat(heads, dim=1) @ a.output.weight.T

@@ -164,7 +164,7 @@ class Undeclared(lmloom.Part):
 
     def build(self, blueprint, transformer):
         module = RunningSum()
-        module.rotates = transformer.positions == "rotary"
+        module.rotates = isinstance(transformer.positions, lmloom.get("positions", "rotary"))
         return module
 
 
@@ -172,9 +172,37 @@ class Undeclared(lmloom.Part):
     ("positions", "rotates"),
     [("rotary", True), ({"type": "rotary"}, True), ("learned", False), ("none", False)],
 )
-def test_an_attention_may_compare_the_positions_with_a_word(positions, rotates):
+def test_an_attention_can_tell_whether_it_has_to_rotate(positions, rotates):
     model = lmloom.build(tiny(encoder={"attention": Undeclared(), "positions": positions}))
     assert model.encoder.layers[0].attention.rotates == rotates
+
+
+def test_comparing_rotary_positions_with_their_name_is_refused():
+    options = lmloom.get("encoder", "transformer")(positions="rotary")
+    assert options == lmloom.get("encoder", "transformer")()
+    with pytest.raises(lmloom.LmloomError, match="not its name"):
+        assert options.positions == "rotary"
+
+
+def test_the_two_bases_of_a_rotation_may_not_disagree():
+    def attend(own, **positions):
+        rotary = lmloom.get("positions", "rotary")(**positions)
+        options = lmloom.get("encoder", "transformer")(width=16, positions=rotary)
+        blueprint = lmloom.Blueprint(width=16, context=8, vocab_size=8)
+        return dict(DotProduct(blueprint, options, rotary_base=own).named_buffers())
+
+    torch.testing.assert_close(attend(500), attend(10_000, base=500))
+    with pytest.raises(lmloom.LmloomError, match=r"rotary_base = 77 and positions.base = 500"):
+        attend(77, base=500)
+
+
+@pytest.mark.parametrize("bases", [[500], [500, 77]])
+@pytest.mark.parametrize("positions", ["yarn", {"type": "llama3"}, ["rotary", "yarn"]])
+def test_other_rotary_positions_keep_the_bases_of_a_trained_model(bases, positions):
+    trained = [{"type": "rotary", "base": base} for base in bases]
+    scrambled(tiny(encoder={"positions": trained if len(bases) > 1 else trained[0]})).save("base")
+    model = lmloom.build({"model": {"from": "base"}, "encoder": {"positions": positions}})
+    assert [model.spec.encoder.positions_at(i).base for i in (0, 1)] == [bases[0], bases[-1]]
 
 
 @pytest.mark.parametrize("positions", ["alibi", "llama3", {"type": "rotary", "base": 500}])

@@ -5,25 +5,15 @@ A spec gets the embedding, heads and loaders unless it names others, and the ada
 their names as they would any others.
 """
 
-from lmloom._config.embeddings import LearnedEmbedding, OneHotEmbedding
-from lmloom._config.heads import NoHead, TokenHead
 from lmloom._data.loaders import LengthGrouped, Shuffled, TruncatedBPTT, Windows
 from lmloom._data.mixture import Mixture
 from lmloom._data.token_files import TokenFiles
-from lmloom._model.adapters import FastLinear, Freeze, Init
 
 __all__ = [
-    "FastLinear",
-    "Freeze",
-    "Init",
-    "LearnedEmbedding",
     "LengthGrouped",
     "Mixture",
-    "NoHead",
-    "OneHotEmbedding",
     "Shuffled",
     "TokenFiles",
-    "TokenHead",
     "TruncatedBPTT",
     "Windows",
 ]

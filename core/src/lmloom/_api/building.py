@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lmloom._api.loading import blank_model
+from lmloom._api.migrations import read_spec
 from lmloom._api.model import Model
 from lmloom._api.planning import resolve_new
 from lmloom._api.stopping import refuse_unless_able_to_stop
-from lmloom._config.layers import SpecSource, read_layers
-from lmloom._config.resolve import RawSpec
+from lmloom._config.layers import SpecSource
 from lmloom._config.spec import Spec
 from lmloom._data.corpus import fingerprints
 from lmloom._data.splits import Split
@@ -33,7 +33,7 @@ def build(
 
     `weights(name)` gives each tensor of its state dict, in place of fresh ones.
     """
-    resolved, splits, base = resolve_new(RawSpec(read_layers(spec, overrides)), training=False)
+    resolved, splits, base = resolve_new(read_spec(spec, overrides), training=False)
     if weights is None:
         with RNG_LOCK, seeded(resolved.seed, torch.device("cpu")):
             refuse_if_too_large(resolved)

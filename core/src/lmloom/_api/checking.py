@@ -11,11 +11,11 @@ import torch
 from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.counting import counts_of
 from lmloom._api.manifest import code_of
+from lmloom._api.migrations import read_spec
 from lmloom._api.planning import experiment_of, resolve_new, tokenised
 from lmloom._api.preparation import fit_to_budget, ready_model
 from lmloom._api.setting_up import TrainingData
-from lmloom._config.layers import SpecSource, read_layers
-from lmloom._config.resolve import RawSpec
+from lmloom._config.layers import SpecSource
 from lmloom._config.serialize import as_table
 from lmloom._config.spec import Spec
 from lmloom._data.datasets import ExampleDataset
@@ -45,7 +45,7 @@ def check(
     A mixture is tokenised as well, to say how often each of its `sources` will be repeated.
     Of conversations it gives an `example`, as runs of `text` that are `scored` or not.
     """
-    raw, quiet = RawSpec(read_layers(spec, overrides, variant)), Console(False)
+    raw, quiet = read_spec(spec, overrides, variant), Console(False)
     planned: dict[str, Any] = {}
     resolved, splits, base = resolve_new(raw)
     counts = {}

@@ -13,12 +13,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from lmloom._api.building import new_model, refuse_if_too_large, set_up
 from lmloom._api.loading import load
+from lmloom._api.migrations import read_spec
 from lmloom._api.model import Model
 from lmloom._api.planning import resolve_new
 from lmloom._api.preparation import ready_model
 from lmloom._api.setting_up import TrainingData, set_up_with
-from lmloom._config.layers import SpecSource, read_layers
-from lmloom._config.resolve import RawSpec
+from lmloom._config.layers import SpecSource
 from lmloom._config.spec import training_window
 from lmloom._data.corpus import find_splits
 from lmloom._errors import LmloomError
@@ -103,7 +103,7 @@ def _opened(source: SpecSource) -> tuple[Model, TrainingData | None]:
 
 
 def _of_spec(source: SpecSource) -> tuple[Model, TrainingData | None]:
-    spec, splits, base = resolve_new(RawSpec(read_layers(source)), training=False)
+    spec, splits, base = resolve_new(read_spec(source), training=False)
     if not spec.optimizer:
         raise LmloomError("the cost of training depends on the optimizer, and the spec has none")
     with seeded(spec.seed, device := pick_device(spec.train.device)):

@@ -9,6 +9,7 @@ import attrs
 
 from lmloom._api.lineage import is_same_data
 from lmloom._api.loading import load, load_tokenizer, refuse_if_sourceless
+from lmloom._api.migrations import implied_by
 from lmloom._api.model import Model
 from lmloom._config.layers import combine
 from lmloom._config.resolve import RawSpec
@@ -19,9 +20,7 @@ from lmloom._data.splits import Split
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import ExampleData
-from lmloom._interfaces.head import Head
 from lmloom._interfaces.model_source import ModelName
-from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.source import Files
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
@@ -52,7 +51,11 @@ def with_base(raw: RawSpec) -> tuple[RawSpec, Model | None]:
             raise LmloomError("its weights fit its own tokenizer only. Leave [tokenizer] out.")
     beneath = Layer("model.from", _inherited_tables(base, raw), role="supplied")
     above = Layer("model.from", {"tokenizer": base.tokenizer})
-    return RawSpec(Origins([beneath, *raw.origins.layers, above], raw.origins.main)), base
+    layers = raw.origins.layers
+    if getattr(raw.class_at("head"), "outputs", None) == base.spec.head.outputs:
+        layers = [_keeping_the_head(layer) for layer in layers]
+    inheriting = RawSpec(Origins([beneath, *layers, above], raw.origins.main))
+    return with_implied(inheriting), base  # The inherited parts imply tables too.
 
 
 def with_tokenizer(raw: RawSpec) -> RawSpec:
@@ -126,35 +129,49 @@ def _detected(raw: RawSpec) -> dict[str, Any]:
 
 
 def with_implied(raw: RawSpec) -> RawSpec:
-    """The data may imply the head, and the head the objective. The later one's tables win."""
-    own, implied = raw.origins.layers, []
-    for key, interface in (("data", ExampleData), ("head", Head), ("objective", Objective)):
-        if (cls := raw.class_at(key)) and issubclass(cls, interface):
-            head = {"head": {"outputs": cls.outputs}} if key == "data" else {}
-            tables = combine([head, cls.implies])
-            implied.append(Layer(f"implied by {key}.type", tables, role="supplied"))
-            raw = RawSpec(Origins([*implied, *own], raw.origins.main))
+    """The spec over the tables that its parts imply.
+
+    Data may imply a head, and a head an objective, so those are asked last. Later tables win.
+    """
+    own, main, given = raw.origins.layers, raw.origins.main, raw.given
+    others = [key for key in given if key not in ("data", "head", "objective", "preset")]
+    implied: list[Layer] = []
+    for key in ("data", *others, "head", "objective"):
+        for cls in raw.classes_in(key, given.get(key)):
+            head = {"head": cls.outputs} if issubclass(cls, ExampleData) else {}
+            if tables := combine([head, implied_by(cls)]):
+                implied.append(Layer(f"implied by {key}.type", tables, role="supplied"))
+                raw = RawSpec(Origins([*implied, *own], main))
+                given = raw.given
     return raw
 
 
 def _inherited_tables(base: Model, raw: RawSpec) -> dict[str, Any]:
-    """Its head serves the same outputs only, and its labels yield to those of new data."""
+    """The tables of `base` that a new spec starts from. New data brings its own labels and task."""
     table = {key: value for key, value in as_table(base.spec).items() if key in _INHERITED}
     table["model"].pop("freeze", None)
-    table["adapter"] = [as_table(each) for each in base.spec.adapter if each.lasting]
-    given, theirs = raw.given, base.spec.head.outputs
-    if theirs == "none":  # It needs a head to train.
-        theirs = table["head"]["outputs"] = "tokens"
+    table["adapter"] = [as_table(adapter) for adapter in base.spec.adapter if adapter.lasting]
+    outputs = base.spec.head.outputs
+    if outputs == "none":  # It needs a head to train.
+        outputs = table["head"]["type"] = "tokens"
+    given = raw.given
     if "data" in given:
-        del table["head"]["labels"]
-        if theirs != getattr(raw.class_at("head"), "outputs", None):
+        table["head"].pop("labels", None)
+        if outputs != getattr(raw.class_at("head"), "outputs", "tokens"):
             del table["head"], table["objective"]
         table.pop("task", None)
-        objective = raw.class_at("objective")
-        prompted = "task" in given or getattr(objective, "answers", 1) is None
+        prompted = "task" in given or getattr(raw.class_at("objective"), "answers", 1) is None
         if not (prompted and base.spec.model.end_prompt):
             del table["model"]["end_prompt"]
     return table
+
+
+def _keeping_the_head(layer: Layer) -> Layer:
+    """An implied layer without its type of head, for a model whose own has the same outputs."""
+    if layer.role != "supplied" or "head" not in layer.table:
+        return layer
+    options = {key: value for key, value in layer.table["head"].items() if key != "type"}
+    return attrs.evolve(layer, table={**layer.table, "head": options})
 
 
 @contextlib.contextmanager

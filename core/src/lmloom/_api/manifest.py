@@ -91,6 +91,7 @@ class Manifest:
     parameters: int
     metric: str
     directions: dict[str, str] = attrs.Factory(dict)
+    outputs: str = ""  # of the head
     masked: bool
     lossless: bool
     flops_version: int = 1
@@ -112,6 +113,7 @@ class Manifest:
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             metric=model.spec.metric,
             directions=directions_of(model.spec),
+            outputs=model.spec.head.outputs,
             masked=model.spec.objective.masked,
             lossless=model.tokenizer.lossless,
             flops_version=model.flops_version,

@@ -5,18 +5,139 @@ gives it the value that the run was trained with. Nothing else in lmloom knows o
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import attrs
+
+from lmloom._config.layers import SpecSource, read_layers
+from lmloom._config.resolve import RawSpec
+from lmloom._interfaces.part import Part, options_of
+from lmloom._registry.discovery import catalog
+from lmloom._registry.provenance import Provenance
+from lmloom._toml.origins import Origins
 
 Table = dict[str, Any]
 
 
 def migrated(spec: Mapping[str, Any]) -> Table:
     """A copy of a stored spec, with every migration applied. Today's specs come back unchanged."""
-    table = copy.deepcopy(dict(spec))
+    table = copy.deepcopy(dict(_with_todays_keys(spec)))
     for migrate in _MIGRATIONS:
         migrate(table)
     return table
+
+
+def read_spec(
+    source: SpecSource,
+    overrides: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+) -> RawSpec:
+    """A user's spec. If it is a run's spec.toml, or extends one, that gets today's keys.
+
+    It starts a new run, and so has today's defaults for the options that it lacks.
+    """
+    origins = read_layers(source, overrides, variant)
+    layers = [attrs.evolve(layer, table=_with_todays_keys(layer.table)) for layer in origins.layers]
+    main = next(new for old, new in zip(origins.layers, layers, strict=True) if old is origins.main)
+    return RawSpec(Origins(layers, main))
+
+
+def migrated_parts(records: list[Provenance]) -> list[Provenance]:
+    """A manifest's parts, each with the plugin that has it today."""
+    parts = []
+    for record in records:
+        if (record.kind, record.plugin) == ("embedding", "objectives"):
+            home = record.distribution and record.distribution.replace("objectives", "embeddings")
+            parts.append(attrs.evolve(record, plugin="embeddings", distribution=home))
+        elif (record.name, record.plugin) != ("fast-linear", "optimizers"):
+            parts.append(record)
+    return parts
+
+
+def stored_outputs(spec: Mapping[str, Any]) -> str:
+    """What a run's head predicts, for a manifest that does not say. `spec` is as it was stored."""
+    head = spec.get("head", {})
+    return str(head.get("outputs") or head.get("type"))
+
+
+def implied_by(cls: type[Part]) -> Mapping[str, Any]:
+    """The tables that a part implies. Those of 0.2's manual name a head by its `outputs`."""
+    head = cls.implies.get("head")
+    return {**cls.implies, "head": _by_type(head)} if isinstance(head, Mapping) else cls.implies
+
+
+# Keys that have gone
+
+_ROTARY = {"type": "rotary", "fraction": 1.0, "factor": 1.0}
+_NORMS = {"layer": {"type": "layer"}, "rms": {"type": "rms", "zero_centered": False}}
+_EMBEDDINGS = {"learned": {"type": "learned", "scaled": False}, "one-hot": {"type": "one-hot"}}
+
+
+def _with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A spec that 0.1 or 0.2 wrote is known by its `[head]`, which spells out every key."""
+    head = spec.get("head")
+    if not (isinstance(head, Mapping) and {"outputs", "labels", "reads", "norm"} <= head.keys()):
+        return spec
+    table = copy.deepcopy(dict(spec))
+    table["head"] = _with_own_options(_by_type(head))
+    model, encoder = table.get("model"), table.get("encoder")
+    if isinstance(model, dict) and "embedding" in model:
+        model["embedding"] = _as_table(model["embedding"], _EMBEDDINGS)
+    if isinstance(encoder, dict) and {"positions", "attention", "feed_forward"} <= encoder.keys():
+        _move_the_rotary_base(encoder)
+        if "norm" in encoder:
+            encoder["norm"] = _as_table(encoder["norm"], _NORMS)
+    if isinstance(table.get("adapter"), list):  # Every model has its products, listed or not.
+        table["adapter"] = [a for a in table["adapter"] if a != {"type": "fast-linear"}]
+    return table
+
+
+def _by_type(head: Mapping[str, Any]) -> Table:
+    """A head without a `type` was named by its `outputs`."""
+    named = {"type": head["outputs"]} if "outputs" in head else {}
+    return named | {key: value for key, value in head.items() if key != "outputs"}
+
+
+def _with_own_options(head: Table) -> Table:
+    """Every head had `labels` and `reads`, at their defaults if it had no use for them."""
+    entries = catalog().matches("head", str(head["type"]))
+    if head["labels"] == []:
+        del head["labels"]
+    if head["reads"] == "mean" and not any("reads" in options_of(e.load()) for e in entries):
+        del head["reads"]
+    return head
+
+
+def _as_table(part: Any, tables: Mapping[str, Table]) -> Any:
+    """Some parts were stored as their names while they had their default options."""
+    return dict(tables.get(part, {"type": part})) if isinstance(part, str) else part
+
+
+def _move_the_rotary_base(encoder: Table) -> None:
+    """A rotation with no `base` took the `rotary_base` of its layer's "multi-head" attention."""
+    positions, attentions = (
+        encoder[key] if isinstance(encoder[key], list) else [encoder[key]]
+        for key in ("positions", "attention")
+    )
+    bases = [
+        attention.pop("rotary_base")
+        if isinstance(attention, dict) and {"rotary_base", "qk_norm"} <= attention.keys()
+        else 10_000.0
+        for attention in attentions
+    ]
+    period = len(positions) if len(set(bases)) == 1 else math.lcm(len(positions), len(bases))
+    tables = []
+    for layer in range(min(period, encoder.get("layers", period))):
+        table = _as_table(positions[layer % len(positions)], {"rotary": _ROTARY})
+        if isinstance(table, dict) and {"fraction", "factor"} <= table.keys():
+            table = {"base": bases[layer % len(bases)]} | table
+        tables.append(table)
+    encoder["positions"] = tables[0] if len(tables) == 1 else tables
+
+
+# Options that have come
 
 
 def _data_tables(spec: Table) -> Iterator[Table]:
@@ -46,20 +167,6 @@ def _keep_the_cuts(spec: Table) -> None:
         data.setdefault("too_long", "legacy")
 
 
-def _keep_the_rotation(spec: Table) -> None:
-    """`positions.base` won over a different `attention.rotary_base`."""
-    encoder = spec.get("encoder", {})
-    positions, attention = (
-        tables if isinstance(tables := encoder.get(key, []), list) else [tables]
-        for key in ("positions", "attention")
-    )
-    if positions and all(isinstance(table, dict) and "base" in table for table in positions):
-        for table in attention:
-            base = positions[0]["base"]
-            if isinstance(table, dict) and table.get("rotary_base", base) != base:
-                table["rotary_base"] = 10_000.0
-
-
 def _keep_the_reading_of_files(spec: Table) -> None:
     """Separators and CSV were read as prose, and doubtful columns and labels as they came."""
     for data in _data_tables(spec):
@@ -72,5 +179,4 @@ _MIGRATIONS: list[Callable[[Table], None]] = [
     _keep_the_split,
     _keep_the_reading_of_conversations,
     _keep_the_cuts,
-    _keep_the_rotation,
 ]

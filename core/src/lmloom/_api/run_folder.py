@@ -14,7 +14,7 @@ from torch import nn
 
 from lmloom._api.atomic import AtomicFolder, locked_folder, remove
 from lmloom._api.manifest import FORMAT, Manifest, digest
-from lmloom._api.migrations import migrated
+from lmloom._api.migrations import migrated, migrated_parts, stored_outputs
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
 from lmloom._config.spec import parts_of
 from lmloom._errors import LmloomError
@@ -109,14 +109,19 @@ class RunFolder:
                     f"{self.path} has format {table['format']}, and this lmloom reads format "
                     f"{FORMAT}. Upgrade lmloom."
                 )
-            return Manifest.parse(table)
+            manifest = Manifest.parse(table)
+        outputs = manifest.outputs or stored_outputs(self._stored_spec())
+        return attrs.evolve(manifest, parts=migrated_parts(manifest.parts), outputs=outputs)
 
     def spec(self) -> Layer:
+        return Layer(str(self.path / SPEC), migrated(self._stored_spec()), self.path)
+
+    def _stored_spec(self) -> dict[str, Any]:
         with self._reading(SPEC) as content:
             table = parse_toml(content.decode("utf-8-sig"))
             if _seal(table).encode() not in content:
                 raise ValueError("it does not match its checksum. To change a run, use --set.")
-            return Layer(str(self.path / SPEC), migrated(table), self.path)
+            return table
 
     def learned(self) -> dict[str, Any]:
         """What the tokenizer has learned."""

@@ -10,6 +10,7 @@ import attrs
 
 from lmloom._api.code_changes import code_changes
 from lmloom._api.counting import counts_in_words
+from lmloom._api.migrations import read_spec
 from lmloom._api.model import Model, PathLike
 from lmloom._api.planning import experiment_of, inputs_of, resolve_new
 from lmloom._api.preparation import fit_to_budget, hold_frozen, ready_model
@@ -17,8 +18,7 @@ from lmloom._api.resuming import kept_intervals, resolve_resumed, with_code_chan
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
 from lmloom._api.setting_up import TrainingData, in_words, sources_in_words
 from lmloom._api.sharded import as_main_sees, opening_once, reassembled, refuse_unless_shared
-from lmloom._config.layers import SpecSource, read_layers
-from lmloom._config.resolve import RawSpec
+from lmloom._config.layers import SpecSource
 from lmloom._data.corpus import fingerprints
 from lmloom._data.trained_on import Training
 from lmloom._errors import LmloomError
@@ -67,7 +67,7 @@ def train(
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
     world = World.from_environment()
     console = Console(progress and world.is_main)
-    raw = RawSpec(read_layers(spec, overrides, variant))
+    raw = read_spec(spec, overrides, variant)
     run = None if out is None else RunFolder(out)
     resuming = bool(run and resume and run.has(LATEST))
     if run and world.is_main:

@@ -66,18 +66,17 @@ class SchemaWriter:
                     continue
                 names = [entry.name, f"{entry.plugin.name}:{entry.name}"]
                 table["properties"]["type"] = {"enum": names, "description": entry.summary}
-                if kind == "head":  # `outputs` may name it too.
-                    table["properties"]["outputs"] = {
-                        "enum": [getattr(entry.load(), "outputs", "")]
-                    }
                 choices += [table["properties"]["type"], table]
             self.kinds[kind] = {"anyOf": choices} if choices else {"not": {}}
         return {"$ref": f"#/definitions/{kind}"}
 
     def _table(self, cls: type) -> Schema:
         options = {name: self._option(field) for name, field in options_of(cls).items()}
-        is_open = {"additionalProperties": True} if options.pop(inline_of(cls) or "", 0) else {}
-        return _closed(options) | is_open | {"description": inspect.cleandoc(cls.__doc__ or "")}
+        schema = _closed(options) | {"description": inspect.cleandoc(cls.__doc__ or "")}
+        if inline := inline_of(cls):  # The keys of that part stand in this table.
+            del options[inline]
+            schema["additionalProperties"] = True
+        return schema
 
     def _option(self, field: "attrs.Attribute[Any]") -> Schema:
         schema = self._value(field.type, field.validator)

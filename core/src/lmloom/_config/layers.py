@@ -3,12 +3,13 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 
+from lmloom._config.swaps import Swaps
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part
 from lmloom._registry.discovery import catalog
@@ -16,9 +17,6 @@ from lmloom._toml.origins import Key, Layer, Origins
 from lmloom._toml.parse import DEEPEST, parse_toml
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
-
-Keep = Callable[[Key, Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
-"""Given a part's key, its table and one of another type, the old options that are to stay."""
 
 _ALTERNATIVES = {"steps": "epochs", "epochs": "steps"}
 _PART_TABLES = (
@@ -71,8 +69,11 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
 
 def with_settings(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """What a command's flags stand for, and its `--set`. They may not disagree."""
-    for key in (key for key in flags if settings.get(key, flags[key]) != flags[key]):
-        raise LmloomError(f"{key} is given by its own flag and by --set. Leave one of them out.")
+    for key, value in flags.items():
+        if settings.get(key, value) != value:
+            raise LmloomError(
+                f"{key} is given by its own flag and by --set. Leave one of them out."
+            )
     return {**flags, **settings}
 
 
@@ -90,9 +91,10 @@ def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def overlay(
-    lower: Mapping[str, Any], upper: Mapping[str, Any], keep: Keep = lambda *_: {}
+    lower: Mapping[str, Any], upper: Mapping[str, Any], swaps: Swaps | None = None
 ) -> dict[str, Any]:
-    merged: dict[str, Any] = _merge(_spelled_out(lower), _spelled_out(upper), keep)
+    """One spec over another. A part whose type changes keeps the options that `swaps` allows."""
+    merged: dict[str, Any] = _merge(_spelled_out(lower), _spelled_out(upper), swaps)
     merged.pop("extends", None)
     return merged
 
@@ -105,32 +107,32 @@ def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _merge(lower: Any, upper: Any, keep: Keep = lambda *_: {}, key: Key = ()) -> Any:
+def _merge(lower: Any, upper: Any, swaps: Swaps | None = None, key: Key = ()) -> Any:
     """Tables merge key by key, unless the type changes. An override may index a list."""
     if isinstance(lower, Part | type):
         lower = {"type": lower}
-    if lower is not None and isinstance(upper, Mapping | list | tuple) and _takes_parts(key):
-        if isinstance(upper, Mapping) and isinstance(lower, str):
+    if lower is not None and _takes_parts(key):
+        if isinstance(lower, str) and isinstance(upper, Mapping):
             lower = {"type": lower}
-        elif isinstance(upper, list | tuple) and isinstance(lower, Mapping):
-            return [_merge(lower, entry, keep, (*key, i)) for i, entry in enumerate(upper)]
+        elif isinstance(lower, Mapping) and isinstance(upper, list | tuple):
+            return [_merge(lower, entry, swaps, (*key, i)) for i, entry in enumerate(upper)]
         elif isinstance(lower, list | tuple) and _are_options(upper):
             upper = dict.fromkeys(range(len(lower)), upper)
+        elif isinstance(lower, list | tuple) and not _are_indices(upper) and swaps:
+            return swaps.in_place_of_list(key, lower, upper)
     if isinstance(lower, Mapping) and isinstance(upper, str | type):
-        kept = keep(key, lower, {"type": upper})
+        kept = swaps.keep(key, lower, {"type": upper}) if swaps else {}
         return {**kept, "type": upper} if kept else upper
     if not isinstance(upper, Mapping):
         return upper
-    if isinstance(lower, list | tuple) and all(isinstance(index, int) for index in upper):
-        return list(_merge(dict(enumerate(lower)), upper, keep, key).values())
+    if isinstance(lower, list | tuple) and _are_indices(upper):
+        return list(_merge(dict(enumerate(lower)), upper, swaps, key).values())
     if not isinstance(lower, Mapping) or _borrows(lower, upper):
         return dict(upper)
     if _changes_type(lower, upper):
-        lower = keep(key, lower, upper)
-    if key == ("head",):
-        lower = _without_older_name(lower, upper)
+        lower = swaps.keep(key, lower, upper) if swaps else {}
     kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
-    return kept | {k: _merge(lower.get(k), value, keep, (*key, k)) for k, value in upper.items()}
+    return kept | {k: _merge(lower.get(k), value, swaps, (*key, k)) for k, value in upper.items()}
 
 
 def _takes_parts(key: Key) -> bool:
@@ -146,8 +148,12 @@ def _are_options(table: Any) -> bool:
     return isinstance(table, Mapping) and all(isinstance(k, str) and k != "type" for k in table)
 
 
+def _are_indices(table: Any) -> bool:
+    return isinstance(table, Mapping) and all(isinstance(index, int) for index in table)
+
+
 def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
-    """Naming the plugin, as in "recurrent:lstm", changes nothing."""
+    """Whether two tables name different parts. "recurrent:lstm" is the same as "lstm"."""
     names = {str(table["type"]).rpartition(":")[2] for table in (lower, upper) if "type" in table}
     return len(names) > 1
 
@@ -167,10 +173,3 @@ def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
             value = {int(step) if re.fullmatch("[0-9]{1,9}", step) else step: value}
         tables.append(value)
     return functools.reduce(_merge, map(_spelled_out, tables), {})
-
-
-def _without_older_name(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """A head's `type` and `outputs` replace each other, unless `outputs` is only repeated."""
-    renamed = upper.get("outputs", lower.get("outputs")) != lower.get("outputs")
-    stale = "outputs" if "type" in upper else "type" if renamed else None
-    return {key: value for key, value in lower.items() if key != stale}

@@ -6,14 +6,12 @@ from typing import Any
 import attrs
 
 from lmloom._config.budgets import on_machine
-from lmloom._config.head_names import by_type
 from lmloom._config.layers import overlay, without_length
-from lmloom._config.spec import Spec
+from lmloom._config.spec import Spec, parts_of
 from lmloom._config.swaps import Swaps
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.head import Head
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.preset import Preset, Statistics
 from lmloom._interfaces.source import Files
@@ -26,6 +24,13 @@ from lmloom._toml.origins import Key, Layer, Origins
 from lmloom._toml.reader import FAILED, TableReader
 
 NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
+
+_SUPPLIERS = {
+    "embedding": "lmloom-embeddings",
+    "head": "lmloom-objectives",
+    "adapter": "lmloom-optimizers",
+}
+"""What to install for the parts that a spec gets without naming them."""
 
 
 @attrs.frozen
@@ -46,11 +51,11 @@ class RawSpec:
     def _combined(self, swaps: Swaps) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for layer in self.origins.layers:
-            table = overlay(without_length(table, layer.table), layer.table, swaps.keep)
+            table = overlay(without_length(table, layer.table), layer.table, swaps)
         return swaps.settled(table)
 
     def refuse_unclear_options(self) -> None:
-        """Those that were set for another type of part, and may not suit the new one."""
+        """Refuse options that were set for another type of part, and may not suit the new one."""
         self._combined(swaps := Swaps(self.origins, self._class_of))
         if problems := [f"{self.origins.place(key)}: {why}" for key, why in swaps.unclear.items()]:
             raise SpecError(self.origins.main.label, problems)
@@ -58,26 +63,44 @@ class RawSpec:
     def read(self, interface: type, key: str) -> Any:
         """The one part at `key`, or the default of its kind."""
         reader = TableReader(self.origins, self._find)
-        table = self.given.get(key, DEFAULT)
-        part = reader.read(
-            interface, by_type(table) if issubclass(interface, Head) else table, (key,)
-        )
+        part = reader.read(interface, self.given.get(key, DEFAULT), (key,))
         self._refuse(reader)
         return part
 
     def class_at(self, key: str) -> type | None:
         """The class of the part at `key`, if one is named and can be found."""
-        table = by_type(self.given.get(key, {})) if key == Head.kind else self.given.get(key)
+        table = self.given.get(key)
         return self._class_of(key, table.get("type") if isinstance(table, Mapping) else table)
+
+    def classes_in(self, key: str, value: Any) -> Iterator[type[Part]]:
+        """The class of each part that the `value` of a key names, however deep."""
+        kinds = {entry.kind for entry in catalog().entries}
+
+        def walk(key: str, value: Any) -> Iterator[type[Part]]:
+            if isinstance(value, Part):
+                yield from (type(part) for _, part in parts_of(value))
+            elif isinstance(value, Mapping):
+                for name, option in value.items():
+                    yield from walk(key if name == "type" else name, option)
+            elif isinstance(value, list | tuple):
+                for entry in value:
+                    if key in kinds or not isinstance(entry, str):
+                        yield from walk(key, entry)
+            elif isinstance(value, type) or key in kinds:
+                cls = self._class_of(key, value)
+                if cls and issubclass(cls, Part):
+                    yield cls
+
+        return walk(key, value)
 
     def _class_of(self, kind: str, named: Any) -> type | None:
         try:
             named = self._find(_kind_of(kind, named), named) if isinstance(named, str) else named
         except LmloomError:
             return None  # `resolve` will say so, among all else.
-        return (
-            named if isinstance(named, type) else type(named) if isinstance(named, Part) else None
-        )
+        if isinstance(named, Part):
+            return type(named)
+        return named if isinstance(named, type) else None
 
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
@@ -99,14 +122,12 @@ class RawSpec:
 
     @property
     def _named(self) -> dict[str, Any]:
-        """As a preset sees it, with one spelling of each name."""
+        """The given tables as a preset sees them, with one spelling of each name."""
         given = self.given
         for key, table in given.items():
-            named = isinstance(table, Mapping) and isinstance(table.get("type"), str)
-            if named and (cls := self.class_at(key)):
+            name = table.get("type") if isinstance(table, Mapping) else None
+            if isinstance(name, str) and (cls := self._class_of(key, name)):
                 given[key] = {**table, "type": catalog().name_of(cls)}
-        if isinstance(given.get("head"), Mapping) and (head := self.class_at("head")):
-            given["head"] = {**given["head"], "outputs": getattr(head, "outputs", None)}
         return given
 
     @property
@@ -132,7 +153,7 @@ class RawSpec:
     def resolve(self, base: Layer, *, training: bool) -> Spec:
         """The spec over `base`. For `training`, its files and its device must be there too."""
         planned = _peek(self.given, ("train", "budget")) is not None
-        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of, planned).keep)
+        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of, planned))
         table.pop("preset", None)
         if "data" not in self.given and not training:
             table.pop("data", None)
@@ -143,7 +164,7 @@ class RawSpec:
                 if self.given.get("schedule"):
                     reader.fail(("schedule",), "this optimizer sets its own rates, and takes none")
                 spec = attrs.evolve(spec, schedule=None)
-            for key, conflict in spec.conflicts():
+            for key, conflict in (*spec.conflicts(), *_untrainable(spec, training=training)):
                 reader.fail(key, conflict)
         if training:
             for key, problem in _obstacles(table, origins):
@@ -153,15 +174,11 @@ class RawSpec:
 
     def _read_spec(self, table: dict[str, Any], origins: Origins) -> tuple[Spec, TableReader]:
         catalog()  # A fault in registry.toml is told once, and not for every part.
-        reader, key = TableReader(origins, self._find), ("head", "outputs")
-        spec: Spec = reader.read(Spec, table | {"head": by_type(table.get("head", {}))})
-        outputs, named = (_peek(table, ("head", each)) for each in ("outputs", "type"))
-        if not named:
-            wrong = f"{origins.place(('head', 'type'))}:", f"{origins.place(key)}:"
-            reader.problems = [problem.replace(*wrong) for problem in reader.problems]
-        elif spec is not FAILED and outputs not in (None, spec.head.outputs):
-            reader.fail(key, f'this head predicts "{spec.head.outputs}"')
-        return spec, reader
+        table = {"head": {}, "model": {}} | table  # A table with no type is the default part.
+        if isinstance(table["model"], Mapping):
+            table["model"] = {"embedding": {}, **table["model"]}
+        reader = TableReader(origins, self._find)
+        return reader.read(Spec, table), reader
 
     def _find(self, kind: str, name: str) -> type[Part]:
         known = catalog()
@@ -174,11 +191,39 @@ class RawSpec:
         for record in self.provenance:
             if record.covers(kind, name):
                 return record.find(known, name).load()
-        return known.find(kind, name).load()
+        return find_part(kind, name)
 
     def _refuse(self, reader: TableReader) -> None:
         if reader.problems:
             raise SpecError(self.origins.main.label, reader.problems)
+
+
+def find_part(kind: str, name: str) -> type[Part]:
+    """The installed part of that name. If a usual one is missing, the error names its plugin."""
+    known = catalog()
+    if kind in _SUPPLIERS and not known.matches(kind, name):
+        plugin = _SUPPLIERS[kind].removeprefix("lmloom-")
+        if all(entry.plugin.name != plugin for entry in known.entries):
+            raise LmloomError(
+                f'no {kind} named "{name}". Ours are in {_SUPPLIERS[kind]}: install it.'
+            )
+    return known.find(kind, name).load()
+
+
+def _untrainable(spec: Spec, *, training: bool) -> Iterator[tuple[Key, str]]:
+    """Why the objective cannot train the head. It may list the head's outputs, or be implied."""
+    head, objective = spec.head, spec.objective
+    if head.outputs == "none":
+        if training:
+            yield ("head",), "a model needs a head to train"
+    elif head.outputs not in objective.outputs:
+        implied, entry = head.implies.get("objective"), catalog().entry_for(type(objective))
+        name = implied.get("type") if isinstance(implied, Mapping) else implied
+        if not (entry and isinstance(name, str) and entry.answers_to(name)):
+            yield (
+                ("objective",),
+                f"it predicts {' or '.join(objective.outputs)}, not {head.outputs}",
+            )
 
 
 def _kind_of(option: str, name: str) -> str:
@@ -193,8 +238,6 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
     for name in ("data", "optimizer"):
         if table.get(name) is None:
             yield (name,), "missing; training needs this table"
-    if "none" in (_peek(table, ("head", key)) for key in ("outputs", "type")):
-        yield ("head", "outputs"), "a model needs a head to train"
     for split in ("train", "validation", "test", "unlabelled"):
         files = _peek(table, key := ("data", split))
         if isinstance(files, str) and files == "auto":  # A mixture's word, and no path.

@@ -9,9 +9,7 @@ import attrs
 import tomli_w
 from cattrs.preconf.json import make_converter
 
-from lmloom._config.head_names import naming
 from lmloom._errors import LmloomError
-from lmloom._interfaces.head import Head
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Part, inline_of, learned_of, options_of, values_of
 from lmloom._interfaces.source import Files
@@ -27,7 +25,6 @@ def as_table(value: Any) -> Any:
         return {"text": []} if not paths else paths if paths[1:] else paths[0]
     if isinstance(value, Part) or attrs.has(type(value)):
         name = {"type": catalog().name_of(type(value))} if isinstance(value, Part) else {}
-        name = naming(value) if isinstance(value, Head) else name
         given = {key: each for key, each in values_of(value).items() if each is not None}
         table: dict[str, Any] = name | {key: as_table(each) for key, each in given.items()}
         inner = table.pop(inline_of(type(value)) or "", {})
@@ -69,7 +66,7 @@ def as_toml(table: Mapping[str, Any]) -> str:
 def refuse_if_unwritable(part: Part) -> None:
     """A part that would come back from its table as something else must not be saved."""
     cls = type(part)
-    fields = (options_of(cls) | learned_of(cls)).values()
+    fields = attrs.fields(cls) if attrs.has(cls) else ()
     if set(inspect.signature(cls).parameters) - {field.alias for field in fields}:
         raise LmloomError(
             f"the options of {cls.__name__} cannot be saved. Make it an @attrs.frozen class, "

@@ -6,8 +6,6 @@ from typing import ClassVar, Literal
 
 import attrs
 
-from lmloom._config.embeddings import WORDS
-from lmloom._config.heads import TokenHead
 from lmloom._errors import counted, suggest
 from lmloom._interfaces.adapter import Adapter
 from lmloom._interfaces.budget import Budget
@@ -27,7 +25,6 @@ from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.schedule import Schedule
 from lmloom._interfaces.task import Task
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._registry.discovery import catalog
 from lmloom._toml.origins import Key
 
 MOST_ROWS = 2**20  # of one step
@@ -52,9 +49,7 @@ class ModelOptions:
         at_most=2**21,
     )
     end_prompt: bool = option(False, "An EOS ends each prompt, in training and afterwards.")
-    embedding: Literal["learned", "one-hot"] | Embedding = option(
-        "learned", "How a token becomes a vector."
-    )
+    embedding: Embedding = option("default", 'How a token becomes a vector, by default "learned".')
     tie: bool = option(False, "Weight tying: use the embedding as the output matrix too.")
     bias: bool = option(
         False,
@@ -66,8 +61,6 @@ class ModelOptions:
     init_scale: float = option(0.02, 'Standard deviation of "normal" and "uniform".', above=0)
 
     def __attrs_post_init__(self) -> None:
-        for word in (word for word, part in WORDS.items() if part == self.embedding):
-            object.__setattr__(self, "embedding", word)
         unchanged = self.init_scale == attrs.fields(ModelOptions).init_scale.default
         if not unchanged and self.init not in ("normal", "uniform"):
             raise ValueError('init_scale needs init = "normal" or "uniform"')
@@ -154,7 +147,7 @@ class TrainOptions:
         "device", "compile", "recompute", "count_every_step", "parallel", "pass_tokens",
         "save_every", "keep",
     )  # fmt: skip
-    """These change rounding and random draws at most."""
+    """The options that change nothing but rounding and random draws."""
 
     def __attrs_post_init__(self) -> None:
         if self.steps and self.epochs:
@@ -164,7 +157,7 @@ class TrainOptions:
 
     @property
     def rows(self) -> int:
-        """Of one step."""
+        """The rows of one step, over all of its batches."""
         return self.batch_size * self.accumulate
 
     def total_steps(self, steps_per_epoch: float) -> int:
@@ -180,7 +173,7 @@ class Spec:
     tokenizer: Tokenizer
     model: ModelOptions = ModelOptions()
     encoder: Encoder
-    head: Head = attrs.Factory(TokenHead)
+    head: Head = option("default", "What the model predicts, by default the next token.")
     projection: Projection
     objective: Objective
     task: Task | None = None
@@ -202,57 +195,53 @@ class Spec:
         return self.train.metric or (self.task.metrics(self)[0] if self.task else "loss")
 
     def as_prompt(self, ids: Sequence[int]) -> list[int]:
-        return [*ids, *[self.tokenizer.eos] * (self.model.end_prompt and len(ids) > 0)]
+        """The ids of a prompt as the model reads them, with an EOS if `model.end_prompt`."""
+        return [*ids, self.tokenizer.eos] if self.model.end_prompt and len(ids) > 0 else [*ids]
 
     def conflicts(self) -> Iterator[tuple[Key, str]]:
         """Each reason why its tables cannot work together."""
         for key, part in parts_of(self):
             yield from ((key, conflict) for conflict in part.conflicts(self))
-        outputs, text = self.head.outputs, self.data and not isinstance(self.data, ExampleData)
-        if outputs not in (*self.objective.outputs, "none") and not self._head_asks_for_objective():
-            own = " or ".join(self.objective.outputs)
-            yield ("objective",), f"it predicts {own}, not {outputs}"
-        if text and (self.head.judges or self.task):
+        if self.data:
+            yield from self._data_conflicts(self.data)
+        yield from self._head_conflicts()
+        yield from self._train_conflicts()
+
+    def _data_conflicts(self, data: Data) -> Iterator[tuple[Key, str]]:
+        if not isinstance(data, ExampleData) and (self.head.judges or self.task):
             yield ("data",), "a task needs examples. Text for a teacher goes in data.unlabelled."
-        if self.data and self.objective.answers not in (None, getattr(self.data, "answers", 1)):
+        if self.objective.answers not in (None, getattr(data, "answers", 1)):
             wanted = counted(self.objective.answers or 1, "answer")
             yield ("objective",), f"it needs data with {wanted} to each context"
-        if self.data and self.data.stream and self.data.too_long in ("drop", "cut"):
+        if data.stream and data.too_long in ("drop", "cut"):
             yield ("data", "too_long"), "no text of a stream is too long. Set data.stream = false."
-        if self.data and self.data.pack:
-            if "documents" not in self.encoder.honours:
-                yield ("data", "pack"), "the encoder cannot keep the documents of a row apart"
-            elif self.objective.masked and self.data.stream:
-                yield ("data", "pack"), "a masked model is packed with data.stream = false"
-        if self.head.has_own_loss:
-            for method in ("retarget", "prediction_penalty"):
-                if having(method, self.regularizer):
-                    yield ("regularizer",), f"{outputs} are no distribution for {method} to act on"
-        if self.head.judges and self.model.tie:
-            yield ("model", "tie"), f"the embedding cannot be the output matrix of {outputs}"
-        if self.head.reads == "first" and self.encoder.direction == "causal":
-            yield ("head", "reads"), "the first position of a causal encoder has seen nothing"
-        if self.train.rows > MOST_ROWS and not (self.optimizer and self.optimizer.full_batch):
-            larger = (
-                "batch_size" if self.train.batch_size >= self.train.accumulate else "accumulate"
-            )
-            yield (
-                ("train", larger),
-                f"a step takes up to {MOST_ROWS:,} rows, not {self.train.rows:,}",
-            )
-        metric, metrics = self.metric, ["loss", *(self.task.metrics(self) if self.task else ())]
-        if metric not in metrics:
-            yield ("train", "metric"), f'there is no "{metric}". {suggest(metric, metrics)}'
+        if data.pack and "documents" not in self.encoder.honours:
+            yield ("data", "pack"), "the encoder cannot keep the documents of a row apart"
+        elif data.pack and data.stream and self.objective.masked:
+            yield ("data", "pack"), "a masked model is packed with data.stream = false"
 
-    def _head_asks_for_objective(self) -> bool:
-        """An objective cannot list the heads that come later, so those may name it instead."""
-        name, entry = self.head.implies.get("objective"), catalog().entry_for(type(self.objective))
-        name = name.get("type") if isinstance(name, dict) else name
-        return bool(entry and isinstance(name, str) and entry.answers_to(name))
+    def _head_conflicts(self) -> Iterator[tuple[Key, str]]:
+        head = self.head
+        for method in ("retarget", "prediction_penalty"):
+            if head.has_own_loss and having(method, self.regularizer):
+                yield ("regularizer",), f"{head.outputs} are no distribution for {method} to act on"
+        if head.judges and self.model.tie:
+            yield ("model", "tie"), f"the embedding cannot be the output matrix of {head.outputs}"
+        if head.reads == "first" and self.encoder.direction == "causal":
+            yield ("head", "reads"), "the first position of a causal encoder has seen nothing"
+
+    def _train_conflicts(self) -> Iterator[tuple[Key, str]]:
+        train = self.train
+        if train.rows > MOST_ROWS and not (self.optimizer and self.optimizer.full_batch):
+            larger = "batch_size" if train.batch_size >= train.accumulate else "accumulate"
+            yield ("train", larger), f"a step takes up to {MOST_ROWS:,} rows, not {train.rows:,}"
+        metrics = ["loss", *(self.task.metrics(self) if self.task else ())]
+        if (metric := self.metric) not in metrics:
+            yield ("train", "metric"), f'there is no "{metric}". {suggest(metric, metrics)}'
 
     def targets_in(self, window: int) -> int:
         """The targets in a window of so many tokens. A masked one holds its first input too."""
-        return window - self.objective.masked
+        return window - 1 if self.objective.masked else window
 
 
 def training_window(spec: Spec) -> int:

@@ -97,7 +97,7 @@ class Framer:
         if (texts := self.head.texts(example)) is None:
             raise LmloomError(
                 f"{example.place()}: {len(example.texts)} texts and {len(example.targets)} "
-                f'targets make no example for head.outputs = "{self.head.outputs}"'
+                f"targets make no example for a head that predicts {self.head.outputs}"
             )
         return texts
 

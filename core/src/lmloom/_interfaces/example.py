@@ -93,7 +93,7 @@ class ExampleData(Data):
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
         if spec.head.takes != self.outputs:
-            yield f'it has {self.outputs} to predict, and head.outputs is "{spec.head.outputs}"'
+            yield f"it has {self.outputs} to predict, and the head predicts {spec.head.outputs}"
         if spec.objective.masked:
             yield 'a masked model learns from running text. Read it with type = "text".'
         if self.unlabelled and not (spec.objective.has_teacher and spec.task):

@@ -13,7 +13,7 @@ from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.conversation import ChatTemplate, Conversation, is_scored
 from lmloom._interfaces.example import Example, ExampleData
-from lmloom._interfaces.part import Part, option
+from lmloom._interfaces.part import Part, option, option_if
 from lmloom._interfaces.tokenizer import Tokenizer
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -122,22 +122,28 @@ class Head(Part):
     """The `outputs` of the data that it learns from."""
 
     implies: ClassVar[Mapping[str, Any]] = {"objective": "default", "task": "default"}
-    """Tables that it calls for. The default objective and task serve any head, by these methods."""
+    """The default objective and task serve any head, through the methods below."""
 
     metrics: ClassVar[Sequence[str]] = ()
-    """Those of its `figures` that training may maximise. It follows the first."""
+    """The names of its `figures` for which higher is better. Training follows the first."""
 
     judges: ClassVar[bool] = True
-    """It says something about text, and writes none."""
+    """Whether its model is used with `predict`. False is for one that scores or generates text."""
 
     pooled: ClassVar[bool] = True
-    """It answers once for a whole text."""
+    """Whether it answers once for a whole text. Only such a head has the option `reads`."""
 
     labelled: ClassVar[bool] = False
-    """Its outputs have names, which are its `labels`."""
+    """Whether its outputs have names. Only such a head has the option `labels`."""
 
-    labels: tuple[str, ...] = option((), "Their names. By default, those in `data.train`.")
-    reads: Literal["mean", "first", "last"] = option("mean", "The positions that decide a label.")
+    carried = ("labels", "reads", "transform", "norm", "norm_eps", "transform_bias", "norm_bias")
+
+    labels: tuple[str, ...] = option_if(
+        "labelled", (), "The names of the outputs. By default, those in `data.train`."
+    )
+    reads: Literal["mean", "first", "last"] = option_if(
+        "pooled", "mean", "The positions that decide the answer."
+    )
     transform: Literal["none", "gelu", "gelu-tanh", "relu", "tanh"] = option(
         "none", "A square layer with this activation, before the output matrix."
     )
@@ -148,9 +154,9 @@ class Head(Part):
 
     def __attrs_post_init__(self) -> None:
         if self.labels and not self.labelled:
-            raise ValueError('labels need outputs = "labels" or "tags"')
+            raise ValueError("the outputs of this head have no labels")
         if self.reads != "mean" and not self.pooled:
-            raise ValueError('reads needs outputs = "labels" or "reward"')
+            raise ValueError("reads needs a head that answers once for a whole text")
         if len(set(self.labels)) < len(self.labels):
             raise ValueError("labels must differ")
 
@@ -173,8 +179,8 @@ class Head(Part):
 
         By default that is BOS first [EOS second] [EOS], and the longer text loses its end.
         """
-        first, second = ids[0], ids[1] if ids[1:] else []
-        between = list(framing.tokenizer.separator) if ids[1:] else []
+        first, second = ids[0], ids[1] if len(ids) > 1 else []
+        between = list(framing.tokenizer.separator) if len(ids) > 1 else []
         space = max(framing.context - 1 - len(between) - len(framing.end), 0)
         kept = min(len(first), max(space - len(second), (space + 1) // 2))
         row = [
@@ -209,7 +215,7 @@ class Head(Part):
         return layers
 
     def initialise(self, matrix: Tensor) -> None:
-        """At the low rates of fine-tuning, zeros would long keep all gradient from the encoder."""
+        """Fill the fresh output matrix. Zeros would be slow to pass a gradient in fine-tuning."""
         nn.init.normal_(matrix, std=0.6 / math.sqrt(matrix.shape[1]))
 
     def pool(self, module: nn.Module, hidden: Tensor, batch: Batch) -> Tensor | None:
@@ -229,11 +235,12 @@ class Head(Part):
     # From outputs to a loss and an answer
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each row of [rows, size]. Without it, they are logits for the projection."""
+        """The loss of each row of [rows, size]. Leave it out if the outputs are logits."""
         raise NotImplementedError
 
     @property
     def has_own_loss(self) -> bool:
+        """Whether its `loss` takes the place of the projection's."""
         return type(self).loss is not Head.loss
 
     def answer(self, outputs: Tensor) -> dict[str, Any]:
@@ -248,7 +255,7 @@ class Head(Part):
         return {}
 
     def index(self, label: str) -> int | None:
-        """Labels are known by name, in any letter case, and never by their order."""
+        """The place of a label among the outputs, in any letter case, or None if it has none."""
         return self._indices.get(label, self._indices.get(label.casefold()))
 
     @functools.cached_property

@@ -6,7 +6,7 @@ import abc
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -36,13 +36,10 @@ class Objective(Part):
     """
 
     outputs: tuple[str, ...] = ("tokens",)
-    """The values of `head.outputs` that it can train."""
+    """The `outputs` of the heads that it can train."""
 
     answers: int | None = 1
     """How many answers to one context it compares, each in its row. With None, any will do."""
-
-    implies: ClassVar[Mapping[str, Any]] = {}
-    """Tables that it calls for, such as its head. They yield to the user's own alone."""
 
     @property
     def has_teacher(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
@@ -16,6 +16,12 @@ class Part(abc.ABC):
     """Anything that a spec names by `type`. Subclass it directly to make a new kind of part."""
 
     kind: ClassVar[str]
+
+    implies: ClassVar[Mapping[str, Any]] = {}
+    """Tables that a spec gets when it names this part. They yield to the user's own alone."""
+
+    carried: ClassVar[Collection[str]] = ()
+    """Options that it takes over from the part that it replaces, even from that of `model.from`."""
 
     def conflicts(self, spec: Spec) -> Iterable[str]:
         """The reasons why this part cannot work with the rest of `spec`. Any one refuses it."""
@@ -97,6 +103,11 @@ def option(
     )
 
 
+def option_if(declaration: str, default: Any, help: str) -> Any:
+    """A field that is an option only in the subclasses whose attribute `declaration` is true."""
+    return attrs.field(default=default, metadata={"help": help, "if": declaration}, kw_only=True)
+
+
 def learned(default: Any) -> Any:
     """A field that `Tokenizer.fit` fills in. It is saved with the model, and is not an option."""
     return attrs.field(default=default, metadata={"learned": True}, repr=False, kw_only=True)
@@ -113,7 +124,12 @@ def inline_of(cls: type) -> str | None:
 
 def options_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
     """The fields that a spec may set, with their annotations evaluated. `from_` is "from"."""
-    return {f.alias.removesuffix("_"): f for f in _fields(cls) if not f.metadata.get("learned")}
+    return {
+        field.alias.removesuffix("_"): field
+        for field in _fields(cls)
+        if "learned" not in field.metadata
+        and ("if" not in field.metadata or getattr(cls, field.metadata["if"]))
+    }
 
 
 def values_of(part: object) -> dict[str, Any]:

@@ -1,58 +1,76 @@
 """The order in which adapters change a model."""
 
 from collections.abc import Mapping
+from typing import Any, cast
 
 from torch import Tensor
 
+from lmloom._config.resolve import find_part
 from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError
 from lmloom._interfaces.adapter import Adapter
-from lmloom._model.adapters import FastLinear, Freeze, Init
+from lmloom._model.linear import use_fast_products
 from lmloom._model.merging import apply_checked, merged_weights
 from lmloom._model.network import Network
 from lmloom._model.weights import HOLLOW, load_pretrained, patterns
 
 
 def initialise(model: Network) -> None:
+    """Let the adapters draw the fresh weights, beginning with that of `model.init`."""
     options = model.spec.model
-    short = (
-        [] if options.init == "default" else [Init(scheme=options.init, scale=options.init_scale)]
-    )
-    for adapter in (*short, *model.spec.adapter):
+    if options.init != "default":
+        _adapter("init", scheme=options.init, scale=options.init_scale).initialise(model)
+    for adapter in model.spec.adapter:
         adapter.initialise(model)
 
 
 def adapt(model: Network, base: Network | None = None, *, blank: bool = False) -> None:
-    """The weights of `base` arrive after the adapters that last from it, and before any others.
+    """Apply the adapters. The weights of `base` arrive after those that last from it.
 
     A `blank` model has no weights yet, so it cannot be run to check an adapter.
     """
-    freeze = model.spec.model.freeze
-    lasting = [as_table(each) for each in base.spec.adapter if each.lasting] if base else []
-    inherited: list[Adapter] = [] if freeze is None else [Freeze(layers=freeze)]
-    new: list[Adapter] = []
-    for adapter in model.spec.adapter:
-        is_next = lasting[:1] == [as_table(adapter)]
-        (inherited if is_next else new).append(adapter)
-        del lasting[:is_next]
-        if is_next and any(each.lasting for each in new):  # The run would reopen in another order.
-            raise LmloomError("adapter: list those of model.from first, and any new ones after")
+    inherited, new, dropped = _sorted_adapters(model, base)
     learning = {weight.parameter for weight in model.weights()}
-    fresh: dict[str, Tensor] = {}
+    if (freeze := model.spec.model.freeze) is not None:
+        _adapter("freeze", layers=freeze).apply(model)
     for adapter in inherited:
         adapter.apply(model)
+    fresh: dict[str, Tensor] = {}
     if base:
-        dropped = [each for each in base.spec.adapter if as_table(each) in lasting]
         names = load_pretrained(model, base, merged_weights(base, dropped))
         fresh = {name: p for name, p in model.named_parameters() if name in names and p in learning}
-    for adapter in (*new, FastLinear()):
+    for adapter in new:
         if blank:
             adapter.apply(model)
         else:
             apply_checked(adapter, model)
+    use_fast_products(model, model.head)
     if freeze is not None and not model.weights():
         raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")
     _refuse_if_frozen(fresh)
+
+
+def _adapter(name: str, **options: Any) -> Adapter:
+    """The adapter that a key of `[model]` stands for."""
+    return cast(Adapter, find_part(Adapter.kind, name)(**options))
+
+
+def _sorted_adapters(
+    model: Network, base: Network | None
+) -> tuple[list[Adapter], list[Adapter], list[Adapter]]:
+    """The model's adapters that last from `base`, its new ones, and those that it leaves out."""
+    waiting = [adapter for adapter in base.spec.adapter if adapter.lasting] if base else []
+    inherited: list[Adapter] = []
+    new: list[Adapter] = []
+    for adapter in model.spec.adapter:
+        if not waiting or as_table(adapter) != as_table(waiting[0]):
+            new.append(adapter)
+        elif any(earlier.lasting for earlier in new):  # The run would reopen in another order.
+            raise LmloomError("adapter: list those of model.from first, and any new ones after")
+        else:
+            inherited.append(adapter)
+            del waiting[0]
+    return inherited, new, waiting
 
 
 def _refuse_if_frozen(fresh: Mapping[str, Tensor]) -> None:

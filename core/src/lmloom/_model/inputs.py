@@ -4,7 +4,6 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from lmloom._config.embeddings import as_part
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Layout
@@ -13,11 +12,11 @@ from lmloom._interfaces.state import State
 
 
 def input_width(spec: Spec) -> int:
-    encoder, one_hot = spec.encoder, spec.model.embedding == "one-hot"
-    width = spec.tokenizer.size if one_hot else encoder.width
+    encoder = spec.encoder
+    width = spec.model.embedding.own_width(spec.tokenizer.size) or encoder.width
     if spec.model.tie and width != encoder.output_width:
         raise LmloomError(
-            f"model.tie: the {'one-hot' if one_hot else 'learned'} embedding has width {width}, "
+            f"model.tie: the embedding has width {width}, "
             f"but the encoder's outputs have {encoder.output_width}. Make them equal, or set "
             "model.tie = false."
         )
@@ -25,7 +24,8 @@ def input_width(spec: Spec) -> int:
 
 
 def build_embedding(spec: Spec, blueprint: Blueprint) -> nn.Module:
-    module = (part := as_part(spec.model.embedding)).build(blueprint)
+    part = spec.model.embedding
+    module = part.build(blueprint)
     shape = blueprint.vocab_size, blueprint.width
     if blueprint.tied and getattr(getattr(module, "weight", None), "shape", None) != shape:
         raise LmloomError(

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmloom._model.kernels import Kernels, kernels_for
+from lmloom._model.output import OutputLayer
 from lmloom._model.proofs import EXACT, ROUNDED, agree
 from lmloom._runtime.devices import PROCESSOR
 
@@ -149,3 +150,11 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         plain = torch.compiler.is_compiling()  # The compiler makes its own choice.
         return (F.linear if plain else linear)(input, self.weight, self.bias)
+
+
+def use_fast_products(model: nn.Module, head: OutputLayer) -> None:
+    """Send each large `nn.Linear` through `linear`. No part's code or weights' names change."""
+    head.linear = linear
+    for module in model.modules():
+        if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE:
+            module.__class__ = Linear

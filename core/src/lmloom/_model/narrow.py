@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmloom._config.embeddings import ScaledTable
 from lmloom._errors import LmloomError
 from lmloom._model.kernels import Kernels, kernels_for
 from lmloom._model.linear import Linear, blocks, narrow_linear, widened
@@ -67,10 +66,6 @@ class NarrowTable(Narrow, nn.Embedding):  # type: ignore[override]
         return widened(F.embedding(input, self.held), scales)
 
 
-class NarrowScaledTable(ScaledTable, NarrowTable):  # type: ignore[override]
-    pass
-
-
 class NarrowOutput(Narrow, OutputLayer):  # type: ignore[misc]
     pass
 
@@ -79,7 +74,6 @@ _NARROWED: dict[type, type[Narrow]] = {
     nn.Linear: NarrowLinear,
     Linear: NarrowLinear,
     nn.Embedding: NarrowTable,
-    ScaledTable: NarrowScaledTable,
     OutputLayer: NarrowOutput,
 }
 

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lmloom._config.embeddings import as_part
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss
@@ -68,7 +67,8 @@ class Network(nn.Module):
             tied=options.tie,
         )
         self.embedding = build_embedding(spec, inputs)
-        self._look_back = as_part(options.embedding).look_back
+        self._look_back = options.embedding.look_back
+        self._input_scale = options.embedding.input_scale(inputs.width)
         needs_mask = spec.objective.masked and tokenizer.mask >= tokenizer.size
         self.mask_embedding = build_mask_embedding(inputs.width) if needs_mask else None
         self.embedding_site = site("embedding", inputs.width)
@@ -151,6 +151,8 @@ class Network(nn.Module):
             recent, state = state or (ids.new_full((len(ids), self._look_back), bos), None)
             ids = with_history(ids, recent, layout.documents, bos)
         inputs = self.embedding(ids)
+        if self._input_scale != 1:
+            inputs = inputs * self._input_scale
         if masks is not None and self.mask_embedding is not None:
             inputs = torch.where(masks[..., None], self.mask_embedding.weight, inputs)
         outputs, state = self._encoder()(self.embedding_site(inputs, layout), layout, state)

@@ -74,7 +74,7 @@ def why_not_ranked(groups: Sequence[tuple[str, list[Run]]]) -> list[str]:
 
 
 def _kind(run: Run) -> str:
-    if (outputs := run.settings["head.outputs"]) != "tokens":
+    if (outputs := run.record["outputs"]) != "tokens":
         return str(outputs)
     if run.record["masked"]:
         return "masked"

@@ -1,6 +1,5 @@
 """Hashed n-gram embeddings, which add memory to a model and almost no arithmetic."""
 
-import math
 from collections.abc import Iterable
 from typing import Self
 
@@ -8,6 +7,7 @@ import attrs
 from torch import Tensor, nn
 
 import lmloom
+from lmloom_embeddings.tables import initialise
 
 _MODULUS, _MULTIPLIER = 2**31 - 1, 1_103_515_245  # Their product fits in 64 bits.
 
@@ -33,9 +33,9 @@ class NGram(lmloom.Embedding):
 
 class Tables(nn.Embedding):
     def __init__(self, rows: int, blueprint: lmloom.Blueprint) -> None:
-        super().__init__(blueprint.vocab_size, width := blueprint.width)
-        nn.init.normal_(self.weight, std=0.6 / math.sqrt(width) if blueprint.tied else 0.3)
-        zeros = self.weight.new_zeros(rows, width)
+        super().__init__(blueprint.vocab_size, blueprint.width)
+        initialise(self, small=blueprint.tied)
+        zeros = self.weight.new_zeros(rows, blueprint.width)
         self.ngrams = nn.Embedding.from_pretrained(zeros, freeze=False, sparse=True)
 
     def forward(self, input: Tensor) -> Tensor:  # [batch, time, order], each token's own id last

@@ -107,7 +107,7 @@ class Architecture:
                 f"config.json has a setting that makes no sense: {error}"
             ) from None
         options = joined([plain(layer) for layer in by_layer(options)])
-        options |= _PLAIN_HEAD | {"head.outputs": self.outputs} | dict(self.head.options)
+        options |= _PLAIN_HEAD | {"head.type": self.outputs} | dict(self.head.options)
         options |= family._read_settings(self.head.settings, config)
         options[CONTEXT] -= self.first_position(config)
         only = {**family.only, "is_causal": not family.masked}

@@ -12,7 +12,7 @@ import torch
 import lmloom
 from lmloom_huggingface.configs import Architecture, families, family_of
 from lmloom_huggingface.family import Config, Family
-from lmloom_huggingface.options import POSITIONS, ROTARY_BASE, SEGMENTS, Options, complete, of_spec
+from lmloom_huggingface.options import POSITIONS, SEGMENTS, Options, complete, of_spec
 from lmloom_huggingface.portable import PortableTokenizer
 
 _BIASES: tuple[object, ...] = (False, "qkv", True)  # Each can hold those before it, with zeros.
@@ -22,8 +22,7 @@ def match(model: lmloom.Model) -> tuple[Architecture, Config, PortableTokenizer]
     """The family, its config and the tokenizer, or an error about the family that comes nearest."""
     options, outputs = of_spec(model.spec), model.spec.head.outputs
     masked = model.spec.encoder.direction == "bidirectional"
-    if "head.type" in options or outputs not in ("tokens", "none", "labels", "tags"):
-        name = options.get("head.type", outputs)
+    if (name := options["head.type"]) not in ("tokens", "none", "labels", "tags"):
         raise lmloom.LmloomError(f"cannot export: a {name} head is not implemented")
     if not hasattr(model.tokenizer, "tokenizer_json"):
         name = lmloom.as_table(model.tokenizer)["type"]
@@ -65,16 +64,21 @@ def _widened(family: Family, options: Options) -> Options:
 
 def _differences(ours: Options, theirs: Options) -> Iterator[str]:
     """The options of a part that is of the wrong type are beside the point."""
-    idle = ["head.", "model.bias", "model.tie"] * (ours["head.outputs"] == "none")
-    idle += [ROTARY_BASE] * (f"{POSITIONS}.fraction" not in ours.keys() & theirs.keys())
-    idle += ["head.labels", "head.reads"] if "head.reads" not in theirs else ["head.labels"]
-    idle += ["head.norm_"] * (not theirs["head.norm"])
-    idle += ["head.transform_"] * (theirs["head.transform"] == "none")
+    idle = ["head.labels"]  # the starts of keys that need not agree
+    if ours["head.type"] == "none":
+        idle += ["head.", "model.bias", "model.tie"]
+    if "head.reads" not in theirs:
+        idle.append("head.reads")
+    if not theirs["head.norm"]:
+        idle.append("head.norm_")
+    if theirs["head.transform"] == "none":
+        idle.append("head.transform_")
     usual = {"head.transform_bias": True, "head.norm_bias": True, "model.end_prompt": False}
     theirs = usual | theirs
     for key in sorted(theirs | ours, key=lambda key: (key.count("."), not key.endswith(".type"))):
         if not key.startswith(tuple(idle)) and not _holds(key, theirs.get(key), ours.get(key)):
-            idle += [key.removesuffix("type")] * key.endswith(".type")
+            if key.endswith(".type"):
+                idle.append(key.removesuffix("type"))
             wanted = f"{key} = {json.dumps(theirs[key])}" if theirs.get(key) is not None else ""
             yield f"{wanted or f'no {key}'}, not {json.dumps(ours.get(key))}"
 

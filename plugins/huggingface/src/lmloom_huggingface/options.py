@@ -16,7 +16,7 @@ CONTEXT, TIE, SEGMENTS = "model.context", "model.tie", "encoder.segments"
 INNER, ACTIVATION = "encoder.feed_forward.expansion", "encoder.feed_forward.activation"
 KV_HEADS, HEAD_WIDTH = "encoder.attention.kv_heads", "encoder.attention.head_width"
 WINDOW, SCALE = "encoder.attention.window", "encoder.attention.scale"
-POSITIONS, ROTARY_BASE = "encoder.positions", "encoder.attention.rotary_base"
+POSITIONS, ROTARY_BASE = "encoder.positions", "encoder.positions.base"
 
 _BY_LAYER = (POSITIONS, "encoder.attention", "encoder.feed_forward")
 _PARTS = (
@@ -57,15 +57,13 @@ def explicit(layer: Options) -> Options:
 
 
 def plain(layer: Options) -> Options:
-    """With None for those sizes, and one place for the base of the rotation."""
+    """With None for the sizes of attention that follow from others."""
     layer = dict(layer)
     for key in (SCALE, HEAD_WIDTH, KV_HEADS):
         if layer.get(key) and math.isclose(layer[key], explicit(layer | {key: None})[key]):
             layer[key] = None
     if layer.get(INNER):
         layer[INNER] = max(round(layer[INNER] * layer[WIDTH]), 1) / layer[WIDTH]
-    if base := layer.pop(f"{POSITIONS}.base", None):
-        layer[ROTARY_BASE] = base
     return layer
 
 

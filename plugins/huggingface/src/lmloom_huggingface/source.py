@@ -75,7 +75,7 @@ def _head(
     """The files say what the config does not: whether there is a head, and a matrix of its own."""
     optional = family.masked and "MaskedLM" not in str(config.get("architectures"))
     if optional and places["head.transform.linear.weight"].names[0] not in checkpoint:
-        return {"head.outputs": "none"}
+        return {"head.type": "none"}
     output, embedding = (places[f"{end}.weight"].names for end in ("head", "embedding"))
     if options[TIE] and output[0] in checkpoint:
         checkpoint.share(embedding[0], output[0])

@@ -1,28 +1,25 @@
-"""Training objectives for lmloom."""
+"""The next-token head of a language model, and the objectives that train it."""
 
 import lmloom
+
+_PARTS = [
+    ("head", "tokens", "heads:Tokens", "The next token"),
+    ("head", "none", "heads:NoHead", "No outputs, for encodings alone"),
+    ("objective", "mle", "mle:MLE", "Maximum likelihood of the next token"),
+    ("objective", "kl", "kl:KL", "KL divergence from the data or a teacher"),
+    ("objective", "mlm", "mlm:MLM", "Masked language modelling"),
+    (
+        "objective",
+        "scheduled-sampling",
+        "scheduled_sampling:ScheduledSampling",
+        "Likelihood after some of the model's own tokens",
+    ),
+]
 
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "objective",
-        "mle",
-        "lmloom_objectives.mle:MLE",
-        "Maximum likelihood of the next token",
-        default=True,
-    )
-    registry.add("embedding", "learned", "lmloom.defaults:LearnedEmbedding", "A table of vectors")
-    registry.add("embedding", "one-hot", "lmloom.defaults:OneHotEmbedding", "Basis vectors")
-    registry.add("head", "tokens", "lmloom.defaults:TokenHead", "The next token")
-    registry.add("head", "none", "lmloom.defaults:NoHead", "No outputs, for encodings alone")
-    registry.add(
-        "objective", "kl", "lmloom_objectives.kl:KL", "KL divergence from the data or a teacher"
-    )
-    registry.add("objective", "mlm", "lmloom_objectives.mlm:MLM", "Masked language modelling")
-    registry.add(
-        "objective",
-        "scheduled-sampling",
-        "lmloom_objectives.scheduled_sampling:ScheduledSampling",
-        "Likelihood after some of the model's own tokens",
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(
+            kind, name, f"lmloom_objectives.{place}", summary, default=name in ("tokens", "mle")
+        )

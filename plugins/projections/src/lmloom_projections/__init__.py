@@ -2,18 +2,14 @@
 
 import lmloom
 
+_PARTS = [
+    ("projection", "softmax", "softmax:Softmax", "Softmax, with a temperature"),
+    ("projection", "sparsemax", "entmax:Sparsemax", "The nearest point of the simplex"),
+    ("projection", "entmax", "entmax:Entmax", "From softmax to sparsemax"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "projection", "softmax", "lmloom_projections.softmax:Softmax", "Softmax, with a temperature"
-    )
-    registry.add(
-        "projection",
-        "sparsemax",
-        "lmloom_projections.entmax:Sparsemax",
-        "The nearest point of the simplex",
-    )
-    registry.add(
-        "projection", "entmax", "lmloom_projections.entmax:Entmax", "From softmax to sparsemax"
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_projections.{place}", summary)

@@ -2,11 +2,14 @@
 
 import lmloom
 
+_PARTS = [
+    ("encoder", "rnn", "encoders:RNN", "An Elman network, tanh or ReLU"),
+    ("encoder", "gru", "encoders:GRU", "Gated recurrent units"),
+    ("encoder", "lstm", "encoders:LSTM", "Long short-term memory"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "encoder", "rnn", "lmloom_recurrent.encoders:RNN", "An Elman network, tanh or ReLU"
-    )
-    registry.add("encoder", "gru", "lmloom_recurrent.encoders:GRU", "Gated recurrent units")
-    registry.add("encoder", "lstm", "lmloom_recurrent.encoders:LSTM", "Long short-term memory")
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_recurrent.{place}", summary)

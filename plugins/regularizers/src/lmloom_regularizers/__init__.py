@@ -2,48 +2,23 @@
 
 import lmloom
 
+_PARTS = [
+    ("regularizer", "dropout", "dropout:Dropout", "Zeroes activations at random in training"),
+    ("regularizer", "weight-drop", "dropout:WeightDrop", "Zeroes weights at random in training"),
+    ("regularizer", "weight-decay", "penalties:WeightDecay", "Penalises large weights"),
+    ("regularizer", "label-smoothing", "penalties:LabelSmoothing", "Softens the targets"),
+    ("regularizer", "entropy", "penalties:Entropy", "Penalises peaked predictions"),
+    ("regularizer", "layer-norm", "norms:LayerNorm", "Normalises each position's features"),
+    (
+        "regularizer",
+        "batch-norm",
+        "norms:BatchNorm",
+        "Normalises each feature over the batch, causally",
+    ),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "regularizer",
-        "dropout",
-        "lmloom_regularizers.dropout:Dropout",
-        "Zeroes activations at random in training",
-    )
-    registry.add(
-        "regularizer",
-        "weight-drop",
-        "lmloom_regularizers.dropout:WeightDrop",
-        "Zeroes weights at random in training",
-    )
-    registry.add(
-        "regularizer",
-        "weight-decay",
-        "lmloom_regularizers.penalties:WeightDecay",
-        "Penalises large weights",
-    )
-    registry.add(
-        "regularizer",
-        "label-smoothing",
-        "lmloom_regularizers.penalties:LabelSmoothing",
-        "Softens the targets",
-    )
-    registry.add(
-        "regularizer",
-        "entropy",
-        "lmloom_regularizers.penalties:Entropy",
-        "Penalises peaked predictions",
-    )
-    registry.add(
-        "regularizer",
-        "layer-norm",
-        "lmloom_regularizers.norms:LayerNorm",
-        "Normalises each position's features",
-    )
-    registry.add(
-        "regularizer",
-        "batch-norm",
-        "lmloom_regularizers.norms:BatchNorm",
-        "Normalises each feature over the batch, causally",
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_regularizers.{place}", summary)

@@ -70,7 +70,7 @@ class BradleyTerry(Comparison):
 
     outputs = ("reward",)
     implies = {  # noqa: RUF012
-        "head": {"outputs": "reward"},
+        "head": "reward",
         "model": {"tie": False, "bias": False},  # A bias would cancel.
         "task": "reward",
     }

@@ -2,12 +2,15 @@
 
 import lmloom
 
+_PARTS = [
+    ("tokenizer", "bpe", "bpe:BPE", "Byte-level byte-pair encoding"),
+    ("tokenizer", "byte", "byte:Byte", "One token for each byte"),
+    ("tokenizer", "char", "char:Char", "One token for each character"),
+    ("tokenizer", "word", "word:Word", "One token for each common word"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add("tokenizer", "bpe", "lmloom_tokenizers.bpe:BPE", "Byte-level byte-pair encoding")
-    registry.add("tokenizer", "byte", "lmloom_tokenizers.byte:Byte", "One token for each byte")
-    registry.add("tokenizer", "char", "lmloom_tokenizers.char:Char", "One token for each character")
-    registry.add(
-        "tokenizer", "word", "lmloom_tokenizers.word:Word", "One token for each common word"
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_tokenizers.{place}", summary)

@@ -26,7 +26,7 @@ class Classification(lmloom.Task):
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         if spec.head.outputs != "labels":
-            yield f'it needs labels, and head.outputs is "{spec.head.outputs}"'
+            yield f"it needs labels, and the head predicts {spec.head.outputs}"
 
     def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
         return "accuracy", "f1"

@@ -41,7 +41,7 @@ class Tagging(lmloom.Task):
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         if spec.head.outputs != "tags":
-            yield f'it needs tags, and head.outputs is "{spec.head.outputs}"'
+            yield f"it needs tags, and the head predicts {spec.head.outputs}"
 
     def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
         return ["f1", "precision", "recall", "accuracy"] if _has_entities(spec) else ["accuracy"]

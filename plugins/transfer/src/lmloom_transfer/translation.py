@@ -42,7 +42,7 @@ class Translation(lmloom.Task):
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
         if spec.head.outputs != "tokens":
-            yield f'it writes tokens, and head.outputs is "{spec.head.outputs}"'
+            yield f"it writes tokens, and the head predicts {spec.head.outputs}"
 
     def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
         return "loss", "bleu", "chrf"

@@ -14,7 +14,6 @@ import lmloom
 from lmloom_transformer.cache import Cache
 from lmloom_transformer.dot_product import HONOURED, DotProduct
 from lmloom_transformer.mods import AttentionMod
-from lmloom_transformer.rotary import BASE
 
 if TYPE_CHECKING:
     from lmloom_transformer.transformer import Transformer
@@ -24,7 +23,7 @@ class Attention(lmloom.Part):
     """Mixes positions. Any part of this kind will do; it need not import this class."""
 
     kind = "attention"
-    law_variations = ("direction", "positions")
+    law_variations = ("direction", ("positions", "learned"), ("positions", "sinusoidal"))
 
     honours: Collection[str] = ()
     """With "positions", it applies any positions part at `layout.positions`, however large.
@@ -45,7 +44,6 @@ class Attention(lmloom.Part):
 class MultiHead(Attention):
     """Scaled dot-product attention in several heads."""
 
-    rotary_base: float = lmloom.option(BASE, "Sets the slowest rotation.", above=1)
     qk_norm: bool | Literal["head", "whole"] = lmloom.option(
         True,
         'Normalise queries and keys, which allows higher rates. "head" and "whole" use the '
@@ -91,7 +89,6 @@ class SelfAttention(nn.Module):
             window=options.window,
             scale=options.scale,
             mods=options.mods,
-            rotary_base=options.rotary_base,
         )
         heads, self.qk_norm = self.dot_product.heads, options.qk_norm
         own, shared = heads.count * heads.width, heads.kv_count * heads.width
@@ -114,7 +111,7 @@ class SelfAttention(nn.Module):
         q, k, v = self.query(x), self.key(x), self.value(x)
         if self.qk_norm == "whole":
             q, k = self.query_norm(q), self.key_norm(k)
-        q, k, v = (each.unflatten(-1, (-1, self.head_width)) for each in (q, k, v))
+        q, k, v = (flat.unflatten(-1, (-1, self.head_width)) for flat in (q, k, v))
         if self.qk_norm == "head":
             q, k = self.query_norm(q), self.key_norm(k)
         elif self.qk_norm is True:

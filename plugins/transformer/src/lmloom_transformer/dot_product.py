@@ -27,7 +27,8 @@ class DotProduct(nn.Module):
     """All of attention between its linear maps. The keywords are the options of "multi-head".
 
     An attention part that hands it queries, keys and values honours "positions", "documents" and
-    "capacity". `heads` has their sizes, and `scale` multiplies the scores.
+    "capacity". `heads` has their sizes, and `scale` multiplies the scores. `rotary_base` is for
+    a part that turns by a base of its own, in place of the default `positions.base`.
     """
 
     def __init__(
@@ -54,7 +55,12 @@ class DotProduct(nn.Module):
         self.window, self.scale = window, scale or 1 / math.sqrt(heads.width)
 
         positions = transformer.positions_at(blueprint.layer)
-        if isinstance(positions, Rotary) and positions.base is None:
+        if isinstance(positions, Rotary) and rotary_base not in (BASE, positions.base):
+            if positions.base != BASE:
+                raise lmloom.LmloomError(
+                    f"the attention's rotary_base = {rotary_base:.10g} and positions.base = "
+                    f"{positions.base:.10g} are the same setting. Leave one out."
+                )
             positions = attrs.evolve(positions, base=rotary_base)
         built = {str(i): _built(mod, blueprint, heads) for i, mod in enumerate(mods)}
         built["positions"] = _built(positions, blueprint, heads)
@@ -110,7 +116,7 @@ class DotProduct(nn.Module):
             self._attend_in(tile, q[:, :, tile.queries], k[:, :, tile.keys], v[:, :, tile.keys])
             for tile in tiles(layout, layout.positions, keys - queries, direction, window)
         ]
-        return torch.cat(mixed, 2) if mixed[1:] else mixed[0]
+        return torch.cat(mixed, 2) if len(mixed) > 1 else mixed[0]
 
     def _attend_in(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if not self.needs_tiles:

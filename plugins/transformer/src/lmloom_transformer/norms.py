@@ -41,7 +41,7 @@ class LayerNorm(Norm):
 
     def bound(self, module: nn.Module) -> float:
         gain, *bias = module.parameters()
-        return _longest(gain) + sum(each.norm().item() for each in bias)
+        return _longest(gain) + sum(vector.norm().item() for vector in bias)
 
 
 @attrs.frozen

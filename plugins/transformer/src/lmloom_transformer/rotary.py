@@ -22,15 +22,26 @@ _ATTENTION = "Multiplies the turned queries and keys. By default it follows from
 class Rotary(Positions):
     """Turns each pair of a head's features (i, i + half) by an angle that grows with position."""
 
-    base: float | None = lmloom.option(
-        None, "Sets the slowest rotation. By default it is attention's `rotary_base`.", above=1
-    )
+    carried = ("base", "fraction")  # Trained weights depend on them, however they are stretched.
+
+    base: float = lmloom.option(BASE, "Sets the slowest rotation.", above=1)
     fraction: float = lmloom.option(1.0, "The share of each head that turns.", above=0, at_most=1)
     factor: float = lmloom.option(1.0, "Stretches the positions over so many times more.", above=0)
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str) and other == "rotary":  # False would leave a model unrotated.
+            raise lmloom.LmloomError(
+                "transformer.positions is a part, and not its name. Write "
+                'isinstance(transformer.positions, lmloom.get("positions", "rotary")).'
+            )
+        return type(other) is type(self) and attrs.astuple(other) == attrs.astuple(self)
+
+    def __hash__(self) -> int:
+        return hash(attrs.astuple(self))
+
     def build(self, blueprint: lmloom.Blueprint, heads: Heads) -> nn.Module:
         width = int(heads.width * self.fraction) // 2 * 2
-        stretched = self.stretch(frequencies(width, self.base or BASE), blueprint.context)
+        stretched = self.stretch(frequencies(width, self.base), blueprint.context)
         return Rotation(stretched, self.amplitude())
 
     def stretch(self, frequencies: Tensor, context: int) -> Tensor:
@@ -71,7 +82,7 @@ class YaRN(Rotary):
         pairs = len(frequencies)
 
         def pair_making(turns: float) -> float:
-            return pairs * math.log(self.original_context / (turns * math.tau), self.base or BASE)
+            return pairs * math.log(self.original_context / (turns * math.tau), self.base)
 
         first = max(math.floor(pair_making(self.fast)), 0)
         last = min(math.ceil(pair_making(self.slow)), 2 * pairs - 1)

@@ -13,22 +13,13 @@ from lmloom_transformer.dot_product import HONOURED
 from lmloom_transformer.feed_forward import MLP, FeedForward
 from lmloom_transformer.mods import HOOKS
 from lmloom_transformer.norms import LayerNorm, Norm, RMSNorm
-from lmloom_transformer.positions import Learned, Positions, Sinusoidal
+from lmloom_transformer.positions import Positions
 from lmloom_transformer.residual import Residual, Sequential
-from lmloom_transformer.rotary import BASE, Rotary
+from lmloom_transformer.rotary import Rotary
 from lmloom_transformer.stack import Stack
 
 T = TypeVar("T")
-PositionsWord = Literal["rotary", "learned", "sinusoidal"]
 
-# With their default options these parts are held as words, which other parts may compare with.
-_WORDS: dict[str, Any] = {
-    "rotary": Rotary(),
-    "learned": Learned(),
-    "sinusoidal": Sinusoidal(),
-    "layer": LayerNorm(),
-    "rms": RMSNorm(),
-}
 _BY_LAYER = ("positions", "attention", "feed_forward")
 
 
@@ -53,11 +44,11 @@ class Transformer(lmloom.Encoder):
     direction: Literal["causal", "prefix", "bidirectional"] = lmloom.option(
         "causal", "Where a position sees later ones too: nowhere, within a prompt, or everywhere."
     )
-    positions: PositionsWord | Positions | tuple[PositionsWord | Positions, ...] = lmloom.option(
-        "rotary", "How it tells one position from another."
+    positions: Positions | tuple[Positions, ...] = lmloom.option(
+        Rotary(), "How it tells one position from another."
     )
     segments: int = lmloom.option(0, "2 learns a vector for each text of a pair.", at_least=0)
-    norm: Literal["layer", "rms"] | Norm = lmloom.option("layer", "An RMS norm subtracts no mean.")
+    norm: Norm = lmloom.option(LayerNorm(), "What keeps the size of the stream in check.")
     norm_position: Literal["pre", "post", "sandwich", "output"] = lmloom.option(
         "pre",
         "A norm of what each block reads, of the sum after it, of what it reads and what it adds, "
@@ -78,35 +69,25 @@ class Transformer(lmloom.Encoder):
 
     def __attrs_post_init__(self) -> None:
         for name in (*_BY_LAYER, "norm"):
-            object.__setattr__(self, name, _held(getattr(self, name)))
+            object.__setattr__(self, name, _as_parts(name, getattr(self, name)))
         for name in _BY_LAYER:
-            if not 1 <= (count := len(_each(getattr(self, name)))) <= self.layers:
+            count = len(_listed(getattr(self, name)))
+            if not 1 <= count <= self.layers:
                 raise ValueError(f"{name} lists {count} parts, and there are {self.layers} layers")
-        if self.width % self.heads and not all(getattr(a, "head_width", 0) for a in self._mixers):
+        if self.width % self.heads and not all(
+            getattr(a, "head_width", 0) for a in self._attentions
+        ):
             raise ValueError(f"a width of {self.width} cannot be shared by {self.heads} heads")
-        if self.norm_bias and isinstance(_part(self.norm), RMSNorm):
+        if self.norm_bias and isinstance(self.norm, RMSNorm):
             raise ValueError("an RMS norm has no bias")
         if self.input_norm and self.norm_position == "post":
             raise ValueError('with norm_position = "post" the inputs have a norm already')
-        for layer in range(math.lcm(len(self._mixers), len(_each(self.positions)))):
-            attention, positions = self.attention_at(layer), _at(self.positions, layer)
-            if _acts_in_attention(positions) and not _honours(attention, "positions"):
+        for layer in range(math.lcm(len(self._attentions), len(_listed(self.positions)))):
+            attention, positions = self.attention_at(layer), self.positions_at(layer)
+            if _needs_dot_product(positions) and not _honours(attention, "positions"):
                 raise ValueError(
                     f"the attention {type(attention).__name__} would ignore the positions "
                     f'{type(positions).__name__}, as its `honours` lacks "positions"'
-                )
-
-    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
-        layers = range(math.lcm(len(self._mixers), len(_each(self.positions))))
-        pairs = ((self.attention_at(layer), self.positions_at(layer)) for layer in layers)
-        bases = {
-            (getattr(a, "rotary_base", BASE), p.base) for a, p in pairs if isinstance(p, Rotary)
-        }
-        for own, base in bases:
-            if base is not None and own not in (BASE, base):
-                yield (
-                    f"attention.rotary_base = {own:.10g} and positions.base = {base:.10g} are the "
-                    "same setting. Leave one out, or give both the same value."
                 )
 
     # The parts of each layer
@@ -116,8 +97,7 @@ class Transformer(lmloom.Encoder):
         return attrs.evolve(self, **{name: _at(getattr(self, name), layer) for name in _BY_LAYER})
 
     def positions_at(self, layer: int) -> Positions:
-        positions: Positions = _part(_at(self.positions, layer))
-        return positions
+        return _at(self.positions, layer)
 
     def attention_at(self, layer: int) -> Attention:
         return _at(self.attention, layer)
@@ -126,8 +106,8 @@ class Transformer(lmloom.Encoder):
         return _at(self.feed_forward, layer)
 
     @property
-    def _mixers(self) -> tuple[Attention, ...]:
-        return _each(self.attention)
+    def _attentions(self) -> tuple[Attention, ...]:
+        return _listed(self.attention)
 
     # Modules
 
@@ -136,15 +116,14 @@ class Transformer(lmloom.Encoder):
 
     def build_norm(self, blueprint: lmloom.Blueprint) -> nn.Module:
         """One of its norms, for vectors of `blueprint.width`."""
-        norm: Norm = _part(self.norm)
-        return norm.build(blueprint, self)
+        return self.norm.build(blueprint, self)
 
     def build_positions(self, blueprint: lmloom.Blueprint) -> nn.Module | None:
         """What marks the inputs with their positions, if anything does."""
-        parts = [_part(each) for each in _each(self.positions)]
+        parts = _listed(self.positions)
         built = (part.build_input(blueprint) for part in parts if hasattr(part, "build_input"))
         modules: list[nn.Module] = [module for module in built if module is not None]
-        if modules[1:]:
+        if len(modules) > 1:
             raise lmloom.LmloomError("encoder.positions: only one of them can act on the inputs")
         return modules[0] if modules else None
 
@@ -154,38 +133,37 @@ class Transformer(lmloom.Encoder):
     def honours(self) -> Collection[str]:  # type: ignore[override]
         """What every layer's attention does. A subclass with another module has to say so."""
         own = HONOURED if type(self).build is Transformer.build else ()
-        return [name for name in own if all(_honours(each, name) for each in self._mixers)]
+        return [name for name in own if all(_honours(part, name) for part in self._attentions)]
 
     @property
     def extrapolates(self) -> bool:  # type: ignore[override]
-        mods = (mod for each in self._mixers for mod in getattr(each, "mods", ()))
-        parts = (*map(_part, _each(self.positions)), *self._mixers, *mods)
+        mods = (mod for part in self._attentions for mod in getattr(part, "mods", ()))
+        parts = (*_listed(self.positions), *self._attentions, *mods)
         return "positions" in self.honours and all(getattr(p, "extrapolates", True) for p in parts)
 
     def lower_weights(self, module: nn.Module, layers: int) -> Iterable[nn.Parameter]:
-        above = ("layers.", "residual.", *["norm."] * (self.norm_position != "post"))
+        above: tuple[str, ...] = ("layers.", "residual.")
+        if self.norm_position != "post":  # Then the norm ends the stack.
+            above += ("norm.",)
         yield from (p for name, p in module.named_parameters() if not name.startswith(above))
         yield from super().lower_weights(module, layers)
 
     def bound(self, module: nn.Module) -> float:
-        norm, post = _part(self.norm), self.norm_position == "post"
+        norm, post = self.norm, self.norm_position == "post"
         if not hasattr(norm, "bound") or (post and self.residual != Sequential()):
             return math.inf
         last = f"layers.{self.layers - 1}.feed_forward_norm" if post else "norm"
         return float(norm.bound(module.get_submodule(last)))
 
 
-def _held(value: Any) -> Any:
+def _as_parts(kind: str, value: Any) -> Any:
+    """Python may give a part by its name, and several as a list, just as a spec may."""
     if isinstance(value, list | tuple):
-        return tuple(map(_held, value))
-    return next((word for word, part in _WORDS.items() if part == value), value)
+        return tuple(_as_parts(kind, entry) for entry in value)
+    return lmloom.get(kind, value)() if isinstance(value, str) else value
 
 
-def _part(value: object) -> Any:
-    return _WORDS[value] if isinstance(value, str) else value
-
-
-def _each(value: T | tuple[T, ...]) -> tuple[T, ...]:
+def _listed(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
@@ -197,7 +175,9 @@ def _honours(attention: Attention, name: str) -> bool:
     return name in getattr(attention, "honours", ())
 
 
-def _acts_in_attention(positions: Any) -> bool:
-    """In a way that is left to `DotProduct`. Any attention knows what to do about the words."""
+def _needs_dot_product(positions: Any) -> bool:
+    """Whether they act inside attention. Any attention has to see to plain rotary ones itself."""
+    if positions == Rotary():
+        return False
     builds = getattr(type(positions), "build", Positions.build) is not Positions.build
     return builds or any(hasattr(positions, hook) for hook in HOOKS)

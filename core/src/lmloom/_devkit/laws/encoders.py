@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.law import law, require, require_same
-from lmloom._devkit.laws.stand_ins import CONTEXT
+from lmloom._devkit.laws.stand_ins import CONTEXT, Table
 from lmloom._inference.decoding import Frontier, Hypothesis, Processor
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.encoder import Encoder
@@ -23,8 +23,8 @@ class EncoderBench(ActivationBench):
     @law("what `forward` returns, `output_width`, and whether inputs have `blueprint.width`")
     def shapes(self) -> None:
         """It returns [batch, time, output width] and a state whose tensors are batch-first."""
-        for embedding in ["learned", "one-hot"][: 1 + self.part.any_input_width]:
-            model = self.model(model={"embedding": embedding})
+        for width in (None, 129) if self.part.any_input_width else (None,):
+            model = self.model(model={"embedding": Table(width)})
             for rows, time in ((3, CONTEXT), (1, 1), (2, 5)):
                 inputs = model.embedding(ids := self.ids(model, rows, time))
                 result = model.encoder(inputs, Layout(ids=ids), None)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lmloom._api.building import build
 from lmloom._api.loading import load
+from lmloom._api.migrations import implied_by
 from lmloom._api.model import Model
 from lmloom._api.run_folder import BEST, LATEST, RunFolder
 from lmloom._api.training import train
@@ -26,7 +27,7 @@ from lmloom._data.windows import Window, collate
 from lmloom._devkit.laws.causality import add_noise
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.parts import Bench
-from lmloom._devkit.laws.stand_ins import CONTEXT, TEXT, stand_ins
+from lmloom._devkit.laws.stand_ins import CONTEXT, TEXT, Answered, stand_ins
 from lmloom._devkit.laws.strays import refusing_strays
 from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch
@@ -59,12 +60,16 @@ class ModelBench(Bench):
         """
         needs = [part.law_spec() for _, part in parts_of(self.part)]
         implied = {k: v for k, v in self.implied().items() if k != "data"}
-        spec = combine([stand_ins(), self.surroundings(), implied, *needs, tables])
+        base, changes = stand_ins(), [self.surroundings(), implied, *needs, tables]
+        reader = RawSpec(read_layers(combine([base, *changes]))).class_at("data")
+        has_examples = bool(reader and issubclass(reader, ExampleData))
+        if has_examples and reader is not Answered:  # Such data implies its head.
+            del base["head"]
+        spec = combine([base, *changes])
         if isinstance(spec.get("data"), dict):  # Their few texts recur, and may not fit.
-            reader = RawSpec(read_layers(spec)).class_at("data")
-            cut = {"too_long": "cut"} if reader and issubclass(reader, ExampleData) else {}
+            cut = {"too_long": "cut"} if has_examples else {}
             spec["data"] = {"held_out_copies": "keep"} | cut | spec["data"]
-        for key in self.implied().keys() & stand_ins().keys():
+        for key in self.implied().keys() & base.keys():
             if isinstance(spec[key], dict) and (cls := RawSpec(read_layers(spec)).class_at(key)):
                 known = {k: v for k, v in spec[key].items() if k in ("type", *options_of(cls))}
                 spec[key] = RawSpec(read_layers({key: known})).read(cls, key)
@@ -74,7 +79,7 @@ class ModelBench(Bench):
         return spec | {part.kind: part}
 
     def implied(self) -> Mapping[str, Any]:
-        return getattr(self.part, "implies", {})
+        return implied_by(type(self.part))
 
     def refused(self, **tables: Any) -> bool:
         try:

@@ -92,6 +92,46 @@ class ASCII(lmloom.Tokenizer):
 
 
 @attrs.frozen
+class Table(lmloom.Embedding):
+    """A learned vector for each symbol, as wide as the encoder unless it has a `width`."""
+
+    width: int | None = None
+
+    def own_width(self, vocab_size: int) -> int | None:
+        return self.width
+
+    def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
+        table = nn.Embedding(blueprint.vocab_size, blueprint.width)
+        nn.init.normal_(table.weight, std=0.15 if blueprint.tied else 0.3)
+        return table
+
+
+@attrs.frozen(kw_only=True)
+class Symbols(lmloom.Head):
+    """Predicts the next token of running text, or of an answer."""
+
+    outputs = takes = "tokens"
+    judges = pooled = False
+    implies = {}  # noqa: RUF012
+
+    def texts(self, example: lmloom.Example) -> Sequence[str]:
+        return example.texts + example.targets
+
+    def rows(
+        self, example: lmloom.Example, ids: list[list[int]], framing: lmloom.Framing
+    ) -> Iterator[lmloom.Row]:
+        for prompt, answer, cut in framing.truncate(ids[0], ids[1:], framing.context):
+            row = [framing.tokenizer.bos, *prompt, *answer[:-1]]
+            yield lmloom.Row(row, range(len(prompt), len(row)), answer, len(prompt) + 1, cut)
+
+    def size(self, vocab_size: int) -> int:
+        return vocab_size
+
+    def initialise(self, matrix: Tensor) -> None:
+        nn.init.zeros_(matrix)
+
+
+@attrs.frozen
 class Neighbours(lmloom.Encoder):
     """Sees each input with the one before it, and the one after where its direction allows.
 
@@ -162,11 +202,12 @@ def stand_ins() -> dict[str, Any]:
         "data": Whole(train=Files.parse({"text": TEXT}), validation=Files.parse({"text": TEXT})),
         "tokenizer": ASCII(),
         "encoder": Neighbours(),
+        "head": Symbols(),
         "projection": Exponential(),
         "objective": NextToken(),
         "optimizer": Adaptive(),
     }
     return {key: {"type": part} for key, part in parts.items()} | {
-        "model": {"context": CONTEXT},
+        "model": {"context": CONTEXT, "embedding": Table()},
         "train": {"steps": 4, "batch_size": 8, "device": "cpu"},
     }

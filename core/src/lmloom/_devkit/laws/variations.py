@@ -16,13 +16,19 @@ Place = tuple[type, Callable[[Part], Part]]
 """The interface that an option asks for, and a function that builds the host round a part."""
 
 
-def variations(part: Part, names: Collection[str] | None = None) -> Iterator[tuple[str, Part]]:
-    """The part with one flag or one choice changed, wherever that is allowed."""
-    for name, field in options_of(type(part)).items():
-        for value in _choices(field.type) if names is None or name in names else ():
-            if value != getattr(part, field.name):
-                with contextlib.suppress(ValueError, LmloomError):
-                    yield f" {name}={str(value).lower()}", _with(part, field, value)
+def variations(part: Part, only: Collection[Any] | None = None) -> Iterator[tuple[str, Part]]:
+    """The part with one flag or one choice changed, wherever that is allowed.
+
+    `only` has the names of the options to change, and pairs of a name and a value to try.
+    """
+    fields = options_of(type(part))
+    names = [name for name in fields if only is None or name in only]
+    changes = [(name, value) for name in names for value in _choices(fields[name].type)]
+    changes += [pair for pair in only or () if isinstance(pair, tuple) and pair[0] in fields]
+    for name, value in changes:
+        if value != getattr(part, fields[name].name):
+            with contextlib.suppress(ValueError, LmloomError):
+                yield f" {name}={str(value).lower()}", _with(part, fields[name], value)
 
 
 def hosts_of(kind: str, kinds_with_laws: Collection[str]) -> Iterator[Place]:

@@ -70,7 +70,7 @@ def sentence(candidate: Data, result: Data) -> str:
     ours, theirs = (candidate["sizes"][-1][arm] for arm in ("baseline", "candidate"))
     match = MATCHES[result["match"]]
     claim = need(candidate["multiplier"], match.resource, verdict) or _gap(candidate, result)
-    outputs = result["spec"]["head"].get("outputs")
+    outputs = result["spec"]["head"].get("type")
     unit = outputs if outputs in ("tokens", "labels", "tags") else "targets"
     scale = f"{_count(ours['parameters'])} parameters and {_count(ours['tokens'])} {unit}"
     others = [key for key in result["plan"]["tuned"] if key != RATE]

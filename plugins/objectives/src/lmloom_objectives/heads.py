@@ -5,14 +5,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 from torch import Tensor, nn
 
-from lmloom._interfaces.blueprint import Blueprint
-from lmloom._interfaces.conversation import Conversation
-from lmloom._interfaces.example import Example
-from lmloom._interfaces.head import Framing, Head, Row
+import lmloom
 
 
 @attrs.frozen(kw_only=True)
-class TokenHead(Head):
+class Tokens(lmloom.Head):
     """A logit for each symbol of the vocabulary, at every position.
 
     An example is laid out as BOS prompt [EOS] answer, and the answer and its EOS are scored.
@@ -23,17 +20,16 @@ class TokenHead(Head):
     judges = pooled = False
     implies = {}  # noqa: RUF012
 
-    def texts(self, example: Example) -> Sequence[str] | None:
-        if isinstance(example, Conversation):
+    def texts(self, example: lmloom.Example) -> Sequence[str] | None:
+        if isinstance(example, lmloom.Conversation):
             return ()
-        return (
-            example.texts + example.targets
-            if len(example.texts) == 1 <= len(example.targets)
-            else None
-        )
+        fits = len(example.texts) == 1 and len(example.targets) >= 1
+        return example.texts + example.targets if fits else None
 
-    def rows(self, example: Example, ids: list[list[int]], framing: Framing) -> Iterator[Row]:
-        if isinstance(example, Conversation):
+    def rows(
+        self, example: lmloom.Example, ids: list[list[int]], framing: lmloom.Framing
+    ) -> Iterator[lmloom.Row]:
+        if isinstance(example, lmloom.Conversation):
             yield from framing.transcribe(example)
             return
         bos, eos = framing.tokenizer.bos, framing.tokenizer.eos
@@ -41,7 +37,7 @@ class TokenHead(Head):
         answers = [[*answer, eos] for answer in ids[1:]]
         for prompt, targets, cut in framing.truncate(whole, answers, framing.context):
             row = [bos, *prompt, *targets[:-1]]
-            yield Row(row, range(len(prompt), len(row)), targets, len(prompt) + 1, cut)
+            yield lmloom.Row(row, range(len(prompt), len(row)), targets, len(prompt) + 1, cut)
 
     def size(self, vocab_size: int) -> int:
         return vocab_size
@@ -51,7 +47,7 @@ class TokenHead(Head):
 
 
 @attrs.frozen(kw_only=True)
-class NoHead(TokenHead):
+class NoHead(Tokens):
     """No outputs at all, for a model that only gives `encodings`. It cannot be trained."""
 
     outputs = takes = "none"
@@ -59,5 +55,5 @@ class NoHead(TokenHead):
     def size(self, vocab_size: int) -> int:
         return 0
 
-    def build(self, blueprint: Blueprint) -> nn.Module:
+    def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return nn.Sequential()

@@ -1,0 +1,51 @@
+"""Specs that an earlier release wrote, with keys that have gone since."""
+
+import shutil
+import tomllib
+
+import pytest
+
+import lmloom
+from support import tiny
+
+
+@pytest.fixture
+def stored(repository):
+    return repository / "tests/releases/format-1/transformer"
+
+
+@pytest.fixture
+def spec(stored):
+    table = tomllib.loads((stored / "spec.toml").read_text())
+    return table | {"data": tiny()["data"], "tokenizer": "byte"}
+
+
+def test_the_spec_file_of_a_stored_run_starts_a_new_one(stored):
+    shutil.copy(stored / "spec.toml", "old.toml")
+    changes = {"data": tiny()["data"], "tokenizer": "byte"}
+    assert lmloom.check({"extends": "old.toml"} | changes)["spec"]["head"]["type"] == "tokens"
+    assert lmloom.read_run(stored)["outputs"] == "tokens"
+
+
+@pytest.mark.parametrize(
+    ("positions", "bases"),
+    [
+        ("rotary", [77, 500]),
+        ({"type": "yarn", "fraction": 1.0, "factor": 2.0}, [77, 500]),
+        ({"type": "rotary", "base": 9.0, "fraction": 1.0, "factor": 1.0}, [9, 9]),
+    ],
+)
+def test_each_layer_keeps_the_base_that_it_was_trained_with(spec, positions, bases):
+    attention = [spec["encoder"]["attention"] | {"rotary_base": base} for base in (77.0, 500.0)]
+    spec["encoder"] |= {"layers": 2, "attention": attention, "positions": positions}
+    encoder = lmloom.build(spec).spec.encoder
+    assert [encoder.positions_at(layer).base for layer in (0, 1)] == bases
+
+
+def test_an_adapter_that_every_model_has_is_left_out(spec):
+    assert lmloom.build(spec | {"adapter": [{"type": "fast-linear"}]}).spec.adapter == ()
+
+
+def test_a_spec_written_by_hand_is_told_of_a_key_that_has_gone():
+    with pytest.raises(lmloom.SpecError, match="rotary_base: unknown key"):
+        lmloom.check(tiny(encoder={"attention": {"rotary_base": 500}}))
