@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom_presets.presets import Default
-from support import sentences, tiny, train, unigram_loss
+from support import scrambled, sentences, tiny, train, unigram_loss
+from tasks import task
 
 
 def choices(size, given=None):
@@ -74,3 +75,40 @@ def test_every_preset_learns_from_data_alone(preset):
         unigram_loss(model.tokenizer.encode(sentences(300))),
     )
     assert math.log(figures.get("epsilon_perplexity") or math.exp(figures["loss"])) < 0.8 * unigram
+
+
+class Ranking(lmloom.Objective):
+    answers = 2
+
+    def loss(self, model, batch):
+        raise NotImplementedError
+
+
+class Thrifty(lmloom.Adapter):
+    lr_factor = 10
+    implies = {"train": {"pass_tokens": 512, "weights": "auto"}}  # noqa: RUF012
+
+    def apply(self, model):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {"objective": Ranking, "train": {"precision": "float32"}}),
+        ({"adapter": ["lora"]}, {"adapter": [Thrifty()]}),
+    ],
+)
+def test_an_outsiders_part_gets_what_ours_gets_by_declaring_the_same(ours, theirs):
+    scrambled(tiny()).save("base")
+    spec = {"data": task("preferences")["data"], "model": {"from": "base"}}
+    expected, found = (lmloom.check(spec | tables)["spec"] for tables in (ours, theirs))
+    assert (found["optimizer"], found["train"]) == (expected["optimizer"], expected["train"])
+
+
+def test_a_part_inside_another_implies_tables_which_yield_to_the_users():
+    class Careful(lmloom.get("feed_forward", "mlp")):
+        implies = {"train": {"clip": 0.5, "batch_size": 2}}  # noqa: RUF012
+
+    options = lmloom.build(tiny(encoder={"feed_forward": Careful})).spec.train
+    assert (options.clip, options.batch_size) == (0.5, 4)

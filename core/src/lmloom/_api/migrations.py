@@ -71,8 +71,14 @@ def implied_by(cls: type[Part]) -> Mapping[str, Any]:
 # Keys that have gone
 
 _ROTARY = {"type": "rotary", "fraction": 1.0, "factor": 1.0}
-_NORMS = {"layer": {"type": "layer"}, "rms": {"type": "rms", "zero_centered": False}}
-_EMBEDDINGS = {"learned": {"type": "learned", "scaled": False}, "one-hot": {"type": "one-hot"}}
+_NORMS: dict[str, Table] = {
+    "layer": {"type": "layer"},
+    "rms": {"type": "rms", "zero_centered": False},
+}
+_EMBEDDINGS: dict[str, Table] = {
+    "learned": {"type": "learned", "scaled": False},
+    "one-hot": {"type": "one-hot"},
+}
 
 
 def _with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:

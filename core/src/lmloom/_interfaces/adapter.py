@@ -22,10 +22,13 @@ class Adapter(Part):
     kind = "adapter"
 
     lasting: ClassVar[bool] = True
-    """It changes what the model computes, so `model.from` inherits it and `export` merges it.
+    """Whether it changes what the model computes, so `model.from` inherits and `export` merges it.
 
     Any weights that are frozen beside it are written to a run once, and not in each checkpoint.
     """
+
+    lr_factor: ClassVar[float] = 1
+    """How many times the usual rate of fine-tuning suits it. Presets multiply their own by it."""
 
     def initialise(self, model: Network) -> None:
         """Draw the fresh weights in another way. Those of `model.from` then replace them."""

@@ -35,13 +35,13 @@ class Encoder(Part):
     """
 
     recurrent: bool = False
-    """The state sums up any length of text, and so is carried from one window to the next."""
+    """Whether the state sums up any length of text, and so goes on from one window to the next."""
 
     any_input_width: bool = False
     """Inputs may have another width than `width`, as one-hot vectors do: see the blueprint."""
 
     extrapolates: bool = False
-    """It can read more than `blueprint.context` tokens, as `eval --context` may then ask."""
+    """Whether it can read more than `blueprint.context` tokens, as `eval --context` may then ask."""
 
     honours: Collection[str] = ()
     """Which of "positions", "documents" and "capacity" it heeds in a `Layout`. It gets no others.

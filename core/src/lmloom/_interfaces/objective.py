@@ -29,7 +29,7 @@ class Objective(Part):
     kind = "objective"
 
     masked: bool = False
-    """It predicts hidden tokens from both sides, so its model gives strings no probability.
+    """Whether it predicts hidden tokens from both sides. Its model gives strings no probability.
 
     The model then takes `tokenizer.mask` as an input, and batches are a token short of the context,
     which leaves room to encode a row's first input together with all of its targets.

@@ -21,6 +21,9 @@ class LoRA(lmloom.Adapter):
     A head that gives labels or rewards is trained whole, as are an objective's own weights.
     """
 
+    lr_factor = 10  # beside the best rate for training every weight (Schulman, 2025)
+    implies = {"train": {"pass_tokens": 512, "weights": "auto"}}  # noqa: RUF012
+
     rank: int = lmloom.option(8, "Of the change to each matrix.", at_least=1)
     alpha: float = lmloom.option(16.0, "The change is multiplied by alpha / rank.", above=0)
     dropout: float = lmloom.option(0.0, "On the inputs of the change.", at_least=0, below=1)
@@ -32,7 +35,7 @@ class LoRA(lmloom.Adapter):
     )
 
     def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
-        if sum(isinstance(each, LoRA) for each in spec.adapter) > 1:
+        if sum(isinstance(adapter, LoRA) for adapter in spec.adapter) > 1:
             yield "a model has one LoRA. That of model.from is merged if the spec lists another."
         if spec.model.freeze is not None:
             yield "it freezes the model itself. Leave out model.freeze, and choose `targets`."
@@ -40,8 +43,9 @@ class LoRA(lmloom.Adapter):
     def apply(self, model: lmloom.Network) -> None:
         kept = [model.objective, model.head if model.spec.head.judges else None]
         kept += [model.embedding, model.head] if self.embeddings else []
-        for module in (each for each in model.children() if each not in kept):
-            module.requires_grad_(False)
+        for module in model.children():
+            if module not in kept:
+                module.requires_grad_(False)
         wrapped: dict[nn.Linear, LowRank] = {}  # A layer that is shared stays so.
         for name, linear in self._chosen(model.encoder).items():
             wrapped[linear] = wrapped.get(linear) or LowRank(linear, self)
@@ -57,9 +61,8 @@ class LoRA(lmloom.Adapter):
             raise lmloom.LmloomError("adapter: lora needs an nn.Linear, and this encoder has none")
         chosen = set()
         for target in self.targets or ["*"]:
-            if not (
-                found := [name for name in linears if fnmatch.fnmatch(f".{name}", f"*.{target}")]
-            ):
+            found = [name for name in linears if fnmatch.fnmatch(f".{name}", f"*.{target}")]
+            if not found:
                 names = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
                 raise lmloom.LmloomError(
                     f'adapter.targets: the encoder has no linear layer "{target}". It has {names}. '
@@ -73,7 +76,9 @@ class LoRA(lmloom.Adapter):
 
     @contextlib.contextmanager
     def _switched_off(self, model: lmloom.Network) -> Iterator[None]:
-        layers = [each for each in model.modules() if isinstance(each, LowRank) and each.enabled]
+        layers = [
+            layer for layer in model.modules() if isinstance(layer, LowRank) and layer.enabled
+        ]
         try:
             for layer in layers:
                 layer.enabled = False
@@ -118,9 +123,9 @@ class ReadOnly(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         of_data = getattr(getattr(func, "__self__", None), "__name__", "") == "data"
         with torch._C.DisableTorchFunctionSubclass():
-            own = [(each, each._version) for each in args if _is_watched(each)]
+            own = [(weight, weight._version) for weight in args if _is_watched(weight)]
             result = func(*args, **kwargs or {})
-            changed = any(each._version != version for each, version in own)
+            changed = any(weight._version != version for weight, version in own)
         if changed or (of_data and func.__name__ == "__set__"):
             raise lmloom.LmloomError(
                 "adapter: a part writes to the weight of a layer that has LoRA. Choose `targets` "
@@ -141,7 +146,7 @@ class LowRank(nn.Module):
         super().__init__()
         self.base, self.enabled = base, True
         self.scale, self.dropout = options.alpha / options.rank, options.dropout
-        is_double = any(each.dtype == torch.float64 for each in base.parameters())
+        is_double = any(weight.dtype == torch.float64 for weight in base.parameters())
         dtype = torch.float64 if is_double else None
         self.lora_a = nn.Parameter(torch.empty(options.rank, base.in_features, dtype=dtype))
         self.lora_b = nn.Parameter(torch.zeros(base.out_features, options.rank, dtype=dtype))
@@ -157,7 +162,8 @@ class LowRank(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        whole = self.base.weight + self.enabled * self.scale * self.lora_b @ self.lora_a
+        scale = self.scale if self.enabled else 0
+        whole = self.base.weight + scale * self.lora_b @ self.lora_a
         return whole.as_subclass(ReadOnly)
 
     def __getattr__(self, name: str) -> Any:

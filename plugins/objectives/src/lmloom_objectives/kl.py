@@ -40,7 +40,8 @@ class KL(MLE):
 
     def _teacher(self, student: lmloom.Network) -> lmloom.Model:
         assert self.teacher
-        if self.teacher not in (own := _TEACHERS.setdefault(student, {})):
+        own = _TEACHERS.setdefault(student, {})
+        if self.teacher not in own:
             own[self.teacher] = lmloom.load(self.teacher, device="cpu")
         return own[self.teacher].to(student.device)
 
@@ -55,7 +56,7 @@ class KL(MLE):
     def _mismatch(self, teacher: lmloom.Spec, student: lmloom.Spec) -> str | None:
         if teacher.head.outputs != student.head.outputs:
             return f"predicts {teacher.head.outputs}, and the student {student.head.outputs}"
-        if self.reverse and any(each.projection.has_own_loss for each in (teacher, student)):
+        if self.reverse and any(spec.projection.has_own_loss for spec in (teacher, student)):
             return "or the student is sparse, which the reverse divergence cannot take"
         if labels := teacher.head.labels:
             if {*map(teacher.head.index, student.head.labels)} == {*range(len(labels))}:
@@ -112,7 +113,7 @@ class KL(MLE):
 
     @torch.no_grad()
     def _next_tokens(self, teacher: lmloom.Model, batch: lmloom.Batch) -> Callable[[slice], Tensor]:
-        """A few rows at a time, as all of them would take too much memory."""
+        """The teacher's distributions for a slice of the rows, since all would not fit in memory."""
         hidden = batch.pick(teacher.encode(attrs.evolve(batch, carry=None)))
         return torch.no_grad()(lambda rows: self._advice(teacher, teacher.logits(hidden[rows])))
 

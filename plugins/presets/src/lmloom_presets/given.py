@@ -6,24 +6,36 @@ from typing import Any
 import lmloom
 
 
-def uses(given: Mapping[str, Any], kind: str, name: str) -> bool:
-    """Whether the spec has that part or a subclass, be it as a name, a class or an object."""
-    if (part := _part(given.get(kind))) is None:
-        return False
+def part_in(section: object, kind: str) -> Any:
+    """The part or the class that a section of a spec names, or None if it names none."""
+    named = _type_of(section)
     try:
-        cls = lmloom.get(kind, part) if isinstance(part, str) else part
-        return issubclass(cls if isinstance(cls, type) else type(cls), lmloom.get(kind, name))
+        return lmloom.get(kind, named) if isinstance(named, str) else named
     except lmloom.LmloomError:
-        return False
+        return None
+
+
+def declared(given: Mapping[str, Any], kind: str, name: str, otherwise: object = None) -> Any:
+    """What the spec's part of this kind declares through its interface, such as `masked`."""
+    return getattr(part_in(given.get(kind), kind), name, otherwise)
+
+
+def uses(given: Mapping[str, Any], kind: str, name: str) -> bool:
+    """Whether the spec has a part that the presets have tuned numbers for, or a subclass of it."""
+    part, tuned = part_in(given.get(kind), kind), part_in(name, kind)
+    return bool(tuned) and issubclass(part if isinstance(part, type) else type(part), tuned)
 
 
 def value(given: Mapping[str, Any], table: str, key: str) -> object:
-    if isinstance(section := given.get(table), Mapping) and key in section:
+    """An option that the spec sets, in a table or on a part."""
+    section = given.get(table)
+    if isinstance(section, Mapping) and key in section:
         return section[key]
-    return getattr(part, key, None) if isinstance(part := _part(section), lmloom.Part) else None
+    part = _type_of(section)
+    return getattr(part, key, None) if isinstance(part, lmloom.Part) else None
 
 
-def _part(section: object) -> object:
+def _type_of(section: object) -> object:
     return section.get("type") if isinstance(section, Mapping) else section
 
 
@@ -34,6 +46,6 @@ def number(given: Mapping[str, Any], table: str, key: str, otherwise: float) -> 
 
 
 def capped(given: Mapping[str, Any], tokens: float) -> float:
-    """So many in a row, or as many fewer as the user allows."""
+    """The tokens of a row, lowered to any limit that the spec sets."""
     caps = ("train", "window"), ("data", "max_length")
     return min(tokens, *(number(given, *key, tokens) for key in caps))

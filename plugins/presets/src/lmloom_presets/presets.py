@@ -7,16 +7,19 @@ from typing import Any, ClassVar
 import attrs
 
 import lmloom
-from lmloom_presets.given import capped, number, uses, value
+from lmloom_presets.given import capped, declared, number, value
 from lmloom_presets.recipe import on_budget
 from lmloom_presets.scaling import MOST_PASSES
 from lmloom_presets.tasks import (
+    compares_answers,
     explores,
+    for_adapters,
     for_chat,
     for_exploring,
     for_long_examples,
+    for_preferences,
     for_task,
-    with_lora,
+    has_answers,
 )
 
 CONTEXT, BATCH_SIZE = 64, 16
@@ -49,16 +52,17 @@ class Default(lmloom.Preset):
     def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
         held_out = float(f"{min(0.1, VALIDATION_BYTES / corpus.bytes):.1g}")
         plan = _fine_tuning if value(given, "model", "from") else self._from_scratch
-        data = {} if uses(given, "data", "data:mixture") else {"validation": held_out}
-        shared = {"data": {"type": "text"} | data, "schedule": {"type": "linear"}}
+        shared = {"data": {"type": "text", "validation": held_out}, "schedule": {"type": "linear"}}
         tables = shared | plan(corpus, given)
         if explores(given):
             tables = for_exploring(tables, given)
+        elif compares_answers(given):
+            tables = for_preferences(tables, given)
         elif "task" in given:
             tables = for_task(tables, corpus, given)
-        elif uses(given, "data", "data:chat"):
+        elif has_answers(given):
             tables = for_chat(tables, corpus, given)
-        return with_lora(for_long_examples(tables, corpus, given), given)
+        return for_adapters(for_long_examples(tables, corpus, given), given)
 
     def plan(
         self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
@@ -67,7 +71,7 @@ class Default(lmloom.Preset):
         tables = super().plan(corpus, given, budget)
         if explores(given):
             return tables
-        if value(given, "model", "from") or "task" in given or uses(given, "data", "data:chat"):
+        if value(given, "model", "from") or "task" in given or has_answers(given):
             return tables | {"train": tables["train"] | {"epochs": MOST_PASSES}}
         variant = {name: _without_sizes(table) for name, table in self.tables(0).items()}
         planned = on_budget(corpus, _under(variant, given), budget, ngrams=self.ngrams)
@@ -84,7 +88,7 @@ class Default(lmloom.Preset):
             row = min(row, tokens / corpus.documents + 1)
         rows = number(given, "train", "batch_size", BATCH_SIZE)
         step_tokens = row * rows * number(given, "train", "accumulate", 1)
-        if uses(given, "optimizer", "optimizers:gd"):  # Each step is an epoch.
+        if declared(given, "optimizer", "full_batch") is True:  # Each step is an epoch.
             step_tokens = tokens
         affordable = self.minutes * (550_000 if dense else 720_000)  # tokens
         steps = round(min(affordable, self.most_epochs * tokens) / step_tokens)
@@ -94,7 +98,7 @@ class Default(lmloom.Preset):
 
         heads = math.ceil(number(given, "encoder", "heads", 1))
         width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
-        direction = "bidirectional" if uses(given, "objective", "objectives:mlm") else "causal"
+        direction = "bidirectional" if declared(given, "objective", "masked") is True else "causal"
         return {
             "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
             "model": {"context": CONTEXT, "bias": True},
@@ -206,7 +210,9 @@ def _dropout(repetition: float) -> float:
 
 
 def _without_sizes(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: each for key, each in table.items() if key not in ("width", "layers", "context")}
+    return {
+        key: option for key, option in table.items() if key not in ("width", "layers", "context")
+    }
 
 
 def _under(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_presets.given import number, uses, value
+from lmloom_presets.given import declared, number, uses, value
 from lmloom_presets.scaling import EXPANSION, MOST_PASSES, Sizes
 
 _LR = 0.02
@@ -46,10 +46,14 @@ def on_budget(
         "tokenizer": {"type": "bpe", "vocab_size": sizes.vocab_size},
         "model": model,
         "encoder": _encoder(sizes, given),
-        "regularizer": [{"type": "dropout", "rate": 0.1}] * (sizes.passes > 8),
+        "regularizer": [{"type": "dropout", "rate": 0.1}] if sizes.passes > 8 else [],
         "optimizer": _adamw(given) or _muon(sizes, given, sizes.corpus_tokens / step_tokens),
         "train": train,
     }
+
+
+def _is_masked(given: Mapping[str, Any]) -> bool:
+    return declared(given, "objective", "masked") is True
 
 
 def _is_transformer(given: Mapping[str, Any]) -> bool:
@@ -58,10 +62,10 @@ def _is_transformer(given: Mapping[str, Any]) -> bool:
 
 
 def _suits_ngrams(sizes: Sizes, given: Mapping[str, Any]) -> bool:
-    """Other optimizers would pass over the whole table in each step."""
-    by_row = not value(given, "optimizer", "type") or uses(given, "optimizer", "optimizers:muon")
+    """Whether a table of n-grams would help. It needs an optimizer that takes sparse gradients."""
+    by_row = declared(given, "optimizer", "takes_sparse", True) is True  # Muon's, by default
     causal = value(given, "encoder", "direction") in (None, "causal")
-    usual = by_row and causal and not uses(given, "objective", "objectives:mlm")
+    usual = by_row and causal and not _is_masked(given)
     fits = sizes.passes < _PASSES_WITHOUT and sizes.width <= _WIDEST_WITH_TABLE
     return usual and fits and _is_transformer(given) and not value(given, "model", "embedding")
 
@@ -69,8 +73,9 @@ def _suits_ngrams(sizes: Sizes, given: Mapping[str, Any]) -> bool:
 def _encoder(sizes: Sizes, given: Mapping[str, Any]) -> dict[str, Any]:
     """Another encoder gets the width, if it has such an option."""
     if not _is_transformer(given):
+        name = str(value(given, "encoder", "type"))
         try:
-            options = lmloom.describe("encoder", name := str(value(given, "encoder", "type")))
+            options = lmloom.describe("encoder", name)
         except lmloom.LmloomError:
             return {}
         has_width = any(option["name"] == "width" for option in options["options"])
@@ -80,7 +85,7 @@ def _encoder(sizes: Sizes, given: Mapping[str, Any]) -> dict[str, Any]:
         "type": value(given, "encoder", "type") or "transformer",
         "width": sizes.width,
         "layers": sizes.layers,
-        "direction": "bidirectional" if uses(given, "objective", "objectives:mlm") else "causal",
+        "direction": "bidirectional" if _is_masked(given) else "causal",
         "feed_forward": {"type": "mlp", "expansion": EXPANSION},
     } | ({} if sizes.width % (2 * heads) else {"heads": heads})
 

@@ -19,7 +19,7 @@ _LADDER = [2.0**power for power in range(30, 90)]  # of FLOPs
 
 @attrs.frozen
 class Sizes:
-    """Those of a run that reads `tokens`, from a corpus of about `corpus_tokens`."""
+    """The sizes of a run that reads `tokens`, from a corpus of about `corpus_tokens`."""
 
     flops: float  # those that the shape was chosen for
     width: int
@@ -34,20 +34,22 @@ class Sizes:
         """The budget is rounded to a power of two, so that a near one gives the same model."""
         ladder = [cls._for_flops(flops, corpus, given) for flops in _LADDER]
         if budget.tokens:
-            rung = min(ladder, key=lambda each: abs(math.log(each.tokens / (budget.tokens or 1))))
-            rung = attrs.evolve(rung, tokens=budget.tokens)
+            nearest = min(
+                ladder, key=lambda size: abs(math.log(size.tokens / (budget.tokens or 1)))
+            )
+            nearest = attrs.evolve(nearest, tokens=budget.tokens)
         else:
             flops = budget.flops or (budget.seconds or 0) * budget.rate * _utilisation(budget)
-            rung = min(ladder, key=lambda each: abs(math.log(each.flops / flops)))
-        if rung.passes <= MOST_PASSES:
-            return rung
-        largest = next(each for each in ladder if each.passes > MOST_PASSES or each is ladder[-1])
+            nearest = min(ladder, key=lambda size: abs(math.log(size.flops / flops)))
+        if nearest.passes <= MOST_PASSES:
+            return nearest
+        largest = next((size for size in ladder if size.passes > MOST_PASSES), ladder[-1])
         return attrs.evolve(largest, tokens=MOST_PASSES * largest.corpus_tokens)
 
     @classmethod
     def _for_flops(cls, flops: float, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> Self:
         ideal = 96 * (flops / 4e12) ** (1 / 6)
-        width = min(_WIDTHS, key=lambda each: abs(math.log(each / ideal)))
+        width = min(_WIDTHS, key=lambda width: abs(math.log(width / ideal)))
         pair = 2 * math.ceil(number(given, "encoder", "heads", 1))
         width = math.ceil(number(given, "encoder", "width", pair * math.ceil(width / pair)))
         layers = math.ceil(number(given, "encoder", "layers", max(round(width / 64), 2)))
@@ -56,7 +58,7 @@ class Sizes:
         dense = corpus.bytes > 2.5 * corpus.characters
         symbols = max(2500 * (width / 96) ** (4 / 3), min(32 * width, 2048))
         vocab_size = 2 ** math.floor(math.log2(symbols))
-        vocab_size = min(vocab_size, max(corpus.bytes // 1000, 1024), 32_768) * (1 + dense)
+        vocab_size = min(vocab_size, max(corpus.bytes // 1000, 1024), 32_768) * (2 if dense else 1)
         vocab_size = max(min(vocab_size, 257 + corpus.bytes // 150), 257)
         vocab_size = math.ceil(number(given, "tokenizer", "vocab_size", vocab_size))
         per_token = 1.1 if dense else max(0.55 * math.log2(vocab_size) - 3.1, 1)

@@ -1,11 +1,14 @@
-"""What every preset does otherwise when the data is examples or prompts."""
+"""What every preset changes when the data is examples or prompts.
+
+It goes by what the parts declare, and not by their names, so anyone's parts get the same.
+"""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import lmloom
-from lmloom_presets.given import capped, number, uses, value
+from lmloom_presets.given import capped, declared, number, part_in, value
 
 BATCH_SIZE, CONTEXT = 32, 256
 LONGEST_CONTEXT, LONGEST_WITH_WINDOWS = 8192, 1024
@@ -15,17 +18,34 @@ _FRAME, _TOKEN = 4, 3  # The special tokens round an example, and the bytes of a
 _SPARING = {"pass_tokens": 512}  # On a CPU, larger passes take more memory and are no faster.
 
 
+def explores(given: Mapping[str, Any]) -> bool:
+    """Whether the objective takes prompts, and has the model write the answers in `prepare`."""
+    objective = part_in(given.get("objective"), "objective")
+    cls = objective if isinstance(objective, type) else type(objective)
+    prepares = getattr(cls, "prepare", None) is not lmloom.Objective.prepare
+    return getattr(objective, "answers", 1) is None and prepares
+
+
+def compares_answers(given: Mapping[str, Any]) -> bool:
+    """Whether a model that writes text learns from pairs of answers, as in DPO."""
+    pairs = declared(given, "objective", "answers") == 2
+    return bool(pairs and declared(given, "head", "outputs") == "tokens")
+
+
+def has_answers(given: Mapping[str, Any]) -> bool:
+    """Whether the data is examples with answers to learn, such as conversations."""
+    return bool(declared(given, "data", "outputs") == "tokens")
+
+
 def for_task(
     tables: dict[str, Any], corpus: lmloom.Statistics, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`tables` are what the preset would choose for running text."""
-    outputs, pretrained = value(given, "head", "outputs"), value(given, "model", "from")
+    """A few passes over the examples. `tables` are what the preset chose for running text."""
+    outputs, pretrained = declared(given, "head", "outputs"), value(given, "model", "from")
     per_epoch = corpus.documents / number(given, "train", "batch_size", BATCH_SIZE)
     steps = math.ceil(
         (3 if pretrained else 4) * per_epoch / number(given, "train", "accumulate", 1)
     )
-    if uses(given, "objective", "rlhf:dpo"):  # More passes soon overfit, and answers are long.
-        return tables | _gently(given, 0.01) | {"train": {"epochs": 1, "batch_size": 8}}
     return (
         tables
         | (_pretrained(outputs, given) if pretrained else _from_scratch(outputs, tables, corpus))
@@ -34,15 +54,15 @@ def for_task(
     )
 
 
-def explores(given: Mapping[str, Any]) -> bool:
-    return any(uses(given, "objective", f"rlhf:{name}") for name in ("ppo", "grpo"))
+def for_preferences(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """One pass in small batches, since more passes soon overfit, and answers are long."""
+    return tables | _gently(given, 0.01) | {"train": {"epochs": 1, "batch_size": 8}}
 
 
 def for_exploring(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Each line of a text file is a prompt. GRPO answers each of its prompts several times."""
+    """Each line of a text file is a prompt."""
     data = tables["data"] | {"documents": "line", "stream": False}
-    prompts = 8 if uses(given, "objective", "rlhf:grpo") else BATCH_SIZE
-    train = {"steps": 100, "batch_size": prompts}
+    train = {"steps": 100, "batch_size": BATCH_SIZE}
     return tables | _gently(given, 0.025) | {"data": data, "train": train}
 
 
@@ -65,7 +85,7 @@ def for_long_examples(
     if not corpus.longest or explores(given):
         return tables
     if not value(given, "model", "from"):
-        in_windows = value(given, "head", "outputs") in ("labels", "tags")
+        in_windows = declared(given, "head", "outputs") in ("labels", "tags")
         usual = LONGEST_WITH_WINDOWS if in_windows else LONGEST_CONTEXT
         most = max(usual, number(given, "data", "max_length", usual))
         context = 2 ** math.ceil(math.log2(min(corpus.longest + _FRAME, most)))
@@ -78,19 +98,16 @@ def for_long_examples(
     return tables | {"train": tables["train"] | {"batch_size": rows, "accumulate": passes}}
 
 
-def with_lora(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """LoRA's best rate is about ten times that of training every weight (Schulman, 2025)."""
+def for_adapters(tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """AdamW gets the higher rate that an adapter asks for, and no weight decay."""
     adapters = given.get("adapter")
     listed = adapters if isinstance(adapters, list | tuple) else [adapters]
-    if not any(uses({"adapter": each}, "adapter", "lora:lora") for each in listed):
+    factor = math.prod(getattr(part_in(entry, "adapter"), "lr_factor", 1) for entry in listed)
+    optimizer = tables["optimizer"]
+    if factor == 1 or optimizer["type"] != "adamw":
         return tables
-    optimizer = dict(tables["optimizer"])
-    if optimizer["type"] == "adamw":
-        optimizer |= {"lr": float(f"{min(10 * optimizer['lr'], 0.003):.1g}"), "weight_decay": 0}
-    return tables | {
-        "optimizer": optimizer,
-        "train": tables["train"] | _SPARING | {"weights": "auto"},
-    }
+    rate = float(f"{min(factor * optimizer['lr'], 0.003):.1g}")
+    return tables | {"optimizer": optimizer | {"lr": rate, "weight_decay": 0}}
 
 
 def _gently(given: Mapping[str, Any], rate: float) -> dict[str, Any]:

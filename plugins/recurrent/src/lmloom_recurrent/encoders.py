@@ -93,21 +93,21 @@ class Stack(nn.Module):
 
 
 def _recur(layer: nn.Module, x: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
-    """torch wants [layers, batch, width]: a pair of them for an LSTM, and otherwise one."""
+    """Run torch's layer, whose state is [layers, batch, width], or for an LSTM a pair of those."""
     paired = isinstance(layer, nn.LSTM)
-    before = tuple(each[None].contiguous() for each in state)
+    before = tuple(vector[None].contiguous() for vector in state)
     # Rounding would pile up over the steps, so the recurrence keeps its own precision.
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(next(layer.parameters()).dtype)
         x, after = layer(x, None if not before else before if paired else before[0])
-    return x, tuple(each[0] for each in (after if paired else [after]))
+    return x, tuple(vector[0] for vector in (after if paired else [after]))
 
 
 def _step(layer: Any, x: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
-    """One token. torch's layers take longer to set up than to compute it."""
+    """Compute one token by hand, since torch's layers take longer than that to set up."""
     with torch.autocast(x.device.type, enabled=False):
         given = F.linear(x[:, 0].to(state[0].dtype), layer.weight_ih_l0, layer.bias_ih_l0)
-        kept = F.linear(h := state[0], layer.weight_hh_l0, layer.bias_hh_l0)
+        kept = F.linear(state[0], layer.weight_hh_l0, layer.bias_hh_l0)
     if isinstance(layer, nn.LSTM):
         i, f, u, o = (given + kept).chunk(4, -1)
         c = f.sigmoid() * state[1] + i.sigmoid() * u.tanh()
@@ -115,7 +115,7 @@ def _step(layer: Any, x: Tensor, state: LayerState) -> tuple[Tensor, LayerState]
     elif isinstance(layer, nn.GRU):
         r, z, _ = (given + kept).sigmoid().chunk(3, -1)
         n = (given.chunk(3, -1)[2] + r * kept.chunk(3, -1)[2]).tanh()
-        state = (n + z * (h - n),)
+        state = (n + z * (state[0] - n),)
     else:
         state = (getattr(torch, layer.nonlinearity)(given + kept),)
     return state[0][:, None], state

@@ -49,7 +49,9 @@ class BatchNorm(lmloom.Regularizer):
         running_text = spec.data and not isinstance(spec.data, lmloom.ExampleData)
         if spec.encoder.direction != "prefix" or spec.head.outputs != "tokens" or running_text:
             return
-        sites = {s for each in spec.regularizer if isinstance(each, BatchNorm) for s in each.sites}
+        sites = {
+            site for norm in spec.regularizer if isinstance(norm, BatchNorm) for site in norm.sites
+        }
         inner, deep = sites - {"embedding", "output"}, getattr(spec.encoder, "layers", 2) > 1
         if (inner and deep) or ("embedding" in sites and len(sites) > 1):
             yield (

@@ -20,7 +20,7 @@ class WeightDecay(lmloom.Regularizer):
     strength: float = lmloom.option(1e-5, "The penalty's weight.", at_least=0)
 
     def weight_penalty(self, weights: Sequence[lmloom.Weight]) -> Tensor:
-        squares = [each.parameter.square().sum() for each in weights if each.role != "vector"]
+        squares = [w.parameter.square().sum() for w in weights if w.role != "vector"]
         return self.strength * torch.stack(squares).sum() / 2
 
 

@@ -22,6 +22,9 @@ class GRPO(Reinforcement):
     prompt once, greedily, so with a reward of 1 for a right answer its `reward` is the accuracy.
     """
 
+    # Each prompt is answered several times, so a step takes few.
+    implies = {"train": {**Reinforcement.implies["train"], "batch_size": 8}}  # noqa: RUF012
+
     beta: float = lmloom.option(0.0, "The price of a nat of KL from the start.", at_least=0)
     group: int = lmloom.option(8, "Answers to each prompt.", at_least=2, at_most=4096)
     temperature: float = lmloom.option(1.0, "Of the answers, and of the ratios.", above=0)

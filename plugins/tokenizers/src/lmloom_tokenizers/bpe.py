@@ -87,7 +87,7 @@ class BPE(lmloom.Tokenizer):
 
     @functools.cached_property
     def vocabulary(self) -> Sequence[bytes]:
-        return tuple(each.translate(_FROM_LETTERS).encode("latin-1") for each in self._spellings)
+        return tuple(word.translate(_FROM_LETTERS).encode("latin-1") for word in self._spellings)
 
     @functools.cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
@@ -113,11 +113,12 @@ class BPE(lmloom.Tokenizer):
         return Lexicon(lambda word: next(self._encoded([word])), finely=self.split == "lmloom")
 
     def _encoded(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        runs = [*map(_by_validity, texts)]
-        encoded = iter(self._encoder.encode_batch_fast([run for each in runs for run in each[::2]]))
-        for each in runs:
+        by_text = [*map(_by_validity, texts)]
+        valid = [run for runs in by_text for run in runs[::2]]
+        encoded = iter(self._encoder.encode_batch_fast(valid))
+        for runs in by_text:
             ids = next(encoded).ids
-            for invalid in each[1::2]:
+            for invalid in runs[1::2]:
                 ids += [*utf8(invalid), *next(encoded).ids]
             yield ids
 

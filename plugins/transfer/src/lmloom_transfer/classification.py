@@ -32,7 +32,7 @@ class Classification(lmloom.Task):
         return "accuracy", "f1"
 
     def example(self, spec: lmloom.Spec, text: str | tuple[str, ...]) -> lmloom.Example:
-        """A model that was not trained here may be for either."""
+        """One text or a pair. A model that was not trained here takes either."""
         paired = getattr(spec.data, "paired", None)
         if isinstance(text, str):
             text = (text,) if paired is False or not text.strip() else tuple(text.split("\t"))
@@ -43,13 +43,13 @@ class Classification(lmloom.Task):
             )
         if paired is False and len(text) != 1:
             raise lmloom.LmloomError("this model labels one text at a time, not a pair")
-        return lmloom.Example(tuple(each.strip() for each in text))
+        return lmloom.Example(tuple(part.strip() for part in text))
 
     def predict(
         self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
     ) -> list[dict[str, Any]]:
         labels, answers = model.spec.head.labels, []
-        for logits in model.label_logits([self.example(model.spec, each) for each in inputs]):
+        for logits in model.label_logits([self.example(model.spec, text) for text in inputs]):
             (chances,) = model.spec.projection.log_probs(logits).exp()
             probabilities = dict(zip(labels, chances.tolist(), strict=True))
             answers.append({"label": labels[chances.argmax()], "probabilities": probabilities})
@@ -61,14 +61,17 @@ class Classification(lmloom.Task):
         labels = model.spec.head.labels
         true = [label for (label,) in true_labels(model.spec, examples)]
         found = [labels[row.argmax()] for row in log_probs]
-        each = by_label(*({(label, i) for i, label in enumerate(side)} for side in (found, true)))
+        per_label = by_label(
+            *({(label, i) for i, label in enumerate(side)} for side in (found, true))
+        )
         counts = collections.Counter(zip(true, found, strict=True))
-        grid = {a: dict.fromkeys(each if len(each) <= _LARGEST_GRID else (), 0) for a in each}
+        columns = per_label if len(per_label) <= _LARGEST_GRID else {}
+        grid = {a: dict.fromkeys(columns, 0) for a in per_label}
         for (row, column), count in counts.items():
             grid[row][column] = count
         return {
             "accuracy": sum(counts[label, label] for label in labels) / len(true),
-            "f1": statistics.fmean(rates["f1"] for rates in each.values()),
-            "by_label": each,
+            "f1": statistics.fmean(rates["f1"] for rates in per_label.values()),
+            "by_label": per_label,
             "confusion": grid,
         }

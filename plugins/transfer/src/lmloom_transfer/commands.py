@@ -52,7 +52,7 @@ class Predict(lmloom.Command):
 
 
 def _inputs(data: object, texts: list[str], file: str | None) -> Iterator[Any] | None:
-    """Those that are not simply a text each: the rows of a table, or arguments two by two."""
+    """The inputs that are not simply a text each: the rows of a table, or arguments two by two."""
     if not isinstance(data, lmloom.ExampleData):
         return None
     if file is not None:

@@ -51,7 +51,8 @@ class Viterbi:
         best, origins = self.first[None], []
         for row in np.maximum(log_probs, _IMPOSSIBLE, dtype=np.float64):
             origins.append(best.argmax(0))
-            best = (last := best.max(0) + row)[:, None] + self.steps
+            last = best.max(0) + row
+            best = last[:, None] + self.steps
         path = [int(last.argmax())] if origins else []
         for origin in reversed(origins[1:]):
             path.append(int(origin[path[-1]]))

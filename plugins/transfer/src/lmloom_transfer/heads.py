@@ -44,7 +44,7 @@ class Labels(lmloom.Head):
         for number, label in enumerate(example.targets):
             if (index := self.index(label)) is None:
                 known = ", ".join(self.labels[:20]) + (" and more" if self.labels[20:] else "")
-                advice = ". See data.rename and data.skip_labels." * self.pooled
+                advice = ". See data.rename and data.skip_labels." if self.pooled else ""
                 problem = f'the model has no label "{label}", only {known}{advice}'
                 raise lmloom.LmloomError(f"{example.place(number)}: {problem}")
             ids.append(index)
@@ -118,7 +118,7 @@ def _plain(label: str) -> str:
 
 
 def _find_labels(examples: Iterable[lmloom.Example]) -> list[str]:
-    """In alphabetical order, each in its commonest spelling."""
+    """The labels of the examples in alphabetical order, each in its commonest spelling."""
     counts = collections.Counter(label for example in examples for label in example.targets)
     spellings: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):

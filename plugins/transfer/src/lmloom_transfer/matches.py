@@ -20,7 +20,7 @@ def rates(right: int, found: int, true: int) -> dict[str, Any]:
 
 
 def by_label(found: Claims, true: Claims) -> dict[str, dict[str, Any]]:
-    """For each label that was found or is true."""
+    """The rates of each label that was found or is true."""
     counts = [collections.Counter(label for label, _ in c) for c in (found & true, found, true)]
     return {label: rates(*(c[label] for c in counts)) for label in sorted(counts[1] | counts[2])}
 
@@ -28,4 +28,6 @@ def by_label(found: Claims, true: Claims) -> dict[str, dict[str, Any]]:
 def true_labels(spec: lmloom.Spec, examples: Iterable[lmloom.Example]) -> list[Sequence[str]]:
     """Each example's targets, as the model spells them."""
     head = spec.head
-    return [[head.labels[head.index(label) or 0] for label in each.targets] for each in examples]
+    return [
+        [head.labels[head.index(label) or 0] for label in example.targets] for example in examples
+    ]

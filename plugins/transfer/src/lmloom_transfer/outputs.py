@@ -31,12 +31,12 @@ class Outputs(Classification):
         self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
     ) -> list[dict[str, Any]]:
         head, log_probs = model.spec.head, model.spec.projection.log_probs
-        logits = model.label_logits([self.example(model.spec, each) for each in inputs])
-        return [head.answer(each if head.has_own_loss else log_probs(each)) for each in logits]
+        logits = model.label_logits([self.example(model.spec, text) for text in inputs])
+        return [head.answer(rows if head.has_own_loss else log_probs(rows)) for rows in logits]
 
     def figures(
         self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]
     ) -> dict[str, Any]:
         head = model.spec.head
-        targets = torch.tensor([target for each in examples for target in head.targets(each)])
+        targets = torch.tensor([target for example in examples for target in head.targets(example)])
         return head.figures(torch.cat([*log_probs]), targets)

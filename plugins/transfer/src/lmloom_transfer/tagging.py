@@ -52,16 +52,16 @@ class Tagging(lmloom.Task):
         return lmloom.Example(tuple(_WORDS.findall(text)))
 
     def tags(self, spec: lmloom.Spec, log_probs: Iterable[Tensor]) -> list[list[str]]:
-        """Those of each sentence, from its [words, labels]."""
+        """The tags of each sentence, from its [words, labels]."""
         labels = spec.head.labels
         search = Viterbi(labels) if self.well_formed and _has_entities(spec) else None
-        paths = (search(each.numpy()) if search else each.argmax(-1).tolist() for each in log_probs)
+        paths = (search(rows.numpy()) if search else rows.argmax(-1).tolist() for rows in log_probs)
         return [[labels[index] for index in path] for path in paths]
 
     def predict(
         self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
     ) -> list[dict[str, Any]]:
-        logits = model.label_logits([self.example(model.spec, each) for each in inputs])
+        logits = model.label_logits([self.example(model.spec, text) for text in inputs])
         log_probs = (model.spec.projection.log_probs(z) if len(z) else z for z in logits)
         marked = entities if _has_entities(model.spec) else _each_word
         answers = []

@@ -50,7 +50,7 @@ class Translation(lmloom.Task):
     def predict(
         self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
     ) -> list[dict[str, Any]]:
-        examples = [self.example(model.spec, each) for each in inputs]
+        examples = [self.example(model.spec, text) for text in inputs]
         if any(len(example.texts) != 1 for example in examples):
             raise lmloom.LmloomError("this model answers one text at a time, not a pair")
         contexts = [example.texts[0] for example in examples]
@@ -79,7 +79,7 @@ class Translation(lmloom.Task):
         }
 
     def _answers(self, model: lmloom.Model, contexts: list[str]) -> dict[str, lmloom.Generation]:
-        """One for each different context that is not blank."""
+        """An answer for each different context that is not blank."""
         asked = list(dict.fromkeys(filter(str.strip, contexts)))
         search = {"width": self.beam, "length_penalty": self.length_penalty, "exhaustive": False}
         limit = self.max_tokens or model.spec.model.context
