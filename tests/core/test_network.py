@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lmloom
 from lmloom._data.windows import Window, collate
 from lmloom._model import output
-from lmloom._model.kernels import NoKernels
 from support import (
     DROPOUT,
     ENCODERS,
@@ -281,22 +280,6 @@ def test_rows_longer_than_the_context_are_refused():
     model = lmloom.build(tiny(encoder={"type": "transformer", "positions": "learned"}))
     with pytest.raises(lmloom.LmloomError, match=r"17 tokens do not fit in model\.context = 16"):
         model(lmloom.Batch.from_ids(random_ids(1, 18)))
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("onednn", [True, False])
-def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch, onednn):
-    monkeypatch.setattr("lmloom._model.linear._ONEDNN", onednn)
-    wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
-    model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
-    monkeypatch.setattr("lmloom._model.linear.kernels_for", lambda device: NoKernels())
-    for parameter in model.parameters():
-        parameter.data += 0.02 * torch.randn_like(parameter)
-    plain = model.log_probs(model.advance(ids)[0])
-    with torch.no_grad(), torch.profiler.profile(acc_events=True) as profile:
-        tuned = model.log_probs(model.advance(ids)[0])
-    assert sum(each.name == "mkldnn::_linear_pointwise" for each in profile.events()) == 7 * onednn
-    torch.testing.assert_close(tuned, plain, rtol=0, atol=1e-4)
 
 
 def test_a_target_too_unlikely_for_a_probability_keeps_its_loss(monkeypatch):

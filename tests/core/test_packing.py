@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import lmloom
 from lmloom._data.corpus import find_split, tokens_of
 from lmloom._data.packing import PackedDataset, first_fit_decreasing
-from lmloom._model.packing import pack
+from lmloom._model.inputs import pack
 from lmloom._runtime.console import Console
 from support import (
     ENCODERS,

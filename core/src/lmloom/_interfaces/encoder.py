@@ -41,7 +41,7 @@ class Encoder(Part):
     """Inputs may have another width than `width`, as one-hot vectors do: see the blueprint."""
 
     extrapolates: bool = False
-    """Whether it can read more than `blueprint.context` tokens, as `eval --context` may then ask."""
+    """Whether it can read more than `blueprint.context` tokens, as `eval --context` may ask."""
 
     honours: Collection[str] = ()
     """Which of "positions", "documents" and "capacity" it heeds in a `Layout`. It gets no others.

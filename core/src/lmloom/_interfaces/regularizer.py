@@ -66,5 +66,5 @@ class Regularizer(Part):
 
 
 def having(method: str, regularizers: Sequence[Regularizer]) -> list[Regularizer]:
-    """The regularizers that override `method`, so that no run pays for a penalty which it does not use."""
+    """The regularizers that override `method`. A run pays for no penalty that it does not use."""
     return [r for r in regularizers if r.overrides(method)]

@@ -1,17 +1,30 @@
-"""From ids to what the encoder receives."""
+"""What the encoder receives: vectors and their layout, in rows that fit the context.
+
+Short rows may be packed together, and long ones are read in windows. No objective sees either.
+"""
+
+import bisect
+from collections.abc import Callable
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.batch import WINDOWS, Batch, Layout
 from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.state import State
 
+_WINDOW_TOKENS = 8192  # in one pass, where no gradient has to be kept
+
+
+# Vectors and their layout
+
 
 def input_width(spec: Spec) -> int:
+    """The width of the vectors that the encoder gets."""
     encoder = spec.encoder
     width = spec.model.embedding.own_width(spec.tokenizer.size) or encoder.width
     if spec.model.tie and width != encoder.output_width:
@@ -69,6 +82,89 @@ def with_history(ids: Tensor, before: Tensor, documents: Tensor | None, bos: int
 
 
 def _places_in(documents: Tensor) -> Tensor:
-    """They count from 0 again wherever a document begins."""
+    """The place of each token in its own document."""
     places = torch.arange(documents.shape[1], device=documents.device)
     return places - (places * (documents != documents.roll(1, 1))).cummax(1).values
+
+
+# Packing
+
+
+@attrs.frozen
+class Packed:
+    """A padded batch in fewer rows. `places` says where each position went, once flattened."""
+
+    ids: Tensor
+    layout: Layout
+    places: Tensor
+
+    def unpack(self, hidden: Tensor) -> Tensor:
+        rows = hidden.flatten(0, 1).index_select(0, self.places.flatten())
+        return rows.view(*self.places.shape, -1)
+
+
+def pack(batch: Batch) -> Packed | None:
+    """The batch in fewer rows, or None if none is saved. No row grows longer than before."""
+    if batch.real is None or batch.documents is not None or batch.carry:
+        return None
+    lengths, time = np.array(batch.real.sum(1).tolist()), batch.ids.shape[1]
+    rows, starts = _first_places(lengths, time)
+    if (count := rows.max() + 1) == len(lengths):
+        return None
+    steps = np.arange(time)
+    real = steps < lengths[:, None]
+    places = (rows * time + starts)[:, None] + steps * real
+    origins = np.full((count, time), -1)
+    origins.flat[places[real]] = np.flatnonzero(real)
+
+    def sent(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(batch.ids.device)
+
+    known, documents = sent(origins.clip(0)), sent(origins // time)
+    layout = Layout(
+        real=documents >= 0,
+        prefix=None if batch.prefix is None else batch.prefix[known // time],
+        documents=documents,
+    )
+    return Packed(batch.ids.flatten()[known], layout, sent(places))
+
+
+def _first_places(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's row and its start there. The longest go first, each where it fits best."""
+    rows, starts = np.zeros((2, len(lengths)), np.int64)
+    rooms: list[tuple[int, int]] = []
+    for text in np.argsort(-lengths, kind="stable").tolist():
+        length = int(lengths[text])
+        best = bisect.bisect_left(rooms, (length,))
+        room, row = rooms.pop(best) if best < len(rooms) else (capacity, len(rooms))
+        rows[text], starts[text] = row, capacity - room
+        bisect.insort(rooms, (room - length, row))
+    return rows, starts
+
+
+# Long texts
+
+
+def encode_windows(encode: Callable[[Batch], Tensor], batch: Batch, *, pool: bool) -> Tensor:
+    """Encode rows that hold long texts, by window. With `pool`, each gets its windows' mean."""
+    plan = batch.extras[WINDOWS]
+    rows, starts = plan[..., 0].nonzero(as_tuple=True)
+    lengths, prefix, places = plan[rows, starts].unbind(1)
+    time = torch.arange(int(lengths.max()), device=plan.device)
+    where = rows[:, None], (starts[:, None] + time).clamp(max=plan.shape[1] - 1)
+    windows = Batch(
+        ids=batch.ids[where],
+        targets=batch.targets[where],
+        real=time < lengths[:, None],
+        scored=time == places[:, None],
+        prefix=prefix,
+    )
+    size = len(rows) if torch.is_grad_enabled() else max(_WINDOW_TOKENS // len(time), 1)
+    found = torch.cat(
+        [encode(part)[part.scored_mask if pool else part.real_mask] for part in windows.split(size)]
+    )
+    shape = *batch.ids.shape, found.shape[1]
+    if not pool:
+        return found.new_zeros(shape).index_put((batch.real_mask,), found)
+    sums = found.new_zeros(len(plan), found.shape[1]).index_add(0, rows, found)
+    return (sums / torch.bincount(rows)[:, None])[:, None].expand(shape)

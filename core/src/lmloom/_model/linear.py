@@ -1,11 +1,4 @@
-"""Large linear maps without gradients, by the route that suits the processor and the sizes.
-
-The installed kernels are asked first, and their first product of each kind is checked.
-
-Of torch's routes, on AMD processors oneDNN beats the default, MKL. Elsewhere, for a few rows such
-as a batch of prompts, MKL is faster with the matrix as the left factor. The choice never rests on a
-timing, so that results repeat.
-"""
+"""Large linear maps without gradients, by the installed kernels, each kind checked once."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -17,27 +10,18 @@ from torch import Tensor, nn
 from lmloom._model.kernels import Kernels, kernels_for
 from lmloom._model.output import OutputLayer
 from lmloom._model.proofs import EXACT, ROUNDED, agree
-from lmloom._runtime.devices import PROCESSOR
 
-LARGE = 2**18  # entries of a matrix; below that, oneDNN's set-up costs more than it saves
-_FEW_ROWS = range(8, 33)
+LARGE = 2**18  # entries of a matrix; below that, another route costs more than it saves
 _CHECKED = 8  # outputs at each end of a product
 
 _trusted: dict[Hashable, bool] = {}  # for each kind of product that kernels have been asked for
 
-_AMD = PROCESSOR.get("sse4a") and PROCESSOR.get("avx512_f")
-_ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mkl.is_available()
-
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.numel() < LARGE or not _is_plain_inference(x):
-        return F.linear(x, weight, bias)
-    if (native := _by_kernels(x, weight, bias, None)) is not None:
-        return native
-    rows = x.numel() // x.shape[-1]
-    usual = type(x) is Tensor and x.layout == weight.layout == torch.strided and weight.ndim == 2
-    if usual and x.is_cpu and (rows > 0 if _ONEDNN else _MKL and rows in _FEW_ROWS):
-        return (_by_onednn if _ONEDNN else _from_the_left)(x, weight, bias)
+    if weight.numel() >= LARGE and _is_plain_inference(x):
+        native = _by_kernels(x, weight, bias, None)
+        if native is not None:
+            return native
     return F.linear(x, weight, bias)
 
 
@@ -132,18 +116,6 @@ def _is_transformed() -> bool:
     """`vmap` and forward-mode derivatives work without gradients, and on torch's operators only."""
     functorch = torch._C._are_functorch_transforms_active()
     return functorch or torch.autograd.forward_ad._current_level >= 0
-
-
-def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return outputs
-
-
-def _from_the_left(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The sum turns the result round as it goes, and far faster than `contiguous` would."""
-    turned = (weight @ x.flatten(0, -2).T).T
-    outputs = torch.add(turned, 0 if bias is None else bias, out=x.new_empty(turned.shape))
-    return outputs.view(*x.shape[:-1], -1)
 
 
 class Linear(nn.Linear):

@@ -55,14 +55,16 @@ def within_memory(copies: float) -> Iterator[None]:
         if not _is_out_of_memory(error):
             raise
         needed = copies * budget.bytes / 1e9
-        size = f": its first {budget.tensors:,} tensors need {needed:,.1f} GB" * (needed > 0.1)
+        size = ""
+        if needed > 0.1:
+            size = f": its first {budget.tensors:,} tensors need {needed:,.1f} GB"
         raise LmloomError(
             f"this model does not fit in memory{size}. Lower its sizes, vocabulary or context."
         ) from None
 
 
 def refuse_if_batch_too_large(spec: Spec, rows: int, row_tokens: float, *, processes: int) -> None:
-    """By the least that it could take, as a process that fills the main memory is killed."""
+    """Refuse a step that cannot possibly fit, since a process that fills the memory is killed."""
     options, on_cpu = spec.train, pick_device(spec.train.device).type == "cpu"
     needed = 16 * rows * row_tokens  # the ids and the targets of a step
     if on_cpu and not options.pass_tokens:

@@ -1,41 +1,50 @@
-"""The locally normalised model: p(next symbol | context) = projection(E · enc(context))."""
+"""The locally normalised model, in the order in which a batch goes through it.
+
+inputs = embedding(ids)
+hidden = encoder(inputs)
+logits = E · transform(hidden) + bias
+p(next symbol | context) = projection(logits)
+loss = objective(model, batch) + penalties
+"""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from lmloom._config.spec import Spec
-from lmloom._errors import LmloomError
+from lmloom._errors import LmloomError, suggest
 from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss
-from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.blueprint import Blueprint, Site
 from lmloom._interfaces.optimizer import Role, Weight
 from lmloom._interfaces.projection import Projection
-from lmloom._interfaces.regularizer import having
+from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.reports import collecting, penalised
 from lmloom._interfaces.state import State
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._model.cross_entropy import SoftmaxLoss
 from lmloom._model.inputs import (
     build_embedding,
     build_mask_embedding,
     completed,
+    encode_windows,
     input_width,
+    pack,
     with_history,
 )
-from lmloom._model.long_texts import encode_windows
 from lmloom._model.narrow import Narrow
-from lmloom._model.output import HeadFunction, NeedsAutograd, OutputLayer, early_loss, row_chunks
-from lmloom._model.packing import pack
-from lmloom._model.recomputation import recomputed
-from lmloom._model.sites import SiteBuilder
-from lmloom._model.snapshot import BeforePass, evaluation_mode
+from lmloom._model.output import (
+    HeadFunction,
+    OutputLayer,
+    chunked_loss,
+    map_chunks,
+    row_chunks,
+    softmax_loss,
+)
+from lmloom._model.snapshot import evaluation_mode
 from lmloom._runtime.devices import current, true_float32
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]
@@ -57,7 +66,7 @@ class Network(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
-        options, tokenizer, site = spec.model, spec.tokenizer, SiteBuilder(spec.regularizer)
+        options, tokenizer, site = spec.model, spec.tokenizer, _SiteBuilder(spec.regularizer)
 
         inputs = Blueprint(
             width=input_width(spec),
@@ -91,6 +100,183 @@ class Network(nn.Module):
         site.refuse_unknown_sites()
         _refuse_if_unnormalised(spec.projection, tokenizer.size)
 
+    # From ids to hidden states
+
+    def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
+        """What the head reads at each position of a batch: [batch, time, width].
+
+        That is the hidden state, unless the head pools a row into one vector and `pool` is left on.
+        """
+        if WINDOWS in batch.extras:
+            return encode_windows(lambda windows: self.encode(windows, pool=pool), batch, pool=pool)
+        packed = pack(batch) if self.training and self.spec.data and self.spec.data.pack else None
+        if packed:
+            hidden, state = packed.unpack(self.advance(packed.ids, None, packed.layout)[0]), None
+        else:
+            before = batch.carry and batch.carry.before
+            hidden, state = self.advance(batch.ids, before, batch.layout)
+        if batch.carry:
+            batch.carry.after = state
+        pooled = self.spec.head.pool(self.head.transform, hidden, batch) if pool else None
+        return hidden if pooled is None else pooled[:, None].expand(hidden.shape)
+
+    def advance(
+        self, ids: Tensor, state: State = None, layout: Layout | None = None
+    ) -> tuple[Tensor, State]:
+        """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
+        masks = None if self.mask_embedding is None else ids == self.tokenizer.mask
+        ids = ids if masks is None else ids.masked_fill(masks, 0)
+        layout = completed(layout or Layout(), ids, state, self.spec)
+        if self._look_back:  # The last few ids join the encoder's state.
+            bos = self.tokenizer.bos
+            recent, state = state or (ids.new_full((len(ids), self._look_back), bos), None)
+            ids = with_history(ids, recent, layout.documents, bos)
+
+        inputs = self.embedding_site(self._embed(ids, masks), layout)
+        hidden, state = self._encoder()(inputs, layout, state)
+
+        if self._look_back and state is not None:
+            state = ids[:, -1, 1:], state
+        return self.output_site(hidden, layout), state
+
+    def _embed(self, ids: Tensor, masks: Tensor | None) -> Tensor:
+        inputs: Tensor = self.embedding(ids)
+        if self._input_scale != 1:
+            inputs = inputs * self._input_scale
+        if masks is not None and self.mask_embedding is not None:
+            inputs = torch.where(masks[..., None], self.mask_embedding.weight, inputs)
+        return inputs
+
+    def _encoder(self) -> Callable[..., tuple[Tensor, State]]:
+        """The encoder, with any weights that regularizers swap in for this pass."""
+        regularizers = having("perturb", self.spec.regularizer) if self.training else []
+        if not regularizers:
+            return self.encoder
+        own = {w.name: w for w in self.weights() if w.name.startswith("encoder.")}
+        for regularizer in regularizers:
+            for name, tensor in regularizer.perturb(list(own.values())).items():
+                own[name] = attrs.evolve(own[name], parameter=tensor)
+        swapped = {name.removeprefix("encoder."): weight.parameter for name, weight in own.items()}
+        return lambda *arguments: functional_call(self.encoder, swapped, arguments)
+
+    # From hidden states to probabilities
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
+        head = self.head
+
+        def output(hidden: Tensor) -> Tensor:
+            owner = self._output_module
+            if isinstance(owner, Narrow) and head.size:
+                return owner.times(hidden, head.bias)
+            return head.linear(hidden, self.output_matrix, head.bias)
+
+        return _upcast(self._logits(head.transform(hidden), output))
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        """The distribution of the next symbol after each hidden state, [..., width], whole."""
+        logits = self.logits(hidden.reshape(-1, hidden.shape[-1]))
+        return self.spec.projection.log_probs(logits.unflatten(0, hidden.shape[:-1] or (1,)))
+
+    def map_logits(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Join `function(logits, rows)` over chunks of `hidden`, [rows, width]. Differentiable."""
+
+        def chunk(part: Tensor, rows: slice) -> Tensor:
+            with collecting(pass_on=len(part) / max(len(hidden), 1)):
+                return function(self.logits(part), rows)
+
+        return torch.cat(map_chunks(chunk, self._chunks(hidden), hidden, self._after_encoder))
+
+    def _logits(self, hidden: Tensor, output: HeadFunction) -> Tensor:
+        if self.projection is None:
+            return output(hidden)
+        logits: Tensor = self.projection(hidden, output)
+        return logits
+
+    def _chunks(self, hidden: Tensor) -> list[slice]:
+        return row_chunks(hidden, self.spec.classes)
+
+    def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The log-probability of each row's target, [rows]."""
+        log_probs = self.spec.projection.log_probs
+        return self.map_logits(
+            hidden, lambda logits, rows: log_probs(logits).gather(-1, targets[rows, None])[:, 0]
+        )
+
+    def measure(
+        self, hidden: Tensor, targets: Tensor, *, accuracy: bool = False
+    ) -> dict[str, Tensor]:
+        """The projection's held-out sums over `hidden`, [rows, width], and the number of "rows".
+
+        With `accuracy`, "right" counts the rows whose target is the likeliest symbol.
+        """
+        projection = self.spec.projection
+
+        def chunk(rows: slice) -> dict[str, Tensor]:
+            logits = self.logits(hidden[rows])
+            sums = projection.measure(logits, targets[rows])
+            if accuracy:
+                sums["right"] = (projection.log_probs(logits).argmax(-1) == targets[rows]).sum()
+            return sums
+
+        parts = [chunk(rows) for rows in self._chunks(hidden)]
+        sums = {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+        return sums | {"rows": torch.tensor(len(hidden))}
+
+    # From probabilities to the loss
+
+    def loss(
+        self,
+        hidden: Tensor,
+        targets: Tensor | Callable[[slice], Tensor],
+        row_loss: RowLoss | None = None,
+    ) -> Loss:
+        """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training.
+
+        `targets` may be a function that gives them for a slice of the rows, as a teacher's
+        distributions must be. `row_loss(logits, targets)` replaces the projection's loss.
+        """
+        chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
+        weight, bias = self.output_matrix, self.head.bias
+        if row_loss is None and isinstance(targets, Tensor) and self._is_plain(targets, chunks):
+            return Loss(softmax_loss(targets, chunks, hidden, weight, bias), len(hidden))
+
+        targets_of = targets if callable(targets) else targets.__getitem__
+        head, projection = self.spec.head, self.spec.projection
+        row_loss = row_loss or (head.loss if head.has_own_loss else projection.loss)
+
+        def chunk(hidden: Tensor, output: HeadFunction, rows: slice) -> Tensor:
+            with collecting() as reports:
+                total = self._summed_loss(self._logits(hidden, output), targets_of(rows), row_loss)
+            return penalised(total, reports, len(hidden)) if self.training else total
+
+        total = chunked_loss(chunk, chunks, hidden, weight, bias, self._after_encoder)
+        return Loss(total, len(hidden))
+
+    def _is_plain(self, targets: Tensor, chunks: list[slice]) -> bool:
+        """Whether the loss is the softmax's cross-entropy and no more, of many rows on a CPU."""
+        spec, hooks = self.spec, ("retarget", "logit_penalty", "prediction_penalty")
+        if len(chunks) == 1 or self.device.type != "cpu" or not torch.is_grad_enabled():
+            return False
+        if spec.head.has_own_loss or spec.projection.has_own_loss or self.projection is not None:
+            return False
+        if self.training and any(having(hook, spec.regularizer) for hook in hooks):
+            return False
+        are_ids = not targets.is_floating_point() and bool(targets.min() >= 0)
+        return are_ids and spec.projection.is_softmax
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
+        projection, logits = self.spec.projection, _upcast(logits)
+        regularizers = self.spec.regularizer if self.training else ()
+        for regularizer in regularizers:
+            targets = regularizer.retarget(targets, logits.shape[-1])
+        total = row_loss(logits, targets).sum()
+        for regularizer in having("logit_penalty", regularizers):
+            total = total + regularizer.logit_penalty(logits).sum()
+        for regularizer in having("prediction_penalty", regularizers):
+            total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
+        return total
+
     def forward(self, batch: Batch, *, prepared: bool = False) -> Loss:
         """The objective's loss. In training it includes the penalties of modules and on weights.
 
@@ -122,186 +308,7 @@ class Network(nn.Module):
         for regularizer in having("weight_penalty", self.spec.regularizer):
             yield regularizer.weight_penalty(self.weights())
 
-    def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
-        """What the head reads at each position of a batch: [batch, time, width].
-
-        That is the hidden state, unless the head pools a row into one vector and `pool` is left on.
-        """
-        if WINDOWS in batch.extras:
-            return encode_windows(lambda windows: self.encode(windows, pool=pool), batch, pool=pool)
-        if self.training and self.spec.data and self.spec.data.pack and (packed := pack(batch)):
-            hidden, state = packed.unpack(self.advance(packed.ids, None, packed.layout)[0]), None
-        else:
-            before = batch.carry and batch.carry.before
-            hidden, state = self.advance(batch.ids, before, batch.layout)
-        if batch.carry:
-            batch.carry.after = state
-        pooled = self.spec.head.pool(self.head.transform, hidden, batch) if pool else None
-        return hidden if pooled is None else pooled[:, None].expand(hidden.shape)
-
-    def advance(
-        self, ids: Tensor, state: State = None, layout: Layout | None = None
-    ) -> tuple[Tensor, State]:
-        """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
-        masks = None if self.mask_embedding is None else ids == self.tokenizer.mask
-        ids = ids if masks is None else ids.masked_fill(masks, 0)
-        layout = completed(layout or Layout(), ids, state, self.spec)
-        if self._look_back:  # The last few ids join the encoder's state.
-            bos = self.tokenizer.bos
-            recent, state = state or (ids.new_full((len(ids), self._look_back), bos), None)
-            ids = with_history(ids, recent, layout.documents, bos)
-        inputs = self.embedding(ids)
-        if self._input_scale != 1:
-            inputs = inputs * self._input_scale
-        if masks is not None and self.mask_embedding is not None:
-            inputs = torch.where(masks[..., None], self.mask_embedding.weight, inputs)
-        outputs, state = self._encoder()(self.embedding_site(inputs, layout), layout, state)
-        if self._look_back and state is not None:
-            state = ids[:, -1, 1:], state
-        return self.output_site(outputs, layout), state
-
-    def _encoder(self) -> Callable[..., tuple[Tensor, State]]:
-        """The encoder, with any weights that regularizers swap in for this pass."""
-        if not (regularizers := having("perturb", self.spec.regularizer if self.training else ())):
-            return self.encoder
-        own = {w.name: w for w in self.weights() if w.name.startswith("encoder.")}
-        for regularizer in regularizers:
-            for name, tensor in regularizer.perturb(list(own.values())).items():
-                own[name] = attrs.evolve(own[name], parameter=tensor)
-        swapped = {name.removeprefix("encoder."): weight.parameter for name, weight in own.items()}
-        return lambda *arguments: functional_call(self.encoder, swapped, arguments)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
-        head = self.head
-
-        def output(hidden: Tensor) -> Tensor:
-            if isinstance(owner := self._output_module, Narrow) and head.size:
-                return owner.times(hidden, head.bias)
-            return head.linear(hidden, self.output_matrix, head.bias)
-
-        return _upcast(self._logits(head.transform(hidden), output))
-
-    def log_probs(self, hidden: Tensor) -> Tensor:
-        """The distribution of the next symbol after each hidden state, [..., width], whole."""
-        logits = self.logits(hidden.reshape(-1, hidden.shape[-1]))
-        return self.spec.projection.log_probs(logits.unflatten(0, hidden.shape[:-1] or (1,)))
-
-    def map_logits(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Join `function(logits, rows)` over chunks of `hidden`, [rows, width]. Differentiable."""
-
-        def chunk(part: Tensor, rows: slice) -> Tensor:
-            with collecting(pass_on=len(part) / max(len(hidden), 1)):
-                return function(self.logits(part), rows)
-
-        chunks = self._chunks(hidden)
-        run = self._recomputed(chunk) if len(chunks) > 1 and torch.is_grad_enabled() else chunk
-        return torch.cat([run(hidden[rows], rows) for rows in chunks])
-
-    def _recomputed(self, chunk: Callable[[Tensor, slice], Tensor]) -> Callable[..., Tensor]:
-        """Its logits are made again for the gradient, and are not kept."""
-        refusal = "a function of the logits cannot be run again for its gradient."
-        return functools.partial(recomputed, chunk, self._after_encoder, refusal)
-
-    @property
-    def _after_encoder(self) -> list[nn.Module]:
-        return [each for each in (self.head, self.projection, self.objective) if each is not None]
-
-    def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The log-probability of each row's target, [rows]."""
-        log_probs = self.spec.projection.log_probs
-        return self.map_logits(
-            hidden, lambda logits, rows: log_probs(logits).gather(-1, targets[rows, None])[:, 0]
-        )
-
-    def measure(
-        self, hidden: Tensor, targets: Tensor, *, accuracy: bool = False
-    ) -> dict[str, Tensor]:
-        """The projection's held-out sums over `hidden`, [rows, width], and the number of "rows".
-
-        With `accuracy`, "right" counts the rows whose target is the likeliest symbol.
-        """
-        projection = self.spec.projection
-
-        def chunk(rows: slice) -> dict[str, Tensor]:
-            logits = self.logits(hidden[rows])
-            sums = projection.measure(logits, targets[rows])
-            if accuracy:
-                sums["right"] = (projection.log_probs(logits).argmax(-1) == targets[rows]).sum()
-            return sums
-
-        parts = [chunk(rows) for rows in self._chunks(hidden)]
-        sums = {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
-        return sums | {"rows": torch.tensor(len(hidden))}
-
-    def loss(
-        self,
-        hidden: Tensor,
-        targets: Tensor | Callable[[slice], Tensor],
-        row_loss: RowLoss | None = None,
-    ) -> Loss:
-        """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training.
-
-        `targets` may be a function that gives them for a slice of the rows, as a teacher's
-        distributions must be. `row_loss(logits, targets)` replaces the projection's loss.
-        """
-        if row_loss is None and isinstance(targets, Tensor) and self._is_plain(hidden, targets):
-            fused: Callable[..., Tensor] = SoftmaxLoss.apply
-            inputs = self.head.transform(hidden), self.output_matrix, self.head.bias
-            return Loss(fused(targets, self._chunks(hidden), *inputs), len(hidden))
-        targets_of = targets if callable(targets) else targets.__getitem__
-        row_loss = (
-            row_loss
-            or (self.spec.head if self.spec.head.has_own_loss else self.spec.projection).loss
-        )
-
-        def chunk(hidden: Tensor, head: HeadFunction, rows: slice) -> Tensor:
-            with collecting() as reports:
-                total = self._summed_loss(self._logits(hidden, head), targets_of(rows), row_loss)
-            return penalised(total, reports, len(hidden)) if self.training else total
-
-        chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
-        weight, bias = self.output_matrix, self.head.bias
-
-        def plain(part: Tensor, rows: slice) -> Tensor:
-            return chunk(part, lambda h: F.linear(h, weight, bias), rows)
-
-        run = plain
-        if len(chunks) > 1 and torch.is_grad_enabled():
-            before = BeforePass(hidden.device, *self._after_encoder)
-            with contextlib.suppress(NeedsAutograd), collecting(pass_on=1):
-                return Loss(early_loss(chunk, chunks, hidden, weight, bias), len(hidden))
-            before.restore()
-            run = self._recomputed(plain)
-        return Loss(torch.stack([run(hidden[rows], rows) for rows in chunks]).sum(), len(hidden))
-
-    def _is_plain(self, hidden: Tensor, targets: Tensor) -> bool:
-        """Whether the loss is the softmax's cross-entropy and no more, of many rows on a CPU."""
-        spec, hooks = self.spec, ("retarget", "logit_penalty", "prediction_penalty")
-        changed = self.training and any(having(hook, spec.regularizer) for hook in hooks)
-        own = spec.head.has_own_loss or spec.projection.has_own_loss or self.projection is not None
-        many = hidden.is_cpu and torch.is_grad_enabled() and len(self._chunks(hidden)) > 1
-        ids = many and not targets.is_floating_point() and bool(targets.min() >= 0)
-        return ids and spec.projection.is_softmax and not (changed or own)
-
-    def _chunks(self, hidden: Tensor) -> list[slice]:
-        return row_chunks(hidden, self.spec.classes)
-
-    def _logits(self, hidden: Tensor, head: HeadFunction) -> Tensor:
-        logits: Tensor = head(hidden) if self.projection is None else self.projection(hidden, head)
-        return logits
-
-    def _summed_loss(self, logits: Tensor, targets: Tensor, row_loss: RowLoss) -> Tensor:
-        projection, logits = self.spec.projection, _upcast(logits)
-        regularizers = self.spec.regularizer if self.training else ()
-        for regularizer in regularizers:
-            targets = regularizer.retarget(targets, logits.shape[-1])
-        total = row_loss(logits, targets).sum()
-        for regularizer in having("logit_penalty", regularizers):
-            total = total + regularizer.logit_penalty(logits).sum()
-        for regularizer in having("prediction_penalty", regularizers):
-            total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
-        return total
+    # Its weights
 
     def bound(self) -> float:
         """In evaluation, no vector that meets the output matrix is longer. It may be infinite."""
@@ -329,6 +336,11 @@ class Network(nn.Module):
         return self.embedding if self.head.tied else self.head
 
     @property
+    def _after_encoder(self) -> list[nn.Module]:
+        modules = self.head, self.projection, self.objective
+        return [module for module in modules if module is not None]
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
@@ -348,6 +360,29 @@ class Network(nn.Module):
         ]
 
 
+class _SiteBuilder:
+    """Builds the regularizers' modules at each site that a part offers, and remembers the names."""
+
+    def __init__(self, regularizers: Sequence[Regularizer]) -> None:
+        self.regularizers = regularizers
+        self.builders: dict[str, list[Regularizer]] = {}  # of the modules at each site
+
+    def __call__(self, name: str, width: int) -> Site:
+        here = (r for r in self.regularizers if r.sites is None or name in r.sites)
+        built = [(r, module) for r in here if (module := r.build(name, width)) is not None]
+        self.builders[name] = [regularizer for regularizer, _ in built]
+        return Site(module for _, module in built)
+
+    def refuse_unknown_sites(self) -> None:
+        for index, regularizer in enumerate(self.regularizers):
+            for name in regularizer.sites or ():
+                if name not in self.builders:
+                    raise LmloomError(
+                        f'regularizer[{index}].sites: this model has no site "{name}". '
+                        + suggest(name, self.builders)
+                    )
+
+
 def _upcast(logits: Tensor) -> Tensor:
     return logits if logits.dtype == torch.float64 else logits.float()
 
@@ -355,7 +390,8 @@ def _upcast(logits: Tensor) -> Tensor:
 def _refuse_if_unnormalised(projection: Projection, size: int) -> None:
     """A projection that forgets its logarithm would train, and report wonderful figures."""
     logits = torch.linspace(-1, 1, size)[None]
-    if abs((total := projection.log_probs(logits).exp().sum().item()) - 1) > 1e-3:
+    total = projection.log_probs(logits).exp().sum().item()
+    if abs(total - 1) > 1e-3:
         raise LmloomError(
             f"{type(projection).__name__}.log_probs must give log-probabilities, but their "
             f"exponentials sum to {total:g}"

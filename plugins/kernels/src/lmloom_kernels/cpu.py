@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import lmloom
+from lmloom_kernels import blas
 from lmloom_kernels.threads import parallel_for
 
 
@@ -34,7 +35,8 @@ class LLVM(lmloom.Kernels):
 
         if is_in_torch_dispatch_mode() and not launch.recording.get():
             return None  # Such as a count of FLOPs, which has to see the product.
-        return graph.linear(x, weight, bias, scales)
+        native = graph.linear(x, weight, bias, scales)
+        return blas.linear(x, weight, bias) if native is None and scales is None else native
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None] | None:
         from lmloom_kernels import graph

@@ -113,7 +113,7 @@ class KL(MLE):
 
     @torch.no_grad()
     def _next_tokens(self, teacher: lmloom.Model, batch: lmloom.Batch) -> Callable[[slice], Tensor]:
-        """The teacher's distributions for a slice of the rows, since all would not fit in memory."""
+        """The teacher's distributions for a slice of the rows, as all would not fit in memory."""
         hidden = batch.pick(teacher.encode(attrs.evolve(batch, carry=None)))
         return torch.no_grad()(lambda rows: self._advice(teacher, teacher.logits(hidden[rows])))
 

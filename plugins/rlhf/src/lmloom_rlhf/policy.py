@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import lmloom
 
 # Training compares its log-probabilities with others that are computed in float32.
-FULL_PRECISION = {"train": {"precision": "float32"}}
+FULL_PRECISION: dict[str, dict[str, object]] = {"train": {"precision": "float32"}}
 
 
 def idle_regularizers(spec: lmloom.Spec) -> Iterator[str]:
