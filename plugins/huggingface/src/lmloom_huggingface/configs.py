@@ -1,5 +1,6 @@
 """From config.json to the keys of a spec, and back."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,14 +36,16 @@ _OUTPUTS = {"ForSequenceClassification": "labels", "ForTokenClassification": "ta
 
 
 def families() -> Iterator[Family]:
-    """All that are installed, ours first. Each is imported when its turn comes."""
-    names = [each["name"] for each in lmloom.list_parts("family")]
+    """Every installed family, ours first. Each is imported when its turn comes."""
+    names = [part["name"] for part in lmloom.list_parts("family")]
     for name in [*filter(names.__contains__, FAMILIES), *(n for n in names if n not in FAMILIES)]:
         yield lmloom.get("family", name)()
 
 
 def family_of(config: Mapping[str, Any]) -> Family | None:
-    return next((each for each in families() if each.model_type == config.get("model_type")), None)
+    return next(
+        (family for family in families() if family.model_type == config.get("model_type")), None
+    )
 
 
 @attrs.frozen
@@ -54,14 +57,15 @@ class Architecture:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture":
-        if not (family := family_of(config)):
+        family = family_of(config)
+        if not family:
             if config.get("is_encoder_decoder"):
                 raise lmloom.LmloomError(
                     f"it is an encoder-decoder model ({config.get('model_type')}), and lmloom's "
                     "models have one stack, with no cross-attention. Choose a decoder such as "
                     "GPT-2, or an encoder such as BERT."
                 )
-            known = ", ".join(sorted(each.model_type for each in families()))
+            known = ", ".join(sorted(other.model_type for other in families()))
             raise lmloom.LmloomError(
                 f"its architecture, model_type = {json.dumps(config.get('model_type'))}, is not "
                 f"one of {known}. A plugin can add it in one small file: see "
@@ -83,16 +87,17 @@ class Architecture:
 
     @property
     def keys(self) -> set[str]:
-        """Those honoured or refused. transformers ignores those of one of ours in another."""
+        """The keys that are honoured or refused, or that transformers ignores in this family."""
         known = {*_NEVER, "head_dim", "is_causal", "partial_rotary_factor"}
-        for family in (self.family, *(each for each, _ in zip(families(), FAMILIES, strict=False))):
+        for family in (self.family, *itertools.islice(families(), len(FAMILIES))):
             known.update(family.settings, family.defaults, family.only, family.ignored)
         return known.union(*(head.settings for head in self.family.heads.values()))
 
     def first_position(self, config: Mapping[str, Any]) -> int:
         if not self.family.after_padding:
             return 0
-        if not isinstance(pad := config.get("pad_token_id", 1), int):
+        pad = config.get("pad_token_id", 1)
+        if not isinstance(pad, int):
             raise unimplemented("pad_token_id", pad)
         return pad + 1
 
@@ -133,7 +138,8 @@ def labels_of(config: Mapping[str, Any]) -> list[str]:
     if config.get("problem_type") not in (None, "single_label_classification"):
         raise unimplemented("problem_type", config["problem_type"])
     names = config.get("id2label") or {}
-    if not isinstance(count := config.get("num_labels") or len(names) or 2, int):
+    count = config.get("num_labels") or len(names) or 2
+    if not isinstance(count, int):
         raise unimplemented("num_labels", count)
     if count != len(names):
         names = {str(number): f"LABEL_{number}" for number in range(count)}

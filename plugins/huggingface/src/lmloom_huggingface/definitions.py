@@ -3,25 +3,15 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Encoding, Tokenizer, models, processors
 
 import lmloom
 from lmloom_huggingface import vetting
 from lmloom_huggingface.configs import family_of
 from lmloom_huggingface.family import Family
-from lmloom_huggingface.frames import set_template
-from lmloom_huggingface.recipes import (
-    BERT,
-    GPT2,
-    LLAMA,
-    RECIPES,
-    Json,
-    Recipe,
-    content,
-    steps_of,
-)
+from lmloom_huggingface.recipes import BERT, GPT2, LLAMA, RECIPES, Json, Recipe, content, steps_of
 from lmloom_huggingface.repository import Repository
 
 SETTINGS = "tokenizer_config.json"
@@ -34,6 +24,61 @@ _USUALLY_SPECIAL = ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>")
 _WAY_OUT = (
     f'To use tokenizer.json as it is, set tokenizer_class = "TokenizersBackend" in {SETTINGS}.'
 )
+
+
+FIRST, SECOND = -1, -2  # stand for the texts among the ids of a frame
+
+
+class Frame(NamedTuple):
+    """The ids that a tokenizer puts round one text and round a pair, and the pair's token types."""
+
+    single: list[int]
+    pair: list[int]
+    segments: list[int]
+
+    @classmethod
+    def of(cls, engine: Tokenizer) -> Self:
+        probe = Tokenizer(models.WordLevel({"a": 0}, "a"))
+        if engine.post_processor:
+            probe.post_processor = engine.post_processor
+
+        def ids(encoding: Encoding) -> list[int]:
+            texts, marks = iter((FIRST, SECOND)), encoding.special_tokens_mask
+            pairs = zip(encoding.ids, marks, strict=True)
+            return [number if special else next(texts, SECOND) for number, special in pairs]
+
+        pair = probe.encode("a", "a")
+        return cls(ids(probe.encode("a")), ids(pair), pair.type_ids)
+
+    @classmethod
+    def ours(cls, bos: int, separator: list[int], end: list[int]) -> Self:
+        """How lmloom lays texts out. The first segment ends with the separator's first token."""
+        pair = [bos, FIRST, *separator, SECOND, *end]
+        return cls([bos, FIRST, *end], pair, [int(place > 2) for place in range(len(pair))])
+
+    @property
+    def before(self) -> list[int]:
+        return self.single[: self.single.index(FIRST)]
+
+    @property
+    def after(self) -> list[int]:
+        return self.single[self.single.index(FIRST) + 1 :]
+
+    @property
+    def between(self) -> list[int]:
+        return self.pair[self.pair.index(FIRST) + 1 : self.pair.index(SECOND)]
+
+    def shown(self, engine: Tokenizer) -> str:
+        return " ".join("$A" if i == FIRST else str(engine.id_to_token(i)) for i in self.single)
+
+    def apply(self, engine: Tokenizer) -> None:
+        names = {number: f"id{number}" for number in self.pair} | {FIRST: "$A", SECOND: "$B"}
+        set_template(
+            engine,
+            " ".join(names[number] for number in self.single),
+            " ".join(f"{names[n]}:{s}" for n, s in zip(self.pair, self.segments, strict=True)),
+            {name: number for number, name in names.items() if number >= 0},
+        )
 
 
 class Definition(NamedTuple):
@@ -77,8 +122,10 @@ def _assembled(repository: Repository, config: Json) -> Definition:
     named = [*_named_tokens(settings), *usual]
     _add_named(engine, named, config.get("vocab_size"))
     definition = Definition(engine, settings)
-    if frame := (recipe and recipe.frame) or (bare and _requested_frame(settings)):
-        _set_frame(definition, *frame)
+    if recipe and recipe.frame:
+        _set_frame(definition, *recipe.frame)
+    elif bare:
+        _set_frame(definition, *_requested_frame(settings))
     engine.no_padding()
     engine.no_truncation()
     return definition
@@ -137,10 +184,11 @@ def _kinds_of_step(file: Json, *stages: str) -> set[str]:
 
 def _refuse_lost_steps(file: Json, engine: Tokenizer) -> None:
     had, has = (
-        _kinds_of_step(each, "normalizer", "pre_tokenizer")
-        for each in (file, json.loads(engine.to_str()))
+        _kinds_of_step(steps, "normalizer", "pre_tokenizer")
+        for steps in (file, json.loads(engine.to_str()))
     )
-    if lost := ", ".join(sorted(had - has - _SPACING)):
+    lost = ", ".join(sorted(had - has - _SPACING))
+    if lost:
         raise lmloom.LmloomError(
             f"its files disagree: its tokenizer_class leaves out {lost} of tokenizer.json. "
             f"{_WAY_OUT} To do as transformers does, delete that step."
@@ -153,8 +201,9 @@ def _token(entry: str | Json, **flags: bool) -> AddedToken:
 
 
 def _added_tokens(repository: Repository, file: Json, settings: Json) -> list[AddedToken]:
-    """In the order of their ids. One that is new to the vocabulary gets the next free id."""
-    if (entries := settings.get("added_tokens_decoder")) is None:
+    """The added tokens in the order of their ids. A new one gets the next free id."""
+    entries = settings.get("added_tokens_decoder")
+    if entries is None:
         listed = {k: v for k, v in settings.items() if k in (*_ROLES, "extra_special_tokens")}
         special = {*map(content, _named_tokens(listed))}
         entries = {
@@ -166,7 +215,7 @@ def _added_tokens(repository: Repository, file: Json, settings: Json) -> list[Ad
 
 
 def _named_tokens(settings: Json) -> Iterator[str | Json]:
-    """Those that have a role, in the order in which transformers gives new ones their ids."""
+    """The tokens that have a role, in the order in which transformers gives new ones their ids."""
     own = (key for key in settings if key.endswith("_token") and key not in _ROLES)
     extra = settings.get("extra_special_tokens", settings.get("additional_special_tokens")) or ()
     listed = extra.values() if isinstance(extra, Mapping) else extra
@@ -180,7 +229,7 @@ def _is_marker(token: str | Json) -> bool:
 
 
 def _add_named(engine: Tokenizer, tokens: list[str | Json], size: int | None) -> None:
-    """A new token for which the model has no row is left out."""
+    """Add the tokens that have a role, but no new one for which the model has no row."""
     added = {token.content for token in engine.get_added_tokens_decoder().values()}
     for token in tokens:
         new = engine.token_to_id(content(token)) is None
@@ -192,17 +241,24 @@ def _add_named(engine: Tokenizer, tokens: list[str | Json], size: int | None) ->
 
 def _requested_frame(settings: Json) -> tuple[str, str]:
     bos, eos = (
-        [role] * bool(settings.get(f"add_{role}_token") and settings.get(f"{role}_token"))
+        [role] if settings.get(f"add_{role}_token") and settings.get(f"{role}_token") else []
         for role in ("bos", "eos")
     )
-    first, second = [*bos, "$A", *eos], [f"{each}:1" for each in (*bos, "$B", *eos)]
+    first, second = [*bos, "$A", *eos], [f"{piece}:1" for piece in (*bos, "$B", *eos)]
     return " ".join(first), " ".join(first + second)
 
 
 def _set_frame(definition: Definition, single: str, pair: str) -> None:
     ids = {}
     for role in re.findall("[a-z]+", pair):
-        if (number := definition.id_of(role)) is None:
+        number = definition.id_of(role)
+        if number is None:
             raise lmloom.LmloomError(f"its tokenizer's {role}_token is not in the vocabulary")
         ids[role] = number
     set_template(definition.engine, single, pair, ids)
+
+
+def set_template(engine: Tokenizer, single: str, pair: str, ids: Mapping[str, int]) -> None:
+    """The templates call tokens by the keys of `ids`, as their spellings may hold anything."""
+    tokens = [{"id": k, "ids": [i], "tokens": [engine.id_to_token(i)]} for k, i in ids.items()]
+    engine.post_processor = processors.TemplateProcessing(single, pair, tokens)

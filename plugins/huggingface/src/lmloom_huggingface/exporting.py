@@ -2,26 +2,19 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
-
-import safetensors.torch
 
 import lmloom
 from lmloom_huggingface import peft_adapter
-from lmloom_huggingface.checkpoint import WEIGHTS
 from lmloom_huggingface.definitions import SETTINGS
-from lmloom_huggingface.generation import GENERATION
+from lmloom_huggingface.folders import as_json, holds_files, write_folder
 from lmloom_huggingface.llama_cpp import writing
 from lmloom_huggingface.matching import match
 from lmloom_huggingface.options import SEGMENTS
-from lmloom_huggingface.replacing import is_pending, replacing
-from lmloom_huggingface.tensors import Places
-from lmloom_huggingface.weights import completed, narrowest, with_mask
+from lmloom_huggingface.vetting import GENERATION
+from lmloom_huggingface.weights import WEIGHTS, Places, completed, narrowest, with_mask
 
 FORMATS = ("transformers", "peft", "gguf")
-
-_FILES = (WEIGHTS, "tokenizer.json", SETTINGS, GENERATION, "config.json")
 
 
 def format_of(to: str | os.PathLike[str] | None, format: str | None) -> str:
@@ -57,43 +50,35 @@ def export(
     path, chosen = Path(to).expanduser(), format_of(to, format)
     if chosen == "gguf":
         writing.write(model, path, overwrite=overwrite, approximate=approximate)
+    elif chosen == "peft":
+        peft_adapter.write(model, path, overwrite=overwrite)
     else:
-        (peft_adapter.write if chosen == "peft" else _write)(model, path, overwrite=overwrite)
+        _write(model, path, overwrite=overwrite)
     return path
 
 
 def _write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
     matched, config, tokenizer = match(model)
-    _refuse_if_taken(folder, overwrite=overwrite)
+    _refuse_if_taken(folder, overwrite)
     options = matched.options_of(config)
     tensors = Places(matched, config).their_tensors(with_mask(completed(model, options)))
     dtype = narrowest(tensors.values())
     tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
     stops = tokenizer.stops if matched.outputs == "tokens" else tokenizer.stops[:1]
-    ends = {"bos_token_id": model.tokenizer.bos, "eos_token_id": stops if stops[1:] else stops[0]}
-    config |= {"architectures": [matched.class_name], "vocab_size": tokenizer.size, **ends}
-    documents = {
-        GENERATION: {**model.tokenizer.generation_defaults, **ends, "pad_token_id": tokenizer.pad},
-        "config.json": config | {"dtype": str(dtype).removeprefix("torch.")},
+    ends = {
+        "bos_token_id": model.tokenizer.bos,
+        "eos_token_id": stops if len(stops) > 1 else stops[0],
     }
-    try:
-        with replacing(folder, _FILES) as draft:
-            _refuse_if_taken(folder, overwrite=overwrite)  # Another may have finished meanwhile.
-            safetensors.torch.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
-            tokenizer.save(draft, model.spec.model.context, segments=options[SEGMENTS] > 1)
-            for name, document in documents.items():
-                (draft / name).write_text(json.dumps(document, indent=2) + "\n")
-            shutil.copymode(
-                draft / "config.json", draft / WEIGHTS
-            )  # safetensors ignores the umask.
-    except (OSError, safetensors.SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise lmloom.LmloomError(f"cannot write to {folder}: {reason}") from None
+    config |= {"architectures": [matched.class_name], "vocab_size": tokenizer.size, **ends}
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    generation = {**model.tokenizer.generation_defaults, **ends, "pad_token_id": tokenizer.pad}
+    texts = tokenizer.files(model.spec.model.context, segments=options[SEGMENTS] > 1)
+    texts |= {GENERATION: as_json(generation), "config.json": as_json(config)}
+    write_folder(folder, WEIGHTS, tensors, texts, lambda: _refuse_if_taken(folder, overwrite))
 
 
-def _refuse_if_taken(folder: Path, *, overwrite: bool) -> None:
-    visible = (path for path in folder.glob("*") if not path.name.startswith("."))
-    if folder.is_file() or any(path.exists() or not is_pending(path) for path in visible):
+def _refuse_if_taken(folder: Path, overwrite: bool) -> None:
+    if folder.is_file() or holds_files(folder):
         if not _is_export(folder):
             raise lmloom.LmloomError(
                 f"{folder} holds other files, and no earlier export. Choose another folder."

@@ -1,5 +1,6 @@
 """What an architecture of the hub is in lmloom's terms. Opening and exporting both read it."""
 
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -33,6 +34,8 @@ _ACTIVATIONS = {
     "silu": "silu",
 }
 _OPTIONAL = (INNER, KV_HEADS, HEAD_WIDTH, WINDOW)  # For other options, null means the default.
+# The laws open and export models, which needs this module. So they are named as a part would be.
+_LAWS = "lmloom_huggingface.laws:checks"
 
 
 @attrs.frozen
@@ -57,7 +60,7 @@ class Family(lmloom.Part):
 
     model_type: ClassVar[str]
     class_name: ClassVar[str]
-    """Of its classes in transformers, without the suffix of a head."""
+    """The name of its classes in transformers, without the suffix of a head."""
 
     options: ClassVar[Options] = {
         "model.embedding.type": "learned",
@@ -102,7 +105,7 @@ class Family(lmloom.Part):
     """The key of the rate that further training inherits."""
 
     prefix: ClassVar[str]
-    """Before the names in `trunk` and `layers`."""
+    """What stands before the names in `trunk` and `layers`."""
 
     trunk: ClassVar[dict[str, str]]
     """Our modules outside the layers and the head, and theirs."""
@@ -112,7 +115,7 @@ class Family(lmloom.Part):
     """Our modules in a layer, and theirs. Those that share a name are stacked in that order."""
 
     heads: ClassVar[dict[str, FamilyHead]]
-    """By their outputs: "tokens", and perhaps "labels" and "tags"."""
+    """Its heads by their outputs: "tokens", and perhaps "labels" and "tags"."""
 
     transposed: ClassVar[bool] = False
     """The matrices of its layers are [inputs, outputs]."""
@@ -124,10 +127,10 @@ class Family(lmloom.Part):
     """Its positions are counted from pad_token_id + 1."""
 
     tokenizer_class: ClassVar[str] = "TokenizersBackend"
-    """For files that name none."""
+    """The class of the tokenizer, for files that name none."""
 
     overrules_tokenizer_class: ClassVar[bool] = False
-    """transformers uses that class whatever the files name."""
+    """transformers uses `tokenizer_class` whatever the files name."""
 
     example: ClassVar[Config] = {}
     """Settings of the tiny model on which its laws are checked, besides the usual sizes."""
@@ -152,7 +155,7 @@ class Family(lmloom.Part):
         return self._write_settings(self.settings, first)
 
     def needs(self, options: Options) -> Iterable[str]:
-        """What these options lack if lmloom and transformers are to agree, though both are read."""
+        """What a model with these options lacks, if lmloom and transformers are to agree on it."""
         return ()
 
     def _read_settings(self, settings: Mapping[str, str], config: Config) -> Options:
@@ -162,7 +165,8 @@ class Family(lmloom.Part):
             value = default if value is None and names not in _OPTIONAL else value
             if not isinstance(value, str if isinstance(default, str) else int | float | None):
                 raise unimplemented(key, value)
-            if (words := self._words(key, names)) and value not in words:
+            words = self._words(key, names)
+            if words and value not in words:
                 raise unimplemented(key, value)
             options |= dict.fromkeys(names.split(), words.get(value, value))
         return options
@@ -182,7 +186,5 @@ class Family(lmloom.Part):
         return self.spellings.get(key, _ACTIVATIONS if activates else {})
 
     def law_checks(self) -> Iterable[Callable[[], None]]:
-        from lmloom_huggingface.laws import Laws
-
-        laws = Laws(self)
-        return [laws.defaults, laws.logits, laws.heads, laws.export, laws.greedy][: 5 - self.masked]
+        checks: list[Callable[[], None]] = pkgutil.resolve_name(_LAWS)(self)
+        return checks

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 import lmloom
 from lmloom_huggingface.configs import Architecture
-from lmloom_huggingface.definitions import SETTINGS
+from lmloom_huggingface.definitions import SETTINGS, set_template
 from lmloom_huggingface.exporting import export
 from lmloom_huggingface.family import Family
-from lmloom_huggingface.frames import set_template
 
 _TEXT = "Longer than any window that is tried."
 _SPECIAL = ["<s>", "<pad>", "</s>", "<mask>"]
@@ -32,6 +31,12 @@ _SIZES = {
     "eos_token_id": 2,
 }
 _IF_IT_HAS = {"intermediate_size": 40, "num_key_value_heads": 2, "head_dim": 8}
+
+
+def checks(family: Family) -> list[Callable[[], None]]:
+    laws = Laws(family)
+    common = [laws.defaults, laws.logits, laws.heads, laws.export]
+    return common if family.masked else [*common, laws.greedy]
 
 
 @attrs.frozen
@@ -53,7 +58,7 @@ class Laws:
             _compare(ours, theirs)
 
     def heads(self) -> None:
-        """So are the outputs of its other heads."""
+        """The outputs of its other heads are within 1e-4 of those of transformers."""
         for outputs in sorted(self.family.heads.keys() - {"tokens"}):
             with self._pair(outputs) as (ours, theirs, _):
                 _compare(ours, theirs)
@@ -91,7 +96,8 @@ class Laws:
         family = self.family
         optional = {key: value for key, value in _IF_IT_HAS.items() if key in family.settings}
         config = self._config(**_SIZES | optional | family.example)
-        if not hasattr(transformers, name := Architecture(family, outputs).class_name):
+        name = Architecture(family, outputs).class_name
+        if not hasattr(transformers, name):
             raise ModuleNotFoundError(name=f"transformers, in a version that has {name}")
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]), torch.no_grad():
@@ -110,7 +116,7 @@ def _save_tokenizer(folder: Path, *, closed: bool) -> None:
     engine.normalizer, engine.decoder = normalizers.NFC(), decoders.ByteLevel()
     engine.pre_tokenizer = pre_tokenizers.ByteLevel(False)
     engine.add_special_tokens(_SPECIAL)
-    end = " eos" * closed
+    end = " eos" if closed else ""
     set_template(engine, f"bos $A{end}", f"bos $A eos $B:1{end}", {"bos": 0, "eos": 2})
     engine.save(str(folder / "tokenizer.json"))
     (folder / SETTINGS).write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))

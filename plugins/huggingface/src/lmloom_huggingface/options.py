@@ -73,10 +73,11 @@ def complete(options: Options) -> Options:
     for key in _PARTS:
         for name in dict.fromkeys(filter(None, (layer.get(f"{key}.type") for layer in layers))):
             described = lmloom.describe(key.rpartition(".")[2], name)["options"]
-            defaults = {f"{key}.{each['name']}": each["default"] for each in described}
-            for layer in (each for each in layers if each.get(f"{key}.type") == name):
-                layer |= {k: v for k, v in defaults.items() if layer.get(k) is None}
-    return joined([plain({k: v for k, v in each.items() if k not in _PARTS}) for each in layers])
+            defaults = {f"{key}.{option['name']}": option["default"] for option in described}
+            for layer in layers:
+                if layer.get(f"{key}.type") == name:
+                    layer |= {k: v for k, v in defaults.items() if layer.get(k) is None}
+    return joined([plain({k: v for k, v in layer.items() if k not in _PARTS}) for layer in layers])
 
 
 def of_spec(spec: lmloom.Spec) -> Options:
@@ -101,7 +102,7 @@ def as_overrides(options: Options) -> Options:
     for part in _BY_LAYER:
         keys = {key: key.removeprefix(f"{part}.") for key in options if key.startswith(f"{part}.")}
         if any(isinstance(options[key], tuple) for key in keys):
-            tables = [{keys[k]: each[k] for k in keys if each[k] is not None} for each in layers]
+            tables = [{keys[k]: layer[k] for k in keys if layer[k] is not None} for layer in layers]
             overrides = {k: v for k, v in overrides.items() if k not in keys}
             overrides[part] = list(period_of(tables))
     return {key: value for key, value in overrides.items() if value is not None}

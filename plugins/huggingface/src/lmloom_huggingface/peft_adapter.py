@@ -3,29 +3,26 @@
 import collections
 import contextlib
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 import lmloom
-from lmloom_huggingface.definitions import SETTINGS
+from lmloom_huggingface.folders import as_json, holds_files, write_folder
 from lmloom_huggingface.matching import match
 from lmloom_huggingface.options import CONTEXT, of_spec
 from lmloom_huggingface.portable import PortableTokenizer
-from lmloom_huggingface.replacing import is_pending, replacing
-from lmloom_huggingface.tensors import TABLE, Place, Places
+from lmloom_huggingface.weights import TABLE, Place, Places
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def settings_of(model: lmloom.Model) -> dict[str, Any]:
     """The LoRA's options, and its `base`. Raises unless PEFT gets this model from those two."""
-    tables = [lmloom.as_table(each) for each in model.spec.adapter if each.lasting]
+    tables = [lmloom.as_table(adapter) for adapter in model.spec.adapter if adapter.lasting]
     if [table["type"] for table in tables] != ["lora"] or not model.spec.model.from_:
         raise lmloom.LmloomError(
             'cannot export for PEFT: that needs model.from, and "lora" as the one adapter'
@@ -73,7 +70,7 @@ def _is_same(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
-    """The tokenizer goes with it, since the base's own may lack the template or the BOS."""
+    """Write the LoRA, and the tokenizer, since the base's own may lack the template or the BOS."""
     lora, (matched, config, tokenizer) = settings_of(model), match(model)
     base, revision = lora["base"].removeprefix("hf:"), ""
     if not Path(base).exists():
@@ -100,16 +97,8 @@ def write(model: lmloom.Model, folder: Path, *, overwrite: bool) -> None:
         for name, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
-    try:
-        _refuse_if_taken(folder, overwrite=overwrite)
-        with replacing(folder, (_WEIGHTS, "tokenizer.json", SETTINGS, _CONFIG)) as draft:
-            safetensors.torch.save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
-            (draft / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
-            tokenizer.save(draft, model.spec.model.context, segments=False)
-            shutil.copymode(draft / _CONFIG, draft / _WEIGHTS)
-    except (OSError, safetensors.SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise lmloom.LmloomError(f"cannot write to {folder}: {reason}") from None
+    texts = tokenizer.files(model.spec.model.context, segments=False) | {_CONFIG: as_json(settings)}
+    write_folder(folder, _WEIGHTS, tensors, texts, lambda: _refuse_if_taken(folder, overwrite))
 
 
 def _factors(
@@ -129,7 +118,7 @@ def _factors(
                 weights.get(f"{layer}.lora_b", torch.zeros(rows, 0)).cpu()
                 for _, layer, rows in ordered
             ]
-            b = torch.block_diag(*blocks).split([len(each) for each in blocks])
+            b = torch.block_diag(*blocks).split([len(block) for block in blocks])
             stacked = ordered[0][0]._replace(transposed=False).stack(dict(enumerate(b)))
             a = torch.cat([weights[f"{layer}.lora_a"] for layer in adapted])
             yield theirs.removesuffix(".weight"), (a, stacked)
@@ -139,18 +128,14 @@ def _base(name: str, lora: Mapping[str, Any]) -> str:
     """The model without this LoRA. A run may have taken it over from an earlier one."""
     with contextlib.suppress(lmloom.LmloomError):
         spec = lmloom.read_run(name)["spec"]
-        has_it = any({**lora, **each} == lora for each in spec.get("adapter", ()))
+        has_it = any({**lora, **table} == lora for table in spec.get("adapter", ()))
         if has_it and spec["model"].get("from", name) != name:
             return _base(spec["model"]["from"], lora)
     return name
 
 
-def _refuse_if_taken(folder: Path, *, overwrite: bool) -> None:
-    visible = [
-        p
-        for p in folder.glob("*")
-        if not p.name.startswith(".") and (p.exists() or not is_pending(p))
-    ]
+def _refuse_if_taken(folder: Path, overwrite: bool) -> None:
+    visible = holds_files(folder)
     if folder.is_file() or (visible and not (folder / _CONFIG).is_file()):
         raise lmloom.LmloomError(
             f"{folder} holds other files, and no adapter. Choose another folder."

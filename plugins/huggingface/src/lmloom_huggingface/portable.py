@@ -3,14 +3,13 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import tokenizers
 
 import lmloom
-from lmloom_huggingface.definitions import SETTINGS
+from lmloom_huggingface.definitions import SETTINGS, Frame
 from lmloom_huggingface.family import Family
-from lmloom_huggingface.frames import Frame
+from lmloom_huggingface.folders import as_json
 from lmloom_huggingface.recipes import RECIPES
 from lmloom_huggingface.tokenizer import Pretrained
 
@@ -27,11 +26,15 @@ class PortableTokenizer:
             "bos": tokenizer.bos,
             "unk": tokenizer.unknown,
         }
-        roles |= {"cls": tokenizer.bos, "sep": tokenizer.eos} if both_ways else {}
-        roles |= {"mask": tokenizer.mask} if masked else {}
-        self.size = max(tokenizer.size, (tokenizer.mask + 1) * masked)
+        self.size = tokenizer.size
+        if both_ways:
+            roles |= {"cls": tokenizer.bos, "sep": tokenizer.eos}
+        if masked:
+            roles["mask"] = tokenizer.mask
+            self.size = max(tokenizer.size, tokenizer.mask + 1)
         self.tokens = {role: self._token(role, i) for role, i in roles.items() if i is not None}
-        pads = filter(None, (t.content for t in self._special() if t.content in ("[PAD]", "<pad>")))
+        added = self.engine.get_added_tokens_decoder().values()
+        pads = (t.content for t in added if t.special and t.content in ("[PAD]", "<pad>"))
         self.tokens["pad"] = next(pads, self.tokens["eos"])
         own, writes = getattr(tokenizer, "roles", {}), spec.head.outputs == "tokens" and not masked
         self.chat_template = getattr(tokenizer, "chat_template", "")
@@ -59,7 +62,8 @@ class PortableTokenizer:
             self.pad == 1 and self.tokens.get("pad") != self.tokens.get("eos")
         ):
             return False
-        if not (recipe := family.overrules_tokenizer_class and RECIPES.get(family.tokenizer_class)):
+        recipe = RECIPES.get(family.tokenizer_class)
+        if not (recipe and family.overrules_tokenizer_class):
             return True
         own = json.loads(self.engine.to_str())
         if own["model"]["type"] != recipe.model:
@@ -68,17 +72,14 @@ class PortableTokenizer:
         return all(own[step] == rebuilt[step] for step in ("normalizer", "pre_tokenizer", "model"))
 
     def _frame(self, spec: lmloom.Spec) -> None:
-        """Have it put round each text what the model has always seen there."""
+        """Make the engine put round each text what the model has always seen there."""
         tokenizer, theirs = spec.tokenizer, Frame.of(self.engine)
-        end = [tokenizer.eos] * (spec.encoder.direction == "bidirectional")
+        end = [tokenizer.eos] if spec.encoder.direction == "bidirectional" else []
         ours = Frame.ours(tokenizer.bos, list(tokenizer.separator), end)
         if getattr(spec.encoder, "segments", 0) < 2:
             theirs = theirs._replace(segments=ours.segments)
         if theirs != ours:
             ours.apply(self.engine)
-
-    def _special(self) -> list[tokenizers.AddedToken]:
-        return [token for token in self.engine.get_added_tokens_decoder().values() if token.special]
 
     def _token(self, role: str, number: int) -> str:
         if self.engine.id_to_token(number) is None:
@@ -86,22 +87,24 @@ class PortableTokenizer:
             while self.engine.token_to_id(name) is not None:  # It was a word of the corpus.
                 name += "_"
             self.engine.add_special_tokens([name])
-        if not isinstance(token := self.engine.id_to_token(number), str):
+        token = self.engine.id_to_token(number)
+        if not isinstance(token, str):
             raise lmloom.LmloomError(f"the tokenizer has unused ids below its {role}, {number}")
         return token
 
-    def save(self, folder: Path, context: int, *, segments: bool) -> None:
+    def files(self, context: int, *, segments: bool) -> dict[str, str]:
+        """The text of both files, by their names."""
+        token_types = ["token_type_ids"] if segments else []
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": context,
-            "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
+            "model_input_names": ["input_ids", *token_types, "attention_mask"],
             "clean_up_tokenization_spaces": False,
             **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),  # No default.
             **{f"{role}_token": token for role, token in self.tokens.items()},
             **({"chat_template": self.chat_template} if self.chat_template else {}),
         }
-        (folder / "tokenizer.json").write_text(self.engine.to_str(), "utf-8")
-        (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+        return {"tokenizer.json": self.engine.to_str(), SETTINGS: as_json(settings)}
 
 
 def _ending(spec: lmloom.Spec) -> int:
@@ -112,7 +115,7 @@ def _ending(spec: lmloom.Spec) -> int:
 
 
 def _kinds_of_data(spec: lmloom.Spec) -> Iterator[str | None]:
-    """Those of the run and of the runs that it goes back to, as far as they are still there."""
+    """The kinds of data of a run and of the runs that it began from, where they still exist."""
     table, seen = lmloom.as_table(spec), set()
     with contextlib.suppress(lmloom.LmloomError):
         yield table.get("data", {}).get("type")

@@ -42,7 +42,7 @@ def steps_of(step: Json | None) -> list[Json]:
     """A normalizer or a pre-tokenizer as a flat list."""
     if step and step["type"] == "Sequence":
         inner = step.get("normalizers") or step.get("pretokenizers") or []
-        return [leaf for each in inner for leaf in steps_of(each)]
+        return [leaf for child in inner for leaf in steps_of(child)]
     return [step] if step else []
 
 
@@ -99,7 +99,8 @@ def _sentence_pieces(file: Json, settings: Json) -> Tokenizer:
     spaced = settings.get("add_prefix_space") is not False
     scheme = "never" if not spaced else "always" if settings.get("legacy") else "first"
     engine.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    engine.decoder = decoders.Sequence([*_UNSPACING, *[decoders.Strip(" ", 1)] * spaced])
+    steps = [*_UNSPACING, decoders.Strip(" ", 1)] if spaced else _UNSPACING
+    engine.decoder = decoders.Sequence(steps)
     return engine
 
 

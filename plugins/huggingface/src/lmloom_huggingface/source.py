@@ -7,16 +7,13 @@ from torch import Tensor
 
 import lmloom
 from lmloom_huggingface import vetting
-from lmloom_huggingface.checkpoint import Checkpoint
 from lmloom_huggingface.configs import Architecture, labels_of
-from lmloom_huggingface.definitions import Definition, read_definition
+from lmloom_huggingface.definitions import Definition, Frame, read_definition
 from lmloom_huggingface.family import Family
-from lmloom_huggingface.frames import Frame
-from lmloom_huggingface.generation import constraints
 from lmloom_huggingface.options import CONTEXT, SEGMENTS, TIE, Options, as_overrides
 from lmloom_huggingface.repository import Repository
-from lmloom_huggingface.tensors import Places
 from lmloom_huggingface.tokenizer import Pretrained
+from lmloom_huggingface.weights import Checkpoint, Places
 
 
 class Hub(lmloom.ModelSource):
@@ -42,7 +39,7 @@ class Hub(lmloom.ModelSource):
             )
             if outputs == "tokens" and not family.masked:
                 _refuse_idle_window(family, config, options[CONTEXT])
-                tokenizer = tokenizer.generating_with(constraints(repository, config))
+                tokenizer = tokenizer.generating_with(vetting.constraints(repository, config))
             checkpoint = Checkpoint(repository, architecture)
 
             def read(weight: str) -> Tensor:
@@ -97,7 +94,8 @@ def _refuse_other_inputs(
         raise vetting.unimplemented("post_processor", frame.shown(files.engine), "its tokenizer")
     if family.after_padding:  # There, the padding token takes up no position, wherever it is.
         pad = architecture.first_position(config) - 1
-        spelled = files.engine.encode(tokenizer.decode([pad] * (0 <= pad < tokenizer.size))).ids
+        text = tokenizer.decode([pad]) if 0 <= pad < tokenizer.size else ""
+        spelled = files.engine.encode(text).ids
         if pad in (tokenizer.bos, tokenizer.eos, tokenizer.mask, *spelled):
             raise vetting.unimplemented("pad_token_id", pad)
 
@@ -113,9 +111,8 @@ def _for_pairs(files: Definition, tokenizer: Pretrained, segments: int) -> tuple
     """A classifier's separator, and how many of its segment vectors transformers ever uses."""
     frame = Frame.of(files.engine)
     ours = Frame.ours(tokenizer.bos, frame.between, frame.after)
-    if not any(frame.segments) or "token_type_ids" not in files.settings.get(
-        "model_input_names", ()
-    ):
+    inputs = files.settings.get("model_input_names", ())
+    if not any(frame.segments) or "token_type_ids" not in inputs:
         segments = min(segments, 1)
     alike = frame.pair == ours.pair and (segments < 2 or frame.segments == ours.segments)
     return tokenizer.separated_by(frame.between if alike and frame.between else None), segments
@@ -132,4 +129,7 @@ def _training(family: Family, config: Mapping[str, Any]) -> Options:
     """What a spec that starts from the model inherits."""
     rate = (family.defaults | dict(config)).get(family.dropout or "")
     dropout = {"type": "dropout", "rate": rate, "sites": ["embedding", "hidden"]}
-    return {"objective": "mlm" if family.masked else "mle", "regularizer": [dropout] * bool(rate)}
+    return {
+        "objective": "mlm" if family.masked else "mle",
+        "regularizer": [dropout] if rate else [],
+    }

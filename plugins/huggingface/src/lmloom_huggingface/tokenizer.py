@@ -15,10 +15,9 @@ from tokenizers import decoders, models, pre_tokenizers
 
 import lmloom
 from lmloom_huggingface.configs import family_of
-from lmloom_huggingface.definitions import Definition, read_definition
-from lmloom_huggingface.frames import Frame
-from lmloom_huggingface.generation import GENERATION, end_ids
+from lmloom_huggingface.definitions import Definition, Frame, read_definition
 from lmloom_huggingface.repository import Repository
+from lmloom_huggingface.vetting import GENERATION, end_ids
 
 _NOT_TEXT = re.compile("[\ud800-\udfff]")  # what stands for a byte outside UTF-8
 
@@ -48,7 +47,7 @@ class Pretrained(lmloom.Tokenizer):
         return [cls(name="example", definition=engine.to_str(), numbers=numbers)]
 
     def fit(self, sample: Iterable[str]) -> Self:
-        """It learns nothing from the text. It reads the model's files, which a run then keeps."""
+        """Read the model's files, which a run then keeps. The sample plays no part."""
         if self.definition:
             return self
         with Repository(self.name) as repository:
@@ -68,7 +67,8 @@ class Pretrained(lmloom.Tokenizer):
                 "config.json has no eos_token_id, and the tokenizer adds no EOS"
             )
         last = engine.get_vocab_size(with_added_tokens=False) - 1
-        if (top := max(last, numbers["bos"], numbers["eos"])) >= numbers["size"]:
+        top = max(last, numbers["bos"], numbers["eos"])
+        if top >= numbers["size"]:
             raise lmloom.LmloomError(f"it uses the id {top}, but vocab_size is {numbers['size']}")
         if stops := [i for i in ends if i != numbers["eos"] and i < numbers["size"]]:
             numbers["stops"] = stops
@@ -78,7 +78,7 @@ class Pretrained(lmloom.Tokenizer):
             path = None if template or family.masked else repository.find("chat_template.jinja")
             template = path.read_text("utf-8") if path else template
         if isinstance(template, list):  # There are several, each with a name.
-            named = (each for each in template if isinstance(each, dict))
+            named = (entry for entry in template if isinstance(entry, dict))
             template = next((t.get("template") for t in named if t.get("name") == "default"), "")
         template = template if isinstance(template, str) else ""
         ids = {f"{role}_token": files.id_of(role) for role in ("bos", "eos", "unk", "pad")}
@@ -96,7 +96,7 @@ class Pretrained(lmloom.Tokenizer):
 
     @property
     def model_type(self) -> str | None:
-        """Of the model whose weights it came with. A borrowed one has none."""
+        """The family of the model whose weights it came with. A borrowed tokenizer has none."""
         return self.numbers.get("model_type")
 
     @property
@@ -164,9 +164,9 @@ class Pretrained(lmloom.Tokenizer):
         return {token.content: i for i, token in added if token.special and i < self.size}
 
     def tokenize_around(self, pieces: Sequence[str | int]) -> list[list[int]]:
-        """All in one go, since a special token may take the spaces beside it, or end a prefix."""
+        """Tokenize all pieces in one go, as a special token may take the spaces beside it."""
         engine, stand_ins = self._with_stand_ins
-        texts = iter(self._cleaned([each for each in pieces if isinstance(each, str)]))
+        texts = iter(self._cleaned([piece for piece in pieces if isinstance(piece, str)]))
         whole = "".join(next(texts) if isinstance(p, str) else stand_ins[p] for p in pieces)
         marks = {engine.token_to_id(stand_ins[p]) for p in pieces if isinstance(p, int)}
         runs: list[list[int]] = [[]]
@@ -175,7 +175,7 @@ class Pretrained(lmloom.Tokenizer):
                 runs.append([])
             else:
                 runs[-1].append(symbol)
-        numbers = itertools.accumulate(isinstance(each, int) for each in pieces)
+        numbers = itertools.accumulate(isinstance(piece, int) for piece in pieces)
         self._refuse_rowless(runs)
         return [
             [p] if isinstance(p, int) else runs[n] for p, n in zip(pieces, numbers, strict=True)
@@ -210,7 +210,7 @@ class Pretrained(lmloom.Tokenizer):
 
     @functools.cached_property
     def vocabulary(self) -> Sequence[bytes]:
-        """It has every id. Special ones spell nothing, but for the unknown token."""
+        """The bytes of every id. Special tokens spell nothing, but for the unknown one."""
         added = self._engine.get_added_tokens_decoder()
         return tuple(
             b"" if i in added and added[i].special and i != self.unknown else self._spelling(i)
@@ -231,7 +231,7 @@ class Pretrained(lmloom.Tokenizer):
     @functools.cached_property
     def _prefix(self) -> bytes:
         """The space that some tokenizers put before a text."""
-        return b" " * super().decode_bytes(self._ids(["a"])[0]).startswith(b" ")
+        return b" " if super().decode_bytes(self._ids(["a"])[0]).startswith(b" ") else b""
 
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
         return super().decode_bytes(ids).removeprefix(self._prefix)
@@ -240,7 +240,8 @@ class Pretrained(lmloom.Tokenizer):
         return next(iter(self.tokenize_many([text])))
 
     def tokenize_many(self, texts: Sequence[str]) -> Iterable[Sequence[int]]:
-        self._refuse_rowless(rows := self._ids(self._cleaned(texts)))
+        rows = self._ids(self._cleaned(texts))
+        self._refuse_rowless(rows)
         return rows
 
     def _cleaned(self, texts: Sequence[str]) -> list[str]:
@@ -255,7 +256,9 @@ class Pretrained(lmloom.Tokenizer):
         return cleaned
 
     def _refuse_rowless(self, rows: list[list[int]]) -> None:
-        for number in self._rowless and self._rowless.keys() & set().union(*rows):
+        if not self._rowless:
+            return
+        for number in self._rowless.keys() & set().union(*rows):
             raise lmloom.LmloomError(
                 f'hf:{self.name}: its added token "{self._rowless[number]}" has the id {number}, '
                 f"but vocab_size is {self.size}. Resize the model's embedding, or remove the token."
@@ -271,12 +274,12 @@ class Pretrained(lmloom.Tokenizer):
         return [e.ids for e in self._engine.encode_batch_fast(texts, add_special_tokens=False)]
 
     @functools.cached_property
-    def _verdicts(self) -> dict[str, bool]:
+    def _dropped(self) -> dict[str, bool]:
         return {}
 
     def _drops(self, character: str) -> bool:
         """Whether it has no token for a character, or for one of the character's bytes."""
-        if character not in self._verdicts:
+        if character not in self._dropped:
             engine = self._engine
             if engine.normalizer and not engine.normalizer.normalize_str(character).strip():
                 dropped = False  # It is meant to go, as an accent is in an uncased BERT.
@@ -285,8 +288,8 @@ class Pretrained(lmloom.Tokenizer):
                 dropped = None in map(engine.token_to_id, letters)
             else:
                 dropped = not (character.isspace() or self._ids([character])[0])
-            self._verdicts[character] = dropped
-        return self._verdicts[character]
+            self._dropped[character] = dropped
+        return self._dropped[character]
 
 
 def _roles(files: Definition, config: Mapping[str, Any], ends: list[int]) -> dict[str, int]:
@@ -306,4 +309,4 @@ def _roles(files: Definition, config: Mapping[str, Any], ends: list[int]) -> dic
 
 
 def _first(*candidates: object) -> int | None:
-    return next((each for each in candidates if isinstance(each, int)), None)
+    return next((value for value in candidates if isinstance(value, int)), None)

@@ -6,6 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import lmloom
+from lmloom_huggingface.repository import Repository
+
+GENERATION = "generation_config.json"
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
@@ -42,14 +45,14 @@ CONSTRAINTS: Mapping[str, object] = {
 _IDLE = {"use_mrope": False, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}
 """Settings of Qwen2.5 and Phi-4-mini that switch something on at any other value."""
 
-GENERATION = _any_of(
+_GENERATION_KEYS = _any_of(
     rf"""{_BOOKKEEPING} {_DECODING} {" ".join(CONSTRAINTS)} cache_.* max_cache_len compile_config
     disable_compile low_memory prefill_chunk_size .*assistant.* target_lookbehind use_mtp
     attn_implementation chat_format"""
 )
 
 CONFIG = _any_of(
-    rf"""{GENERATION.pattern} model_type model_name architectures (torch_)?dtype
+    rf"""{_GENERATION_KEYS.pattern} model_type model_name architectures (torch_)?dtype
     .*dropout.* .*drop initializer_.* gradient_checkpointing chunk_size_feed_forward
     id2label label2id num_labels problem_type finetuning_task task_specific_params prefix
     n_ctx n_special predict_special_tokens summary_.* reorder_and_upcast_attn max_sequence_length
@@ -83,7 +86,8 @@ def unknown(
 
 
 def refuse(file: str, settings: Mapping[str, Any]) -> None:
-    if named := [f"{key} = {json.dumps(value)[:40]}" for key, value in settings.items()]:
+    if settings:
+        named = [f"{key} = {json.dumps(value)[:40]}" for key, value in settings.items()]
         raise lmloom.LmloomError(
             f"{file} sets {', '.join(named)}, which lmloom does not implement, and which may "
             "change the model's results. If it does not, delete it in a local copy of the model, "
@@ -96,3 +100,22 @@ def unimplemented(key: str, value: object, file: str = "config.json") -> lmloom.
         f"{file} sets {key} = {json.dumps(value)[:80]}, which changes the model's output "
         "and is not implemented"
     )
+
+
+def end_ids(settings: Mapping[str, Any], file: str = "config.json") -> list[int]:
+    """The ids at which a model's files say that generation stops."""
+    given = settings.get("eos_token_id")
+    if given is None:
+        return []
+    ids = given if isinstance(given, list) else [given]
+    if not all(isinstance(number, int) and number >= 0 for number in ids):
+        raise unimplemented("eos_token_id", given, file)
+    return ids
+
+
+def constraints(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that change even a greedy text, or that may. They leave the scores alone."""
+    own = repository.json(GENERATION)
+    settings = own or config  # Older models keep them in config.json.
+    active = (k for k, off in CONSTRAINTS.items() if settings.get(k) not in (None, off))
+    return {key: settings[key] for key in active} | unknown(own, _GENERATION_KEYS)

@@ -79,9 +79,9 @@ class Architecture:
             yield "the usual slow, fast and attention_factor in yarn"
 
     def context(self, options: Options) -> int:
-        """It has no window, and so agrees with a model that has one only as far as that."""
+        """llama.cpp has no window here, so it agrees with a model only as far as its window."""
         return int(
-            min(options[CONTEXT], *(each.get(WINDOW) or math.inf for each in by_layer(options)))
+            min(options[CONTEXT], *(layer.get(WINDOW) or math.inf for layer in by_layer(options)))
         )
 
     def keys(self, options: Options) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Gemma3(Architecture):
     def needs(self, options: Options) -> Iterator[str]:
         yield from super().needs(options)
         layers, last = by_layer(options), _last(options)
-        if any(bool(each.get(WINDOW)) != bool((i + 1) % 6) for i, each in enumerate(layers)):
+        if any(bool(layer.get(WINDOW)) != bool((i + 1) % 6) for i, layer in enumerate(layers)):
             yield "a window in five layers of every six"
         width = last[WIDTH] // last[HEADS] if len(layers) == 62 else last[HEAD_WIDTH]
         if not math.isclose(last[SCALE], width**-0.5):
@@ -172,11 +172,11 @@ ARCHITECTURES = {
 def _last(options: Options) -> Options:
     """The last layer without a window, if there is one."""
     layers = by_layer(options)
-    return explicit(([each for each in layers if not each.get(WINDOW)] or layers)[-1])
+    return explicit(([layer for layer in layers if not layer.get(WINDOW)] or layers)[-1])
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if parts[1:] else parts[0]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _rotation(layer: Options) -> dict[str, Any]:
@@ -204,8 +204,8 @@ def _stretches(layer: Options) -> dict[str, Tensor]:
     given = {key.removeprefix(f"{POSITIONS}."): value for key, value in layer.items()}
     if layer[_ROPE] == "longrope":
         factors = given["long" if layer[CONTEXT] > given["original_context"] else "short"]
-        each = torch.tensor(factors, dtype=torch.float32).expand(_turning(layer) // 2)
-        return {"rope_factors_long.weight": each, "rope_factors_short.weight": each}
+        stretch = torch.tensor(factors, dtype=torch.float32).expand(_turning(layer) // 2)
+        return {"rope_factors_long.weight": stretch, "rope_factors_short.weight": stretch}
     if layer[_ROPE] == "llama3":
         part = lmloom.get("positions", "llama3")(
             **{k: given[k] for k in ("factor", "original_context", "slow", "fast")}

@@ -47,16 +47,10 @@ def vocabulary(tokenizer: lmloom.Tokenizer, portable: PortableTokenizer) -> dict
     file, engine = json.loads(portable.engine.to_str()), portable.engine
     added = engine.get_added_tokens_decoder()
     tokens = [engine.id_to_token(i) for i in range(portable.size)]
-    types = [
-        _UNUSED
-        if token is None
-        else _NORMAL
-        if i not in added
-        else _CONTROL
-        if added[i].special
-        else _ADDED
-        for i, token in enumerate(tokens)
-    ]
+    types = [_UNUSED if token is None else _NORMAL for token in tokens]
+    for i, token in added.items():
+        if i < portable.size:
+            types[i] = _CONTROL if token.special else _ADDED
     keys: dict[str, Any] = {"token_type": types}
     keys["tokens"] = [token or f"[PAD{i}]" for i, token in enumerate(tokens)]
     if file["model"]["type"] != "BPE":
@@ -93,7 +87,7 @@ def differences(portable: PortableTokenizer) -> Iterator[str]:
         yield "give other ids to text that is not in Unicode's normal form C"
     for step in steps_of(file["pre_tokenizer"]):
         if step["type"] == "Metaspace" and step["prepend_scheme"] != "never":
-            also = ", or that follows a special token" * (step["prepend_scheme"] == "first")
+            also = ", or that follows a special token" if step["prepend_scheme"] == "first" else ""
             yield f"give other ids to a text that starts with a space{also}"
     stripping = [token for token in _stripping(portable) if token in portable.chat_template]
     if stripping and not _strips_as_phi3(portable):
@@ -119,21 +113,21 @@ def _strips_as_phi3(portable: PortableTokenizer) -> bool:
 
 
 def _unknown_ends(portable: PortableTokenizer) -> list[int]:
-    """Those at which llama.cpp would go on unless it is told. The end of a turn comes first."""
+    """The ends at which llama.cpp would go on unless told. The end of a turn comes first."""
     eos = portable.id_of("eos", portable.stops[0])
     ends = dict.fromkeys((portable.ending, *portable.stops))
     return [i for i in ends if i != eos and portable.engine.id_to_token(i) not in _KNOWN_ENDS]
 
 
 def _bytes(tokens: list[Any]) -> dict[str, Any]:
-    """As a byte-level BPE that merges nothing."""
+    """The keys of the byte tokenizer, as a byte-level BPE that merges nothing."""
     letters = {byte: letter for letter, byte in TO_BYTES.items()}
     spelled = [chr(letters.get(byte, byte)) for byte in range(256)]
     return {"model": "gpt2", "pre": "gpt-2", "tokens": spelled + tokens[256:], "merges": _NO_MERGES}
 
 
 def _merges(file: Json) -> dict[str, Any] | None:
-    """Of a byte-level BPE, as GPT-2 has."""
+    """The keys of a byte-level BPE, as GPT-2 has."""
     steps, model = steps_of(file["pre_tokenizer"]), file["model"]
     normalizers = {step["type"] for step in steps_of(file["normalizer"])}
     name = _SPLITS.get((tuple(_cuts(steps)), bool(model.get("ignore_merges"))))
@@ -146,7 +140,8 @@ def _cuts(steps: list[Json]) -> Iterator[str]:
     for step in steps:
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": words}:
-                yield from ["gpt-2"] * words
+                if words:
+                    yield "gpt-2"
             case {"type": "Digits", "individual_digits": True}:
                 yield "digits"
             case {"pattern": {"Regex": pattern}, "behavior": kind, "invert": inverted} if kind == (
@@ -158,9 +153,10 @@ def _cuts(steps: list[Json]) -> Iterator[str]:
 
 
 def _pieces(file: Json, keys: dict[str, Any]) -> dict[str, Any] | None:
-    """Of SentencePiece's BPE, which joins any two pieces that make one, the best-scored first."""
+    """The keys of SentencePiece's BPE, which joins two pieces that make one, best-scored first."""
     model, steps = file["model"], steps_of(file["normalizer"]) + steps_of(file["pre_tokenizer"])
-    if not model["byte_fallback"] or (spaced := _starts_with_a_space(steps)) is None:
+    spaced = _starts_with_a_space(steps)
+    if not model["byte_fallback"] or spaced is None:
         return None
     tokens, types = keys["tokens"], keys["token_type"]
     for i, token in enumerate(tokens):

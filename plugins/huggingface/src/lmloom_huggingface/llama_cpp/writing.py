@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 def plan(model: lmloom.Model, *, approximate: bool) -> Plan:
-    """Raises what stands in the way. The weights play no part."""
+    """Work out the file's keys, or raise what stands in the way. The weights play no part."""
     matched, config, tokenizer = match(model)
     found = ARCHITECTURES.get(matched.family.model_type)
     if not found or matched.outputs != "tokens":
@@ -38,7 +38,8 @@ def plan(model: lmloom.Model, *, approximate: bool) -> Plan:
     keys = {f"{found.name}.{key}": value for key, value in found.keys(options).items()}
     keys |= vocabulary(model.tokenizer, tokenizer)
     unlike = [*differences(tokenizer)]
-    if (context := found.context(options)) < options[CONTEXT]:
+    context = found.context(options)
+    if context < options[CONTEXT]:
         unlike.append(f"have a context of {context} tokens, as it has no window for {found.name}")
     defaults = model.tokenizer.generation_defaults
     unlike += [f"generate without {key}" for key in defaults if key != "repetition_penalty"]

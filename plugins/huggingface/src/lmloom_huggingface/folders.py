@@ -1,4 +1,6 @@
-"""Replaces several files of a folder at one stroke, so that a kill leaves all old or all new.
+"""Writes an export's folder at one stroke, so that a kill leaves all old files or all new ones.
+
+Other libraries read that folder, so each file has to be under its own name at every moment.
 
     DRAFT/old/NAME    a hard link to the present file
     DRAFT/new/NAME    its successor
@@ -10,15 +12,51 @@ or, after a kill, by the next.
 """
 
 import contextlib
+import json
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
 
 import lmloom
 
 _DRAFT = ".lmloom-export"
+
+
+def write_folder(
+    folder: Path,
+    weights_file: str,
+    tensors: dict[str, Tensor],
+    texts: Mapping[str, str],
+    refuse_if_taken: Callable[[], None],
+) -> None:
+    """Write a safetensors file and some text files, by their names."""
+    try:
+        refuse_if_taken()
+        with replacing(folder, (weights_file, *texts)) as draft:
+            refuse_if_taken()  # Another export may have finished meanwhile.
+            safetensors.torch.save_file(tensors, draft / weights_file, {"format": "pt"})
+            for name, text in texts.items():
+                (draft / name).write_text(text, "utf-8")
+            shutil.copymode(draft / name, draft / weights_file)  # safetensors ignores the umask.
+    except (OSError, safetensors.SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise lmloom.LmloomError(f"cannot write to {folder}: {reason}") from None
+
+
+def as_json(document: Mapping[str, Any]) -> str:
+    return json.dumps(document, indent=2) + "\n"
+
+
+def holds_files(folder: Path) -> bool:
+    """Whether a folder has files besides hidden ones and the dead links that a kill has left."""
+    visible = (path for path in folder.glob("*") if not path.name.startswith("."))
+    return any(path.exists() or not _is_pending(path) for path in visible)
 
 
 @contextlib.contextmanager
@@ -38,8 +76,8 @@ def replacing(folder: Path, names: Collection[str]) -> Iterator[Path]:
                 (folder / ".lock").unlink()  # It would be published with the rest.
 
 
-def is_pending(path: Path) -> bool:
-    """Whether it is a link that stands in for a file during a replacement."""
+def _is_pending(path: Path) -> bool:
+    """Whether a path is a link that stands in for a file during a replacement."""
     return path.is_symlink() and path.readlink() == Path(_DRAFT, "now", path.name)
 
 
@@ -73,7 +111,7 @@ def _point(link: Path, target: Path, draft: Path) -> None:
 def _settle(folder: Path, names: Collection[str]) -> None:
     draft = folder.resolve() / _DRAFT
     now = Path(os.path.realpath(draft / "now"))
-    for path in filter(is_pending, (folder / name for name in names)):
+    for path in filter(_is_pending, (folder / name for name in names)):
         if now.parent == draft and os.path.lexists(now / path.name):
             (now / path.name).replace(path)
         else:

@@ -11,7 +11,7 @@ import pytest
 import lmloom
 from hub import load, save_random
 from lmloom_huggingface import export
-from lmloom_huggingface.replacing import replacing
+from lmloom_huggingface.folders import replacing
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links and file modes")
 
