@@ -86,6 +86,7 @@ nav:
           - plugins/regularizer.md
           - plugins/optimizer.md
           - plugins/loader.md
+          - plugins/parallel.md
       - Inference:
           - plugins/processor.md
           - plugins/kernels.md

@@ -10,8 +10,7 @@ import time
 import torch
 
 import lmloom
-from lmloom._training.flops import FlopMeter
-from lmloom._training.trainer import Trainer
+from lmloom._training.step import Step
 
 CASES = [(32, 8, 200), (96, 16, 200), (96, 16, 1000), (256, 16, 200)]  # width, rows, steps
 CONTEXT = 64
@@ -26,16 +25,18 @@ def overhead(width: int, rows: int, steps: int) -> tuple[float, float]:
         "train": {"batch_size": rows},
     }
     models = [lmloom.build(spec).train() for _ in range(3)]
-    warm, counted, plain = (Trainer(m, lmloom.Progress(model=m, steps=steps)) for m in models)
-    plain.flops = FlopMeter(total=None)
+    warm, counted, plain = (
+        Step(lmloom.Replica(m), lmloom.Progress(model=m, steps=steps)) for m in models
+    )
+    plain.flops = lmloom.FlopMeter()
     batch = lmloom.Batch.from_ids(torch.randint(256, (rows, CONTEXT + 1)))
-    warm.take_step(lambda _: batch)
+    warm.take(batch)
     seconds = {counted: 0.0, plain: 0.0}
     for step in range(steps):
-        for trainer in (counted, plain) if step % 2 else (plain, counted):
+        for taker in (counted, plain) if step % 2 else (plain, counted):
             start = time.perf_counter()
-            trainer.take_step(lambda _: batch)
-            seconds[trainer] += time.perf_counter() - start
+            taker.take(batch)
+            seconds[taker] += time.perf_counter() - start
     return seconds[plain] / steps, seconds[counted] / seconds[plain] - 1
 
 

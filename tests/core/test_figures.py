@@ -126,7 +126,7 @@ def test_training_losses_are_of_the_prepared_batch():
     model = scrambled(tiny(objective={"type": "scheduled-sampling", "end": 1})).train()
     batch = lmloom.Batch.from_ids(random_ids(2, 9))
     early, late = (next(model.training_losses(batch, done)) for done in (0, 1))
-    assert early == model(batch, prepared=True).mean != late
+    assert early == model.spec.objective.loss(model, batch).mean != late
 
 
 @pytest.mark.parametrize(

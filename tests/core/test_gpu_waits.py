@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lmloom
-from lmloom._training.trainer import Trainer
+from lmloom._training.step import Step
 from support import DROPOUT, random_ids, scrambled, tiny, train
 from tasks import from_model
 
@@ -112,30 +112,30 @@ def test_a_step_never_waits(encoder, padded):
     model = lmloom.build(tiny(encoder=encoder, regularizer=DROPOUT)).cuda()
     ids, real = random_ids(8, 17), torch.arange(16) < torch.arange(8, 16)[:, None]
     batch = lmloom.Batch(ids=ids[:, :-1], targets=ids[:, 1:], real=real if padded else None)
-    trainer = Trainer(model)
-    trainer.update(batch.to("cuda"))
+    step = Step(lmloom.Replica(model))
+    step.update(batch.to("cuda"))
     with never_waiting():
-        trainer.update(batch.to("cuda"))
-    assert 0 < trainer.logger.meter.take()["loss"] < 10
+        step.update(batch.to("cuda"))
+    assert 0 < step.means.take()["loss"] < 10
 
 
 @pytest.mark.parametrize("objective", ["dpo", "reward"])
 def test_a_step_on_preferences_never_waits(objective, monkeypatch):
-    update, batches = Trainer.update, []
+    update, batches = Step.update, []
 
-    def noting(trainer, batch):
-        batches.append((trainer, batch))
-        update(trainer, batch)
+    def noting(step, batch):
+        batches.append((step, batch))
+        update(step, batch)
 
     train(tiny(), "base")
-    monkeypatch.setattr(Trainer, "update", noting)
+    monkeypatch.setattr(Step, "update", noting)
     spec = from_model("base", "preferences", objective=objective)
     train(spec, overrides={"train.device": "cuda", "train.steps": 2})
-    trainer, batch = batches[-1]
-    trainer.model.train()
+    step, batch = batches[-1]
+    step.model.train()
     with never_waiting():
-        update(trainer, batch)
-    assert 0 < trainer.logger.meter.take()["loss"] < 1
+        update(step, batch)
+    assert 0 < step.means.take()["loss"] < 1
 
 
 def test_the_speed_of_training_includes_the_work_that_a_gpu_has_queued(monkeypatch, capsys):

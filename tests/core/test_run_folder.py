@@ -11,7 +11,7 @@ import torch
 
 import lmloom
 from lmloom._api.run_folder import RunFolder
-from lmloom._training.checkpoints import Checkpoint, write_checkpoint
+from lmloom._training.checkpoints import Checkpoint
 from support import scrambled, sentences, tiny, train
 
 
@@ -179,13 +179,6 @@ def test_an_unregistered_part_is_saved_and_taken_back_on_request():
     assert lmloom.load("run", device="cpu", parts=[Sharp]).score("a") == model.score("a")
     longer = tiny(projection=Sharp(power=2), train={"steps": 8})
     assert train(longer, "run", resume=True).summary["steps"] == 8
-
-
-def test_any_tree_of_state_comes_back_the_same():
-    shared = torch.arange(3)
-    tree = {0: (1.5, [shared, shared]), "tensor": None, "dict": {"a": float("inf")}}
-    write_checkpoint(Path("file"), torch.nn.Module(), tree)
-    assert repr(Checkpoint(Path("file")).state()) == repr(tree)
 
 
 class ByHand(Sharp):

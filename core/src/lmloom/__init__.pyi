@@ -13,7 +13,6 @@ from ._config.spec import Spec
 from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
-from ._flops.counter import declared_flops
 from ._inference.decoding import Decoder, Frontier, Hypothesis, Processor
 from ._inference.engine import Engine, Generation, Request
 from ._inference.scoring import Score
@@ -29,11 +28,13 @@ from ._interfaces.embedding import Embedding
 from ._interfaces.encoder import Encoder
 from ._interfaces.evaluator import Evaluator
 from ._interfaces.example import Example, ExampleData
+from ._interfaces.flops import FlopMeter, declared_flops
 from ._interfaces.head import Framing, Head, Row
 from ._interfaces.loader import Dataset, Loader
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
 from ._interfaces.optimizer import Optimizer, Weight
+from ._interfaces.parallel import Launch, Parallel, Replica
 from ._interfaces.part import Part, learned, option
 from ._interfaces.preset import Preset, Statistics
 from ._interfaces.projection import Projection
@@ -48,6 +49,7 @@ from ._model.kernels import Kernels
 from ._model.network import Network, inference
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl
+from ._runtime.distributed import World
 
 __all__ = [
     "Adapter",
@@ -68,6 +70,7 @@ __all__ = [
     "Evaluator",
     "Example",
     "ExampleData",
+    "FlopMeter",
     "Framing",
     "Frontier",
     "Generation",
@@ -75,6 +78,7 @@ __all__ = [
     "Hypothesis",
     "Interrupted",
     "Kernels",
+    "Launch",
     "Layout",
     "LmloomError",
     "Loader",
@@ -85,6 +89,7 @@ __all__ = [
     "Network",
     "Objective",
     "Optimizer",
+    "Parallel",
     "Part",
     "Preset",
     "Processor",
@@ -93,6 +98,7 @@ __all__ = [
     "Record",
     "Registry",
     "Regularizer",
+    "Replica",
     "Request",
     "Row",
     "Schedule",
@@ -105,6 +111,7 @@ __all__ = [
     "Task",
     "Tokenizer",
     "Weight",
+    "World",
     "as_table",
     "atomic_file",
     "build",

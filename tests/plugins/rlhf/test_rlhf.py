@@ -134,9 +134,8 @@ def test_the_ppo_loss_by_hand(base):
     extras = {"old": (now - ratios.log())[None], "advantages": gains, "returns": gains}
     # min(3, 2.4) + min(0.5, 0.8) + min(-1.5, -1.2), and a value head that starts at 0
     expected = 0.5 * (4 + 1 + 1) - (2.4 + 0.5 - 1.5)
-    assert model(attrs.evolve(batch, extras=extras), prepared=True).total.item() == pytest.approx(
-        expected, rel=1e-4
-    )
+    loss = model.spec.objective.loss(model, attrs.evolve(batch, extras=extras))
+    assert loss.total.item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_advantages_by_hand():

@@ -16,7 +16,6 @@ from lmloom._config.spec import Spec
 from lmloom._data.corpus import fingerprints
 from lmloom._data.splits import Split
 from lmloom._errors import LmloomError
-from lmloom._flops.counter import nodes_made
 from lmloom._model.adapting import adapt, initialise
 from lmloom._model.narrow import SHARES, WIDTH
 from lmloom._model.weights import WeightReader, fill_weights
@@ -48,6 +47,7 @@ def set_up(model: Model) -> None:
     if not model.weights():
         raise LmloomError("the adapters leave nothing to train")
     weights = [weight.parameter for weight in model.weights()]
+    nodes_made = torch._C._autograd._get_sequence_nr  # in autograd's graphs, by this thread
     nodes, versions = nodes_made(), [weight._version for weight in weights]
     model.spec.objective.set_up(model)
     trained = any(weight.grad is not None for weight in weights)
@@ -58,9 +58,9 @@ def set_up(model: Model) -> None:
         )
 
 
-def refuse_if_too_large(spec: Spec, *, sharded: bool = False) -> None:
-    """Unless it is sharded, there has to be room for its gradients too."""
-    blank_model(spec, {}, copies=1 if sharded else 2)
+def refuse_if_too_large(spec: Spec, copies: float = 2) -> None:
+    """Refuse a model unless so many copies of it fit in memory: by default, with its gradients."""
+    blank_model(spec, {}, copies=copies)
 
 
 def new_model(

@@ -67,8 +67,10 @@ def check(
             stack.enter_context(current(device))
             stack.enter_context(advising_on_memory(resolved.train))
             started = time.perf_counter()
-            alone = ready_model(resolved, splits, base, data, SINGLE_PROCESS, device, quiet)
-            model, planned["plan"] = alone.model, fit_to_budget(alone, data, started, stack)
+            model, replica = ready_model(
+                resolved, splits, base, data, SINGLE_PROCESS, device, quiet
+            )
+            planned["plan"] = fit_to_budget(replica, data, started, stack)
         else:
             refuse_if_too_large(resolved)
             set_up(model := new_model(resolved, splits, base))

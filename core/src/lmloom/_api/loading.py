@@ -182,12 +182,13 @@ def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
 
     def resolved(*without: str) -> Spec:
         table = {key: value for key, value in stored.table.items() if key not in without}
+        table["train"] = {key: value for key, value in table["train"].items() if key not in without}
         raw = RawSpec(Origins([attrs.evolve(stored, table=table)]), parts, manifest.parts)
         return raw.as_stored()
 
     try:
         spec = resolved("callback")
     except SpecError:  # A model can be used without the parts that only served to train it.
-        spec = resolved("callback", "loader", "optimizer", "schedule")
+        spec = resolved("callback", "loader", "optimizer", "schedule", "parallel")
     spec = pinned(spec, lambda key, _: manifest.models.get(key))
     return attrs.evolve(spec, tokenizer=with_learned_state(spec.tokenizer, run.learned()))

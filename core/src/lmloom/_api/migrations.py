@@ -56,6 +56,11 @@ def migrated_parts(records: list[Provenance]) -> list[Provenance]:
     return parts
 
 
+def migrated_state(state: Table) -> Table:
+    """The state in a checkpoint. It lacked the callbacks' reports, and today's count of FLOPs."""
+    return {"remarks": {}, "flop_meter": {"total": None}} | state
+
+
 def stored_outputs(spec: Mapping[str, Any]) -> str:
     """What a run's head predicts, for a manifest that does not say. `spec` is as it was stored."""
     head = spec.get("head", {})
@@ -97,6 +102,8 @@ def _with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:
             encoder["norm"] = _as_table(encoder["norm"], _NORMS)
     if isinstance(table.get("adapter"), list):  # Every model has its products, listed or not.
         table["adapter"] = [a for a in table["adapter"] if a != {"type": "fast-linear"}]
+    if isinstance(table.get("train"), dict):
+        _name_the_parallel_part(table["train"])
     return table
 
 
@@ -119,6 +126,14 @@ def _with_own_options(head: Table) -> Table:
 def _as_table(part: Any, tables: Mapping[str, Table]) -> Any:
     """Some parts were stored as their names while they had their default options."""
     return dict(tables.get(part, {"type": part})) if isinstance(part, str) else part
+
+
+def _name_the_parallel_part(train: Table) -> None:
+    """`parallel` was a word. "ddp" is left to the default, which one process does without."""
+    if train.get("parallel") == "ddp":
+        del train["parallel"]
+    elif train.get("parallel") == "fsdp":
+        train["parallel"] = {"type": "fsdp"}
 
 
 def _move_the_rotary_base(encoder: Table) -> None:

@@ -45,6 +45,7 @@ from lmloom._interfaces.task import Input
 from lmloom._model.merging import merged_weights
 from lmloom._model.network import Network, inference
 from lmloom._runtime.console import Console
+from lmloom._training.checkpoints import Contents
 
 PathLike = str | os.PathLike[str]
 Texts = list[str] | tuple[str, ...] | Iterator[str]
@@ -383,5 +384,5 @@ class Model(Network):
         run.refuse_if_taken(replace=overwrite)
         metadata = RunMetadata.of(self, self._fingerprints)
         with run.locked():
-            run.replace(metadata, self.history, BEST, self)
+            run.replace(metadata, self.history, BEST, Contents.of(self))
             run.finish()

@@ -8,25 +8,52 @@ from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
 from lmloom._api.building import new_model, refuse_if_too_large
 from lmloom._api.model import Model
 from lmloom._api.setting_up import TrainingData, set_up_with, target_counts
-from lmloom._api.sharded import sharded_model
 from lmloom._config.budgets import on_machine
+from lmloom._config.dependencies import fingerprints_of, pinned
+from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import Spec
 from lmloom._data.splits import Split
+from lmloom._errors import LmloomError
+from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.budget import Budget
+from lmloom._interfaces.parallel import Launch, Parallel, Replica
+from lmloom._model import weights
 from lmloom._model.memory import refuse_if_batch_too_large
 from lmloom._model.narrow import usable
 from lmloom._model.narrowing import narrow
+from lmloom._model.network import Network, inference
+from lmloom._model.snapshot import BeforePass, with_noise_for_zeros
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK
 from lmloom._runtime.distributed import World
+from lmloom._toml.origins import Layer, Origins
 from lmloom._training import rehearsal
 from lmloom._training.acceleration import training_passes
 from lmloom._training.checkpoints import Checkpoint
-from lmloom._training.parallel import Parallel
+
+_PROBE = 16  # tokens, at most, of the row that shows whether documents mix
+
+
+def opening_models(raw: RawSpec, world: World) -> contextlib.AbstractContextManager[None]:
+    """A block in which to resolve a spec, with no weights that another process is going to send."""
+    train = raw.given.get("train")
+    named = {Parallel.kind: train.get("parallel")} if isinstance(train, Mapping) else {}
+    part = RawSpec(Origins([Layer("train", named)])).class_at(Parallel.kind)
+    is_sent = getattr(part, "scatters", False) and not world.is_main
+    return weights.hollow() if is_sent else contextlib.nullcontext()
+
+
+def as_main_sees(spec: Spec, world: World) -> Spec:
+    """The spec with the main process's fingerprints of the models that it names."""
+    theirs = world.all_gather(fingerprints_of(spec))[0]
+    return pinned(spec, lambda key, _: theirs.get(key))
 
 
 def ready_model(
@@ -38,49 +65,92 @@ def ready_model(
     device: torch.device,
     console: Console,
     adapted: Checkpoint | None = None,
-) -> Parallel[Model]:
-    """A run with an adapter goes on from `adapted`, whose frozen weights its objective may use."""
-    new = functools.partial(new_model, spec, splits, base, target_counts(data.train, spec))
-    sharded = world.size > 1 and spec.train.parallel == "fsdp"
-    refuse_if_too_large(spec, sharded=sharded)
+) -> tuple[Model, Replica]:
+    """Make the model and set it up. Its objective may use the frozen weights in `adapted`."""
+    counts = target_counts(data.train, spec)
+
+    def new(*, hollow: bool = False) -> Model:
+        with weights.hollow() if hollow else contextlib.nullcontext():
+            return new_model(spec, splits, base, counts)
+
+    parallel = _parallel_part(spec) if world.size > 1 else None
+    refuse_if_too_large(spec, (parallel or Parallel).copies)
     refuse_if_batch_too_large(spec, data.rows, data.step_tokens / data.rows, processes=world.size)
-    if sharded:
-        with RNG_LOCK:
-            parallel = sharded_model(new, world, device, console, fresh=base is None)
-        with parallel.usable():
-            set_up_with(data, parallel.model, console)
-        return parallel
+    launch = Launch(
+        world=world, device=device, new_model=new, pretrained=base is not None, say=console.say
+    )
     with RNG_LOCK:
-        model = new().to(device)
+        replica = parallel.build(launch) if parallel else Replica(new().to(device))
+    model = replica.model
+    assert isinstance(model, Model)
     if adapted:
-        adapted.fill(model)
-    set_up_with(data, model, console)
-    return Parallel(model, world)
+        adapted.fill(model, spread=replica.spread)
+    with replica.usable():
+        if spec.data and spec.data.pack:
+            _refuse_if_documents_mix(replica)
+        set_up_with(data, model, console)
+    return model, replica
 
 
-def hold_frozen(parallel: Parallel[Model]) -> None:
-    """At the width that `train.weights` asks for. Shards stay as they are."""
-    model = parallel.model
-    if not parallel.sharded:
-        narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
+def _parallel_part(spec: Spec) -> Parallel:
+    if spec.train.parallel:
+        return spec.train.parallel
+    if not catalog().matches(Parallel.kind, DEFAULT):
+        raise LmloomError(
+            "to train on several processes, install lmloom-parallel or name a train.parallel"
+        )
+    part = catalog().find(Parallel.kind, DEFAULT).load()()
+    assert isinstance(part, Parallel)
+    return part
+
+
+def _refuse_if_documents_mix(replica: Replica) -> None:
+    """An encoder answers for itself, but not for a regularizer or an embedding that mixes time."""
+    model = replica.model
+    length = min(model.spec.model.context, _PROBE)
+    ids, other = torch.randint(model.tokenizer.size, (2, 1, length), generator=torch.Generator())
+    second = torch.arange(length)[None] >= length // 2
+    documents = second.long().to(model.device)
+
+    def outputs(ids: Tensor) -> Tensor:
+        with RNG_LOCK, inference(model):
+            untouched = BeforePass(model.device, model)
+            hidden = model.advance(ids.to(model.device), None, Layout(documents=documents))[0]
+            untouched.restore()
+        return hidden.cpu()
+
+    with with_noise_for_zeros(replica.local(weight.parameter) for weight in model.weights()):
+        before = outputs(ids)
+        for same in (second, ~second):
+            after = outputs(ids.where(same, other))
+            if (after - before)[same].norm() > 1e-4 * before[same].norm():
+                raise LmloomError(
+                    "data.pack: in this model the documents of a row see each other, as a part "
+                    "mixes positions and ignores layout.documents. Set data.pack = false."
+                )
+
+
+def hold_frozen(model: Network) -> None:
+    """Hold the frozen matrices at the width that `train.weights` asks for."""
+    narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
 
 
 def fit_to_budget(
-    parallel: Parallel[Model], data: TrainingData, started: float, stack: contextlib.ExitStack
+    replica: Replica, data: TrainingData, started: float, stack: contextlib.ExitStack
 ) -> dict[str, Any]:
     """Set the steps in the model's spec, and return the plan. Its passes go on the `stack`.
 
     Any length that the spec has by now is the preset's, and is a limit.
     """
-    model, world = parallel.model, parallel.world
+    model, world = replica.model, replica.world
     spec, options = model.spec, model.spec.train
     budget = on_machine(Budget.parse(options.budget or ""), model.device, world.size)
-    weights = sum(w.parameter.numel() for w in model.weights() if w.role != "embedding")
+    size = sum(w.parameter.numel() for w in model.weights() if w.role != "embedding")
     flops = budget.flops or (budget.seconds or 0) * budget.rate / 3
-    about = (budget.tokens or flops / 6 / max(weights, 1)) / data.step_tokens
-    stack.enter_context(training_passes(model, int(about), alone=world.size == 1))
+    about = (budget.tokens or flops / 6 / max(size, 1)) / data.step_tokens
+    stack.enter_context(training_passes(replica, int(about)))
     batches, even = functools.partial(data.batches, spec), data.dataset.stream
-    costs = rehearsal.rehearse(parallel, batches, budget, even=even)
+    costs = rehearsal.rehearse(replica, batches, budget, even=even)
     spent = world.all_gather(time.perf_counter() - started)[0]
     affordable = costs.steps_in(budget, spent, data.held_out, data.step_tokens, options.eval_every)
     steps = min(affordable, data.steps(options)) if options.steps or options.epochs else affordable

@@ -134,7 +134,7 @@ def _changes(before: Mapping[str, Any], spec: Spec, known: Collection[str]) -> I
         if key in models and _last_steps(old) == _last_steps(new):
             if key != "model.from" and not known and any(map(_differ, _listed(old), _listed(new))):
                 yield f"{key} was {shown(old)}, and {shown(new)} is another model"
-        elif key not in free:
+        elif key not in free and not key.startswith("train.parallel."):
             yield f"{key} was {shown(old)} and is now {shown(new)}"
 
 

@@ -5,26 +5,26 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import attrs
-from torch import nn
+from torch import Tensor
 
 from lmloom._api.atomic import AtomicFolder, locked_folder, remove
 from lmloom._api.manifest import FORMAT, Manifest, digest
-from lmloom._api.migrations import migrated, migrated_parts, stored_outputs
+from lmloom._api.migrations import migrated, migrated_parts, migrated_state, stored_outputs
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
 from lmloom._config.spec import parts_of
 from lmloom._errors import LmloomError
+from lmloom._interfaces.parallel import Replica
 from lmloom._model.network import Network
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.jsonl import json_line
 from lmloom._toml.origins import Layer
 from lmloom._toml.parse import parse_toml
-from lmloom._training.checkpoints import Checkpoint, Checkpointer, base_weights, write_checkpoint
-from lmloom._training.tensor_file import write_tensors
+from lmloom._training.checkpoints import Checkpoint, Checkpointer, Contents, Keys
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
@@ -133,6 +133,10 @@ class RunFolder:
     def checkpoint(self, name: str) -> Checkpoint:
         return Checkpoint(self.file(name), Checkpoint(self.file(BASE)) if self.has(BASE) else None)
 
+    def state(self, place: Callable[[Keys, Tensor], Tensor]) -> dict[str, Any]:
+        """What resuming needs beside the weights, with what `place` makes of each tensor."""
+        return migrated_state(self.checkpoint(LATEST).state(place))
+
     def history(self) -> list[dict[str, Any]]:
         """The rows of the metrics, but for a last one that a crash has cut short."""
         if not self.has(METRICS):
@@ -179,16 +183,13 @@ class RunFolder:
         metadata: RunMetadata,
         history: Rows,
         name: str | None = None,
-        model: nn.Module | None = None,
-        state: Any = None,
-        *,
-        apart: bool = False,
+        contents: Contents | None = None,
     ) -> None:
         """Put a new run in place of any old one, with the checkpoint `name` if it has one yet."""
         with self._writing(), self._files.writing(as_set=True) as drafts:
             metadata.write(drafts, history)
-            if name and model:
-                _write(drafts / name, model, state, apart=apart)
+            if name and contents:
+                _write(drafts / name, contents)
         with self._writing():
             self._prune(0)
 
@@ -206,16 +207,10 @@ class RunFolder:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json_line(row))
 
-    def save(self, name: str, model: nn.Module, state: Any = None, *, apart: bool = False) -> None:
-        """With `apart`, the frozen weights go into the base, unless that is there already."""
+    def save(self, name: str, contents: Contents) -> None:
+        """Write a checkpoint. Its frozen weights go into the base, unless that is there already."""
         with self._writing(), self._files.writing() as drafts:
-            _write(
-                drafts / name,
-                model,
-                state,
-                apart=apart,
-                base=self.file(BASE) if self.has(BASE) else None,
-            )
+            _write(drafts / name, contents, self.file(BASE) if self.has(BASE) else None)
 
     def keep_latest(self, step: int, most: int) -> None:
         """Copy the run to `checkpoints/step-N`, which opens as the run does now."""
@@ -273,32 +268,23 @@ def _discard(folder: Path) -> None:
         remove(folder.rename(gone))
 
 
-def _write(
-    path: Path, model: nn.Module, state: Any, *, apart: bool, base: Path | None = None
-) -> None:
+def _write(path: Path, contents: Contents, base: Path | None = None) -> None:
     """Drafts take their places in the order of their names, so a new base comes first."""
-    frozen = base_weights(model) if apart else {}
-    if frozen and not base:
-        write_tensors(base := path.with_name(BASE), frozen, {})
-    # A weight may have been frozen since the base was written.
-    write_checkpoint(path, model, state, frozen.keys() & Checkpoint(base).names if base else ())
+    if contents.frozen and not base:
+        base = path.with_name(BASE)
+        contents.write_base(base)
+    contents.write(path, base)
 
 
 class FolderCheckpointer(Checkpointer):
-    """A run that it replaces stays as it is until there is a checkpoint to put in its place."""
+    """Writes to a run's folder. A run that is replaced stays until the first new checkpoint."""
 
     def __init__(
-        self,
-        run: RunFolder,
-        metadata: RunMetadata,
-        history: Rows,
-        keep: int | None,
-        *,
-        sharded: bool,
+        self, replica: Replica, run: RunFolder, metadata: RunMetadata, history: Rows
     ) -> None:
-        self.run, self.metadata, self.history, self.keep = run, metadata, history, keep
+        super().__init__(replica)
+        self.run, self.metadata, self.history = run, metadata, history
         self.folder, self.begun = run.path, False
-        self.apart = not sharded  # The other processes hand over every shard each time.
 
     def start(self, *, resumed: bool) -> None:
         self.begun = resumed or not self.run.has_weights
@@ -309,20 +295,23 @@ class FolderCheckpointer(Checkpointer):
         if self.begun:
             self.run.log(row)
 
-    def save_latest(self, model: nn.Module, state: Any) -> None:
-        if self.begun:
-            self.run.save(LATEST, model, state, apart=self.apart)
-        else:
-            self.run.replace(self.metadata, self.history, LATEST, model, state, apart=self.apart)
-            self.begun = True
-        if self.keep and (step := state["progress"][0]):
-            self.run.keep_latest(step, self.keep)
+    def save_latest(self, state: Any) -> None:
+        with self._contents(state) as contents:
+            if self.begun:
+                self.run.save(LATEST, contents)
+            else:
+                self.run.replace(self.metadata, self.history, LATEST, contents)
+        self.begun = True
+        step, keep = state["progress"][0], self.model.spec.train.keep
+        if keep and step:
+            self.run.keep_latest(step, keep)
 
-    def save_best(self, model: nn.Module) -> None:
-        self.run.save(BEST, model, apart=self.apart)
+    def save_best(self) -> None:
+        with self._contents(None) as contents:
+            self.run.save(BEST, contents)
 
-    def finish(self, model: nn.Module) -> None:
-        self.run.checkpoint(BEST).fill(model)
+    def finish(self) -> None:
+        self.run.checkpoint(BEST).fill(self.model, spread=self.replica.spread)
         self.run.finish()
 
     def whereabouts(self) -> str:

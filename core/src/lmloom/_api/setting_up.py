@@ -26,7 +26,6 @@ from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.loader import Dataset
 from lmloom._runtime.console import Console
 from lmloom._training import rehearsal
-from lmloom._training.isolation import refuse_if_documents_mix
 from lmloom._training.validation import Validation
 
 
@@ -91,8 +90,6 @@ class TrainingData:
 
 def set_up_with(data: TrainingData, model: Model, console: Console) -> None:
     set_up(model)
-    if model.spec.data and model.spec.data.pack:
-        refuse_if_documents_mix(model)
     held_out = data.validation and asks_objective(model) and data.validation.data
     for examples in (data.train, held_out):
         if isinstance(examples, ExampleDataset):

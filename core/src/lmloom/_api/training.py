@@ -10,14 +10,20 @@ import attrs
 
 from lmloom._api.code_changes import code_changes
 from lmloom._api.counting import counts_in_words
+from lmloom._api.loading import blank_model
 from lmloom._api.migrations import read_spec
 from lmloom._api.model import Model, PathLike
 from lmloom._api.planning import experiment_of, inputs_of, resolve_new
-from lmloom._api.preparation import fit_to_budget, hold_frozen, ready_model
+from lmloom._api.preparation import (
+    as_main_sees,
+    fit_to_budget,
+    hold_frozen,
+    opening_models,
+    ready_model,
+)
 from lmloom._api.resuming import kept_intervals, resolve_resumed, with_code_changes
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
 from lmloom._api.setting_up import TrainingData, in_words, sources_in_words
-from lmloom._api.sharded import as_main_sees, opening_once, reassembled, refuse_unless_shared
 from lmloom._config.layers import SpecSource
 from lmloom._data.corpus import fingerprints
 from lmloom._data.trained_on import Training
@@ -29,6 +35,7 @@ from lmloom._runtime.devices import default_modes, pick_device, seeded
 from lmloom._runtime.distributed import World
 from lmloom._training.acceleration import training_passes
 from lmloom._training.checkpoints import Checkpointer, Follower
+from lmloom._training.step import Step
 from lmloom._training.trainer import Trainer
 from lmloom._training.validation import ValidationHistory
 
@@ -80,7 +87,7 @@ def train(
         if world.is_main:
             changes = code_changes(earlier, resolved, allowed=allow_code_change)
     else:
-        with opening_once(raw, world):
+        with opening_models(raw, world):
             resolved, splits, base = resolve_new(raw, console=console)
     if resolved.data:
         Training(resolved.data, fingerprints(splits)).remember(splits)
@@ -90,31 +97,32 @@ def train(
     with contextlib.ExitStack() as stack:
         # The model
         device = stack.enter_context(world.initialized(pick_device(resolved.train.device)))
-        experiment = experiment_of(resolved := as_main_sees(resolved, world), splits)
+        resolved = as_main_sees(resolved, world)
+        experiment = experiment_of(resolved, splits)
         seen = inputs_of(resolved, splits) if world.size > 1 else None  # A part may read its rank.
         if len(set(world.all_gather((seen, resolved.seed, resuming)))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(resolved.train))
         stack.enter_context(seeded(resolved.seed, device))
         adapted = earlier.checkpoint(LATEST) if earlier and earlier.manifest().format > 1 else None
-        parallel = ready_model(resolved, splits, base, data, world, device, console, adapted)
-        if earlier:
-            parallel.model.flops_version = earlier.manifest().flops_version
-        else:
-            hold_frozen(parallel)
-        model = stack.enter_context(contextlib.closing(parallel)).model
+        model, replica = ready_model(resolved, splits, base, data, world, device, console, adapted)
         del base
+        stack.enter_context(replica.training())
+        if earlier:
+            model.flops_version = earlier.manifest().flops_version
+        else:
+            hold_frozen(model)
 
         # The length of the run
         if planning:
-            console.say(in_words(fit_to_budget(parallel, data, started, stack)))
+            console.say(in_words(fit_to_budget(replica, data, started, stack)))
             experiment = experiment_of(model.spec, splits)
         else:
-            alone = world.size == 1
-            stack.enter_context(training_passes(model, data.steps(resolved.train), alone=alone))
+            stack.enter_context(training_passes(replica, data.steps(resolved.train)))
         options = kept_intervals(resolved.train, earlier) if earlier else model.spec.train
         model.spec = attrs.evolve(model.spec, train=data.with_intervals(options))
-        get_batch = data.batches(model.spec, steps := data.steps(options))
+        steps = data.steps(options)
+        get_batch = data.batches(model.spec, steps)
         for name, counts in data.counts.items():
             if counts.keys() & {"dropped_examples", "cut_examples"}:
                 console.say(counts_in_words(name, counts))
@@ -124,42 +132,40 @@ def train(
             stack.enter_context(seeded(hash((resolved.seed, world.rank)) % 2**63, device))
 
         # The trainer and the run folder
-        keeps_best = world.is_main or (parallel.sharded and not run)
-        checkpointer = Checkpointer() if keeps_best else Follower()
+        checkpointer = Follower(replica) if run else Checkpointer(replica)
         if run and world.is_main:
             metadata = RunMetadata.of(model, fingerprints(splits), experiment)
             if earlier:
                 metadata = with_code_changes(metadata, earlier, changes)
-            checkpointer = FolderCheckpointer(
-                run, metadata, model.history, options.keep, sharded=parallel.sharded
-            )
-        trainer = Trainer(
-            model,
+            checkpointer = FolderCheckpointer(replica, run, metadata, model.history)
+        step = Step(
+            replica,
             Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder),
-            validation=data.validation,
-            checkpointer=checkpointer,
-            console=console,
-            parallel=parallel,
         )
+        trainer = Trainer(step, data.validation, checkpointer, console)
         if run and world.is_main:
             stack.enter_context(run.locked())
             run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
         if earlier:
-            (checkpoint := earlier.checkpoint(LATEST)).fill(model)
-            hold_frozen(parallel)
-            trainer.load_state_dict(checkpoint.state(trainer.placed), earlier.history())
+            earlier.checkpoint(LATEST).fill(model, spread=replica.spread)
+            hold_frozen(model)
+            trainer.load_state_dict(earlier.state(step.place), earlier.history())
         if earlier and not resuming:  # A branch has none of the earlier best weights.
             trainer.validations = ValidationHistory(options.patience)
         if planning:
             trainer.progress.seconds = time.perf_counter() - started
         checkpointer.start(resumed=resuming)
-        if run and parallel.sharded:
-            refuse_unless_shared(run, world)
+        folder = run.path if run else None
+        replica.start(folder)
         trainer.fit(get_batch)
-    return reassembled(model, run) if parallel.sharded else model
+        trained = replica.finish(folder, lambda: blank_model(model.spec, model._fingerprints))
+    assert isinstance(trained, Model)
+    trained.history, trained.flops_version = model.history, model.flops_version
+    return trained.eval()
 
 
 def _trunk(trunk: RunFolder, run: RunFolder | None) -> RunFolder:
+    """The run to branch from, if `run` can be a branch of it."""
     trunk.manifest()
     if not trunk.has(LATEST):
         raise LmloomError(f"{trunk.path} has no checkpoint to go on from. Use it as model.from.")

@@ -1,11 +1,12 @@
 """Settings for the whole process. The command may make them, and a library must not."""
 
 import atexit
+import ctypes
 import gc
-import logging
 import os
+import platform
 
-from lmloom._runtime.allocator import keep_freed_blocks
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 
 
 def tune_process() -> None:
@@ -15,6 +16,8 @@ def tune_process() -> None:
     atexit.register(gc.freeze)
     # torch's C++ would advise on options of DistributedDataParallel that users cannot set.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # Nor can they help it that gloo has no all-to-all.
-    logging.getLogger("torch.distributed.tensor._collective_utils").setLevel(logging.ERROR)
-    keep_freed_blocks(32)  # Otherwise each step faults its temporaries in afresh.
+    # Keep freed blocks of up to 32 MB, or else each step faults its temporaries in afresh.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

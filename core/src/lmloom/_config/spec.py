@@ -19,6 +19,7 @@ from lmloom._interfaces.loader import Loader
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Optimizer
+from lmloom._interfaces.parallel import Parallel
 from lmloom._interfaces.part import Part, inline_of, option, options_of
 from lmloom._interfaces.projection import Projection
 from lmloom._interfaces.regularizer import Regularizer, having
@@ -139,8 +140,8 @@ class TrainOptions:
     count_every_step: bool = option(
         False, "Count the FLOPs of every step, which is slower, and not those of a sample."
     )
-    parallel: Literal["ddp", "fsdp"] = option(
-        "ddp", 'Under torchrun each process holds the whole model, or with "fsdp" a shard of it.'
+    parallel: Parallel | None = option(
+        None, 'How the processes under torchrun share the model: by default "ddp", or "fsdp".'
     )
 
     neutral: ClassVar = (
@@ -232,6 +233,8 @@ class Spec:
 
     def _train_conflicts(self) -> Iterator[tuple[Key, str]]:
         train = self.train
+        if train.parallel:  # It decides no result, so `parts_of` leaves it out.
+            yield from ((("train", "parallel"), why) for why in train.parallel.conflicts(self))
         if train.rows > MOST_ROWS and not (self.optimizer and self.optimizer.full_batch):
             larger = "batch_size" if train.batch_size >= train.accumulate else "accumulate"
             yield ("train", larger), f"a step takes up to {MOST_ROWS:,} rows, not {train.rows:,}"

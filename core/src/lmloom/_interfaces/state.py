@@ -23,9 +23,9 @@ def map_state(function: Callable[..., Tensor], first: State, *others: State) -> 
 
 
 def with_classes_of(model: State, plain: State) -> State:
-    """A checkpoint stores a named tuple as a plain one. `model` is a state that has the names."""
+    """A stored state with its named tuples back. `model` is a state that has the names."""
     if isinstance(plain, dict) and isinstance(model, dict):
-        return {key: with_classes_of(model.get(key), each) for key, each in plain.items()}
+        return {key: with_classes_of(model.get(key), value) for key, value in plain.items()}
     if isinstance(plain, tuple | list) and isinstance(model, tuple | list) and model:
         items = [with_classes_of(model[min(i, len(model) - 1)], x) for i, x in enumerate(plain)]
         return items if isinstance(plain, list) else _as_tuple(items, model)
@@ -49,6 +49,7 @@ class Carry:
 
 
 def tensors_in(*trees: Any) -> list[Tensor]:
+    """The tensors of some states or arguments, in the order in which `map_state` visits them."""
     found: list[Tensor] = []
     map_state(found.append, trees)  # type: ignore[arg-type]
     return found

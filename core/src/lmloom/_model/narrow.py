@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lmloom._errors import LmloomError
 from lmloom._model.kernels import Kernels, kernels_for
@@ -97,7 +98,7 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         known = known and "forward" not in vars(module) and not hasattr(module, "scales")
         behind_a_property = tied and name.startswith("embedding.")  # It would widen at each token.
         matrix = module._parameters.get("weight") if known else None
-        if matrix is None or behind_a_property:
+        if matrix is None or behind_a_property or is_traceable_wrapper_subclass(matrix):
             continue
         if matrix.dtype == torch.float32 and owners[matrix] == 1:
             yield f"{name}.weight", module

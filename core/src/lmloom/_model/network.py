@@ -277,23 +277,26 @@ class Network(nn.Module):
             total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
         return total
 
-    def forward(self, batch: Batch, *, prepared: bool = False) -> Loss:
+    def forward(self, batch: Batch) -> Loss:
         """The objective's loss. In training it includes the penalties of modules and on weights.
 
-        An objective that has to `prepare` its batches is refused: use `training_losses`. With
-        `prepared`, the caller sees to that, and to the penalties on weights.
+        An objective that has to `prepare` its batches is refused: use `training_losses`.
         """
+        if not (self.training and torch.is_grad_enabled()):
+            return self._prepared_loss(batch)
         objective = self.spec.objective
-        is_whole_step = self.training and torch.is_grad_enabled() and not prepared
-        if is_whole_step and objective.needs_prepare:
+        if objective.needs_prepare:
             raise LmloomError(
                 f"{type(objective).__name__} has to prepare each batch, which model(batch) cannot "
                 "do. In a loop of your own, write `for loss in model.training_losses(batch):`."
             )
+        total, terms = self._prepared_loss(batch)
+        return Loss(sum((penalty * terms for penalty in self._weight_penalties()), total), terms)
+
+    def _prepared_loss(self, batch: Batch) -> Loss:
+        """The loss of a batch that the objective has prepared, without the penalties on weights."""
         with collecting() as reports:
-            total, terms = objective.loss(self, batch)
-        for penalty in self._weight_penalties() if is_whole_step else ():
-            total = total + penalty * terms
+            total, terms = self.spec.objective.loss(self, batch)
         return Loss(penalised(total, reports, terms) if self.training else total, terms)
 
     def training_losses(self, batch: Batch, done: float = 0.0) -> Iterator[Tensor]:
@@ -302,7 +305,7 @@ class Network(nn.Module):
         Most objectives make one. `done` is the share of the run that is over, from 0 to 1.
         """
         for prepared in self.spec.objective.prepare(self, batch, done):
-            yield sum(self._weight_penalties(), self(prepared, prepared=True).mean)
+            yield sum(self._weight_penalties(), self._prepared_loss(prepared).mean)
 
     def _weight_penalties(self) -> Iterator[Tensor]:
         for regularizer in having("weight_penalty", self.spec.regularizer):

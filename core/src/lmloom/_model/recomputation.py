@@ -20,8 +20,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lmloom._errors import LmloomError
-from lmloom._flops.counter import declared_flops
 from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.flops import declared_flops
 from lmloom._interfaces.reports import collecting
 from lmloom._interfaces.state import tensors_in
 from lmloom._model.snapshot import (

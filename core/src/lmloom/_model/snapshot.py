@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lmloom._interfaces.batch import Batch, Layout
 from lmloom._interfaces.part import Part
 from lmloom._runtime.devices import random_state, set_random_state
-from lmloom._runtime.shards import is_distributed
 
 Modes = Mapping[nn.Module, bool]
 
@@ -158,7 +158,9 @@ class BeforePass(Snapshot):
 
     def _keep_tensor(self, tensor: Tensor) -> None:
         is_weight = isinstance(tensor, nn.Parameter)
-        if not is_weight or (tensor.numel() <= _SMALL and not is_distributed(tensor)):
+        if not is_weight or (
+            tensor.numel() <= _SMALL and not is_traceable_wrapper_subclass(tensor)
+        ):
             self._on_restore(_overwrite, tensor, tensor.detach().clone())
 
     def _keep_module(self, module: nn.Module) -> None:
@@ -198,6 +200,20 @@ def gradients_set_aside(weights: Iterable[Tensor]) -> Iterator[None]:
             if weight.is_leaf:
                 stack.callback(setattr, weight, "grad", weight.grad)
                 weight.grad = None
+        yield
+
+
+@contextlib.contextmanager
+def with_noise_for_zeros(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Give noise to the weights that are all zeros, which would hide the faults before them."""
+    generator = torch.Generator().manual_seed(0)
+    zeros = [weight.data for weight in weights if not weight.any()]
+    with contextlib.ExitStack() as stack:
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        for weight in zeros:
+            stack.callback(weight.zero_)
+            weight.copy_(0.1 * torch.randn(weight.shape, generator=generator))
         yield
 
 

@@ -14,7 +14,6 @@ from lmloom._errors import LmloomError
 from lmloom._model.narrow import candidates, held_at
 from lmloom._model.narrowing import used_directly
 from lmloom._model.network import Network
-from lmloom._runtime.shards import spread_like
 
 WeightReader = Callable[[str], Tensor]
 
@@ -64,7 +63,7 @@ def fill_weights(
         if name in modules and (held := held_at(width, source)):
             narrowed[modules[name]] = name, held
         elif not HOLLOW.get():
-            target.copy_(spread_like(target, source))
+            target.copy_(source)
         del source
     model.load_state_dict(own)  # It copies nothing, but modules get to hear of their new state.
     for module in used_directly(cast(Network, model), [*narrowed]) if narrowed else ():

@@ -26,13 +26,17 @@ _TIMEOUT = datetime.timedelta(days=7)
 
 @attrs.frozen
 class World:
-    """All processes must make the same calls in the same order, or they wait for each other."""
+    """The processes of a run: this one's `rank`, from 0, and how many there are.
+
+    All of them must make the same calls in the same order, or they wait for each other.
+    """
 
     rank: int = 0
     size: int = 1
 
     @classmethod
     def from_environment(cls) -> Self:
+        """The processes that torchrun, or a launcher that sets its variables, has started."""
         if dist.is_available() and dist.is_initialized():
             return cls(dist.get_rank(), dist.get_world_size())
         return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
@@ -44,7 +48,7 @@ class World:
 
     @contextlib.contextmanager
     def initialized(self, device: torch.device) -> Iterator[torch.device]:
-        """Yields this process's own device of that type."""
+        """Connect the processes, and yield this one's own device of that type."""
         if self.size == 1:
             with current(device):
                 yield device
@@ -56,7 +60,8 @@ class World:
             atexit.register(_destroy_groups)
         try:
             if device.type == "cuda":  # NCCL takes the current GPU at its first use.
-                torch.cuda.set_device(device := torch.device("cuda", self._own_gpu()))
+                device = torch.device("cuda", self._own_gpu())
+                torch.cuda.set_device(device)
             yield device
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):
@@ -64,7 +69,7 @@ class World:
             raise LmloomError("another process of this run has stopped. Use --resume.") from error
 
     def _own_gpu(self) -> int:
-        """Its number among those that this process sees, which may be its own alone."""
+        """The GPU's number among those that this process sees, which may be that one alone."""
         count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
         if "LOCAL_RANK" in os.environ:
             local_rank = int(os.environ["LOCAL_RANK"])
@@ -86,30 +91,35 @@ class World:
         return slice(start * group, stop * group)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's, in the order of their ranks."""
+        """Every process's value, in the order of their ranks. It has to be picklable."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, _hosts(dist.group.WORLD))
         return values
 
     def all_reduce(self, value: Tensor) -> Tensor:
+        """Sum a tensor over the processes, in place, and return it."""
         if self.size > 1:
             dist.all_reduce(value, group=_hosts(dist.group.WORLD) if value.is_cpu else None)
         return value
 
     def total(self, own: int) -> int:
+        """The sum of a number over the processes."""
         return own if self.size == 1 else int(self.all_reduce(torch.tensor(int(own))))
 
     def any(self, flag: bool) -> bool:
+        """Whether a flag is set in any process."""
         return self.total(flag) > 0
 
     def barrier(self) -> None:
+        """Wait until every process has come here."""
         self.total(0)
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Take on the main process's values."""
-        for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor.detach(), 0)
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), 0)
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The training loop, in trainer.py, and what it calls on."""
+"""Training: the loop is in trainer.py, and one turn of it in step.py."""

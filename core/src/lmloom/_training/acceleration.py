@@ -7,40 +7,47 @@ their shapes vary too much to compile.
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lmloom._config.spec import training_window
+from lmloom._interfaces.batch import Batch, Layout
 from lmloom._interfaces.optimizer import Optimizer
+from lmloom._interfaces.parallel import Replica
+from lmloom._interfaces.reports import collecting
+from lmloom._interfaces.state import tensors_in
 from lmloom._model.network import Network
-from lmloom._model.recomputation import recomputed
-from lmloom._model.separable import layers_of
+from lmloom._model.recomputation import map_inputs, recomputed
+from lmloom._model.snapshot import Arguments, BeforePass, gradients_set_aside, with_noise_for_zeros
 from lmloom._runtime.devices import true_float32
-from lmloom._runtime.shards import is_distributed
-from lmloom._training.compilation import Compiled, Method
+
+Method = Callable[..., Any]
+Findings = dict[str, Tensor]
 
 # Parameters times tokens. On an H200, compiling takes half a minute and saves a third of each step,
 # so it has paid for itself by half of this.
 _WORTH_COMPILING = 1e16
+_LATER = 16  # Calls 1, 16, 256 and so on are compared.
+_TOLERANCE, _MIXED_TOLERANCE = 1e-3, 5e-2  # of a tensor's norm
 
 
 @contextlib.contextmanager
-def training_passes(model: Network, steps: int, *, alone: bool = True) -> Iterator[None]:
-    """As `[train]` asks for them, with its `precision`, `compile` and `recompute`.
-
-    The model is `alone` unless other processes train it too.
-    """
-    options = model.spec.train
+def training_passes(replica: Replica, steps: int) -> Iterator[None]:
+    """Run the passes as `[train]` asks, with its `precision`, `compile` and `recompute`."""
+    model, options = replica.model, replica.model.spec.train
     with contextlib.ExitStack() as stack:
         if options.precision == "float32":
             stack.enter_context(true_float32())
         if should_compile(model, steps):
-            stack.enter_context(compiling(model))
+            stack.enter_context(
+                _compiling(model, by_layer=options.recompute or replica.hooks_layers)
+            )
         else:
-            if alone and model.device.type == "cpu" and model.spec.optimizer:
+            if replica.world.size == 1 and model.device.type == "cpu" and model.spec.optimizer:
                 stack.enter_context(_sparse_gradients(model, model.spec.optimizer))
             if options.recompute:
                 stack.enter_context(recomputing(model.encoder))
@@ -49,7 +56,7 @@ def training_passes(model: Network, steps: int, *, alone: bool = True) -> Iterat
 
 @contextlib.contextmanager
 def _sparse_gradients(model: Network, optimizer: Optimizer) -> Iterator[None]:
-    """They spare a CPU several passes over a large table in each step."""
+    """Give large tables sparse gradients, which spare a CPU several passes over them."""
     sparse = {w.parameter for w in model.weights() if w.sparse and optimizer.takes_sparse}
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     tables = [table for table in tables if not sparse.isdisjoint(table.parameters(recurse=False))]
@@ -63,7 +70,7 @@ def _sparse_gradients(model: Network, optimizer: Optimizer) -> Iterator[None]:
 
 
 def should_compile(model: Network, steps: int) -> bool:
-    """Unless the spec decides: on a GPU, for a long run whose batches all have one shape."""
+    """Unless the spec decides, a run is compiled if it is long, on a GPU, and of one shape."""
     spec = model.spec
     if spec.train.compile != "auto":
         return bool(spec.train.compile)
@@ -76,16 +83,16 @@ def should_compile(model: Network, steps: int) -> bool:
 
 
 @contextlib.contextmanager
-def compiling(model: Network) -> Iterator[None]:
-    """All up to the hidden states is one graph, and the loss of a chunk another.
+def _compiling(model: Network, *, by_layer: bool) -> Iterator[None]:
+    """Compile all up to the hidden states as one graph, and the loss of a chunk as another.
 
-    Layers that are recomputed or sharded go one by one, which costs the host more time.
+    Going `by_layer` costs the host more time.
     """
     recompute, children = model.spec.train.recompute, dict(model.named_children())
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
-        if recompute or any(map(is_distributed, model.parameters())):
+        if by_layer:
             for layer, name in _layers(model.encoder).items():
                 wrap = functools.partial(_recomputed, layer, name) if recompute else None
                 compiled = Compiled(layer.forward, {name: layer}, wrap)
@@ -120,7 +127,9 @@ def _recomputed(layer: nn.Module, name: str, forward: Method) -> Method:
 def _layers(encoder: nn.Module) -> dict[nn.Module, str]:
     """The encoder's `layers` or, if it has none, the whole. Each comes once, with its name."""
     names = {module: name for name, module in encoder.named_modules(prefix="encoder")}
-    return {layer: names[layer] for layer in layers_of(encoder) or [encoder]}
+    stack = getattr(encoder, "layers", None)
+    layers = [*stack] if isinstance(stack, nn.ModuleList | nn.Sequential) else []
+    return {layer: names[layer] for layer in layers or [encoder]}
 
 
 @contextlib.contextmanager
@@ -138,3 +147,174 @@ def _with_gradients(owner: nn.Module, name: str, changed: Method) -> Iterator[No
         delattr(owner, name)
         if outer:  # An outer block had put it there.
             setattr(owner, name, outer)
+
+
+# Compiling, and checking the compiler
+
+
+class _Differs(Exception):
+    pass
+
+
+class _NewGraph(Exception):
+    pass
+
+
+class Compiled:
+    """A compiled `function`, for as long as it gives the plain one's results and gradients.
+
+    The two are compared on the arguments at hand: whenever the compiler has made a new graph, and
+    now and then besides. A comparison is undone afterwards, so it changes no number of the run.
+    Any failure costs only a warning.
+
+    The function's weights and state are in `modules`. `wrap` is applied to it, plain or compiled,
+    and is not compiled itself.
+    """
+
+    def __init__(
+        self,
+        function: Method,
+        modules: Mapping[str, nn.Module],
+        wrap: Callable[[Method], Method] | None = None,
+    ) -> None:
+        wrap = wrap or (lambda function: function)
+        self.plain, self.modules = wrap(function), modules
+        self.compiled: Method | None = wrap(_compiler_settings()(torch.compile(function)))
+        self.calls, self.due, self.graphs = 0, 1, 0
+        weights = (weight for module in modules.values() for weight in module.parameters())
+        self.device = next(weights, torch.empty(0)).device
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.compiled is None or is_in_torch_dispatch_mode():  # as when FLOPs are counted
+            return self.plain(*args, **kwargs)
+        state, given = BeforePass(self.device, *self.modules.values()), Arguments(args, kwargs)
+
+        def rewind() -> None:
+            state.restore()
+            given.restore()
+
+        self.calls += 1
+        try:
+            return self._call(self.compiled, args, kwargs, rewind)
+        except Exception as error:
+            if given.are_overwritten:
+                raise
+            reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        rewind()
+        result = self.plain(*args, **kwargs)  # If the part is at fault, this raises its error.
+        self.compiled = None
+        warnings.warn(f"training goes on without torch.compile: {reason}", stacklevel=1)
+        return result
+
+    def _call(self, compiled: Method, args: Any, kwargs: Any, rewind: Callable[[], None]) -> Any:
+        if self.calls < self.due and self.graphs == _graphs_made():
+            with contextlib.suppress(_NewGraph), _proven_graphs_only(), collecting(pass_on=1):
+                return compiled(*args, **kwargs)
+        if self.calls >= self.due:
+            self.due *= _LATER
+        found, weights = [], self._named(nn.Module.named_parameters).values()
+        trained = [weight for weight in weights if weight.requires_grad]
+        for function in (self.plain, compiled):
+            rewind()
+            with with_noise_for_zeros(trained), gradients_set_aside(weights):
+                found.append(self._findings(function, args, kwargs))
+        rewind()
+        self.graphs = _graphs_made()
+        _compare(*found, mixed=torch.is_autocast_enabled(self.device.type))
+        with collecting(pass_on=1):
+            return compiled(*args, **kwargs)
+
+    def _findings(self, function: Method, args: Any, kwargs: Any) -> Findings:
+        """All that a call gives and leaves behind, and the gradient of a random mixture of it."""
+        leaves: list[Tensor] = []
+
+        @functools.cache
+        def apart(tensor: Tensor) -> Tensor:
+            """No gradient may reach the graph of the real pass."""
+            if not tensor.requires_grad or isinstance(tensor, nn.Parameter):
+                return tensor
+            leaves.append(tensor.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        args, kwargs = map_inputs(apart, (args, kwargs))
+        given = Arguments(args, kwargs)
+        with collecting(pass_on=None) as reports:
+            result = function(*args, **kwargs)
+        if given.are_overwritten:
+            raise _Differs("a layer overwrites its input")
+        carried = [arg.carry.after for arg in args if isinstance(arg, Batch) and arg.carry]
+        outputs = tensors_in(result, carried, [weight * value for _, value, weight in reports])
+        memos = [arg.memo for arg in args if isinstance(arg, Layout)]
+        shared = [tensor for tensor in tensors_in(memos) if tensor.requires_grad]
+        found = {f"output {index}": tensor for index, tensor in enumerate(outputs + shared)}
+
+        weights = self._named(nn.Module.named_parameters)
+        inputs = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        inputs |= {f"input {index}": leaf for index, leaf in enumerate(leaves)}
+        gradients = _gradients([*found.values()], [*inputs.values()])
+        found |= {f"the gradient of {name}": g for name, g in zip(inputs, gradients, strict=True)}
+        found |= {name: b.clone() for name, b in self._named(nn.Module.named_buffers).items()}
+        return {name: tensor.detach() for name, tensor in found.items()}
+
+    def _named(self, members: Callable[..., Iterator[tuple[str, Tensor]]]) -> dict[str, Tensor]:
+        pairs = (pair for name, module in self.modules.items() for pair in members(module, name))
+        return dict(pairs)
+
+
+def _graphs_made() -> int:
+    """The graphs of all functions. Layers of one class share theirs, and each has to check them."""
+    count: int = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return count
+
+
+@contextlib.contextmanager
+def _proven_graphs_only() -> Iterator[None]:
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            yield
+    except RuntimeError as error:
+        if "fail_on_recompile" in str(error):
+            raise _NewGraph from None
+        raise
+
+
+@contextlib.contextmanager
+def _compiler_settings() -> Iterator[None]:
+    """Compiled code draws the plain random numbers, and its backward pass compiles at once."""
+    from torch._functorch import config as autograd  # They take seconds to import.
+    from torch._inductor import config as inductor
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(inductor.patch(fallback_random=True))
+        stack.enter_context(autograd.patch(force_non_lazy_backward_lowering=True))
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+            # A failure to compile torch.func leaves them off, and recomputing needs them.
+            stack.callback(torch._C._autograd._saved_tensors_hooks_enable)
+        yield
+
+
+def _gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    outputs, generator = [output for output in outputs if output.requires_grad], torch.Generator()
+    if not (outputs and inputs):
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    mixture = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+    return torch.autograd.grad(outputs, inputs, mixture, materialize_grads=True)
+
+
+def _compare(plain: Findings, compiled: Findings, *, mixed: bool) -> None:
+    """A gradient that should be zero is all rounding, so the others set a floor to its scale."""
+    if [(k, v.shape) for k, v in plain.items()] != [(k, v.shape) for k, v in compiled.items()]:
+        raise _Differs("it gives other outputs than the plain pass")
+    sizes = {name: _norm(tensor) for name, tensor in plain.items()}
+    gradients = [size for name, size in sizes.items() if name.startswith("the gradient")]
+    for name, size in sizes.items():
+        floor = 1e-3 * max(gradients) if name.startswith("the gradient") else 0.0
+        expected, found = plain[name].to_dense().float(), compiled[name].to_dense().float()
+        tolerance = _MIXED_TOLERANCE if mixed else _TOLERANCE
+        close = _norm(found - expected) <= tolerance * max(size, floor)
+        if not (close and found.isfinite().equal(expected.isfinite())):
+            raise _Differs(f"{name} differs from that of the plain pass")
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(tensor.to_dense().float().nan_to_num(0, 0, 0).norm())

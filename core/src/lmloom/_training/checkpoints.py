@@ -1,23 +1,41 @@
-"""Checkpoints: weights under their plain names, and beside them any tree of other state."""
+"""Checkpoints: weights under their plain names, and beside them any tree of other state.
+
+A checkpoint is a safetensors file. It is written one tensor at a time, whereas the library's writer
+would need them all at once.
+"""
 
 import contextlib
 import copy
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+import struct
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import attrs
 import safetensors
+import torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
+from lmloom._interfaces.parallel import Replica
 from lmloom._model.network import Network
 from lmloom._model.weights import fill_weights
-from lmloom._training.tensor_file import checksum, gathered, write_tensors
 
 _STATE = "state/"
+_OTHER_DTYPES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+}
 
 Keys = tuple[Any, ...]  # The way to a value in a tree.
+Gather = Callable[[Mapping[str, Tensor]], Iterable[Tensor]]  # Gives each tensor whole, in turn.
+
+
+# During a run
 
 
 class Checkpointer:
@@ -25,135 +43,133 @@ class Checkpointer:
 
     folder: Path | None = None
 
+    def __init__(self, replica: Replica) -> None:
+        self.replica, self.model = replica, replica.model
+
     def start(self, *, resumed: bool) -> None:
         pass
 
     def log(self, row: Mapping[str, Any]) -> None:
         pass
 
-    def save_latest(self, model: nn.Module, state: Any) -> None:
+    def save_latest(self, state: Any) -> None:
         pass
 
-    def save_best(self, model: nn.Module) -> None:
-        frozen = base_weights(model)
-        self._best = copy.deepcopy({k: v for k, v in model.state_dict().items() if k not in frozen})
+    def save_best(self) -> None:
+        weights, frozen = self.model.state_dict(), base_weights(self.model)
+        self._best = copy.deepcopy({name: weights[name] for name in weights if name not in frozen})
 
-    def finish(self, model: nn.Module) -> None:
+    def finish(self) -> None:
         """Leave the best weights in the model."""
-        model.load_state_dict(model.state_dict() | self._best)
+        self.model.load_state_dict(self.model.state_dict() | self._best)
 
     def whereabouts(self) -> str:
         return "The run has no folder, so nothing is saved."
 
+    @contextlib.contextmanager
+    def _contents(self, state: Any) -> Iterator["Contents"]:
+        """A checkpoint to write in the block, for which every `Follower` hands over its part."""
+        world = self.replica.world
+
+        def gather(tensors: Mapping[str, Tensor]) -> Iterable[Tensor]:
+            world.all_gather([*tensors])
+            return map(self.replica.whole, tensors.values())
+
+        frozen = {*base_weights(self.model)}
+        yield attrs.evolve(Contents.of(self.model, state), frozen=frozen, gather=gather)
+        world.all_gather(None)
+
 
 class Follower(Checkpointer):
-    """That of the other processes. It only hands over its shards as the main one writes."""
+    """Writes nothing, but hands over its part of each tensor that the main process asks for."""
 
-    def save_latest(self, model: nn.Module, state: Any) -> None:
-        for _ in gathered(_contents(model, state)[0]):
-            pass
+    def save_latest(self, state: Any) -> None:
+        tensors = Contents.of(self.model, state).tensors
+        while (names := self.replica.world.all_gather(None)[0]) is not None:
+            for name in names:
+                self.replica.whole(tensors[name])
 
-    def save_best(self, model: nn.Module) -> None:
-        self.save_latest(model, None)
+    def save_best(self) -> None:
+        self.save_latest(None)
 
-    def finish(self, model: nn.Module) -> None:
+    def finish(self) -> None:
         pass
 
     def whereabouts(self) -> str:
         return "The first process keeps the checkpoints."
 
 
-def write_checkpoint(
-    path: Path, model: nn.Module, state: Any, without: Collection[str] = ()
+def base_weights(model: nn.Module) -> list[str]:
+    """The names of the weights that are frozen beside an adapter, and so need saving only once."""
+    if not (isinstance(model, Network) and any(adapter.lasting for adapter in model.spec.adapter)):
+        return []
+    weights = model.named_parameters(remove_duplicate=False)
+    frozen = {name for name, weight in weights if not weight.requires_grad}
+    return [_plain(name) for name in model.state_dict() if name in frozen]
+
+
+# Writing
+
+
+@attrs.frozen
+class Contents:
+    """What one checkpoint holds. The `frozen` tensors may go into a file of their own."""
+
+    tensors: Mapping[str, Tensor]
+    texts: Mapping[str, str]
+    frozen: Collection[str] = ()
+    gather: Gather = lambda tensors: (tensor.detach() for tensor in tensors.values())
+
+    @classmethod
+    def of(cls, model: nn.Module, state: Any = None) -> Self:
+        """A model's weights, and a tree of `state` whose other values go into the file's header."""
+        extra: dict[str, Tensor] = {}
+        texts = {_STATE: json.dumps(_flatten(state, extra))}
+        weights = {_plain(name): tensor for name, tensor in model.state_dict().items()}
+        return cls(weights | extra, texts)
+
+    def write_base(self, path: Path) -> None:
+        """Write the frozen tensors alone."""
+        write_tensors(path, {name: self.tensors[name] for name in self.frozen}, {}, self.gather)
+
+    def write(self, path: Path, base: Path | None = None) -> None:
+        """Write all but the frozen tensors that `base` has. One may have been frozen since."""
+        elsewhere = Checkpoint(base).names.intersection(self.frozen) if base else set()
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in elsewhere}
+        write_tensors(path, tensors, self.texts, self.gather)
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], texts: Mapping[str, str], gather: Gather
 ) -> None:
-    tensors, header = _contents(model, state)
-    write_tensors(path, {k: v for k, v in tensors.items() if k not in without}, header)
+    """Write a file whose header has the `texts`, and a checksum for each tensor and text."""
+    # With the widest types first, every tensor is aligned.
+    order = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    places, end = {}, 0
+    for name in order:
+        tensor, start = tensors[name], end
+        end += tensor.numel() * tensor.element_size()
+        form = {"dtype": _name_of(tensor.dtype), "shape": [*tensor.shape]}
+        places[name] = form | {"data_offsets": [start, end]}
 
+    def header() -> bytes:
+        metadata = {**texts, "checksums": json.dumps(checksums)}
+        return json.dumps({"__metadata__": metadata, **places}).encode()
 
-def base_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Those that are frozen beside an adapter, and so need saving only once."""
-    if not (isinstance(model, Network) and any(each.lasting for each in model.spec.adapter)):
-        return {}
-    own = model.named_parameters(remove_duplicate=False)
-    frozen = {name for name, parameter in own if not parameter.requires_grad}
-    return {_plain(name): tensor for name, tensor in model.state_dict().items() if name in frozen}
-
-
-def _contents(model: nn.Module, state: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors in `state` are stored as tensors, and the rest as JSON in the file's header."""
-    extra: dict[str, Tensor] = {}
-    header = {_STATE: json.dumps(_flatten(state, extra))}
-    return {_plain(name): tensor for name, tensor in model.state_dict().items()} | extra, header
-
-
-class Checkpoint:
-    """Reads only what `write_checkpoint` wrote. A `base` has the weights that it left out."""
-
-    def __init__(self, path: Path, base: Self | None = None) -> None:
-        self.path = path
-        with self._opened() as file:
-            self.names, self.header = set(file.keys()), file.metadata() or {}
-        try:
-            self.checksums = dict(json.loads(self.header["checksums"]))
-        except (KeyError, TypeError, ValueError):
-            raise LmloomError(f"{path} is damaged: it has no checksums") from None
-        self._elsewhere = dict.fromkeys(base.names - self.names, base) if base else {}
-        self.names |= self._elsewhere.keys()
-        self.checksums |= {name: each.checksums.get(name) for name, each in self._elsewhere.items()}
-
-    def fill(self, model: nn.Module, width: str = "float32") -> None:
-        """Load every weight of `model`, or say which one the file gets wrong."""
-        names = {name for name in self.names if not name.startswith(_STATE)}
-        for name in sorted(names ^ model.state_dict().keys()):
-            if name in names:
-                raise LmloomError(f"{self.path} has a weight {name}, which this model does not")
-            raise LmloomError(f"{self.path} lacks the weight {name}")
-        fill_weights(model, self._tensor, self.path, width)
-
-    def map_into(self, model: nn.Module) -> None:
-        """Weights that are read from the file when they are first used, and are not checked."""
-        own = model.state_dict(keep_vars=True)
-        with self._opened() as file:
-            for name, tensor in own.items():
-                tensor.data = file.get_tensor(name)
-        model.load_state_dict(own, assign=True)  # Modules get to hear of their new state.
-
-    @property
-    def weight_checksums(self) -> list[int]:
-        return [value for name, value in self.checksums.items() if not name.startswith(_STATE)]
-
-    def state(self, place: Callable[[Keys, Tensor], Tensor] = lambda _, tensor: tensor) -> Any:
-        """Of each tensor, only what `place` makes of it is kept."""
-        tree = json.loads(self._checked(_STATE, self.header.get(_STATE, "")))
-        return _rebuild(tree, lambda keys, name: place(keys, self._tensor(name)).clone())
-
-    def _tensor(self, name: str) -> Tensor:
-        if name in self._elsewhere:
-            return self._elsewhere[name]._tensor(name)
-        with self._opened() as file:  # An open file keeps all that was read from it in memory.
-            tensor: Tensor = self._checked(name, file.get_tensor(name))
-            return tensor
-
-    def _checked(self, name: str, value: Any) -> Any:
-        if checksum(value) != self.checksums.get(name):
-            raise LmloomError(f"{self.path} is damaged: {name} does not match its checksum")
-        return value
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        try:
-            with safetensors.safe_open(self.path, framework="pt") as file:
-                yield file
-        except (safetensors.SafetensorError, OSError) as error:
-            raise LmloomError(f"{self.path} is damaged: {error}") from None
-
-
-def weight_checksums(model: nn.Module) -> list[int]:
-    return [checksum(each.detach().cpu()) for each in model.state_dict().values()]
+    checksums = dict.fromkeys(tensors, 2**32) | {key: _checksum(texts[key]) for key in texts}
+    room = -(-len(header()) // 8) * 8  # No checksum has more digits than its stand-in.
+    with path.open("wb") as file:
+        file.seek(8 + room)
+        for name, whole in zip(order, gather({name: tensors[name] for name in order}), strict=True):
+            tensor = whole.cpu()
+            checksums[name] = _checksum(tensor)
+            file.write(_bytes(tensor))
+        file.seek(0)
+        file.write(struct.pack("<Q", room) + header().ljust(room))
 
 
 def _plain(name: str) -> str:
-    """Without the step that `torch.compile` adds to the names inside a module which it wraps."""
+    """A weight's name without the step that `torch.compile` adds when a user wraps a module."""
     return name.replace("_orig_mod.", "")
 
 
@@ -168,6 +184,93 @@ def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(tree, list | tuple):
         return {"list" if isinstance(tree, list) else "tuple": [_flatten(v, tensors) for v in tree]}
     return tree
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    """The name of a type in safetensors. Most are a letter and the bits, as F32 and U8."""
+    letter = str(dtype).removeprefix("torch.")[0].upper()
+    return _OTHER_DTYPES.get(dtype, f"{letter}{8 * dtype.itemsize}")
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(value: Tensor | str) -> int:
+    if isinstance(value, str):
+        return zlib.crc32(value.encode())
+    return zlib.crc32(_bytes(value), _checksum(f"{value.dtype} {[*value.shape]}"))
+
+
+# Reading
+
+
+class Checkpoint:
+    """Reads only what `Contents` wrote. A `base` has the weights that it left out."""
+
+    def __init__(self, path: Path, base: Self | None = None) -> None:
+        self.path = path
+        with self._opened() as file:
+            self.names, self.header = set(file.keys()), file.metadata() or {}
+        try:
+            self.checksums = dict(json.loads(self.header["checksums"]))
+        except (KeyError, TypeError, ValueError):
+            raise LmloomError(f"{path} is damaged: it has no checksums") from None
+        self._elsewhere = dict.fromkeys(base.names - self.names, base) if base else {}
+        self.names |= self._elsewhere.keys()
+        self.checksums |= {name: base.checksums.get(name) for name, base in self._elsewhere.items()}
+
+    def fill(
+        self,
+        model: nn.Module,
+        width: str = "float32",
+        *,
+        spread: Callable[[Tensor, Tensor], Tensor] = lambda weight, whole: whole,
+    ) -> None:
+        """Load every weight of `model`, or say which one the file gets wrong.
+
+        `spread` is that of the `Replica`, if the model is being trained.
+        """
+        own = model.state_dict()
+        names = {name for name in self.names if not name.startswith(_STATE)}
+        for name in sorted(names ^ own.keys()):
+            if name in names:
+                raise LmloomError(f"{self.path} has a weight {name}, which this model does not")
+            raise LmloomError(f"{self.path} lacks the weight {name}")
+        fill_weights(model, lambda name: spread(own[name], self._tensor(name)), self.path, width)
+
+    @property
+    def weight_checksums(self) -> list[int]:
+        return [value for name, value in self.checksums.items() if not name.startswith(_STATE)]
+
+    def state(self, place: Callable[[Keys, Tensor], Tensor] = lambda _, tensor: tensor) -> Any:
+        """The tree of state. Of each tensor in it, only what `place` makes of it is kept."""
+        tree = json.loads(self._checked(_STATE, self.header.get(_STATE, "")))
+        return _rebuild(tree, lambda keys, name: place(keys, self._tensor(name)).clone())
+
+    def _tensor(self, name: str) -> Tensor:
+        if name in self._elsewhere:
+            return self._elsewhere[name]._tensor(name)
+        with self._opened() as file:  # An open file keeps all that was read from it in memory.
+            tensor: Tensor = self._checked(name, file.get_tensor(name))
+            return tensor
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if _checksum(value) != self.checksums.get(name):
+            raise LmloomError(f"{self.path} is damaged: {name} does not match its checksum")
+        return value
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(self.path, framework="pt") as file:
+                yield file
+        except (safetensors.SafetensorError, OSError) as error:
+            raise LmloomError(f"{self.path} is damaged: {error}") from None
+
+
+def weight_checksums(model: nn.Module) -> list[int]:
+    return [_checksum(tensor.detach().cpu()) for tensor in model.state_dict().values()]
 
 
 def _rebuild(tree: Any, read: Callable[[Keys, str], Tensor], keys: Keys = ()) -> Any:

@@ -8,25 +8,25 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Loss
 from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Callback, Progress
+from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.reports import Report, collecting
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import is_mixed, matrix_rate, synchronize
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
-from lmloom._training.interference import state_of
-from lmloom._training.parallel import Parallel
 
 _CLOCKS = ("step", "tokens", "seconds", "flops", "lr")
+_SAMPLE = 32  # values of each tensor, by which to notice that a callback has changed it
 
 
-class Meter:
-    """Means since they were last taken. The sums stay on their device until then."""
+class Means:
+    """The mean of each figure since it was last taken. Until then its sum stays on its device."""
 
     def __init__(self, world: World = SINGLE_PROCESS) -> None:
         self.world = world
@@ -42,11 +42,11 @@ class Meter:
         self.add("loss", *loss)
         for name, value, _ in reports:
             self.in_loss.add(name)
-            self.add(name, value * loss.terms, loss.terms)
+            self.add(name, value.detach() * loss.terms, loss.terms)
 
     @contextlib.contextmanager
     def collecting(self, *, in_any_mode: bool) -> Iterator[None]:
-        """For what is reported outside any loss, as by an optimizer or a callback."""
+        """Add what is reported in a block but outside any loss, as by an optimizer."""
         with collecting(pass_on=None, in_any_mode=in_any_mode) as reports:
             yield
         for name, value, weight in reports:
@@ -55,12 +55,14 @@ class Meter:
             self.add(name, value, 1)
 
     def totals(self) -> dict[str, tuple[float, int]]:
-        """Over all processes."""
-        shares = self.world.all_gather(
-            {k: (float(total), n) for k, (total, n) in self.sums.items()}
-        )
-        found = {k: [each[k] for each in shares if k in each] for own in shares for k in own}
-        return {k: (sum(t for t, _ in each), sum(n for _, n in each)) for k, each in found.items()}
+        """Each figure's sum and number of terms, over all processes."""
+        own = {name: (float(total), terms) for name, (total, terms) in self.sums.items()}
+        totals: dict[str, tuple[float, int]] = {}
+        for share in self.world.all_gather(own):
+            for name, (total, terms) in share.items():
+                before, count = totals.get(name, (0.0, 0))
+                totals[name] = before + total, count + terms
+        return totals
 
     def take(self) -> dict[str, float]:
         totals, self.sums = self.totals(), {}
@@ -68,25 +70,30 @@ class Meter:
 
 
 class Logger:
-    """`write` stores a finished row. Only the main process has callbacks."""
+    """Tells the outside of each step. `write` stores a finished row of the history.
+
+    `means` are the step's figures. Only the main process has callbacks.
+    """
 
     def __init__(
         self,
         progress: Progress,
+        replica: Replica,
+        means: Means,
         write: Callable[[Mapping[str, Any]], None],
         console: Console,
-        parallel: Parallel[Any],
     ) -> None:
-        world, self._watched = parallel.world, parallel.watched
-        self.progress, self.write, self.console, self.bar = progress, write, console, console.bar
+        world, self._watched = replica.world, replica.watched
+        self.progress, self.write, self.console = progress, write, console
         self.spec = progress.model.spec
         self.callbacks = self.spec.callback if world.is_main else ()
-        self.meter, self.callback_meter = Meter(world), Meter()
+        self.means, self.callback_means = means, Means()
         self._clock = 0.0
         self._tokens, self._flops, self._seconds = 0, 0.0, 0.0  # of this process's steps alone
         self._timed_from: tuple[float, int, float | None] | None = None  # the time, tokens, FLOPs
         self._processes, self._rate, self._start = world.size, 0.0, (0, 0.0)
-        self._budget = Budget.parse(text).seconds if (text := self.spec.train.budget) else None
+        budget = self.spec.train.budget
+        self._budget = Budget.parse(budget).seconds if budget else None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -102,7 +109,7 @@ class Logger:
             bfloat16 = is_mixed(model.device, self.spec.train.precision)
             self._rate = matrix_rate(model.device, bfloat16=bfloat16) * self._processes
         self._clock, self._start = time.perf_counter(), (progress.step, progress.seconds)
-        with self.bar("training", progress.steps, progress.step) as self._move_bar:
+        with self.console.bar("training", progress.steps, progress.step) as self._move_bar:
             self.notify("on_start")
             try:
                 yield
@@ -111,14 +118,11 @@ class Logger:
 
     @contextlib.contextmanager
     def timing_step(self) -> Iterator[None]:
-        """A GPU is still at work when the block ends, so there the timing runs on."""
+        """Time a step, and hear its reports. A GPU is still at work afterwards, so that runs on."""
         progress = self.progress
-        self._timed_from = self._timed_from or (
-            time.perf_counter(),
-            progress.tokens,
-            progress.flops,
-        )
-        with self.meter.collecting(in_any_mode=True):
+        if not self._timed_from:
+            self._timed_from = time.perf_counter(), progress.tokens, progress.flops
+        with self.means.collecting(in_any_mode=True):
             yield
         if progress.model.device.type == "cpu":
             self.stop_timing()
@@ -133,7 +137,11 @@ class Logger:
         self._flops += (self.progress.flops or 0) - (flops or 0)
         self._seconds += time.perf_counter() - start
 
+    def on_gradients(self) -> None:
+        self.notify("on_gradients")
+
     def on_step(self, metrics: dict[str, Any] | None) -> None:
+        """After a step. With `metrics`, the history gains a row."""
         if metrics is not None:
             self.stop_timing()
         self._read_clock()
@@ -145,7 +153,7 @@ class Logger:
 
     def _refuse_late_penalties(self) -> None:
         """A callback that runs the model hears its penalties again, and that does no harm."""
-        for name in sorted((self.meter.late | self.callback_meter.late) - self.meter.in_loss):
+        for name in sorted((self.means.late | self.callback_means.late) - self.means.in_loss):
             raise LmloomError(
                 f'the penalty "{name}" is reported by an optimizer or a callback, which is too '
                 "late for the loss. Report it from a module's `forward`, or without `weight`."
@@ -158,23 +166,23 @@ class Logger:
             self.notify("on_evaluate")
 
     def notify(self, event: str) -> None:
-        with self.callback_meter.collecting(in_any_mode=True), self._watched():
+        with self.callback_means.collecting(in_any_mode=True), self._watched():
             for callback in self.callbacks:
                 if getattr(type(callback), event) is not getattr(Callback, event):
                     self._call(callback, event)
 
     def _call(self, callback: Callback, event: str) -> None:
-        """The history marks a callback that changes the run. Values are read at few steps."""
+        """Call it, and mark in the history if it changes the run. Values are read at few steps."""
         progress = self.progress
         closely = progress.step.bit_count() <= 1 and self._processes == 1
-        before = state_of(progress.model, with_values=closely)
+        before = _fingerprint(progress.model, with_values=closely)
         getattr(callback, event)(progress)
-        if callback.changes_training or before != state_of(progress.model, with_values=closely):
+        if callback.changes_training or before != _fingerprint(progress.model, with_values=closely):
             name = catalog().name_of(type(callback))
-            self.callback_meter.add(f"changed_by_{name}", torch.ones(()), 1)
+            self.callback_means.add(f"changed_by_{name}", torch.ones(()), 1)
 
     def finish(self, spent_patience: int | None) -> None:
-        if self.callback_meter.sums:
+        if self.callback_means.sums:
             with self._new_row({}):
                 pass
         if spent_patience:
@@ -182,15 +190,17 @@ class Logger:
 
     @contextlib.contextmanager
     def _new_row(self, metrics: dict[str, Any]) -> Iterator[None]:
-        """Callbacks see it during the block. Then their reports join it, and it is written."""
+        """Add a row to the history. What callbacks report in the block joins it."""
         progress = self.progress
         row = {"step": progress.step, "tokens": progress.tokens, "seconds": progress.seconds}
-        counted = {} if progress.flops is None else {"flops": progress.flops}
-        progress.history.append(row := row | metrics | counted)
+        row |= metrics
+        if progress.flops is not None:
+            row["flops"] = progress.flops
+        progress.history.append(row)
         try:
             yield
         finally:
-            for name, mean in self.callback_meter.take().items():
+            for name, mean in self.callback_means.take().items():
                 row[f"callback_{name}" if name in row else name] = mean
             self.write(row)
 
@@ -201,7 +211,7 @@ class Logger:
         return pace * (progress.steps - progress.step)
 
     def _warn_of_overrun(self) -> None:
-        """Once, and when enough has been run to tell. A schedule that is cut short wastes a run."""
+        """Warn once, when enough has been run to tell. To cut the schedule would waste the run."""
         spent, left = self.progress.seconds, self._seconds_left
         if (
             self._budget
@@ -238,7 +248,24 @@ class Logger:
             words.append(f"validation {spec.objective.criterion(metrics):#.5g}")
             if spec.metric != "loss":
                 words.append(f"{spec.metric} {metrics[spec.metric]:#.4g}")
-            words.append("best" * row["best"])
+            if row["best"]:
+                words.append("best")
         if progress.step < progress.steps:
             words.append(f"{timedelta(seconds=round(self._seconds_left))} left")
         return "  ".join(filter(None, words))
+
+
+def _fingerprint(model: nn.Module, *, with_values: bool) -> list[Any]:
+    """A value that changes whenever a weight or a gradient does.
+
+    Only a write through `.data` leaves a tensor's version as it was. To see that takes values,
+    for which a GPU makes the host wait.
+    """
+    tensors = [t for p in model.parameters() for t in (p, p.grad) if t is not None]
+    fingerprint: list[Any] = [(id(tensor), tensor._version) for tensor in tensors]
+    for tensor in tensors:
+        if with_values and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse:
+            values = tensor.detach().flatten()
+            sample = values[:: len(values) // _SAMPLE + 1]
+            fingerprint.append(repr(sample.tolist()))  # As text, a NaN equals itself.
+    return fingerprint

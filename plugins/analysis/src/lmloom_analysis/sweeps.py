@@ -136,7 +136,7 @@ def _is_same(run: dict[str, Any], job: Job) -> bool:
 def _difference(run: dict[str, Any], job: Job) -> str:
     before, now = dict(flatten(run["spec"])), dict(flatten(job.checked["spec"]))
     for key, value in now.items():
-        if before.get(key) != value and key not in _NEUTRAL:
+        if before.get(key) != value and ".".join(key.split(".")[:2]) not in _NEUTRAL:
             return f"{key} was {shown(before.get(key))} and is now {shown(value)}"
     for name, code in job.checked["code"].items():
         if run["code"].get(name) != code:

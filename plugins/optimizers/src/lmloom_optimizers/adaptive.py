@@ -50,7 +50,7 @@ class AdamW(Adam):
         for weight in weights:
             if weight.role != "vector":
                 matrices.setdefault(scales.get(weight.role, 1), []).append(weight.parameter)
-        groups = [{"params": each, "lr": self.lr * scale} for scale, each in matrices.items()]
+        groups = [{"params": alike, "lr": self.lr * scale} for scale, alike in matrices.items()]
         vectors = [weight.parameter for weight in weights if weight.role == "vector"]
         options = attrs.asdict(self, filter=lambda field, _: not field.name.endswith("_scale"))
         groups.append({"params": vectors, "weight_decay": 0.0})

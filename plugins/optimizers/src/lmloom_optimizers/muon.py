@@ -45,7 +45,7 @@ class Muon(lmloom.Optimizer):
 
     def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
         def group(role: str, **settings: float) -> dict[str, object]:
-            own = [each.parameter for each in weights if each.role == role and not each.sparse]
+            own = [w.parameter for w in weights if w.role == role and not w.sparse]
             return {"params": own, **settings}
 
         hidden = group("hidden", lr=self.lr, momentum=self.momentum, iterations=self.iterations)
@@ -55,7 +55,7 @@ class Muon(lmloom.Optimizer):
             group("vector", lr=self.lr * self.output_scale, weight_decay=0.0),
         ]
         decay = {"weight_decay": self.weight_decay}
-        tables = [each.parameter for each in weights if each.sparse]
+        tables = [weight.parameter for weight in weights if weight.sparse]
         by_row = {"lr": self.lr * self.table_scale, "beta": self.betas[1]}
         return [
             OrthogonalMomentum([hidden], decay),

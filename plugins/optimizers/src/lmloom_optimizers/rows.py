@@ -15,9 +15,10 @@ class RowAdam(EagerOptimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for table in (p for p in group["params"] if p.grad is not None):
-                if not (state := self.state[table]):
+                state, gradient = self.state[table], table.grad
+                if not state:
                     state |= {key: torch.zeros_like(table[:, :1]) for key in ("square", "mass")}
-                if (gradient := table.grad).is_sparse:
+                if gradient.is_sparse:
                     rows, gradient = gradient.coalesce().indices()[0], gradient.coalesce().values()
                 else:
                     rows = slice(None)

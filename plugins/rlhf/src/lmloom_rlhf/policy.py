@@ -61,12 +61,12 @@ class Reference:
 
 
 def _is_all_in_adapters(model: lmloom.Network) -> bool:
-    """Not if one has learned in an earlier run already. Nor in shards, which arrive too late."""
+    """Not if one has learned in an earlier run already. Nor in shards, which cannot be probed."""
     spec = model.spec
     adapters = [each for each in spec.adapter if each.lasting]
     if (
         not adapters
-        or spec.train.parallel == "fsdp"
+        or (spec.train.parallel and spec.train.parallel.scatters)
         or not all(a.disabled(model) for a in adapters)
     ):
         return False

@@ -100,7 +100,7 @@ class ActivationBench(ModelBench):
             with recomputing(model.encoder) if recompute else contextlib.nullcontext():
                 for _ in range(3):
                     for batch in model.spec.objective.prepare(model, self.batch(model), 0.5):
-                        model(batch, prepared=True).mean.backward()
+                        model._prepared_loss(batch).mean.backward()
             own = {name: weight.grad for name, weight in model.named_parameters()}
             found = {f"the gradient of {k}": v for k, v in own.items() if v is not None}
             return found | dict(model.named_buffers())

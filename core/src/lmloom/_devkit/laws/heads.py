@@ -87,9 +87,9 @@ class HeadBench(ModelBench):
         """The loss of a batch is the sum of its examples' own."""
         model = self.model()
         batch = self.batch(model)
-        totals = [model(rows, prepared=True).total for rows in batch.split(1)]
+        totals = [model._prepared_loss(rows).total for rows in batch.split(1)]
         story = "the batch's total, beside the sum over its rows"
-        require_same(story, torch.stack(totals).sum(), model(batch, prepared=True).total)
+        require_same(story, torch.stack(totals).sum(), model._prepared_loss(batch).total)
 
     @law("the sign of the loss, `targets`, and the `places` of the rows")
     def learns(self) -> None:

@@ -33,10 +33,11 @@ from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.part import Part, options_of
 from lmloom._runtime.devices import pick_device
 from lmloom._training.checkpoints import Checkpoint
-from lmloom._training.trainer import Trainer
+from lmloom._training.step import Step
 
 
 class Crash(Callback):
@@ -139,7 +140,7 @@ class ModelBench(Bench):
         for _ in range(4):  # Some weights serve few tokens.
             batch = self.random_batch(model, 8)
             for prepared in model.spec.objective.prepare(model, batch, 0.5):
-                model(prepared, prepared=True).total.backward()
+                model._prepared_loss(prepared).total.backward()
         for weight in model.weights():
             gradient = weight.parameter.grad
             require(gradient is not None and gradient.any(), f"{weight.name} gets no gradient")
@@ -180,9 +181,9 @@ class ModelBench(Bench):
         self._step(self.model(train={"precision": "bfloat16"}).to(pick_device("auto")))
 
     def _step(self, model: Model) -> None:
-        trainer, batch = Trainer(model.train()), self.batch(model)
+        step, batch = Step(Replica(model.train())), self.batch(model)
         for prepared in model.spec.objective.prepare(model, batch.to(model.device), 0.5):
-            trainer.update(prepared)
+            step.update(prepared)
         for name, parameter in model.named_parameters():
             require(parameter.isfinite().all(), f"after one step, {name} is not finite")
 

@@ -63,7 +63,7 @@ class ObjectiveBench(ModelBench):
         def totals(model: Model, batch: Batch) -> Tensor:
             return torch.stack(
                 [
-                    model(b, prepared=True).total
+                    model._prepared_loss(b).total
                     for b in model.spec.objective.prepare(model, batch, 0.5)
                 ]
             )

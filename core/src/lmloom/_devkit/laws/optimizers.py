@@ -7,7 +7,8 @@ import attrs
 from lmloom._devkit.laws.law import law, require
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._interfaces.optimizer import Optimizer
-from lmloom._training.trainer import Trainer
+from lmloom._interfaces.parallel import Replica
+from lmloom._training.step import Step
 
 
 @attrs.define
@@ -22,10 +23,10 @@ class OptimizerBench(ModelBench):
             for weight in model.weights():
                 weight.parameter.requires_grad_(weight.role != frozen)
             model.encoder.idle = type(model.output_matrix)(model.output_matrix.detach().clone())
-            trainer = Trainer(model)  # It counts who holds what.
+            step = Step(Replica(model))  # It counts who holds what.
             before = {weight.name: weight.parameter.clone() for weight in model.weights()}
             for _ in range(3):
-                trainer.update(self.batch(model))
+                step.update(self.batch(model))
             for weight in (each for each in model.weights() if each.name != "encoder.idle"):
                 moved = not weight.parameter.equal(before[weight.name])
                 require(moved, f'{weight.name}, of role "{weight.role}", is the same after 3 steps')
@@ -34,10 +35,10 @@ class OptimizerBench(ModelBench):
     def descends(self) -> None:
         """After 30 steps on one batch, the loss of that batch is lower."""
         model = self.model()
-        trainer, batch = Trainer(model), self.batch(model)
+        step, batch = Step(Replica(model)), self.batch(model)
         before = model(batch).mean.item()
         for _ in range(30):
-            trainer.update(batch)
-        with trainer.optimizers.evaluating():
+            step.update(batch)
+        with step.evaluating():
             after = model(batch).mean.item()
         require(after < before, f"it went from {before:.4g} to {after:.4g}")

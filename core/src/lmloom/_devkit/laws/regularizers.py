@@ -8,9 +8,9 @@ import torch
 from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.regularizer import Regularizer
-from lmloom._training.logger import Meter
-from lmloom._training.trainer import Trainer
+from lmloom._training.step import Step
 
 
 @attrs.define
@@ -43,7 +43,7 @@ class RegularizerBench(ActivationBench):
     def held_out(self) -> None:
         """No penalty enters a held-out figure, and it acts on weights by their gradient alone."""
         model, untouched = self.model(), self.model()
-        Trainer(model.train()).compute_gradients(self.batch(model), Meter())
+        Step(Replica(model.train())).compute_gradients(self.batch(model))
         for before, after in zip(untouched.weights(), model.weights(), strict=True):
             story = f"{after.name} after a training pass with no update"
             require_same(story, before.parameter, after.parameter, 0)
