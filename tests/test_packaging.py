@@ -99,7 +99,15 @@ def test_the_wheel_of_an_sdist_holds_all_of_its_source_the_licence_and_nothing_e
 
 
 def test_the_core_trains_with_hand_picked_plugins():
-    picked = ["data", "objectives", "optimizers", "projections", "recurrent", "tokenizers"]
+    picked = [
+        "data",
+        "embeddings",
+        "objectives",
+        "optimizers",
+        "projections",
+        "recurrent",
+        "tokenizers",
+    ]
     for name in ["core", *picked]:
         with wheel(PACKAGES[name]) as archive:
             archive.extractall("site")

@@ -1,11 +1,14 @@
 """Specs that an earlier release wrote, with keys that have gone since."""
 
+import json
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 
 import lmloom
+from lmloom._api.manifest import digest
 from support import tiny
 
 
@@ -49,3 +52,13 @@ def test_an_adapter_that_every_model_has_is_left_out(spec):
 def test_a_spec_written_by_hand_is_told_of_a_key_that_has_gone():
     with pytest.raises(lmloom.SpecError, match="rotary_base: unknown key"):
         lmloom.check(tiny(encoder={"attention": {"rotary_base": 500}}))
+
+
+def test_an_embedding_is_found_in_the_plugin_that_has_it_today():
+    lmloom.build(tiny(model={"embedding": {"scaled": True}})).save("run")
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    del manifest["checksum"]
+    (record,) = (part for part in manifest["parts"] if part["kind"] == "embedding")
+    record["plugin"] = "objectives"
+    Path("run/manifest.json").write_text(json.dumps(manifest | {"checksum": digest(manifest)}))
+    assert lmloom.load("run").spec.model.embedding.scaled

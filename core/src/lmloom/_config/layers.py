@@ -111,7 +111,8 @@ def _merge(lower: Any, upper: Any, swaps: Swaps | None = None, key: Key = ()) ->
     """Tables merge key by key, unless the type changes. An override may index a list."""
     if isinstance(lower, Part | type):
         lower = {"type": lower}
-    if lower is not None and _takes_parts(key):
+    nested = isinstance(upper, Mapping | list | tuple) or isinstance(lower, list | tuple)
+    if lower is not None and nested and _takes_parts(key):
         if isinstance(lower, str) and isinstance(upper, Mapping):
             lower = {"type": lower}
         elif isinstance(lower, Mapping) and isinstance(upper, list | tuple):

@@ -32,7 +32,8 @@ def checked(spec, **changes):
 @pytest.mark.parametrize("encoder", [LSTM, lmloom.get("encoder", "lstm")(width=32, layers=3)])
 @pytest.mark.parametrize("key", ["encoder.type", "encoder"])
 def test_in_a_sweep_another_type_keeps_the_sizes(encoder, key):
-    runs = sweep(tiny(encoder=encoder), "grid", vary={key: ["transformer", "gru"]}, progress=False)
+    spec = tiny(encoder=encoder, train={"steps": 1})
+    runs = sweep(spec, "grid", vary={key: ["transformer", "gru"]}, progress=False)
     found = [lmloom.read_run(run["folder"])["spec"]["encoder"] for run in runs]
     layers = 1 if encoder is LSTM else 3
     assert [(each["width"], each["layers"]) for each in found] == [(32, layers)] * 2

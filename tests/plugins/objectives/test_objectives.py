@@ -60,10 +60,14 @@ def test_an_unfit_teacher_is_refused_before_training(tables, message):
         lmloom.check(tiny(objective={"type": "kl", "teacher": "teacher"}))
 
 
-def test_a_student_learns_from_its_teacher_alone_and_opens_without_it(encoder):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "gru" else pytest.mark.slow) for name in ENCODERS],
+)
+def test_a_student_learns_from_its_teacher_alone_and_opens_without_it(name):
     train(tiny(encoder=ENCODERS["lstm"] | {"layers": 1}, train={"steps": 150}), "teacher")
     student = train(
-        tiny(encoder=encoder, objective=KL(teacher="teacher"), train={"steps": 100}), "run"
+        tiny(encoder=ENCODERS[name], objective=KL(teacher="teacher"), train={"steps": 100}), "run"
     )
     shutil.rmtree("teacher")
     assert lmloom.load("run", device="cpu").score("the") == student.score("the")

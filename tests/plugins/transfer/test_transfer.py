@@ -200,7 +200,8 @@ def test_translation_is_learned_and_scored_by_sacrebleu(cli):
 
 
 @pytest.mark.parametrize(
-    ("reader", "metric"), [("table", "f1"), ("conll", "recall"), ("pairs", "chrf")]
+    ("reader", "metric"),
+    [("table", "f1"), ("conll", "recall"), pytest.param("pairs", "chrf", marks=pytest.mark.slow)],
 )
 def test_the_best_checkpoint_and_patience_follow_the_metric(reader, metric):
     options = {"metric": metric, "eval_every": 10, "patience": 2, "steps": 400}
@@ -210,6 +211,7 @@ def test_the_best_checkpoint_and_patience_follow_the_metric(reader, metric):
     assert model.evaluate()[metric] == max(values)
 
 
+@pytest.mark.slow
 def test_a_masked_model_transfers_to_each_task():
     text = reviews(50) + travels(50) + numbers(50)
     base = train(tiny(text, **MASKED, tokenizer={"type": "word"}, data={"field": ""}), "base")
@@ -229,8 +231,9 @@ def test_a_masked_model_transfers_to_each_task():
 )
 def test_frozen_layers_stay_as_they_were(encoder, freeze, changed):
     tables = {"encoder": encoder | {"layers": 2}, "model": {"context": 32}, "data": {"field": ""}}
-    base = train(tiny(reviews(50), **tables), "base")
-    model = train(from_model("base", "table", {"freeze": freeze}))
+    base = scrambled(tiny(reviews(50), **tables))
+    base.save("base")
+    model = train(from_model("base", "table", {"freeze": freeze}), overrides={"train.steps": 2})
     before = base.state_dict()
     moved = [k.split(".") for k, v in model.state_dict().items() if not v.equal(before[k])]
     names = {
@@ -253,7 +256,10 @@ def test_a_head_keeps_the_rows_of_the_labels_that_new_data_shares():
 
 @pytest.mark.parametrize(
     ("reader", "line", "metric"),
-    [("table", "so poor film", "accuracy"), ("conll", "Cy went to Oslo.", "f1")],
+    [
+        ("table", "so poor film", "accuracy"),
+        pytest.param("conll", "Cy went to Oslo.", "f1", marks=pytest.mark.slow),
+    ],
 )
 def test_a_student_with_other_parts_learns_from_the_teacher_alone(reader, line, metric):
     teacher = train(task(reader), "teacher")
@@ -289,6 +295,7 @@ def test_the_distillation_loss_by_hand():
     torch.testing.assert_close(student(student.batch(examples)).total, expected)
 
 
+@pytest.mark.slow
 def test_a_translator_is_distilled():
     train(task("pairs"), "teacher")
     train(task("pairs", objective={"type": "kl", "teacher": "teacher"}), "student")

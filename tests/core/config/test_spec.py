@@ -294,3 +294,26 @@ def test_a_slip_in_typing_gets_its_remedy(line, advice):
     Path("model.toml").write_text(line + "\n", encoding="utf-8")
     with pytest.raises(lmloom.LmloomError, match=advice):
         lmloom.check("model.toml")
+
+
+@pytest.mark.parametrize(
+    ("plugin", "tables"),
+    [("embeddings", {}), ("objectives", {}), ("optimizers", {"model": {"freeze": 1}})],
+)
+def test_a_missing_default_part_names_the_plugin_to_install(plugin, tables):
+    Path("registry.toml").write_text(f"[plugins.{plugin}]\nenabled = false")
+    parts = {"preset": Bare(), "projection": "softmax", "objective": "mle"}
+    with pytest.raises(lmloom.LmloomError, match=f"lmloom-{plugin}: install it"):
+        lmloom.build(tiny(**parts, **tables))
+
+
+class Bare(lmloom.Preset):
+    def fill(self, corpus, given):
+        return {}
+
+
+def test_the_laws_need_no_plugin():
+    names = [plugin["name"] for plugin in lmloom.list_plugins()]
+    part = lmloom.get("regularizer", "entropy")()
+    Path("registry.toml").write_text("".join(f"plugins.{name}.enabled = false\n" for name in names))
+    lmloom.testing.check_laws(part)

@@ -120,6 +120,7 @@ def test_a_word_model_counts_its_unknown_tokens_and_spaces_its_text():
     assert model.generate("the dog", temperature=0).text == " barks"
 
 
+@pytest.mark.slow
 def test_word_gives_the_penn_treebanks_usual_vocabulary(public_data):
     data = {"train": public_data / "ptb/ptb.train.txt", "documents": "line", "validation": 0}
     model = lmloom.build(tiny(data=data, tokenizer="word", encoder={"layers": 1}))
