@@ -30,9 +30,9 @@ TABLES = {
     "model": (ModelOptions, "These keys describe what the core builds around the encoder."),
     "head": (
         lmloom.get("head", "labels"),
-        "The head turns encodings into logits. Its `type`, also called `outputs`, follows from "
-        "the data unless you name [one](parts.md#head). Only heads that judge a text or its words "
-        "take `labels` and `reads`. BERT's head has both a `transform` and a `norm`.",
+        "The head turns encodings into logits. Its `type` follows from the data unless you name "
+        "[one](parts.md#head). Only `labels` and `tags` take the key `labels`, and only heads that "
+        "answer once for a text take `reads`. BERT's head has both a `transform` and a `norm`.",
     ),
     "train": (TrainOptions, "Warm-up and decay belong to [`[schedule]`](parts.md#schedule)."),
 }

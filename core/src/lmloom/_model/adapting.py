@@ -1,6 +1,7 @@
-"""The order in which adapters change a model."""
+"""How a new model gets its first weights: from its adapters, and from the model in `model.from`."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from lmloom._interfaces.adapter import Adapter
 from lmloom._model.linear import use_fast_products
 from lmloom._model.merging import apply_checked, merged_weights
 from lmloom._model.network import Network
-from lmloom._model.weights import HOLLOW, load_pretrained, patterns
+from lmloom._model.weights import HOLLOW, fill_weights
 
 
 def initialise(model: Network) -> None:
@@ -37,7 +38,7 @@ def adapt(model: Network, base: Network | None = None, *, blank: bool = False) -
         adapter.apply(model)
     fresh: dict[str, Tensor] = {}
     if base:
-        names = load_pretrained(model, base, merged_weights(base, dropped))
+        names = _load_pretrained(model, base, merged_weights(base, dropped))
         fresh = {name: p for name, p in model.named_parameters() if name in names and p in learning}
     for adapter in new:
         if blank:
@@ -74,10 +75,52 @@ def _sorted_adapters(
 
 
 def _refuse_if_frozen(fresh: Mapping[str, Tensor]) -> None:
-    """Random weights would stay random. One that starts as a constant, as a bias does, is sound."""
+    """Refuse random weights that would never be trained. A constant, such as a bias, is sound."""
     frozen = {} if HOLLOW.get() else {k: p for k, p in fresh.items() if not p.requires_grad}
     if names := [name for name, weight in frozen.items() if weight.min() != weight.max()]:
         raise LmloomError(
-            f"model.from lacks {patterns(names)}, and these random weights are frozen, so they "
+            f"model.from lacks {_patterns(names)}, and these random weights are frozen, so they "
             "would never be trained. Leave out the adapter or model.freeze, or keep its parts."
         )
+
+
+def _load_pretrained(model: Network, base: Network, weights: Mapping[str, Tensor]) -> set[str]:
+    """Give `model` those `weights` of `base` that it has a name for. Returns the other names."""
+    ours, theirs = model.state_dict(), dict(weights)
+    if base.spec.model.tie and "head.weight" in ours:
+        theirs["head.weight"] = cast(Tensor, base.embedding.weight).detach()
+    if model.objective is None or base.objective is None:  # One's own weights are no loss.
+        theirs = {k: v for k, v in theirs.items() if not k.startswith("objective.")}
+        theirs |= {k: v for k, v in ours.items() if k.startswith("objective.")}
+    if not model.spec.objective.masked:
+        theirs.pop("mask_embedding.weight", None)
+    head = model.spec.head.inherit(base.spec.head, _of_head(ours), _of_head(theirs))
+    theirs = {k: v for k, v in theirs.items() if not k.startswith("head.")}
+    theirs |= {f"head.{name}": tensor for name, tensor in head.items()}
+    shorter, longer = model.spec.model.context, base.spec.model.context
+
+    def read(name: str) -> Tensor:
+        tensor: Tensor = theirs.get(name, ours[name])
+        by_position = (tensor.shape[:1], ours[name].shape[:1]) == ((longer,), (shorter,))
+        return tensor[:shorter] if by_position else tensor
+
+    origin = f"model.from = {model.spec.model.from_}"
+    fill_weights(model, read, origin)
+    for names, fate in (
+        (ours.keys() - theirs.keys(), "it lacks these weights, which start afresh"),
+        (theirs.keys() - ours.keys(), "these of its weights are not used"),
+    ):
+        if names and not HOLLOW.get():
+            warnings.warn(f"{origin}: {fate}: {_patterns(names)}", stacklevel=1)
+    return ours.keys() - theirs.keys()
+
+
+def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
+
+
+def _patterns(names: Iterable[str]) -> str:
+    """The modules that hold the weights, with a star for the number of a layer."""
+    modules = (name.split(".")[:4] for name in names)
+    starred = {".".join("*" if step.isdecimal() else step for step in steps) for steps in modules}
+    return ", ".join(sorted(starred))

@@ -110,8 +110,9 @@ def reference(model: lmloom.Network) -> lmloom.Model:
         "adapter",
         *["tokenizer"] * (not start),
     ]
-    tables = {"model": lmloom.as_table(spec.model)}
-    tables["model"]["from"] = start  # Unlike its spelling, it knows which weights it meant.
+    # Unlike their spellings, these know which weights were meant, and need no plugin.
+    objects = {"from": start, "embedding": spec.model.embedding}
+    tables = {"model": lmloom.as_table(spec.model) | objects}
     tables |= {key: getattr(spec, key) for key in parts} | {"objective": _Frozen(spec.objective)}
     with warnings.catch_warnings(action="ignore"):  # Building the model itself gave the same.
         second = lmloom.build(tables).to(model.device).eval()
