@@ -210,20 +210,20 @@ class Frontier:
         """The hypotheses that want a next token. When there are none, the search is over."""
         return [*self._live]
 
-    @torch.no_grad()
     def log_probs(self) -> Tensor:
         """The next token's distribution after each of `live`: [hypotheses, vocabulary].
 
         It is the model's, as the processors leave it.
         """
-        logits, live = self._cache.logits(self._sequences), self.live
-        for processor in self._processors:
-            logits = processor.adjust_logits(logits, live)
-        log_probs, self._unchecked = self._projection.log_probs(logits), []
-        for processor in self._processors:
-            if type(processor).adjust_log_probs is not Processor.adjust_log_probs:
-                log_probs = processor.adjust_log_probs(log_probs, live).log_softmax(-1)
-                log_probs = self._checked(log_probs, processor)
+        with torch.set_grad_enabled(False):
+            logits, live = self._cache.logits(self._sequences), self.live
+            for processor in self._processors:
+                logits = processor.adjust_logits(logits, live)
+            log_probs, self._unchecked = self._projection.log_probs(logits), []
+            for processor in self._processors:
+                if type(processor).adjust_log_probs is not Processor.adjust_log_probs:
+                    log_probs = processor.adjust_log_probs(log_probs, live).log_softmax(-1)
+                    log_probs = self._checked(log_probs, processor)
         self._log_probs = log_probs
         return log_probs
 
@@ -294,14 +294,15 @@ class Frontier:
 
     def _schedule(self, running: list[tuple[Hypothesis, TokenSequence]]) -> None:
         """Make these live, and with them the waiting prompts that can share their passes."""
-        free = self._most_prompts - len({hypothesis.prompt for hypothesis, _ in running})
-        while self._waiting and free > 0:
-            is_level = not running or _position(self._waiting[0][0]) == _position(running[0][0])
-            if not (self._joins_anywhere or is_level):
-                break
-            running.append(self._waiting.popleft())
-            free -= 1
-        running.sort(key=lambda pair: pair[0].prompt)
+        if self._waiting:
+            free = self._most_prompts - len({hypothesis.prompt for hypothesis, _ in running})
+            while self._waiting and free > 0:
+                is_level = not running or _position(self._waiting[0][0]) == _position(running[0][0])
+                if not (self._joins_anywhere or is_level):
+                    break
+                running.append(self._waiting.popleft())
+                free -= 1
+            running.sort(key=lambda pair: pair[0].prompt)
         self._live = [hypothesis for hypothesis, _ in running]
         self._sequences = [sequence for _, sequence in running]
 

@@ -89,7 +89,8 @@ class Request:
             model, ids, max_tokens, stops, processors, bos=bos, reply=reply, rows=ROWS, _cache=cache
         )
         self._root = next(iter(self._frontier._sequences), None)  # None if it is to write nothing
-        self._answers = [Hypothesis(prompt=0)] * len(ids)
+        self._streamed = Hypothesis(prompt=0)
+        self._answers = [self._streamed] * len(ids)
         self._rounds = _rounds(decoder, self._frontier, generator, self._answers)
         self._looks_ahead = type(decoder).search is not Decoder.search
         self._stop_strings = self._frontier._stop_strings
@@ -112,14 +113,16 @@ class Request:
             for answer in self._answers
         ]
 
-    def _step(self) -> str:
-        """Take a round and return the new text. Part of a character or a stop string waits."""
-        before = self._answers[0]
+    def _take_round(self) -> None:
         try:
             self.done = not next(self._rounds, False)
         except Exception as error:  # It must not harm the other requests.
             self.done, self._error = True, error
-        answer = self._answers[0]
+
+    def _new_text(self) -> str:
+        """What it has gained since the last call. Part of a character or a stop string waits."""
+        before, answer = self._streamed, self._answers[0]
+        self._streamed = answer
         text = before._tail + answer.spelled(since=before.length)
         if not self.done:
             text = text.removesuffix(answer._tail)
@@ -137,13 +140,13 @@ def _rounds(
     answers: list[Hypothesis],
 ) -> Iterator[bool]:
     """Run a search into `answers`. It pauses when it has had a hypothesis for each live prompt."""
-    due = len(frontier.live)
+    due = len(frontier._live)
     for hypothesis in decoder.search(frontier, generator):
         answers[hypothesis.prompt] = hypothesis
         due -= 1
-        if due == 0 and frontier.live:
+        if due == 0 and frontier._live:
             yield True
-            due = min(len(frontier.live), len(answers))
+            due = min(len(frontier._live), len(answers))
 
 
 class _LastRequest(NamedTuple):
@@ -197,18 +200,22 @@ class Engine:
         It is empty when there is nothing left to do. A decoder that looks ahead, as beam search
         does, finishes its request within one step.
         """
-        batch = [*itertools.islice(self._requests, self._rows)]
-        if not batch:
+        if not self._requests:
             return {}
+        return {request: request._new_text() for request in self._advance()}
+
+    def _advance(self) -> list[Request]:
+        """Take a step, and return the requests that were in its batch."""
+        batch = [*itertools.islice(self._requests, self._rows)]
         self._last = None
         self._cache.read([seq for request in batch for seq in request._frontier._sequences])
         if len(batch) == 1:
             self._remember(batch[0])
-        written = {request: request._step() for request in batch}
         for request in batch:
+            request._take_round()
             if request.done:
                 self.cancel(request)
-        return written
+        return batch
 
     def _remember(self, request: Request) -> None:
         frontier, root = request._frontier, request._root
@@ -227,8 +234,8 @@ class Engine:
 def generate(model: Network, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
     engine = Engine(model, rows=1)
     request = engine._submit(prompts, options)
-    while prompts and not request.done:
-        engine.step()
+    while not request.done:
+        engine._advance()
     return request._results()
 
 
