@@ -107,9 +107,19 @@ def assert_any_search_is_right(model, draw, rows=None, max_tokens=14):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("rows", [None, 4])
-def test_a_row_gets_its_own_distribution_in_any_batch(name, rows):
-    assert_any_search_is_right(built(name), random.Random(name).choice, rows)
+def test_a_row_gets_its_own_distribution_in_any_batch(name):
+    assert_any_search_is_right(built(name), random.Random(name).choice, rows=4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        n if n in ("llama", "undeclared") else pytest.param(n, marks=pytest.mark.slow)
+        for n in MODELS
+    ],
+)
+def test_it_does_so_too_when_longer_prompts_wait_for_the_shorter(name):
+    assert_any_search_is_right(built(name), random.Random(name).choice)
 
 
 def test_a_step_leaves_no_tensor_on_another_device():
@@ -245,6 +255,13 @@ def test_a_model_that_gives_nan_writes_nothing(options):
     model.head.bias.data[0] = torch.nan
     with pytest.raises(lmloom.LmloomError, match="probabilities are nan"):
         model.generate(["a", "b"], **options)
+
+
+def test_a_frontier_keeps_to_its_rows_with_any_encoder():
+    frontier = lmloom.Frontier(built("undeclared"), [[97]] * 5, 1, rows=2)
+    assert [hypothesis.prompt for hypothesis in frontier.live] == [0, 1]
+    frontier.advance([])
+    assert [hypothesis.prompt for hypothesis in frontier.live] == [2, 3]
 
 
 def test_more_prompts_than_rows_are_all_answered_by_a_beam():

@@ -70,7 +70,7 @@ def divergence(log_p, start, answers, beta):
     return (log_p.exp() * (log_p - optimum)).sum().item()
 
 
-@pytest.mark.parametrize("beta", [0.5, 2.0])
+@pytest.mark.parametrize("beta", [pytest.param(0.5, marks=pytest.mark.slow), 2.0])
 def test_ppo_reaches_the_exact_optimum(base, beta):
     answers = ["".join(each) for n in range(3) for each in itertools.product("abp", repeat=n)]
     start, end = (log_probs(m, answers, 2) for m in (base, train(ppo(120, beta=beta))))

@@ -51,6 +51,7 @@ def score(
     tokenizer, objective = model.tokenizer, model.spec.objective
     refuse_if_labelled(model)
     ids_of = functools.partial(encode, tokenizer, special_tokens=special_tokens)
+    opening, closing = [tokenizer.bos] if bos else [], [tokenizer.eos] if eos else []
     context, passages = ids_of(given), []
     encoded = map(ids_of, texts) if special_tokens else tokenizer.tokenize_many(texts)
     for text, ids in zip(texts, encoded, strict=True):
@@ -60,14 +61,14 @@ def score(
             pairs = zip(context, joined, strict=False)
             shared = len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
             before, ids = joined[:shared], joined[shared:]
-        prompt = [tokenizer.bos] * bos + model.spec.as_prompt(before)
+        prompt = [*opening, *model.spec.as_prompt(before)]
         both_ways = len(prompt) if len(prompt) > bos else 0  # Running text has no prompt.
-        first, *rest = [*prompt, *ids, *[tokenizer.eos] * eos] or [tokenizer.bos]
+        first, *rest = [*prompt, *ids, *closing] or [tokenizer.bos]
         passages.append(Passage(np.array(rest, np.int64), len(prompt[1:]), both_ways, first))
     windows = sliding_windows(model, stride=half_window(model))
     results = _by_passage(model, windows, passages, lambda b: objective.token_log_probs(model, b))
     if objective.masked and eos:  # It is there to be seen, and is none of the text's own tokens.
-        results = [each[:-1] for each in results]
+        results = [scored[:-1] for scored in results]
     return [
         Score(
             text=text,
@@ -80,7 +81,7 @@ def score(
             log_probs=log_probs,
         )
         for text, (ids, unscored, *_), log_probs in zip(
-            texts, passages, (tuple(each.tolist()) for each in results), strict=True
+            texts, passages, (tuple(scored.tolist()) for scored in results), strict=True
         )
     ]
 
@@ -94,7 +95,7 @@ def _splits_a_token(tokenizer: Tokenizer, given: str, text: str) -> bool:
 
 
 def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tensor]:
-    """For BOS and each token, or the `last` of them. A bidirectional encoder's end in EOS too."""
+    """The vectors of BOS and each token, and of EOS if it reads both ways; or the `last` one."""
     spec, eos = model.spec, model.tokenizer.eos
     windows = sliding_windows(model, stride=half_window(model))
     if both_ways := spec.encoder.direction == "bidirectional":
@@ -103,10 +104,11 @@ def encodings(model: Network, texts: Sequence[str], *, last: bool) -> list[Tenso
     inputs = ([*ids, eos] if both_ways else spec.as_prompt(ids) for ids in encoded)
     # The last input needs a target to stand before, and any will do.
     passages = [
-        Passage(np.array([*ids, eos], np.int64), len(ids) * last, len(ids) + 1) for ids in inputs
+        Passage(np.array([*ids, eos], np.int64), len(ids) if last else 0, len(ids) + 1)
+        for ids in inputs
     ]
     results = _by_passage(model, windows, passages, lambda b: b.pick(model.encode(b, pool=False)))
-    return [each[0] if last else each for each in results]
+    return [vectors[0] if last else vectors for vectors in results]
 
 
 def _by_passage(

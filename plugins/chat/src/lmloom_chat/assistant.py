@@ -9,20 +9,21 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Assistant:
-    """`options` are those of `generate`."""
+    """A model that answers conversations, with the `options` of `generate`."""
 
     def __init__(self, model: lmloom.Model, options: Mapping[str, Any]) -> None:
         self.model, self.engine = model, lmloom.Engine(model)
         self._template = lmloom.get("chat_template", "default")()
         stop = [*options.get("stop", ()), self._template.ending(model.tokenizer)]
         self.options = {**options, "stop": stop, "bos": False, "reply": True}
+        model.generate([], **self.options)  # A wrong option is refused before the first message.
 
     def prompt(self, messages: Messages) -> list[int]:
         ids: list[int] = self._template.prompt(self.model.tokenizer, messages)
         return ids
 
     def whole_prompt(self, messages: Messages) -> list[int]:
-        """A conversation that the model cannot see whole is refused."""
+        """The prompt's ids. A conversation that the model cannot see whole is refused."""
         ids, spec = self.prompt(messages), self.model.spec
         if len(ids) > spec.model.context and not spec.encoder.recurrent:
             raise lmloom.LmloomError(
@@ -31,11 +32,6 @@ class Assistant:
             )
         return ids
 
-    def submit(self, messages: Messages) -> lmloom.Request:
-        return self.engine.submit(self.whole_prompt(messages), **self.options)
-
     def answers(self, conversations: Sequence[Messages]) -> list[lmloom.Generation]:
-        requests = [*map(self.submit, conversations)]
-        while self.engine.step():
-            pass
-        return [each.result() for each in requests]
+        prompts: list[Any] = [*map(self.whole_prompt, conversations)]
+        return self.model.generate(prompts, **self.options)

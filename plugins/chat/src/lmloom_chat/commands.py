@@ -53,16 +53,15 @@ class Chat(lmloom.Command):
         flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
         flags |= {"repetition_penalty": repetition_penalty, "seed": seed, "max_tokens": max_tokens}
         options: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
-        if own := (changes := cli.parse_overrides(settings or [])).keys() & _FLAGS:
+        changes = cli.parse_overrides(settings or [])
+        if own := changes.keys() & _FLAGS:
             raise lmloom.LmloomError(f'--set: the decoder has no option "{min(own)}"')
-        if not isinstance(ignore := changes.pop("data.ignore", []), list):
+        ignore = changes.pop("data.ignore", [])
+        if not isinstance(ignore, list):
             ignore = [ignore]
         options |= {"decoder": decoder, "stop": stop or ()} | changes
         start = [{"role": "system", "content": system}] if system is not None else []
         assistant = Assistant(lmloom.load(model, device=device, weights=weights), options)
-        assistant.engine.cancel(
-            assistant.engine.submit([0], **assistant.options)
-        )  # It checks them.
 
         def show(answer: lmloom.Generation, unwritten: str) -> None:
             if as_json:
@@ -85,15 +84,15 @@ class Chat(lmloom.Command):
 def _conversations(
     file: str, start: list[dict[str, str]], ignore: list[str]
 ) -> Iterator[list[Any]]:
-    """A record's last message is left out if it is the assistant's."""
+    """The conversations of a file, each without its last message if that is the assistant's."""
     source = lmloom.Source(str(cli.as_file(Path(file))))
     if lmloom.column_names(source) or source.suffix in (".csv", ".tsv"):
         reader = lmloom.get("data", "chat")(train={"text": []}, ignore=(*ignore,))
-        found = (each.prompt for each in reader.examples([source]))
+        found = (example.prompt for example in reader.examples([source]))
     else:
         found = ([{"role": "user", "content": line}] for line in source.lines())
     for messages in found:
-        yield [*start, *(each for each in messages if not (start and each["role"] == "system"))]
+        yield [*start, *(m for m in messages if not (start and m["role"] == "system"))]
 
 
 class Serve(lmloom.Command):
@@ -127,7 +126,8 @@ class Serve(lmloom.Command):
                 "this needs a web server: `pip install pydantic starlette uvicorn`"
             )
         changes = cli.parse_overrides(settings or [])
-        if not isinstance(defaults := changes.pop("model_defaults", True), bool) or changes:
+        defaults = changes.pop("model_defaults", True)
+        if changes or not isinstance(defaults, bool):
             raise lmloom.LmloomError("--set: the server takes only model_defaults=false")
         from lmloom_chat.server.batching import Batcher
         from lmloom_chat.server.listening import listen, serve

@@ -37,10 +37,10 @@ class Draft:
             raise lmloom.LmloomError("the conversation has every character of private use")
         self.source, self.tokenizer, (self.shield, self.mark) = source, tokenizer, unused
         self.names = {symbol: name for name, symbol in tokenizer.special_ids.items()}
-        self.strict = all(each.get("strict", True) for each in messages)
+        self.strict = all(message.get("strict", True) for message in messages)
         self._given, self._joint = messages, self._joint_of(messages)
         self.messages: list[dict[str, Any]] = self._shielded([*map(self._prepared, messages)])
-        if self.strict and any(each.get("tool_calls") for each in messages):
+        if self.strict and any(message.get("tool_calls") for message in messages):
             self._parse_arguments()
         self._marked = [*map(self._with_mark, range(len(messages)))]
         self._headers: dict[str, str] = {}
@@ -109,7 +109,7 @@ class Draft:
 
     def _restored(self, segments: Segments) -> Segments:
         """A template that is made for prompts may show a text only while it is the latest."""
-        scored = [number for number, each in enumerate(self._given) if _is_scored(each)]
+        scored = [number for number, message in enumerate(self._given) if _is_scored(message)]
         lost = self._losses(segments, training=True)
         if scored and lost.keys() - scored and (last := scored[-1]) - 1 in segments:
             asked = self._segments(self._marked[:last], prompt=True)
@@ -168,7 +168,7 @@ class Draft:
 
     def _joint_of(self, messages: Messages) -> str:
         """What the template puts between two parts of a content, or a line end if it knows none."""
-        if any("parts" in each for each in messages):
+        if any("parts" in message for message in messages):
             parts = [{"type": "text", "text": self.mark}] * 2
             with contextlib.suppress(lmloom.LmloomError):
                 text = self._render([{"role": "user", "content": parts}], prompt=True)
@@ -182,7 +182,7 @@ class Draft:
         if parts := given.get("parts"):
             message["content"] = self._joint.join(parts)
         calls = given.get("tool_calls") or []
-        if not (isinstance(calls, list) and all("name" in _function(each) for each in calls)):
+        if not (isinstance(calls, list) and all("name" in _function(call) for call in calls)):
             raise lmloom.LmloomError('"tool_calls" must be a list of calls, each with a "name"')
         if self.strict and (reasoning := _reasoning(given)):
             message |= dict.fromkeys(_REASONING, reasoning)
@@ -191,10 +191,10 @@ class Draft:
     def _parse_arguments(self) -> None:
         """OpenAI's are a string of JSON, which most templates would quote again. A few need it."""
         parsed = [
-            each | {"tool_calls": [*map(_with_parsed_arguments, each["tool_calls"])]}
-            if each.get("tool_calls")
-            else each
-            for each in map(self._prepared, self._given)
+            message | {"tool_calls": [*map(_with_parsed_arguments, message["tool_calls"])]}
+            if message.get("tool_calls")
+            else message
+            for message in map(self._prepared, self._given)
         ]
         with contextlib.suppress(lmloom.LmloomError):
             self._render(shielded := self._shielded(parsed))
@@ -202,7 +202,7 @@ class Draft:
 
     def _shielded(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._shielded(key): self._shielded(each) for key, each in value.items()}
+            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [*map(self._shielded, value)]
         if not isinstance(value, str):
@@ -238,8 +238,8 @@ def _leaves(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
         yield from _leaves([*value, *value.values()])
     elif isinstance(value, list):
-        for each in value:
-            yield from _leaves(each)
+        for item in value:
+            yield from _leaves(item)
     elif isinstance(value, str | int | float) and not isinstance(value, bool):
         yield str(value)
 

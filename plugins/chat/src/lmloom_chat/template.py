@@ -93,10 +93,12 @@ class _Tokens:
     def __init__(self, draft: Draft, text: str) -> None:
         self._draft, self._pieces = draft, draft.tokenizer.split_at_special(text)
         self._ids = self._tokenized(self._pieces)
-        spelled = (each if isinstance(each, str) else draft.names[each] for each in self._pieces)
+        spelled = (
+            piece if isinstance(piece, str) else draft.names[piece] for piece in self._pieces
+        )
         self._starts = [*itertools.accumulate(map(len, spelled), initial=0)]
         self._firsts = [*itertools.accumulate(map(len, self._ids), initial=0)]
-        self.ids = [symbol for each in self._ids for symbol in each]
+        self.ids = [symbol for run in self._ids for symbol in run]
 
     def before(self, place: int) -> int:
         """How many tokens lie wholly before it."""
@@ -129,7 +131,7 @@ class _Tokens:
         return self._firsts[index] + count, ids[count:]
 
     def _special(self, start: int, stop: int) -> Iterator[int]:
-        first, last = (bisect.bisect_left(self._starts, each) for each in (start, stop))
+        first, last = (bisect.bisect_left(self._starts, place) for place in (start, stop))
         return (i for i in range(first, min(last, len(self._pieces))) if i % 2)
 
     def _tokenized(self, pieces: Sequence[str | int]) -> list[list[int]]:

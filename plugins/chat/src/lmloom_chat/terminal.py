@@ -28,8 +28,8 @@ def converse(
 
 
 def answer(assistant: Assistant, messages: list[dict[str, Any]], write: Write) -> lmloom.Generation:
-    """As it is written. Ctrl-C ends it between two tokens, so that the cache stays whole."""
-    request = assistant.submit(messages)
+    """Stream an answer. Ctrl-C ends it between two tokens, so that the cache stays whole."""
+    request = assistant.engine.submit(assistant.whole_prompt(messages), **assistant.options)
     with _noting_interrupts() as interrupted:
         while not (request.done or interrupted.is_set()):
             write(assistant.engine.step()[request])
@@ -44,20 +44,22 @@ def _lines() -> Iterator[str]:
         _say("Ctrl-C ends an answer, and Ctrl-D the conversation.")
     while True:
         try:
-            if (line := input("\n> " if typed else "")).strip():
+            line = input("\n> " if typed else "")
+            if line.strip():
                 yield line
         except KeyboardInterrupt:
             if not typed:
                 raise
             _say("\n(Ctrl-D leaves.)")
         except EOFError:
-            _say("", when=typed)
+            if typed:
+                _say("")
             return
 
 
 def _fits(assistant: Assistant, messages: list[dict[str, Any]], question: dict[str, Any]) -> bool:
     """A question that is too long by itself does not end the conversation."""
-    system = [each for each in messages if each["role"] == "system"]
+    system = [message for message in messages if message["role"] == "system"]
     try:
         assistant.whole_prompt([*system, question])
     except lmloom.LmloomError as error:
@@ -87,6 +89,5 @@ def _noting_interrupts() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, usual)
 
 
-def _say(text: str, *, when: bool = True) -> None:
-    if when:
-        print(text, file=sys.stderr)
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

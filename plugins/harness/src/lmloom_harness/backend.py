@@ -72,7 +72,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         totals, greedy = [0.0] * len(requests), [True] * len(requests)
         quiet = disable_tqdm or not self._progress or None  # None asks whether it is a terminal.
         for batch in tqdm([*self._batches(rows)], "scoring", leave=False, disable=quiet):
-            asked = [(place, *each) for place, row in enumerate(batch) for each in rows[row]]
+            asked = [(place, *pair) for place, row in enumerate(batch) for pair in rows[row]]
             scores = self._scores(batch, [(place, targets) for place, _, targets in asked])
             for (_, number, _), own in zip(asked, scores, strict=True):
                 totals[number] += float(own[:, 0].sum())
@@ -91,14 +91,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         room = _CPU_TOKENS if self._model.device.type == "cpu" else _GPU_TOKENS
         while start < len(ordered):
             size = max(room // len(ordered[start]), 1)
-            yield ordered[start : (start := start + size)]
+            yield ordered[start : start + size]
+            start += size
 
     def _scores(self, rows: list[Row], asked: list[tuple[int, list[int]]]) -> Sequence[Tensor]:
         """For the targets that end a row: their log-probabilities, and which are the likeliest."""
         model, device = self._model, self._model.device
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
         places = [(n, t) for n, own in asked for t in range(len(rows[n]) - len(own), len(rows[n]))]
-        targets = torch.tensor([each for _, own in asked for each in own], device=device)
+        targets = torch.tensor([symbol for _, own in asked for symbol in own], device=device)
 
         def score(logits: Tensor, chunk: slice) -> Tensor:
             log_probs, wanted = model.spec.projection.log_probs(logits), targets[chunk, None]
@@ -150,7 +151,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             options = {key: options[key] for key in options.keys() & {"repetition_penalty"}}
             options["temperature"] = 0
         room = self.max_length - settings["max_gen_toks"] - self._model.spec.model.end_prompt
-        rows: list[Any] = [self.tok_encode(each) or [self.prefix_token_id] for each in prompts]
+        rows: list[Any] = [self.tok_encode(text) or [self.prefix_token_id] for text in prompts]
         found = self._model.generate(
             [ids[-room:] for ids in rows] if room > 0 else rows,
             max_tokens=settings["max_gen_toks"],
@@ -159,4 +160,4 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             reply=True,
             **options,
         )
-        return [each.text for each in found]
+        return [generation.text for generation in found]

@@ -46,7 +46,7 @@ def benchmark(
     from lmloom_harness.backend import HarnessModel
 
     names = [tasks] if isinstance(tasks, str) else list(dict.fromkeys(tasks))
-    manager, given = _manager(names, include), isinstance(model, lmloom.Model)
+    manager = _manager(names, include)
     opened = (
         model
         if isinstance(model, lmloom.Model)
@@ -64,12 +64,13 @@ def benchmark(
     found = {
         "results": {task: _plain(figures) for task, figures in raw["results"].items()},
         "shots": dict(raw["n-shot"]),
-        "examples": {task: each["effective"] for task, each in raw["n-samples"].items()},
+        "examples": {task: counts["effective"] for task, counts in raw["n-samples"].items()},
         "harness": importlib.metadata.version("lm-eval"),
     }
-    itself = not given and weights in ("auto", "float32")
-    if itself and (folder := Path(str(model)).expanduser()).is_dir() and opened.history:
-        _keep(folder, opened.history[-1], found, names, limit)
+    if not isinstance(model, lmloom.Model) and weights in ("auto", "float32"):
+        folder = Path(model).expanduser()
+        if folder.is_dir() and opened.history:
+            _keep(folder, opened.history[-1], found, names, limit)
     return found
 
 
@@ -84,9 +85,9 @@ def _manager(names: Sequence[str], include: str | os.PathLike[str] | None) -> An
     for defaults in (False, True):
         manager = TaskManager(include_path=include, include_defaults=defaults)
         known = manager.all_tasks
-        if not (unknown := [name for name in names if name not in known]) and (
-            defaults or set(names) <= set(manager.all_subtasks)  # A group may name the others.
-        ):
+        unknown = [name for name in names if name not in known]
+        has_groups = not set(names) <= set(manager.all_subtasks)  # They may name the harness's own.
+        if not unknown and (defaults or not has_groups):
             return manager
     near = "".join(f' Did you mean "{n}"?' for n in difflib.get_close_matches(unknown[0], known, 1))
     raise lmloom.LmloomError(f'the harness has no task "{unknown[0]}".{near}')
@@ -99,9 +100,8 @@ def _plain(figures: Mapping[str, Any]) -> dict[str, float]:
         metric, comma, kept = key.partition(",")
         if comma and isinstance(value, int | float):
             stem = metric.removesuffix("_stderr")
-            plain[f"{stem},{kept}{metric[len(stem) :]}" if metric in plain else metric] = float(
-                value
-            )
+            name = f"{stem},{kept}{metric[len(stem) :]}" if metric in plain else metric
+            plain[name] = float(value)
     return plain
 
 

@@ -32,7 +32,7 @@ class Benchmark(lmloom.Command):
         """Run tasks of lm-evaluation-harness. A run keeps the results, for `compare` to show."""
         from lmloom_harness.benchmarking import benchmark
 
-        names = [name for each in tasks for name in each.replace(",", " ").split()]
+        names = [name for listed in tasks for name in listed.replace(",", " ").split()]
         found = benchmark(
             model, names, include=include, limit=limit, shots=shots, device=device, weights=weights
         )

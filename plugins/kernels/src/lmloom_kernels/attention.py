@@ -52,7 +52,7 @@ def _attend(
     *,
     width: int,
 ) -> None:
-    q, mask, scores, out = (each.row(*place) for each in (q, mask, scores, out))
+    q, mask, scores, out = (array.row(*place) for array in (q, mask, scores, out))
     head, parts = (
         (place[0], place[1] // group),
         [code.part(i, width) for i in range(0, width, LANES)],
@@ -77,7 +77,7 @@ def _attend(
     sums = [Variable(code.vector(0)) for _ in parts]
     for j in code.range(0, keys):
         with code.when((weight := scores[j]) > 0):
-            for part, each in zip(parts, sums, strict=True):
-                each.value += v.row(*head, j)[part] * weight
-    for part, each in zip(parts, sums, strict=True):
-        out[part] = each.value / total.value.sum().clamp(low=1)  # It is less only with no key.
+            for part, weighted in zip(parts, sums, strict=True):
+                weighted.value += v.row(*head, j)[part] * weight
+    for part, weighted in zip(parts, sums, strict=True):
+        out[part] = weighted.value / total.value.sum().clamp(low=1)  # It is less only with no key.

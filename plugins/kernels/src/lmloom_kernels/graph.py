@@ -93,7 +93,7 @@ class Graph(Watch):
             self._launching = False
 
     def _keep(self, record: bytes, arguments: Sequence[Argument]) -> None:
-        self._memory += [each.untyped_storage() for each in tensors_in(arguments)]
+        self._memory += [tensor.untyped_storage() for tensor in tensors_in(arguments)]
         if self.actions and isinstance(self.actions[-1], bytearray):
             self.actions[-1] += record
         else:

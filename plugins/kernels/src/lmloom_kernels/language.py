@@ -61,7 +61,7 @@ class Value:
         return Value(self.code, compare("<", a, b))
 
     def __gt__(self, other: Value | float) -> Value:
-        a, b = (Value(self.code, each) for each in self.code.alike(self, other))
+        a, b = (Value(self.code, operand) for operand in self.code.alike(self, other))
         return b < a
 
     def clamp(self, low: Value | float | None = None, high: Value | float | None = None) -> Value:
@@ -79,8 +79,8 @@ class Value:
         builder, value = self.code.builder, self
         while (half := value.ir.type.count // 2) > 0:
             lanes = (ir.VectorType(_I32, half)([*range(i, i + half)]) for i in (0, half))
-            halves = (builder.shuffle_vector(value.ir, value.ir, each) for each in lanes)
-            value = combine(*(Value(self.code, each) for each in halves))
+            halves = (builder.shuffle_vector(value.ir, value.ir, mask) for mask in lanes)
+            value = combine(*(Value(self.code, half) for half in halves))
         return Value(self.code, builder.extract_element(value.ir, _I32(0)))
 
     def sqrt(self) -> Value:
@@ -241,7 +241,7 @@ class Code:
 
     def alike(self, *values: Value | float) -> list[Any]:
         """As the widest of their types: an integer, then a float, then a vector."""
-        kinds = [each.ir.type for each in values if isinstance(each, Value)]
+        kinds = [value.ir.type for value in values if isinstance(value, Value)]
         kind = max(kinds, key=lambda kind: (isinstance(kind, ir.VectorType), kind == FLOAT))
         return [self._cast(x.ir, kind) if isinstance(x, Value) else kind(x) for x in values]
 

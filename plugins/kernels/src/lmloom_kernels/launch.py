@@ -43,15 +43,18 @@ def launch(
     """
     words = [math.prod(grid), _WORTH_A_THREAD // cost + 1, *(1, 1, *grid)[-2:]]
     kinds: list[Any] = []
-    for each in arguments:
-        if isinstance(each, Tensor):
-            strides = (s * (n > 1) for n, s in zip(each.shape, each.stride(), strict=True))
-            words += each.data_ptr(), *(0, 0, 0, *strides)[-4:-1]
-        elif each is not None:
-            words.append(each if isinstance(each, int) else int.from_bytes(struct.pack(">f", each)))
-        kinds.append(getattr(each, "dtype", type(each)))
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            strides = (s * (n > 1) for n, s in zip(argument.shape, argument.stride(), strict=True))
+            words += argument.data_ptr(), *(0, 0, 0, *strides)[-4:-1]
+        elif isinstance(argument, int):
+            words.append(argument)
+        elif argument is not None:
+            words.append(int.from_bytes(struct.pack(">f", argument)))
+        kinds.append(getattr(argument, "dtype", type(argument)))
     address = _compiled(kernel, *kinds, **fixed)
-    run(record := struct.pack(f"{len(words) + 2}q", len(words) + 2, address, *words))
+    record = struct.pack(f"{len(words) + 2}q", len(words) + 2, address, *words)
+    run(record)
     if keep := recording.get():
         keep(record, arguments)
 
@@ -106,14 +109,14 @@ def _runner() -> Any:
     for at in code.range(0, size, lambda at: words[at]):
         zero, rest = code.number(0), start + (at + 4) * 8
         given = zero, words[at + 2], words[at + 3], words[at + 1], rest
-        code.builder.call(spread, [each.ir for each in given])
+        code.builder.call(spread, [value.ir for value in given])
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(_address_of(code))
 
 
 def _function(*parameters: Any) -> tuple[Code, list[Value]]:
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "kernel")
     code = Code(function)
-    return code, [Value(code, each) for each in function.args]
+    return code, [Value(code, parameter) for parameter in function.args]
 
 
 def _words(start: Value) -> Iterator[Value]:
@@ -131,11 +134,10 @@ def _address_of(code: Code) -> int:
         machine = llvm.Target.from_default_triple().create_target_machine(
             llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
         )
-        module, passes = (
-            llvm.parse_assembly(str(code.builder.module)),
-            llvm.create_new_module_pass_manager(),
-        )
+        module = llvm.parse_assembly(str(code.builder.module))
+        passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()  # Variables become registers. The vectors are ours already.
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        _engines.append(engine := llvm.create_mcjit_compiler(module, machine))
+        engine = llvm.create_mcjit_compiler(module, machine)
+        _engines.append(engine)
         return int(engine.get_function_address("kernel"))

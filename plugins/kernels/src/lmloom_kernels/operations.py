@@ -36,7 +36,7 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.index.Tensor:
-            self.repeatable &= all(each.dtype != torch.bool for each in tensors_in(args[1]))
+            self.repeatable &= all(index.dtype != torch.bool for index in tensors_in(args[1]))
         elif func is _aten.lift_fresh.default or not _UNSTEADY.isdisjoint(func.tags):
             self.repeatable &= func in RESHAPES
         return func(*args, **kwargs or {})
@@ -58,5 +58,5 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list):
-        for each in value:
-            yield from tensors_in(each)
+        for item in value:
+            yield from tensors_in(item)

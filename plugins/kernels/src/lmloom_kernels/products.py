@@ -24,7 +24,7 @@ def linear(
         return None
     (outputs, width), rows = weight.shape, math.prod(x.shape[:-1])
     plain = are_rows(bias, scales) and are_rows(weight, dtype=weight.dtype)
-    fits = all(each is None or each.shape == (outputs,) for each in (bias, scales))
+    fits = all(vector is None or vector.shape == (outputs,) for vector in (bias, scales))
     if not (plain and fits and rows) or (rows > _BLOCK and weight.dtype == torch.float32):
         return None
     if not are_rows(flat := x.reshape(rows, width).contiguous()):
@@ -66,9 +66,9 @@ def _product(
             [[Variable(code.vector(0)) for _ in columns] for _ in block],
         )
         for part in code.parts(width):
-            held = [each[part] for each in weights]
-            for each in weights:
-                each.prefetch(part, _AHEAD)
+            held = [row[part] for row in weights]
+            for row in weights:
+                row.prefetch(part, _AHEAD)
             for row, totals in zip(inputs, sums, strict=True):
                 values = row[part]
                 for total, w in zip(totals, held, strict=True):

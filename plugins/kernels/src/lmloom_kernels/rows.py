@@ -64,9 +64,9 @@ def _spreads(shape: Sequence[int], over: Sequence[int]) -> bool:
 
 
 def _map(code: Code, place: Place, width: Value, *arrays: Array, formula: Formula) -> None:
-    out, *operands = (each.row(*place) for each in arrays)
+    out, *operands = (array.row(*place) for array in arrays)
     for part in code.parts(width):
-        out[part] = formula(*(each[part] for each in operands))
+        out[part] = formula(*(operand[part] for operand in operands))
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
@@ -118,8 +118,8 @@ def layer_norm(
     *,
     centred: bool = True,
 ) -> Tensor | None:
-    shapes = (shape, *(each.shape for each in (weight, bias) if each is not None))
-    if not are_rows(x, weight, bias) or any(tuple(each) != x.shape[-1:] for each in shapes):
+    shapes = (shape, *(vector.shape for vector in (weight, bias) if vector is not None))
+    if not are_rows(x, weight, bias) or any(tuple(found) != x.shape[-1:] for found in shapes):
         return None
     out, width = x.new_empty(x.shape), x.shape[-1]
     launch(_norm, x.shape[:-1], 8 * width, x, out, weight, bias, width, float(eps), centred=centred)

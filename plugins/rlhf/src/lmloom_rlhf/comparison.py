@@ -34,7 +34,7 @@ class Comparison(lmloom.Objective):
     def measure(self, model: lmloom.Network, batch: lmloom.Batch) -> dict[str, Any]:
         margins = self.margins(model, batch)
         sums = {"nats": -F.logsigmoid(margins), "margin": margins, "wins": _wins(margins)}
-        return {name: each.sum() for name, each in sums.items()} | {"pairs": len(margins)}
+        return {name: values.sum() for name, values in sums.items()} | {"pairs": len(margins)}
 
     def figure_directions(self) -> Mapping[str, str]:
         return {**super().figure_directions(), "accuracy": "higher", "margin": "higher"}

@@ -70,7 +70,7 @@ class GRPO(Reinforcement):
                 name: getattr(batch, name)[kept]
                 for name in ("ids", "targets", "real", "scored", "prefix")
             }
-            batch = lmloom.Batch(**own, extras={name: each[kept] for name, each in extras.items()})
+            batch = lmloom.Batch(**own, extras={name: x[kept] for name, x in extras.items()})
         for _ in range(self.epochs):
             yield batch
 

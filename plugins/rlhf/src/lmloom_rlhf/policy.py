@@ -61,9 +61,12 @@ class Reference:
 
 
 def _is_all_in_adapters(model: lmloom.Network) -> bool:
-    """Not if one has learned in an earlier run already. Nor in shards, which cannot be probed."""
+    """Whether disabling the adapters gives the starting model.
+
+    It does not if one has learned in an earlier run, nor in shards, which cannot be probed.
+    """
     spec = model.spec
-    adapters = [each for each in spec.adapter if each.lasting]
+    adapters = [adapter for adapter in spec.adapter if adapter.lasting]
     if (
         not adapters
         or (spec.train.parallel and spec.train.parallel.scatters)
@@ -74,7 +77,7 @@ def _is_all_in_adapters(model: lmloom.Network) -> bool:
     earlier = (
         lmloom.read_run(start)["spec"].get("adapter", ()) if start and not start.parts[0] else ()
     )
-    if {each["type"] for each in earlier} & {lmloom.as_table(a)["type"] for a in adapters}:
+    if {table["type"] for table in earlier} & {lmloom.as_table(a)["type"] for a in adapters}:
         return False
     return _training_changes_nothing_else(model)
 
@@ -92,7 +95,7 @@ def _training_changes_nothing_else(model: lmloom.Network) -> bool:
         for adapter in model.spec.adapter:
             stack.enter_context(adapter.disabled(model) or contextlib.nullcontext())
         before = model.logits(model.advance(ids)[0][0])
-        for weight in (each.parameter.data for each in model.weights()):
+        for weight in (w.parameter.data for w in model.weights()):
             stack.callback(weight.copy_, weight.clone())
             weight += 0.1 * torch.randn(weight.shape, generator=generator).to(weight)
         return torch.allclose(model.logits(model.advance(ids)[0][0]), before, 1e-4, 1e-4)
@@ -101,15 +104,9 @@ def _training_changes_nothing_else(model: lmloom.Network) -> bool:
 def reference(model: lmloom.Network) -> lmloom.Model:
     """The model before its first step, built again, so that a resumed run has the same one."""
     spec, start = model.spec, model.spec.model.from_
-    parts = [
-        "seed",
-        "encoder",
-        "projection",
-        "regularizer",
-        "head",
-        "adapter",
-        *["tokenizer"] * (not start),
-    ]
+    parts = ["seed", "encoder", "projection", "regularizer", "head", "adapter"]
+    if not start:
+        parts.append("tokenizer")
     # Unlike their spellings, these know which weights were meant, and need no plugin.
     objects = {"from": start, "embedding": spec.model.embedding}
     tables = {"model": lmloom.as_table(spec.model) | objects}
@@ -127,7 +124,7 @@ def without_noise(model: nn.Module) -> Iterator[None]:
 
     torch's recurrent layers have none here, and on a GPU give gradients in training mode only.
     """
-    recurrent = [each for each in model.modules() if each.training and isinstance(each, nn.RNNBase)]
+    recurrent = [m for m in model.modules() if m.training and isinstance(m, nn.RNNBase)]
     gradients = torch.is_grad_enabled()
     with lmloom.inference(model), torch.set_grad_enabled(gradients):
         for module in recurrent:

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import lmloom
-from lmloom_rlhf.policy import (
-    spread,
-    without_noise,
-)
+from lmloom_rlhf.policy import spread, without_noise
 from lmloom_rlhf.reinforcement import Reinforcement
 
 

@@ -12,13 +12,7 @@ import torch
 from torch import Tensor
 
 import lmloom
-from lmloom_rlhf.policy import (
-    FULL_PRECISION,
-    Reference,
-    idle_regularizers,
-    spread,
-    unfit_policy,
-)
+from lmloom_rlhf.policy import FULL_PRECISION, Reference, idle_regularizers, spread, unfit_policy
 from lmloom_rlhf.rewards import Function, Judge, Reward, as_reward, called, judge
 from lmloom_rlhf.rollouts import Rollouts, ending_of, log_probs_at, prompts_of, sample
 
@@ -128,10 +122,10 @@ class Reinforcement(lmloom.Objective):
     ) -> Outcome:
         prompts = prompts_of(model, batch, self._room(model.spec))
         rollouts = self.write(model, prompts, ending_of(batch), generator)
-        each = len(rollouts.answers) // len(prompts)
-        examples = [example for example in batch.examples[:: batch.group] for _ in range(each)]
+        copies = len(rollouts.answers) // len(prompts)
+        examples = [example for example in batch.examples[:: batch.group] for _ in range(copies)]
         names = dict.fromkeys(name for example in examples for name in example.fields)
-        fields: dict[str, list[Any]] = {n: [each.fields.get(n) for each in examples] for n in names}
+        fields: dict[str, list[Any]] = {n: [x.fields.get(n) for x in examples] for n in names}
         if asked := [[*x.prompt] for x in examples if isinstance(x, lmloom.Conversation)]:
             last = [messages[-1]["content"] for messages in asked]
             rollouts, fields["messages"] = attrs.evolve(rollouts, prompts=last), asked
@@ -180,7 +174,7 @@ def _longest_prompt(data: lmloom.Data) -> str:
 
 def _rewards(reward: Judge, rollouts: Rollouts, fields: Mapping[str, Any]) -> list[float]:
     prompts, answers = rollouts.prompts, rollouts.answers
-    rewards = [float(each) for each in called(reward, prompts, answers, fields)]
+    rewards = [float(value) for value in called(reward, prompts, answers, fields)]
     if len(rewards) != len(answers):
         raise lmloom.LmloomError(
             f"the reward gave {len(rewards)} numbers for {len(answers)} answers"

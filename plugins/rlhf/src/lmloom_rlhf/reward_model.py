@@ -106,9 +106,9 @@ class Rewarding(lmloom.Task):
             raise lmloom.LmloomError(
                 "this model writes answers, and gives no reward. Use `generate`."
             )
-        texts = (each.split("\t", 1) if isinstance(each, str) else each for each in inputs)
-        examples = [lmloom.Example((*[""] * (len(each) == 1), *each)) for each in texts]
-        return [{"reward": each.item()} for each in model.label_logits(examples)]
+        pairs = (given.split("\t", 1) if isinstance(given, str) else given for given in inputs)
+        examples = [lmloom.Example(("", *pair) if len(pair) == 1 else (*pair,)) for pair in pairs]
+        return [{"reward": reward.item()} for reward in model.label_logits(examples)]
 
     def figures(
         self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]

@@ -41,7 +41,7 @@ class Function(Reward):
 
     @classmethod
     def law_examples(cls) -> Iterable[Self]:
-        return [cls(function=lambda _, answers: [sum(map(str.isalpha, each)) for each in answers])]
+        return [cls(function=lambda _, answers: [sum(map(str.isalpha, text)) for text in answers])]
 
     def __call__(
         self, prompts: Sequence[str], answers: Sequence[str], **fields: Any
@@ -111,12 +111,12 @@ def called(
 ) -> Iterable[float]:
     """With those of the `fields` that it has parameters for."""
     parameters = [*inspect.signature(reward).parameters.values()] if fields else []
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    names = [each.name for each in parameters]
-    for each in parameters[2:]:
-        if each.default is each.empty and each.kind != each.VAR_KEYWORD and each.name not in fields:
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    names = [p.name for p in parameters]
+    for p in parameters[2:]:
+        if p.default is p.empty and p.kind != p.VAR_KEYWORD and p.name not in fields:
             raise lmloom.LmloomError(
-                f'the reward takes "{each.name}", and the records have {", ".join(fields)}'
+                f'the reward takes "{p.name}", and the records have {", ".join(fields)}'
             )
     wanted = [k for k in fields if k in names[2:] or (takes_any and k not in (*names, "self"))]
     return reward(prompts, answers, **{key: fields[key] for key in wanted})
@@ -144,7 +144,7 @@ def judge(model: lmloom.Model, label: str | None, too_long: str = "refuse") -> J
             examples = _pairs(prompts, answers)
             if messages and getattr(model.spec.head, "chat", False):
                 examples = [*map(answered, messages, answers)]
-            return [each.item() for each in logits(examples)]
+            return [reward.item() for reward in logits(examples)]
 
         return rewards
     if model.spec.head.outputs != "labels":
@@ -157,9 +157,9 @@ def judge(model: lmloom.Model, label: str | None, too_long: str = "refuse") -> J
     def probabilities(prompts: Sequence[str], answers: Sequence[str]) -> list[float]:
         examples = _pairs(prompts, answers)
         if not getattr(model.spec.data, "paired", False):
-            examples = [lmloom.Example(("".join(each.texts),)) for each in examples]
+            examples = [lmloom.Example(("".join(pair.texts),)) for pair in examples]
         log_probs = map(model.spec.projection.log_probs, logits(examples))
-        return [each[0, index].exp().item() for each in log_probs]
+        return [row[0, index].exp().item() for row in log_probs]
 
     return probabilities
 

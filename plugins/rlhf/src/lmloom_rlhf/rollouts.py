@@ -51,14 +51,13 @@ def tempered(log_probs: Tensor, temperature: float) -> Tensor:
 
 
 def log_probs_at(model: lmloom.Network, batch: lmloom.Batch, temperature: float) -> Tensor:
-    """Of the scored tokens, in the distribution that `sample` draws from at that temperature."""
+    """The scored tokens' log-probabilities, as `sample` has them at that temperature."""
     targets, log_probs = batch.pick(batch.targets)[:, None], model.spec.projection.log_probs
-    return model.map_logits(
-        batch.pick(model.encode(batch)),
-        lambda logits, rows: tempered(log_probs(logits), temperature).gather(-1, targets[rows])[
-            :, 0
-        ],
-    )
+
+    def of_targets(logits: Tensor, rows: slice) -> Tensor:
+        return tempered(log_probs(logits), temperature).gather(-1, targets[rows])[:, 0]
+
+    return model.map_logits(batch.pick(model.encode(batch)), of_targets)
 
 
 def sample(
@@ -71,7 +70,7 @@ def sample(
     temperature: float = 1.0,
     rows: int | None = None,
 ) -> Rollouts:
-    """From the model's whole distribution at a temperature, where 0 is greedy.
+    """Draw answers from the model's whole distribution at a temperature, where 0 is greedy.
 
     `ending` is that of a conversation, and `rows` is as for a `Frontier`.
     """
@@ -81,15 +80,13 @@ def sample(
     last, entropy = {}, torch.zeros((), device=model.device)
     steps: list[list[Tensor]] = [[] for _ in prompts]
     while frontier.live:
+        log_probs = tempered(frontier.log_probs(), temperature or 1)
         # A diverged model still has to give ids, so that the loop can say what went wrong.
-        chances = (
-            (log_probs := tempered(frontier.log_probs(), temperature or 1)).exp().nan_to_num(1)
-        )
-        ids = (
-            torch.multinomial(chances, 1, generator=generator)
-            if temperature
-            else chances.argmax(-1, True)
-        )
+        chances = log_probs.exp().nan_to_num(1)
+        if temperature:
+            ids = torch.multinomial(chances, 1, generator=generator)
+        else:
+            ids = chances.argmax(-1, keepdim=True)
         entropy += torch.special.entr(chances).sum()
         grown = frontier.extend(range(len(ids)), ids[:, 0])
         for hypothesis, log_prob in zip(grown, log_probs.gather(1, ids), strict=True):
@@ -97,12 +94,13 @@ def sample(
             steps[hypothesis.prompt].append(log_prob)
         frontier.advance(grown)
     answers = [last[index] for index in range(len(prompts))]
-    starts = [[*[tokenizer.bos] * bos, *model.spec.as_prompt(prompt)] for prompt in prompts]
+    first = [tokenizer.bos] if bos else []
+    starts = [[*first, *answer.prompt_ids] for answer in answers]
     texts = [[*start, *answer.ids] for start, answer in zip(starts, answers, strict=True)]
     batch = lmloom.Batch.from_rows(texts, [*map(len, starts)]).to(model.device)
     return Rollouts(
         batch=batch,
-        log_probs=spread(batch, torch.cat([each for own in steps for each in own])),
+        log_probs=spread(batch, torch.cat([log_prob for own in steps for log_prob in own])),
         entropy=entropy,
         prompts=[*map(tokenizer.decode, prompts)],
         answers=[answer.spelled().decode(errors="replace") for answer in answers],

@@ -32,9 +32,9 @@ class Fill(lmloom.Command):
             lmloom.load(model, device=device, weights=weights), text, words, top=top, eos=eos
         )
         if as_json:
-            cli.write_json({"candidates": [attrs.asdict(each) for each in found]})
+            cli.write_json({"candidates": [attrs.asdict(word) for word in found]})
         else:
-            cli.write("".join(f"{each.probability:.4f}\t{each.text}\n" for each in found))
+            cli.write("".join(f"{word.probability:.4f}\t{word.text}\n" for word in found))
 
 
 class Rescore(lmloom.Command):
@@ -64,10 +64,8 @@ class Rescore(lmloom.Command):
         """Pick from a speech recogniser's n-best lists."""
         from lmloom_scoring.rescoring import rescore
 
-        loaded, tune = (
-            lmloom.load(model, device=device, weights=weights),
-            tune and cli.as_file(tune),
-        )
+        loaded = lmloom.load(model, device=device, weights=weights)
+        tune = tune and cli.as_file(tune)
         result = rescore(loaded, cli.as_file(nbest), weight=weight, tune=tune, case=case, eos=eos)
         if summary:
             figures = attrs.asdict(result, filter=lambda f, v: f.name != "picks" and v is not None)

@@ -47,7 +47,7 @@ def fill(
         else:
             words = words or likeliest_words(model, before, max(top, SHORTLIST))
             found = _from_the_left(model, before, after, words, eos)
-    return sorted(found, key=lambda each: -each.probability)[: None if candidates else top]
+    return sorted(found, key=lambda word: -word.probability)[: None if candidates else top]
 
 
 def _refuse_if_unknown(tokenizer: lmloom.Tokenizer, word: str) -> None:
@@ -72,9 +72,9 @@ def _from_both_sides(
     tokenizer = model.tokenizer
     # Where tokens carry the space before a word, that space belongs to the gap.
     carried = any(symbol[:1] == b" " and symbol[1:].strip() for symbol in tokenizer.vocabulary)
-    space = " " * (carried and before.endswith(" "))
+    space = " " if carried and before.endswith(" ") else ""
     left = [tokenizer.bos, *tokenizer.encode(before.removesuffix(space))]
-    right = [*tokenizer.encode(after), *[tokenizer.eos] * eos]
+    right = [*tokenizer.encode(after), tokenizer.eos] if eos else tokenizer.encode(after)
     if words:
         spellings = [tokenizer.encode(space + word) for word in words]
         log_probs = [_chain(model, left, ids, right) for ids in spellings]

@@ -26,14 +26,14 @@ class MinimalPairs(lmloom.Evaluator):
     def evaluate(self, model: lmloom.Model, sources: Sequence[lmloom.Source]) -> dict[str, Any]:
         files = {source: list(_pairs(source)) for source in sources}
         verdicts = {source: _verdicts(model, pairs) for source, pairs in files.items() if pairs}
-        every = [verdict for each in verdicts.values() for verdict in each]
+        every = [verdict for of_file in verdicts.values() for verdict in of_file]
         if not every:
             raise lmloom.LmloomError(f"there is no pair in {sources[0].name}")
         figures: dict[str, Any] = {"pairs": len(every), "accuracy": sum(every) / len(every)}
         if len(verdicts) > 1:
             names = [Path(source.name).stem for source in verdicts]
-            names = names if len(set(names)) == len(names) else [each.name for each in verdicts]
-            shares = (sum(each) / len(each) for each in verdicts.values())
+            names = names if len(set(names)) == len(names) else [file.name for file in verdicts]
+            shares = (sum(of_file) / len(of_file) for of_file in verdicts.values())
             figures["by_file"] = dict(zip(names, shares, strict=True))
         return figures
 
@@ -47,6 +47,6 @@ def _verdicts(model: lmloom.Model, pairs: list[tuple[str, str]]) -> list[bool]:
     """A masked model has always seen its EOS, and does not do without."""
     texts = list(dict.fromkeys(text for pair in pairs for text in pair))
     scores = {
-        each.text: each.log_prob for each in model.score(texts, eos=model.spec.objective.masked)
+        score.text: score.log_prob for score in model.score(texts, eos=model.spec.objective.masked)
     }
     return [scores[good] > scores[bad] for good, bad in pairs]

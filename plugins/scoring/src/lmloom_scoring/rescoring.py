@@ -32,7 +32,7 @@ class Utterance:
     def best(self, weight: float) -> str:
         """If the model rules out every text, the recogniser's score decides."""
         ours = (weight and weight * log_prob for log_prob in self.log_probs)
-        totals = [(score + each, score) for score, each in zip(self.scores, ours, strict=True)]
+        totals = [(score + own, score) for score, own in zip(self.scores, ours, strict=True)]
         return self.texts[totals.index(max(totals))]
 
 
@@ -71,10 +71,10 @@ def rescore(
     case = _likeliest_case(model, development or utterances) if case == "auto" else case
     if development:
         scored = _scored(model, development, case, eos)
-        weight = min(WEIGHTS, key=lambda each: _error_rate(scored, each) or 0)
+        weight = min(WEIGHTS, key=lambda tried: _error_rate(scored, tried) or 0)
     weight, scored = 0.5 if weight is None else weight, _scored(model, utterances, case, eos)
     return Rescoring(
-        picks=[{"id": each.id, "text": each.best(weight)} for each in scored],
+        picks=[{"id": utterance.id, "text": utterance.best(weight)} for utterance in scored],
         weight=weight,
         case=case,
         wer_before=_error_rate(scored, 0),
@@ -94,8 +94,8 @@ def _read(file: PathLike) -> list[Utterance]:
             Utterance(
                 id=record.get("id") if "id" in record else number,
                 reference=record.text("ref") if referenced else None,
-                texts=[each.text("text") for each in hypotheses],
-                scores=[each.number("score") for each in hypotheses],
+                texts=[hypothesis.text("text") for hypothesis in hypotheses],
+                scores=[hypothesis.number("score") for hypothesis in hypotheses],
             )
         )
     return utterances
@@ -105,7 +105,7 @@ def _likeliest_case(model: lmloom.Model, utterances: Sequence[Utterance]) -> Cas
     """An unknown token is likely, so a case that makes more of them does not count."""
 
     def cost(case: Case) -> tuple[int, float]:
-        scores = model.score([_CASES[case](each.texts[0]) for each in utterances[:16]], eos=False)
+        scores = model.score([_CASES[case](u.texts[0]) for u in utterances[:16]], eos=False)
         unknown = sum(i == model.tokenizer.unknown for score in scores for i in score.ids)
         return unknown, -sum(map(float, scores))
 
@@ -115,7 +115,7 @@ def _likeliest_case(model: lmloom.Model, utterances: Sequence[Utterance]) -> Cas
 def _scored(
     model: lmloom.Model, utterances: Sequence[Utterance], case: Case, eos: bool
 ) -> list[Utterance]:
-    texts = list(dict.fromkeys(text for each in utterances for text in each.texts))
+    texts = list(dict.fromkeys(text for utterance in utterances for text in utterance.texts))
     scores = model.score([_CASES[case](text) for text in texts], eos=eos)
     log_probs = dict(zip(texts, map(float, scores), strict=True))
     return [attrs.evolve(u, log_probs=[log_probs[text] for text in u.texts]) for u in utterances]
@@ -125,5 +125,5 @@ def _error_rate(utterances: Sequence[Utterance], weight: float) -> float | None:
     """Letter case is no error."""
     if utterances[0].reference is None:
         return None
-    references = [str(each.reference).lower() for each in utterances]
-    return float(jiwer.wer(references, [each.best(weight).lower() for each in utterances]))
+    references = [str(utterance.reference).lower() for utterance in utterances]
+    return float(jiwer.wer(references, [u.best(weight).lower() for u in utterances]))

@@ -26,7 +26,7 @@ def likeliest_words(model: lmloom.Model, before: str, count: int) -> list[str]:
 
     frontier = model.frontier([prompt], _LONGEST)
     while live := frontier.live:
-        totals = frontier.log_probs().cpu() + torch.tensor([[each.log_prob] for each in live])
+        totals = frontier.log_probs().cpu() + torch.tensor([[h.log_prob] for h in live])
         for row, hypothesis in enumerate(live):
             if (text := word(hypothesis)) and hypothesis.spelled().endswith(text.encode()):
                 found[text] += totals[row, boundaries].logsumexp(0).exp().item()
@@ -34,9 +34,7 @@ def likeliest_words(model: lmloom.Model, before: str, count: int) -> list[str]:
         cutoff = min(sorted(found.values())[-count:]) if len(found) >= count else 0
         values, places = totals.flatten().topk(min(4 * count, totals.numel()))
         places = places[values.exp() > cutoff]
-        rows, ids = (
-            part.tolist() for part in (places // totals.shape[1], places % totals.shape[1])
-        )
+        rows, ids = places // totals.shape[1], places % totals.shape[1]
         frontier.advance([h for h in frontier.extend(rows, ids) if word(h) is not None][:count])
     return sorted(found, key=found.__getitem__, reverse=True)[:count]
 

@@ -14,13 +14,7 @@ from starlette.routing import Route
 
 import lmloom
 from lmloom_chat.server.exchange import Exchange
-from lmloom_chat.server.protocol import (
-    BODY_BYTES,
-    Asked,
-    ChatCompletion,
-    Completion,
-    Refusal,
-)
+from lmloom_chat.server.protocol import BODY_BYTES, Asked, ChatCompletion, Completion, Refusal
 from lmloom_chat.server.service import Service
 
 

@@ -46,7 +46,7 @@ class Job:
     cancelled: bool = False
 
 
-class Noting(lmloom.Decoder):
+class NotingSampler(lmloom.Decoder):
     """Samples with OpenAI's penalties, and notes what the model itself thought of each token.
 
     `penalty` is the repetition penalty for a client that gives none.
@@ -58,9 +58,9 @@ class Noting(lmloom.Decoder):
             options = {"temperature": 0}
         self._sampling, self._asked = lmloom.get("decoder", "sampling")(**options), asked
         penalty = asked.repetition_penalty or penalty
-        self._repetition = penalty and lmloom.get("processor", "repetition-penalty")(
-            penalty=penalty
-        )
+        self._repetition = None
+        if penalty:
+            self._repetition = lmloom.get("processor", "repetition-penalty")(penalty=penalty)
         self._projection = model.spec.projection
         self._counts: collections.Counter[int] = collections.Counter()
         self.tokens: list[Token] = []
@@ -70,10 +70,9 @@ class Noting(lmloom.Decoder):
         self._own = None if asked.alternatives is None else self._projection.log_probs(logits)
         if self._repetition:
             logits = self._repetition.adjust_logits(logits, hypotheses)
-        for symbol, count in (
-            self._counts.items() if asked.presence_penalty or asked.frequency_penalty else ()
-        ):
-            changes[symbol] -= asked.presence_penalty + count * asked.frequency_penalty
+        if asked.presence_penalty or asked.frequency_penalty:
+            for symbol, count in self._counts.items():
+                changes[symbol] -= asked.presence_penalty + count * asked.frequency_penalty
         if not changes:
             return logits
         symbols = torch.tensor([*changes]).to(logits.device, non_blocking=logits.is_cuda)
@@ -82,7 +81,8 @@ class Noting(lmloom.Decoder):
 
     def choose(self, log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
         chosen: Tensor = self._sampling.choose(log_probs, generator)
-        self._counts[symbol := int(chosen)] += 1
+        symbol = int(chosen)
+        self._counts[symbol] += 1
         if self._own is None:
             self.tokens.append(Token(symbol))
         else:
@@ -93,15 +93,15 @@ class Noting(lmloom.Decoder):
 class Batcher:
     def __init__(self, model: lmloom.Model, *, model_defaults: bool = True) -> None:
         self.model, self._engine = model, lmloom.Engine(model, rows=_ROWS)
-        # The model's repetition penalty is left to `Noting`, which must first see its own logits.
+        # The model's repetition penalty is left to our sampler, which must first see the logits.
         defaults = model.tokenizer.generation_defaults if model_defaults else {}
         self._penalty = defaults.get("repetition_penalty")
         self._options: dict[str, Any] = {"bos": False, "model_defaults": model_defaults}
         if self._penalty:
             self._options["repetition_penalty"] = 1.0
-        self._engine.cancel(self._engine.submit([0], **self._options))  # It checks the others.
+        model.generate([], **self._options)  # It refuses defaults that no processor implements.
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._running: dict[lmloom.Request, tuple[Job, Noting]] = {}
+        self._running: dict[lmloom.Request, tuple[Job, NotingSampler]] = {}
 
     def submit(self, job: Job) -> None:
         self._waiting.put(job)
@@ -128,7 +128,7 @@ class Batcher:
         try:
             if job.echo:
                 job.report(Update(job, tokens=self._scored(job), echo=True))
-            decoder = Noting(self.model, job.asked, self._penalty)
+            decoder = NotingSampler(self.model, job.asked, self._penalty)
             request = self._engine.submit(
                 job.prompt, decoder=decoder, **self._options, **job.options
             )
@@ -137,9 +137,10 @@ class Batcher:
             _fail(job, error)
 
     def _step(self) -> None:
-        for request in [each for each, (job, _) in self._running.items() if job.cancelled]:
-            self._engine.cancel(request)
-            del self._running[request]
+        for request, (job, _) in [*self._running.items()]:
+            if job.cancelled:
+                self._engine.cancel(request)
+                del self._running[request]
         for request, text in self._engine.step().items():
             job, decoder = self._running.pop(request) if request.done else self._running[request]
             tokens, decoder.tokens = decoder.tokens, []

@@ -12,12 +12,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from lmloom_chat.server.batching import Job, Update
-from lmloom_chat.server.protocol import (
-    QUEUE,
-    Asked,
-    ChatCompletion,
-    Refusal,
-)
+from lmloom_chat.server.protocol import QUEUE, Asked, ChatCompletion, Refusal
 from lmloom_chat.server.replies import ChatChoice, Choice, Json, TextChoice
 from lmloom_chat.server.service import Prompt, Service
 
@@ -29,11 +24,13 @@ class Exchange:
         self.service, self.asked, self.chat = service, asked, isinstance(asked, ChatCompletion)
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
         self.choices: dict[Job, tuple[Choice, Prompt]] = {}
-        for index, prompt in enumerate(each for each in prompts for _ in range(asked.n)):
+        for index, prompt in enumerate(prompt for prompt in prompts for _ in range(asked.n)):
             self._add(index, prompt)
-        self.read, self.written = sum(len(each.ids) - each.hidden for each in prompts), 0
-        prefix = "chatcmpl" if self.chat else "cmpl"
-        kind = "text_completion" if not self.chat else "chat.completion" + ".chunk" * asked.stream
+        self.read, self.written = sum(len(prompt.ids) - prompt.hidden for prompt in prompts), 0
+        prefix, kind = "cmpl", "text_completion"
+        if self.chat:
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if asked.stream else "chat.completion"
         self.head: Json = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
         self.head |= {"created": int(time.time()), "model": service.name}
 
@@ -43,7 +40,7 @@ class Exchange:
         rest = max(service.context - len(prompt.ids), service.context // 2)
         options = {
             "max_tokens": rest if asked.max_tokens is None else asked.max_tokens,
-            "stop": stop + [service.ending] * self.chat,
+            "stop": [*stop, service.ending] if self.chat else stop,
             "reply": self.chat,
             "seed": secrets.randbits(63) if asked.seed is None else asked.seed + index % asked.n,
         }
@@ -89,9 +86,8 @@ class Exchange:
 
     async def _reply(self, send: Send) -> None:
         if self.asked.stream:
-            await StreamingResponse(self._events(), media_type="text/event-stream").stream_response(
-                send
-            )
+            response = StreamingResponse(self._events(), media_type="text/event-stream")
+            await response.stream_response(send)
             return
         async for _ in self._chunks():
             pass
@@ -116,7 +112,8 @@ class Exchange:
             if update.failed:
                 raise Refusal(500, "the model has failed. The server's log says why.")
             choice, prompt = self.choices[update.job]
-            unfinished -= update.finish is not None
+            if update.finish:
+                unfinished -= 1
             self.written += 0 if update.echo else len(update.tokens)
             text = prompt.text if update.echo else update.text
             if chunk := choice.add(text, update.tokens, update.finish):

@@ -125,7 +125,7 @@ class Completion(Asked):
 
     @property
     def prompts(self) -> list[Any]:
-        one = isinstance(self.prompt, str) or all(isinstance(each, int) for each in self.prompt)
+        one = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
         return [self.prompt] if one else [*self.prompt]
 
 

@@ -54,7 +54,7 @@ class Choice:
 
 
 class TextChoice(Choice):
-    """Its offsets count the characters of the prompt too."""
+    """A choice of a completion. Its offsets count the characters of the prompt too."""
 
     def __init__(
         self, index: int, tokenizer: lmloom.Tokenizer, *, logprobs: bool, offset: int
@@ -65,7 +65,7 @@ class TextChoice(Choice):
     def _entry(self, token: Token) -> Json:
         offset, (symbol, log_prob, top) = self._offset, token
         self._offset += len(self._characters.decode(self._bytes(symbol)))
-        listed = {self._name(i): each for i, each in [*top, (symbol, log_prob)]}
+        listed = {self._name(i): value for i, value in [*top, (symbol, log_prob)]}
         return {
             "tokens": self._name(symbol),
             "token_logprobs": log_prob,
@@ -91,7 +91,7 @@ class ChatChoice(Choice):
             }
 
         return entry(token.symbol, token.log_prob) | {
-            "top_logprobs": [entry(*each) for each in token.top]
+            "top_logprobs": [entry(*pair) for pair in token.top]
         }
 
     def _listed(self, entries: list[Json]) -> Json:

@@ -4,14 +4,7 @@ from typing import NamedTuple
 
 import lmloom
 from lmloom_chat.server.batching import Batcher
-from lmloom_chat.server.protocol import (
-    TEXTS,
-    TOKENS,
-    Asked,
-    ChatCompletion,
-    Completion,
-    Refusal,
-)
+from lmloom_chat.server.protocol import TEXTS, TOKENS, Asked, ChatCompletion, Completion, Refusal
 
 _WORD = 64  # characters that one token may stand for, such as the one for an unknown word
 
@@ -40,15 +33,14 @@ class Service:
             raise Refusal(400, f"max_tokens is at most {self.longest:,}", param="max_tokens")
         self._refuse_unknown([*asked.logit_bias], "logit_bias")
         prompts = self._prompts(asked)
-        for each in prompts:
-            self._refuse_more(len(each.ids), "tokens")
+        for prompt in prompts:
+            self._refuse_more(len(prompt.ids), "tokens")
         return prompts
 
     def _prompts(self, asked: Asked) -> list[Prompt]:
         if isinstance(asked, ChatCompletion):
-            self.ending = (
-                self.template.ending(self.tokenizer) if self.ending is None else self.ending
-            )
+            if self.ending is None:
+                self.ending = self.template.ending(self.tokenizer)
             self._refuse_more(len(asked.messages), "messages")
             messages = lmloom.Conversation.of(asked.messages).messages
             self._refuse_more(sum(len(m["content"]) for m in messages), "characters", self._widest)
@@ -71,8 +63,9 @@ class Service:
             ids = [symbol for run in runs for symbol in run]
         else:
             ids = tokenizer.encode(given)
-        bos = [tokenizer.bos] * (not ids or (tokenizer.adds_bos and ids[0] != tokenizer.bos))
-        return Prompt(bos + ids, len(bos), given)
+        if not ids or (tokenizer.adds_bos and ids[0] != tokenizer.bos):
+            return Prompt([tokenizer.bos, *ids], 1, given)
+        return Prompt(ids, 0, given)
 
     def _refuse_more(self, count: int, unit: str, per_token: int = 1) -> None:
         """What cannot possibly fit is refused before any work is spent on it."""
@@ -82,7 +75,7 @@ class Service:
             raise Refusal(400, message, code="context_length_exceeded")
 
     def _refuse_unknown(self, ids: list[int], param: str) -> None:
-        if not all(0 <= each < self.tokenizer.size for each in ids):
+        if not all(0 <= symbol < self.tokenizer.size for symbol in ids):
             raise Refusal(
                 400, f"{param}: ids go from 0 to {self.tokenizer.size - 1:,}", param=param
             )
