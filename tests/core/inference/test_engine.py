@@ -113,10 +113,7 @@ def test_a_row_gets_its_own_distribution_in_any_batch(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        n if n in ("llama", "undeclared") else pytest.param(n, marks=pytest.mark.slow)
-        for n in MODELS
-    ],
+    [pytest.param(n, marks=() if n in ("gru", "undeclared") else pytest.mark.slow) for n in MODELS],
 )
 def test_it_does_so_too_when_longer_prompts_wait_for_the_shorter(name):
     assert_any_search_is_right(built(name), random.Random(name).choice)

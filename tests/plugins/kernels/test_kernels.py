@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
 
+from lmloom_kernels import products
 from lmloom_kernels.cpu import LLVM
 from lmloom_kernels.graph import STAND_INS, Graph
 from support import python
@@ -48,12 +49,12 @@ def test_a_product_that_does_not_fit_is_left_to_torch():
     for arguments in (
         (x[:, :7], weight, None),
         (x, weight, torch.ones(2)),
-        (x, torch.ones(8, 3).T, None),
         (x.double(), weight, None),
         (x[:0], weight, None),
         (x.to("meta"), weight, None),
     ):
         assert LLVM().linear(*arguments, None) is None
+    assert products.linear(x, torch.ones(8, 3).T, None, None) is None
 
 
 @given(width=sizes, seed=seeds)

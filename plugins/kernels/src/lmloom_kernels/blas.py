@@ -18,8 +18,10 @@ _ONEDNN, _MKL = _AMD and torch.backends.mkldnn.is_available(), torch.backends.mk
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """`x @ weight.T + bias`, or None where torch's default is as fast."""
     dense = type(x) is Tensor and x.layout == weight.layout == torch.strided
-    if not (dense and weight.ndim == 2 and weight.dtype == torch.float32 and x.numel()):
+    if not (dense and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel()):
         return None
+    if x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return None  # torch broadcasts, or says what is wrong.
     if _ONEDNN:
         return _by_onednn(x, weight, bias)
     if _MKL and x.numel() // x.shape[-1] in _FEW_ROWS:
