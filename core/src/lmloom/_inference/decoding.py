@@ -111,7 +111,7 @@ class Decoder(Processor):
             if own is None:
                 ids = self.choose(log_probs, None)
             else:
-                ids = self.choose_separately(log_probs, own.of(live))
+                ids = self.choose_separately(log_probs, own.of(live, log_probs.device))
             chosen = frontier.extend(range(len(ids)), ids)
             if math.isnan(sum([hypothesis.log_prob for hypothesis in chosen])):
                 raise LmloomError("the next token's probabilities are nan. Has the model diverged?")
@@ -125,21 +125,22 @@ class _PromptGenerators:
     def __init__(self, prompts: list[list[int]], parent: torch.Generator) -> None:
         base = int(torch.randint(2**62, (), generator=parent, device=parent.device))
         copies = collections.Counter[int]()
-        self._device, self._seeds = parent.device, []
+        self._seeds: list[int] = []
         for ids in prompts:
             seed = zlib.crc32(np.array([base, *ids], np.int64).tobytes())
             self._seeds.append(seed + copies[seed])
             copies[seed] += 1
         self._live: dict[int, torch.Generator] = {}
 
-    def of(self, live: list[Hypothesis]) -> list[torch.Generator]:
-        """A generator takes kilobytes, so it is kept only while its prompt is live."""
+    def of(self, live: list[Hypothesis], device: torch.device) -> list[torch.Generator]:
+        """One for each hypothesis. It takes kilobytes, so it is kept only while it is needed."""
         prompts = [hypothesis.prompt for hypothesis in live]
-        self._live = {prompt: self._live.get(prompt) or self._new(prompt) for prompt in prompts}
+        self._live = {
+            prompt: self._live.get(prompt)
+            or torch.Generator(device).manual_seed(self._seeds[prompt])
+            for prompt in prompts
+        }
         return [self._live[prompt] for prompt in prompts]
-
-    def _new(self, prompt: int) -> torch.Generator:
-        return torch.Generator(self._device).manual_seed(self._seeds[prompt])
 
 
 def refuse_unless_generative(model: Network) -> None:
