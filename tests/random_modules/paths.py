@@ -238,15 +238,15 @@ def training_spec(spec, draw, *, sparse=False, **options):
 
 @functools.cache
 def batches(draw):
-    """Those that a run with this seed trains on, whatever its model."""
-    seen, forward = [], lmloom.Network.forward
+    """The batches that a run with this seed trains on, whatever its model."""
+    seen, encode = [], lmloom.Network.encode
 
     def noting(model, batch, **options):
         seen.append(batch)
-        return forward(model, batch, **options)
+        return encode(model, batch, **options)
 
     small = {"tokenizer": "byte", "model": {"context": 32}, "encoder": {"width": 4, "layers": 1}}
-    with mock.patch.object(lmloom.Network, "forward", noting):
+    with mock.patch.object(lmloom.Network, "encode", noting):
         lmloom.train(training_spec(small, draw), progress=False)
     assert len(seen) == STEPS
     return seen
