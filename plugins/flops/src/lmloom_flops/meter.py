@@ -6,6 +6,7 @@ and more when it does not. The others are priced from those.
 """
 
 import contextlib
+import math
 import random
 import statistics
 import weakref
@@ -41,6 +42,7 @@ class OperatorMeter(lmloom.FlopMeter):
         self._publish()
 
     def _publish(self) -> None:
+        """Show the tally in the attributes that lmloom reads."""
         self.total = self._tally.total
         self.problem = (
             f"cannot count the FLOPs of {self._tally.unknown}. Put it in a block "
@@ -84,9 +86,9 @@ class OperatorMeter(lmloom.FlopMeter):
         replica: lmloom.Replica,
     ) -> None:
         """Add up what every process has counted in a step."""
-        world, own = replica.world, counter.total
-        self.declared = counter.declared / max(own, 1)
         self._latest = Count(counter.totals(), counter.declared)
+        world, own = replica.world, math.fsum(self._latest.by_place.values())
+        self.declared = self._latest.declared / max(own, 1)
         if replica.repeats_update and not world.is_main:
             own -= self._latest.by_place.get(OPTIMIZER, 0)
         shares = world.all_gather((own, counter.operators, counter.unknown))
