@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(monkeypatch):
     train(tiny(), "run")
     before = contents("run")
 
-    def fill_up(path, tensors, texts):
+    def fill_up(path, *_):
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
