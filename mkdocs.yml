@@ -85,6 +85,7 @@ nav:
           - plugins/objective.md
           - plugins/regularizer.md
           - plugins/optimizer.md
+          - plugins/data.md
           - plugins/loader.md
           - plugins/parallel.md
       - Inference:

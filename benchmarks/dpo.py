@@ -65,7 +65,7 @@ def main() -> None:
         settings = {"data.type": "preferences", "data.validation": 0, "model.from": f"hf:{NAME}"}
         settings |= {
             "model.context": CONTEXT,
-            "data.too_long": "legacy",  # It cuts as the peer does.
+            "data.too_long": "truncate",  # It cuts as the peer does.
             "train.batch_size": BATCH_SIZE,
             "train.eval_every": 10**6,
         }

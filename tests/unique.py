@@ -1,8 +1,12 @@
-"""Text that never repeats, for tests of what is trained on and what is held out."""
+"""Text that never repeats, for tests of what is trained on and what is held out, and its splits."""
 
 import gzip
 import random
 from pathlib import Path
+
+import attrs
+
+import lmloom
 
 
 def prose(lines, seed=0, words=8, letters="abcdefghijklmnopqrstuvwxyz"):
@@ -25,3 +29,25 @@ def write(name, text):
 
 def text_of(split):
     return "".join(piece.text for piece in split.chunks())
+
+
+def corpus_of(data):
+    return data.corpus(lmloom.Console(False))
+
+
+def find_splits(data):
+    """The splits that there are of unmixed data, as the data plugin holds them."""
+    corpus = corpus_of(data)
+    splits = corpus.train, corpus.split("validation"), corpus.split("test")
+    return {split.name: split.portions[""] for split in splits if split}
+
+
+def find_split(data, name):
+    """One split as it is cut, with any copies."""
+    return find_splits(attrs.evolve(data, held_out_copies="keep")).get(name)
+
+
+def tokens_of(split, tokenizer):
+    from lmloom_data.cache import cached
+
+    return cached(split.job(tokenizer), lmloom.Console(False))

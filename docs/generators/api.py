@@ -10,7 +10,7 @@ from typing import Any
 
 FOR_USERS = ("lmloom", "lmloom_analysis", "lmloom_scoring", "lmloom_harness", "lmloom_huggingface")
 FOR_PLUGINS = (
-    "lmloom", "lmloom.testing", "lmloom.cli", "lmloom.defaults", "lmloom_transformer",
+    "lmloom", "lmloom.testing", "lmloom.cli", "lmloom_transformer",
     "lmloom_huggingface",
 )  # fmt: skip
 # The other public names of these two modules are for plugin authors.

@@ -86,7 +86,7 @@ def built(recipe, draw, *, width=None, zeros=False, **parts):
     """What `lmloom.build` gives, which would spend most of its time on reading the spec again."""
     spec = attrs.evolve(resolved(recipe, width or recipe.width, zeros), seed=draw, **parts)
     torch.manual_seed(draw)
-    return new_model(spec, {}, None).eval()
+    return new_model(spec, None, None).eval()
 
 
 @torch.no_grad()

@@ -14,7 +14,6 @@ import attrs
 import typer
 
 import lmloom
-import lmloom.defaults
 import lmloom_analysis
 import lmloom_harness
 import lmloom_huggingface
@@ -165,7 +164,6 @@ def spec_keys():
     tables = {"": lmloom.Spec, "model": ModelOptions, "head": lmloom.Head, "train": TrainOptions}
     for part in lmloom.list_parts():
         tables[f"{part['kind']} {part['name']}"] = lmloom.get(part["kind"], part["name"])
-    yield from (f"spec lmloom.defaults:{name}" for name in lmloom.defaults.__all__)
     yield from ("spec preset", "spec extends", "spec tokenizer from", "spec head outputs")
     for name, cls in tables.items():
         yield from (

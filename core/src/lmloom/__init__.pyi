@@ -8,8 +8,10 @@ from ._api.model import Model
 from ._api.parts import describe, get, list_parts, list_plugins, schema
 from ._api.starter import init
 from ._api.training import train
-from ._config.serialize import as_table
+from ._config.serialize import as_table, fingerprint
 from ._config.spec import Spec
+from ._data.examples import ExampleDataset
+from ._data.fitting import Limit
 from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
@@ -23,6 +25,7 @@ from ._interfaces.budget import Budget
 from ._interfaces.callback import Callback, Progress
 from ._interfaces.command import Command
 from ._interfaces.conversation import Conversation
+from ._interfaces.corpus import Corpus, Split, Tokenised, TrainingSet
 from ._interfaces.data import Data, Document
 from ._interfaces.embedding import Embedding
 from ._interfaces.encoder import Encoder
@@ -31,24 +34,27 @@ from ._interfaces.example import Example, ExampleData
 from ._interfaces.flops import FlopMeter, declared_flops
 from ._interfaces.head import Framing, Head, Row
 from ._interfaces.loader import Dataset, Loader
+from ._interfaces.mixture import MixedData
 from ._interfaces.model_source import ModelName, ModelSource
 from ._interfaces.objective import Objective
 from ._interfaces.optimizer import Optimizer, Weight
 from ._interfaces.parallel import Launch, Parallel, Replica
-from ._interfaces.part import Part, learned, option
+from ._interfaces.part import Part, inline, learned, option
 from ._interfaces.preset import Preset, Statistics
 from ._interfaces.projection import Projection
 from ._interfaces.regularizer import Regularizer
 from ._interfaces.reports import report
 from ._interfaces.schedule import Schedule
-from ._interfaces.source import Source
-from ._interfaces.state import State
+from ._interfaces.source import Files, Source
+from ._interfaces.state import Carry, State
 from ._interfaces.task import Task
 from ._interfaces.tokenizer import Tokenizer
 from ._model.kernels import Kernels
 from ._model.network import Network, inference
 from ._registry.catalog import Registry
 from ._registry.discovery import hookimpl
+from ._runtime.console import Console
+from ._runtime.devices import cache_folder
 from ._runtime.distributed import World
 
 __all__ = [
@@ -57,8 +63,11 @@ __all__ = [
     "Blueprint",
     "Budget",
     "Callback",
+    "Carry",
     "Command",
+    "Console",
     "Conversation",
+    "Corpus",
     "Data",
     "Dataset",
     "Decoder",
@@ -70,6 +79,8 @@ __all__ = [
     "Evaluator",
     "Example",
     "ExampleData",
+    "ExampleDataset",
+    "Files",
     "FlopMeter",
     "Framing",
     "Frontier",
@@ -80,9 +91,11 @@ __all__ = [
     "Kernels",
     "Launch",
     "Layout",
+    "Limit",
     "LmloomError",
     "Loader",
     "Loss",
+    "MixedData",
     "Model",
     "ModelName",
     "ModelSource",
@@ -106,25 +119,31 @@ __all__ = [
     "Source",
     "Spec",
     "SpecError",
+    "Split",
     "State",
     "Statistics",
     "Task",
+    "Tokenised",
     "Tokenizer",
+    "TrainingSet",
     "Weight",
     "World",
     "as_table",
     "atomic_file",
     "build",
+    "cache_folder",
     "check",
     "cli",
     "column_names",
     "cost",
     "declared_flops",
     "describe",
+    "fingerprint",
     "get",
     "hookimpl",
     "inference",
     "init",
+    "inline",
     "learned",
     "list_parts",
     "list_plugins",

@@ -14,9 +14,7 @@ from lmloom._api.preparation import ready_model
 from lmloom._api.setting_up import TrainingData, set_up_with
 from lmloom._config.layers import SpecSource
 from lmloom._config.spec import training_window
-from lmloom._data.corpus import find_splits
 from lmloom._errors import LmloomError
-from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.parallel import Replica
 from lmloom._model.memory import advising_on_memory
@@ -43,8 +41,8 @@ def cost(model: SpecSource, *, context: int | None = None) -> dict[str, Any]:
     with RNG_LOCK, default_modes():
         opened, data = _opened(model)
         spec, replica, batches = opened.spec, Replica(opened), None
-        if data and (context is None or isinstance(spec.data, ExampleData)):
-            batches = rehearsal.scattered(data.batches(spec, rehearsal.STEPS))
+        if data and (context is None or (spec.data and spec.data.has_examples)):
+            batches = rehearsal.scattered(data.batches(rehearsal.STEPS))
         window = training_window(spec)
         context = context or (window if data else min(window, _USUAL_CONTEXT))
         if context > spec.model.context and not (
@@ -69,30 +67,29 @@ def _opened(source: SpecSource) -> tuple[Model, TrainingData | None]:
     model = None if ModelName.parse(source).parts[0] else load(source)
     if not (model and model.spec.optimizer):
         return _of_spec({"model": {"from": os.fspath(source)}})
+    reader, data = model.spec.data, None
     try:
-        splits = find_splits(model.spec.data) if model.spec.data else {}
-    except LmloomError as error:
-        if isinstance(model.spec.data, ExampleData):
+        data = TrainingData.of(model.spec, reader.corpus(_QUIET)) if reader else None
+    except LmloomError as error:  # Random tokens can stand in for a text that has gone.
+        if reader and reader.has_examples:
             raise LmloomError(f"the cost of {source} depends on its examples: {error}") from None
-        splits = {}  # Random tokens can stand in for a text that has gone.
-    if not splits:
+    if data:
+        set_up_with(data, model, _QUIET)
+    else:
         set_up(model)
-        return model, None
-    data = TrainingData.of(model.spec, splits, _QUIET)
-    set_up_with(data, model, _QUIET)
     return model, data
 
 
 def _of_spec(source: SpecSource) -> tuple[Model, TrainingData | None]:
-    spec, splits, base = resolve_new(read_spec(source), training=False)
+    spec, corpus, base = resolve_new(read_spec(source), training=False)
     if not spec.optimizer:
         raise LmloomError("the cost of training depends on the optimizer, and the spec has none")
     device = pick_device(spec.train.device)
     with seeded(spec.seed, device):
-        if splits:
-            data = TrainingData.of(spec, splits, _QUIET)
-            return ready_model(spec, splits, base, data, SINGLE_PROCESS, device, _QUIET)[0], data
+        if corpus:
+            data = TrainingData.of(spec, corpus)
+            return ready_model(spec, corpus, base, data, SINGLE_PROCESS, device, _QUIET)[0], data
         refuse_if_too_large(spec)
-        model = new_model(spec, splits, base).to(device)
+        model = new_model(spec, corpus, base).to(device)
         set_up(model)
         return model, None

@@ -14,10 +14,8 @@ from lmloom._api.model import Model
 from lmloom._config.layers import combine
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
-from lmloom._config.spec import Spec
-from lmloom._data.split_names import named_splits
-from lmloom._data.splits import Split
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.corpus import Corpus
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.model_source import ModelName
@@ -80,26 +78,22 @@ def with_detected(raw: RawSpec, console: Console) -> RawSpec:
     return raw
 
 
-def with_named_splits(raw: RawSpec, console: Console) -> RawSpec:
+def with_named_splits(raw: RawSpec, corpus: Corpus) -> RawSpec | None:
     """The spec over the held-out files that `data.train` finds, such as a folder's test.csv."""
     data = raw.given.get("data")
-    if not isinstance(data, Mapping) or data.get("held_out_copies") == "keep":
-        return raw
-    try:
-        files = Files.parse(data["train"], raw.origins.of(("data", "train")).folder)
-        found = {name: paths for name, paths in named_splits(files).items() if name not in data}
-    except (LmloomError, LookupError, TypeError, ValueError):  # It is told later, with its place.
-        return raw
+    if not isinstance(data, Mapping) or "train" not in data:
+        return None
+    found = {name: paths for name, paths in corpus.named_splits().items() if name not in data}
     for name, paths in found.items():
-        more = f" and {len(paths) - 1} more" * (len(paths) > 1)
-        console.say(f"Holding out {os.path.basename(paths[0])}{more} as data.{name}.")
-    return _over(raw, "found in data.train", found) if found else raw
+        more = f" and {len(paths) - 1} more" if paths[1:] else ""
+        corpus.console.say(f"Holding out {os.path.basename(paths[0])}{more} as data.{name}.")
+    return _over(raw, "found in data.train", found) if found else None
 
 
-def with_split_of(base: Model, raw: RawSpec, spec: Spec, train: Split) -> RawSpec | None:
+def with_split_of(base: Model, raw: RawSpec, corpus: Corpus) -> RawSpec | None:
     """The spec of a second stage on the same data, if it would not cut it where the first did."""
-    ours, theirs = spec.data, base.spec.data
-    if not (ours and theirs and is_same_data(base._fingerprints.get("train", ""), train)):
+    ours, theirs = corpus.data, base.spec.data
+    if not (theirs and is_same_data(base._fingerprints, corpus)):
         return None
     if ours.held_out_from == theirs.held_out_from or not isinstance(raw.given["data"], Mapping):
         return None

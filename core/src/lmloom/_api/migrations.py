@@ -170,9 +170,10 @@ def _data_tables(spec: Table) -> Iterator[Table]:
 
 def _keep_the_split(spec: Table) -> None:
     """Fractions were cut from the end, and copies of held-out data were trained on."""
-    if data := spec.get("data"):
+    data = spec.get("data")
+    if data and "held_out_copies" not in data:  # A newer mixture may have no `held_out_from`.
         data.setdefault("held_out_from", "end")
-        data.setdefault("held_out_copies", "keep")
+        data["held_out_copies"] = "keep"
 
 
 def _keep_the_reading_of_conversations(spec: Table) -> None:
@@ -185,7 +186,7 @@ def _keep_the_reading_of_conversations(spec: Table) -> None:
 def _keep_the_cuts(spec: Table) -> None:
     """Whatever was longer than the context was cut, token by token."""
     if data := spec.get("data"):
-        data.setdefault("too_long", "legacy")
+        data.setdefault("too_long", "truncate")
 
 
 def _keep_the_reading_of_files(spec: Table) -> None:

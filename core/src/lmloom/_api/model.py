@@ -3,43 +3,31 @@
 import copy
 import functools
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import attrs
 import torch
 from torch import Tensor
 
-from lmloom._api.lineage import earlier_trainings
+from lmloom._api.lineage import Training, earlier_trainings
 from lmloom._api.notebook import model_card
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
 from lmloom._config.adjusted import adjusted
 from lmloom._config.spec import Spec
-from lmloom._data.chunks import chunks
-from lmloom._data.corpus import documents_in, find_split, size_of, tokens_in, tokens_of
-from lmloom._data.splits import Split, TextSplit
-from lmloom._data.trained_on import Training
+from lmloom._data.examples import ExampleDataset, chat_template
+from lmloom._data.fitting import Limit
 from lmloom._errors import LmloomError
 from lmloom._inference.context import refuse_if_labelled, sliding_windows
 from lmloom._inference.decoding import Frontier, refuse_unless_generative
 from lmloom._inference.engine import Generation, generate, stream
-from lmloom._inference.evaluation import evaluate_text, evaluator_for
-from lmloom._inference.examples import (
-    annotate,
-    asks_objective,
-    chat_template,
-    dataset_for,
-    dataset_to_judge,
-    evaluate_examples,
-    map_targets,
-)
+from lmloom._inference.evaluation import Evaluation, annotate, asks_objective, evaluator_for
 from lmloom._inference.scoring import Score, encodings, score
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.conversation import Conversation
-from lmloom._interfaces.data import Data
-from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.corpus import Split
+from lmloom._interfaces.data import NO_CORPUS, Data
+from lmloom._interfaces.example import Example
 from lmloom._interfaces.source import Files
 from lmloom._interfaces.task import Input
 from lmloom._model.merging import merged_weights
@@ -108,68 +96,43 @@ class Model(Network):
         text that the run, or one that it began from, was trained on, and is left out if that is 0.
         """
         model, overrides = self._with_lengths(overrides or {})
-        if model is not self:
-            return model.evaluate(
-                files,
-                split=split,
-                stride=stride,
-                context=context,
-                pseudo_perplexity=pseudo_perplexity,
-                overrides=overrides,
-                progress=progress,
-            )
-        sources = [] if files is None else Files.parse(files).sources()
-        data, task = adjusted(self.spec, overrides)
-        if files is None and any(key.startswith("data") for key in overrides or ()):
+        named = None if files is None else Files.parse(files)
+        sources = named.sources() if named else []
+        reader, task = adjusted(model.spec, overrides)
+        if not named and any(key.startswith("data") for key in overrides):
             raise LmloomError(
                 "a split is read as it was in training. Name a file to read otherwise."
             )
-        if files is not None and split != "validation":
+        if named and split != "validation":
             raise LmloomError("give files or a split, not both")
-        evaluator, console = evaluator_for(sources), Console(progress)
-        if (evaluator or isinstance(data, ExampleData)) and (
-            stride or context or pseudo_perplexity
-        ):
+        evaluator = evaluator_for(sources) if sources else None
+        is_text = not evaluator and not (reader and reader.has_examples)
+        if not is_text and (stride or context or pseudo_perplexity):
             raise LmloomError("this is not plain text, and takes no options for windows")
         if evaluator and overrides:
-            raise LmloomError(
-                f"{Files.parse(files)} has a format of its own, and takes no settings"
-            )
+            raise LmloomError(f"{named} has a format of its own, and takes no settings")
         if evaluator:
-            return evaluator.evaluate(self, sources)
-        if isinstance(data, ExampleData):
-            found = data.examples(sources) if sources else self._own_examples(split)
-            if not (examples := dataset_for(self.spec, list(found))):
-                raise LmloomError(f"there are no examples in {Files.parse(files)}")
-            if asks_objective(self):
-                annotate(self, examples)
-            with console.bar("evaluating", examples.tokens) as update:
-                figures = evaluate_examples(self, examples, task, update)
-            return figures | self._trained_on(files, split, data)
-        refuse_if_labelled(self)
-        windows = sliding_windows(self, stride, context)
-        with tempfile.TemporaryDirectory() as scratch:
-            means = self.tokenizer, console, Path(scratch)
-            if files is None:
-                tokens = tokens_of(self._own_split(split), *means)
-            elif not (tokens := tokens_in(Files.parse(files), data, *means)):
-                raise LmloomError(f"there is no text in {Files.parse(files)}")
-            with console.bar("evaluating", size_of(tokens)) as update:
-                figures = evaluate_text(self, tokens, windows, update, pseudo_perplexity)
-        return figures | self._trained_on(files, split, data)
+            return evaluator.evaluate(model, sources)
+        if is_text:
+            refuse_if_labelled(model)
 
-    def _trained_on(self, files: object, split: str, reader: Data | None) -> dict[str, float]:
-        if not reader:
-            return {}
-        trainings = [training for _, training in earlier_trainings(self.spec)]
+        windows, console = sliding_windows(model, stride, context), Console(progress)
+        held_out = _split_of(named, reader, console) if named else model._own_split(split, console)
+        tokenised = held_out.tokenised(model.spec)
+        for source in tokenised.values() if asks_objective(model) else ():
+            annotate(model, source)
+        size = sum(source.tokens for source in tokenised.values())
+        with console.bar("evaluating", size) as on_progress:
+            evaluation = Evaluation(model, windows, on_progress)
+            figures = evaluation.figures(tokenised, task, pseudo=pseudo_perplexity)
+        share = max((training.share_of(held_out) for training in model._trainings()), default=0)
+        return figures | {"trained_on": share} if share else figures
+
+    def _trainings(self) -> Iterator[Training]:
+        """What this run, and those that it began from, were trained on."""
+        yield from (training for _, training in earlier_trainings(self.spec))
         if self.history and self.spec.data and "train" in self._fingerprints:
-            trainings.append(Training(self.spec.data, self._fingerprints))
-        if files is None:
-            own = functools.partial(self._own_split, split)
-            shares = [t.share_of_held_out(self._fingerprints[split], own) for t in trainings]
-        else:
-            shares = [t.share_of_files(Files.parse(files), reader) for t in trainings]
-        return {"trained_on": max(shares)} if any(shares) else {}
+            yield Training(self.spec.data, self._fingerprints)
 
     def _with_lengths(self, overrides: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """The same weights under any overrides of an example's length, and the other overrides."""
@@ -180,34 +143,31 @@ class Model(Network):
         return model, {key: value for key, value in overrides.items() if key not in own}
 
     def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
-        """What `evaluate` reads files with. None means as plain text."""
+        """What `evaluate` reads files with. It is None if no reader is installed."""
         return adjusted(self.spec, overrides)[0]
 
     def passages(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[str]:
         """The documents of `files`, or of the validation split. A long one comes in chunks."""
-        if files is None:
-            return self._own_split("validation").passages(self.tokenizer)
-        data, sources = self.reader(), Files.parse(files).sources()
-        return (chunk.text for chunk in chunks(documents_in(sources, data)))
+        return self._held_out(files).passages(self.tokenizer)
 
     def examples(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[Example]:
-        """Those of `files`, or of the validation split, for a model that learns from examples."""
-        if not isinstance(data := self.reader(), ExampleData):
+        """The examples of `files`, or of the validation split, if the model learns from any."""
+        reader = self.reader()
+        if not (reader and reader.has_examples):
             raise LmloomError("this model reads plain text, which `passages` gives")
+        return iter(self._held_out(files).examples())
+
+    def _held_out(self, files: object) -> Split:
         if files is None:
-            return iter(self._own_examples("validation"))
-        return iter(data.examples(Files.parse(files).sources()))
+            return self._own_split("validation", Console(False))
+        return _split_of(Files.parse(files), self.reader(), Console(False))
 
-    def _own_examples(self, name: str) -> Sequence[Example]:
-        split = self._own_split(name)
-        assert isinstance(split, TextSplit)
-        return split.examples()
-
-    def _own_split(self, name: str) -> Split:
+    def _own_split(self, name: str, console: Console) -> Split:
         if not self.spec.data or name not in self._fingerprints:
             raise LmloomError(f"this model has no {name} split. Name a file to evaluate on.")
+        corpus = self.spec.data.corpus(console, training=False)
         try:
-            split = find_split(self.spec.data, name)
+            split = corpus.split(name)
         except LmloomError as error:
             raise LmloomError(
                 f"cannot read the {name} split: {error}. Name a file instead."
@@ -225,7 +185,7 @@ class Model(Network):
 
         `options` change those of the task, or the data's `max_length` and `too_long`.
         """
-        if self.spec.data and self.spec.data.too_long == "legacy":  # Nobody asked to cut these.
+        if self.spec.data and self.spec.data.too_long == "truncate":  # It is for training data.
             options.setdefault("too_long", "refuse")
         tables = {key: "data" if f"data.{key}" in _LENGTHS else "task" for key in options}
         model, changes = self._with_lengths({f"{tables[k]}.{k}": v for k, v in options.items()})
@@ -249,23 +209,32 @@ class Model(Network):
         """
         if not self.spec.head.judges:
             raise LmloomError("this model has no labels")
-        inputs = [attrs.evolve(each, targets=()) for each in examples]
-        dataset = dataset_to_judge(self.spec, inputs, too_long)
-        logits = map_targets(self, dataset, lambda b: self.logits(b.pick(self.encode(b))))
-        return list(logits.view(-1, self.head.size).split(dataset.counts))
+        limit = Limit.of(self.spec, too_long)
+        if limit.too_long in ("refuse", "drop"):
+            limit = attrs.evolve(limit, too_long="refuse")
+            if self.spec.head.takes == "tokens":  # It has no windows, so it gets the context.
+                limit = attrs.evolve(limit, tokens=self.spec.model.context, setting="model.context")
+        inputs = [attrs.evolve(example, targets=()) for example in examples]
+        dataset = ExampleDataset(self.spec, inputs, limit, may_drop=False)
+        logits, _, counts = Evaluation(self).by_example(
+            dataset, lambda batch: self.logits(batch.pick(self.encode(batch)))
+        )
+        return list(logits.view(-1, self.head.size).split(counts))
 
     def answer_log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
-        """For each example, those of its answers' tokens as training has them, on the CPU."""
-        dataset = dataset_for(self.spec, examples, may_drop=False)
+        """For each example, the log-probabilities of its answers' tokens, on the CPU."""
+        dataset = ExampleDataset(self.spec, examples, may_drop=False)
         refuse_if_labelled(self)
-        log_probs = functools.partial(self.spec.objective.token_log_probs, self)
-        return list(map_targets(self, dataset, log_probs).split(dataset.counts))
+        function = functools.partial(self.spec.objective.token_log_probs, self)
+        log_probs, _, counts = Evaluation(self).by_example(dataset, function)
+        return list(log_probs.split(counts))
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Some examples as training would have them, for a loop of your own."""
-        if not (dataset := dataset_for(self.spec, examples)):
+        dataset = ExampleDataset(self.spec, examples)
+        if not dataset:
             raise LmloomError("a batch needs an example")
-        unlabelled = any(each.texts and not each.targets for each in examples)
+        unlabelled = any(example.texts and not example.targets for example in examples)
         if unlabelled and self.spec.head.takes != "tokens" and not self.spec.objective.has_teacher:
             raise LmloomError("every example needs its targets, as the objective has no teacher")
         annotate(self, dataset)
@@ -386,3 +355,9 @@ class Model(Network):
         with run.locked():
             run.replace(metadata, self.history, BEST, Contents.of(self))
             run.finish()
+
+
+def _split_of(files: Files, reader: Data | None, console: Console) -> Split:
+    if reader is None:
+        raise LmloomError(NO_CORPUS)
+    return reader.corpus(console, training=False).split_of(files)

@@ -1,7 +1,6 @@
 """The model of a run, ready for its first step, and the steps that its budget pays for."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,15 +11,15 @@ from torch import Tensor
 
 from lmloom._api.building import new_model, refuse_if_too_large
 from lmloom._api.model import Model
-from lmloom._api.setting_up import TrainingData, set_up_with, target_counts
+from lmloom._api.setting_up import TrainingData, set_up_with
 from lmloom._config.budgets import on_machine
 from lmloom._config.dependencies import fingerprints_of, pinned
 from lmloom._config.resolve import RawSpec
 from lmloom._config.spec import Spec
-from lmloom._data.splits import Split
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.budget import Budget
+from lmloom._interfaces.corpus import Corpus
 from lmloom._interfaces.parallel import Launch, Parallel, Replica
 from lmloom._model import weights
 from lmloom._model.memory import refuse_if_batch_too_large
@@ -58,7 +57,7 @@ def as_main_sees(spec: Spec, world: World) -> Spec:
 
 def ready_model(
     spec: Spec,
-    splits: Mapping[str, Split],
+    corpus: Corpus,
     base: Model | None,
     data: TrainingData,
     world: World,
@@ -67,11 +66,11 @@ def ready_model(
     adapted: Checkpoint | None = None,
 ) -> tuple[Model, Replica]:
     """Make the model and set it up. Its objective may use the frozen weights in `adapted`."""
-    counts = target_counts(data.train, spec)
+    counts = data.train.frequencies
 
     def new(*, hollow: bool = False) -> Model:
         with weights.hollow() if hollow else contextlib.nullcontext():
-            return new_model(spec, splits, base, counts)
+            return new_model(spec, corpus, base, counts)
 
     parallel = _parallel_part(spec) if world.size > 1 else None
     refuse_if_too_large(spec, (parallel or Parallel).copies)
@@ -149,8 +148,7 @@ def fit_to_budget(
     flops = budget.flops or (budget.seconds or 0) * budget.rate / 3
     about = (budget.tokens or flops / 6 / max(size, 1)) / data.step_tokens
     stack.enter_context(training_passes(replica, int(about)))
-    batches, even = functools.partial(data.batches, spec), data.dataset.stream
-    costs = rehearsal.rehearse(replica, batches, budget, even=even)
+    costs = rehearsal.rehearse(replica, data.batches, budget, even=data.train.stream)
     spent = world.all_gather(time.perf_counter() - started)[0]
     affordable = costs.steps_in(budget, spent, data.held_out, data.step_tokens, options.eval_every)
     steps = min(affordable, data.steps(options)) if options.steps or options.epochs else affordable
@@ -161,6 +159,6 @@ def fit_to_budget(
         "tokens": round(steps * costs.tokens),
         "flops": costs.flops and steps * costs.flops,
         "declared_flops": steps * (costs.flops or 0) * costs.declared,
-        "epochs": steps * data.rows / len(data.dataset),
+        "epochs": steps * data.rows / data.train.items,
         "limited_by_data": steps < affordable,
     }

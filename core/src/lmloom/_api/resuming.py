@@ -1,6 +1,7 @@
 """The spec of a run that goes on, which must be the one that it began with."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from lmloom._config.dependencies import model_names, pinned
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table, differences, with_learned_state, without_files
 from lmloom._config.spec import Spec, TrainOptions, parts_of
-from lmloom._data.corpus import find_splits, fingerprints
-from lmloom._data.splits import SPLITS, Split
 from lmloom._errors import LmloomError, SpecError
+from lmloom._interfaces.corpus import HELD_OUT, Corpus
 from lmloom._interfaces.model_source import ModelName
+from lmloom._runtime.console import Console
 from lmloom._toml.origins import Layer, Origins
 from lmloom._toml.values import shown
 
@@ -31,17 +32,18 @@ _FREE_KEYS = {
 
 
 def resolve_resumed(
-    raw: RawSpec, run: RunFolder, *, branching: bool
-) -> tuple[Spec, Mapping[str, Split]]:
+    raw: RawSpec, run: RunFolder, console: Console, *, branching: bool
+) -> tuple[Spec, Corpus]:
     """The run's own spec stands in for the preset, which may choose otherwise by now."""
     manifest, stored = run.manifest(), run.spec()
     base = dict(stored.table)
     base["train"] = {k: v for k, v in base["train"].items() if not k.endswith("_every")}
     stored = attrs.evolve(stored, table=base)
     raw = attrs.evolve(with_tokenizer(raw), provenance=manifest.parts)
-    spec = _with_stored_sources(raw, stored).resolve(stored, training=True)
-    splits = find_splits(spec.data)
-    spec = with_fitted_head(spec, splits)  # One that comes as an object has not been.
+    spec = _with_stored_lists(raw, stored).resolve(stored, training=True)
+    assert spec.data
+    corpus = spec.data.corpus(console)
+    spec = with_fitted_head(spec, corpus)  # One that comes as an object has not been.
     before = {**_as_read_now(stored, raw, spec)}
     if branching and spec.schedule:
         before["schedule"] = as_table(spec.schedule)
@@ -50,7 +52,7 @@ def resolve_resumed(
     tokenizer = spec.tokenizer if changes else with_learned_state(spec.tokenizer, run.learned())
     changes += [
         f"the {name} data is not the same"
-        for name, *_ in differences(manifest.data, fingerprints(splits))
+        for name, *_ in differences(manifest.data, dict(corpus.fingerprints()))
     ]
     if changes:
         raise LmloomError(
@@ -58,22 +60,31 @@ def resolve_resumed(
                 [f"cannot {'branch from' if branching else 'resume'} {run.path}:", *changes]
             )
         )
-    return attrs.evolve(spec, tokenizer=tokenizer), splits
+    return attrs.evolve(spec, tokenizer=tokenizer), corpus
 
 
-def _with_stored_sources(raw: RawSpec, stored: Layer) -> RawSpec:
-    """A list replaces the stored one whole, so a mixture's sources get their other keys back."""
-    own, had = (table.get("data") for table in (raw.given, stored.table))
-    if not (isinstance(own, Mapping) and had and isinstance(own.get("sources"), list | tuple)):
+def _with_stored_lists(raw: RawSpec, stored: Layer) -> RawSpec:
+    """A list replaces the stored one whole, so the tables in one get their other keys back."""
+    omitted = _omitted(raw.given.get("data"), stored.table.get("data"))
+    if not omitted:
         return raw
-    sources = zip(own["sources"], had.get("sources", ()), strict=False)
-    missing = {
-        index: {key: value for key, value in old.items() if key not in new}
-        for index, (new, old) in enumerate(sources)
-        if isinstance(new, Mapping) and new.get("type", old["type"]) == old["type"]
-    }
-    layer = attrs.evolve(stored, table={"data": {"sources": missing}})
+    layer = attrs.evolve(stored, table={"data": omitted})
     return attrs.evolve(raw, origins=Origins([*raw.origins.layers, layer], raw.origins.main))
+
+
+def _omitted(new: Any, old: Any, *, in_list: bool = False) -> dict[Any, Any]:
+    """The keys that the tables in the lists of `new` lack, and their twins in `old` have."""
+    pairs: dict[Any, tuple[Any, Any]] = {}
+    omitted: dict[Any, Any] = {}
+    if isinstance(new, list | tuple) and isinstance(old, list):
+        pairs, in_list = dict(enumerate(zip(new, old, strict=False))), True
+    elif isinstance(new, Mapping) and isinstance(old, Mapping):
+        if "type" in new and new["type"] != old.get("type"):
+            return {}
+        pairs = {key: (new[key], old[key]) for key in old if key in new}
+        omitted = {key: old[key] for key in old if in_list and key not in new}
+    inner = {key: _omitted(*pair, in_list=in_list) for key, pair in pairs.items()}
+    return omitted | {key: keys for key, keys in inner.items() if keys}
 
 
 def kept_intervals(options: TrainOptions, run: RunFolder) -> TrainOptions:
@@ -89,7 +100,7 @@ def kept_intervals(options: TrainOptions, run: RunFolder) -> TrainOptions:
 
 
 def with_code_changes(metadata: RunMetadata, earlier: RunFolder, changes: list[str]) -> RunMetadata:
-    """With the record of the earlier run, and any `changes` from its last checkpoint on."""
+    """Add the earlier run's record of its code, and any `changes` from its last checkpoint on."""
     record = earlier.manifest().code_changes
     if changes:
         state = earlier.checkpoint(LATEST).state(lambda _, tensor: tensor.new_empty(0))
@@ -125,9 +136,9 @@ def _changes(before: Mapping[str, Any], spec: Spec, known: Collection[str]) -> I
     free, sizes = _FREE_KEYS, ("batch_size", "accumulate")  # One may make up for the other.
     if math.prod(before["train"][key] for key in sizes) == spec.train.rows:
         free = free | {f"train.{key}" for key in sizes}
-    models = {key.partition("[")[0] for key in model_names(spec)}
+    models = {re.sub(r"\[\d+]$", "", key) for key in model_names(spec)}
     then, now = (
-        {**table, "data": without_files(table["data"], (*SPLITS, "unlabelled"))}
+        {**table, "data": without_files(table["data"], ("train", *HELD_OUT, "unlabelled"))}
         for table in (before, as_table(deciding(spec)))
     )
     for key, old, new in differences(then, now):

@@ -10,8 +10,6 @@ from lmloom._api.model import PathLike
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_toml
-from lmloom._data.corpus import statistics_of
-from lmloom._data.scan import Scans
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import DEFAULT
 from lmloom._runtime.console import Console
@@ -33,7 +31,8 @@ def init(
     spec, raw = raw.given, with_implied(raw)
     choices, corpus = raw.preset(), "a corpus of 1 MB"
     if data is not None and (reader := raw.resolve(choices, training=True).data):
-        choices, corpus = raw.preset(statistics_of(reader, Scans(hashed=False))), "this corpus"
+        statistics = reader.corpus(Console(False), training=False).statistics()
+        choices, corpus = raw.preset(statistics), "this corpus"
     if data is not None:
         spec["data"]["train"] = _as_seen_from(path.parent, Path(data))
     advice = f"For {corpus} the preset chooses the following. Uncomment what you want to change."

@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 
 from lmloom._api.code_changes import code_changes
-from lmloom._api.counting import counts_in_words
 from lmloom._api.loading import blank_model
 from lmloom._api.migrations import read_spec
 from lmloom._api.model import Model, PathLike
@@ -23,10 +22,8 @@ from lmloom._api.preparation import (
 )
 from lmloom._api.resuming import kept_intervals, resolve_resumed, with_code_changes
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
-from lmloom._api.setting_up import TrainingData, in_words, sources_in_words
+from lmloom._api.setting_up import TrainingData, in_words
 from lmloom._config.layers import SpecSource
-from lmloom._data.corpus import fingerprints
-from lmloom._data.trained_on import Training
 from lmloom._errors import LmloomError
 from lmloom._interfaces.callback import Progress
 from lmloom._model.memory import advising_on_memory
@@ -83,29 +80,30 @@ def train(
 
     # The spec and the data
     if earlier:
-        (resolved, splits), base = resolve_resumed(raw, earlier, branching=not resuming), None
+        resolved, corpus = resolve_resumed(raw, earlier, console, branching=not resuming)
+        base = None
         if world.is_main:
             changes = code_changes(earlier, resolved, allowed=allow_code_change)
     else:
         with opening_models(raw, world):
-            resolved, splits, base = resolve_new(raw, console=console)
-    if resolved.data:
-        Training(resolved.data, fingerprints(splits)).remember(splits)
+            resolved, opened, base = resolve_new(raw, console=console)
+        assert opened
+        corpus = opened
     planning = raw.leaves_length_open and not earlier
-    data, started = TrainingData.of(resolved, splits, console), time.perf_counter()
+    data, started = TrainingData.of(resolved, corpus), time.perf_counter()
 
     with contextlib.ExitStack() as stack:
         # The model
         device = stack.enter_context(world.initialized(pick_device(resolved.train.device)))
         resolved = as_main_sees(resolved, world)
-        experiment = experiment_of(resolved, splits)
-        seen = inputs_of(resolved, splits) if world.size > 1 else None  # A part may read its rank.
+        experiment = experiment_of(resolved, corpus)
+        seen = inputs_of(resolved, corpus) if world.size > 1 else None  # A part may read its rank.
         if len(set(world.all_gather((seen, resolved.seed, resuming)))) > 1:
             raise LmloomError("the processes do not all see the same spec, data and run folder")
         stack.enter_context(advising_on_memory(resolved.train))
         stack.enter_context(seeded(resolved.seed, device))
         adapted = earlier.checkpoint(LATEST) if earlier and earlier.manifest().format > 1 else None
-        model, replica = ready_model(resolved, splits, base, data, world, device, console, adapted)
+        model, replica = ready_model(resolved, corpus, base, data, world, device, console, adapted)
         del base
         stack.enter_context(replica.training())
         if earlier:
@@ -116,17 +114,14 @@ def train(
         # The length of the run
         if planning:
             console.say(in_words(fit_to_budget(replica, data, started, stack)))
-            experiment = experiment_of(model.spec, splits)
+            experiment = experiment_of(model.spec, corpus)
         else:
             stack.enter_context(training_passes(replica, data.steps(resolved.train)))
         options = kept_intervals(resolved.train, earlier) if earlier else model.spec.train
         model.spec = attrs.evolve(model.spec, train=data.with_intervals(options))
         steps = data.steps(options)
-        get_batch = data.batches(model.spec, steps)
-        for name, counts in data.counts.items():
-            if counts.keys() & {"dropped_examples", "cut_examples"}:
-                console.say(counts_in_words(name, counts))
-        for line in sources_in_words(data.sources(steps)):
+        get_batch = data.batches(steps)
+        for line in data.train.notes(steps * data.rows):
             console.say(line)
         if not world.is_main:  # It has the same weights, but its own dropout.
             stack.enter_context(seeded(hash((resolved.seed, world.rank)) % 2**63, device))
@@ -134,7 +129,7 @@ def train(
         # The trainer and the run folder
         checkpointer = Follower(replica) if run else Checkpointer(replica)
         if run and world.is_main:
-            metadata = RunMetadata.of(model, fingerprints(splits), experiment)
+            metadata = RunMetadata.of(model, corpus.fingerprints(), experiment)
             if earlier:
                 metadata = with_code_changes(metadata, earlier, changes)
             checkpointer = FolderCheckpointer(replica, run, metadata, model.history)

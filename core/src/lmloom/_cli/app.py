@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import lmloom
-from lmloom._cli import cache, parts, plugins, specs, use
+from lmloom._cli import parts, plugins, specs, use
 from lmloom._cli.help import GroupedCommands
 from lmloom._cli.process import tune_process
 from lmloom._errors import LmloomError, inert
@@ -26,7 +26,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "score": use.score,
     "generate": use.generate,
     "tokenize": use.tokenize,
-    "cache": cache.cache,
     "list": parts.list_parts,
     "describe": parts.describe,
     "schema": parts.schema,

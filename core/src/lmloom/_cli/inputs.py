@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from lmloom._data.records import column_names, records
 from lmloom._errors import LmloomError
-from lmloom._interfaces.compression import COMPRESSIONS, suffix_for
+from lmloom._interfaces.formats import COMPRESSIONS, compression_suffix
 from lmloom._interfaces.source import Source
 from lmloom._registry.catalog import DEFAULT
 
@@ -24,11 +24,11 @@ T = TypeVar("T")
 
 
 class _StandardInput(Source):
-    """It can be read once, and is read as it comes."""
+    """Standard input, which can be read only once and is read as it comes."""
 
     def _bytes(self) -> Any:
         pipe = open(0, "rb", closefd=False)  # noqa: SIM115
-        packed = COMPRESSIONS.get(suffix_for(pipe.peek()))
+        packed = COMPRESSIONS.get(compression_suffix(pipe.peek()))
         return packed.open(pipe) if packed else pipe
 
 
@@ -48,7 +48,7 @@ def as_file(name: Path) -> Path:
     ):
         shutil.copyfileobj(pipe, file)
     with copy.open("rb") as start:
-        suffix = suffix_for(start.read(16))
+        suffix = compression_suffix(start.read(16))
     return copy.rename(f"{copy}{suffix}")
 
 

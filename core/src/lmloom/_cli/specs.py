@@ -55,8 +55,7 @@ def check(
     """Check a spec and its data. It is printed with every default, and with its plan."""
     if not (spec or data):
         raise LmloomError("give a spec, or a text file with --data")
-    from lmloom._api.counting import counts_in_words
-    from lmloom._api.setting_up import in_words, sources_in_words
+    from lmloom._api.setting_up import in_words
     from lmloom._config.serialize import as_toml
 
     report = lmloom.check(spec or {}, overrides=_changes(data, preset, budget, None, overrides))
@@ -64,17 +63,10 @@ def check(
         write_json(report)
     else:
         sizes = f"{report['parameters']:,} parameters, a vocabulary of {report['vocab_size']:,}"
-        lines = [counts_in_words(name, counts) for name, counts in report["data"].items()]
-        if ignored := report["ignored_fields"]:
-            lines.append(f"Fields that are not read: {inert(', '.join(map(repr, ignored)))}.")
-        lines += [in_words(report["plan"])] if "plan" in report else []
-        if runs := report.get("example"):
-            marked = "".join(f"⟦{run['text']}⟧" if run["scored"] else run["text"] for run in runs)
-            lines += ["The first conversation, with its scored tokens in ⟦ ⟧:"]
-            lines += [f"  {inert(line)}" for line in marked.splitlines()]
-        plan = "".join(
-            f"# {line}\n" for line in lines + sources_in_words(report.get("sources", {}))
+        lines = (
+            [*report["notes"], in_words(report["plan"])] if "plan" in report else report["notes"]
         )
+        plan = "".join(f"# {inert(line)}\n" for line in lines)
         write(f"{as_toml(report['spec'])}\n{plan}# No problems found: {sizes}.\n")
 
 

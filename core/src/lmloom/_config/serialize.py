@@ -1,9 +1,10 @@
 """Parts and specs as plain tables, which read back to equal objects."""
 
+import hashlib
 import inspect
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import tomli_w
@@ -25,8 +26,8 @@ def as_table(value: Any) -> Any:
         return {"text": []} if not paths else paths if paths[1:] else paths[0]
     if isinstance(value, Part) or attrs.has(type(value)):
         name = {"type": catalog().name_of(type(value))} if isinstance(value, Part) else {}
-        given = {key: each for key, each in values_of(value).items() if each is not None}
-        table: dict[str, Any] = name | {key: as_table(each) for key, each in given.items()}
+        given = {key: option for key, option in values_of(value).items() if option is not None}
+        table: dict[str, Any] = name | {key: as_table(option) for key, option in given.items()}
         inner = table.pop(inline_of(type(value)) or "", {})
         return table | {k: v for k, v in inner.items() if k not in options_of(type(value))}
     if isinstance(value, tuple | list):
@@ -34,26 +35,24 @@ def as_table(value: Any) -> Any:
     return str(value) if isinstance(value, Path | ModelName) else value
 
 
-class Identity(NamedTuple):
-    """A part's table, the hash of its plugin's `source`, and that of any `code` of the user's."""
+def fingerprint(part: Part, without: Container[str] = ()) -> str:
+    """Hash a part's options, `without` some of them, and what it has learned, and its code.
 
-    table: dict[str, Any]
-    source: str | None
-    code: str | None
-
-
-def identity_of(part: Part, without: Container[str] = ()) -> Identity:
+    What a part has made can be cached under this.
+    """
     entry = catalog().entry_for(type(part))
     table = {key: value for key, value in as_table(part).items() if key not in without}
-    return Identity(table, entry.plugin.source_hash if entry else None, code_hash(part))
+    facts = table, learned_state(part), entry and entry.plugin.source_hash, code_hash(part)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def without_files(data: Mapping[str, Any], splits: Container[str]) -> dict[str, Any]:
-    """A `[data]` table less the keys of some splits, which are known by their fingerprints."""
-    table = {key: value for key, value in data.items() if key not in splits}
-    if data.get("type") == "mixture":
-        table["sources"] = [without_files(source, splits) for source in data["sources"]]
-    return table
+def without_files(table: Any, splits: Container[str]) -> Any:
+    """Take the keys of some splits, which fingerprints stand for, out of `[data]` and any in it."""
+    if isinstance(table, list):
+        return [without_files(item, splits) for item in table]
+    if not isinstance(table, Mapping) or "type" not in table:
+        return table
+    return {key: without_files(value, splits) for key, value in table.items() if key not in splits}
 
 
 def as_toml(table: Mapping[str, Any]) -> str:
@@ -85,17 +84,21 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, A
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         for name in old | new:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif key == "data.sources" and len(old) == len(new):
+    elif _are_tables(old) and _are_tables(new) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{key}[{index}]")
     elif old != new:
         yield key, old, new
 
 
-def learned_state(tokenizer: Tokenizer) -> dict[str, Any]:
+def _are_tables(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def learned_state(part: Part) -> dict[str, Any]:
     """What `fit` has learned, ready for JSON."""
-    converter, fields = make_converter(), learned_of(type(tokenizer))
-    return {key: converter.unstructure(getattr(tokenizer, f.name)) for key, f in fields.items()}
+    converter, fields = make_converter(), learned_of(type(part))
+    return {key: converter.unstructure(getattr(part, f.name)) for key, f in fields.items()}
 
 
 def with_learned_state(tokenizer: Tokenizer, state: Mapping[str, Any]) -> Tokenizer:

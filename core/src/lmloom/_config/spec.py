@@ -13,7 +13,6 @@ from lmloom._interfaces.callback import Callback
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.embedding import Embedding
 from lmloom._interfaces.encoder import Encoder
-from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.head import Head
 from lmloom._interfaces.loader import Loader
 from lmloom._interfaces.model_source import ModelName
@@ -209,7 +208,7 @@ class Spec:
         yield from self._train_conflicts()
 
     def _data_conflicts(self, data: Data) -> Iterator[tuple[Key, str]]:
-        if not isinstance(data, ExampleData) and (self.head.judges or self.task):
+        if not data.has_examples and (self.head.judges or self.task):
             yield ("data",), "a task needs examples. Text for a teacher goes in data.unlabelled."
         if self.objective.answers not in (None, getattr(data, "answers", 1)):
             wanted = counted(self.objective.answers or 1, "answer")

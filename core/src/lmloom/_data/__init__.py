@@ -1,1 +1,1 @@
-"""From files to batches, in bounded memory whatever the size of a text corpus."""
+"""Records in files, and examples and texts as batches."""

@@ -60,9 +60,9 @@ class Delimited:
             return cls._headless(source, encoding, start, separators)
         wanted = set(map(folded, columns))
         tables = [
-            cls(source, encoding, each, _cells(line, each), number)
+            cls(source, encoding, mark, _cells(line, mark), number)
             for number, line in lines
-            for each in separators
+            for mark in separators
         ]
 
         def fitness(table: Delimited) -> tuple[int, bool, int, int]:
@@ -119,7 +119,7 @@ class Delimited:
             return None
 
     def rows(self, quoted: bool, empty: bool = False) -> Iterator[tuple[int, list[str]]]:
-        """Each with the line on which it starts. Empty cells past the last name do not count.
+        """The rows, each with its first line. Empty cells past the last name do not count.
 
         Rows of empty cells are left out, unless `empty` keeps them. In a single column, a blank
         line before a row is then one too.
@@ -134,18 +134,18 @@ class Delimited:
                 blank.append(line)
             elif "".join(cells).strip() or (empty and len(cells) >= width):
                 self._refuse_if_ragged(line, cells, width)
-                yield from ((each, [""]) for each in blank)
+                yield from ((number, [""]) for number in blank)
                 blank.clear()
                 if not self._is_rule(line, cells):
                     yield line, cells
 
     def _is_double_spaced(self) -> bool:
-        """As Python's csv module writes it on Windows, to a file that translates line ends."""
+        """Whether lines end as Python's csv module ends them in a text file on Windows."""
         with self.source.open(encoding=None) as file:
             return "\r\r\n" in file.read(2**12)
 
     def _is_rule(self, line: int, cells: list[str]) -> bool:
-        """Markdown draws one under the header."""
+        """Whether a row is the line that Markdown draws under the header."""
         under = self.separator == "|" and line == self.skipped + 1
         return under and bool(_MARKDOWN_RULE.fullmatch("".join(cells)))
 

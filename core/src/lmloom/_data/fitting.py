@@ -7,17 +7,72 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import attrs
 
-from lmloom._errors import LmloomError
+from lmloom._config.spec import Spec, training_window
+from lmloom._errors import LmloomError, counted
 from lmloom._interfaces.conversation import Conversation, Message
 from lmloom._interfaces.example import Example
 from lmloom._interfaces.head import Framing, Head, Row
 
 _UNLIMITED = 2**40  # tokens
 _MOST_PAIRINGS = 256  # of the windows of two long texts
+
+
+@attrs.frozen
+class Limit:
+    """How long a row may be, and what becomes of an example that is longer."""
+
+    tokens: int
+    """The most tokens of an example, or of a prompt that the model is to answer."""
+
+    setting: str
+    """The key of the spec that `tokens` comes from."""
+
+    too_long: str
+    """The value of `data.too_long`."""
+
+    window: int
+    """The most targets in a row of running text."""
+
+    @classmethod
+    def of(cls, spec: Spec, too_long: str | None = None) -> Self:
+        """Find the limit of a spec. `too_long` stands in for the spec's own."""
+        too_long = too_long or (spec.data.too_long if spec.data else "refuse")
+        caps = {
+            "model.context": spec.model.context,
+            "data.max_length": spec.data and spec.data.max_length,
+        }
+        if too_long != "truncate":
+            caps["train.window"] = spec.train.window
+            if room := spec.objective.answer_tokens:
+                caps["model.context"] = spec.model.context - room - spec.model.end_prompt
+        tokens, setting = min((cap, name) for name, cap in caps.items() if cap)
+        return cls(tokens, setting, too_long, spec.targets_in(training_window(spec)))
+
+    def refusal(
+        self, place: str, lengths: Sequence[int], total: int, *, may_drop: bool = True
+    ) -> LmloomError:
+        """Word the error for those of `total` examples with these `lengths`, from `place` on."""
+        lines = [
+            f"{place}: this example has {lengths[0]:,} tokens, and {self.setting} leaves room for "
+            f"{self.tokens:,}."
+        ]
+        if total > 1:
+            lines.append(
+                f"Too long: {len(lengths):,} of {counted(total, 'example')}. "
+                f"The longest has {max(lengths):,} tokens."
+            )
+        if may_drop and self.too_long != "refuse":
+            lines.append(f'So data.too_long = "{self.too_long}" leaves none. Raise {self.setting}.')
+        elif self.too_long == "cut":
+            lines.append(f"No cut keeps both its prompt and an answer. Raise {self.setting}.")
+        else:
+            choices = '"drop" or "cut"' if may_drop else '"cut"'
+            lines.append(f"Raise {self.setting}, or set data.too_long to {choices}.")
+        return LmloomError("\n  ".join(lines))
 
 
 class Fitted(NamedTuple):
@@ -36,7 +91,7 @@ class Fitted(NamedTuple):
 
 @attrs.frozen
 class Fitter:
-    """`too_long` is as in `[data]`, and the limit is the context of the `framing`."""
+    """Fits examples to the context of the `framing`, as `too_long` in `[data]` says."""
 
     head: Head
     framing: Framing
@@ -52,7 +107,7 @@ class Fitter:
         in_windows = len(rows) > len(whole) or self.head.takes == "tags"
         if self._fit(rows) and _places(rows) >= _places(whole) and (in_windows or length <= limit):
             return Fitted(example, rows)
-        if self.too_long == "legacy":
+        if self.too_long == "truncate":
             return Fitted(example, rows, length)
         if self.framing._prompts and any(ids[1:]):  # The data's own answers need no room.
             return self(example, [ids[0], *([] for _ in ids[1:])])
@@ -71,7 +126,7 @@ class Fitter:
         return _length(rows) <= self.framing.context and not any(row.cut for row in rows)
 
     def _windows(self, example: Example, ids: list[list[int]], whole: list[Row]) -> list[Row]:
-        """For a head with one answer to a text. Each window of a pair has some of both texts."""
+        """Divide a text for a head with one answer to it. A pair's windows have some of both."""
         one_answer = self.head.pooled and [len(row.places) for row in whole] == [1]
         if not one_answer or self.head.takes == "tokens" or len(ids) not in (1, 2):
             return []
@@ -82,9 +137,11 @@ class Fitter:
         shares = [space]
         if len(ids) == 2:
             shorter = min(sizes) if min(sizes) <= 3 * space // 4 else space // 2
-            shares = [shorter, space - shorter][:: 1 if sizes[0] <= sizes[1] else -1]
+            shares = [shorter, space - shorter]
+            if sizes[0] > sizes[1]:
+                shares.reverse()
         parts = [_evenly(text, share) for text, share in zip(ids, shares, strict=True)]
-        counts = [len(each) for each in parts if len(each) > 1]
+        counts = [len(windows) for windows in parts if len(windows) > 1]
         if len(counts) == 2 and math.prod(counts) > _MOST_PAIRINGS:
             return []
         rows = [row for texts in itertools.product(*parts) for row in self._rows(example, [*texts])]
@@ -118,7 +175,7 @@ class Fitter:
         return rows if all(kept) else []
 
     def _between_turns(self, talk: Conversation) -> tuple[Conversation, list[Row]]:
-        """It loses its last rounds or, if only what follows it matters, its first ones."""
+        """Cut a conversation's last rounds or, if only what follows it matters, its first."""
         messages, roles = talk.messages, [message["role"] for message in talk.messages]
         if talk.answers or self.framing._prompts:
             opening = len([*itertools.takewhile("system".__eq__, roles)])

@@ -7,18 +7,23 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import attrs
 
-from lmloom._data import columnar
 from lmloom._data.delimited import Delimited, folded, missing_column
-from lmloom._data.json_stream import JsonStream
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.source import Source
+from lmloom._interfaces.formats import PARQUET
+from lmloom._interfaces.source import LONGEST_RECORD, Source
 
 _JSON = re.compile(r'[\s\[]*{\s*["}]')
 _SPREAD = re.compile(r"\s*(\[|{ *\n)")  # an array, or an object over several lines
+_SPACE = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder()
+
+_BLOCK = 2**16  # characters of JSON at a time
+_ROWS = 256  # of a table at a time
+_BUFFER = 2**20  # bytes. Without one, Parquet reads a whole group of rows at once.
 
 
 @attrs.frozen
@@ -47,7 +52,7 @@ class Record:
         return float(value) if math.isfinite(value) else self.fail(f'"{name}" is {value}')
 
     def records(self, name: str) -> list["Record"]:
-        """Those in a list that this one holds."""
+        """The records in a list that this one holds."""
         items = enumerate(self._checked(name, list, "a list"))
         return [_record(f"{self.place}, {name}[{i}]", item, self.line) for i, item in items]
 
@@ -100,9 +105,8 @@ def column_names(
     They are in lower case. Any other file has none, so this tells records from plain text.
     """
     if source.is_columnar:
-        return [
-            folded(name) for r in itertools.islice(_objects(source, None), 1) for name in r.fields
-        ]
+        first = next(_objects(source, None), None)
+        return [*map(folded, first.fields)] if first else []
     columns, is_json = dict.fromkeys(having, ""), _JSON.match(_start(source, encoding))
     with contextlib.suppress(LmloomError):
         if is_json:
@@ -139,7 +143,7 @@ def _rows(
 
 def _objects(source: Source, encoding: str | None) -> Iterator[Record]:
     if source.is_columnar:
-        for number, row in enumerate(columnar.rows(source), 1):
+        for number, row in enumerate(_table_rows(source), 1):
             yield _record(f"{source.name}, row {number}", row, number)
         return
     with source.open(encoding) as file:  # only once, as it may be a pipe
@@ -168,3 +172,144 @@ def _record(place: str, value: object, line: int) -> Record:
             f"{place}: expected a JSON object, not {json.dumps(value, default=repr)[:40]}"
         )
     return Record(place, value, line)
+
+
+@attrs.define
+class JsonStream:
+    """JSON that is not laid out a record to a line, read one record at a time.
+
+    `text[at:]` has been read from the file and is yet to be parsed. It starts on `line`.
+    """
+
+    name: str
+    file: TextIO
+    text: str = ""
+    at: int = 0
+    line: int = 1
+
+    def __iter__(self) -> Iterator[tuple[int, object]]:
+        """The items of each array, and any value outside one, with the line on which it starts."""
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+            elif not self._take("]"):
+                yield self._value()
+                while self._take(","):
+                    yield self._value()
+                if not self._take("]"):
+                    self._fail('expected "," or "]"' if self._peek() else "it ends too soon")
+
+    def _value(self) -> tuple[int, object]:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:  # Perhaps the rest is still to be read.
+                if len(self.text) - self.at > LONGEST_RECORD:
+                    self._fail(f"a record is broken, or has over {LONGEST_RECORD:,} characters")
+                if not self._read():
+                    self._advance(error.pos)
+                    self._fail(error.msg.removesuffix(" at"))
+            except (ValueError, RecursionError):
+                self._fail("too deep or too long")
+            else:
+                line = self.line
+                self._advance(end)
+                return line, value
+
+    def _peek(self) -> str:
+        """The next character that is no space, or "" at the end."""
+        while space := _SPACE.match(self.text, self.at):
+            self._advance(space.end())
+            if self.at < len(self.text) or not self._read():
+                break
+        return self.text[self.at : self.at + 1]
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        if found:
+            self.at += 1
+        return found
+
+    def _read(self) -> bool:
+        """Double what is held, so that a long record is parsed only a few times."""
+        if more := self.file.read(max(_BLOCK, len(self.text) - self.at)):
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def _advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def _fail(self, reason: str) -> NoReturn:
+        raise LmloomError(f"{self.name}, line {self.line}: this is not valid JSON ({reason})")
+
+
+def _table_rows(source: Source) -> Iterator[object]:
+    """The rows of a Parquet or Arrow file, or of a table in memory, a few at a time."""
+    if source.table is not None and not hasattr(source.table, "__arrow_c_stream__"):
+        yield from source.table
+        return
+    for columns in _validated(source):
+        yield from (_Row(columns, index) for index in range(len(columns.batch)))
+
+
+def _validated(source: Source) -> Iterator["_Columns"]:
+    """Check each batch of rows, as damage that went unnoticed could crash the process."""
+    try:
+        import pyarrow
+    except ModuleNotFoundError:
+        raise LmloomError(f"{source.name} needs pyarrow. Run: pip install pyarrow") from None
+    done = 0
+    try:
+        with contextlib.ExitStack() as stack:
+            for whole in _batches(source, stack):
+                whole.validate(full=True)
+                for start in range(0, len(whole), _ROWS):
+                    yield _Columns(whole.slice(start, _ROWS))
+                done += len(whole)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise LmloomError(f"cannot read {source.name} from row {done + 1:,}: {reason}") from None
+
+
+def _batches(source: Source, stack: contextlib.ExitStack) -> Any:
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    if source.table is not None:
+        return stack.enter_context(pyarrow.RecordBatchReader.from_stream(source.table))
+    file = stack.enter_context(pyarrow.OSFile(source.name))
+    start = file.read(8)
+    file.seek(0)
+    if re.match(PARQUET, start):
+        options = {"buffer_size": _BUFFER, "pre_buffer": False, "page_checksum_verification": True}
+        return parquet.ParquetFile(file, **options).iter_batches(_ROWS, use_threads=False)
+    if start.startswith(b"ARROW1"):
+        reader = ipc.open_file(file)
+        return map(reader.get_batch, range(reader.num_record_batches))
+    return ipc.open_stream(file)
+
+
+class _Columns(dict[str, list[Any]]):
+    """A column becomes Python's values only if it is asked for."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch, self.places = batch, {name: i for i, name in enumerate(batch.schema.names)}
+
+    def __missing__(self, name: str) -> list[Any]:
+        return self.setdefault(name, self.batch.column(self.places[name]).to_pylist())
+
+
+class _Row(Mapping[str, Any]):
+    def __init__(self, columns: _Columns, index: int) -> None:
+        self._columns, self._index = columns, index
+
+    def __getitem__(self, name: str) -> Any:
+        return self._columns[name][self._index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns.places)
+
+    def __len__(self) -> int:
+        return len(self._columns.places)

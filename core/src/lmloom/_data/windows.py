@@ -2,17 +2,25 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from lmloom._data.tokens import Ids, Tokens
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.state import Carry
 
 _POOL = 2048  # windows sorted by length at once
+
+
+class Ids(Protocol):
+    """An array of ids, or something that reads a slice of them from disk."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> NDArray[Any]: ...
 
 
 class Passage(NamedTuple):
@@ -22,7 +30,7 @@ class Passage(NamedTuple):
     `first` is a token that stands in place of the BOS.
     """
 
-    tokens: Ids | Tokens
+    tokens: Ids
     given: int = 0
     prefix: int = 0
     first: int | None = None
@@ -31,7 +39,7 @@ class Passage(NamedTuple):
 class Window(NamedTuple):
     """Predicts `tokens[start:stop]` of passage `owner`, and scores those from `scored_from`."""
 
-    tokens: Ids | Tokens
+    tokens: Ids
     start: int
     stop: int
     scored_from: int = 0
@@ -84,7 +92,7 @@ class SlidingWindows:
 
     def batches(self, passages: Iterable[Passage]) -> Iterator[Batch]:
         """Each batch must be encoded before the next is asked for."""
-        windows = (w for owner, each in enumerate(passages) for w in self._windows(each, owner))
+        windows = itertools.chain.from_iterable(map(self._windows, passages, itertools.count()))
         state = None
         while pool := list(itertools.islice(windows, _POOL)):
             yield from self._packed([window for window in pool if not self._chained(window)])

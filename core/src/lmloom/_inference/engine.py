@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from lmloom._data.chunks import utf8
 from lmloom._errors import LmloomError, SpecError
 from lmloom._inference.decoding import (
     Decoder,
@@ -24,7 +23,7 @@ from lmloom._inference.decoding import (
 )
 from lmloom._inference.kv_cache import KVCache, TokenSequence
 from lmloom._interfaces.part import options_of
-from lmloom._interfaces.tokenizer import Tokenizer, encode
+from lmloom._interfaces.tokenizer import Tokenizer, encode, utf8
 from lmloom._model.network import Network
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog

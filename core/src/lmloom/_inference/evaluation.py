@@ -1,21 +1,22 @@
-"""Held-out metrics, with every token and every EOS scored exactly once."""
+"""Held-out metrics of text and of examples, with every target scored exactly once."""
 
 import collections
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lmloom._config.spec import Spec
-from lmloom._data.corpus import RunningText
-from lmloom._data.lengths import document_spans
-from lmloom._data.tokens import Tokens
+import torch
+from torch import Tensor
+
 from lmloom._data.windows import Passage, SlidingWindows
 from lmloom._errors import LmloomError
+from lmloom._inference.context import sliding_windows
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.corpus import Tokenised
 from lmloom._interfaces.evaluator import Evaluator
-from lmloom._interfaces.objective import perplexity
+from lmloom._interfaces.objective import Objective, perplexity
 from lmloom._interfaces.source import Source
+from lmloom._interfaces.task import Task
 from lmloom._model.network import Network, inference
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
@@ -23,112 +24,208 @@ from lmloom._runtime.distributed import SINGLE_PROCESS, World
 OnProgress = Callable[[int], None]
 """Hears how many targets are done."""
 
+_FEW_OUTPUTS, _LOGITS = 100, 2**21
+
 
 def quiet(done: int) -> None:
     pass
 
 
-def evaluate_text(
-    model: Network,
-    text: RunningText,
-    windows: SlidingWindows,
-    on_progress: OnProgress,
-    pseudo: bool = False,
-    world: World = SINGLE_PROCESS,
-) -> dict[str, Any]:
-    """The metrics of running text. Those of a mixture are of all its text, whatever the weights."""
-    if pseudo and not model.spec.objective.masked:
-        raise LmloomError("only a masked model has a pseudo-perplexity. This one has a true one.")
-    sources, found, done = text if isinstance(text, dict) else {"": text}, {}, 0
-    lost: collections.Counter[str] = collections.Counter()
-    for name, tokens in sources.items():
-        passages, own = _passages(tokens, model.spec)
-        lost.update(own)
-        batches = windows.batches(passages)
-        sums = _summed(model, batches, on_progress, pseudo, world, done)
-        found[name], done = (tokens.totals, sums), done + len(tokens)
-
-    def figures(names: Iterable[str]) -> dict[str, Any]:
-        totals, sums = zip(*(found[name] for name in names), strict=True)
-        pooled = {key: sum(each[key] for each in totals) for key in totals[0]}
-        metrics = _figures(model, pooled, functools.reduce(_added, sums))
-        if (unknown := model.tokenizer.unknown) is not None:
-            counts = (sources[name].frequencies(unknown + 1)[unknown] for name in names)
-            metrics["unknown_tokens"] = int(sum(counts))
-        return metrics
-
-    by_source = (
-        {"by_source": {name: figures([name]) for name in sources}} if text is sources else {}
-    )
-    return figures(sources) | lost | by_source
+def asks_objective(model: Network) -> bool:
+    """Whether the objective measures held-out data: always tokens, and else if it has figures."""
+    spec = model.spec
+    return spec.head.takes == "tokens" or type(spec.objective).figures is not Objective.figures
 
 
-def _passages(tokens: Tokens, spec: Spec) -> tuple[Iterable[Passage], Mapping[str, int]]:
-    """All of the text, unless it is prompts, and how many of those are dropped or cut."""
-    if spec.data is None or (spec.data.stream and not spec.data.pack):
-        return [Passage(tokens)], {}
-    spans: Iterable[tuple[int, int]] = itertools.pairwise(tokens.edges())
-    lost: Mapping[str, int] = {}
-    if spec.objective.answer_tokens and spec.data.too_long != "legacy":
-        _, starts, stops, lost = document_spans(tokens, spec)
-        spans = zip(starts, stops, strict=True)
-    return (Passage(tokens[start:stop]) for start, stop in spans), lost
+def annotate(model: Network, data: Tokenised, on_progress: OnProgress = quiet) -> None:
+    """Give the examples the objective's notes, such as what a teacher says of each."""
+
+    def noted() -> Iterator[Tensor]:
+        for done, notes in enumerate(model.spec.objective.annotate(model, data.examples), 1):
+            yield notes.clone()  # A view would take all of its storage along.
+            on_progress(done)
+
+    if data.examples:
+        data.annotate(noted())
 
 
-def measure(
-    model: Network,
-    batches: Iterable[Batch],
-    totals: Mapping[str, int],
-    on_progress: OnProgress,
-    world: World = SINGLE_PROCESS,
-) -> dict[str, Any]:
-    """The objective's metrics and the projection's, always in full precision."""
-    return _figures(model, totals, _summed(model, batches, on_progress, False, world))
+class Evaluation:
+    """Passes of a model over tokenised data. The processes of a `world` share the batches out."""
 
+    def __init__(
+        self,
+        model: Network,
+        windows: SlidingWindows | None = None,
+        on_progress: OnProgress = quiet,
+        world: World = SINGLE_PROCESS,
+    ) -> None:
+        self.model, self.windows = model, windows or sliding_windows(model)
+        self.on_progress, self.world, self.done = on_progress, world, 0
 
-def _summed(
-    model: Network,
-    batches: Iterable[Batch],
-    on_progress: OnProgress,
-    pseudo: bool,
-    world: World,
-    done: int = 0,
-) -> dict[str, Any]:
-    objective = model.spec.objective
-    sums: dict[str, Any] = {}
-    with inference(model):
-        for number, batch in enumerate(batches):
-            done += len(batch.pick(batch.targets))
-            # Each batch goes to one process, and those that carry a state on all to the same.
-            if world.rank == (0 if batch.carry else number % world.size):
+    def figures(
+        self, sources: Mapping[str, Tokenised], task: Task | None, *, pseudo: bool = False
+    ) -> dict[str, Any]:
+        """Gather the data's counts and the figures of the task, the head and the objective.
+
+        Those of a mixture are of all its text, whatever the weights. A task needs a `Model`.
+        """
+        if pseudo and not self.model.spec.objective.masked:
+            raise LmloomError(
+                "only a masked model has a pseudo-perplexity. This one has a true one."
+            )
+        first = next(iter(sources.values()))  # Examples have only one source.
+        metrics: dict[str, Any] = {}
+        outputs: Sequence[Tensor] = []
+        if self.model.spec.head.takes != "tokens":
+            outputs = _Outputs(self, first)
+            metrics, self.on_progress = outputs.metrics(), quiet
+        if asks_objective(self.model):
+            sums = {name: self._sums(data, pseudo) for name, data in sources.items()}
+            metrics |= self._metrics(_added(sums.values()))
+            if "" not in sources:
+                metrics["by_source"] = {name: self._metrics(own) for name, own in sums.items()}
+        if task and first.examples:
+            model: Any = self.model
+            metrics = task.figures(model, first.examples, outputs) | metrics
+        return _added(data.counts for data in sources.values()) | metrics
+
+    def by_example(
+        self, data: Tokenised, function: Callable[[Batch], Tensor]
+    ) -> tuple[Tensor, Tensor, list[int]]:
+        """Apply a `function` that gives a value for each scored position of a batch.
+
+        Returns the values and their targets in order, on the CPU, and how many each example has.
+        """
+        found: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        with inference(self.model):
+            for batch in self._own_batches(data):
+                sizes = batch.scored_mask.sum(1).tolist()
+                values = function(batch.to(self.model.device)).cpu().split(sizes)
+                targets = batch.pick(batch.targets).split(sizes)
+                owners, starts = batch.extras["owner"].tolist(), batch.extras["start"].tolist()
+                for row, size in enumerate(sizes):
+                    if size:
+                        found[owners[row], starts[row]] = values[row], targets[row]
+        found = dict(itertools.chain(*(share.items() for share in self.world.all_gather(found))))
+        counts = [0] * len(data.examples)
+        for (owner, _), (own, _) in found.items():
+            counts[owner] += len(own)
+        if not found:
+            return torch.empty(0), torch.empty(0), counts
+        values, targets = zip(*(found[place] for place in sorted(found)), strict=True)
+        return torch.cat(values), torch.cat(targets), counts
+
+    def _own_batches(self, data: Tokenised) -> Iterator[Batch]:
+        """Each batch goes to one process, and those that carry a state on all to the same."""
+
+        def windows(texts: Iterable[Any]) -> Iterator[Batch]:
+            return self.windows.batches(map(Passage, texts))
+
+        for number, batch in enumerate(data.batches(windows, self.windows.batch_tokens)):
+            if self.world.rank == (0 if batch.carry else number % self.world.size):
+                yield batch
+            self.done += int(batch.scored_mask.sum())
+            self.on_progress(self.done)
+
+    def _sums(self, data: Tokenised, pseudo: bool) -> dict[str, Any]:
+        """The data's totals, and the objective's sums over it in full precision."""
+        model, objective = self.model, self.model.spec.objective
+        sums: dict[str, Any] = {}
+        with inference(model):
+            for batch in self._own_batches(data):
                 batch = batch.to(model.device)
-                sums = _added(sums, objective.measure(model, batch))
+                measured = dict(objective.measure(model, batch))
                 if pseudo:
                     own = batch.pick(batch.targets) != model.tokenizer.eos
                     nats = -objective.token_log_probs(model, batch)[own].sum()
-                    sums = _added(sums, {"pseudo_nats": nats, "pseudo_tokens": own.sum()})
-            on_progress(done)
-    return functools.reduce(_added, world.all_gather(sums))
+                    measured |= {"pseudo_nats": nats, "pseudo_tokens": own.sum()}
+                plain = {
+                    name: value if isinstance(value, list) else float(value)
+                    for name, value in measured.items()
+                }
+                sums = _added([sums, plain])
+        return {**data.totals(), **_added(self.world.all_gather(sums))}
+
+    def _metrics(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        spec = self.model.spec
+        metrics = spec.objective.figures(sums)
+        if "pseudo_nats" in sums:
+            nats = sums["pseudo_nats"] / max(sums["pseudo_tokens"], 1)
+            metrics["pseudo_perplexity"] = perplexity(nats)
+        if "rows" in sums:
+            metrics |= spec.projection.figures(sums)
+        if "unknown_tokens" in sums:
+            metrics["unknown_tokens"] = sums["unknown_tokens"]
+        return metrics
 
 
-def _figures(model: Network, totals: Mapping[str, int], sums: Mapping[str, Any]) -> dict[str, Any]:
-    metrics = model.spec.objective.figures({**totals, **sums})
-    if "pseudo_nats" in sums:
-        metrics["pseudo_perplexity"] = perplexity(
-            sums["pseudo_nats"] / max(sums["pseudo_tokens"], 1)
-        )
-    return metrics | (model.spec.projection.figures(sums) if "rows" in sums else {})
+def _added(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Add up numbers and join lists, name by name."""
+    sums: dict[str, Any] = {}
+    for table in tables:
+        for name, value in table.items():
+            sums[name] = sums[name] + value if name in sums else value
+    return sums
 
 
-def _added(sums: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {name: each if isinstance(each, list) else float(each) for name, each in more.items()}
-    return {**sums, **{k: sums[k] + each if k in sums else each for k, each in plain.items()}}
+class _Outputs(Sequence[Tensor]):
+    """Each example's [targets, size] for a task, which never exist all at once.
+
+    It keeps the logits or, if there are many, the hidden states from which it makes them again.
+    """
+
+    def __init__(self, evaluation: Evaluation, data: Tokenised) -> None:
+        self.model = model = evaluation.model
+        self.many = model.head.size > max(model.spec.encoder.output_width, _FEW_OUTPUTS)
+        self.rows_at_once = max(_LOGITS // model.head.size, 1)
+        self.first, self.block = 0, torch.empty(0)  # The latest outputs start at row `first`.
+
+        def kept(batch: Batch) -> Tensor:
+            hidden = batch.pick(model.encode(batch))
+            return hidden if self.many else model.logits(hidden)
+
+        self.rows, self.targets, counts = evaluation.by_example(data, kept)
+        self.edges = [0, *itertools.accumulate(counts)]
+
+    def metrics(self) -> dict[str, Any]:
+        """The head's loss, and the projection's figures."""
+        head, projection, count = self.model.spec.head, self.model.spec.projection, len(self.rows)
+        logits = map(self._logits, self.rows.split(self.rows_at_once))
+        blocks = zip(logits, self.targets.split(self.rows_at_once), strict=True)
+        if head.has_own_loss:
+            return {"loss": sum(float(head.loss(*block).sum()) for block in blocks) / count}
+        totals: dict[str, float] = collections.defaultdict(float, rows=count)
+        for block in blocks:
+            for name, value in projection.measure(*block).items():
+                totals[name] += float(value)
+        return {"loss": totals["nats"] / count} | projection.figures(totals)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        start, stop = self.edges[chosen : chosen + 2]
+        if not self.first <= start <= stop <= self.first + len(self.block):
+            spec, rows = self.model.spec, self.rows[start : max(stop, start + self.rows_at_once)]
+            self.first, self.block = start, self._logits(rows)
+            if not spec.head.has_own_loss:
+                self.block = spec.projection.log_probs(self.block)
+        return self.block[start - self.first : stop - self.first]
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        with inference(self.model):
+            return self.model.logits(rows.to(self.model.device)).cpu() if self.many else rows
 
 
 def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
-    """The one that recognises the first of some files."""
+    """Find the evaluator that recognises the first of some files."""
+    if sources[0].table is not None:
+        return None
     broken = None
-    for entry in catalog().entries if sources and sources[0].table is None else ():
+    for entry in catalog().entries:
         try:
             part = entry.load()() if entry.kind == Evaluator.kind else None
         except LmloomError as error:

@@ -45,8 +45,8 @@ class Conversation(Example):
         if not (checked := _checked(messages)):
             raise LmloomError("a conversation needs a message")
         rivals = tuple(map(_checked, answers))
-        asked = [each for each in checked if rivals or not is_scored(each)]
-        targets = [_words(filter(is_scored, each)) for each in rivals or [checked]]
+        asked = [message for message in checked if rivals or not is_scored(message)]
+        targets = [_words(filter(is_scored, answer)) for answer in rivals or [checked]]
         return cls(_words(asked), targets, messages=checked, answers=rivals, **others)
 
     @property
@@ -59,7 +59,9 @@ class Conversation(Example):
         """The whole conversation with each of its answers. Rivals share unscored messages."""
         if self._unscorable:
             raise LmloomError(self._unscorable)
-        context = [each | {"weight": 0} if self.answers else each for each in self.messages]
+        context: Sequence[Message] = self.messages
+        if self.answers:
+            context = [message | {"weight": 0} for message in context]
         return ((*context, *answer) for answer in self.answers or [()])
 
 
@@ -87,20 +89,22 @@ def is_scored(message: Message) -> bool:
 
 def _words(messages: Iterable[Message]) -> str:
     keys = (*_REASONING, "content")
-    return "\n".join(each[key] for each in messages for key in keys if key in each)
+    return "\n".join(message[key] for message in messages for key in keys if key in message)
 
 
 def _checked(messages: Iterable[Mapping[str, Any]]) -> tuple[Message, ...]:
     if isinstance(messages, str | Mapping):
         raise LmloomError('expected a list of messages, as [{"role": "user", "content": "Hello"}]')
-    return tuple(_message(each, f"message {number}") for number, each in enumerate(messages, 1))
+    return tuple(_message(given, f"message {number}") for number, given in enumerate(messages, 1))
 
 
 def _message(given: object, name: str) -> Message:
     if not isinstance(given, Mapping):
         raise LmloomError(f'{name} must have a "role" and "content", and is {_shown(given)}')
     message = {key: value for key, value in given.items() if value is not None}
-    if (word := str(role := message.get("role")).strip().lower()) not in _ROLES:
+    role = message.get("role")
+    word = str(role).strip().lower()
+    if word not in _ROLES:
         raise LmloomError(f"{name} has the role {_shown(role)}. {suggest(word, _ROLES)}")
     message["role"] = _ROLES[word]
     if (parts := message.pop("parts", None)) and _are_parts_of(message.get("content"), parts):
@@ -143,7 +147,7 @@ def _join_parts(message: Message, name: str) -> None:
 
 
 def _are_parts_of(content: object, parts: object) -> bool:
-    """They are in a message that has been through `Conversation.of`."""
+    """Whether `parts` join to `content`, as in a message that `Conversation.of` has checked."""
     return isinstance(parts, list) and "\n".join(map(str, parts)) == content
 
 
@@ -151,7 +155,9 @@ def _weighted(message: Message, name: str) -> Message:
     """Whichever key says that an answer is not to be learned, it becomes `"weight": 0`."""
     is_answer, learned = message["role"] == "assistant", True
     for key in (key for key in _WEIGHTS if key in message):
-        if (weight := _ON_OR_OFF.get(str(value := message.pop(key)).strip().lower())) is None:
+        value = message.pop(key)
+        weight = _ON_OR_OFF.get(str(value).strip().lower())
+        if weight is None:
             raise LmloomError(f'the "{key}" of {name} must be 0 or 1, and is {_shown(value)}')
         if weight and not is_answer:
             raise LmloomError(

@@ -1,13 +1,21 @@
-"""Readers turn files into documents. The core splits, tokenises, caches and shuffles them."""
+"""Readers turn files into documents. A corpus splits, tokenises and batches them."""
 
 import abc
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import attrs
 
+import lmloom
+from lmloom._errors import LmloomError
 from lmloom._interfaces.part import Bounds, Part, option
 from lmloom._interfaces.source import Files, Source
+
+if TYPE_CHECKING:
+    from lmloom._interfaces.corpus import Corpus
+    from lmloom._runtime.console import Console
+
+NO_CORPUS = "reading data needs the plugin lmloom-data. Install it, or enable it in registry.toml."
 
 Document = str | Iterable[str]
 """What an EOS ends. A long one comes as consecutive blocks, so that it is never held whole."""
@@ -32,6 +40,16 @@ class Data(Part):
 
     kind = "data"
 
+    has_examples: ClassVar[bool] = False
+    """Whether it gives examples with their targets, as `ExampleData` does, and no running text."""
+
+    independent_files: ClassVar[bool] = False
+    """A promise that the documents of a file depend on that file and the reader's options alone.
+
+    A large corpus is then not read on every start. A subclass that overrides `read` has to
+    promise it again.
+    """
+
     train: Files = attrs.field(
         converter=_files, metadata={"help": "A file, a folder, a glob, or a list of them."}
     )
@@ -51,10 +69,10 @@ class Data(Part):
     max_length: int | None = option(
         None, "The most tokens of an example. It does not change the model.", at_least=2
     )
-    too_long: Literal["refuse", "drop", "cut", "legacy"] = option(
+    too_long: Literal["refuse", "drop", "cut", "truncate"] = option(
         "refuse",
-        "What becomes of an example that cannot be read whole, split or in windows. A run that was "
-        'stored without this option has "legacy", and keeps its cuts.',
+        "What becomes of an example that cannot be read whole, split or in windows. "
+        '"truncate" cuts it token by token, even where that costs an answer its question.',
     )
 
     def __attrs_post_init__(self) -> None:
@@ -89,8 +107,9 @@ class Data(Part):
         A split by fraction may fall inside a document that comes as blocks, never inside a string.
         """
 
-    def read_file(self, source: Source) -> Iterator[Document]:
-        """The documents of one file. Implement it beside `read` to promise that they depend on that
-        file and the reader's own options alone. Then a large corpus is not read on every start.
-        """
-        return self.read([source])
+    def corpus(self, console: "Console", *, training: bool = True) -> "Corpus":
+        """Open the data for one command. The default part of kind "corpus" serves any reader."""
+        if not any(part["kind"] == "corpus" for part in lmloom.list_parts()):
+            raise LmloomError(NO_CORPUS)
+        corpus: Corpus = lmloom.get("corpus", "default")().open(self, console, training=training)
+        return corpus

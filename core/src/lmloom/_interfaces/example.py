@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def _strings(value: str | Iterable[str]) -> tuple[str, ...]:
     strings = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not all(isinstance(each, str) for each in strings):
+    if not all(isinstance(string, str) for string in strings):
         raise LmloomError(f"expected a string or several, got {str(value)[:60]}")
     return strings
 
@@ -52,6 +52,8 @@ class Example:
 class ExampleData(Data):
     """Reads a format of examples. Implement `examples`, and say what their `outputs` are."""
 
+    has_examples = True
+
     outputs: ClassVar[str]
     """What the targets are: "tokens", "labels", "tags", or whatever another head `takes`."""
 
@@ -70,7 +72,7 @@ class ExampleData(Data):
 
     @abc.abstractmethod
     def examples(self, sources: Sequence[Source]) -> Iterator[Example]:
-        """Those of one split, the same on every call."""
+        """The examples of one split, the same on every call."""
 
     @property
     def paired(self) -> bool:

@@ -1,10 +1,42 @@
-"""Files that are not text, known by their first bytes, so that a refusal can name them."""
+"""File formats: the compressions that lmloom unpacks, and the formats that a refusal can name."""
 
+import bz2
+import gzip
+import lzma
 import re
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.compression import COMPRESSIONS
 
+
+class Compression(NamedTuple):
+    name: str
+    signature: bytes
+    open: Callable[..., Any]
+
+
+def _zstd() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+def _open_zstd(file: str | BinaryIO) -> Any:
+    """Large dumps are packed with a longer window than zstd accepts by default."""
+    return _zstd().open(file, options={_zstd().DecompressionParameter.window_log_max: 31})
+
+
+COMPRESSIONS = {
+    ".gz": Compression("gzip", rb"\x1f\x8b", gzip.open),
+    ".zst": Compression("zstd", rb"\x28\xb5\x2f\xfd", _open_zstd),
+    ".xz": Compression("xz", rb"\xfd7zXZ\0", lzma.open),
+    ".bz2": Compression("bzip2", rb"BZh[1-9]1AY&SY", bz2.open),
+}
 PARQUET, ARROW = rb"PAR1[\0-\x08\x15\x19]", rb"ARROW1\0|\xff{4}..\0\0"
 NAME_A_COLUMN = "Set data.field to the column that holds the text."
 
@@ -37,7 +69,21 @@ _FORMATS = [
 _WIDE = re.compile(rb"(.[\0-\x08]){4}|([\0-\x08].){4}", re.DOTALL)
 
 
+def compression_suffix(start: bytes) -> str:
+    """Tell the compression of a file that has no name by its first bytes, or give ""."""
+    for suffix, compression in COMPRESSIONS.items():
+        if re.match(compression.signature, start):
+            return suffix
+    return ""
+
+
+def read_errors() -> tuple[type[Exception], ...]:
+    """List the errors of a file that cannot be read, or is damaged."""
+    return OSError, EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError
+
+
 def refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
+    """Raise if the first bytes of a file show that it is not text in that encoding."""
     for signature, what in ((PARQUET, "a Parquet file"), (ARROW, "an Arrow file")):
         if re.match(signature, start, re.DOTALL):
             raise LmloomError(f"{name} is {what}, and not text. {NAME_A_COLUMN}")
@@ -49,7 +95,8 @@ def refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
 
 
 def refuse_known_format(name: str, start: bytes, shortest: int = 0) -> None:
-    """A signature of fewer than `shortest` bytes is taken for chance."""
+    """Raise for a format that lmloom does not read, unless its mark has under `shortest` bytes."""
     for signature, what, advice in _FORMATS:
-        if (match := re.match(signature, start, re.DOTALL)) and match.end() >= shortest:
+        match = re.match(signature, start, re.DOTALL)
+        if match and match.end() >= shortest:
             raise LmloomError(f"{name} is {what}, which lmloom does not read. {advice}")

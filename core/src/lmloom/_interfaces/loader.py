@@ -18,7 +18,7 @@ class Dataset(abc.ABC):
     """
 
     stream: bool = False
-    """Its documents run on into each other, so that `windows` may start anywhere."""
+    """Whether its documents run on into each other, so that `windows` may start anywhere."""
 
     lengths: NDArray[np.integer]
     """The number of tokens in each item."""
@@ -34,7 +34,7 @@ class Dataset(abc.ABC):
 
     @abc.abstractmethod
     def batch(self, items: Iterable[int]) -> Batch:
-        """Those items, padded to one length."""
+        """The batch of those items, padded to one length."""
 
     def windows(self, starts: ArrayLike, numbers: ArrayLike, *, carry: bool = False) -> Batch:
         """Rows of a stream from any tokens on. After its end the stream starts again.

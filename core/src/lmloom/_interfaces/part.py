@@ -114,7 +114,10 @@ def learned(default: Any) -> Any:
 
 
 def inline(default_type: str) -> Any:
-    """A field for a part whose keys stand in the same table as those of the other fields."""
+    """A field for a part whose keys stand in the same table as those of the other fields.
+
+    The part is of `default_type` unless that table has a `type`.
+    """
     return attrs.field(metadata={"inline": default_type}, kw_only=True)
 
 

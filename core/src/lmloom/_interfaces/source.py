@@ -15,8 +15,15 @@ from typing import Any, Self, TextIO
 import attrs
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces import compression
-from lmloom._interfaces.formats import ARROW, NAME_A_COLUMN, PARQUET, refuse_unless_text
+from lmloom._interfaces.formats import (
+    ARROW,
+    COMPRESSIONS,
+    NAME_A_COLUMN,
+    PARQUET,
+    read_errors,
+    refuse_known_format,
+    refuse_unless_text,
+)
 
 LONGEST_RECORD = 2**26  # characters
 
@@ -53,21 +60,22 @@ class Source:
     @property
     def compression(self) -> str:
         """The end of the name, such as ".gz", if the file is unpacked as it is read."""
-        return compression.suffix_in(self.name)
+        suffix = os.path.splitext(self.name)[1]
+        return suffix if suffix.lower() in COMPRESSIONS else ""
 
     @property
     def suffix(self) -> str:
-        """In lower case, and without that of the `compression`."""
+        """The suffix of the name in lower case, without that of the `compression`."""
         return Path(self.name.removesuffix(self.compression)).suffix.lower()
 
     @property
     def is_readme(self) -> bool:
-        """By its name it is about the data, as a README or a licence is, and is not data."""
+        """Whether its name says that it is about the data, as a README or a licence is."""
         return bool(_README.fullmatch(Path(self.name).name))
 
     @property
     def is_columnar(self) -> bool:
-        """It has records, and no text to `open`: Parquet or Arrow by any name, or a table."""
+        """Whether it has records and no text to `open`, as Parquet, Arrow and tables do."""
         if self.text is None and self.table is None and os.path.isfile(self.name):
             with contextlib.suppress(OSError), open(self.name, "rb") as file:
                 return bool(re.match(PARQUET + b"|" + ARROW, file.read(8), re.DOTALL))
@@ -98,8 +106,13 @@ class Source:
                 else:
                     yield part.rstrip("\r\n")
 
+    def refuse_foreign_format(self) -> None:
+        """Raise if the file is an archive, an image or the like. A reader of raw bytes calls it."""
+        with open(self.name, "rb") as file:
+            refuse_known_format(self.name, file.read(2**12), shortest=4)
+
     def _bytes(self) -> Any:
-        packed = compression.COMPRESSIONS.get(self.compression.lower())
+        packed = COMPRESSIONS.get(self.compression.lower())
         return packed.open(self.name) if packed else open(self.name, "rb")
 
     @contextlib.contextmanager
@@ -124,7 +137,7 @@ class Source:
                 'UTF-8. (For [data] there is also data.encoding, such as "cp1252" or "utf-16", '
                 "and for plain text data.binary.)"
             ) from None
-        except compression.errors() as error:
+        except read_errors() as error:
             reason = getattr(error, "strerror", None) or error
             raise LmloomError(f"cannot read {self.name}: {reason}") from None
 
@@ -169,6 +182,7 @@ class Files:
         return cls(tuple((folder / os.path.expanduser(name)).absolute() for name in names))
 
     def sources(self) -> list[Source]:
+        """Find the files, in order, or give the strings or the table that stand in for them."""
         if self.table is not None:
             return [Source(str(self), table=self.table)]
         if not self.patterns and not self.texts:
@@ -202,7 +216,7 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def _is_study_folder(folder: Path) -> bool:
-    """That of a sweep or a trial, by the way that lmloom begins their records."""
+    """Recognise the folder of a sweep or a trial by the way that lmloom begins their records."""
     for name in ("sweep.json", "trial.json"):
         with contextlib.suppress(OSError), (folder / name).open("rb") as file:
             if re.match(rb'{\s+"format": \d+,', file.read(32)):
@@ -211,7 +225,7 @@ def _is_study_folder(folder: Path) -> bool:
 
 
 def _is_export(folder: Path) -> bool:
-    """It has a model in the format of Transformers, or an adapter in that of PEFT."""
+    """Recognise a model in the format of Transformers, or an adapter in that of PEFT."""
     return any(
         (folder / f"{kind}config.json").is_file()
         and (folder / f"{kind}model.safetensors").is_file()

@@ -39,6 +39,12 @@ class Tokenizer(Part):
         return self
 
     @property
+    def needs_fitting(self) -> bool:
+        """Whether it has `learned` fields, and `fit` has filled in none of them."""
+        fields = learned_of(type(self)).values()
+        return bool(fields) and all(getattr(self, field.name) == field.default for field in fields)
+
+    @property
     def size(self) -> int:
         """The number of symbols that a model can emit, EOS included."""
         return len(self.vocabulary) + 1
@@ -131,6 +137,6 @@ def encode(tokenizer: Tokenizer, text: Any, *, special_tokens: bool) -> list[int
     return [i for ids in tokenizer.tokenize_around(tokenizer.split_at_special(text)) for i in ids]
 
 
-def is_unfitted(tokenizer: Tokenizer) -> bool:
-    fields = learned_of(type(tokenizer)).values()
-    return bool(fields) and all(getattr(tokenizer, field.name) == field.default for field in fields)
+def utf8(text: str) -> bytes:
+    """Give the bytes of a text, in which a lone surrogate stands for a byte outside UTF-8."""
+    return text.encode(errors="surrogateescape")

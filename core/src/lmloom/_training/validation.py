@@ -6,41 +6,39 @@ from typing import Any
 
 import attrs
 
-from lmloom._data.corpus import RunningText, size_of
-from lmloom._data.datasets import ExampleDataset
-from lmloom._inference.context import sliding_windows
-from lmloom._inference.evaluation import OnProgress, evaluate_text
-from lmloom._inference.examples import evaluate_examples
+from lmloom._inference.evaluation import Evaluation, OnProgress
+from lmloom._interfaces.corpus import Tokenised
 from lmloom._model.network import Network
 from lmloom._runtime.distributed import World
 
 
 @attrs.frozen
 class Validation:
-    data: RunningText | ExampleDataset
+    """The validation data of a run, by its source."""
+
+    sources: Mapping[str, Tokenised]
 
     @property
     def size(self) -> int:
-        """In targets."""
-        return self.data.tokens if isinstance(self.data, ExampleDataset) else size_of(self.data)
+        """The number of targets."""
+        return sum(source.tokens for source in self.sources.values())
 
     def run(self, model: Network, on_progress: OnProgress, world: World) -> dict[str, Any]:
-        if not isinstance(self.data, ExampleDataset):
-            return evaluate_text(model, self.data, sliding_windows(model), on_progress, world=world)
         task = model.spec.task
-        skipped = task and task.slow and model.spec.metric == "loss"
-        metrics = evaluate_examples(model, self.data, None if skipped else task, on_progress, world)
+        if task and task.slow and model.spec.metric == "loss":
+            task = None
+        metrics = Evaluation(model, None, on_progress, world).figures(self.sources, task)
         return world.all_gather(metrics)[0]  # A task may sample, and all must agree on the best.
 
     def criterion(self, model: Network, metrics: Mapping[str, Any]) -> float:
-        """Lower is better."""
+        """The figure that picks the best checkpoint. Lower is better."""
         spec = model.spec
         return spec.objective.criterion(metrics) if spec.metric == "loss" else -metrics[spec.metric]
 
 
 @attrs.define
 class ValidationHistory:
-    """`losses` has the criterion of each. They pick the best checkpoint, and stop a run early."""
+    """The criterion of each validation, which picks the best checkpoint and stops a run early."""
 
     patience: int | None
     losses: list[float] = attrs.Factory(list)

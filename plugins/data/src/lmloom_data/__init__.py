@@ -1,40 +1,38 @@
-"""Data readers for lmloom."""
+"""Data for lmloom: readers, the splits and the token cache of their files, and loaders."""
 
 import lmloom
+
+_PARTS = [
+    ("data", "text", "text:Text", "Plain text, or a field of JSON Lines, CSV or Parquet"),
+    ("data", "table", "table:Table", "Labelled texts in CSV, JSON Lines or Parquet"),
+    ("data", "conll", "conll:CoNLL", "Tagged words in CoNLL or CoNLL-U"),
+    ("data", "pairs", "pairs:Pairs", "Sources and targets, or prompts and answers"),
+    ("data", "preferences", "preferences:Preferences", "Chosen and rejected answers"),
+    ("data", "chat", "chat:Chat", "Conversations: OpenAI, ShareGPT or Alpaca"),
+    ("data", "mixture", "mixture:Mixture", "Several corpora, mixed by weight"),
+    ("data", "tokens", "token_files:TokenFiles", "Token ids in .bin or .npy files"),
+    ("corpus", "files", "corpus:FileCorpora", "The splits and the token cache of any reader"),
+    ("loader", "windows", "loaders:Windows", "Windows of a stream, in random order"),
+    (
+        "loader",
+        "truncated-bptt",
+        "loaders:TruncatedBPTT",
+        "A stream in order, with the recurrent state carried on",
+    ),
+    (
+        "loader",
+        "length-grouped",
+        "loaders:LengthGrouped",
+        "Whole examples, in batches of like lengths",
+    ),
+    ("loader", "shuffled", "loaders:Shuffled", "Whole examples or packed rows, in random order"),
+    ("command", "cache", "commands:Cache", "Show the token cache, or prune it"),
+]
 
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "data",
-        "text",
-        "lmloom_data.text:Text",
-        "Plain text, or a field of JSON Lines, CSV or Parquet",
-        default=True,
-    )
-    registry.add(
-        "data", "table", "lmloom_data.table:Table", "Labelled texts in CSV, JSON Lines or Parquet"
-    )
-    registry.add("data", "conll", "lmloom_data.conll:CoNLL", "Tagged words in CoNLL or CoNLL-U")
-    registry.add(
-        "data", "pairs", "lmloom_data.pairs:Pairs", "Sources and targets, or prompts and answers"
-    )
-    registry.add(
-        "data", "preferences", "lmloom_data.preferences:Preferences", "Chosen and rejected answers"
-    )
-    registry.add(
-        "data", "chat", "lmloom_data.chat:Chat", "Conversations: OpenAI, ShareGPT or Alpaca"
-    )
-    registry.add("data", "mixture", "lmloom.defaults:Mixture", "Several corpora, mixed by weight")
-    registry.add("data", "tokens", "lmloom.defaults:TokenFiles", "Token ids in .bin or .npy files")
-    for name, cls, summary in (
-        ("windows", "Windows", "Windows of a stream, in random order"),
-        (
-            "truncated-bptt",
-            "TruncatedBPTT",
-            "A stream in order, with the recurrent state carried on",
-        ),
-        ("length-grouped", "LengthGrouped", "Whole examples, in batches of like lengths"),
-        ("shuffled", "Shuffled", "Whole examples or packed rows, in random order"),
-    ):
-        registry.add("loader", name, f"lmloom.defaults:{cls}", summary)
+    for kind, name, target, summary in _PARTS:
+        registry.add(
+            kind, name, f"lmloom_data.{target}", summary, default=name in ("text", "files")
+        )

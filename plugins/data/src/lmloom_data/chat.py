@@ -7,8 +7,7 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_data.encoding import encoding_option
-from lmloom_data.readmes import without_readmes
+from lmloom_data.options import encoding_option, without_readmes
 from lmloom_data.turns import (
     ANSWERS,
     QUESTIONS,
@@ -99,7 +98,7 @@ def _messages(turns: Turns) -> Messages:
             record.fail(f'"{name}" must be a list of messages')
         return turns.messages(name, "user")
     if not (asked := turns.first(QUESTIONS)):
-        known = ", ".join(f'"{each}"' for each in (*WHOLE[:2], *QUESTIONS[:3]))
+        known = ", ".join(f'"{key}"' for key in (*WHOLE[:2], *QUESTIONS[:3]))
         record.fail(f"expected one of {known}, and found {', '.join(record.fields) or 'nothing'}")
     turns.has_question = True
     kind, messages = asked.strip().casefold(), turns.asked(asked)

@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import attrs
 
 import lmloom
-from lmloom_data.encoding import encoding_option
 from lmloom_data.headers import SUFFIXES, TABLES
-from lmloom_data.readmes import without_readmes
+from lmloom_data.options import encoding_option, without_readmes
 from lmloom_data.turns import Turns, ignore_option
 
 _WORD = re.compile(r"\S+")
@@ -43,7 +42,7 @@ class Columns(lmloom.ExampleData):
 
     @property
     def columns(self) -> Mapping[str, str]:
-        """Those, and the ones that it learns to predict."""
+        """The columns that a model reads, and those that it learns to predict."""
         return self.given
 
     def records(
@@ -160,7 +159,7 @@ def warn_of(source: lmloom.Source, lines: list[int], problem: str) -> None:
     if lines:
         more = f" and {len(lines) - 5:,} more" if lines[5:] else ""
         unit = "row" if source.is_columnar else "line"
-        place = f"{unit}{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+        place = f"{unit}{'s' if lines[1:] else ''} {', '.join(map(str, lines[:5]))}{more}"
         warnings.warn(f"{source.name}, {place}: {problem}", stacklevel=1)
 
 

@@ -9,9 +9,8 @@ from typing import Literal, NamedTuple
 import attrs
 
 import lmloom
-from lmloom_data.encoding import encoding_option
 from lmloom_data.headers import has_tagged_words
-from lmloom_data.readmes import without_readmes
+from lmloom_data.options import encoding_option, without_readmes
 
 _ENTITY_TAG = re.compile(r"[BIESLU]-.+|O", re.IGNORECASE)
 _ANY_SCHEME = re.compile(r"[BIMESLUW]-.+|O", re.IGNORECASE)
@@ -212,7 +211,7 @@ def _doubt(sentences: list[list[Line]], word: int, tag: int) -> str | None:
     ]
     words, tags = columns[word], columns[tag]
     wordy = len(tags) > 2 * len(words) + 2 or len(tags) > max(0.8 * len(words), 50)
-    scores = all(re.fullmatch(r"[\d.]+", each) for each in tags) and "." in "".join(tags)
+    scores = all(re.fullmatch(r"[\d.]+", tag) for tag in tags) and "." in "".join(tags)
     if rivals in ([], [tag]) and (not (wordy or scores) or tag in rivals):
         return None
     shown = (

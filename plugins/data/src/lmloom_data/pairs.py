@@ -12,7 +12,7 @@ import attrs
 import lmloom
 from lmloom_data.columns import Columns
 from lmloom_data.headers import SUFFIXES
-from lmloom_data.readmes import without_readmes
+from lmloom_data.options import without_readmes
 
 
 def _default(side: int, column: str) -> Callable[["Pairs"], str]:
@@ -60,7 +60,7 @@ class Pairs(Columns):
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         sources = without_readmes(sources, strict=self.strict)
-        if all(each.suffix in self._suffixes for each in sources):
+        if all(file.suffix in self._suffixes for file in sources):
             for source, target in _by_suffix(sources, self._suffixes):
                 yield from self._aligned(source, target)
         elif self._are_tables(sources):
@@ -79,7 +79,7 @@ class Pairs(Columns):
         return super().ignored_fields(sources) if self._are_tables(sources) else ()
 
     def _are_tables(self, sources: Sequence[lmloom.Source]) -> bool:
-        if all(each.suffix in self._suffixes for each in sources):
+        if all(file.suffix in self._suffixes for file in sources):
             return False
         return len(sources) == 1 or not self.header or any(map(self.is_table, sources))
 
@@ -125,7 +125,7 @@ class Pairs(Columns):
         for at_returns in (False, True):
             if _length(lines(source, at_returns)) == _length(lines(target, at_returns)):
                 return [lines(source, at_returns), lines(target, at_returns)]
-        lengths = [_length(lines(each, False)) for each in (source, target)]
+        lengths = [_length(lines(file, False)) for file in (source, target)]
         shorter, longer = (source, target) if lengths[0] < lengths[1] else (target, source)
         raise lmloom.LmloomError(
             f"{longer.name}, line {min(lengths) + 1}: {shorter.name} ends before it. Aligned "
@@ -140,11 +140,11 @@ def _length(lines: Iterator[str]) -> int:
 
 def _by_suffix(sources: Sequence[lmloom.Source], suffixes: list[str]) -> list[list[lmloom.Source]]:
     """One file of each side make a pair. Otherwise each file goes with its namesake."""
-    sides = [[each for each in sources if each.suffix == suffix] for suffix in suffixes]
+    sides = [[file for file in sources if file.suffix == suffix] for suffix in suffixes]
     if len(sides[0]) == len(sides[1]) == 1:
         return [sides[0] + sides[1]]
-    contexts = dict.fromkeys(_with_suffix(each, suffixes[0]) for each in sources)
-    return [[each, _with_suffix(each, suffixes[1])] for each in contexts]
+    contexts = dict.fromkeys(_with_suffix(file, suffixes[0]) for file in sources)
+    return [[file, _with_suffix(file, suffixes[1])] for file in contexts]
 
 
 def _with_suffix(source: lmloom.Source, suffix: str) -> lmloom.Source:

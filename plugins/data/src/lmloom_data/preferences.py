@@ -9,7 +9,7 @@ import attrs
 
 import lmloom
 from lmloom_data.columns import Columns, warn_of
-from lmloom_data.readmes import without_readmes
+from lmloom_data.options import without_readmes
 from lmloom_data.turns import QUESTIONS, WHOLE, Turns, role_of, strict_option
 
 
@@ -88,7 +88,9 @@ class Preferences(Columns):
         for record in self.records(source, columns, empty_rows=empty_rows):
             turns = Turns(source, record, self.ignore, strict=self.strict)
             prompt = turns.first(prompts)
-            names = (prompt or self.prompt, self.chosen, self.rejected, *WHOLE * self.strict)
+            names = [prompt or self.prompt, self.chosen, self.rejected]
+            if self.strict:
+                names += WHOLE
             if self.chat or any(map(turns.has_messages, filter(turns.has, names))):
                 yield self._conversation(turns, prompt), turns
                 continue
@@ -120,7 +122,7 @@ class Preferences(Columns):
         pairs = zip(one[:-1], other[:-1], strict=False)
         shared = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
         answers = [one[len(shared) :], other[len(shared) :]]
-        if any(role_of(each) == "user" for each in shared):
+        if any(role_of(message) == "user" for message in shared):
             return turns.conversation(shared, answers)
         name = turns.first(["conversations"]) or prompt or turns.first(WHOLE) or self.prompt
         history = turns.history() if self.strict else []

@@ -13,7 +13,7 @@ import attrs
 import lmloom
 from lmloom_data import headers
 from lmloom_data.columns import Columns
-from lmloom_data.readmes import without_readmes
+from lmloom_data.options import without_readmes
 
 _NO_LABEL = {
     *("-", "--", "_", "?", "??", "???", "-1", "-100", "-999"),

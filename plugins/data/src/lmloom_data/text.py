@@ -11,8 +11,8 @@ import attrs
 
 import lmloom
 from lmloom_data import headers
-from lmloom_data.encoding import encoding_option
 from lmloom_data.metadata import possible_targets
+from lmloom_data.options import encoding_option
 from lmloom_data.separators import at_usual_separators, separated
 
 _OF_RUNNING_TEXT = {"documents", "document_separator", "field", "binary", "stream"}
@@ -27,6 +27,8 @@ class Text(lmloom.Data):
     Blank lines separate paragraphs and are not documents. A document that is a line or a
     paragraph loses its last line end, for which its EOS stands.
     """
+
+    independent_files = True
 
     documents: Literal["file", "line", "paragraph"] = lmloom.option(
         "file", 'What an EOS ends. With `field`, "file" means each record.'
@@ -82,6 +84,7 @@ class Text(lmloom.Data):
             yield from self.read_file(source)
 
     def read_file(self, source: lmloom.Source) -> Iterator[lmloom.Document]:
+        """Yield the documents of one file."""
         field = self._field_of(source)
         if field and self.strict and source.is_readme:
             return iter(())

@@ -135,9 +135,9 @@ class Turns:
         if not (names := self._present(["history"])):
             return []
         rounds = self._value(names[0])
-        if isinstance(rounds, list) and all(isinstance(each, Mapping) for each in rounds):
+        if isinstance(rounds, list) and all(isinstance(turn, Mapping) for turn in rounds):
             return self.messages(names[0], "user")
-        if not (isinstance(rounds, list) and all(_is_pair(each) for each in rounds)):
+        if not (isinstance(rounds, list) and all(_is_pair(pair) for pair in rounds)):
             self.record.fail('"history" must be a list of pairs, each a question and its answer')
         self._take(names[0])
         roles = ("user", "assistant")
@@ -146,10 +146,10 @@ class Turns:
     def conversation(
         self, messages: Messages, answers: Sequence[Messages] = ()
     ) -> lmloom.Conversation:
-        if not any(role_of(each) == "system" for each in messages[:1]):
+        if not any(role_of(first) == "system" for first in messages[:1]):
             messages = [*({"role": "system", "content": t} for t in self.system()), *messages]
         if "system" in self._ignored:
-            messages = [each for each in messages if role_of(each) != "system"]
+            messages = [message for message in messages if role_of(message) != "system"]
         if not self.strict:
             messages = [m | {"strict": False} if role_of(m) else m for m in messages]
         lines = (self.record.line,) * max(len(answers), 1)
@@ -215,7 +215,7 @@ class Turns:
         found: list[str] = []
         for name in self._present(names):
             texts = value if isinstance(value := self.unread[name], list) else [value]
-            if all(isinstance(each, str) for each in texts):
+            if all(isinstance(text, str) for text in texts):
                 self._take(name)
                 found += [self.record.text(name)] if isinstance(value, str) else texts
         return found
@@ -241,7 +241,7 @@ class Turns:
         if (role := role_of(message)) in _SHAREGPT:
             message["role"] = _SHAREGPT[role]
         if isinstance(parts := message.get("content"), list):
-            message["content"] = [each for each in parts if _type_of(each) not in self._ignored]
+            message["content"] = [part for part in parts if _type_of(part) not in self._ignored]
         if self.strict and role_of(message) == "assistant":
             self._respell(message)
         dropped: Collection[str] = self._ignored if self.strict else {*self._ignored, *_WEIGHTS}
@@ -314,7 +314,7 @@ def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
-        yield from _texts_in([each for key, each in value.items() if key not in ("role", "type")])
+        yield from _texts_in([item for key, item in value.items() if key not in ("role", "type")])
     elif isinstance(value, list):
-        for each in value:
-            yield from _texts_in(each)
+        for item in value:
+            yield from _texts_in(item)

@@ -65,7 +65,7 @@ class Reinforcement(lmloom.Objective):
     def set_up(self, model: lmloom.Network) -> None:
         """A model that judges is tried on the longest prompt, which it might refuse later."""
         reward, data = self._others(model)[1], model.spec.data
-        if isinstance(self.reward, str) and data and data.too_long != "legacy":
+        if isinstance(self.reward, str) and data and data.too_long != "truncate":
             ids = model.tokenizer.encode(_longest_prompt(data)) or model.tokenizer.encode(".")
             ids = ids[-min(self._room(model.spec), data.max_length or len(ids)) :]
             answer = itertools.islice(itertools.cycle(ids), self.max_tokens)

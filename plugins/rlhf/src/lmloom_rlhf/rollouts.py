@@ -28,12 +28,13 @@ def prompts_of(model: lmloom.Network, batch: lmloom.Batch, room: int) -> list[li
     """Each example's context, or each whole document, without BOS.
 
     That of a conversation is whole, since its template decides how it starts. Only under
-    `data.too_long = "legacy"` can one be longer than the `room`, and then it keeps its end.
+    `data.too_long = "truncate"` can one be longer than the `room`, and then it keeps its end.
     """
     examples = isinstance(model.spec.data, lmloom.ExampleData)
     stops = batch.prefix if examples and batch.prefix is not None else batch.real_mask.sum(1)
     ended = int(examples and model.spec.model.end_prompt)  # Sampling will add that EOS again.
-    starts = batch.extras.get("start", torch.zeros_like(stops))
+    zeros = torch.zeros_like(stops)
+    starts = zeros if examples else batch.extras.get("start", zeros)
     rows = zip(batch.ids.tolist(), stops.tolist(), starts.tolist(), strict=True)
     first = int(ending_of(batch) is None)
     prompts = [ids[first : stop - ended] for ids, stop, start in rows if not start]

@@ -96,7 +96,7 @@ def _room(model: lmloom.Model, context: str) -> float:
 
 
 def _refuse_if_too_long(model: lmloom.Model, contexts: list[str]) -> None:
-    if model.spec.data and model.spec.data.too_long in ("cut", "legacy"):
+    if model.spec.data and model.spec.data.too_long in ("cut", "truncate"):
         return
     if long := [text for text in contexts if _room(model, text) < 1]:
         longest = max(len(model.tokenizer.encode(text)) for text in long)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from lmloom._api.model import Model
-from lmloom._data.chunks import utf8
 from lmloom._data.windows import Passage
 from lmloom._devkit.laws.causality import evaluation_length, repeated, require_causal_model
 from lmloom._devkit.laws.law import Violation, require
@@ -21,7 +20,7 @@ from lmloom._inference.context import sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.example import ExampleData
 from lmloom._interfaces.objective import perplexity
-from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._interfaces.tokenizer import Tokenizer, utf8
 from lmloom._model.network import inference
 from lmloom._runtime.devices import RNG_LOCK, seeded
 

@@ -7,10 +7,11 @@ import attrs
 import torch
 
 from lmloom._api.model import Model
+from lmloom._data.examples import Framer
+from lmloom._data.fitting import Limit
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT, Answered, Numbered, NumberedWords, data_of
-from lmloom._inference.examples import framer_of
 from lmloom._interfaces.example import Example
 from lmloom._interfaces.head import Head, Row
 
@@ -41,7 +42,7 @@ class HeadBench(ModelBench):
         head, tokenizer = model.spec.head, model.tokenizer
         texts = head.texts(example)
         require(texts is not None, f"`texts` refuses {example}")
-        usual = framer_of(model.spec).framing
+        usual = Framer.of(model.spec, Limit.of(model.spec)).framing
         framing = attrs.evolve(usual, context=CONTEXT, causal=causal, end_prompt=False)
         return list(head.rows(example, [tokenizer.encode(text) for text in texts or ()], framing))
 

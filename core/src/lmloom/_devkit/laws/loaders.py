@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 
-from lmloom._api.planning import resolve_new, tokenised
-from lmloom._api.setting_up import as_dataset
+from lmloom._api.planning import resolve_new
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._devkit.laws.law import law, require
@@ -15,7 +14,6 @@ from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import Answered, Lines, data_of
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.loader import Loader
-from lmloom._runtime.console import Console
 
 _DATA = {"a stream": {}, "documents": data_of(Lines, stream=False), "examples": data_of(Answered)}
 _STEPS = 12
@@ -36,9 +34,11 @@ class LoaderBench(ModelBench):
         names = [name for name in _DATA if not plain.refused(**_DATA[name])]
         for name in names or _DATA:  # If it refuses all, the law says why.
             with self.scratch():
-                spec, splits, _ = resolve_new(RawSpec(read_layers(plain.spec(**_DATA[name]))))
-                dataset = as_dataset(tokenised(spec, splits, "train", Console(False)), spec)
-                yield name, lambda rows, data=dataset: self.part.build(data, rows, _STEPS, 0)  # type: ignore[misc]
+                tables = plain.spec(**_DATA[name])
+                spec, corpus, _ = resolve_new(RawSpec(read_layers(tables)))
+                assert corpus
+                batches = corpus.training_set(spec).batches
+                yield name, lambda rows, batches=batches: batches(rows, _STEPS)  # type: ignore[misc]
 
     @law("the edges of an epoch, and data with fewer items than a batch has rows")
     def rows(self) -> None:

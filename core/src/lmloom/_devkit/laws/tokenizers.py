@@ -10,12 +10,11 @@ from collections.abc import Iterator
 import attrs
 
 from lmloom._config.serialize import learned_state, with_learned_state
-from lmloom._data.chunks import utf8
 from lmloom._devkit.laws.law import law, require
 from lmloom._devkit.laws.parts import Bench
 from lmloom._devkit.laws.stand_ins import TEXT
 from lmloom._errors import LmloomError
-from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._interfaces.tokenizer import Tokenizer, utf8
 
 # Short ones first, so that a counter-example is small.
 SEEN = [

@@ -1,0 +1,442 @@
+"""The corpus of any reader or mixture: from its files to its splits, and from those to batches."""
+
+import collections
+import functools
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+import lmloom
+from lmloom_data.cache import cached, spooled
+from lmloom_data.copies import without_copies, without_held_out_files, without_held_out_texts
+from lmloom_data.cuts import cut_documents
+from lmloom_data.datasets import TokenisedExamples, TokenisedText
+from lmloom_data.documents import chunks, counted, utf8
+from lmloom_data.loaders import default_loader
+from lmloom_data.mixture import drawn, row_rates
+from lmloom_data.scans import Scans
+from lmloom_data.spans import half_of, size_of
+from lmloom_data.splits import HELD_OUT, SPLITS, Lines, TextSplit, Unlabelled
+from lmloom_data.token_files import IdSplit, TokenFiles, holds_ids
+from lmloom_data.trained_on import Training
+
+Portion = TextSplit | IdSplit
+"""What one source has of a split."""
+
+Sources = dict[str, TokenisedText | TokenisedExamples]
+
+_TURN = 16  # tokens that a template may add to each turn of a conversation
+_LARGE = 10**8  # bytes of a stream, which would take `check` long to tokenise
+_NOUNS = {"records": "record", "turns": "turn", "tokens": "token", "targets": "target"}
+_FATES = {"dropped_examples": "dropped", "cut_examples": "cut"}
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@attrs.frozen
+class FileCorpora(lmloom.Part):
+    """Splits what a reader reads, keeps held-out data out of training, and caches the tokens."""
+
+    kind = "corpus"
+
+    def open(self, data: lmloom.Data, console: lmloom.Console, *, training: bool) -> lmloom.Corpus:
+        return FileCorpus(data, console, training=training)
+
+
+class FileSplit(lmloom.Split):
+    """A split as the portion of each source. Unmixed data has the one source ""."""
+
+    def __init__(
+        self, name: str, console: lmloom.Console, find: Callable[[], Mapping[str, Portion]]
+    ) -> None:
+        self.name, self.console, self._find = name, console, find
+
+    @functools.cached_property
+    def portions(self) -> Mapping[str, Portion]:
+        return self._find()
+
+    @property
+    def texts(self) -> list[TextSplit]:
+        return [portion for portion in self.portions.values() if isinstance(portion, TextSplit)]
+
+    @property
+    def size(self) -> int:
+        return sum(portion.size for portion in self.portions.values())
+
+    @property
+    def fingerprint(self) -> str:
+        """That of a mixture does not depend on its weights."""
+        own = " ".join(portion.fingerprint for portion in self.portions.values())
+        return own if "" in self.portions else hashlib.sha256(own.encode()).hexdigest()
+
+    def passages(self, tokenizer: lmloom.Tokenizer) -> Iterator[str]:
+        return (text for portion in self.portions.values() for text in portion.passages(tokenizer))
+
+    def examples(self) -> Iterator[lmloom.Example]:
+        return (example for portion in self.texts for example in portion.examples())
+
+    def tokenised(
+        self, spec: lmloom.Spec, more: Iterable[lmloom.Example] = (), *, lasting: bool = False
+    ) -> Sources:
+        """Tokenise it with any `more` examples. For a run, what goes to the cache is `lasting`."""
+        tokenise = functools.partial(cached, console=self.console, lasting=lasting)
+        sources: Sources = {}
+        for name, portion in self.portions.items():
+            if isinstance(portion, TextSplit) and portion.whole.examples:
+                portion.refuse_if_empty()
+                examples = spooled(itertools.chain(portion.examples(), more))
+                if lasting:
+                    spec.objective.vet(examples)
+                sources[name] = TokenisedExamples(spec, examples, portion, tokenise)
+            else:
+                sources[name] = TokenisedText(spec, tokenise(portion.job(spec.tokenizer)))
+        return sources
+
+
+class OtherFiles(FileSplit):
+    """Some files that are no split. Their passages and examples come with no pass beforehand."""
+
+    def __init__(self, data: lmloom.Data, files: lmloom.Files, console: lmloom.Console) -> None:
+        scans = Scans(console, hashed=True)
+        super().__init__("the text", console, lambda: {"": _whole(data, self.name, files, scans)})
+        self.data, self.sources = data, files.sources()
+
+    def passages(self, tokenizer: lmloom.Tokenizer) -> Iterator[str]:
+        return (chunk.text for chunk in chunks(self.data.read(self.sources)))
+
+    def examples(self) -> Iterator[lmloom.Example]:
+        if isinstance(self.data, lmloom.ExampleData):
+            yield from self.data.examples(self.sources)
+
+
+class FileCorpus(lmloom.Corpus):
+    """Each split is found when it is first asked for, and no set of files is scanned twice."""
+
+    def __init__(self, data: lmloom.Data, console: lmloom.Console, *, training: bool) -> None:
+        super().__init__(data, console, training=training)
+        self.scans = Scans(console, hashed=training)
+        self.mixture = data if isinstance(data, lmloom.MixedData) else None
+        self.shares = self.mixture.shares if self.mixture else {"": 1.0}
+        self._held_out: dict[str, FileSplit] = {}
+
+    def with_data(self, data: lmloom.Data) -> lmloom.Corpus:
+        corpus = super().with_data(data)
+        if isinstance(corpus, FileCorpus):
+            corpus.scans = self.scans
+        return corpus
+
+    # The files
+
+    def named_splits(self) -> dict[str, list[str]]:
+        """Most files of a folder or a glob must be named for a split, and not all for the same.
+
+        So a corpus may have a test.txt among many others.
+        """
+        patterns = self.data.train.patterns
+        by_name = any(map(os.path.isfile, patterns))
+        by_name |= len(patterns) > 1 and all(map(os.path.isdir, patterns))
+        if by_name or not patterns or self.data.held_out_copies == "keep":
+            return {}
+        paths = [source.name for source in self.data.train.sources()]
+        root = Path(os.path.commonpath(paths))
+        named = [*filter(None, (_named_split(root, Path(path)) for path in paths))]
+        splits: dict[str, list[str]] = {}
+        for name, path in dict.fromkeys(named):
+            splits.setdefault(name, []).append(path)
+        if len(splits) < 2 or 2 * len(named) <= len(paths):
+            return {}
+        return {name: splits[name] for name in HELD_OUT if name in splits}
+
+    @functools.cached_property
+    def _readers(self) -> dict[str, lmloom.Data]:
+        """The reader of each source, with no held-out file among its training files."""
+        if not self.mixture:
+            return without_held_out_files(self.data, {"": self.data})
+        readers = without_held_out_files(self.data, self.mixture.readers())
+        return {
+            name: self.mixture.sized(name, reader, self._statistics(reader).bytes)
+            for name, reader in readers.items()
+        }
+
+    def _statistics(self, reader: lmloom.Data) -> lmloom.Statistics:
+        if isinstance(reader, TokenFiles):
+            return reader.statistics()
+        statistics = self.scans.of(reader, reader.train).statistics
+        if not isinstance(reader, lmloom.ExampleData):
+            return statistics
+
+        def size(example: lmloom.Example) -> int:  # A token has at least one byte.
+            turns = len(example.messages) + 1 if isinstance(example, lmloom.Conversation) else 0
+            return len(utf8(reader.text_of(example))) + _TURN * turns
+
+        scans = (self.scans.of(reader, files) for files in _files_of(reader))
+        longest = max(size(example) for scan in scans for example in scan.examples)
+        return attrs.evolve(statistics, longest=longest)
+
+    def statistics(self) -> lmloom.Statistics:
+        sources = [attrs.asdict(self._statistics(reader)) for reader in self._readers.values()]
+        return lmloom.Statistics(**{key: sum(own[key] for own in sources) for key in sources[0]})
+
+    def examples(self) -> Sequence[lmloom.Example]:
+        if not self.data.has_examples:
+            return ()
+        reader = self._readers[""]
+        return self.scans.of(reader, reader.train).examples
+
+    # The splits
+
+    def _portions(self, name: str) -> dict[str, Portion]:
+        """Cut a split from each source, or take the files that are named for it."""
+        is_common = name != "train" and isinstance(getattr(self.data, name), lmloom.Files)
+        portions: dict[str, Portion] = {}
+        for source, reader in ({"": self.data} if is_common else self._readers).items():
+            wanted = getattr(reader, name)
+            if name != "train" and isinstance(wanted, lmloom.Files):
+                portions[source] = _whole(reader, name, wanted, self.scans)
+            elif wanted and isinstance(reader, TokenFiles):
+                portions[source] = reader.split(name)
+            elif wanted:
+                scan = self.scans.of(reader, reader.train)
+                spans = cut_documents(reader, scan)[SPLITS.index(name)]
+                is_auto = reader.held_out_from == "auto"
+                portions[source] = TextSplit(name, scan, spans, is_auto=is_auto)
+        return portions
+
+    def split(self, name: str) -> FileSplit | None:
+        if name not in self._held_out:
+            portions, half = self._portions(name), self.data.validation_half
+            if half and name == "validation":
+                for source, portion in portions.items():
+                    portions[source] = attrs.evolve(portion, spans=half_of(portion.spans, half))
+            self._held_out[name] = FileSplit(name, self.console, lambda: portions)
+        return self._held_out[name] if self._held_out[name].portions else None
+
+    def split_of(self, files: lmloom.Files) -> FileSplit:
+        return OtherFiles(self.data, files, self.console)
+
+    def _held_out_texts(self) -> list[TextSplit]:
+        return [text for split in filter(None, map(self.split, HELD_OUT)) for text in split.texts]
+
+    @functools.cached_property
+    def _forbidden(self) -> list[TextSplit]:
+        """The text whose copies are not trained on. That includes both halves of the validation."""
+        if self.data.held_out_copies == "keep":
+            return []
+        if not self.data.validation_half:
+            return self._held_out_texts()
+        portions = (portion for name in HELD_OUT for portion in self._portions(name).values())
+        return [portion for portion in portions if isinstance(portion, TextSplit)]
+
+    @functools.cached_property
+    def train(self) -> FileSplit:
+        portions = self._portions("train")
+        for source, portion in portions.items():
+            if isinstance(portion, TextSplit):
+                if not portion.whole.examples:  # Its pass then reads what is held out of it too.
+                    beside = [
+                        text for text in self._held_out_texts() if text.whole is portion.whole
+                    ]
+                    portion = attrs.evolve(portion, beside=beside)
+                portions[source] = without_copies(portion, self._forbidden)
+        return FileSplit("train", self.console, lambda: portions)
+
+    @functools.cached_property
+    def unlabelled(self) -> Unlabelled | None:
+        if not (isinstance(self.data, lmloom.ExampleData) and self.data.unlabelled):
+            return None
+        files = self.data.unlabelled
+        scan = Scans(self.console, hashed=False).of(Lines(train=files), files)
+        split = Unlabelled("unlabelled", scan, [(0, scan.statistics.bytes)], reader=self.data)
+        return without_held_out_texts(split, self._forbidden) if self._forbidden else split
+
+    def fingerprints(self) -> dict[str, str]:
+        splits = self.train, *map(self.split, HELD_OUT), self.unlabelled
+        return {split.name: split.fingerprint for split in splits if split}
+
+    def sample(self) -> Iterator[str]:
+        for portion in self.train.portions.values():
+            yield from portion.sample(self.train.size)
+        if self.unlabelled:
+            yield from self.unlabelled.sample(self.unlabelled.size)
+
+    def keeps_copies(self) -> bool:
+        return self.data.held_out_copies == "keep" or any(text.repeats for text in self.train.texts)
+
+    def trained_on(self, fingerprints: Mapping[str, str], split: lmloom.Split) -> float:
+        return Training(self, fingerprints).share_of(split) if isinstance(split, FileSplit) else 0
+
+    # The tokens
+
+    def _tokenised(self, split: FileSplit, spec: lmloom.Spec) -> Sources:
+        more = self.unlabelled.examples_for(spec) if self.unlabelled and split is self.train else ()
+        return split.tokenised(spec, more, lasting=True)
+
+    def training_set(self, spec: lmloom.Spec) -> lmloom.TrainingSet:
+        Training(self, self.fingerprints()).held_out_shares()  # `eval` then needs no files.
+        train, held_out = self._tokenised(self.train, spec), self.split("validation")
+        validation = self._tokenised(held_out, spec) if held_out else {}
+        datasets = {name: source.dataset() for name, source in train.items()}
+        loader, mixture = spec.loader or default_loader(spec), self.mixture
+        counts = {"train": _counts(train, "train"), "validation": _counts(validation, "validation")}
+        lines = [*self._copies_in_words()]
+        lines += [_in_words(name, own) for name, own in counts.items() if own.keys() & _FATES]
+        if not mixture:
+            (source,), (dataset,) = train.values(), datasets.values()
+            return lmloom.TrainingSet(
+                items=len(dataset),
+                tokens=dataset.tokens,
+                batches=lambda rows, steps: loader.build(dataset, rows, steps, spec.seed),
+                validation=validation,
+                stream=dataset.stream,
+                frequencies=source.frequencies(),
+                examples=source,
+                notes=lambda items: lines,
+            )
+        total = sum(source.tokens for source in train.values())
+        frequencies: Any = 0
+        for name, source in train.items():
+            frequencies += (
+                np.asarray(source.frequencies()) * self.shares[name] * total / source.tokens
+            )
+        items, tokens = self._epoch(datasets)
+        return lmloom.TrainingSet(
+            items=items,
+            tokens=tokens,
+            batches=lambda rows, steps: mixture.batches(datasets, loader, rows, steps, spec.seed),
+            validation=validation,
+            stream=all(dataset.stream for dataset in datasets.values()),
+            frequencies=frequencies,
+            notes=lambda items: [*lines, *_plan_in_words(self._plan(datasets, items))],
+        )
+
+    def _epoch(self, datasets: Mapping[str, lmloom.Dataset]) -> tuple[int, int]:
+        """The items and the targets of a mixture's epoch, which is as long as its sources."""
+        tokens = sum(dataset.tokens for name, dataset in datasets.items() if self.shares[name])
+        return max(round(tokens * sum(row_rates(datasets, self.shares).values())), 1), tokens
+
+    def _plan(self, datasets: Mapping[str, lmloom.Dataset], items: int) -> dict[str, Any]:
+        """Each source's share and tokens, and how often a run of so many items repeats it."""
+        return {
+            name: {
+                "share": self.shares[name],
+                "tokens": datasets[name].tokens,
+                "epochs": count / len(datasets[name]),
+            }
+            for name, count in drawn(row_rates(datasets, self.shares), items).items()
+        }
+
+    # What the user is told
+
+    def _copies_in_words(self) -> Iterator[str]:
+        for text in self.train.texts:
+            if size := size_of(text.spans) - text.size:
+                yield f"Left out of training, as copies of held-out data: {counted(size, 'byte')}."
+            if text.repeats:
+                yield (
+                    f"No text can be held out of {text.files}, as it is the same text "
+                    "over and over."
+                )
+
+    def report(self, spec: lmloom.Spec) -> dict[str, Any]:
+        tokenised = {}
+        for split in filter(None, [self.train, *map(self.split, HELD_OUT)]):
+            for portion in split.portions.values():
+                portion.refuse_if_empty()
+            is_planned = self.mixture and split is self.train
+            if is_planned or not self.data.stream or split.size <= _LARGE:
+                tokenised[split.name] = self._tokenised(split, spec)
+        counts = {name: _counts(sources, name) for name, sources in tokenised.items()}
+        readers = self.mixture.readers().values() if self.mixture else [self.data]
+        ignored = {
+            name
+            for reader in readers
+            for files in _files_of(reader)
+            for name in reader.ignored_fields(files.sources())
+        }
+        report: dict[str, Any] = {"data": counts, "ignored_fields": sorted(ignored)}
+        notes = [_in_words(name, own) for name, own in counts.items()]
+        if ignored:
+            notes.append(f"Fields that are not read: {', '.join(map(repr, sorted(ignored)))}.")
+        if "turns" in counts.get("train", ()):
+            runs = report["example"] = _first_row(tokenised["train"][""].dataset(), spec)
+            marked = "".join(f"⟦{run['text']}⟧" if run["scored"] else run["text"] for run in runs)
+            notes.append("The first conversation, with its scored tokens in ⟦ ⟧:")
+            notes += [f"  {line}" for line in marked.splitlines()]
+        if self.mixture:
+            datasets = {name: source.dataset() for name, source in tokenised["train"].items()}
+            steps = spec.train.total_steps(self._epoch(datasets)[0] / spec.train.rows)
+            report["sources"] = self._plan(datasets, steps * spec.train.rows)
+            notes += _plan_in_words(report["sources"])
+        return report | {"notes": notes}
+
+
+def _files_of(reader: lmloom.Data) -> list[lmloom.Files]:
+    splits = reader.train, reader.validation, reader.test
+    return [files for files in splits if isinstance(files, lmloom.Files)]
+
+
+def _whole(data: lmloom.Data, name: str, files: lmloom.Files, scans: Scans) -> Portion:
+    """Take all of some files. Text may be held out for a model that learns from ids."""
+    first = files.sources()[0]
+    reader = data.reader_for(first) if isinstance(data, lmloom.MixedData) else data
+    if isinstance(reader, TokenFiles) and holds_ids(first):
+        return reader.split(name, files)
+    scan, is_auto = scans.of(data, files), data.held_out_from == "auto"
+    return TextSplit(name, scan, [(0, scan.statistics.bytes)], is_named=True, is_auto=is_auto)
+
+
+def _named_split(root: Path, path: Path) -> tuple[str, str] | None:
+    """Find the split that a file is named for, and the file or the folder that has that name."""
+    for part in path.relative_to(root).parts:
+        root /= part
+        words = _SPLIT_WORDS.keys() & re.findall(r"[a-z]+", part.lower())
+        names = {_SPLIT_WORDS[word] for word in words}
+        if len(names) == 1:
+            return names.pop(), str(root)
+    return None
+
+
+def _counts(sources: Sources, split: str) -> dict[str, int]:
+    counts: collections.Counter[str] = collections.Counter()
+    for source in sources.values():
+        counts.update(source.report(trained=split == "train"))
+    return dict(counts)
+
+
+def _in_words(split: str, counts: Mapping[str, int]) -> str:
+    sizes = ", ".join(counted(counts[key], noun) for key, noun in _NOUNS.items() if key in counts)
+    fates = " and ".join(f"{counts[key]:,} {fate}" for key, fate in _FATES.items() if key in counts)
+    return f"data.{split}: {sizes}. Too long: {fates}." if fates else f"data.{split}: {sizes}."
+
+
+def _plan_in_words(plan: Mapping[str, Mapping[str, float]]) -> list[str]:
+    return [
+        f"Source {name}: {source['share']:.1%} of the tokens, which is {source['epochs']:.3g} "
+        f"passes over its {source['tokens']:,}."
+        for name, source in plan.items()
+    ]
+
+
+def _first_row(dataset: lmloom.Dataset, spec: lmloom.Spec) -> list[dict[str, Any]]:
+    """Spell the first row of some examples, as runs of `text` that are `scored` or not."""
+    row, tokenizer = dataset.batch([0]).rows(slice(1)), spec.tokenizer
+    ids, scored = row.ids[row.real_mask].tolist(), set()
+    if not spec.head.judges and not row.examples:
+        ids.append(int(row.pick(row.targets)[-1]))
+        scored = {place + 1 for place in row.scored_mask[0].nonzero()[:, 0].tolist()}
+    names = {symbol: name.encode() for name, symbol in tokenizer.special_ids.items()}
+    spelled = [names.get(symbol) or tokenizer.vocabulary[symbol] for symbol in ids]
+    return [
+        {"text": b"".join(spelled[i] for i in run).decode(errors="replace"), "scored": is_scored}
+        for is_scored, run in itertools.groupby(range(len(ids)), scored.__contains__)
+    ]
