@@ -312,8 +312,8 @@ class Bare(lmloom.Preset):
         return {}
 
 
-def test_the_laws_need_no_plugin():
-    names = [plugin["name"] for plugin in lmloom.list_plugins()]
+def test_the_laws_need_no_plugin_but_that_for_data():
+    names = [plugin["name"] for plugin in lmloom.list_plugins() if plugin["name"] != "data"]
     part = lmloom.get("regularizer", "entropy")()
     Path("registry.toml").write_text("".join(f"plugins.{name}.enabled = false\n" for name in names))
     lmloom.testing.check_laws(part)

@@ -35,7 +35,7 @@ def check(
     If a budget is to set the steps, it tokenises the data, takes a few, and gives the `plan` too.
     A mixture is tokenised as well, to say how often each of its `sources` will be repeated.
     Of conversations it gives an `example`, as runs of `text` that are `scored` or not.
-    `notes` says all that it has found in the data in words.
+    `notes` has what it found in the data, as the lines that the command prints.
     """
     raw, quiet = read_spec(spec, overrides, variant), Console(False)
     planned: dict[str, Any] = {}
@@ -55,7 +55,8 @@ def check(
             planned["plan"] = fit_to_budget(replica, data, started, stack)
         else:
             refuse_if_too_large(resolved)
-            set_up(model := new_model(resolved, corpus, base))
+            model = new_model(resolved, corpus, base)
+            set_up(model)
     return {
         "spec": as_table(model.spec),
         "parameters": model.summary["parameters"],

@@ -50,9 +50,10 @@ def without_files(table: Any, splits: Container[str]) -> Any:
     """Take the keys of some splits, which fingerprints stand for, out of `[data]` and any in it."""
     if isinstance(table, list):
         return [without_files(item, splits) for item in table]
-    if not isinstance(table, Mapping) or "type" not in table:
+    if not isinstance(table, Mapping):
         return table
-    return {key: without_files(value, splits) for key, value in table.items() if key not in splits}
+    files = splits if "type" in table else ()  # Only a part has splits.
+    return {key: without_files(value, splits) for key, value in table.items() if key not in files}
 
 
 def as_toml(table: Mapping[str, Any]) -> str:

@@ -73,9 +73,9 @@ class FileSplit(lmloom.Split):
     def size(self) -> int:
         return sum(portion.size for portion in self.portions.values())
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """That of a mixture does not depend on its weights."""
+        """A hash of its portions, which does not depend on the weights of a mixture."""
         own = " ".join(portion.fingerprint for portion in self.portions.values())
         return own if "" in self.portions else hashlib.sha256(own.encode()).hexdigest()
 

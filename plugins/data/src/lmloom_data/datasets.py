@@ -41,7 +41,7 @@ class TokenisedText(lmloom.Tokenised):
     def totals(self) -> dict[str, int]:
         totals, unknown = dict(self.text.totals), self.spec.tokenizer.unknown
         if unknown is not None:
-            totals["unknown_tokens"] = int(self.frequencies()[unknown])
+            totals["unknown_tokens"] = int(self.text.frequencies(unknown + 1)[unknown])
         return totals
 
     def batches(
@@ -56,7 +56,7 @@ class TokenisedText(lmloom.Tokenised):
         return windows(self.text[start:stop] for start, stop in spans)
 
     def frequencies(self) -> Ids:
-        return self.text.frequencies(self.spec.tokenizer.size)
+        return self.text.frequencies(self.spec.classes)
 
     def report(self, *, trained: bool) -> dict[str, int]:
         """Count the `records` and `tokens` that are read, and the documents that are too long."""

@@ -1,4 +1,4 @@
-"""The plainest part of each kind, to surround the one under test. So a check needs no plugin."""
+"""The plainest part of each kind, to surround the one under test. Only lmloom-data is needed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
