@@ -15,7 +15,7 @@ import lmloom
 import lmloom_analysis
 from lmloom._api.run_folder import _seal
 from lmloom._toml.parse import parse_toml
-from lmloom_data.spans import merged, without
+from lmloom_data.documents import merged, without
 from support import sentences, tiny, train
 from tasks import task
 from unique import corpus_of, find_splits, prose, table, text_of, write

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 import lmloom
 from lmloom_data.cache import Memo, lasting_stamps, remembered
+from lmloom_data.documents import Spans, merged, size_of, without
 from lmloom_data.hashes import (
     OFTEN,
     SHINGLE,
@@ -26,7 +27,6 @@ from lmloom_data.hashes import (
     is_closed,
     is_natural,
 )
-from lmloom_data.spans import Spans, merged, size_of, without
 from lmloom_data.splits import TextSplit, Unlabelled
 from lmloom_data.token_files import TokenFiles
 

@@ -18,11 +18,10 @@ from lmloom_data.cache import cached, spooled
 from lmloom_data.copies import without_copies, without_held_out_files, without_held_out_texts
 from lmloom_data.cuts import cut_documents
 from lmloom_data.datasets import TokenisedExamples, TokenisedText
-from lmloom_data.documents import chunks, counted, utf8
+from lmloom_data.documents import chunks, counted, half_of, size_of, utf8
 from lmloom_data.loaders import default_loader
 from lmloom_data.mixture import drawn, row_rates
 from lmloom_data.scans import Scans
-from lmloom_data.spans import half_of, size_of
 from lmloom_data.splits import HELD_OUT, SPLITS, Lines, TextSplit, Unlabelled
 from lmloom_data.token_files import IdSplit, TokenFiles, holds_ids
 from lmloom_data.trained_on import Training
@@ -286,46 +285,49 @@ class FileCorpus(lmloom.Corpus):
         train, held_out = self._tokenised(self.train, spec), self.split("validation")
         validation = self._tokenised(held_out, spec) if held_out else {}
         datasets = {name: source.dataset() for name, source in train.items()}
-        loader, mixture = spec.loader or default_loader(spec), self.mixture
+        loader = spec.loader or default_loader(spec)
         counts = {"train": _counts(train, "train"), "validation": _counts(validation, "validation")}
         lines = [*self._copies_in_words()]
         lines += [_in_words(name, own) for name, own in counts.items() if own.keys() & _FATES]
-        if not mixture:
-            (source,), (dataset,) = train.values(), datasets.values()
-            return lmloom.TrainingSet(
-                items=len(dataset),
-                tokens=dataset.tokens,
-                batches=lambda rows, steps: loader.build(dataset, rows, steps, spec.seed),
-                validation=validation,
-                stream=dataset.stream,
-                frequencies=source.frequencies(),
-                examples=source,
-                notes=lambda items: lines,
-            )
-        total = sum(source.tokens for source in train.values())
-        frequencies: Any = 0
-        for name, source in train.items():
-            frequencies += (
-                np.asarray(source.frequencies()) * self.shares[name] * total / source.tokens
-            )
+
+        def batches(rows: int, steps: int) -> Callable[[int], lmloom.Batch]:
+            if self.mixture:
+                return self.mixture.batches(datasets, loader, rows, steps, spec.seed)
+            return loader.build(datasets[""], rows, steps, spec.seed)
+
         items, tokens = self._epoch(datasets)
         return lmloom.TrainingSet(
             items=items,
             tokens=tokens,
-            batches=lambda rows, steps: mixture.batches(datasets, loader, rows, steps, spec.seed),
+            batches=batches,
             validation=validation,
             stream=all(dataset.stream for dataset in datasets.values()),
-            frequencies=frequencies,
-            notes=lambda items: [*lines, *_plan_in_words(self._plan(datasets, items))],
+            frequencies=self._frequencies(train),
+            examples=train.get(""),
+            notes=lambda items: lines + _plan_in_words(self._plan(datasets, items)),
+        )
+
+    def _frequencies(self, train: Sources) -> Any:
+        """How often each class is a target, with each source weighted by its share."""
+        if not self.mixture:
+            return train[""].frequencies()
+        total = sum(source.tokens for source in train.values())
+        return sum(
+            np.asarray(source.frequencies()) * self.shares[name] * total / source.tokens
+            for name, source in train.items()
         )
 
     def _epoch(self, datasets: Mapping[str, lmloom.Dataset]) -> tuple[int, int]:
-        """The items and the targets of a mixture's epoch, which is as long as its sources."""
+        """The items and the targets of an epoch. A mixture's is as long as its sources together."""
         tokens = sum(dataset.tokens for name, dataset in datasets.items() if self.shares[name])
+        if not self.mixture:
+            return len(datasets[""]), tokens
         return max(round(tokens * sum(row_rates(datasets, self.shares).values())), 1), tokens
 
     def _plan(self, datasets: Mapping[str, lmloom.Dataset], items: int) -> dict[str, Any]:
         """Each source's share and tokens, and how often a run of so many items repeats it."""
+        if not self.mixture:
+            return {}
         return {
             name: {
                 "share": self.shares[name],

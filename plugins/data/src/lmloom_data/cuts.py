@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lmloom
+from lmloom_data.documents import Spans, holds, merged, size_of, without
 from lmloom_data.hashes import Table, is_closed, is_common
 from lmloom_data.scans import Scan
-from lmloom_data.spans import Spans, holds, merged, size_of, without
 
 Ends = NDArray[np.int64]
 Fractions = Sequence[Fraction]

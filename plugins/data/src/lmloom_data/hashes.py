@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 import lmloom
 from lmloom_data.cache import nameless_file, no_room
-from lmloom_data.documents import utf8
-from lmloom_data.spans import Spans, holds
+from lmloom_data.documents import Spans, holds, utf8
 
 SHINGLE = 64  # bytes, or about 14 words of English
 SHORT = 20  # bytes. Shorter lines, such as speakers' names, recur by nature.

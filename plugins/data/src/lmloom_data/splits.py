@@ -16,10 +16,21 @@ from numpy.typing import NDArray
 import lmloom
 from lmloom_data import cache
 from lmloom_data.cache import Job, Memo, Piece, key_of, remembered
-from lmloom_data.documents import Chunk, Reading, Selection, chunks, counted, utf8
+from lmloom_data.documents import (
+    Chunk,
+    Reading,
+    Selection,
+    Spans,
+    chunks,
+    counted,
+    fingerprint_of,
+    holds,
+    size_of,
+    utf8,
+    without,
+)
 from lmloom_data.hashes import Table, text_key
 from lmloom_data.scans import Scan, Watched, changed, documents_in, has_independent_files
-from lmloom_data.spans import Spans, fingerprint_of, holds, size_of, without
 from lmloom_data.tokens import OVERHEAD, encoded, is_open
 
 HELD_OUT = ("validation", "test")

@@ -14,8 +14,7 @@ import numpy as np
 import lmloom
 from lmloom_data.cache import Job, Memo, Piece, key_of, lasting_stamps, remembered
 from lmloom_data.cuts import cut_ids
-from lmloom_data.documents import counted
-from lmloom_data.spans import Spans, fingerprint_of, size_of, without
+from lmloom_data.documents import Spans, counted, fingerprint_of, size_of, without
 from lmloom_data.splits import SPLITS, too_short
 from lmloom_data.tokens import Shard, Stretch, counted_targets
 
