@@ -306,7 +306,7 @@ def test_predict_does_not_flatten_a_conversation():
 
 def test_a_run_from_before_weights_were_read_keeps_its_reading():
     write_records("a.jsonl", [{"messages": with_keys(ROUNDS, 1, weight=0)}])
-    stored = lmloom.load(Path(__file__).parents[1] / "releases/corpora-0.2/chat")
+    stored = lmloom.load(Path(__file__).parents[2] / "releases/corpora-0.2/chat")
     assert stored.evaluate("a.jsonl")["tokens"] == len("bad_good_")
     new = scrambled(tiny(data={"type": "chat", "train": "a.jsonl"}, model={"context": 64}))
     assert new.evaluate("a.jsonl")["tokens"] == len("good_")
