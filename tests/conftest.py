@@ -3,14 +3,14 @@ import os
 import re
 from pathlib import Path
 
+import attrs
 import hypothesis
 import pytest
 import tomli_w
 import torch
 
-from lmloom._cli.app import run
-from lmloom._config.spec import TrainOptions
-from support import ENCODERS, sentences, tiny
+import lmloom
+from support import ENCODERS, command, sentences, tiny
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -65,10 +65,9 @@ def _own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(capsys):
     def call(*arguments, status=0):
-        with pytest.raises(SystemExit) as ending:
-            run(list(map(str, arguments)))
+        ended_with = command(*arguments)
         output = capsys.readouterr()
-        assert ending.value.code == status, output.err
+        assert ended_with == status, output.err
         if "--json" in arguments and not status:
             return [
                 json.loads(line, parse_constant=pytest.fail) for line in output.out.splitlines()
@@ -83,7 +82,7 @@ def cli(capsys):
 @pytest.fixture
 def briefly(monkeypatch):
     """Every run takes two steps, whatever its spec says."""
-    monkeypatch.setattr(TrainOptions, "total_steps", lambda *_: 2)
+    monkeypatch.setattr(attrs.fields(lmloom.Spec).train.type, "total_steps", lambda *_: 2)
 
 
 @pytest.fixture(params=ENCODERS)

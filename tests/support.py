@@ -1,17 +1,23 @@
 """Small corpora, specs and parts that many tests share."""
 
 import collections
+import hashlib
+import itertools
+import json
 import math
 import os
 import random
+import runpy
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import pytest
 import safetensors.torch
+import tomli_w
 import torch
 
 import lmloom
@@ -141,12 +147,60 @@ class PressControlC(lmloom.Callback):
             os.kill(os.getpid(), signal.SIGINT)
 
 
+def command(*arguments):
+    """Run `python -m lmloom` in this process, and return its exit status."""
+    with (
+        mock.patch.object(sys, "argv", ["lmloom", *map(str, arguments)]),
+        mock.patch.dict(os.environ),
+        pytest.raises(SystemExit) as ending,
+    ):
+        runpy.run_module("lmloom", run_name="__main__")
+    return ending.value.code
+
+
 def python(*arguments, **options):
     """Run a new interpreter, and return its standard output."""
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr
     return result.stdout
+
+
+def checksum(table):
+    return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()
+
+
+def rewrite_manifest(run, table):
+    """Replace a run's manifest, with a checksum that fits."""
+    table = {key: value for key, value in table.items() if key != "checksum"}
+    Path(run, "manifest.json").write_text(json.dumps(table | {"checksum": checksum(table)}))
+
+
+def rewrite_spec(run, table):
+    """Replace a run's spec, with a checksum that fits."""
+    Path(run, "spec.toml").write_text(f"{tomli_w.dumps(table)}\n# checksum {checksum(table)}\n")
+
+
+def new_bpe():
+    """A tokenizer that has to be fitted, as its class is new to this process."""
+
+    @attrs.frozen
+    class New(lmloom.get("tokenizer", "bpe")):
+        pass
+
+    return New(vocab_size=270)
+
+
+SECONDS = itertools.count(1)
+
+
+def rediscover(settings=None):
+    """Touch or write registry.toml, after which lmloom looks for its plugins again."""
+    path = Path("registry.toml")
+    path.touch()
+    if settings is not None:
+        path.write_text(settings)
+    os.utime(path, (second := next(SECONDS), second))
 
 
 TAYLOR = '''

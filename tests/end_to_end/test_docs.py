@@ -13,10 +13,13 @@ import pytest
 
 import lmloom
 from chats import save_chat_model, sounds
-from lmloom._cli.app import run
-from lmloom._devkit.laws.cases import BENCHES
-from support import python, tiny, train
+from support import command, python, tiny, train
 from tasks import reviews
+
+WITH_LAWS = [
+    *("tokenizer", "encoder", "projection", "objective", "regularizer", "optimizer"),
+    *("head", "loader", "adapter", "embedding", "processor", "kernels"),
+]
 
 
 @pytest.fixture
@@ -60,8 +63,8 @@ def test_the_mixture_on_the_data_page_trains(blocks):
 
 @pytest.mark.slow
 def test_the_sweeps_page_runs(blocks, cli):
-    for command in blocks("docs/guides/sweeps.md", "sh")[0].splitlines():
-        assert cli(*shlex.split(command.replace("--seeds 3", ""))[1:])
+    for line in blocks("docs/guides/sweeps.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(line.replace("--seeds 3", ""))[1:])
     names = {}
     exec(blocks("docs/guides/sweeps.md", "python")[0], names)
     assert names["best"]["seeds"] == [0, 1]
@@ -80,8 +83,8 @@ def test_the_chat_page_runs(blocks, cli):
     Path("model.toml").write_text(
         re.sub('"hf:.*"', '"hf:hub"', blocks("docs/guides/chat.md", "toml")[0])
     )
-    for command in blocks("docs/guides/chat.md", "sh")[0].splitlines():
-        assert cli(*shlex.split(command)[1:])
+    for line in blocks("docs/guides/chat.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(line)[1:])
     exec(blocks("docs/guides/chat.md", "python")[0], {})
     assert Path("adapter/adapter_config.json").is_file()
 
@@ -92,8 +95,8 @@ def test_the_tasks_page_runs(blocks, cli):
     Path("more.txt").write_text("so fine")
     first, _, student = blocks("docs/guides/tasks.md", "toml")
     Path("model.toml").write_text(re.sub('"hf:.*"', '"base"', first))
-    for command in blocks("docs/guides/tasks.md", "sh")[0].splitlines():
-        assert cli(*shlex.split(command)[1:])
+    for line in blocks("docs/guides/tasks.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(line)[1:])
     exec(blocks("docs/guides/tasks.md", "python")[0], {"lmloom": lmloom})
     Path("student.toml").write_text(student)
     assert lmloom.check("student.toml")["spec"]["head"]["labels"] == ["bad", "good"]
@@ -114,7 +117,7 @@ def test_the_preferences_page_runs(blocks, briefly):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", BENCHES)
+@pytest.mark.parametrize("kind", WITH_LAWS)
 def test_the_part_on_each_interfaces_page_keeps_its_laws(blocks, kind):
     names = {}
     exec(blocks(f"docs/plugins/{kind}.md", "python")[0], names)
@@ -160,8 +163,7 @@ def test_the_other_kinds_of_part_work(blocks, capsys):
     projection, callback = {"type": "gated", "gate": "sigmoid"}, [{"type": "sampler"}]
     model = train(tiny(projection=projection, callback=callback), "models/a")
     assert model.generate("The", max_tokens=20, seed=0).text in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="0"):
-        run(["size", "shelf:a"])
+    assert command("size", "shelf:a") == 0
     assert int(capsys.readouterr().out) == model.summary["parameters"]
     student = tiny(objective={"type": "kl", "teacher": "shelf:a"})
     student["tokenizer"] = {"from": "shelf:a"}

@@ -15,10 +15,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lmloom
-from lmloom._config.layers import parse_overrides
-from lmloom._registry.settings import read_settings
+from lmloom.cli import parse_overrides
 from lmloom_scoring.rescoring import rescore
-from support import sentences, tiny, train
+from support import rediscover, sentences, tiny, train
 
 fuzz = settings(
     max_examples=int(os.environ.get("LMLOOM_FUZZ", 40)),
@@ -63,8 +62,12 @@ def scorer():
 def read(kind, path):
     if kind == "nbest":
         return rescore(scorer(), path)
-    if kind in ("registry", "spec"):
-        return (read_settings if kind == "registry" else lmloom.check)(path)
+    if kind == "spec":
+        return lmloom.check(path)
+    if kind == "registry":
+        shutil.copy(path, "registry.toml")
+        rediscover()
+        return lmloom.list_plugins()
     reader = lmloom.get("data", kind.replace("array", "table"))(train=path)
     return ["".join(document) for document in reader.read(reader.train.sources())]
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from lmloom._registry import discovery
-from support import PressControlC, assert_same_checkpoints, python, train, unigram_loss
+from support import PressControlC, assert_same_checkpoints, python, rediscover, train, unigram_loss
 from tasks import task
 
 IDEAS = [
@@ -31,9 +30,7 @@ def specs(site, repository, cli, monkeypatch):
     monkeypatch.syspath_prepend(site)
     for spec in (repository / "examples/ideas/specs").glob("*.toml"):
         shutil.copy(spec, ".")
-    discovery._discover.cache_clear()
-    yield
-    discovery._discover.cache_clear()
+    rediscover()
 
 
 @pytest.mark.slow

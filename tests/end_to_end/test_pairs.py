@@ -7,10 +7,10 @@ import itertools
 import math
 import random
 
+import attrs
 import pytest
 
 import lmloom
-from lmloom._interfaces.part import options_of
 from support import sentences, train, unigram_loss
 from tasks import task
 
@@ -129,7 +129,7 @@ def has_learned(model, spec):
 def test_a_mix_learns_reloads_and_generates_or_is_refused(mix):
     *tables, decoder = ((kind, mix[kind]) for kind in KINDS)
     sizes, objective = {"width": 32, "layers": 1}, mix["objective"]["type"]
-    known = options_of(lmloom.get("encoder", mix["encoder"]["type"]))
+    known = attrs.fields_dict(lmloom.get("encoder", mix["encoder"]["type"]))
     # Too much to learn by heart, unless every step reads all of it.
     text = sentences(64 if lmloom.get("optimizer", mix["optimizer"]["type"])().full_batch else 500)
     spec = dict(tables) | {

@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 import lmloom
-from lmloom._api.building import new_model
 from lmloom._model.kernels import kernels_for
 from lmloom_lora.adapter import LoRA
 from support import sentences
@@ -77,16 +76,10 @@ def assert_close(found, wanted, what, tolerance=2e-3):
         raise Different(f"{what}: off by {gap:.3g}")
 
 
-@functools.lru_cache(2)
-def resolved(recipe, width, zeros):
-    return lmloom.build(recipe.spec(width, zeros=zeros)).spec
-
-
 def built(recipe, draw, *, width=None, zeros=False, **parts):
-    """What `lmloom.build` gives, which would spend most of its time on reading the spec again."""
-    spec = attrs.evolve(resolved(recipe, width or recipe.width, zeros), seed=draw, **parts)
+    spec = recipe.spec(width or recipe.width, zeros=zeros)
     torch.manual_seed(draw)
-    return new_model(spec, None, None).eval()
+    return lmloom.build(spec | {"seed": draw} | parts).eval()
 
 
 @torch.no_grad()

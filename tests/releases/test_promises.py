@@ -1,18 +1,17 @@
 import html
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
-import tomli_w
 
 import lmloom
 import lmloom_analysis
-from lmloom._api.manifest import digest
-from lmloom._api.run_folder import RunFolder
 from releases import adapted, corpora, kinds
 from releases.stored import SPECS, answer
 from releases.surface import PROMISED, surface
+from support import rewrite_spec
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 KINDS = sorted(Path(__file__).parent.glob("kinds-*"))
@@ -77,10 +76,9 @@ def test_a_stored_sweep_is_compared(folder):
 def test_a_run_without_fingerprints_refuses_a_namesake_of_its_teacher():
     run, spec = shutil.copytree(KINDS[0] / "student", "run"), kinds.specs(KINDS[0])["student"]
     shutil.copytree(KINDS[0] / "halfway", "elsewhere/base")
-    table = RunFolder(run).spec().table
+    table = tomllib.loads(Path(run, "spec.toml").read_text())
     table["objective"]["teacher"] = str(Path("elsewhere/base").absolute())
-    text = tomli_w.dumps(table)
-    Path(run, "spec.toml").write_text(f"{text}\n# checksum {digest(table)}\n")
+    rewrite_spec(run, table)
     with pytest.raises(lmloom.LmloomError, match=r"objective.teacher was .* is another model"):
         kinds.resumed(spec, run)
 

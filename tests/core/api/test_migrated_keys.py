@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from lmloom._api.manifest import digest
-from support import tiny
+from support import rewrite_manifest, tiny
 
 
 @pytest.fixture
@@ -57,8 +56,7 @@ def test_a_spec_written_by_hand_is_told_of_a_key_that_has_gone():
 def test_an_embedding_is_found_in_the_plugin_that_has_it_today():
     lmloom.build(tiny(model={"embedding": {"scaled": True}})).save("run")
     manifest = json.loads(Path("run/manifest.json").read_text())
-    del manifest["checksum"]
     (record,) = (part for part in manifest["parts"] if part["kind"] == "embedding")
     record["plugin"] = "objectives"
-    Path("run/manifest.json").write_text(json.dumps(manifest | {"checksum": digest(manifest)}))
+    rewrite_manifest("run", manifest)
     assert lmloom.load("run").spec.model.embedding.scaled

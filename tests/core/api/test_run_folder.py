@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,8 +11,6 @@ import safetensors.torch
 import torch
 
 import lmloom
-from lmloom._api.run_folder import RunFolder
-from lmloom._training.checkpoints import Checkpoint
 from support import scrambled, sentences, tiny, train
 
 
@@ -91,7 +90,10 @@ def test_a_model_saved_by_hand_opens_and_is_not_restarted_by_resume():
 
 
 def test_a_second_writer_is_refused():
-    with RunFolder("run").locked(), pytest.raises(lmloom.LmloomError, match="another process"):
+    with (
+        lmloom.locked_folder(Path("run"), ""),
+        pytest.raises(lmloom.LmloomError, match="another process"),
+    ):
         train(tiny(), "run")
 
 
@@ -99,11 +101,12 @@ def test_a_full_disk_leaves_the_checkpoint_whole(monkeypatch):
     train(tiny(), "run")
     before = contents("run")
 
-    def fill_up(path, *_):
-        path.write_bytes(b"half a file")
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def fill_up(descriptor):
+        if os.fstat(descriptor).st_size >= len(before["best.safetensors"]):
+            os.ftruncate(descriptor, 100)
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("lmloom._training.checkpoints.write_tensors", fill_up)
+    monkeypatch.setattr(os, "fsync", fill_up)
     with pytest.raises(lmloom.LmloomError, match="No space left"):
         train(tiny(train={"steps": 12}), "run", resume=True)
     with pytest.raises(lmloom.LmloomError, match="No space left"):
@@ -143,7 +146,8 @@ def test_a_wrong_weight_is_named(edit, message):
     lmloom.build(tiny()).save("run")
     weights = safetensors.torch.load(Path("run/best.safetensors").read_bytes())
     edit(weights)
-    header = Checkpoint(Path("run/best.safetensors")).header
+    with safetensors.safe_open("run/best.safetensors", "pt") as stored:
+        header = stored.metadata()
     safetensors.torch.save_file(weights, "run/best.safetensors", header)
     with pytest.raises(lmloom.LmloomError, match=message):
         lmloom.load("run")

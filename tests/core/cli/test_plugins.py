@@ -42,10 +42,12 @@ def test_a_broken_command_costs_only_itself(cli):
 @pytest.mark.parametrize("command", ["list", "--help", "plugin list"])
 def test_listing_and_help_import_no_torch(command):
     code = (
-        "import atexit, sys; from lmloom._cli.app import main;"
-        "atexit.register(lambda: print(*sys.modules)); main()"
+        "import atexit, runpy, sys; atexit.register(lambda: print(*sys.modules));"
+        "runpy.run_module('lmloom', run_name='__main__')"
     )
-    modules = python("-c", code, *command.split()).splitlines()[-1].split()
+    *printed, last = python("-c", code, *command.split()).splitlines()
+    modules = last.split()
+    assert command != "--help" or "fill" in " ".join(printed).split()
     assert "lmloom_scoring" in modules
     assert not {"torch", "numpy", "lmloom_scoring.commands"} & set(modules)
 

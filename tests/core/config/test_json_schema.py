@@ -2,14 +2,14 @@
 
 import functools
 import tomllib
+from pathlib import Path
 
 import jsonschema
 import pytest
 
 import lmloom
-from lmloom._config.layers import read_layers
-from lmloom._config.resolve import RawSpec
 from support import project, tiny
+from unique import prose
 
 
 @functools.cache
@@ -42,9 +42,10 @@ def validator():
 )
 def test_the_schema_and_the_reader_agree(line, valid):
     spec = tomllib.loads(line)
-    draft = RawSpec(read_layers(spec))
+    for seed, name in enumerate("abc"):
+        Path(name).write_text(prose(20, seed))
     try:
-        accepted = bool(draft.resolve(draft.preset(), training=False))
+        accepted = bool(lmloom.check({"data": {"train": "a"}, "tokenizer": "byte"} | spec))
     except lmloom.SpecError:
         accepted = False
     assert validator().is_valid(spec) == accepted == valid

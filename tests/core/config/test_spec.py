@@ -8,8 +8,8 @@ import tomli_w
 import torch
 
 import lmloom
-from lmloom._config.layers import parse_overrides
-from support import sentences, tiny
+from lmloom.cli import parse_overrides
+from support import project, sentences, tiny
 
 DATA = '[data]\ntrain = "input.txt"\n[tokenizer]\ntype = "byte"\n'
 
@@ -112,16 +112,9 @@ def test_a_whole_number_is_a_fine_float():
 
 
 def test_a_plain_attrs_validator_keeps_its_field_and_message():
-    @attrs.frozen
-    class Scaled(lmloom.get("projection", "softmax")):
-        scale: float = attrs.field(default=1.0, validator=attrs.validators.gt(0))
-
-    from lmloom._toml.origins import Layer, Origins
-    from lmloom._toml.reader import TableReader
-
-    reader = TableReader(Origins([Layer("", {})]), lambda kind, name: Scaled)
-    reader.read(lmloom.Projection, {"type": "scaled", "scale": -2}, ("projection",))
-    assert reader.problems == ["projection.scale: must be > 0, got -2.0"]
+    project()
+    spec = tiny(projection={"type": "series", "gain": -2})
+    assert problems(spec) == ["projection.gain: must be > 0, got -2.0"]
 
 
 def test_extends_inherits_and_each_path_is_relative_to_its_own_file():

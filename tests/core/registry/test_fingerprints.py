@@ -8,11 +8,9 @@ import cloudpickle
 import pytest
 
 import lmloom
-from lmloom._registry import discovery
-from lmloom._registry.fingerprints import code_hash
-from lmloom._registry.settings import ALLOW_CODE_CHANGE
+from lmloom import fingerprint
 from lmloom_analysis import compare, sweep
-from support import TAYLOR, project, python, tiny, train
+from support import TAYLOR, project, python, rediscover, tiny, train
 
 PART = """
 @attrs.frozen
@@ -68,7 +66,7 @@ def sharp(cells="", factor="2"):
 @pytest.mark.parametrize("way", WAYS)
 def test_an_edit_is_noticed_and_running_the_cells_again_is_not(way):
     edited = [text.replace("2", "3") for text in WAYS[way]]
-    first, again, other = (code_hash(sharp(*cells)()) for cells in (WAYS[way], WAYS[way], edited))
+    first, again, other = (fingerprint(sharp(*cells)()) for cells in (WAYS[way], WAYS[way], edited))
     assert first == again != other
 
 
@@ -87,14 +85,14 @@ def test_an_edit_to_a_module_of_the_users_is_noticed(monkeypatch, cells, factor)
     for gain in (2, 2, 3):
         Path("helpers.py").write_text(f"def gain():\n    return {gain}\n")
         monkeypatch.syspath_prepend(Path.cwd())
-        found.append(code_hash(sharp(cells, factor)()))
+        found.append(fingerprint(sharp(cells, factor)()))
         del sys.modules["helpers"]
     assert found[0] == found[1] != found[2]
 
 
 def test_comments_and_code_that_is_not_reached_do_not_count():
     remarks = "# Doubles them.\n\ndef unused(): return 7\ndef f():\n    # Two.\n    return 2"
-    assert code_hash(sharp("def f(): return 2", "f()")()) == code_hash(sharp(remarks, "f()")())
+    assert fingerprint(sharp("def f(): return 2", "f()")()) == fingerprint(sharp(remarks, "f()")())
 
 
 def test_what_the_part_writes_to_does_not_count():
@@ -112,26 +110,26 @@ def test_what_the_part_writes_to_does_not_count():
         return 2
     """
     part = sharp(textwrap.dedent(cells), "f(logits)")()
-    before = code_hash(part)
+    before = fingerprint(part)
     lmloom.build(tiny(projection=part)).score("a")
-    assert code_hash(part) == before
+    assert fingerprint(part) == before
 
 
 @pytest.mark.parametrize("body", ["pass", "def step(self): pass"])
 def test_using_an_optimizer_of_torchs_kind_is_no_edit(body):
     variables = notebook(f"class Mine(torch.optim.Rprop):\n    {body}", "id(Mine)")
-    before = code_hash(variables["Sharp"]())
+    before = fingerprint(variables["Sharp"]())
     variables["Mine"]([variables["torch"].ones(1)])
-    assert code_hash(variables["Sharp"]()) == before
+    assert fingerprint(variables["Sharp"]()) == before
 
 
 @pytest.mark.slow
 def test_a_worker_that_gets_a_copy_of_the_class_finds_the_same_hash():
     part = sharp(*WAYS["an object"])()
-    copy = "import pickle, sys; from lmloom._registry.fingerprints import code_hash; "
+    copy = "import pickle; from lmloom import fingerprint; "
     Path("part.pickle").write_bytes(cloudpickle.dumps(part))
-    found = python("-c", copy + "print(code_hash(pickle.load(open('part.pickle', 'rb'))))")
-    assert found.strip() == code_hash(part)
+    found = python("-c", copy + "print(fingerprint(pickle.load(open('part.pickle', 'rb'))))")
+    assert found.strip() == fingerprint(part)
 
 
 def test_our_own_parts_have_no_code_of_the_users():
@@ -139,9 +137,14 @@ def test_our_own_parts_have_no_code_of_the_users():
 
 
 def test_a_function_that_a_part_holds_counts():
-    Function = lmloom.get("reward", "function")
-    rewards = (lambda _, answers: [1] * len(answers), lambda _, answers: [0] * len(answers))
-    assert len({code_hash(Function(function=reward)) for reward in rewards} - {None}) == 2
+    def code(reward):
+        objective = {"type": "grpo", "reward": reward, "max_tokens": 2}
+        return lmloom.check(tiny(objective=objective, model={"bias": False}))["code"]
+
+    ones = code(lambda _, answers: [1] * len(answers))
+    zeros = code(lambda _, answers: [0] * len(answers))
+    assert ones.keys() == zeros.keys() == {'reward "function"'}
+    assert ones != zeros
 
 
 def test_a_sweep_does_not_reuse_the_runs_of_a_class_that_was_edited():
@@ -188,17 +191,14 @@ def test_going_on_with_edited_code_is_refused_unless_asked_for_and_then_recorded
     assert "other code from step 2" in " ".join(compare(how["out"])["notes"])
 
 
-def test_a_run_does_not_open_with_code_that_gives_other_figures(cli, monkeypatch):
-    monkeypatch.setenv(ALLOW_CODE_CHANGE, "")
+def test_a_run_does_not_open_with_code_that_gives_other_figures(cli):
     project()
     cli("train", "model.toml", "--set=projection=series", "--out=run")
     Path("edited.py").write_text(TAYLOR.replace("NAME", "'series'").replace("** 2", "** 4"))
-    Path("registry.toml").write_text('[plugins.mine]\nmodule = "edited.py"')
-    discovery._discover.cache_clear()
+    rediscover('[plugins.mine]\nmodule = "edited.py"')
     assert 'projection "series"' in cli("score", "run", "a", status=2)
     assert "has been edited" in cli("train", "--out=run", "--resume", status=2)
     (found,) = cli("score", "run", "a", "--allow-code-change", "--json")
-    monkeypatch.setenv(ALLOW_CODE_CHANGE, "")
     assert found["log_prob"] == pytest.approx(
         lmloom.load("run", allow_code_change=True).score("a").log_prob
     )

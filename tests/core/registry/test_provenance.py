@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from lmloom._api.manifest import digest
-from lmloom._registry import discovery
-from support import TAYLOR, project, tiny, train
+from support import TAYLOR, project, rediscover, rewrite_manifest, tiny, train
 
 
 @pytest.fixture
@@ -26,16 +24,10 @@ def install(monkeypatch, request):
         (info / "entry_points.txt").write_text(f"[lmloom]\n{plugin} = {module}\n")
         (info / "direct_url.json").write_text(json.dumps({"dir_info": {"editable": editable}}))
         monkeypatch.syspath_prepend(Path.cwd())  # It forgets the folder's listing.
-        discovery._discover.cache_clear()
+        rediscover()
         return Path(f"{module}.py")
 
-    yield do
-    discovery._discover.cache_clear()
-
-
-def settings(text):
-    Path("registry.toml").write_text(text)
-    discovery._discover.cache_clear()
+    return do
 
 
 def record(run="run", kind="projection"):
@@ -62,11 +54,11 @@ def test_an_edited_source_is_refused_on_resuming(install, packaged):
     source = install("acme", editable=True) if packaged else project() or Path("parts.py")
     train(tiny(projection="series"), "run")
     source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n"))
-    discovery._discover.cache_clear()  # as in a new process
+    rediscover()  # as in a new process
     lmloom.load("run")  # Line ends are no change.
     source.write_text(source.read_text() + "# edited")
     lmloom.load("run")  # Nor is an edit that this process has not imported.
-    discovery._discover.cache_clear()
+    rediscover()
     lmloom.load("run")  # A comment changes no output.
     with pytest.raises(lmloom.LmloomError, match='the source of "mine" has been edited'):
         train(tiny(projection="series", train={"steps": 8}), "run", resume=True)
@@ -75,11 +67,11 @@ def test_an_edited_source_is_refused_on_resuming(install, packaged):
 def test_a_missing_plugin_says_what_to_install(install):
     install("acme", "1.2")
     train(tiny(projection="series"), "run")
-    settings("[plugins.mine]\nenabled = false")
+    rediscover("[plugins.mine]\nenabled = false")
     with pytest.raises(lmloom.LmloomError, match=r'plugin "mine". registry.toml disables it'):
         lmloom.load("run")
     os.remove("acme-0.dist-info/entry_points.txt")
-    settings("")
+    rediscover("")
     with pytest.raises(lmloom.LmloomError, match=r"Run: pip install acme==1.2$"):
         lmloom.load("run")
 
@@ -87,7 +79,7 @@ def test_a_missing_plugin_says_what_to_install(install):
 def test_a_missing_file_is_named_and_its_package_can_take_its_place(install):
     project()
     model = train(tiny(projection="series"), "run")
-    settings("")
+    rediscover("")
     with pytest.raises(lmloom.LmloomError, match=r'module = "parts.py" under \[plugins.mine\]'):
         lmloom.load("run")
     install("acme", plugin="packaged")
@@ -98,7 +90,7 @@ def test_a_missing_file_is_named_and_its_package_can_take_its_place(install):
 def test_a_later_rival_changes_nothing_for_a_run(install, prefer):
     model = train(tiny(projection="softmax"), "run")
     install("acme", part="softmax")
-    settings(prefer)
+    rediscover(prefer)
     assert lmloom.load("run", device="cpu").score("a") == model.score("a")
     resumed = train(tiny(projection="softmax", train={"steps": 8}), "run", resume=True)
     assert resumed.spec.projection == model.spec.projection
@@ -117,12 +109,9 @@ def test_two_plugins_of_one_name_are_told_apart_by_their_distributions(install):
 
 def test_a_manifest_cannot_put_words_into_the_command():
     train(tiny(), "run")
-    path = Path("run/manifest.json")
-    table = json.loads(
-        path.read_text().replace('"distribution": "', '"distribution": "--index-url ')
-    )
-    del table["checksum"]
-    path.write_text(json.dumps(table | {"checksum": digest(table)}))
+    text = Path("run/manifest.json").read_text()
+    edited = text.replace('"distribution": "', '"distribution": "--index-url ')
+    rewrite_manifest("run", json.loads(edited))
     with pytest.raises(lmloom.LmloomError, match=r"damaged.*parts\[0\]"):
         lmloom.load("run")
 
@@ -133,7 +122,7 @@ def test_a_plugin_that_the_bundle_has_too_is_found_once(monkeypatch):
         (info / "METADATA").write_text(f"Name: lmloom-recurrent\nVersion: {version}\n")
         (info / "entry_points.txt").write_text("[lmloom]\nrecurrent = lmloom_recurrent\n")
         monkeypatch.syspath_prepend(Path.cwd())
-        settings("")
+        rediscover("")
 
     install_alone(importlib.metadata.version("lmloom"))
     train(tiny(encoder="lstm"), "run")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import signal
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import pytest
 import torch
 
 import lmloom
-from lmloom._api.run_folder import FolderCheckpointer
 from support import (
     DROPOUT,
     ENCODERS,
@@ -131,10 +131,18 @@ def test_a_crash_between_checkpoints_is_made_good():
 def test_a_crash_between_the_two_weight_files_is_made_good(monkeypatch):
     spec = tiny(train={"eval_every": 6})
     train(spec, "unbroken")
+    replace = os.replace
+
+    def crash_at_the_best(draft, target):
+        if Path(target).name == "best.safetensors":
+            raise RuntimeError
+        replace(draft, target)
+
     with monkeypatch.context() as patch:
-        patch.setattr(FolderCheckpointer, "save_best", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
+        patch.setattr(os, "replace", crash_at_the_best)
+        with pytest.raises(RuntimeError):
             train(spec, "broken")
+    assert Path("broken/latest.safetensors").exists()
     train(spec, "broken", resume=True)
     assert_same_checkpoints(Path("broken"), Path("unbroken"))
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import lmloom
 from lmloom_data import cache
 from lmloom_data.tokens import Shard, counted_targets
-from support import assert_same_checkpoints, sentences, tiny, train
+from support import assert_same_checkpoints, new_bpe, sentences, tiny, train
 from tasks import reviews
 from unique import find_split, tokens_of
 
@@ -208,20 +208,17 @@ def test_a_cached_corpus_is_not_read_again_but_its_warning_is_given(monkeypatch)
     monkeypatch.setattr("lmloom_data.cache._COARSEST_CLOCK", 0)
     monkeypatch.setattr("lmloom_data.cache._SMALL", 0)
     monkeypatch.setattr("lmloom_data.splits._SAMPLE_BYTES", 2000)
-    monkeypatch.setattr("lmloom._api.planning._FITTED", [])
     shards(1, 2, lines=400)
     read_file = Text.read_file
     monkeypatch.setattr(
         Text, "read_file", lambda *given: warnings.warn("noted", stacklevel=1) or read_file(*given)
     )
     data = {"train": "corpus", "documents": "line"}
-    spec = tiny(data=data, tokenizer={"type": "bpe", "vocab_size": 270})
     with pytest.warns(UserWarning, match="noted"):
-        first = train(spec, "first")
-    monkeypatch.setattr("lmloom._api.planning._FITTED", [])
+        first = train(tiny(data=data, tokenizer=new_bpe()), "first")
     monkeypatch.setattr(lmloom.Source, "_open", lambda *_: pytest.fail("a file was opened"))
     with pytest.warns(UserWarning, match="noted") as caught:
-        second = train(spec, "second")
+        second = train(tiny(data=data, tokenizer=new_bpe()), "second")
     assert any("noted" in str(each.message) for each in caught)
     assert_same_checkpoints(Path("first"), Path("second"))
     with pytest.warns(UserWarning, match="noted"):

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import textwrap
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,8 @@ from hypothesis import strategies as st
 
 import lmloom
 import lmloom_analysis
-from lmloom._api.run_folder import _seal
-from lmloom._toml.parse import parse_toml
 from lmloom_data.documents import merged, without
-from support import sentences, tiny, train
+from support import rewrite_spec, sentences, tiny, train
 from tasks import task
 from unique import corpus_of, find_splits, prose, table, text_of, write
 
@@ -268,9 +267,9 @@ def test_a_stored_run_keeps_a_split_that_leaks_and_says_so(monkeypatch):
     spec = tiny(data={"train": write("a.txt", SECRET + prose(480) + SECRET)})
     before = {"data.held_out_from": "end", "data.held_out_copies": "keep"}
     loss = train(spec, "run", overrides=before).summary["validation"]["loss"]
-    lines = Path("run/spec.toml").read_text().splitlines(True)[:-1]
+    lines = Path("run/spec.toml").read_text().splitlines(True)
     text = "".join(line for line in lines if not line.startswith("held_out_"))
-    Path("run/spec.toml").write_text(f"{text}{_seal(parse_toml(text))}\n")
+    rewrite_spec("run", tomllib.loads(text))
     monkeypatch.setenv("LMLOOM_CACHE", "another")
     figures = lmloom.load("run").evaluate()
     assert (figures["loss"], figures["trained_on"]) == pytest.approx((loss, 1), abs=0.03)

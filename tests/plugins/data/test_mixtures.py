@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom_data.mixture import drawn, row_rates
-from support import ENCODERS, PressControlC, assert_same_checkpoints, sentences, tiny, train
+from support import (
+    ENCODERS,
+    PressControlC,
+    assert_same_checkpoints,
+    new_bpe,
+    sentences,
+    tiny,
+    train,
+)
 from unique import corpus_of
 
 
@@ -88,13 +96,11 @@ def test_each_source_has_the_figures_that_it_has_alone(cli):
 
 
 def test_another_weight_tokenises_nothing_and_keeps_the_vocabulary(monkeypatch, cli):
-    bpe = {"tokenizer": {"type": "bpe", "vocab_size": 270}}
-    first = train(mixture() | bpe, "a")
-    monkeypatch.setattr("lmloom._api.planning._FITTED", [])
+    train(mixture() | {"tokenizer": new_bpe()}, "a")
     monkeypatch.setattr("lmloom_data.cache._stored", lambda *_: pytest.fail("it tokenised"))
-    second = train(mixture() | bpe, "b", overrides={"data.sources[1].weight": 0})
-    assert first.tokenizer == second.tokenizer
+    train(mixture() | {"tokenizer": new_bpe()}, "b", overrides={"data.sources[1].weight": 0})
     one, other = map(lmloom.read_run, "ab")
+    assert Path("a/tokenizer.json").read_text() == Path("b/tokenizer.json").read_text()
     assert one["data"] == other["data"]
     assert one["experiment"] != other["experiment"]
     assert "weight" in cli("compare", "a", "b")

@@ -1,13 +1,11 @@
-import json
 import math
 
 import pytest
 import torch
 
 import lmloom
-from lmloom._cli.app import run
 from lmloom_scoring.filling import fill
-from support import MASKED, python, scrambled, tiny, train
+from support import MASKED, scrambled, tiny, train
 
 LINES = {"data": {"documents": "line", "stream": False}, "train": {"steps": 200, "batch_size": 16}}
 
@@ -57,22 +55,8 @@ def test_a_wrong_request_is_refused(arguments):
         fill(lmloom.build(tiny()), *arguments)
 
 
-def test_the_command(capsys):
+def test_the_command(cli):
     scrambled(tiny()).save("run")
-    with pytest.raises(SystemExit, match="0"):
-        run(["fill", "run", "a [MASK]", "--candidates", "b, cc", "--json"])
-    found = json.loads(capsys.readouterr().out)["candidates"]
+    found = cli("fill", "run", "a [MASK]", "--candidates", "b, cc", "--json")[0]["candidates"]
     assert [each["text"] for each in found] == ["b", "cc"]
     assert sum(each["probability"] for each in found) == pytest.approx(1)
-
-
-def test_help_lists_it_without_importing_torch():
-    code = """
-import sys
-from lmloom._cli.app import run
-try: run(["--help"])
-finally: print(*sys.modules)
-"""
-    words = python("-c", code).split()
-    assert "fill" in words
-    assert "torch" not in words
