@@ -32,7 +32,7 @@ def text_of(split):
 
 
 def corpus_of(data):
-    return data.corpus(lmloom.Console(False))
+    return lmloom.get("corpus", "default")().open(data, lmloom.Console(False), training=True)
 
 
 def find_splits(data):

@@ -8,8 +8,8 @@ from typing import Any
 import lmloom
 from generators import table
 from lmloom._api.parts import describe_options
-from lmloom._config.spec import ModelOptions, TrainOptions
 from lmloom._interfaces.part import options_of
+from lmloom._interfaces.spec import ModelOptions, TrainOptions
 
 TOP = """\
 [Spec files](spec-files.md) explains the syntax. The defaults on this page are those of a spec

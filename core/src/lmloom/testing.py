@@ -13,8 +13,8 @@ from lmloom._devkit.laws.cases import Case, Outcome, Subject, cases, distinct
 from lmloom._devkit.laws.causality import require_causal_model
 from lmloom._devkit.laws.figures import faults_of
 from lmloom._devkit.laws.law import Violation
-from lmloom._interfaces.reports import Report, collecting
-from lmloom._model.network import Network
+from lmloom._interfaces.network import Network
+from lmloom._interfaces.regularizer import Report, collecting
 
 __all__ = [
     "Outcome",

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lmloom
-from lmloom._inference import context
+from lmloom._inference import windows
 from support import DROPOUT, ENCODERS, MASKED, next_log_probs, scrambled, sentences, tiny, train
 
 TEXT = "A text of some fifty bytes, which outgrows a window"
@@ -43,7 +43,7 @@ def test_by_default_windows_do_not_overlap():
 
 
 def test_a_recurrent_model_carries_its_state_through(monkeypatch):
-    monkeypatch.setattr(context, "batch_tokens", lambda model: 8)
+    monkeypatch.setattr(windows, "batch_tokens", lambda model: 8)
     model = scrambled(tiny(encoder=ENCODERS["lstm"]))
     expected = brute_force(model, TEXT, lambda t: 0)
     assert model.evaluate({"text": TEXT})["loss"] == pytest.approx(-sum(expected) / 52, rel=1e-5)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmloom
-from lmloom._data.windows import Window, collate
+from lmloom._inference.windows import Window, collate
 from lmloom._model import output
 from support import (
     DROPOUT,

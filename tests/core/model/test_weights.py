@@ -33,7 +33,7 @@ def types_in(model):
 @pytest.mark.parametrize("name", MODELS)
 def test_only_the_matrices_are_rounded(name, weights, native, monkeypatch):
     if not native:
-        monkeypatch.setattr("lmloom._model.linear.kernels_for", lambda device: NoKernels())
+        monkeypatch.setattr("lmloom._model.kernels.kernels_for", lambda device: NoKernels())
     (oracle := scrambled(tiny(**MODELS[name]))).save("run")
     model = lmloom.load("run", weights=weights)
     assert set(types_in(model).values()) == {getattr(torch, weights)}

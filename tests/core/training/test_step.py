@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import lmloom
-from lmloom._data.windows import Window, collate
+from lmloom._inference.windows import Window, collate
 from lmloom._training.step import Step
 from support import (
     DROPOUT,

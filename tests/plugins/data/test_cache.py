@@ -156,7 +156,8 @@ class Slow(lmloom.get("tokenizer", "byte")):
         return super().tokenize_many(texts)
 
 cache.PIECE, workers._cores = 10, lambda: int(sys.argv[1])
-corpus = lmloom.get("data", "text")(train="corpus", validation=0).corpus(lmloom.Console(False))
+data = lmloom.get("data", "text")(train="corpus", validation=0)
+corpus = lmloom.get("corpus", "files")().open(data, lmloom.Console(False), training=True)
 job = corpus.train.portions[""].job(Slow())
 open(f"ready.{os.getpid()}", "w").close()
 while not os.path.exists("go"):

@@ -270,7 +270,8 @@ def test_a_corpus_is_scanned_once_until_it_changes(monkeypatch):
     monkeypatch.setattr(Text, "read", lambda *given: reads.append(1) or read(*given))
 
     def digest(**options):
-        corpus = Text(train="input.txt", **options).corpus(lmloom.Console(False), training=False)
+        data = Text(train="input.txt", **options)
+        corpus = lmloom.get("corpus", "files")().open(data, lmloom.Console(False), training=False)
         return corpus.split("validation").fingerprint.partition("[")[0]
 
     (path := Path("input.txt")).write_text("one\ntwo")

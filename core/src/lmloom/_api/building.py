@@ -12,14 +12,13 @@ from lmloom._api.migrations import read_spec
 from lmloom._api.model import Model
 from lmloom._api.planning import resolve_new
 from lmloom._config.layers import SpecSource
-from lmloom._config.spec import Spec
-from lmloom._data.examples import chat_template
+from lmloom._data.default_parts import chat_template
 from lmloom._errors import LmloomError
 from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.corpus import Corpus
-from lmloom._model.adapting import adapt, initialise
+from lmloom._interfaces.spec import Spec
 from lmloom._model.narrow import SHARES, WIDTH
-from lmloom._model.weights import HOLLOW, WeightReader, fill_weights
+from lmloom._model.weights import HOLLOW, WeightReader, adapt, fill_weights, initialise
 from lmloom._runtime.devices import RNG_LOCK, seeded
 
 # In SmolLM2-135M, a row that was never trained lies 0.02 from its nearest neighbour, in units of

@@ -8,8 +8,8 @@ import attrs
 
 from lmloom._api.manifest import Manifest, code_of, deciding, entries_of
 from lmloom._api.run_folder import RunFolder
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
+from lmloom._interfaces.spec import Spec
 from lmloom._registry.fingerprints import PYTHON
 from lmloom._registry.settings import ALLOW_CODE_CHANGE
 

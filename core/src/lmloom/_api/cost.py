@@ -13,10 +13,11 @@ from lmloom._api.planning import resolve_new
 from lmloom._api.preparation import ready_model
 from lmloom._api.setting_up import TrainingData, set_up_with
 from lmloom._config.layers import SpecSource
-from lmloom._config.spec import training_window
+from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError
-from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.parallel import Replica
+from lmloom._interfaces.source import ModelName
+from lmloom._interfaces.spec import training_window
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
@@ -69,7 +70,7 @@ def _opened(source: SpecSource) -> tuple[Model, TrainingData | None]:
         return _of_spec({"model": {"from": os.fspath(source)}})
     reader, data = model.spec.data, None
     try:
-        data = TrainingData.of(model.spec, reader.corpus(_QUIET)) if reader else None
+        data = TrainingData.of(model.spec, open_corpus(reader, _QUIET)) if reader else None
     except LmloomError as error:  # Random tokens can stand in for a text that has gone.
         if reader and reader.has_examples:
             raise LmloomError(f"the cost of {source} depends on its examples: {error}") from None

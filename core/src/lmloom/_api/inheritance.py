@@ -16,10 +16,8 @@ from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.corpus import Corpus
-from lmloom._interfaces.data import Data
-from lmloom._interfaces.example import ExampleData
-from lmloom._interfaces.model_source import ModelName
-from lmloom._interfaces.source import Files
+from lmloom._interfaces.data import Data, ExampleData
+from lmloom._interfaces.source import Files, ModelName
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console

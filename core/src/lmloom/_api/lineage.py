@@ -9,10 +9,11 @@ import attrs
 from lmloom._api.manifest import digest
 from lmloom._api.run_folder import BEST, LATEST, RunFolder
 from lmloom._config.resolve import RawSpec
-from lmloom._config.spec import Spec
+from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError
 from lmloom._interfaces.corpus import HELD_OUT, Corpus, Split
 from lmloom._interfaces.data import Data
+from lmloom._interfaces.spec import Spec
 from lmloom._runtime.console import Console
 from lmloom._toml.origins import Origins
 
@@ -27,7 +28,7 @@ class Training(NamedTuple):
     fingerprints: Mapping[str, str]
 
     def share_of(self, split: Split) -> float:
-        return self.data.corpus(Console(False)).trained_on(self.fingerprints, split)
+        return open_corpus(self.data, Console(False)).trained_on(self.fingerprints, split)
 
 
 def run_fingerprint(run: RunFolder, checkpoint: str) -> str:

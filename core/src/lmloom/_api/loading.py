@@ -1,5 +1,6 @@
 """Opens a model: a run folder, or "source:name"."""
 
+import abc
 import contextlib
 import os
 import re
@@ -18,20 +19,35 @@ from lmloom._api.run_folder import BEST, LATEST, METRICS, RunFolder
 from lmloom._config.dependencies import pinned
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import with_learned_state
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.model_source import ModelName, ModelSource
 from lmloom._interfaces.part import Part, options_of
+from lmloom._interfaces.source import ModelName
+from lmloom._interfaces.spec import Spec
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._model.adapting import adapt
 from lmloom._model.memory import within_memory
-from lmloom._model.narrow import SHARES, WIDTH, usable
-from lmloom._model.narrowing import narrow
-from lmloom._model.weights import HOLLOW, Uninitialised
+from lmloom._model.narrow import SHARES, WIDTH, narrow, usable
+from lmloom._model.weights import HOLLOW, Uninitialised, adapt
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
 from lmloom._toml.origins import Origins
 from lmloom._training.checkpoints import weight_checksums
+
+
+class ModelSource(Part):
+    """Makes "NAME:anything" work wherever a MODEL does. Implement `open`."""
+
+    kind = "model_source"
+
+    @abc.abstractmethod
+    def open(self, name: str) -> Model:
+        """The model called `name`, which is what follows the colon. Raise `LmloomError` if none.
+
+        Weights that it gives to `lmloom.build` are narrowed at once, if the user asks for that.
+        """
+
+    def tokenizer(self, name: str) -> Tokenizer:
+        """That model's tokenizer. Override it if one can be had without the weights."""
+        return self.open(name).tokenizer
 
 
 def load(

@@ -10,10 +10,10 @@ import cattrs
 import torch
 
 from lmloom._config.dependencies import fingerprints_of
-from lmloom._config.spec import Spec, parts_of
 from lmloom._errors import LmloomError
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
-from lmloom._model.network import Network
+from lmloom._interfaces.spec import Spec, parts_of
 from lmloom._registry import distributions
 from lmloom._registry.catalog import Entry
 from lmloom._registry.discovery import catalog

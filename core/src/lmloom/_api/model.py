@@ -1,5 +1,6 @@
 """A model as its user sees it: text in, figures and text out."""
 
+import abc
 import copy
 import functools
 import os
@@ -14,24 +15,26 @@ from lmloom._api.lineage import Training, earlier_trainings
 from lmloom._api.notebook import model_card
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
 from lmloom._config.adjusted import adjusted
-from lmloom._config.spec import Spec
-from lmloom._data.examples import ExampleDataset, chat_template
+from lmloom._data.default_parts import NO_CORPUS, chat_template, open_corpus
+from lmloom._data.examples import ExampleDataset
 from lmloom._data.fitting import Limit
 from lmloom._errors import LmloomError
-from lmloom._inference.context import refuse_if_labelled, sliding_windows
 from lmloom._inference.decoding import Frontier, refuse_unless_generative
 from lmloom._inference.engine import Generation, generate, stream
-from lmloom._inference.evaluation import Evaluation, annotate, asks_objective, evaluator_for
+from lmloom._inference.evaluation import Evaluation, annotate, asks_objective
 from lmloom._inference.scoring import Score, encodings, score
+from lmloom._inference.windows import refuse_if_labelled, sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.corpus import Split
-from lmloom._interfaces.data import NO_CORPUS, Data
-from lmloom._interfaces.example import Example
-from lmloom._interfaces.source import Files
-from lmloom._interfaces.task import Input
-from lmloom._model.merging import merged_weights
-from lmloom._model.network import Network, inference
+from lmloom._interfaces.data import Data, Example
+from lmloom._interfaces.head import Input
+from lmloom._interfaces.part import Part
+from lmloom._interfaces.source import Files, Source
+from lmloom._interfaces.spec import Spec
+from lmloom._model.network import LanguageModel, inference
+from lmloom._model.weights import merged_weights
+from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
 from lmloom._training.checkpoints import Contents
 
@@ -41,7 +44,7 @@ _SPENT = ("tokens", "flops")
 _LENGTHS = ("data.max_length", "data.too_long")
 
 
-class Model(Network):
+class Model(LanguageModel):
     """A language model: an `nn.Module` that maps a `Batch` to its `Loss`, and knows its text.
 
     `history` has the rows of the run's metrics.jsonl.
@@ -165,7 +168,7 @@ class Model(Network):
     def _own_split(self, name: str, console: Console) -> Split:
         if not self.spec.data or name not in self._fingerprints:
             raise LmloomError(f"this model has no {name} split. Name a file to evaluate on.")
-        corpus = self.spec.data.corpus(console, training=False)
+        corpus = open_corpus(self.spec.data, console, training=False)
         try:
             split = corpus.split(name)
         except LmloomError as error:
@@ -360,4 +363,39 @@ class Model(Network):
 def _split_of(files: Files, reader: Data | None, console: Console) -> Split:
     if reader is None:
         raise LmloomError(NO_CORPUS)
-    return reader.corpus(console, training=False).split_of(files)
+    return open_corpus(reader, console, training=False).split_of(files)
+
+
+class Evaluator(Part):
+    """Takes over `eval MODEL FILE` for one format. Implement `accepts` and `evaluate`."""
+
+    kind = "evaluator"
+
+    @abc.abstractmethod
+    def accepts(self, source: Source) -> bool:
+        """Whether a file is of its format. Any file may come, so look at its start alone."""
+
+    @abc.abstractmethod
+    def evaluate(self, model: Model, sources: Sequence[Source]) -> dict[str, Any]:
+        """The figures, over all of `sources`."""
+
+
+def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
+    """Find the evaluator that recognises the first of some files."""
+    if sources[0].table is not None:
+        return None
+    broken = None
+    for entry in catalog().entries:
+        try:
+            part = entry.load()() if entry.kind == Evaluator.kind else None
+        except LmloomError as error:
+            broken = entry.plugin.name, error
+            continue
+        if isinstance(part, Evaluator) and part.accepts(sources[0]):
+            return part
+    if broken:
+        raise LmloomError(
+            f"{broken[1]} It may be the one that reads {sources[0].name}. Mend it, or put "
+            f"enabled = false under [plugins.{broken[0]}] in registry.toml."
+        )
+    return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lmloom._config.serialize import as_table
-from lmloom._config.spec import Spec
+from lmloom._interfaces.spec import Spec
 
 _PARTS = ("tokenizer", "encoder", "projection", "objective", "adapter", "regularizer", "optimizer")
 _SIZES = ("width", "layers", "heads", "rank", "rate", "lr")

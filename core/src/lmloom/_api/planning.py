@@ -13,11 +13,12 @@ from lmloom._api.model import Model
 from lmloom._config.dependencies import fingerprints_of
 from lmloom._config.resolve import NOMINAL, RawSpec
 from lmloom._config.serialize import as_table, learned_state, without_files
-from lmloom._config.spec import Spec, TrainOptions
+from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.corpus import HELD_OUT, Corpus
-from lmloom._interfaces.example import ExampleData
+from lmloom._interfaces.data import ExampleData
 from lmloom._interfaces.preset import Statistics
+from lmloom._interfaces.spec import Spec, TrainOptions
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.fingerprints import code_hash
 from lmloom._runtime.console import Console
@@ -47,7 +48,7 @@ def resolve_new(
         spec = raw.resolve(raw.preset(statistics), training=training)
         return spec, corpus.with_data(spec.data or corpus.data)
 
-    corpus = spec.data.corpus(console)
+    corpus = open_corpus(spec.data, console)
     if named := with_named_splits(raw, corpus):
         raw = named
         spec, corpus = again(raw, corpus, NOMINAL)

@@ -15,17 +15,17 @@ from lmloom._api.setting_up import TrainingData, set_up_with
 from lmloom._config.budgets import on_machine
 from lmloom._config.dependencies import fingerprints_of, pinned
 from lmloom._config.resolve import RawSpec
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Layout
-from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.corpus import Corpus
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.parallel import Launch, Parallel, Replica
+from lmloom._interfaces.preset import Budget
+from lmloom._interfaces.spec import Spec
 from lmloom._model import weights
 from lmloom._model.memory import refuse_if_batch_too_large
-from lmloom._model.narrow import usable
-from lmloom._model.narrowing import narrow
-from lmloom._model.network import Network, inference
+from lmloom._model.narrow import narrow, usable
+from lmloom._model.network import inference
 from lmloom._model.snapshot import BeforePass, with_noise_for_zeros
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog

@@ -16,10 +16,11 @@ from lmloom._api.run_folder import LATEST, RunFolder, RunMetadata
 from lmloom._config.dependencies import model_names, pinned
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table, differences, with_learned_state, without_files
-from lmloom._config.spec import Spec, TrainOptions, parts_of
+from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.corpus import HELD_OUT, Corpus
-from lmloom._interfaces.model_source import ModelName
+from lmloom._interfaces.source import ModelName
+from lmloom._interfaces.spec import Spec, TrainOptions, parts_of
 from lmloom._runtime.console import Console
 from lmloom._toml.origins import Layer, Origins
 from lmloom._toml.values import shown
@@ -42,7 +43,7 @@ def resolve_resumed(
     raw = attrs.evolve(with_tokenizer(raw), provenance=manifest.parts)
     spec = _with_stored_lists(raw, stored).resolve(stored, training=True)
     assert spec.data
-    corpus = spec.data.corpus(console)
+    corpus = open_corpus(spec.data, console)
     spec = with_fitted_head(spec, corpus)  # One that comes as an object has not been.
     before = {**_as_read_now(stored, raw, spec)}
     if branching and spec.schedule:

@@ -16,10 +16,10 @@ from lmloom._api.atomic import AtomicFolder, locked_folder, remove
 from lmloom._api.manifest import FORMAT, Manifest, digest
 from lmloom._api.migrations import migrated, migrated_parts, migrated_state, stored_outputs
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
-from lmloom._config.spec import parts_of
 from lmloom._errors import LmloomError
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.parallel import Replica
-from lmloom._model.network import Network
+from lmloom._interfaces.spec import parts_of
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.jsonl import json_line
 from lmloom._toml.origins import Layer

@@ -8,13 +8,13 @@ import attrs
 
 from lmloom._api.building import set_up
 from lmloom._api.model import Model
-from lmloom._config.spec import Spec, TrainOptions
 from lmloom._inference.evaluation import annotate, asks_objective
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.corpus import Corpus, TrainingSet
+from lmloom._interfaces.spec import Spec, TrainOptions
 from lmloom._runtime.console import Console
 from lmloom._training import rehearsal
-from lmloom._training.validation import Validation
+from lmloom._training.trainer import Validation
 
 
 @attrs.frozen

@@ -10,6 +10,7 @@ from lmloom._api.model import PathLike
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_toml
+from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError
 from lmloom._registry.catalog import DEFAULT
 from lmloom._runtime.console import Console
@@ -31,7 +32,7 @@ def init(
     spec, raw = raw.given, with_implied(raw)
     choices, corpus = raw.preset(), "a corpus of 1 MB"
     if data is not None and (reader := raw.resolve(choices, training=True).data):
-        statistics = reader.corpus(Console(False), training=False).statistics()
+        statistics = open_corpus(reader, Console(False), training=False).statistics()
         choices, corpus = raw.preset(statistics), "this corpus"
     if data is not None:
         spec["data"]["train"] = _as_seen_from(path.parent, Path(data))

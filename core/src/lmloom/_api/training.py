@@ -33,8 +33,7 @@ from lmloom._runtime.distributed import World
 from lmloom._training.acceleration import training_passes
 from lmloom._training.checkpoints import Checkpointer, Follower
 from lmloom._training.step import Step
-from lmloom._training.trainer import Trainer
-from lmloom._training.validation import ValidationHistory
+from lmloom._training.trainer import Trainer, ValidationHistory
 
 _TRAINING = threading.RLock()
 

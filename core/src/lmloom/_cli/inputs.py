@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from lmloom._data.records import column_names, records
 from lmloom._errors import LmloomError
-from lmloom._interfaces.formats import COMPRESSIONS, compression_suffix
-from lmloom._interfaces.source import Source
+from lmloom._interfaces.source import COMPRESSIONS, Source, compression_suffix
 from lmloom._registry.catalog import DEFAULT
 
 _AT_ONCE = 1024

@@ -5,10 +5,10 @@ from typing import Any
 
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.task import Task
+from lmloom._interfaces.head import Task
+from lmloom._interfaces.spec import Spec
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 

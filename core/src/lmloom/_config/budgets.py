@@ -5,7 +5,7 @@ import math
 import attrs
 import torch
 
-from lmloom._interfaces.budget import Budget
+from lmloom._interfaces.preset import Budget
 from lmloom._runtime.devices import has_bfloat16, matrix_rate
 
 

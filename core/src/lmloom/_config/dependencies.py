@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
-from lmloom._config.spec import Spec
-from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import options_of
+from lmloom._interfaces.source import ModelName
+from lmloom._interfaces.spec import Spec
 from lmloom._toml.values import arms
 
 

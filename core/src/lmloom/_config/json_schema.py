@@ -8,11 +8,10 @@ from typing import Any, Literal, get_args, get_origin
 import attrs
 
 from lmloom._config.serialize import as_table
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
-from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Bounds, Part, inline_of, options_of
-from lmloom._interfaces.source import Files
+from lmloom._interfaces.source import Files, ModelName
+from lmloom._interfaces.spec import Spec
 from lmloom._registry.catalog import Catalog
 from lmloom._toml.values import arms
 

@@ -7,14 +7,13 @@ import attrs
 
 from lmloom._config.budgets import on_machine
 from lmloom._config.layers import overlay, without_length
-from lmloom._config.spec import Spec, parts_of
 from lmloom._config.swaps import Swaps
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.data import Data
 from lmloom._interfaces.part import Part
-from lmloom._interfaces.preset import Preset, Statistics
+from lmloom._interfaces.preset import Budget, Preset, Statistics
 from lmloom._interfaces.source import Files
+from lmloom._interfaces.spec import Spec, parts_of
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._registry.provenance import Provenance

@@ -11,9 +11,8 @@ import tomli_w
 from cattrs.preconf.json import make_converter
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Part, inline_of, learned_of, options_of, values_of
-from lmloom._interfaces.source import Files
+from lmloom._interfaces.source import Files, ModelName
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
 from lmloom._registry.fingerprints import code_hash

@@ -1,1 +1,1 @@
-"""Records in files, and examples and texts as batches."""
+"""Records in files, and examples as batches."""

@@ -3,7 +3,7 @@
 import array
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lmloom._config.serialize import fingerprint
-from lmloom._config.spec import Spec
+from lmloom._data.default_parts import chat_template
 from lmloom._data.fitting import Fitted, Fitter, Limit
-from lmloom._data.windows import Ids
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import WINDOWS, Batch
-from lmloom._interfaces.conversation import ChatTemplate, Conversation
-from lmloom._interfaces.corpus import Tokenised, Windows
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.conversation import Conversation
+from lmloom._interfaces.corpus import Dataset, Ids, Tokenised, Windows
+from lmloom._interfaces.data import Example
 from lmloom._interfaces.head import Framing, Head
-from lmloom._interfaces.loader import Dataset
+from lmloom._interfaces.spec import Spec
 from lmloom._interfaces.tokenizer import utf8
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
@@ -31,10 +30,6 @@ Array = NDArray[Any]
 
 _TOKENISED_AT_ONCE = 1024  # examples
 _COLUMNS = ("rows", "excessive", "turns", "words", "lengths", "targets", "cut", "floats")
-
-
-def chat_template() -> ChatTemplate:
-    return cast(ChatTemplate, catalog().find("chat_template", DEFAULT).load()())
 
 
 class _StoredRow(NamedTuple):

@@ -11,11 +11,11 @@ from typing import NamedTuple, Self
 
 import attrs
 
-from lmloom._config.spec import Spec, training_window
 from lmloom._errors import LmloomError, counted
 from lmloom._interfaces.conversation import Conversation, Message
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.data import Example
 from lmloom._interfaces.head import Framing, Head, Row
+from lmloom._interfaces.spec import Spec, training_window
 
 _UNLIMITED = 2**40  # tokens
 _MOST_PAIRINGS = 256  # of the windows of two long texts

@@ -13,8 +13,7 @@ import attrs
 
 from lmloom._data.delimited import Delimited, folded, missing_column
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.formats import PARQUET
-from lmloom._interfaces.source import LONGEST_RECORD, Source
+from lmloom._interfaces.source import LONGEST_RECORD, PARQUET, Source
 
 _JSON = re.compile(r'[\s\[]*{\s*["}]')
 _SPREAD = re.compile(r"\s*(\[|{ *\n)")  # an array, or an object over several lines

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from lmloom._errors import LmloomError
-from lmloom._inference.context import refuse_if_labelled
 from lmloom._inference.kv_cache import KVCache, TokenSequence, indices
+from lmloom._inference.windows import refuse_if_labelled
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
-from lmloom._model.network import Network
 from lmloom._runtime.devices import to_lists
 
 Finish = Literal["eos", "stop", "length"]

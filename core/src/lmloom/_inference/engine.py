@@ -22,9 +22,9 @@ from lmloom._inference.decoding import (
     refuse_unless_generative,
 )
 from lmloom._inference.kv_cache import KVCache, TokenSequence
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import options_of
 from lmloom._interfaces.tokenizer import Tokenizer, encode, utf8
-from lmloom._model.network import Network
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._toml.origins import Layer, Origins

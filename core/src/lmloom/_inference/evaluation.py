@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmloom._data.windows import Passage, SlidingWindows
 from lmloom._errors import LmloomError
-from lmloom._inference.context import sliding_windows
+from lmloom._inference.windows import Passage, SlidingWindows, sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.corpus import Tokenised
-from lmloom._interfaces.evaluator import Evaluator
+from lmloom._interfaces.head import Task
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.objective import Objective, perplexity
-from lmloom._interfaces.source import Source
-from lmloom._interfaces.task import Task
-from lmloom._model.network import Network, inference
-from lmloom._registry.discovery import catalog
+from lmloom._model.network import inference
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
 
 OnProgress = Callable[[int], None]
@@ -218,24 +215,3 @@ class _Outputs(Sequence[Tensor]):
     def _logits(self, rows: Tensor) -> Tensor:
         with inference(self.model):
             return self.model.logits(rows.to(self.model.device)).cpu() if self.many else rows
-
-
-def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
-    """Find the evaluator that recognises the first of some files."""
-    if sources[0].table is not None:
-        return None
-    broken = None
-    for entry in catalog().entries:
-        try:
-            part = entry.load()() if entry.kind == Evaluator.kind else None
-        except LmloomError as error:
-            broken = entry.plugin.name, error
-            continue
-        if isinstance(part, Evaluator) and part.accepts(sources[0]):
-            return part
-    if broken:
-        raise LmloomError(
-            f"{broken[1]} It may be the one that reads {sources[0].name}. Mend it, or put "
-            f"enabled = false under [plugins.{broken[0]}] in registry.toml."
-        )
-    return None

@@ -19,11 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmloom._inference.context import batch_tokens, generating, half_window
 from lmloom._inference.replay import DecodeStep
-from lmloom._interfaces.batch import Layout
-from lmloom._interfaces.state import State, map_state, tensors_in
-from lmloom._model.network import Network
+from lmloom._inference.windows import batch_tokens, generating, half_window
+from lmloom._interfaces.batch import Layout, State, map_state, tensors_in
+from lmloom._interfaces.network import Network
 from lmloom._model.proofs import Probe, Stepping, Verdicts, agree, is_watched, tolerance
 
 _CPU = torch.device("cpu")

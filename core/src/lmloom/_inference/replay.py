@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lmloom._inference.context import generating
-from lmloom._interfaces.batch import Layout
-from lmloom._interfaces.state import State, map_state, tensors_in
+from lmloom._inference.windows import generating
+from lmloom._interfaces.batch import Layout, State, map_state, tensors_in
+from lmloom._interfaces.network import Network
 from lmloom._model.kernels import Kernels, kernels_for
-from lmloom._model.network import Network
 from lmloom._model.proofs import Probe, Verdicts, agree, fingerprint, is_watched, tolerance
 
 Replay = Callable[[], None]

@@ -9,11 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmloom._data.windows import Passage, SlidingWindows
-from lmloom._inference.context import half_window, refuse_if_labelled, sliding_windows
+from lmloom._inference.windows import (
+    Passage,
+    SlidingWindows,
+    half_window,
+    refuse_if_labelled,
+    sliding_windows,
+)
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.tokenizer import Tokenizer, encode
-from lmloom._model.network import Network, inference
+from lmloom._model.network import inference
 
 _EDGE = 64  # characters on each side of a boundary
 

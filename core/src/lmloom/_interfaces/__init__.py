@@ -1,1 +1,1 @@
-"""What plugins implement, and the records that pass between them and the core."""
+"""What plugins implement, the `Spec` that holds their parts, and the records that they share."""

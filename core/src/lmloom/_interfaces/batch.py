@@ -1,4 +1,4 @@
-"""The records that carry data to a model and its loss back."""
+"""The records that carry data and state to a model, and its loss back."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -8,8 +8,56 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lmloom._interfaces.example import Example
-from lmloom._interfaces.state import Carry, map_state
+from lmloom._interfaces.data import Example
+
+State = Any
+"""Batch-first tensors in any nesting of tuples, named tuples, lists and dicts, or None at first."""
+
+
+def map_state(function: Callable[..., Tensor], first: State, *others: State) -> State:
+    """Apply `function` to the corresponding tensors of states that have one structure."""
+    if isinstance(first, Tensor):
+        return function(first, *others)
+    if isinstance(first, dict):
+        return {key: map_state(function, first[key], *(o[key] for o in others)) for key in first}
+    if isinstance(first, tuple | list):
+        items = [map_state(function, *branches) for branches in zip(first, *others, strict=True)]
+        return items if isinstance(first, list) else _as_tuple(items, first)
+    return first
+
+
+def with_classes_of(model: State, plain: State) -> State:
+    """A stored state with its named tuples back. `model` is a state that has the names."""
+    if isinstance(plain, dict) and isinstance(model, dict):
+        return {key: with_classes_of(model.get(key), value) for key, value in plain.items()}
+    if isinstance(plain, tuple | list) and isinstance(model, tuple | list) and model:
+        items = [with_classes_of(model[min(i, len(model) - 1)], x) for i, x in enumerate(plain)]
+        return items if isinstance(plain, list) else _as_tuple(items, model)
+    return plain
+
+
+def _as_tuple(items: list[Any], like: Any) -> Any:
+    return like._make(items) if hasattr(like, "_make") else tuple(items)
+
+
+@attrs.define
+class Carry:
+    """Takes a recurrent state into a batch and the next one out, unseen by the objective.
+
+    With `follows`, the rows go on from those of the step before, whose state the trainer fills in.
+    """
+
+    before: State = None
+    after: State = None
+    follows: bool = False
+
+
+def tensors_in(*trees: Any) -> list[Tensor]:
+    """The tensors of some states or arguments, in the order in which `map_state` visits them."""
+    found: list[Tensor] = []
+    map_state(found.append, trees)  # type: ignore[arg-type]
+    return found
+
 
 WINDOWS = "windows"
 """The extra of a batch whose rows hold long texts as windows, end to end: [batch, time, 3].

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import attrs
 
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.data import Example
 from lmloom._interfaces.tokenizer import Tokenizer
 
 Message = dict[str, Any]

@@ -1,25 +1,78 @@
-"""What the core asks of a spec's data: its splits, their fingerprints, and their batches."""
+"""From a reader's documents to batches: datasets, loaders, corpora and mixtures."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import attrs
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.data import Data
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.data import Data, Document, Example
+from lmloom._interfaces.part import Part, options_of
 from lmloom._interfaces.preset import Statistics
-from lmloom._interfaces.source import Files
+from lmloom._interfaces.source import Files, Source
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._runtime.console import Console
 
 if TYPE_CHECKING:
-    from lmloom._config.spec import Spec
+    from lmloom._interfaces.spec import Spec
+
+
+class Dataset(abc.ABC):
+    """The tokenised training data, as numbered items. An epoch is as many as it has.
+
+    An item is an example with all of its answers, a document, or a window of a stream.
+    """
+
+    stream: bool = False
+    """Whether its documents run on into each other, so that `windows` may start anywhere."""
+
+    lengths: NDArray[np.integer]
+    """The number of tokens in each item."""
+
+    tokens: int
+    """The number of targets in all."""
+
+    context: int
+    """The most targets in one row."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @abc.abstractmethod
+    def batch(self, items: Iterable[int]) -> Batch:
+        """The batch of those items, padded to one length."""
+
+    def windows(self, starts: ArrayLike, numbers: ArrayLike, *, carry: bool = False) -> Batch:
+        """Rows of a stream from any tokens on. After its end the stream starts again.
+
+        `numbers` counts the windows over the run, and a few numbers get a BOS. With `carry`
+        it is one number, and each row takes up the recurrent state of the step before.
+        """
+        raise LmloomError("this loader needs running text, with data.stream = true")
+
+
+class Loader(Part):
+    """Chooses the order of the training data. Implement `build`."""
+
+    kind = "loader"
+
+    @abc.abstractmethod
+    def build(self, dataset: Dataset, rows: int, steps: int, seed: int) -> Callable[[int], Batch]:
+        """A function from a step, 0 to `steps` - 1, to its batch of `rows` items.
+
+        It may depend on these values alone. Then a run resumes exactly, with no state to restore,
+        and every process makes the same batch.
+        """
+
 
 HELD_OUT = ("validation", "test")
 
@@ -105,7 +158,7 @@ class Split(abc.ABC):
 
 
 class Corpus(abc.ABC):
-    """The data of a spec, opened for one command. `Data.corpus` makes it.
+    """The data of a spec, opened for one command.
 
     `training` is False if only the `statistics` or a held-out split will be asked for.
     """
@@ -115,7 +168,8 @@ class Corpus(abc.ABC):
 
     def with_data(self, data: Data) -> Corpus:
         """Open the data again, as a preset has changed it. Override this to keep what was read."""
-        return data.corpus(self.console, training=self.training)
+        own = data.corpus(self.console, training=self.training)
+        return own or type(self)(data, self.console, training=self.training)
 
     def named_splits(self) -> Mapping[str, Sequence[str]]:
         """Find the training files whose names say that they are for "validation" or for "test"."""
@@ -169,3 +223,82 @@ class Corpus(abc.ABC):
         That run's splits had the `fingerprints`, and its files may have changed or gone since.
         """
         return 0
+
+
+class Ids(Protocol):
+    """An array of ids, or something that reads a slice of them from disk."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> NDArray[Any]: ...
+
+
+_OF_THE_WHOLE = ("stream", "pack", "validation_half", "max_length", "too_long", "held_out_copies")
+
+
+@attrs.frozen(kw_only=True)
+class MixedData(Data):
+    """Mixes sources of running text or of ids. Implement `readers`, `shares` and `batches`.
+
+    Each source holds out what its own table says, and none is trained on what any holds out.
+    """
+
+    train: Files = attrs.field(default=Files(), init=False, repr=False)
+    validation: Files | float = attrs.field(default=0.1, init=False, repr=False)
+    test: Files | float = attrs.field(default=0.0, init=False, repr=False)
+    held_out_from: Literal["auto", "end", "each", "shuffled"] = attrs.field(
+        default="auto", init=False, repr=False
+    )
+
+    def __attrs_post_init__(self) -> None:
+        defaults = options_of(Data)
+        for name, reader in self.readers().items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise ValueError(f'"{name}": a source\'s name is made of letters, digits, - and _')
+            if reader.has_examples or isinstance(reader, MixedData):
+                raise ValueError(
+                    f'source "{name}": a source is running text or ids. Examples cannot be mixed '
+                    "by weight."
+                )
+            for key in _OF_THE_WHOLE:
+                if getattr(reader, key) != defaults[key].default:
+                    raise ValueError(f'source "{name}": {key} is set for the whole mixture')
+
+    @abc.abstractmethod
+    def readers(self) -> Mapping[str, Data]:
+        """Give the table of each source, under the name by which its figures are reported."""
+
+    @property
+    @abc.abstractmethod
+    def shares(self) -> Mapping[str, float]:
+        """Each source's share of the targets of a whole run. One with 0 is only validated on."""
+
+    @abc.abstractmethod
+    def batches(
+        self, datasets: Mapping[str, Dataset], loader: Loader, rows: int, steps: int, seed: int
+    ) -> Callable[[int], Batch]:
+        """Do what `Loader.build` does, for the dataset of each source and the spec's `loader`."""
+
+    def sized(self, name: str, reader: Data, size: int) -> Data:
+        """Adjust a source's table to its `size` in bytes, as to hold out less of a large one."""
+        return reader
+
+    def reader_for(self, file: Source) -> Data | None:
+        """Find the first source that has files with the same suffix."""
+        for reader in self.readers().values():
+            known = [Source(str(pattern)) for pattern in reader.train.patterns]
+            with contextlib.suppress(LmloomError):  # They may have gone since training.
+                known += reader.train.sources()
+            if file.suffix and any(source.suffix == file.suffix for source in known):
+                return reader
+        return None
+
+    def read(self, sources: Sequence[Source]) -> Iterator[Document]:
+        """Read files that belong to no source, such as those to evaluate on."""
+        for file in sources:
+            reader = self.reader_for(file)
+            yield from reader.read([file]) if reader else [file.blocks()]
+
+    def conflicts(self, spec: Spec) -> Iterable[str]:
+        if spec.optimizer and spec.optimizer.full_batch:
+            yield "an optimizer that takes all of the data in each step cannot weigh its sources"

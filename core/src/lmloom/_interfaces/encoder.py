@@ -1,20 +1,86 @@
-"""Contexts to vectors."""
+"""Ids to vectors, contexts to vectors, and the blueprint from which a part builds its module."""
 
 from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from torch import nn
+import attrs
+from torch import Tensor, nn
 
 from lmloom._errors import LmloomError, counted
-from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._config.spec import Spec
+    from lmloom._interfaces.spec import Spec
+
+
+T = TypeVar("T")
+
+
+class Site(nn.ModuleList):
+    """The regularizers' modules at one place, in the order of the spec."""
+
+    def forward(self, activations: Tensor, layout: Layout) -> Tensor:
+        for module in self:
+            activations = module(activations, layout)
+        return activations
+
+
+@attrs.frozen(kw_only=True)
+class Blueprint:
+    """The sizes around a module: `width` is that of the vectors which it will receive.
+
+    `site(name, width)` offers a place to the spec's regularizers. It returns a module to keep
+    and to call as `site(activations, layout)`, on activations of [batch, time, width].
+
+    Inside a stack, `layer` counts from 0. With `tied`, the embedding is the output matrix too.
+    """
+
+    width: int
+    context: int
+    vocab_size: int
+    site: Callable[[str, int], nn.Module] = lambda name, width: Site()
+    layer: int = 0
+    tied: bool = False
+    _built: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False, alias="_built")
+
+    def shared(self, name: str, build: Callable[[], T]) -> T:
+        """What `build` gave when this model first asked for `name`. So layers share a module."""
+        if name not in self._built:
+            self._built[name] = build()
+        first: T = self._built[name]
+        return first
+
+
+class Embedding(Part):
+    """Gives each token its input vector. Implement `build`."""
+
+    kind = "embedding"
+
+    look_back: int = 0
+    """Above 0, the module gets each id after so many before it: [batch, time, look_back + 1].
+
+    Those from before the text are BOS. The core remembers them from one pass to the next.
+    """
+
+    def own_width(self, vocab_size: int) -> int | None:
+        """The width that its vectors have by nature, or None if they take the encoder's."""
+        return None
+
+    def input_scale(self, width: int) -> float:
+        """What multiplies its vectors on their way to the encoder. A tied matrix is not scaled."""
+        return 1.0
+
+    @abc.abstractmethod
+    def build(self, blueprint: Blueprint) -> nn.Module:
+        """A module whose `forward(ids)` turns [batch, time] into [batch, time, blueprint.width].
+
+        For `model.tie` it needs a `weight` of [vocabulary, width], which may be a property.
+        """
 
 
 class Encoder(Part):

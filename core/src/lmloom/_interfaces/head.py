@@ -1,20 +1,29 @@
-"""What a model predicts, and how an example is laid out for it."""
+"""What a model predicts, how an example is laid out for it, and the task that uses its answers."""
 
+from __future__ import annotations
+
+import abc
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import attrs
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.blueprint import Blueprint
 from lmloom._interfaces.conversation import ChatTemplate, Conversation, is_scored
-from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.data import Example, ExampleData
+from lmloom._interfaces.encoder import Blueprint
 from lmloom._interfaces.part import Part, option, option_if
 from lmloom._interfaces.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lmloom._interfaces.spec import Spec
+
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -226,7 +235,7 @@ class Head(Part):
         return hidden.where(real, 0).sum(1) / real.sum(1)
 
     def inherit(
-        self, base: "Head", fresh: Mapping[str, Tensor], trained: Mapping[str, Tensor]
+        self, base: Head, fresh: Mapping[str, Tensor], trained: Mapping[str, Tensor]
     ) -> Mapping[str, Tensor]:
         """The weights to start with, given those of the head of the model in `model.from`."""
         unrelated = base.outputs != self.outputs and (self.judges or base.judges)
@@ -262,3 +271,74 @@ class Head(Part):
     def _indices(self) -> dict[str, int]:
         exact = {label: index for index, label in enumerate(self.labels)}
         return {label.casefold(): index for label, index in exact.items()} | exact
+
+
+class OutputLayer(nn.Module):
+    """`model.head`: the head's own module, then a matrix of `size` rows unless it is tied."""
+
+    def __init__(
+        self, head: Head, blueprint: Blueprint, size: int, *, tie: bool, bias: bool
+    ) -> None:
+        super().__init__()
+        self.size, self.tied, self.transform = size, tie, head.build(blueprint)
+        self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear
+        self.weight = nn.Parameter(torch.empty(size, blueprint.width)) if size and not tie else None
+        self.bias = nn.Parameter(torch.zeros(size)) if size and bias else None
+        if self.weight is not None:
+            head.initialise(self.weight)
+
+    @torch.no_grad()
+    def start_as_unigram(self, counts: Tensor) -> None:
+        """Spare training the steps that it would spend on learning how common each target is."""
+        if self.bias is not None:
+            self.bias.copy_(counts.log1p() - counts.log1p().mean())
+
+    def bound(self, norm: float) -> float:
+        """The longest output of `transform` for inputs up to `norm`."""
+        for step in self.transform if isinstance(self.transform, nn.Sequential) else [None]:
+            if isinstance(step, nn.Linear):
+                stretch = torch.linalg.matrix_norm(step.weight, 2).item()
+                norm = stretch * norm + (0 if step.bias is None else step.bias.norm().item())
+            elif isinstance(step, nn.LayerNorm):
+                longest = math.sqrt(len(step.weight)) * step.weight.abs().max().item()
+                norm = longest + (0 if step.bias is None else step.bias.norm().item())
+            elif not isinstance(step, nn.GELU | nn.ReLU | nn.Tanh):  # These lengthen nothing.
+                return math.inf
+        return norm
+
+
+Input = str | tuple[str, ...]
+"""A text as its user typed it, or a pair of them."""
+
+
+class Task(Part):
+    """Gives `predict` its answers and `eval` its figures, whichever objective trained the model.
+
+    The `model` that its methods get is a whole `lmloom.Model`.
+    """
+
+    kind = "task"
+
+    reader: ClassVar[str]
+    """The data type that `eval` reads files with, if the model was not trained here."""
+
+    slow: bool = False
+    """Training leaves its figures out, unless `train.metric` is one of them."""
+
+    @abc.abstractmethod
+    def predict(self, model: Any, inputs: Sequence[Input]) -> list[dict[str, Any]]:
+        """An answer for each input, ready for JSON."""
+
+    @abc.abstractmethod
+    def figures(
+        self, model: Any, examples: Sequence[Example], log_probs: Sequence[Tensor]
+    ) -> dict[str, Any]:
+        """If the head has labels, `log_probs` has [targets, labels] for each example."""
+
+    @abc.abstractmethod
+    def metrics(self, spec: Spec) -> Sequence[str]:
+        """The figures that training may maximise. It follows the first, which may be "loss"."""
+
+    def example(self, spec: Spec, text: Input) -> Example:
+        """An input as an example with no targets."""
+        return Example(text)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from lmloom._interfaces.batch import Batch, Loss
-from lmloom._interfaces.blueprint import Blueprint
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.data import Example
+from lmloom._interfaces.encoder import Blueprint
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._config.spec import Spec
-    from lmloom._model.network import Network
+    from lmloom._interfaces.spec import Spec
 
 
 class Objective(Part):

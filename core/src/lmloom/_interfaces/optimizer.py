@@ -1,4 +1,4 @@
-"""Gradients to updates."""
+"""Gradients to updates, and the learning rate over time."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -59,3 +59,13 @@ class Optimizer(Part):
     def kept_weights(self, optimizers: Sequence[torch.optim.Optimizer]) -> Mapping[Tensor, Tensor]:
         """By parameter, other values to validate and to keep as the model, such as an average."""
         return {}
+
+
+class Schedule(Part):
+    """Scales every learning rate. Implement `factor`."""
+
+    kind = "schedule"
+
+    @abc.abstractmethod
+    def factor(self, step: int, steps: int, losses: Sequence[float]) -> float:
+        """The scale at `step`, from 0 to `steps` - 1, given the validation losses so far."""

@@ -6,19 +6,17 @@ import abc
 import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
 from lmloom._interfaces.batch import Batch
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.optimizer import Weight
 from lmloom._interfaces.part import Part
 from lmloom._runtime.distributed import SINGLE_PROCESS, World
-
-if TYPE_CHECKING:
-    from lmloom._model.network import Network
 
 
 class Parallel(Part):

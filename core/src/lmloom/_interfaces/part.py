@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import attrs
 
 if TYPE_CHECKING:
-    from lmloom._config.spec import Spec
+    from lmloom._interfaces.spec import Spec
 
 
 class Part(abc.ABC):
@@ -147,3 +147,16 @@ def _fields(cls: type) -> list[Any]:
     if not attrs.has(cls):
         return []
     return [field for field in attrs.fields(attrs.resolve_types(cls)) if field.init]
+
+
+class Command(Part):
+    """Adds `lmloom NAME`. Implement `run`. The summary that it is registered with lists it."""
+
+    kind = "command"
+
+    @abc.abstractmethod
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        """Do the work. typer makes the command line and its help from the signature.
+
+        For a command with commands of its own, set `run` to a `typer.Typer` instead.
+        """

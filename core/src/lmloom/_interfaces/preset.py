@@ -1,13 +1,64 @@
-"""Presets fill in what a spec leaves out, so that the core names no default part."""
+"""Presets fill in what a spec leaves out, to suit its data and its budget."""
 
 import abc
+import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import attrs
 
-from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.part import Part
+
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+}
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
+_MOST = {"seconds": 1e8, "tokens": 1e15, "flops": 1e27}
+_EXAMPLES = '"90s", "10min", "2h", "200M tokens" or "1e15 FLOPs"'
+
+
+@attrs.frozen(kw_only=True)
+class Budget:
+    """One of `seconds`, `tokens` and `flops`.
+
+    A time comes with what the machine can do in it. `rate` is the FLOPs a second of a large matrix
+    product, coarsely rounded: in float32 on a CPU, and in the usual precision on another `device`.
+    `bfloat16` says that it has that type in hardware. The rate is that of all `processes`.
+    Other budgets have the `device` alone.
+    """
+
+    seconds: float | None = None
+    tokens: float | None = None
+    flops: float | None = None
+    device: str = "cpu"
+    rate: float = 0.0
+    bfloat16: bool = False
+    processes: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises a ValueError that says how to write one."""
+        spelled = re.sub(r"_|,(?=\d{3}(?!\d))", "", text.lower())
+        found = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z\s]*)", spelled[:99])
+        number, unit = (found[1], "".join(found[2].split())) if found else ("", "")
+        counted = re.fullmatch("([kmbgtpe]?)(token|flop)s?", unit)
+        if unit == "m":
+            raise ValueError(
+                f'the budget "{text}" is ambiguous. Write "{number}min" or "{number}M tokens".'
+            )
+        if not (counted or unit in _SECONDS):
+            raise ValueError(f'"{text[:40]}" is no budget. Write one such as {_EXAMPLES}.')
+        name = f"{counted[2]}s" if counted else "seconds"
+        amount = float(number) * (_PREFIXES[counted[1]] if counted else _SECONDS[unit])
+        if not (math.isfinite(amount) and 0 < amount <= _MOST[name]):
+            raise ValueError(
+                f'a budget must be above 0 and at most {_MOST[name]:g} {name}: "{text}"'
+            )
+        return cls(**{name: amount})  # type: ignore[arg-type]
 
 
 @attrs.frozen(kw_only=True)

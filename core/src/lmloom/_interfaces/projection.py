@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmloom._interfaces.blueprint import Blueprint
+from lmloom._interfaces.encoder import Blueprint
 from lmloom._interfaces.part import Part
 
 

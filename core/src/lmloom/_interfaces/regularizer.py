@@ -1,18 +1,22 @@
-"""Five places to discourage overfitting: activations, logits, targets, predictions and weights."""
+"""Terms beside the objective's loss: those of regularizers, and those that modules `report`."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lmloom._interfaces.optimizer import Weight
 from lmloom._interfaces.part import Part
 
 if TYPE_CHECKING:
-    from lmloom._config.spec import Spec
+    from lmloom._interfaces.spec import Spec
+
 
 _METHODS = ("build", "retarget", "logit_penalty", "prediction_penalty", "weight_penalty", "perturb")
 
@@ -68,3 +72,48 @@ class Regularizer(Part):
 def having(method: str, regularizers: Sequence[Regularizer]) -> list[Regularizer]:
     """The regularizers that override `method`. A run pays for no penalty that it does not use."""
     return [r for r in regularizers if r.overrides(method)]
+
+
+class Report(NamedTuple):
+    name: str
+    value: Tensor
+    weight: float
+
+
+class _Listener(NamedTuple):
+    reports: list[Report]
+    in_any_mode: bool
+
+
+_listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
+
+
+def report(name: str, value: Tensor | float, *, weight: float = 0.0) -> None:
+    """Log a scalar. From a `forward` it is a mean over the batch, and with `weight` a penalty.
+
+    A penalty adds `weight * value` to the mean training loss, and never to a held-out figure.
+    A pass without gradients, such as a teacher's, reports nothing.
+    """
+    if (listener := _listener.get()) and (listener.in_any_mode or torch.is_grad_enabled()):
+        listener.reports.append(Report(name, torch.as_tensor(value), weight))
+
+
+@contextlib.contextmanager
+def collecting(*, pass_on: float | None = 0.0, in_any_mode: bool = False) -> Iterator[list[Report]]:
+    """Collect the reports made in a block. Outer blocks hear them too, unless `pass_on` is None.
+
+    It scales their weights. With `in_any_mode`, those made without gradients count as well.
+    """
+    reports: list[Report] = []
+    token = _listener.set(_Listener(reports, in_any_mode))
+    try:
+        yield reports
+    finally:
+        _listener.reset(token)
+    for name, value, weight in reports if pass_on is not None else ():
+        report(name, value, weight=weight * (pass_on or 0))
+
+
+def penalised(total: Tensor, reports: list[Report], terms: int) -> Tensor:
+    """A summed loss of so many terms, with the penalties among `reports`."""
+    return sum((weight * value * terms for _, value, weight in reports if weight), total)

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import WINDOWS, Batch, Layout
-from lmloom._interfaces.blueprint import Blueprint
-from lmloom._interfaces.state import State
+from lmloom._interfaces.batch import WINDOWS, Batch, Layout, State
+from lmloom._interfaces.encoder import Blueprint
+from lmloom._interfaces.spec import Spec
 
 _WINDOW_TOKENS = 8192  # in one pass, where no gradient has to be kept
 

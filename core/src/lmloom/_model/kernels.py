@@ -1,13 +1,17 @@
-"""Faster ways to compute what torch would, and which of those installed serve a device."""
+"""Faster ways to compute what torch would, and the linear maps that use them once checked."""
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from lmloom._interfaces.head import OutputLayer
 from lmloom._interfaces.part import Part
+from lmloom._model.proofs import EXACT, ROUNDED, agree
 from lmloom._registry.discovery import catalog
 
 
@@ -54,3 +58,124 @@ class NoKernels(Kernels):
 def kernels_for(device: torch.device) -> Kernels:
     offered = (entry.load()() for entry in catalog().entries if entry.kind == Kernels.kind)
     return next((k for k in offered if isinstance(k, Kernels) and k.suits(device)), NoKernels())
+
+
+LARGE = 2**18  # entries of a matrix; below that, another route costs more than it saves
+_CHECKED = 8  # outputs at each end of a product
+
+_trusted: dict[Hashable, bool] = {}  # for each kind of product that kernels have been asked for
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.numel() >= LARGE and _is_plain_inference(x):
+        native = _by_kernels(x, weight, bias, None)
+        if native is not None:
+            return native
+    return F.linear(x, weight, bias)
+
+
+def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    """As `linear` with the matrix `widened(held, scales)`, which is never made whole."""
+    plain = _is_plain_inference(x)
+    if plain and (native := _by_kernels(x, held, bias, scales)) is not None:
+        return native
+    rounds = x.is_cuda or (x.is_cpu and torch.is_autocast_enabled("cpu"))
+    if rounds and held.dtype == torch.bfloat16:  # Those products want both factors so.
+        outputs = F.linear(x.bfloat16(), held).to(x.dtype)
+    elif x.requires_grad and torch.is_grad_enabled() and not _is_transformed():
+        outputs = _Frozen.apply(x, held)  # type: ignore[no-untyped-call]
+    else:
+        parts = blocks(held, 2**20 if x.is_cpu else 2**26)
+        outputs = torch.cat([linear(x, widened(held[rows]), None) for rows in parts], -1)
+    outputs = outputs if scales is None else outputs * scales
+    return outputs if bias is None else outputs + bias
+
+
+def _by_kernels(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> Tensor | None:
+    kernels = kernels_for(x.device)
+    kind = type(kernels), x.shape, x.is_contiguous(), weight.shape, weight.dtype, bias is None
+    if (trusted := _trusted.get(kind)) is False:
+        return None
+    try:
+        outputs = kernels.linear(x, weight, bias, scales)
+        if outputs is None or trusted:
+            return outputs
+        _trusted[kind] = _is_right(kernels, outputs, x, weight, bias, scales)
+    except Exception:  # If the fault is the caller's, torch will say so.
+        return None
+    return outputs if _trusted[kind] else None
+
+
+def _is_right(
+    kernels: Kernels,
+    outputs: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+) -> bool:
+    """Whether the first and last few `outputs` are torch's."""
+    if not (x.any() and weight[:_CHECKED].any()):  # Zeros, as in a new model, would prove nothing.
+        generator = torch.Generator(x.device).manual_seed(0)
+        x = torch.empty_like(x).normal_(generator=generator)
+        weight = torch.empty_like(weight).random_(9, generator=generator)
+        outputs = kernels.linear(x, weight, bias, scales)
+    if outputs is None or outputs.shape != (*x.shape[:-1], len(weight)):
+        return False
+    ends, wanted = (slice(_CHECKED), slice(-_CHECKED, None)), []
+    for end in ends:
+        matrix = widened(weight[end], None if scales is None else scales[end])
+        wanted.append(F.linear(x, matrix, None if bias is None else bias[end]))
+    found = torch.cat([outputs[..., end] for end in ends], -1)
+    return agree([found], [torch.cat(wanted, -1)], EXACT if x.is_cpu else ROUNDED)
+
+
+class _Frozen(torch.autograd.Function):
+    """Autograd would keep the widened matrix until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, held: Tensor) -> Tensor:
+        ctx.held = held
+        return linear(x, widened(held), None)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return linear(gradient, widened(ctx.held).T.to(gradient.dtype), None), None
+
+
+def widened(held: Tensor, scales: Tensor | None = None) -> Tensor:
+    wide = held if held.dtype == torch.float64 else held.float()
+    return wide if scales is None else wide * scales[..., None]
+
+
+def blocks(matrix: Tensor, entries: int) -> Iterator[slice]:
+    """Its rows, about so many entries at a time."""
+    size = max(entries // matrix.shape[1], 1)
+    return (slice(start, start + size) for start in range(0, len(matrix), size))
+
+
+def _is_plain_inference(x: Tensor) -> bool:
+    watched = torch.is_grad_enabled() or (x.is_cpu and torch.is_autocast_enabled("cpu"))
+    return x.dtype == torch.float32 and not (watched or _is_transformed())
+
+
+def _is_transformed() -> bool:
+    """`vmap` and forward-mode derivatives work without gradients, and on torch's operators only."""
+    functorch = torch._C._are_functorch_transforms_active()
+    return functorch or torch.autograd.forward_ad._current_level >= 0
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        plain = torch.compiler.is_compiling()  # The compiler makes its own choice.
+        return (F.linear if plain else linear)(input, self.weight, self.bias)
+
+
+def use_fast_products(model: nn.Module, head: OutputLayer) -> None:
+    """Send each large `nn.Linear` through `linear`. No part's code or weights' names change."""
+    head.linear = linear
+    for module in model.modules():
+        if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE:
+            module.__class__ = Linear

@@ -8,8 +8,8 @@ import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lmloom._config.spec import Spec, TrainOptions
 from lmloom._errors import LmloomError
+from lmloom._interfaces.spec import Spec, TrainOptions
 from lmloom._runtime.devices import pick_device
 
 MOST_TENSORS = 50_000  # The largest public transformers have about a thousand.

@@ -16,16 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lmloom._config.spec import Spec
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss
-from lmloom._interfaces.blueprint import Blueprint, Site
+from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss, State
+from lmloom._interfaces.encoder import Blueprint, Site
+from lmloom._interfaces.head import OutputLayer
+from lmloom._interfaces.network import Network, RowLoss
 from lmloom._interfaces.optimizer import Role, Weight
 from lmloom._interfaces.projection import Projection
-from lmloom._interfaces.regularizer import Regularizer, having
-from lmloom._interfaces.reports import collecting, penalised
-from lmloom._interfaces.state import State
-from lmloom._interfaces.tokenizer import Tokenizer
+from lmloom._interfaces.regularizer import Regularizer, collecting, having, penalised
+from lmloom._interfaces.spec import Spec
 from lmloom._model.inputs import (
     build_embedding,
     build_mask_embedding,
@@ -36,32 +35,13 @@ from lmloom._model.inputs import (
     with_history,
 )
 from lmloom._model.narrow import Narrow
-from lmloom._model.output import (
-    HeadFunction,
-    OutputLayer,
-    chunked_loss,
-    map_chunks,
-    row_chunks,
-    softmax_loss,
-)
+from lmloom._model.output import HeadFunction, chunked_loss, map_chunks, row_chunks, softmax_loss
 from lmloom._model.snapshot import evaluation_mode
 from lmloom._runtime.devices import current, true_float32
 
-RowLoss = Callable[[Tensor, Tensor], Tensor]
 
-
-class Network(nn.Module):
-    """A model as objectives see it. `spec` holds its parts, and these attributes their modules."""
-
-    spec: Spec
-    embedding: nn.Module
-    embedding_site: nn.Module
-    encoder: nn.Module
-    head: OutputLayer
-    projection: nn.Module | None
-    objective: nn.Module | None
-    flops_version = 2
-    """That of the count by which its FLOPs were taken. Version 1 had matrix products alone."""
+class LanguageModel(Network):
+    """The network that a spec describes. `Network` documents its methods."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -84,7 +64,7 @@ class Network(nn.Module):
         self.encoder = spec.encoder.build(inputs)
 
         hidden = attrs.evolve(inputs, width=spec.encoder.output_width, vocab_size=spec.classes)
-        self.output_site = site("output", hidden.width)
+        self.output_site: Site = site("output", hidden.width)
         self._at_output = site.builders["output"]
         size = spec.head.size(tokenizer.size)
         self.head = OutputLayer(spec.head, hidden, size, tie=options.tie, bias=options.bias)
@@ -103,10 +83,6 @@ class Network(nn.Module):
     # From ids to hidden states
 
     def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
-        """What the head reads at each position of a batch: [batch, time, width].
-
-        That is the hidden state, unless the head pools a row into one vector and `pool` is left on.
-        """
         if WINDOWS in batch.extras:
             return encode_windows(lambda windows: self.encode(windows, pool=pool), batch, pool=pool)
         packed = pack(batch) if self.training and self.spec.data and self.spec.data.pack else None
@@ -123,7 +99,6 @@ class Network(nn.Module):
     def advance(
         self, ids: Tensor, state: State = None, layout: Layout | None = None
     ) -> tuple[Tensor, State]:
-        """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
         masks = None if self.mask_embedding is None else ids == self.tokenizer.mask
         ids = ids if masks is None else ids.masked_fill(masks, 0)
         layout = completed(layout or Layout(), ids, state, self.spec)
@@ -162,7 +137,6 @@ class Network(nn.Module):
     # From hidden states to probabilities
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""
         head = self.head
 
         def output(hidden: Tensor) -> Tensor:
@@ -173,13 +147,7 @@ class Network(nn.Module):
 
         return _upcast(self._logits(head.transform(hidden), output))
 
-    def log_probs(self, hidden: Tensor) -> Tensor:
-        """The distribution of the next symbol after each hidden state, [..., width], whole."""
-        logits = self.logits(hidden.reshape(-1, hidden.shape[-1]))
-        return self.spec.projection.log_probs(logits.unflatten(0, hidden.shape[:-1] or (1,)))
-
     def map_logits(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Join `function(logits, rows)` over chunks of `hidden`, [rows, width]. Differentiable."""
 
         def chunk(part: Tensor, rows: slice) -> Tensor:
             with collecting(pass_on=len(part) / max(len(hidden), 1)):
@@ -196,20 +164,9 @@ class Network(nn.Module):
     def _chunks(self, hidden: Tensor) -> list[slice]:
         return row_chunks(hidden, self.spec.classes)
 
-    def token_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The log-probability of each row's target, [rows]."""
-        log_probs = self.spec.projection.log_probs
-        return self.map_logits(
-            hidden, lambda logits, rows: log_probs(logits).gather(-1, targets[rows, None])[:, 0]
-        )
-
     def measure(
         self, hidden: Tensor, targets: Tensor, *, accuracy: bool = False
     ) -> dict[str, Tensor]:
-        """The projection's held-out sums over `hidden`, [rows, width], and the number of "rows".
-
-        With `accuracy`, "right" counts the rows whose target is the likeliest symbol.
-        """
         projection = self.spec.projection
 
         def chunk(rows: slice) -> dict[str, Tensor]:
@@ -231,11 +188,6 @@ class Network(nn.Module):
         targets: Tensor | Callable[[slice], Tensor],
         row_loss: RowLoss | None = None,
     ) -> Loss:
-        """The projection's loss on `hidden`, [rows, width], in chunks; regularised in training.
-
-        `targets` may be a function that gives them for a slice of the rows, as a teacher's
-        distributions must be. `row_loss(logits, targets)` replaces the projection's loss.
-        """
         chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
         weight, bias = self.output_matrix, self.head.bias
         if row_loss is None and isinstance(targets, Tensor) and self._is_plain(targets, chunks):
@@ -277,35 +229,26 @@ class Network(nn.Module):
             total = total + regularizer.prediction_penalty(projection.log_probs(logits)).sum()
         return total
 
-    def forward(self, batch: Batch) -> Loss:
-        """The objective's loss. In training it includes the penalties of modules and on weights.
-
-        An objective that has to `prepare` its batches is refused: use `training_losses`.
-        """
-        if not (self.training and torch.is_grad_enabled()):
-            return self._prepared_loss(batch)
+    def forward(self, batch: Batch, *, _prepared: bool = False) -> Loss:
+        # With `_prepared`, the caller has run the objective's `prepare`, and adds weight penalties.
         objective = self.spec.objective
-        if objective.needs_prepare:
+        is_whole_step = self.training and torch.is_grad_enabled() and not _prepared
+        if is_whole_step and objective.needs_prepare:
             raise LmloomError(
                 f"{type(objective).__name__} has to prepare each batch, which model(batch) cannot "
                 "do. In a loop of your own, write `for loss in model.training_losses(batch):`."
             )
-        total, terms = self._prepared_loss(batch)
-        return Loss(sum((penalty * terms for penalty in self._weight_penalties()), total), terms)
-
-    def _prepared_loss(self, batch: Batch) -> Loss:
-        """The loss of a batch that the objective has prepared, without the penalties on weights."""
         with collecting() as reports:
-            total, terms = self.spec.objective.loss(self, batch)
-        return Loss(penalised(total, reports, terms) if self.training else total, terms)
+            total, terms = objective.loss(self, batch)
+        if self.training:
+            total = penalised(total, reports, terms)
+        if is_whole_step:
+            total = sum((penalty * terms for penalty in self._weight_penalties()), total)
+        return Loss(total, terms)
 
     def training_losses(self, batch: Batch, done: float = 0.0) -> Iterator[Tensor]:
-        """For a loop of your own: the mean loss of each update that training makes from `batch`.
-
-        Most objectives make one. `done` is the share of the run that is over, from 0 to 1.
-        """
         for prepared in self.spec.objective.prepare(self, batch, done):
-            yield sum(self._weight_penalties(), self._prepared_loss(prepared).mean)
+            yield sum(self._weight_penalties(), self(prepared, _prepared=True).mean)
 
     def _weight_penalties(self) -> Iterator[Tensor]:
         for regularizer in having("weight_penalty", self.spec.regularizer):
@@ -314,19 +257,13 @@ class Network(nn.Module):
     # Its weights
 
     def bound(self) -> float:
-        """In evaluation, no vector that meets the output matrix is longer. It may be infinite."""
         norm = self.spec.encoder.bound(self.encoder)
         for regularizer, module in zip(self._at_output, self.output_site, strict=True):
             norm = regularizer.bound(module, norm)
         return self.head.bound(norm)
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self.spec.tokenizer
-
-    @property
     def output_matrix(self) -> Tensor:
-        """E, [vocabulary, width]."""
         if not self.head.size:
             raise LmloomError(
                 "this model is an encoder with no head, so it predicts no tokens. Use its "
@@ -343,12 +280,7 @@ class Network(nn.Module):
         modules = self.head, self.projection, self.objective
         return [module for module in modules if module is not None]
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
     def weights(self) -> list[Weight]:
-        """Each trainable parameter once, with its role."""
         tables = [module for module in self.modules() if isinstance(module, nn.Embedding)]
         trained = (table for table in tables if not isinstance(table, Narrow))
         roles: dict[Tensor, Role] = {table.weight: "embedding" for table in trained}

@@ -6,7 +6,6 @@ does that by hand, and `chunked_loss` by autograd, for any other loss.
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.blueprint import Blueprint
-from lmloom._interfaces.head import Head
-from lmloom._interfaces.reports import collecting
+from lmloom._interfaces.regularizer import collecting
 from lmloom._model.recomputation import recomputed
 from lmloom._model.snapshot import BeforePass
 
@@ -29,40 +26,6 @@ ChunkLoss = Callable[[Tensor, HeadFunction, slice], Tensor]
 # Logits in a chunk: few enough for a CPU to reuse their memory, and enough to keep a GPU busy.
 _LOGITS = {"cpu": 2**21, "cuda": 2**28}
 _SMALLEST = 1e-30  # A smaller probability may have lost its digits.
-
-
-class OutputLayer(nn.Module):
-    """`model.head`: the head's own module, then a matrix of `size` rows unless it is tied."""
-
-    def __init__(
-        self, head: Head, blueprint: Blueprint, size: int, *, tie: bool, bias: bool
-    ) -> None:
-        super().__init__()
-        self.size, self.tied, self.transform = size, tie, head.build(blueprint)
-        self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear
-        self.weight = nn.Parameter(torch.empty(size, blueprint.width)) if size and not tie else None
-        self.bias = nn.Parameter(torch.zeros(size)) if size and bias else None
-        if self.weight is not None:
-            head.initialise(self.weight)
-
-    @torch.no_grad()
-    def start_as_unigram(self, counts: Tensor) -> None:
-        """Spare training the steps that it would spend on learning how common each target is."""
-        if self.bias is not None:
-            self.bias.copy_(counts.log1p() - counts.log1p().mean())
-
-    def bound(self, norm: float) -> float:
-        """The longest output of `transform` for inputs up to `norm`."""
-        for step in self.transform if isinstance(self.transform, nn.Sequential) else [None]:
-            if isinstance(step, nn.Linear):
-                stretch = torch.linalg.matrix_norm(step.weight, 2).item()
-                norm = stretch * norm + (0 if step.bias is None else step.bias.norm().item())
-            elif isinstance(step, nn.LayerNorm):
-                longest = math.sqrt(len(step.weight)) * step.weight.abs().max().item()
-                norm = longest + (0 if step.bias is None else step.bias.norm().item())
-            elif not isinstance(step, nn.GELU | nn.ReLU | nn.Tanh):  # These lengthen nothing.
-                return math.inf
-        return norm
 
 
 def row_chunks(hidden: Tensor, vocab_size: int) -> list[slice]:

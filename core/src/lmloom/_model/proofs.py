@@ -24,8 +24,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lmloom._config.spec import Spec
-from lmloom._interfaces.state import tensors_in
+from lmloom._interfaces.batch import tensors_in
+from lmloom._interfaces.spec import Spec
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.snapshot import SCALARS, BeforePass, attributes_of, is_a_parts_code, modes_of
 from lmloom._runtime.devices import random_state

@@ -20,10 +20,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import Layout
-from lmloom._interfaces.flops import declared_flops
-from lmloom._interfaces.reports import collecting
-from lmloom._interfaces.state import tensors_in
+from lmloom._interfaces.batch import Layout, tensors_in
+from lmloom._interfaces.callback import declared_flops
+from lmloom._interfaces.regularizer import collecting
 from lmloom._model.snapshot import (
     Arguments,
     BeforePass,

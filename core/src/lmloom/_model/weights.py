@@ -1,18 +1,25 @@
-"""Models whose weights come from elsewhere: making them blank, and filling them in."""
+"""How a model gets its weights: from a file, from `model.from`, and through its adapters."""
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import attrs
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lmloom._config.resolve import find_part
+from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError
-from lmloom._model.narrow import candidates, held_at
-from lmloom._model.narrowing import used_directly
-from lmloom._model.network import Network
+from lmloom._interfaces.network import Adapter, Network
+from lmloom._model.kernels import use_fast_products
+from lmloom._model.narrow import Narrow, candidates, held_at, used_directly
+from lmloom._model.network import LanguageModel, inference
+from lmloom._model.proofs import Probe
+from lmloom._runtime.devices import RNG_LOCK, default_modes, seeded
 
 WeightReader = Callable[[str], Tensor]
 
@@ -71,3 +78,189 @@ def fill_weights(
         model.load_state_dict(own)
     for module, (_, held) in narrowed.items():
         held.give_to(module)
+
+
+def initialise(model: Network) -> None:
+    """Let the adapters draw the fresh weights, beginning with that of `model.init`."""
+    options = model.spec.model
+    if options.init != "default":
+        _adapter("init", scheme=options.init, scale=options.init_scale).initialise(model)
+    for adapter in model.spec.adapter:
+        adapter.initialise(model)
+
+
+def adapt(model: Network, base: Network | None = None, *, blank: bool = False) -> None:
+    """Apply the adapters. The weights of `base` arrive after those that last from it.
+
+    A `blank` model has no weights yet, so it cannot be run to check an adapter.
+    """
+    inherited, new, dropped = _sorted_adapters(model, base)
+    learning = {weight.parameter for weight in model.weights()}
+    if (freeze := model.spec.model.freeze) is not None:
+        _adapter("freeze", layers=freeze).apply(model)
+    for adapter in inherited:
+        adapter.apply(model)
+    fresh: dict[str, Tensor] = {}
+    if base:
+        names = _load_pretrained(model, base, merged_weights(base, dropped))
+        fresh = {name: p for name, p in model.named_parameters() if name in names and p in learning}
+    for adapter in new:
+        if blank:
+            adapter.apply(model)
+        else:
+            apply_checked(adapter, model)
+    use_fast_products(model, model.head)
+    if freeze is not None and not model.weights():
+        raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")
+    _refuse_if_frozen(fresh)
+
+
+def _adapter(name: str, **options: Any) -> Adapter:
+    """The adapter that a key of `[model]` stands for."""
+    return cast(Adapter, find_part(Adapter.kind, name)(**options))
+
+
+def _sorted_adapters(
+    model: Network, base: Network | None
+) -> tuple[list[Adapter], list[Adapter], list[Adapter]]:
+    """The model's adapters that last from `base`, its new ones, and those that it leaves out."""
+    waiting = [adapter for adapter in base.spec.adapter if adapter.lasting] if base else []
+    inherited: list[Adapter] = []
+    new: list[Adapter] = []
+    for adapter in model.spec.adapter:
+        if not waiting or as_table(adapter) != as_table(waiting[0]):
+            new.append(adapter)
+        elif any(earlier.lasting for earlier in new):  # The run would reopen in another order.
+            raise LmloomError("adapter: list those of model.from first, and any new ones after")
+        else:
+            inherited.append(adapter)
+            del waiting[0]
+    return inherited, new, waiting
+
+
+def _refuse_if_frozen(fresh: Mapping[str, Tensor]) -> None:
+    """Refuse random weights that would never be trained. A constant, such as a bias, is sound."""
+    frozen = {} if HOLLOW.get() else {k: p for k, p in fresh.items() if not p.requires_grad}
+    if names := [name for name, weight in frozen.items() if weight.min() != weight.max()]:
+        raise LmloomError(
+            f"model.from lacks {_patterns(names)}, and these random weights are frozen, so they "
+            "would never be trained. Leave out the adapter or model.freeze, or keep its parts."
+        )
+
+
+def _load_pretrained(model: Network, base: Network, weights: Mapping[str, Tensor]) -> set[str]:
+    """Give `model` those `weights` of `base` that it has a name for. Returns the other names."""
+    ours, theirs = model.state_dict(), dict(weights)
+    if base.spec.model.tie and "head.weight" in ours:
+        theirs["head.weight"] = cast(Tensor, base.embedding.weight).detach()
+    if model.objective is None or base.objective is None:  # One's own weights are no loss.
+        theirs = {k: v for k, v in theirs.items() if not k.startswith("objective.")}
+        theirs |= {k: v for k, v in ours.items() if k.startswith("objective.")}
+    if not model.spec.objective.masked:
+        theirs.pop("mask_embedding.weight", None)
+    head = model.spec.head.inherit(base.spec.head, _of_head(ours), _of_head(theirs))
+    theirs = {k: v for k, v in theirs.items() if not k.startswith("head.")}
+    theirs |= {f"head.{name}": tensor for name, tensor in head.items()}
+    shorter, longer = model.spec.model.context, base.spec.model.context
+
+    def read(name: str) -> Tensor:
+        tensor: Tensor = theirs.get(name, ours[name])
+        by_position = (tensor.shape[:1], ours[name].shape[:1]) == ((longer,), (shorter,))
+        return tensor[:shorter] if by_position else tensor
+
+    origin = f"model.from = {model.spec.model.from_}"
+    fill_weights(model, read, origin)
+    for names, fate in (
+        (ours.keys() - theirs.keys(), "it lacks these weights, which start afresh"),
+        (theirs.keys() - ours.keys(), "these of its weights are not used"),
+    ):
+        if names and not HOLLOW.get():
+            warnings.warn(f"{origin}: {fate}: {_patterns(names)}", stacklevel=1)
+    return ours.keys() - theirs.keys()
+
+
+def _of_head(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
+
+
+def _patterns(names: Iterable[str]) -> str:
+    """The modules that hold the weights, with a star for the number of a layer."""
+    modules = (name.split(".")[:4] for name in names)
+    starred = {".".join("*" if step.isdecimal() else step for step in steps) for steps in modules}
+    return ", ".join(sorted(starred))
+
+
+def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Tensor]:
+    """The state dict, with each of those `adapters` merged that has a way to be."""
+    weights, merged = dict(model.state_dict()), []
+    for adapter in reversed(adapters):
+        if (without := adapter.merged(weights)) is not None:
+            weights = dict(without)
+            merged.append(adapter)
+    if merged and not HOLLOW.get():
+        kept = tuple(own for own in model.spec.adapter if all(own is not other for other in merged))
+        with RNG_LOCK, seeded(model.spec.seed, model.device), default_modes():
+            fault = _fault(model, kept, weights)
+        if fault:
+            names = " and ".join(type(adapter).__name__ for adapter in merged)
+            raise LmloomError(
+                f"{names} cannot be merged into this model: {fault}. Keep the adapter, or train "
+                "one that leaves out the layers which are tied or are no plain nn.Linear."
+            )
+    return weights
+
+
+def apply_checked(adapter: Adapter, model: Network) -> None:
+    """Apply an adapter. If it can be `disabled`, check that the model is still there beneath it."""
+    if type(adapter).disabled is Adapter.disabled or HOLLOW.get():
+        adapter.apply(model)
+        return
+    before = _outputs(model, tokens=8)
+    adapter.apply(model)
+    if block := adapter.disabled(model):
+        with block:
+            fault = _difference(before, _outputs(model, tokens=8), 1e-4)
+        if fault:
+            raise LmloomError(
+                f"adapter: {type(adapter).__name__} cannot be applied to this model: {fault}, even "
+                "with it disabled. A part may depend on the class of a layer that it wraps."
+            )
+
+
+def _fault(model: Network, kept: tuple[Adapter, ...], weights: Mapping[str, Tensor]) -> str | None:
+    """How a twin with these weights differs from the model. It shares the float32 tensors."""
+    with Uninitialised():
+        twin = LanguageModel(attrs.evolve(model.spec, adapter=kept))
+        for adapter in kept:
+            adapter.apply(twin)
+    own = twin.state_dict(keep_vars=True)
+    for name in sorted(own.keys() ^ weights.keys()):
+        return f"the result {'lacks' if name in own else 'has no place for'} {name}"
+    for name, tensor in own.items():
+        if isinstance(tensor, Tensor):
+            if tensor.shape != weights[name].shape:
+                return f"{name} would have another shape"
+            tensor.data = weights[name].to("cpu", tensor.dtype)
+    with torch.no_grad():  # It copies nothing, but modules get to hear of their new state.
+        twin.load_state_dict(twin.state_dict())
+
+    rounds = model.device.type == "cuda" and any(isinstance(m, Narrow) for m in model.modules())
+    expected, found = _outputs(model, tokens=64), _outputs(twin.to(model.device), tokens=64)
+    return _difference(expected, found, 3e-2 if rounds else 1e-4)
+
+
+def _difference(expected: list[Tensor], found: list[Tensor], tolerance: float) -> str | None:
+    for ours, theirs in zip(expected, found, strict=True):
+        error = (theirs - ours).nan_to_num(0).norm() / ours.nan_to_num(0, 0, 0).norm()
+        if error > tolerance or not theirs.isnan().equal(ours.isnan()):
+            return f"its outputs would change by {error:.2%}"
+    return None
+
+
+def _outputs(model: Network, tokens: int) -> list[Tensor]:
+    """The hidden states, and some logits if it has a head."""
+    shape = 2, min(model.spec.model.context, tokens)
+    ids = torch.randint(model.tokenizer.size, shape, generator=torch.Generator())
+    with inference(model), Probe(model):
+        hidden = model.advance(ids.to(model.device))[0]
+        return [hidden, model.logits(hidden[0, -8:])] if model.head.size else [hidden]

@@ -12,9 +12,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import cattrs
 
-from lmloom._interfaces.model_source import ModelName
 from lmloom._interfaces.part import Bounds
-from lmloom._interfaces.source import Files
+from lmloom._interfaces.source import Files, ModelName
 
 MISMATCH = (TypeError, ValueError)
 

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lmloom._config.spec import training_window
-from lmloom._interfaces.batch import Batch, Layout
+from lmloom._interfaces.batch import Batch, Layout, tensors_in
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._interfaces.parallel import Replica
-from lmloom._interfaces.reports import collecting
-from lmloom._interfaces.state import tensors_in
-from lmloom._model.network import Network
+from lmloom._interfaces.regularizer import collecting
+from lmloom._interfaces.spec import training_window
+from lmloom._model.network import LanguageModel
 from lmloom._model.recomputation import map_inputs, recomputed
 from lmloom._model.snapshot import Arguments, BeforePass, gradients_set_aside, with_noise_for_zeros
 from lmloom._runtime.devices import true_float32
@@ -88,6 +88,7 @@ def _compiling(model: Network, *, by_layer: bool) -> Iterator[None]:
 
     Going `by_layer` costs the host more time.
     """
+    assert isinstance(model, LanguageModel)
     recompute, children = model.spec.train.recompute, dict(model.named_children())
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())

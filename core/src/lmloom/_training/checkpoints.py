@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.parallel import Replica
-from lmloom._model.network import Network
 from lmloom._model.weights import fill_weights
 
 _STATE = "state/"

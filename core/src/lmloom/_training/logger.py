@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Loss
-from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Callback, Progress
 from lmloom._interfaces.parallel import Replica
-from lmloom._interfaces.reports import Report, collecting
+from lmloom._interfaces.preset import Budget
+from lmloom._interfaces.regularizer import Report, collecting
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import is_mixed, matrix_rate, synchronize

@@ -11,11 +11,11 @@ import torch
 
 from lmloom._errors import LmloomError
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.budget import Budget
-from lmloom._interfaces.callback import Progress
-from lmloom._interfaces.flops import FlopMeter
+from lmloom._interfaces.callback import FlopMeter, Progress
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.parallel import Replica
-from lmloom._model.network import Network, inference
+from lmloom._interfaces.preset import Budget
+from lmloom._model.network import inference
 from lmloom._model.snapshot import Snapshot
 from lmloom._runtime.devices import RNG_LOCK, seeded, synchronize
 from lmloom._training.step import Step

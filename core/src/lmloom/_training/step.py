@@ -8,22 +8,29 @@ import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
 from torch import Tensor
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import Batch, Loss, without_padding
-from lmloom._interfaces.callback import Progress
-from lmloom._interfaces.flops import FlopMeter, declared_flops
+from lmloom._interfaces.batch import (
+    Batch,
+    Carry,
+    Loss,
+    State,
+    map_state,
+    tensors_in,
+    with_classes_of,
+    without_padding,
+)
+from lmloom._interfaces.callback import FlopMeter, Progress, declared_flops
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.optimizer import Optimizer, Weight
 from lmloom._interfaces.parallel import Replica
-from lmloom._interfaces.regularizer import having
-from lmloom._interfaces.reports import collecting
-from lmloom._interfaces.state import Carry, State, map_state, tensors_in, with_classes_of
-from lmloom._model.network import Network, inference
+from lmloom._interfaces.regularizer import collecting, having
+from lmloom._model.network import inference
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import autocast, random_state, set_random_state
 from lmloom._training.logger import Means
@@ -161,7 +168,7 @@ class Step:
                 autocast(model.device, self.spec.train.precision),
                 collecting(pass_on=None) as reports,
             ):
-                total, terms = model._prepared_loss(batch)
+                total, terms = cast(Loss, model(batch, _prepared=True))
             if not counts:
                 return 0 * total
             losses.append(Loss(total.detach(), terms))

@@ -14,7 +14,7 @@ from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT
 from lmloom._errors import SpecError
 from lmloom._interfaces.batch import Batch, Layout
-from lmloom._interfaces.reports import collecting
+from lmloom._interfaces.regularizer import collecting
 from lmloom._training.acceleration import recomputing
 
 
@@ -100,7 +100,7 @@ class ActivationBench(ModelBench):
             with recomputing(model.encoder) if recompute else contextlib.nullcontext():
                 for _ in range(3):
                     for batch in model.spec.objective.prepare(model, self.batch(model), 0.5):
-                        model._prepared_loss(batch).mean.backward()
+                        model(batch, _prepared=True).mean.backward()
             own = {name: weight.grad for name, weight in model.named_parameters()}
             found = {f"the gradient of {k}": v for k, v in own.items() if v is not None}
             return found | dict(model.named_buffers())

@@ -7,7 +7,7 @@ from lmloom._api.building import build
 from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.causality import add_noise
 from lmloom._devkit.laws.law import law, require_same
-from lmloom._interfaces.adapter import Adapter
+from lmloom._interfaces.network import Adapter
 
 
 @attrs.define

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lmloom._config.spec import training_window
 from lmloom._devkit.laws.law import require_same
-from lmloom._inference.context import sliding_windows
+from lmloom._inference.windows import sliding_windows
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.example import ExampleData
-from lmloom._model.network import Network
+from lmloom._interfaces.data import ExampleData
+from lmloom._interfaces.network import Network
+from lmloom._interfaces.spec import training_window
 from lmloom._model.snapshot import Snapshot, restoring_modes
 from lmloom._runtime.devices import RNG_LOCK, seeded
 

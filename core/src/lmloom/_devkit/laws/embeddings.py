@@ -9,7 +9,7 @@ from torch import Tensor
 from lmloom._api.model import Model
 from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.law import law, require_same
-from lmloom._interfaces.embedding import Embedding
+from lmloom._interfaces.encoder import Embedding
 from lmloom._interfaces.part import Part
 from lmloom._model.inputs import with_history
 

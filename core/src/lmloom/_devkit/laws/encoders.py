@@ -11,9 +11,8 @@ from lmloom._devkit.laws.activations import ActivationBench
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.stand_ins import CONTEXT, Table
 from lmloom._inference.decoding import Frontier, Hypothesis, Processor
-from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.batch import Layout, map_state, tensors_in
 from lmloom._interfaces.encoder import Encoder
-from lmloom._interfaces.state import map_state, tensors_in
 
 
 @attrs.define

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from lmloom._api.model import Model
-from lmloom._data.windows import Passage
 from lmloom._devkit.laws.causality import evaluation_length, repeated, require_causal_model
 from lmloom._devkit.laws.law import Violation, require
 from lmloom._devkit.laws.tokenizers import SEEN, UNSEEN
 from lmloom._errors import LmloomError
-from lmloom._inference.context import sliding_windows
+from lmloom._inference.windows import Passage, sliding_windows
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.example import ExampleData
+from lmloom._interfaces.data import ExampleData
 from lmloom._interfaces.objective import perplexity
 from lmloom._interfaces.tokenizer import Tokenizer, utf8
 from lmloom._model.network import inference

@@ -12,7 +12,7 @@ from lmloom._data.fitting import Limit
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT, Answered, Numbered, NumberedWords, data_of
-from lmloom._interfaces.example import Example
+from lmloom._interfaces.data import Example
 from lmloom._interfaces.head import Head, Row
 
 _READERS: dict[str, Any] = {"labels": Numbered, "tags": NumberedWords, "tokens": Answered}
@@ -88,9 +88,9 @@ class HeadBench(ModelBench):
         """The loss of a batch is the sum of its examples' own."""
         model = self.model()
         batch = self.batch(model)
-        totals = [model._prepared_loss(rows).total for rows in batch.split(1)]
+        totals = [model(rows, _prepared=True).total for rows in batch.split(1)]
         story = "the batch's total, beside the sum over its rows"
-        require_same(story, torch.stack(totals).sum(), model._prepared_loss(batch).total)
+        require_same(story, torch.stack(totals).sum(), model(batch, _prepared=True).total)
 
     @law("the sign of the loss, `targets`, and the `places` of the rows")
     def learns(self) -> None:

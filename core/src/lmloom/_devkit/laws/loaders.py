@@ -13,7 +13,7 @@ from lmloom._devkit.laws.law import law, require
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import Answered, Lines, data_of
 from lmloom._interfaces.batch import Batch
-from lmloom._interfaces.loader import Loader
+from lmloom._interfaces.corpus import Loader
 
 _DATA = {"a stream": {}, "documents": data_of(Lines, stream=False), "examples": data_of(Answered)}
 _STEPS = 12

@@ -22,19 +22,19 @@ from lmloom._api.run_folder import BEST, LATEST, RunFolder
 from lmloom._api.training import train
 from lmloom._config.layers import combine, read_layers
 from lmloom._config.resolve import RawSpec
-from lmloom._config.spec import parts_of
-from lmloom._data.windows import Window, collate
 from lmloom._devkit.laws.causality import add_noise
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.parts import Bench
 from lmloom._devkit.laws.stand_ins import CONTEXT, TEXT, Answered, stand_ins
 from lmloom._devkit.laws.strays import refusing_strays
 from lmloom._errors import SpecError
+from lmloom._inference.windows import Window, collate
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.callback import Callback, Progress
-from lmloom._interfaces.example import Example, ExampleData
+from lmloom._interfaces.data import Example, ExampleData
 from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.part import Part, options_of
+from lmloom._interfaces.spec import parts_of
 from lmloom._runtime.devices import pick_device
 from lmloom._training.checkpoints import Checkpoint
 from lmloom._training.step import Step
@@ -140,7 +140,7 @@ class ModelBench(Bench):
         for _ in range(4):  # Some weights serve few tokens.
             batch = self.random_batch(model, 8)
             for prepared in model.spec.objective.prepare(model, batch, 0.5):
-                model._prepared_loss(prepared).total.backward()
+                model(prepared, _prepared=True).total.backward()
         for weight in model.weights():
             gradient = weight.parameter.grad
             require(gradient is not None and gradient.any(), f"{weight.name} gets no gradient")

@@ -63,7 +63,7 @@ class ObjectiveBench(ModelBench):
         def totals(model: Model, batch: Batch) -> Tensor:
             return torch.stack(
                 [
-                    model._prepared_loss(b).total
+                    model(b, _prepared=True).total
                     for b in model.spec.objective.prepare(model, batch, 0.5)
                 ]
             )

@@ -7,9 +7,9 @@ import attrs
 
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table, as_toml, refuse_if_unwritable
-from lmloom._config.spec import parts_of
 from lmloom._devkit.laws.law import Law, law, require
 from lmloom._interfaces.part import Part, values_of
+from lmloom._interfaces.spec import parts_of
 from lmloom._toml.origins import Layer, Origins
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 from torch.overrides import TorchFunctionMode
 
 from lmloom._devkit.laws.law import Unchecked, Violation, require
-from lmloom._interfaces.state import tensors_in
+from lmloom._interfaces.batch import tensors_in
 
 _MAY_CROSS = {"to", "copy_", "type_as", "view_as", "expand_as", "__getitem__", "__setitem__"}
 

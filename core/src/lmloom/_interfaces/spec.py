@@ -7,25 +7,23 @@ from typing import ClassVar, Literal
 import attrs
 
 from lmloom._errors import counted, suggest
-from lmloom._interfaces.adapter import Adapter
-from lmloom._interfaces.budget import Budget
 from lmloom._interfaces.callback import Callback
+from lmloom._interfaces.corpus import Loader
 from lmloom._interfaces.data import Data
-from lmloom._interfaces.embedding import Embedding
-from lmloom._interfaces.encoder import Encoder
-from lmloom._interfaces.head import Head
-from lmloom._interfaces.loader import Loader
-from lmloom._interfaces.model_source import ModelName
+from lmloom._interfaces.encoder import Embedding, Encoder
+from lmloom._interfaces.head import Head, Task
+from lmloom._interfaces.network import Adapter
 from lmloom._interfaces.objective import Objective
-from lmloom._interfaces.optimizer import Optimizer
+from lmloom._interfaces.optimizer import Optimizer, Schedule
 from lmloom._interfaces.parallel import Parallel
 from lmloom._interfaces.part import Part, inline_of, option, options_of
+from lmloom._interfaces.preset import Budget
 from lmloom._interfaces.projection import Projection
 from lmloom._interfaces.regularizer import Regularizer, having
-from lmloom._interfaces.schedule import Schedule
-from lmloom._interfaces.task import Task
+from lmloom._interfaces.source import ModelName
 from lmloom._interfaces.tokenizer import Tokenizer
-from lmloom._toml.origins import Key
+
+Key = tuple[str | int, ...]  # the way to a value, such as ("regularizer", 0, "rate")
 
 MOST_ROWS = 2**20  # of one step
 
