@@ -10,7 +10,6 @@ import lmloom
 import lmloom_analysis
 from releases import adapted, corpora, kinds
 from releases.stored import SPECS, answer
-from releases.surface import PROMISED, surface
 from support import rewrite_spec
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
@@ -20,12 +19,6 @@ CORPORA = sorted(Path(__file__).parent.glob("corpora-*"))
 
 def expected(folder, name):
     return json.loads((folder / "expected.json").read_text())[name]
-
-
-def test_the_public_surface_is_the_promised_one():
-    promised, now = set(PROMISED.read_text().splitlines()), surface()
-    assert sorted(promised - now) == [], "a promise is broken"
-    assert sorted(now - promised) == [], "if these are meant to be public for good, run surface.py"
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -20,7 +20,7 @@ from lmloom_analysis.executors import Pool
 from lmloom_analysis.trials import design, measurement, planner, runner, wording
 from lmloom_analysis.trials import trial as phases
 from lmloom_analysis.trials.arms import Arm
-from releases.surface import PROMISED_OF_TRIALS, fields
+from releases import manual
 from support import MASKED, sentences, tiny, train
 from tasks import from_model
 
@@ -120,10 +120,10 @@ def test_the_arms_are_tuned_matched_in_flops_and_measured_on_fresh_seeds_and_tex
     assert on_test == pytest.approx(deep["test"]["candidate"][0])
     assert len(compare("trial", parts=[Slow])["arms"]) == 3
     assert report("trial", "again.html").read_text().count("<img") == 2 + len(twin["sizes"])
-    assert {*PROMISED_OF_TRIALS.read_text().splitlines()} <= {*fields(result, "json trial")}
     shown = result._repr_html_()
     assert (shown.count("<img"), shown.count("<tr>")) == (2, 5)
     assert f"<b>same:</b> {twin['sentence']}" in shown
+    manual.assert_explained(manual.field_changes("trial", result))
 
 
 @pytest.mark.slow

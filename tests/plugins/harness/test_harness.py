@@ -12,6 +12,7 @@ import lmloom_harness
 from chats import chat_model
 from hub import edit_json, load, public_model, save_random
 from lmloom_analysis import sweep
+from releases import manual
 from support import MASKED, scrambled, sentences, tiny, train
 
 Instance = pytest.importorskip("lm_eval.api.instance").Instance
@@ -139,6 +140,7 @@ def test_compare_shows_the_results_until_a_run_is_replaced(cli):
     Path("animals.jsonl").unlink()
     assert "animals.jsonl" in cli(*command, status=2)
     assert "at least 1" in cli(*command, "--limit", 0, status=2)
+    manual.assert_explained(manual.field_changes("benchmark", found))
 
 
 def test_a_masked_model_is_refused():
