@@ -9,8 +9,6 @@ from ._api.parts import describe, get, list_parts, list_plugins, schema
 from ._api.starter import init
 from ._api.training import train
 from ._config.serialize import as_table, fingerprint
-from ._data.examples import ExampleDataset
-from ._data.fitting import Limit
 from ._data.records import Record, column_names, records
 from ._devkit.scaffold import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
@@ -20,7 +18,7 @@ from ._inference.scoring import Score
 from ._interfaces.batch import Batch, Carry, Layout, Loss, State
 from ._interfaces.callback import Callback, FlopMeter, Progress, declared_flops
 from ._interfaces.conversation import Conversation
-from ._interfaces.corpus import Corpus, Dataset, Loader, MixedData, Split, Tokenised, TrainingSet
+from ._interfaces.corpus import Corpus, Dataset, Loader, Split, Tokenised, TrainingSet
 from ._interfaces.data import Data, Document, Example, ExampleData
 from ._interfaces.encoder import Blueprint, Embedding, Encoder
 from ._interfaces.head import Framing, Head, Row, Task
@@ -65,7 +63,6 @@ __all__ = [
     "Evaluator",
     "Example",
     "ExampleData",
-    "ExampleDataset",
     "Files",
     "FlopMeter",
     "Framing",
@@ -77,11 +74,9 @@ __all__ = [
     "Kernels",
     "Launch",
     "Layout",
-    "Limit",
     "LmloomError",
     "Loader",
     "Loss",
-    "MixedData",
     "Model",
     "ModelName",
     "ModelSource",

@@ -107,7 +107,8 @@ def test_prompts_of_any_lengths_continue_as_a_plain_pass_would(end_prompt):
 def test_an_epoch_has_each_example_once_in_batches_of_like_lengths():
     spec = lmloom.build(task("table", tokenizer={"type": "byte"}, model={"context": 64})).spec
     lengths = np.random.default_rng(0).integers(1, 60, 1000)
-    dataset = lmloom.ExampleDataset(spec, [Example(("a" * n,), ("good",)) for n in lengths])
+    examples = [Example(("a" * n,), ("good",)) for n in lengths]
+    dataset = lmloom.get("corpus", "default")().dataset(spec, examples)
     batch_of = lmloom.get("loader", "length-grouped")().build(dataset, 16, 125, 0)
     batches = [*map(batch_of, range(125))]
     owners = torch.cat([batch.extras["owner"] for batch in batches]).view(2, 1000)

@@ -68,7 +68,7 @@ def shown(tokenizer):
 
     def show(record, template=None, kind="chat", **options):
         own = attrs.evolve(tokenizer, chat_template=template or turns_of("{{ m.content }}"))
-        framing = lmloom.Framing(tokenizer=own, context=500, _template=Jinja())
+        framing = lmloom.Framing(tokenizer=own, context=500, template=Jinja())
         texts = []
         for row in framing.transcribe(read(record, kind, **options)):
             words = [names.get(i) or own.spelling(i) for i in (*row.ids, row.targets[-1])]

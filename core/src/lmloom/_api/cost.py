@@ -17,7 +17,6 @@ from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError
 from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.source import ModelName
-from lmloom._interfaces.spec import training_window
 from lmloom._model.memory import advising_on_memory
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK, default_modes, pick_device, seeded
@@ -44,7 +43,7 @@ def cost(model: SpecSource, *, context: int | None = None) -> dict[str, Any]:
         spec, replica, batches = opened.spec, Replica(opened), None
         if data and (context is None or (spec.data and spec.data.has_examples)):
             batches = rehearsal.scattered(data.batches(rehearsal.STEPS))
-        window = training_window(spec)
+        window = spec.window
         context = context or (window if data else min(window, _USUAL_CONTEXT))
         if context > spec.model.context and not (
             spec.encoder.recurrent or spec.encoder.extrapolates

@@ -15,9 +15,7 @@ from lmloom._api.lineage import Training, earlier_trainings
 from lmloom._api.notebook import model_card
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
 from lmloom._config.adjusted import adjusted
-from lmloom._data.default_parts import NO_CORPUS, chat_template, open_corpus
-from lmloom._data.examples import ExampleDataset
-from lmloom._data.fitting import Limit
+from lmloom._data.default_parts import NO_CORPUS, chat_template, corpora, open_corpus
 from lmloom._errors import LmloomError
 from lmloom._inference.decoding import Frontier, refuse_unless_generative
 from lmloom._inference.engine import Generation, generate, stream
@@ -212,13 +210,7 @@ class Model(LanguageModel):
         """
         if not self.spec.head.judges:
             raise LmloomError("this model has no labels")
-        limit = Limit.of(self.spec, too_long)
-        if limit.too_long in ("refuse", "drop"):
-            limit = attrs.evolve(limit, too_long="refuse")
-            if self.spec.head.takes == "tokens":  # It has no windows, so it gets the context.
-                limit = attrs.evolve(limit, tokens=self.spec.model.context, setting="model.context")
-        inputs = [attrs.evolve(example, targets=()) for example in examples]
-        dataset = ExampleDataset(self.spec, inputs, limit, may_drop=False)
+        dataset = corpora().inputs(self.spec, examples, too_long)
         logits, _, counts = Evaluation(self).by_example(
             dataset, lambda batch: self.logits(batch.pick(self.encode(batch)))
         )
@@ -226,7 +218,7 @@ class Model(LanguageModel):
 
     def answer_log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
         """For each example, the log-probabilities of its answers' tokens, on the CPU."""
-        dataset = ExampleDataset(self.spec, examples, may_drop=False)
+        dataset = corpora().dataset(self.spec, examples, may_drop=False)
         refuse_if_labelled(self)
         function = functools.partial(self.spec.objective.token_log_probs, self)
         log_probs, _, counts = Evaluation(self).by_example(dataset, function)
@@ -234,14 +226,15 @@ class Model(LanguageModel):
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Some examples as training would have them, for a loop of your own."""
-        dataset = ExampleDataset(self.spec, examples)
+        dataset = corpora().dataset(self.spec, examples)
         if not dataset:
             raise LmloomError("a batch needs an example")
         unlabelled = any(example.texts and not example.targets for example in examples)
         if unlabelled and self.spec.head.takes != "tokens" and not self.spec.objective.has_teacher:
             raise LmloomError("every example needs its targets, as the objective has no teacher")
         annotate(self, dataset)
-        return dataset.batch(range(len(dataset))).to(self.device)
+        batch: Batch = dataset.batch(range(len(dataset)))
+        return batch.to(self.device)
 
     @overload
     def score(

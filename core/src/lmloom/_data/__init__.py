@@ -1,1 +1,1 @@
-"""Records in files, and examples as batches."""
+"""Records in files, and the way to the plugins that make batches of them."""

@@ -59,13 +59,6 @@ def tensors_in(*trees: Any) -> list[Tensor]:
     return found
 
 
-WINDOWS = "windows"
-"""The extra of a batch whose rows hold long texts as windows, end to end: [batch, time, 3].
-
-At the first position of each window it has its length, its prefix and the place that answers.
-"""
-
-
 @attrs.define(kw_only=True, eq=False)  # torch.compile cannot follow the making of a frozen one.
 class Layout:
     """What an encoder may know about its inputs, besides their vectors.
@@ -119,6 +112,9 @@ class Batch:
     `extras` holds any other tensors with a row each: held-out rows have the number of their text
     as "owner", and their place in it as "start". `examples` has each row's, if they are prompts
     that the objective has the model answer.
+
+    If rows hold long texts as windows, end to end, the extra "windows" is [batch, time, 3]. At the
+    first position of each window it has its length, its prefix and the place that answers.
     """
 
     ids: Tensor

@@ -55,9 +55,11 @@ class Framing:
     context: int
     causal: bool = True
     end_prompt: bool = False
-    _template: ChatTemplate | None = attrs.field(default=None, alias="_template")
-    # Whether the objective has the model write the answers.
-    _prompts: bool = attrs.field(default=False, alias="_prompts")
+    template: ChatTemplate | None = None
+    """What `transcribe` writes a conversation with."""
+
+    prompts_only: bool = False
+    """Whether the objective has the model write the answers, so that rows hold prompts alone."""
 
     @property
     def end(self) -> list[int]:
@@ -98,9 +100,9 @@ class Framing:
 
     def _transcripts(self, example: Conversation) -> Iterator[tuple[list[int], list[int]]]:
         """Ids, and the places of those that are scored."""
-        if not (template := self._template):
+        if not (template := self.template):
             raise LmloomError("conversations need a chat template. Install the plugin lmloom-chat.")
-        if self._prompts:  # The token that is to end the answer stands in for it.
+        if self.prompts_only:  # The token that is to end the answer stands in for it.
             ids = template.prompt(self.tokenizer, example.prompt)
             yield [*ids, template.ending(self.tokenizer)], [len(ids)]
             return

@@ -192,6 +192,12 @@ class Spec:
     def metric(self) -> str:
         return self.train.metric or (self.task.metrics(self)[0] if self.task else "loss")
 
+    @property
+    def window(self) -> int:
+        """The most tokens of text in one row of a training batch."""
+        caps = self.model.context, self.train.window, self.data and self.data.max_length
+        return min(cap for cap in caps if cap)
+
     def as_prompt(self, ids: Sequence[int]) -> list[int]:
         """The ids of a prompt as the model reads them, with an EOS if `model.end_prompt`."""
         return [*ids, self.tokenizer.eos] if self.model.end_prompt and len(ids) > 0 else [*ids]
@@ -242,12 +248,6 @@ class Spec:
     def targets_in(self, window: int) -> int:
         """The targets in a window of so many tokens. A masked one holds its first input too."""
         return window - 1 if self.objective.masked else window
-
-
-def training_window(spec: Spec) -> int:
-    """The most tokens of text in one row of a training batch."""
-    caps = spec.model.context, spec.train.window, spec.data and spec.data.max_length
-    return min(cap for cap in caps if cap)
 
 
 def parts_of(value: object, key: Key = ()) -> Iterator[tuple[Key, Part]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import WINDOWS, Batch, Layout, State
+from lmloom._interfaces.batch import Batch, Layout, State
 from lmloom._interfaces.encoder import Blueprint
 from lmloom._interfaces.spec import Spec
 
@@ -146,7 +146,7 @@ def _first_places(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.nd
 
 def encode_windows(encode: Callable[[Batch], Tensor], batch: Batch, *, pool: bool) -> Tensor:
     """Encode rows that hold long texts, by window. With `pool`, each gets its windows' mean."""
-    plan = batch.extras[WINDOWS]
+    plan = batch.extras["windows"]
     rows, starts = plan[..., 0].nonzero(as_tuple=True)
     lengths, prefix, places = plan[rows, starts].unbind(1)
     time = torch.arange(int(lengths.max()), device=plan.device)

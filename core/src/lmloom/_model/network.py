@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from lmloom._errors import LmloomError, suggest
-from lmloom._interfaces.batch import WINDOWS, Batch, Layout, Loss, State
+from lmloom._interfaces.batch import Batch, Layout, Loss, State
 from lmloom._interfaces.encoder import Blueprint, Site
 from lmloom._interfaces.head import OutputLayer
 from lmloom._interfaces.network import Network, RowLoss
@@ -83,7 +83,7 @@ class LanguageModel(Network):
     # From ids to hidden states
 
     def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:
-        if WINDOWS in batch.extras:
+        if "windows" in batch.extras:
             return encode_windows(lambda windows: self.encode(windows, pool=pool), batch, pool=pool)
         packed = pack(batch) if self.training and self.spec.data and self.spec.data.pack else None
         if packed:

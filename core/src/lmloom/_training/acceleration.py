@@ -19,7 +19,6 @@ from lmloom._interfaces.network import Network
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.regularizer import collecting
-from lmloom._interfaces.spec import training_window
 from lmloom._model.network import LanguageModel
 from lmloom._model.recomputation import map_inputs, recomputed
 from lmloom._model.snapshot import Arguments, BeforePass, gradients_set_aside, with_noise_for_zeros
@@ -78,7 +77,7 @@ def should_compile(model: Network, steps: int) -> bool:
         spec.data and spec.data.stream and not (spec.encoder.recurrent or spec.objective.masked)
     )
     parameters = sum(weight.parameter.numel() for weight in model.weights())
-    work = parameters * steps * spec.train.rows * training_window(spec)
+    work = parameters * steps * spec.train.rows * spec.window
     return bool(steady) and model.device.type == "cuda" and work >= _WORTH_COMPILING
 
 

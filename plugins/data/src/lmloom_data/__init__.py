@@ -1,6 +1,10 @@
 """Data for lmloom: readers, the splits and the token cache of their files, and loaders."""
 
+import lazy_loader
+
 import lmloom
+
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 _PARTS = [
     ("data", "text", "text:Text", "Plain text, or a field of JSON Lines, CSV or Parquet"),

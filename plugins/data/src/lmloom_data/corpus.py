@@ -17,10 +17,12 @@ import lmloom
 from lmloom_data.cache import cached, spooled
 from lmloom_data.copies import without_copies, without_held_out_files, without_held_out_texts
 from lmloom_data.cuts import cut_documents
-from lmloom_data.datasets import TokenisedExamples, TokenisedText
+from lmloom_data.datasets import TokenisedText
 from lmloom_data.documents import chunks, counted, half_of, size_of, utf8
+from lmloom_data.examples import TokenisedExamples, cached_rows
+from lmloom_data.fitting import Limit
 from lmloom_data.loaders import default_loader
-from lmloom_data.mixture import drawn, row_rates
+from lmloom_data.mixture import MixedData, drawn, row_rates
 from lmloom_data.scans import Scans
 from lmloom_data.splits import HELD_OUT, SPLITS, Lines, TextSplit, Unlabelled
 from lmloom_data.token_files import IdSplit, TokenFiles, holds_ids
@@ -50,6 +52,17 @@ class FileCorpora(lmloom.Part):
 
     def open(self, data: lmloom.Data, console: lmloom.Console, *, training: bool) -> lmloom.Corpus:
         return FileCorpus(data, console, training=training)
+
+    def dataset(
+        self, spec: lmloom.Spec, examples: Sequence[lmloom.Example], *, may_drop: bool = True
+    ) -> TokenisedExamples:
+        return TokenisedExamples(spec, examples, may_drop=may_drop)
+
+    def inputs(
+        self, spec: lmloom.Spec, examples: Sequence[lmloom.Example], too_long: str | None
+    ) -> TokenisedExamples:
+        inputs = [attrs.evolve(example, targets=()) for example in examples]
+        return TokenisedExamples(spec, inputs, Limit.for_predicting(spec, too_long), may_drop=False)
 
 
 class FileSplit(lmloom.Split):
@@ -96,7 +109,8 @@ class FileSplit(lmloom.Split):
                 examples = spooled(itertools.chain(portion.examples(), more))
                 if lasting:
                     spec.objective.vet(examples)
-                sources[name] = TokenisedExamples(spec, examples, portion, tokenise)
+                lay_out = functools.partial(cached_rows, portion, tokenise)
+                sources[name] = TokenisedExamples(spec, examples, lay_out=lay_out)
             else:
                 sources[name] = TokenisedText(spec, tokenise(portion.job(spec.tokenizer)))
         return sources
@@ -124,7 +138,7 @@ class FileCorpus(lmloom.Corpus):
     def __init__(self, data: lmloom.Data, console: lmloom.Console, *, training: bool) -> None:
         super().__init__(data, console, training=training)
         self.scans = Scans(console, hashed=training)
-        self.mixture = data if isinstance(data, lmloom.MixedData) else None
+        self.mixture = data if isinstance(data, MixedData) else None
         self.shares = self.mixture.shares if self.mixture else {"": 1.0}
         self._held_out: dict[str, FileSplit] = {}
 
@@ -390,7 +404,7 @@ def _files_of(reader: lmloom.Data) -> list[lmloom.Files]:
 def _whole(data: lmloom.Data, name: str, files: lmloom.Files, scans: Scans) -> Portion:
     """Take all of some files. Text may be held out for a model that learns from ids."""
     first = files.sources()[0]
-    reader = data.reader_for(first) if isinstance(data, lmloom.MixedData) else data
+    reader = data.reader_for(first) if isinstance(data, MixedData) else data
     if isinstance(reader, TokenFiles) and holds_ids(first):
         return reader.split(name, files)
     scan, is_auto = scans.of(data, files), data.held_out_from == "auto"

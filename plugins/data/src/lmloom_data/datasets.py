@@ -1,11 +1,9 @@
-"""A tokenised source, as items for a loader and as batches to evaluate."""
+"""Tokenised running text, as items for a loader and as batches to evaluate."""
 
 import bisect
-import functools
-import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -13,18 +11,12 @@ import torch
 from numpy.typing import ArrayLike
 
 import lmloom
-from lmloom_data import cache
-from lmloom_data.cache import Job, Piece, Spool, key_of, spooled
-from lmloom_data.splits import TextSplit
-from lmloom_data.tokens import Ids, Shard, Tokens
-
-T = TypeVar("T")
+from lmloom_data.fitting import Limit
+from lmloom_data.tokens import Ids, Tokens
 
 # Scoring and generation start from BOS, which a stream of long documents hardly ever shows.
 # So BOS replaces the first input of some windows, until one window in this many has one.
 _BOS_PERIOD = 16
-
-_EXAMPLE_OVERHEAD = 300  # bytes of memory that an example costs beside its text
 
 
 class TokenisedText(lmloom.Tokenised):
@@ -71,71 +63,7 @@ class TokenisedText(lmloom.Tokenised):
         if not self.spec.data.stream:
             return DocumentDataset(self.text, self.spec)
         dataset = PackedDataset if self.spec.data.pack else StreamDataset
-        return dataset(self.text, lmloom.Limit.of(self.spec).window, self.spec.tokenizer.bos)
-
-
-class TokenisedExamples(lmloom.ExampleDataset):
-    """The examples of a split. Many are kept on disk, and their rows go to the token cache."""
-
-    def __init__(
-        self,
-        spec: lmloom.Spec,
-        examples: Sequence[lmloom.Example],
-        split: TextSplit,
-        tokenise: Callable[[Job], Tokens],
-    ) -> None:
-        self._split, self._tokenise = split, tokenise
-        super().__init__(spec, examples)
-
-    def keep(self, items: Iterable[T], together: int) -> Sequence[T]:
-        return spooled(items, together)
-
-    def lay_out(
-        self, examples: Sequence[lmloom.Example], framer: Any
-    ) -> tuple[Any, Mapping[str, Ids]]:
-        """Edited code shows in the framer's fingerprint, or else in a piece's first row."""
-        if not isinstance(examples, Spool):
-            return super().lay_out(examples, framer)
-        identity, runs, names = framer.fingerprint, [], []
-        for span, size, digest in _runs(examples):
-            words, names = framer(examples[span.start : span.start + 1])
-            runs.append((key_of(identity, digest, words.tolist()), size, span))
-        job = Job(
-            key=key_of(runs),
-            split=self._split.name,
-            files=self._split.files,
-            tokenizer=self.spec.tokenizer,
-            size=sum(size for _, size, _ in runs),
-            pieces=lambda: (Piece(key, size, examples[span]) for key, size, span in runs),
-            convert=functools.partial(_framed, framer),
-        )
-        rows = self._tokenise(job)
-        return rows, {name: rows.column(name) for name in names}
-
-    def report(self, *, trained: bool) -> dict[str, int]:
-        """Count what is read, and the examples that are too long."""
-        return self.sizes() | {name: n for name, n in self.counts.items() if name != "examples"}
-
-    def dataset(self) -> lmloom.Dataset:
-        return self
-
-
-def _framed(framer: Any, examples: Sequence[lmloom.Example]) -> Shard:
-    words, columns = framer(examples)
-    return Shard(words, columns, {"tokens": int(columns["lengths"].sum())})
-
-
-def _runs(examples: Sequence[lmloom.Example]) -> Iterator[tuple[slice, int, str]]:
-    """Divide some examples into pieces for the cache, and give the size and the digest of each."""
-    digest, start, size = hashlib.sha256(), 0, 0
-    for number, example in enumerate(examples):
-        if size >= cache.PIECE:
-            yield slice(start, number), size, digest.hexdigest()
-            digest, start, size = hashlib.sha256(), number, 0
-        text = ascii(example).encode()
-        digest.update(text)
-        size += len(text) + _EXAMPLE_OVERHEAD
-    yield slice(start, len(examples)), size, digest.hexdigest()
+        return dataset(self.text, Limit.of(self.spec).window, self.spec.tokenizer.bos)
 
 
 class StreamDataset(lmloom.Dataset):
@@ -187,12 +115,12 @@ def _divided(edges: Ids, most: int) -> _Rows:
 
 def _are_prompts(spec: lmloom.Spec) -> bool:
     """Whether the documents are prompts, which have to leave room for the model's answers."""
-    return bool(spec.objective.answer_tokens) and lmloom.Limit.of(spec).too_long != "truncate"
+    return bool(spec.objective.answer_tokens) and Limit.of(spec).too_long != "truncate"
 
 
 def _document_rows(text: Tokens, spec: lmloom.Spec) -> _Rows:
     """A long document is split, unless the spec says otherwise. A prompt cannot be split."""
-    limit, edges, are_prompts = lmloom.Limit.of(spec), text.edges(), _are_prompts(spec)
+    limit, edges, are_prompts = Limit.of(spec), text.edges(), _are_prompts(spec)
     most = limit.tokens if are_prompts else limit.window
     owners, starts, stops = np.arange(len(edges) - 1), edges[:-1], edges[1:]
     lengths = stops - starts
@@ -217,7 +145,7 @@ class DocumentDataset(lmloom.Dataset):
     """An item is a document from BOS on, or a later part of a long one from the token before it."""
 
     def __init__(self, text: Tokens, spec: lmloom.Spec) -> None:
-        limit = lmloom.Limit.of(spec)
+        limit = Limit.of(spec)
         self.text, self.context, self.bos = text, limit.window, spec.tokenizer.bos
         self._owners, self._starts, self._stops, _ = _document_rows(text, spec)
         self._follows = np.diff(self._owners, prepend=-1) == 0

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lmloom
+from lmloom_data.mixture import MixedData
 
 # Examples are sorted by length within so many batches: little padding, and still a random order.
 POOL = 32
@@ -50,7 +51,7 @@ class TruncatedBPTT(Windows):
         yield from super().conflicts(spec)
         if not spec.encoder.recurrent:
             yield "it needs a recurrent encoder"
-        if isinstance(spec.data, lmloom.MixedData):
+        if isinstance(spec.data, MixedData):
             yield "the rows of a mixture change their source, and so carry no state on"
 
     def law_spec(self) -> dict[str, object]:
@@ -85,7 +86,7 @@ def default_loader(spec: lmloom.Spec) -> lmloom.Loader:
         return Shuffled()
     if not spec.data.stream:
         return LengthGrouped()
-    carries = spec.encoder.recurrent and not isinstance(spec.data, lmloom.MixedData)
+    carries = spec.encoder.recurrent and not isinstance(spec.data, MixedData)
     return TruncatedBPTT() if carries else Windows()
 
 

@@ -1,8 +1,11 @@
 """Several sources of running text, each with a fixed share of the tokens."""
 
+import abc
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, Self
 
@@ -18,7 +21,79 @@ from lmloom_data.token_files import TokenFiles
 Cut = Literal["auto", "end", "each", "shuffled"]
 
 _HELD_OUT_BYTES = 200_000
+_OF_THE_WHOLE = ("stream", "pack", "validation_half", "max_length", "too_long", "held_out_copies")
 _SHARED = ("validation", "test", "held_out_from")
+
+
+@attrs.frozen(kw_only=True)
+class MixedData(lmloom.Data):
+    """Mixes sources of running text or of ids. Implement `readers`, `shares` and `batches`.
+
+    Each source holds out what its own table says, and none is trained on what any holds out.
+    """
+
+    train: lmloom.Files = attrs.field(default=lmloom.Files(), init=False, repr=False)
+    validation: lmloom.Files | float = attrs.field(default=0.1, init=False, repr=False)
+    test: lmloom.Files | float = attrs.field(default=0.0, init=False, repr=False)
+    held_out_from: Cut = attrs.field(default="auto", init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        defaults = attrs.fields(lmloom.Data)
+        for name, reader in self.readers().items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise ValueError(f'"{name}": a source\'s name is made of letters, digits, - and _')
+            if reader.has_examples or isinstance(reader, MixedData):
+                raise ValueError(
+                    f'source "{name}": a source is running text or ids. Examples cannot be mixed '
+                    "by weight."
+                )
+            for key in _OF_THE_WHOLE:
+                if getattr(reader, key) != getattr(defaults, key).default:
+                    raise ValueError(f'source "{name}": {key} is set for the whole mixture')
+
+    @abc.abstractmethod
+    def readers(self) -> Mapping[str, lmloom.Data]:
+        """Give the table of each source, under the name by which its figures are reported."""
+
+    @property
+    @abc.abstractmethod
+    def shares(self) -> Mapping[str, float]:
+        """Each source's share of the targets of a whole run. One with 0 is only validated on."""
+
+    @abc.abstractmethod
+    def batches(
+        self,
+        datasets: Mapping[str, lmloom.Dataset],
+        loader: lmloom.Loader,
+        rows: int,
+        steps: int,
+        seed: int,
+    ) -> Callable[[int], lmloom.Batch]:
+        """Do what `Loader.build` does, for the dataset of each source and the spec's `loader`."""
+
+    def sized(self, name: str, reader: lmloom.Data, size: int) -> lmloom.Data:
+        """Adjust a source's table to its `size` in bytes, as to hold out less of a large one."""
+        return reader
+
+    def reader_for(self, file: lmloom.Source) -> lmloom.Data | None:
+        """Find the first source that has files with the same suffix."""
+        for reader in self.readers().values():
+            known = [lmloom.Source(str(pattern)) for pattern in reader.train.patterns]
+            with contextlib.suppress(lmloom.LmloomError):  # They may have gone since training.
+                known += reader.train.sources()
+            if file.suffix and any(source.suffix == file.suffix for source in known):
+                return reader
+        return None
+
+    def read(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Document]:
+        """Read files that belong to no source, such as those to evaluate on."""
+        for file in sources:
+            reader = self.reader_for(file)
+            yield from reader.read([file]) if reader else [file.blocks()]
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if spec.optimizer and spec.optimizer.full_batch:
+            yield "an optimizer that takes all of the data in each step cannot weigh its sources"
 
 
 def _own(name: str, **bounds: float) -> Any:
@@ -44,7 +119,7 @@ class Ingredient:
 
 
 @attrs.frozen(kw_only=True)
-class Mixture(lmloom.MixedData):
+class Mixture(MixedData):
     """Sources of running text, mixed by weight. A fraction to hold out is cut from each."""
 
     test: lmloom.Files | float = _as_in_any_table("test")
@@ -88,7 +163,7 @@ class Mixture(lmloom.MixedData):
 
     def _reader(self, source: Ingredient, reader: lmloom.Data, auto: float) -> lmloom.Data:
         """Give a reader what its source holds out. `auto` is the fraction that "auto" means."""
-        if isinstance(reader, lmloom.MixedData):  # It is refused, and may lack these options.
+        if isinstance(reader, MixedData):  # It is refused, and may lack these options.
             return reader
         options = {name: getattr(self, name) for name in _SHARED}
         options |= {name: 0 for name in _SHARED if isinstance(options[name], lmloom.Files)}

@@ -12,7 +12,6 @@ from lmloom._inference.windows import sliding_windows
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.data import ExampleData
 from lmloom._interfaces.network import Network
-from lmloom._interfaces.spec import training_window
 from lmloom._model.snapshot import Snapshot, restoring_modes
 from lmloom._runtime.devices import RNG_LOCK, seeded
 
@@ -59,7 +58,7 @@ def require_causal_model(model: Network, text: Sequence[int] = ()) -> None:
 def _require_no_leak(model: Network, ids: Tensor) -> None:
     outputs = functools.partial(_outputs, model)
     _require_causal_in_mode(outputs, ids, training=False)
-    window = min(training_window(model.spec), _LONGEST_IN_TRAINING)
+    window = min(model.spec.window, _LONGEST_IN_TRAINING)
     _require_causal_in_mode(outputs, ids[:, :window], training=True)
     # In evaluation, the next row of a batch holds the text that comes next.
     changed = torch.cat([ids[:1], _others(ids[1:])])

@@ -7,13 +7,14 @@ import attrs
 import torch
 
 from lmloom._api.model import Model
-from lmloom._data.examples import Framer
-from lmloom._data.fitting import Limit
+from lmloom._data.default_parts import chat_template
 from lmloom._devkit.laws.law import law, require, require_same
 from lmloom._devkit.laws.models import ModelBench
 from lmloom._devkit.laws.stand_ins import CONTEXT, Answered, Numbered, NumberedWords, data_of
 from lmloom._interfaces.data import Example
-from lmloom._interfaces.head import Head, Row
+from lmloom._interfaces.head import Framing, Head, Row
+from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
 
 _READERS: dict[str, Any] = {"labels": Numbered, "tags": NumberedWords, "tokens": Answered}
 
@@ -42,8 +43,8 @@ class HeadBench(ModelBench):
         head, tokenizer = model.spec.head, model.tokenizer
         texts = head.texts(example)
         require(texts is not None, f"`texts` refuses {example}")
-        usual = Framer.of(model.spec, Limit.of(model.spec)).framing
-        framing = attrs.evolve(usual, context=CONTEXT, causal=causal, end_prompt=False)
+        template = chat_template() if catalog().matches("chat_template", DEFAULT) else None
+        framing = Framing(tokenizer=tokenizer, context=CONTEXT, causal=causal, template=template)
         return list(head.rows(example, [tokenizer.encode(text) for text in texts or ()], framing))
 
     @law("`rows`, and how it cuts a text that is longer than `framing.context`")

@@ -1,9 +1,12 @@
 """Examples as a head lays them out, and their batches."""
 
 import array
+import contextlib
+import functools
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -11,24 +14,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lmloom._config.serialize import fingerprint
-from lmloom._data.default_parts import chat_template
-from lmloom._data.fitting import Fitted, Fitter, Limit
-from lmloom._errors import LmloomError
-from lmloom._interfaces.batch import WINDOWS, Batch
-from lmloom._interfaces.conversation import Conversation
-from lmloom._interfaces.corpus import Dataset, Ids, Tokenised, Windows
-from lmloom._interfaces.data import Example
-from lmloom._interfaces.head import Framing, Head
-from lmloom._interfaces.spec import Spec
-from lmloom._interfaces.tokenizer import utf8
-from lmloom._registry.catalog import DEFAULT
-from lmloom._registry.discovery import catalog
+import lmloom
+from lmloom_data import cache
+from lmloom_data.cache import Job, Piece, Spool, key_of, spooled
+from lmloom_data.documents import utf8
+from lmloom_data.fitting import Fitted, Fitter, Limit
+from lmloom_data.splits import TextSplit
+from lmloom_data.tokens import Shard, Tokens
 
-T = TypeVar("T")
 Array = NDArray[Any]
+Rows = tuple[Any, Mapping[str, Array]]
+"""The words and the columns that a `Framer` gives."""
 
 _TOKENISED_AT_ONCE = 1024  # examples
+_EXAMPLE_OVERHEAD = 300  # bytes of memory that an example costs beside its text
 _COLUMNS = ("rows", "excessive", "turns", "words", "lengths", "targets", "cut", "floats")
 
 
@@ -59,29 +58,29 @@ class Framer:
     has "floats". "symbols" and "counts" say how often each class is a target.
     """
 
-    head: Head
-    framing: Framing
+    head: lmloom.Head
+    framing: lmloom.Framing
     too_long: str
 
     @classmethod
-    def of(cls, spec: Spec, limit: Limit) -> Self:
-        framing = Framing(
+    def of(cls, spec: lmloom.Spec, limit: Limit) -> Self:
+        framing = lmloom.Framing(
             tokenizer=spec.tokenizer,
             context=limit.tokens,
             causal=spec.encoder.direction == "causal",
             end_prompt=spec.model.end_prompt,
-            _template=chat_template() if catalog().matches("chat_template", DEFAULT) else None,
-            _prompts=spec.objective.answers is None and spec.objective.needs_prepare,
+            template=_default_template(),
+            prompts_only=spec.objective.answers is None and spec.objective.needs_prepare,
         )
         return cls(spec.head, framing, limit.too_long)
 
     @property
     def fingerprint(self) -> str:
         others = attrs.evolve(self.framing, tokenizer=None)  # type: ignore[arg-type]
-        parts = fingerprint(self.head), fingerprint(self.framing.tokenizer)
+        parts = lmloom.fingerprint(self.head), lmloom.fingerprint(self.framing.tokenizer)
         return ascii([parts, others, self.too_long])
 
-    def __call__(self, examples: Sequence[Example]) -> tuple[Array, dict[str, Array]]:
+    def __call__(self, examples: Sequence[lmloom.Example]) -> tuple[Array, dict[str, Array]]:
         words, classes = array.array("i"), array.array("i")
         columns = {name: array.array("i") for name in _COLUMNS}
         for example, rows, excessive, windows in self._fitted(examples):
@@ -107,7 +106,7 @@ class Framer:
         arrays = {name: np.asarray(column) for name, column in columns.items()}
         return np.asarray(words), arrays | {"symbols": symbols, "counts": counts}
 
-    def _fitted(self, examples: Sequence[Example]) -> Iterator[Fitted]:
+    def _fitted(self, examples: Sequence[lmloom.Example]) -> Iterator[Fitted]:
         fit = Fitter(self.head, self.framing, self.too_long)
         for start in range(0, len(examples), _TOKENISED_AT_ONCE):
             group = examples[start : start + _TOKENISED_AT_ONCE]
@@ -117,42 +116,44 @@ class Framer:
                 try:
                     yield fit(example, [list(ids) for ids in itertools.islice(encoded, len(own))])
                 except ValueError as error:  # As `float` raises for a target that is no number.
-                    raise LmloomError(f"{example.place()}: {error}") from error
+                    raise lmloom.LmloomError(f"{example.place()}: {error}") from error
 
-    def _texts(self, example: Example) -> Sequence[str]:
+    def _texts(self, example: lmloom.Example) -> Sequence[str]:
         if (texts := self.head.texts(example)) is None:
-            raise LmloomError(
+            raise lmloom.LmloomError(
                 f"{example.place()}: {len(example.texts)} texts and {len(example.targets)} "
                 f"targets make no example for a head that predicts {self.head.outputs}"
             )
         return texts
 
 
-class ExampleDataset(Dataset, Tokenised):
-    """Examples as the spec's head lays them out, in memory unless a subclass stores them.
+class TokenisedExamples(lmloom.Dataset, lmloom.Tokenised):
+    """Examples in the rows of the spec's head, as items for a loader and batches to evaluate.
 
     An item is one row or, where the data has answers, the group of rows that share a prompt.
     `examples` lacks any that were dropped as too long. Unless it `may_drop`, those are refused.
+    `lay_out` may take the rows from the cache.
     """
 
     def __init__(
         self,
-        spec: Spec,
-        examples: Sequence[Example],
+        spec: lmloom.Spec,
+        examples: Sequence[lmloom.Example],
         limit: Limit | None = None,
         *,
         may_drop: bool = True,
+        lay_out: Callable[[Framer, Sequence[lmloom.Example]], Rows] = Framer.__call__,
     ) -> None:
         limit = limit or Limit.of(spec)
         self.spec, self.context, self._framer = spec, limit.tokens, Framer.of(spec, limit)
-        self._words, self._columns = self.lay_out(examples, self._framer)
+        self._words, self._columns = lay_out(self._framer, examples)
         rows, excessive = self._columns["rows"], self._columns["excessive"]
         dropped = (excessive > 0) & (rows == 0)
         if dropped.any():
             if limit.too_long == "refuse" or dropped.all() or not may_drop:
                 place, lengths = examples[int(dropped.argmax())].place(), excessive[dropped]
                 raise limit.refusal(place, lengths.tolist(), len(examples), may_drop=may_drop)
-            examples, rows = self.keep(itertools.compress(examples, ~dropped), 256), rows[~dropped]
+            examples, rows = spooled(itertools.compress(examples, ~dropped), 256), rows[~dropped]
         self.examples = examples
         lost = {"dropped_examples": dropped, "cut_examples": excessive[~dropped] > 0}
         self.counts = {"examples": len(examples)}
@@ -164,32 +165,23 @@ class ExampleDataset(Dataset, Tokenised):
         self._first_rows = _edges(rows)  # of each example
         self._group = int(rows[0]) if len(rows) and spec.head.takes == "tokens" else 1
         if self._group > 1 and (rows != self._group).any():
-            raise LmloomError("every context must have the same number of answers")
+            raise lmloom.LmloomError("every context must have the same number of answers")
         self.tokens = int(self._first_targets[-1])
         self.lengths = self._columns["lengths"].reshape(-1, self._group).max(1)
 
-    def lay_out(self, examples: Sequence[Example], framer: Any) -> tuple[Ids, Mapping[str, Array]]:
-        """Return `framer(examples)`: an array of words, and a dict of columns.
-
-        A subclass may call it on runs of the examples, in any process, and cache the results under
-        `framer.fingerprint`. It then joins the words and each column end to end.
-        """
-        words, columns = framer(examples)
-        return words, columns
-
-    def keep(self, items: Iterable[T], together: int) -> Sequence[T]:
-        """Return a list of examples or notes. A subclass may store them, so many `together`."""
-        return list(items)
-
-    def sizes(self) -> dict[str, int]:
-        """Count its `records`, any `turns`, and the `tokens` and `targets` of its rows."""
+    def report(self, *, trained: bool) -> dict[str, int]:
+        """Count its `records`, any `turns`, its `tokens` and `targets`, and what is too long."""
         turns = int(self._columns["turns"].sum())
         return {
             "records": len(self.examples),
             **({"turns": turns} if turns else {}),
             "tokens": int(self._columns["lengths"].sum()),
             "targets": self.tokens,
+            **{name: count for name, count in self.counts.items() if name != "examples"},
         }
+
+    def dataset(self) -> lmloom.Dataset:
+        return self
 
     def frequencies(self) -> Array | None:
         """Count how often each class is a target, if the targets are classes."""
@@ -210,16 +202,16 @@ class ExampleDataset(Dataset, Tokenised):
         return {"tokens": self.tokens, "bytes": max(size, 1), "words": words}
 
     def annotate(self, notes: Iterable[Tensor]) -> None:
-        self._notes = self.keep(notes, 1)
+        self._notes = spooled(notes, 1)
 
-    def batches(self, windows: Windows, size: int) -> Iterator[Batch]:
+    def batches(self, windows: object, size: int) -> Iterator[lmloom.Batch]:
         order, start = np.argsort(-self.lengths, kind="stable"), 0
         while start < len(order):
             count = max(size // self._group // self.lengths[order[start]], 1)
             yield self.batch(order[start : start + count].tolist())
             start += count
 
-    def batch(self, items: Iterable[int]) -> Batch:
+    def batch(self, items: Iterable[int]) -> lmloom.Batch:
         numbers = [item * self._group + offset for item in items for offset in range(self._group)]
         rows = [self._row(number) for number in numbers]
         lengths = np.array([[len(row.ids)] for row in rows])
@@ -236,15 +228,15 @@ class ExampleDataset(Dataset, Tokenised):
         starts = self._first_targets[numbers] - self._first_targets[self._first_rows[owners]]
         extras = {"owner": torch.from_numpy(owners), "start": torch.from_numpy(starts)}
         if any(len(row.windows) for row in rows):
-            extras[WINDOWS] = _windows(rows, real.shape[1])
+            extras["windows"] = _windows(rows, real.shape[1])
         if self._notes:
             notes = [
                 self._notes[owner][start : start + len(row.targets)]
                 for owner, start, row in zip(owners.tolist(), starts.tolist(), rows, strict=True)
             ]
             extras["notes"] = _spread(torch.cat(notes), scored)
-        are_prompts = self._framer.framing._prompts
-        return Batch(
+        are_prompts = self._framer.framing.prompts_only
+        return lmloom.Batch(
             ids=torch.from_numpy(ids).long(),
             targets=_spread(
                 targets.float() if targets.is_floating_point() else targets.long(), scored
@@ -261,14 +253,68 @@ class ExampleDataset(Dataset, Tokenised):
         return _StoredRow.of(self._words[self._first_words[number] : self._first_words[number + 1]])
 
 
-def _turns(example: Example) -> int:
-    if not isinstance(example, Conversation):
+def cached_rows(
+    split: TextSplit,
+    tokenise: Callable[[Job], Tokens],
+    framer: Framer,
+    examples: Sequence[lmloom.Example],
+) -> Rows:
+    """Lay out examples, through the token cache if there are many.
+
+    Edited code shows in the framer's fingerprint, or else in a piece's first row.
+    """
+    if not isinstance(examples, Spool):
+        return framer(examples)
+    identity, runs = framer.fingerprint, []
+    for span, size, digest in _runs(examples):
+        words, columns = framer(examples[span.start : span.start + 1])
+        runs.append((key_of(identity, digest, words.tolist()), size, span))
+    job = Job(
+        key=key_of(runs),
+        split=split.name,
+        files=split.files,
+        tokenizer=framer.framing.tokenizer,
+        size=sum(size for _, size, _ in runs),
+        pieces=lambda: (Piece(key, size, examples[span]) for key, size, span in runs),
+        convert=functools.partial(_framed, framer),
+    )
+    rows = tokenise(job)
+    return rows, {name: rows.column(name) for name in columns}
+
+
+def _framed(framer: Framer, examples: Sequence[lmloom.Example]) -> Shard:
+    words, columns = framer(examples)
+    return Shard(words, columns, {"tokens": int(columns["lengths"].sum())})
+
+
+def _runs(examples: Sequence[lmloom.Example]) -> Iterator[tuple[slice, int, str]]:
+    """Divide some examples into pieces for the cache, and give the size and the digest of each."""
+    digest, start, size = hashlib.sha256(), 0, 0
+    for number, example in enumerate(examples):
+        if size >= cache.PIECE:
+            yield slice(start, number), size, digest.hexdigest()
+            digest, start, size = hashlib.sha256(), number, 0
+        text = ascii(example).encode()
+        digest.update(text)
+        size += len(text) + _EXAMPLE_OVERHEAD
+    yield slice(start, len(examples)), size, digest.hexdigest()
+
+
+def _default_template() -> Any:
+    """Give the default chat template, or None if no plugin supplies one."""
+    with contextlib.suppress(lmloom.LmloomError):
+        return lmloom.get("chat_template", "default")()
+    return None
+
+
+def _turns(example: lmloom.Example) -> int:
+    if not isinstance(example, lmloom.Conversation):
         return 0
     return len(example.messages) + sum(map(len, example.answers))
 
 
 def _windows(rows: Sequence[_StoredRow], time: int) -> Tensor:
-    """Describe the rows' windows as `WINDOWS` says. A short text is one window."""
+    """Describe the rows' windows for a batch's extras. A short text is one window."""
     plan = np.zeros((len(rows), time, 3), np.int64)
     for own, row in zip(plan, rows, strict=True):
         windows = row.windows if len(row.windows) else [(len(row.ids), row.prefix, row.places[0])]

@@ -7,15 +7,12 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 
-from lmloom._errors import LmloomError, counted
-from lmloom._interfaces.conversation import Conversation, Message
-from lmloom._interfaces.data import Example
-from lmloom._interfaces.head import Framing, Head, Row
-from lmloom._interfaces.spec import Spec, training_window
+import lmloom
+from lmloom_data.documents import counted
 
 _UNLIMITED = 2**40  # tokens
 _MOST_PAIRINGS = 256  # of the windows of two long texts
@@ -38,7 +35,7 @@ class Limit:
     """The most targets in a row of running text."""
 
     @classmethod
-    def of(cls, spec: Spec, too_long: str | None = None) -> Self:
+    def of(cls, spec: lmloom.Spec, too_long: str | None = None) -> Self:
         """Find the limit of a spec. `too_long` stands in for the spec's own."""
         too_long = too_long or (spec.data.too_long if spec.data else "refuse")
         caps = {
@@ -48,14 +45,25 @@ class Limit:
         if too_long != "truncate":
             caps["train.window"] = spec.train.window
             if room := spec.objective.answer_tokens:
-                caps["model.context"] = spec.model.context - room - spec.model.end_prompt
+                closing = 1 if spec.model.end_prompt else 0
+                caps["model.context"] = spec.model.context - room - closing
         tokens, setting = min((cap, name) for name, cap in caps.items() if cap)
-        return cls(tokens, setting, too_long, spec.targets_in(training_window(spec)))
+        return cls(tokens, setting, too_long, spec.targets_in(spec.window))
+
+    @classmethod
+    def for_predicting(cls, spec: lmloom.Spec, too_long: str | None) -> Self:
+        """Find the limit of an input that must get an answer, and so is never dropped."""
+        limit = cls.of(spec, too_long)
+        if limit.too_long not in ("refuse", "drop"):
+            return limit
+        if spec.head.takes == "tokens":  # It has no windows, so it gets the whole context.
+            limit = attrs.evolve(limit, tokens=spec.model.context, setting="model.context")
+        return attrs.evolve(limit, too_long="refuse")
 
     def refusal(
         self, place: str, lengths: Sequence[int], total: int, *, may_drop: bool = True
-    ) -> LmloomError:
-        """Word the error for those of `total` examples with these `lengths`, from `place` on."""
+    ) -> lmloom.LmloomError:
+        """Word the error for the excessive `lengths` of `total` examples, from `place` on."""
         lines = [
             f"{place}: this example has {lengths[0]:,} tokens, and {self.setting} leaves room for "
             f"{self.tokens:,}."
@@ -72,7 +80,7 @@ class Limit:
         else:
             choices = '"drop" or "cut"' if may_drop else '"cut"'
             lines.append(f"Raise {self.setting}, or set data.too_long to {choices}.")
-        return LmloomError("\n  ".join(lines))
+        return lmloom.LmloomError("\n  ".join(lines))
 
 
 class Fitted(NamedTuple):
@@ -83,8 +91,8 @@ class Fitted(NamedTuple):
     place of each.
     """
 
-    example: Example
-    rows: Sequence[Row]
+    example: lmloom.Example
+    rows: Sequence[lmloom.Row]
     excessive: int = 0
     windows: Sequence[tuple[int, int, int]] = ()
 
@@ -93,11 +101,11 @@ class Fitted(NamedTuple):
 class Fitter:
     """Fits examples to the context of the `framing`, as `too_long` in `[data]` says."""
 
-    head: Head
-    framing: Framing
+    head: lmloom.Head
+    framing: lmloom.Framing
     too_long: str
 
-    def __call__(self, example: Example, ids: list[list[int]]) -> Fitted:
+    def __call__(self, example: lmloom.Example, ids: list[list[int]]) -> Fitted:
         limit, rows = self.framing.context, self._rows(example, ids)
         if self._fit(rows) and _length(rows) < limit:
             return Fitted(example, rows)
@@ -109,7 +117,7 @@ class Fitter:
             return Fitted(example, rows)
         if self.too_long == "truncate":
             return Fitted(example, rows, length)
-        if self.framing._prompts and any(ids[1:]):  # The data's own answers need no room.
+        if self.framing.prompts_only and any(ids[1:]):  # The data's own answers need no room.
             return self(example, [ids[0], *([] for _ in ids[1:])])
         if self.too_long == "cut":
             return self._cut(example, ids, rows, whole)
@@ -119,13 +127,15 @@ class Fitter:
             return Fitted(example, [first._replace(ids=joined)], windows=plan)
         return Fitted(example, [], length)
 
-    def _rows(self, example: Example, ids: list[list[int]]) -> list[Row]:
+    def _rows(self, example: lmloom.Example, ids: list[list[int]]) -> list[lmloom.Row]:
         return [*self.head.rows(example, ids, self.framing)]
 
-    def _fit(self, rows: Sequence[Row]) -> bool:
+    def _fit(self, rows: Sequence[lmloom.Row]) -> bool:
         return _length(rows) <= self.framing.context and not any(row.cut for row in rows)
 
-    def _windows(self, example: Example, ids: list[list[int]], whole: list[Row]) -> list[Row]:
+    def _windows(
+        self, example: lmloom.Example, ids: list[list[int]], whole: list[lmloom.Row]
+    ) -> list[lmloom.Row]:
         """Divide a text for a head with one answer to it. A pair's windows have some of both."""
         one_answer = self.head.pooled and [len(row.places) for row in whole] == [1]
         if not one_answer or self.head.takes == "tokens" or len(ids) not in (1, 2):
@@ -148,19 +158,25 @@ class Fitter:
         return rows if self._fit(rows) else []
 
     def _cut(
-        self, example: Example, ids: list[list[int]], rows: list[Row], whole: list[Row]
+        self,
+        example: lmloom.Example,
+        ids: list[list[int]],
+        rows: list[lmloom.Row],
+        whole: list[lmloom.Row],
     ) -> Fitted:
-        """No rows are left if an answer would lose its question, or two answers become one."""
-        if isinstance(example, Conversation):
+        """Cut an example, or give it no rows if a question is lost or two answers become one."""
+        if isinstance(example, lmloom.Conversation):
             example, rows = self._between_turns(example)
-        elif self.head.takes == "tokens" and not self.framing._prompts:
+        elif self.head.takes == "tokens" and not self.framing.prompts_only:
             rows = self._without_ends(example, ids, whole)
         if _distinct(rows) < _distinct(whole) or _length(rows) > self.framing.context:
             rows = []
         return Fitted(example, [row._replace(cut=True) for row in rows], _length(whole))
 
-    def _without_ends(self, example: Example, ids: list[list[int]], whole: list[Row]) -> list[Row]:
-        """The prompt stays whole. An answer that has lost its end is not taught to stop there."""
+    def _without_ends(
+        self, example: lmloom.Example, ids: list[list[int]], whole: list[lmloom.Row]
+    ) -> list[lmloom.Row]:
+        """Cut the answers alone. An answer that has lost its end is not taught to stop there."""
         limit = self.framing.context
         if self.head.judges:
             prompt, *answers = ids
@@ -169,25 +185,27 @@ class Fitter:
             return rows if space > 0 and self._fit(rows) else []
         kept = [bisect.bisect_left(row.places, limit) for row in whole]
         rows = [
-            Row(row.ids[:limit], row.places[:count], row.targets[:count], row.prefix)
+            lmloom.Row(row.ids[:limit], row.places[:count], row.targets[:count], row.prefix)
             for row, count in zip(whole, kept, strict=True)
         ]
         return rows if all(kept) else []
 
-    def _between_turns(self, talk: Conversation) -> tuple[Conversation, list[Row]]:
+    def _between_turns(
+        self, talk: lmloom.Conversation
+    ) -> tuple[lmloom.Conversation, list[lmloom.Row]]:
         """Cut a conversation's last rounds or, if only what follows it matters, its first."""
         messages, roles = talk.messages, [message["role"] for message in talk.messages]
-        if talk.answers or self.framing._prompts:
+        if talk.answers or self.framing.prompts_only:
             opening = len([*itertools.takewhile("system".__eq__, roles)])
             starts = [number for number, role in enumerate(roles) if role == "user"][::-1]
             options = [messages[:opening] + messages[start:] for start in starts]
         else:
             options = [messages[: n + 1] for n, role in enumerate(roles) if role == "assistant"]
 
-        def rows_of(kept: tuple[Message, ...]) -> list[Row]:
+        def rows_of(kept: tuple[dict[str, Any], ...]) -> list[lmloom.Row]:
             try:
                 return self._rows(attrs.evolve(talk, messages=kept), [])
-            except LmloomError:  # So few turns may have nothing to learn from.
+            except lmloom.LmloomError:  # So few turns may have nothing to learn from.
                 return []
 
         fitting = bisect.bisect_left(options, True, key=lambda kept: not self._fit(rows_of(kept)))
@@ -196,19 +214,19 @@ class Fitter:
         return attrs.evolve(talk, messages=options[fitting - 1]), rows_of(options[fitting - 1])
 
 
-def _length(rows: Sequence[Row]) -> int:
+def _length(rows: Sequence[lmloom.Row]) -> int:
     return max((len(row.ids) for row in rows), default=0)
 
 
-def _places(rows: Sequence[Row]) -> int:
+def _places(rows: Sequence[lmloom.Row]) -> int:
     return sum(len(row.places) for row in rows)
 
 
-def _distinct(rows: Sequence[Row]) -> int:
+def _distinct(rows: Sequence[lmloom.Row]) -> int:
     return len({repr((list(row.ids), list(row.targets))) for row in rows})
 
 
 def _evenly(ids: list[int], most: int) -> list[list[int]]:
-    """As few parts as can have at most so many each, and as equal as they can be."""
+    """Divide ids into the fewest parts of up to `most`, whose sizes are as equal as can be."""
     count = max(math.ceil(len(ids) / max(most, 1)), 1)
     return [ids[len(ids) * part // count : len(ids) * (part + 1) // count] for part in range(count)]

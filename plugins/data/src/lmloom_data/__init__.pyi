@@ -1,0 +1,3 @@
+from .mixture import MixedData
+
+__all__ = ["MixedData"]
