@@ -219,6 +219,18 @@ def test_callbacks_hear_each_event_in_order():
     assert heard == ["start 0", *each_step, "end 2"]
 
 
+def test_a_hook_on_the_model_sees_the_loss_of_each_step():
+    losses = []
+
+    class Hooking(lmloom.Callback):
+        def on_start(self, progress):
+            progress.model.register_forward_hook(lambda _, batch, loss: losses.append(loss.mean))
+
+    model = train(tiny(callback=[Hooking()], train={"steps": 3}))
+    assert len(losses) == 3
+    assert losses[0].item() == pytest.approx(model.history[0]["loss"])
+
+
 def test_an_interrupted_run_without_a_folder_hands_over_its_model():
     with pytest.raises(lmloom.Interrupted) as stop:
         train(tiny(callback=[PressControlC(3)]))

@@ -15,7 +15,7 @@ def spec(repository):
     """The page's spec, over small letters at first and capitals later."""
     page = (repository / "docs/plugins/data.md").read_text(encoding="utf-8")
     code, tables = (re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("python", "toml"))
-    assert "lmloom_data" not in "".join(code)
+    assert re.findall(r"lmloom_data\.\w+", "".join(code)) == ["lmloom_data.MixedData"]
     write("mine.py", "\n\n".join(code))
     write("registry.toml", '[plugins.mine]\nmodule = "mine.py"')
     write("input.txt", prose(100))
