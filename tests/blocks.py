@@ -5,6 +5,7 @@ import random
 
 import attrs
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -150,6 +151,21 @@ IDIOMS = [
     *(counters, own_noise, in_place, penalty, inner_gradient, inner_backward, functional),
     *(straight_through, own_checkpoint),
 ]
+
+
+def at_the_start(spec, work, *, recompute):
+    """What `work` makes of the model of a run, before the first step."""
+
+    class Done(Exception):
+        pass
+
+    class Working(lmloom.Callback):
+        def on_start(self, progress):
+            raise Done(work(progress.model))
+
+    with pytest.raises(Done) as done:
+        train(spec | {"callback": [Working()]}, overrides={"train.recompute": recompute})
+    return done.value.args[0]
 
 
 def outcome(spec, **options):

@@ -1,6 +1,11 @@
+import contextlib
+import gc
+import io
 import json
 import os
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import attrs
@@ -10,17 +15,26 @@ import tomli_w
 import torch
 
 import lmloom
-from support import ENCODERS, command, sentences, tiny
+from support import ENCODERS, command, sentences, slow_except, tiny, train
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=[hypothesis.HealthCheck.too_slow],
-)
-hypothesis.settings.load_profile("seeded")
+
+def pytest_configure(config):
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=20 if config.option.markexpr == "not slow" else 60,
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    hypothesis.settings.load_profile("seeded")
+    # The command tunes the garbage collector and the allocator, which makes every test faster.
+    with contextlib.redirect_stdout(io.StringIO()):
+        command("--version")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
@@ -50,10 +64,17 @@ def pytest_sessionfinish(session):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache_and_no_wait_for_the_disk(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.
         patch.setenv("LMLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """pytest's own would list the folders of all earlier tests, to number the new one."""
+    return Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()))
 
 
 @pytest.fixture(autouse=True)
@@ -74,9 +95,34 @@ def cli(capsys):
             ]
         return output.err if status > 1 else output.out
 
-    Path("input.txt").write_text(sentences(200))
-    Path("model.toml").write_text(tomli_w.dumps(tiny(data={"train": "input.txt", "test": 0.1})))
+    write_first_spec(Path())
     return call
+
+
+def write_first_spec(folder):
+    (folder / "input.txt").write_text(sentences(200))
+    spec = tiny(data={"train": "input.txt", "test": 0.1})
+    (folder / "model.toml").write_text(tomli_w.dumps(spec))
+
+
+@pytest.fixture(scope="session")
+def _first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    write_first_spec(folder)
+    train(folder / "model.toml", folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture
+def run(_first_run):
+    """The folder "run", as the model.toml of `cli` trains it."""
+    return shutil.copytree(_first_run, "run")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """A CPU makes logits for 128 rows at a time, as it would with a large vocabulary."""
+    monkeypatch.setattr("lmloom._model.output._LOGITS", {"cpu": 1})
 
 
 @pytest.fixture
@@ -85,7 +131,7 @@ def briefly(monkeypatch):
     monkeypatch.setattr(attrs.fields(lmloom.Spec).train.type, "total_steps", lambda *_: 2)
 
 
-@pytest.fixture(params=ENCODERS)
+@pytest.fixture(params=slow_except(ENCODERS, "transformer", "lstm"))
 def encoder(request):
     return ENCODERS[request.param]
 

@@ -1,6 +1,7 @@
 """Small corpora, specs and parts that many tests share."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import json
@@ -49,6 +50,15 @@ LINES = {"documents": "line", "stream": False}
 COMPILES = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 
 
+def slow(*values):
+    """A case of a test that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_except(values, *quick):
+    return [value if value in quick else slow(value) for value in values]
+
+
 def sentences(count, seed=0):
     """Lines in which each word after the first is decided by context, not by frequency."""
     draw = random.Random(seed).choice
@@ -66,9 +76,13 @@ def tiny(text=None, **tables):
         "regularizer": [],
         "train": {"steps": 6, "batch_size": 4, "device": "cpu"},
     }
+    return with_tables(spec, tables)
+
+
+def with_tables(spec, tables):
     for name, table in tables.items():
         adds = isinstance(table, dict) and "type" not in table
-        spec[name] = {**spec.get(name, {}), **table} if adds else table
+        spec = spec | {name: spec.get(name, {}) | table if adds else table}
     return spec
 
 
@@ -114,6 +128,24 @@ def counted_passes(monkeypatch):
     return passes
 
 
+@contextlib.contextmanager
+def without_kernels():
+    """Every installed `Kernels` leaves its work to torch."""
+    plain = {"linear": lmloom.Kernels.linear, "capture": lmloom.Kernels.capture}
+    with contextlib.ExitStack() as stack:
+        for part in lmloom.list_parts("kernels"):
+            stack.enter_context(mock.patch.multiple(lmloom.get("kernels", part["name"]), **plain))
+        yield
+
+
+def rounded(matrix, weights):
+    """The oracle for a matrix that is held in fewer bits."""
+    if weights != "int8":
+        return matrix.bfloat16().float()
+    steps = matrix.abs().amax(1, keepdim=True) / 127
+    return (matrix / steps).nan_to_num(0).round() * steps + 0.0  # An integer has no -0.
+
+
 def assert_parts_equal_one_pass(encoder):
     model, ids = scrambled(tiny(encoder=encoder)), random_ids(2, 12)
     state, outputs = None, []
@@ -131,10 +163,14 @@ def gradients(model):
     }
 
 
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
 def assert_same_checkpoints(one, other):
     """Bit for bit, the optimizer's state and the random numbers included."""
     for name in ("best.safetensors", "latest.safetensors"):
-        tensors = [safetensors.torch.load_file(folder / name) for folder in (one, other)]
+        tensors = [safetensors.torch.load_file(Path(folder, name)) for folder in (one, other)]
         torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
@@ -145,6 +181,20 @@ class PressControlC(lmloom.Callback):
     def on_step(self, progress):
         if progress.step == self.at:
             os.kill(os.getpid(), signal.SIGINT)
+
+
+def interrupt(spec, out, at, **options):
+    with pytest.raises(lmloom.Interrupted):
+        train(spec | {"callback": [PressControlC(at)]}, out, **options)
+
+
+def assert_resumes_exactly(spec, at=3):
+    """Returns the model of the unbroken run."""
+    unbroken = train(spec, "unbroken")
+    interrupt(spec, "broken", at)
+    train(spec, "broken", resume=True)
+    assert_same_checkpoints("unbroken", "broken")
+    return unbroken
 
 
 def command(*arguments):

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from support import tiny
+from support import tiny, with_tables
 
 PEOPLE, PLACES = ["Ada", "Bo Li", "Cy"], ["Oslo", "New York"]
 NUMBERS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four"}
@@ -62,10 +62,7 @@ def task(reader, **tables):
         encoder={"type": "transformer", "width": 32, "layers": 2, "direction": direction},
         train={"steps": 150 if reader == "pairs" else 40, "batch_size": 16},
     )
-    for name, table in tables.items():
-        adds = isinstance(table, dict) and "type" not in table
-        spec[name] = {**spec.get(name, {}), **table} if adds else table
-    return spec
+    return with_tables(spec, tables)
 
 
 def from_model(name, reader, model=None, **tables):

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from support import python, train
+from support import python
 
 
 @pytest.fixture
-def model(cli):
-    return train("model.toml", "run")
+def model(run):
+    return lmloom.load(run, device="cpu")
 
 
 def test_train_reports_what_eval_does(cli):
@@ -43,7 +43,7 @@ def test_eval_takes_a_split_or_a_file(cli, model):
     assert figures == [model.evaluate("input.txt", stride=2, context=8)]
 
 
-def test_an_infinite_figure_is_null(cli, model):
+def test_an_infinite_figure_is_null(cli, run):
     Path("one word.txt").write_text("x" * 999)
     assert cli("eval", "run", "one word.txt", "--json")[0]["word_perplexity"] is None
 
@@ -71,7 +71,7 @@ def test_generate_streams_what_json_gives(cli, model):
     assert cli(*command, "--temperature=0") == cli(*command, "--decoder=greedy")
 
 
-def test_tokenize(cli, model):
+def test_tokenize(cli, run):
     assert cli("tokenize", "run", "hé", "--json") == [{"ids": [104, 195, 169]}]
     assert cli("tokenize", "run", "hé") == "104 195 169\th|\\xc3|\\xa9\n"
 
@@ -132,7 +132,7 @@ def test_registry_is_an_option_before_or_after_the_command(cli):
         ("describe encoder LSTM", 'Did you mean "lstm"'),
     ],
 )
-def test_a_mistake_exits_with_two_and_a_short_message(cli, model, command, message):
+def test_a_mistake_exits_with_two_and_a_short_message(cli, run, command, message):
     complaint = cli(*command.split(), status=2).partition("error: ")[2]
     assert message in complaint
     assert len(complaint) < 300
@@ -155,7 +155,7 @@ def test_a_signal_saves_and_says_how_to_resume(cli, number):
     assert cli("score", "run", "the dog", "--json")[0]["tokens"] == 8
 
 
-def test_standard_input_and_python_dash_m(model):
+def test_standard_input_and_python_dash_m(run):
     output = python("-m", "lmloom", "tokenize", "run", "--input", "-", "--json", input="a\nbc\n")
     assert output == '{"ids": [97]}\n{"ids": [98, 99]}\n'
 
@@ -178,8 +178,7 @@ def test_init_takes_what_the_reader_needs(cli):
     }
 
 
-def test_several_prompts_several_samples_and_each_tokens_score(cli):
-    cli("train", "model.toml", "--out", "run")
+def test_several_prompts_several_samples_and_each_tokens_score(cli, run):
     Path("prompts.txt").write_bytes(b"the dog\r\n\r\nthe owl hoots\r\n")
     options = ["generate", "run", "--max-tokens", 8, "--json"]
     rows = cli(*options, "--input", "prompts.txt", "--temperature", 0)
@@ -194,7 +193,7 @@ def test_several_prompts_several_samples_and_each_tokens_score(cli):
     assert sum(token["log_prob"] for token in row["per_token"]) == pytest.approx(row["log_prob"])
 
 
-def test_pipes_in_and_out(cli, model):
+def test_pipes_in_and_out(cli, run):
     text = Path("input.txt").read_text()
     piped = json.loads(python("-m", "lmloom", "eval", "run", "-", "--json", input=text))
     assert [piped] == cli("eval", "run", "input.txt", "--json")
@@ -213,15 +212,13 @@ ESCAPES = "a\x1b]0;title\x07\x9b2J\r\tb"
 @pytest.mark.parametrize(
     ("terminal", "shown"), [(True, r"a\x1b]0;title\x07\x9b2J\r" + "\tb"), (False, ESCAPES)]
 )
-def test_a_terminal_gets_escapes_as_text(cli, monkeypatch, terminal, shown):
-    cli("train", "model.toml", "--out=run")
+def test_a_terminal_gets_escapes_as_text(cli, monkeypatch, terminal, shown, run):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     assert cli("score", "run", ESCAPES).endswith(f"\t{shown}\n")
     assert "\x1b" not in cli("describe", "encoder", ESCAPES, status=2)
 
 
-def test_a_pipe_gets_utf_8_whatever_the_code_page(cli):
-    cli("train", "model.toml", "--out=run")
+def test_a_pipe_gets_utf_8_whatever_the_code_page(run):
     windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
     output = python("-m", "lmloom", "score", "run", "é 日本", env=windows, encoding="utf-8")
     assert output.endswith("\té 日本\n")

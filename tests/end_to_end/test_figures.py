@@ -12,7 +12,17 @@ import torch
 
 import lmloom
 from lmloom_scoring import fill
-from support import DROPOUT, MASKED, gradients, random_ids, scrambled, sentences, tiny, train
+from support import (
+    DROPOUT,
+    MASKED,
+    assert_same_weights,
+    gradients,
+    random_ids,
+    scrambled,
+    sentences,
+    tiny,
+    train,
+)
 from tasks import from_model, task
 
 PREFIX = {"direction": "prefix"}
@@ -136,7 +146,7 @@ def test_training_ignores_the_mode_that_torch_was_left_in(mode):
     expected = train(tiny())
     with mode():
         found = train(tiny())
-    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert_same_weights(found, expected)
     assert found.summary == expected.summary
 
 

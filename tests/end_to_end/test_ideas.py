@@ -52,7 +52,7 @@ def test_a_spec_learns_resumes_and_generates(idea, specs, cli):
     with pytest.raises(lmloom.Interrupted):
         train(spec, "broken", overrides=short | {"callback": [PressControlC(at=13)]})
     cli("train", "--out", "broken", "--resume")
-    assert_same_checkpoints(Path("whole"), Path("broken"))
+    assert_same_checkpoints("whole", "broken")
 
     greedy = ["--temperature", 0, "--max-tokens", 3, "--json"]
     assert cli("generate", "broken", "--prompt", "the dog ba", *greedy)[0]["text"] == "rks"
@@ -74,7 +74,7 @@ def test_a_curriculum_goes_from_short_to_long_and_resumes_exactly(specs, cli):
     with pytest.raises(lmloom.Interrupted):
         train("curriculum.toml", "broken", overrides=short | {"callback": [PressControlC(at=13)]})
     cli("train", "--out", "broken", "--resume")
-    assert_same_checkpoints(Path("whole"), Path("broken"))
+    assert_same_checkpoints("whole", "broken")
 
 
 def test_a_regression_head_trains_predicts_compares_and_trains_on(specs, cli):

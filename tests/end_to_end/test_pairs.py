@@ -3,6 +3,7 @@
 The cover comes from the registry, so a new part joins it unasked.
 """
 
+import functools
 import itertools
 import math
 import random
@@ -50,9 +51,12 @@ for name in ("ppo", "grpo"):
 AXES["model"] = [{}, {"tie": True}, {"embedding": "one-hot"}]
 
 
+objective_named = functools.cache(functools.partial(lmloom.get, "objective"))
+
+
 def reader(objective):
     """Of the data that it learns from, unless that is running text."""
-    cls = lmloom.get("objective", objective["type"])
+    cls = objective_named(objective["type"])
     labelled = {"labels": "table", "tags": "conll"}.get(cls.outputs[0])
     return "preferences" if cls.answers == 2 else labelled
 
@@ -65,10 +69,10 @@ def refusal(mix):
             return "projection"
         if names.get("regularizer") in ("label-smoothing", "entropy"):
             return "acts on the loss of a token"
-    if "objective" in mix and lmloom.get("objective", names["objective"]).outputs[0] != "tokens":
+    if "objective" in mix and objective_named(names["objective"]).outputs[0] != "tokens":
         return "cannot be the output matrix" if mix.get("model") == {"tie": True} else None
     if "objective" in mix and "encoder" in mix:
-        masked = lmloom.get("objective", mix["objective"]["type"]).masked
+        masked = objective_named(mix["objective"]["type"]).masked
         if masked != (mix["encoder"].get("direction") == "bidirectional"):
             return "looks both ways" if masked else "sees the next token"
     return None
@@ -93,9 +97,9 @@ def pairwise_cover():
     mixes = [around(pair) for pair in impossible]
     wanted -= set(impossible)
     while wanted:
-        tries = (around(min(wanted)) for _ in range(500))
-        valid = (each for each in tries if not refusal(tables(each)))
-        mixes.append(max(valid, key=lambda each: len(pairs(each) & wanted)))
+        tries = map(around, [min(wanted)] * 500)
+        valid = (choice for choice in tries if not refusal(tables(choice)))
+        mixes.append(max(valid, key=lambda choice: len(pairs(choice) & wanted)))
         wanted -= pairs(mixes[-1])
     return list(map(tables, mixes))
 
@@ -107,11 +111,10 @@ def name(mix):
 
 
 def paced(number, mix):
-    """`make test` takes every refusal, and a third of the mixes that train quickly."""
-    slow = number % 3 or mix["optimizer"]["type"] == "gd" or mix["objective"]["type"] == "mlm"
-    return pytest.param(
-        mix, marks=[pytest.mark.slow] * bool(slow and not refusal(mix)), id=name(mix)
-    )
+    """`make test` takes every refusal, and a sixth of the mixes that train quickly."""
+    slow = number % 6 or mix["optimizer"]["type"] == "gd" or mix["objective"]["type"] == "mlm"
+    marks = [pytest.mark.slow] if slow and not refusal(mix) else []
+    return pytest.param(mix, marks=marks, id=name(mix))
 
 
 def has_learned(model, spec):

@@ -17,9 +17,8 @@ import torch
 from torch import nn
 
 import lmloom
-from lmloom._model.kernels import kernels_for
 from lmloom_lora.adapter import LoRA
-from support import sentences
+from support import rounded, sentences, without_kernels
 
 PROMPTS = ["the", "", "a dog barks", "the", "an owl", "b"]
 STEPS, RATE, WINDOW, TRAINING_WIDTH = 5, 0.05, 12, 16
@@ -36,10 +35,8 @@ class Unsound(Exception):
 @contextlib.contextmanager
 def plainly():
     """No kernels are used in the block."""
-    kernels = type(kernels_for(torch.device("cpu")))
-    plain = {"linear": lmloom.Kernels.linear, "capture": lmloom.Kernels.capture}
     try:
-        with mock.patch.multiple(kernels, **plain):
+        with without_kernels():
             yield
     except RuntimeError as error:
         raise Unsound(str(error)) from error
@@ -139,13 +136,6 @@ def whole_passes(model, contexts):
 def replay(recipe, draw):
     shape = ("one", "batch", "changing")[recipe.seed % 3]
     return assert_generates_plainly(recipe, built(recipe, draw), built(recipe, draw), shape)
-
-
-def rounded(matrix, weights):
-    if weights != "int8":
-        return matrix.bfloat16().float()
-    steps = matrix.abs().amax(1, keepdim=True) / 127
-    return (matrix / steps).nan_to_num(0).round() * steps + 0.0  # An integer has no -0.
 
 
 def narrow(recipe, draw):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from support import DROPOUT, PressControlC, tiny, train
+from support import DROPOUT, PressControlC, interrupt, tiny, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*in memory")
 
@@ -42,8 +42,7 @@ def test_the_last_checkpoints_are_kept_and_each_is_the_model_of_its_step(links, 
 
 
 def test_they_survive_a_resume_and_go_with_the_run_that_is_replaced():
-    with pytest.raises(lmloom.Interrupted):
-        train(spec(8, keep=9) | {"callback": [PressControlC(3)]}, "run")
+    interrupt(spec(8, keep=9), "run", at=3)
     train(spec(8), "run", resume=True)
     assert kept() == ["step-2", "step-3", "step-4", "step-6", "step-8"]
     Path("run/checkpoints/notes.txt").write_text("mine")

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 import lmloom
+from releases.kinds import Sharp
 from support import scrambled, sentences, tiny, train
 
 
@@ -166,14 +167,6 @@ def test_a_newer_format_is_refused():
     Path("run/manifest.json").write_text('{"format": 99, "lmloom": "9"}')
     with pytest.raises(lmloom.LmloomError, match=r"format 99.*Upgrade"):
         lmloom.load("run")
-
-
-@attrs.frozen
-class Sharp(lmloom.Projection):
-    power: float = 1.0
-
-    def log_probs(self, logits):
-        return (logits * self.power).log_softmax(-1)
 
 
 def test_an_unregistered_part_is_saved_and_taken_back_on_request():

@@ -10,6 +10,7 @@ import torch
 import lmloom
 from lmloom.cli import parse_overrides
 from support import project, sentences, tiny
+from unique import write
 
 DATA = '[data]\ntrain = "input.txt"\n[tokenizer]\ntype = "byte"\n'
 
@@ -17,12 +18,6 @@ DATA = '[data]\ntrain = "input.txt"\n[tokenizer]\ntype = "byte"\n'
 @pytest.fixture(autouse=True)
 def _corpus(_own_folder):
     Path("input.txt").write_text(sentences(100))
-
-
-def write(name, text):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(text)
-    return name
 
 
 def resolved(spec, *settings):

@@ -12,16 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
+from chats import said
 from lmloom import Conversation, Example
-from support import LINES, scrambled, tiny, train
+from support import LINES, assert_same_weights, scrambled, tiny, train
 
 E = 256  # BOS and EOS
 BOTH_WAYS = {"type": "transformer", "width": 16, "direction": "bidirectional", "segments": 2}
 SHORT, LONG = {"source": "ab", "target": "c"}, {"source": "abcdefgh", "target": "x" * 20}
-
-
-def said(*contents):
-    return [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]
 
 
 def spec_for(kind, records, context=16, data=None, **tables):
@@ -61,7 +58,7 @@ def test_max_length_leaves_the_model_alone_and_dropping_trains_on_the_rest():
     dropping = train(spec_for("pairs", [LONG, SHORT, LONG], 64, data))
     without = train(spec_for("pairs", [SHORT], 64))
     assert dropping.spec.model.context == 64
-    torch.testing.assert_close(dropping.state_dict(), without.state_dict(), rtol=0, atol=0)
+    assert_same_weights(dropping, without)
     with pytest.raises(lmloom.LmloomError, match='"drop" leaves none'):
         train(spec_for("pairs", [LONG], 64, data))
 

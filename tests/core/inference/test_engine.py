@@ -10,9 +10,17 @@ from torch import nn
 
 import lmloom
 from lmloom._inference.kv_cache import KVCache
-from lmloom._model.kernels import NoKernels
 from lmloom_transformer import FeedForward
-from support import ENCODERS, OPEN_TRANSFORMERS, counted_passes, next_log_probs, scrambled, tiny
+from support import (
+    ENCODERS,
+    OPEN_TRANSFORMERS,
+    counted_passes,
+    next_log_probs,
+    scrambled,
+    slow_except,
+    tiny,
+    without_kernels,
+)
 
 
 class Averaging(nn.Module):
@@ -111,10 +119,7 @@ def test_a_row_gets_its_own_distribution_in_any_batch(name):
     assert_any_search_is_right(built(name), random.Random(name).choice, rows=4)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=() if n in ("gru", "undeclared") else pytest.mark.slow) for n in MODELS],
-)
+@pytest.mark.parametrize("name", slow_except(MODELS, "gru", "undeclared"))
 def test_it_does_so_too_when_longer_prompts_wait_for_the_shorter(name):
     assert_any_search_is_right(built(name), random.Random(name).choice)
 
@@ -130,9 +135,9 @@ def test_a_step_leaves_no_tensor_on_another_device():
                 rows = [row.then(7, 20) for row in (rows[0], *rows)]
 
 
-def test_it_is_so_with_no_kernels_too(monkeypatch):
-    monkeypatch.setattr("lmloom._inference.replay.kernels_for", lambda device: NoKernels())
-    assert_any_search_is_right(built("llama"), lambda choices: choices[0], rows=9)
+def test_it_is_so_with_no_kernels_too():
+    with without_kernels():
+        assert_any_search_is_right(built("llama"), lambda choices: choices[0], rows=9)
 
 
 @pytest.mark.parametrize("name", ["learned", "lstm", "undeclared"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from support import PressControlC, tiny, train
+from support import interrupt, tiny, train
 
 
 def disable_the_meter():
@@ -28,7 +28,6 @@ def test_a_run_has_no_flops_and_whatever_needs_them_says_what_to_install():
 
 def test_a_run_whose_first_steps_were_not_counted_has_no_count():
     disable_the_meter()
-    with pytest.raises(lmloom.Interrupted):
-        train(tiny(callback=[PressControlC(2)]), "run")
+    interrupt(tiny(), "run", at=2)
     Path("registry.toml").unlink()
     assert train(tiny(), "run", resume=True).summary["flops"] is None

@@ -9,15 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmloom
-from support import (
-    PressControlC,
-    assert_same_checkpoints,
-    gradients,
-    random_ids,
-    scrambled,
-    tiny,
-    train,
-)
+from support import assert_resumes_exactly, gradients, random_ids, scrambled, tiny, train
 from tasks import from_model, task
 
 MLE = lmloom.get("objective", "mle")
@@ -120,13 +112,9 @@ class Echoing(lmloom.Encoder):
         return Echo(8, 8)
 
 
-def test_a_named_tuple_serves_as_a_state(tmp_path):
+def test_a_named_tuple_serves_as_a_state():
     spec = tiny(encoder=Echoing())
-    model = train(spec, "unbroken")
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(3)]}, "run")
-    train(spec, "run", resume=True)
-    assert_same_checkpoints(tmp_path / "unbroken", tmp_path / "run")
+    model = assert_resumes_exactly(spec)
     assert len(model.generate(["a", "the"], decoder="beam", max_tokens=3)) == 2
     assert states(Echoing) == {}
 

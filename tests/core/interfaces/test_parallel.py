@@ -48,7 +48,7 @@ def test_the_part_on_its_page_gives_the_model_of_one_process_and_resumes_exactly
     run_together([[key, under(name, spec), resume] for key, spec, resume in jobs])
     for key, spec in cases.items():
         assert_alike(key, train(spec))
-    assert_same_checkpoints(Path("unbroken"), Path("broken"))
+    assert_same_checkpoints("unbroken", "broken")
 
 
 def test_a_run_resumes_with_other_options_or_another_part_and_opens_without_any():

@@ -10,12 +10,8 @@ from torch import nn
 
 import lmloom
 from lmloom_huggingface import export
-from support import ENCODERS, LINES, scrambled, tiny, train
+from support import ENCODERS, LINES, assert_same_weights, scrambled, tiny, train
 from tasks import from_model, task
-
-
-def same_weights(one, other):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
 def test_a_head_is_named_by_its_type_or_implied_by_the_data():
@@ -125,7 +121,7 @@ def test_a_head_with_its_own_loss_refuses_what_needs_a_distribution():
     ],
 )
 def test_the_default_loader_is_one_that_a_spec_can_name(name, tables):
-    same_weights(train(tiny(**tables)), train(tiny(loader=name, **tables)))
+    assert_same_weights(train(tiny(**tables)), train(tiny(loader=name, **tables)))
 
 
 def test_a_recurrent_model_can_train_on_shuffled_windows():
@@ -161,7 +157,7 @@ def test_a_loader_refuses_what_it_cannot_serve(tables, problem):
 )
 def test_keys_of_the_model_are_short_for_adapters(short, adapter):
     model = train(tiny(adapter=[adapter]))
-    same_weights(model, train(tiny(model=short)))
+    assert_same_weights(model, train(tiny(model=short)))
     assert model.score("a") != train(tiny()).score("a")
 
 

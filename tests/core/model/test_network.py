@@ -9,8 +9,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmloom
-from lmloom._inference.windows import Window, collate
-from lmloom._model import output
 from support import (
     DROPOUT,
     ENCODERS,
@@ -57,8 +55,9 @@ def test_twelve_tokens_as_five_one_and_six_equal_one_pass(encoder):
 
 
 def padded(*lengths):
-    rows = [torch.cat([random_ids(n - 1), torch.tensor([256])]).numpy() for n in lengths]
-    return collate([Window(row, 0, len(row)) for row in rows], bos=256)
+    """The padding looks like an EOS."""
+    batch = lmloom.Batch.from_rows([[256, *random_ids(n - 1).tolist(), 256] for n in lengths])
+    return attrs.evolve(batch, targets=batch.targets.where(batch.real, 256))
 
 
 def test_padding_changes_nothing_and_a_real_eos_is_scored(encoder):
@@ -108,11 +107,11 @@ def plain_loss(model, batch):
 
 @pytest.mark.parametrize("projection", [Softmax(), Mixture()], ids=["softmax", "mixture"])
 @pytest.mark.parametrize("options", [{"tie": True}, {"bias": False}], ids=["tied", "unbiased"])
-def test_chunks_give_the_plain_loss_and_every_gradient(monkeypatch, projection, options):
-    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})
+def test_chunks_give_the_plain_loss_and_every_gradient(small_chunks, projection, options):
     model = scrambled(tiny(projection=projection, model=options)).double()
     batch = lmloom.Batch.from_ids(random_ids(19, 17))
-    assert len(output.row_chunks(torch.empty(19 * 16, 1), 257)) == 3
+    sizes = model.map_logits(torch.zeros(19 * 16, 16).double(), lambda z, _: z[:, 0] * 0 + len(z))
+    assert sizes.unique().tolist() == [48, 128]
 
     def per_token():
         return -model.token_log_probs(
@@ -268,8 +267,7 @@ class PerToken(lmloom.Objective):
 
 @pytest.mark.parametrize("rows", [2, 20])
 @pytest.mark.parametrize("objective", ["mle", PerToken()])
-def test_a_projections_penalty_does_not_depend_on_the_chunks(monkeypatch, objective, rows):
-    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})
+def test_a_projections_penalty_does_not_depend_on_the_chunks(small_chunks, objective, rows):
     model = lmloom.build(tiny(projection=Tempered(), objective=objective))  # Its logits are 0.
     loss = model(lmloom.Batch.from_ids(random_ids(rows, 17))).mean
     loss.backward()
@@ -282,8 +280,7 @@ def test_rows_longer_than_the_context_are_refused():
         model(lmloom.Batch.from_ids(random_ids(1, 18)))
 
 
-def test_a_target_too_unlikely_for_a_probability_keeps_its_loss(monkeypatch):
-    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})
+def test_a_target_too_unlikely_for_a_probability_keeps_its_loss(small_chunks):
     model, batch = scrambled(tiny()), lmloom.Batch.from_ids(random_ids(19, 17))
     model.head.bias.data[0] = 200
     torch.testing.assert_close(model(batch).total, plain_loss(model, batch))

@@ -6,13 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import lmloom
-from lmloom._model import output
 from support import gradients, random_ids, scrambled, tiny
 
 
 @pytest.fixture
-def model(monkeypatch):
-    monkeypatch.setattr(output, "_LOGITS", {"cpu": 1})  # Chunks then have 128 rows.
+def model(small_chunks):
     model = scrambled(tiny(model={"tie": True})).double()
     model.objective = nn.Linear(1, 1).double()
     model.objective.register_buffer("rows", torch.zeros(()))

@@ -14,7 +14,7 @@ import lmloom.testing
 from lmloom._model.kernels import NoKernels
 from lmloom_kernels.cpu import LLVM
 from lmloom_transformer import AttentionMod, FeedForward
-from support import counted_passes, next_log_probs, scrambled, tiny, train
+from support import counted_passes, next_log_probs, scrambled, slow, tiny, train
 
 native = pytest.mark.skipif(not LLVM().suits(torch.device("cpu")), reason="has no kernels here")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # in `make_dual`
@@ -319,7 +319,7 @@ def test_kernels_whose_product_is_wrong_are_done_without(fault, monkeypatch):
     assert_as_whole_passes(model, oracle=lmloom.load("rounded", parts=[Foreign]))
 
 
-@pytest.mark.parametrize("weights", [pytest.param("bfloat16", marks=pytest.mark.slow), "int8"])
+@pytest.mark.parametrize("weights", [slow("bfloat16"), "int8"])
 @pytest.mark.parametrize("name", USING_A_MATRIX | CALLING)
 def test_a_matrix_stays_narrow_only_if_its_module_is_merely_called(name, weights):
     built(name).save("run")

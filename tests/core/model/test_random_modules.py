@@ -9,7 +9,7 @@ from random_modules import blocks, lines, paths
 from random_modules.hunt import FAULTS, described, examine, hunt, table
 from random_modules.parts import KINDS, Recipe
 
-QUICK = 3  # The slow test repeats these, and goes on to MANY.
+QUICK = 1  # The slow test repeats these, and goes on to MANY.
 MANY = int(os.environ.get("LMLOOM_MODULES", 80))
 
 

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import lmloom
-from blocks import IDIOMS, encoder_with, outcome, previous
-from lmloom._training.acceleration import recomputing
+from blocks import IDIOMS, at_the_start, encoder_with, outcome, previous
 from support import ENCODERS, SGD, gradients, random_ids, scrambled, tiny, train
 
 
@@ -28,20 +27,34 @@ def test_weights_that_a_regularizer_swaps_in_serve_both_passes(name):
     torch.testing.assert_close(outcome(spec, recompute=True), outcome(spec), rtol=0, atol=0)
 
 
+def assert_same_when_recomputed(idiom, work):
+    spec = tiny(encoder=encoder_with(idiom))
+    weights = scrambled(spec).state_dict()
+
+    def with_weights(model):
+        model.load_state_dict(weights)
+        return work(model)
+
+    plain, twice = (at_the_start(spec, with_weights, recompute=flag) for flag in (False, True))
+    torch.testing.assert_close(twice, plain)
+
+
+def one_pass(model):
+    model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_the_statistics_of_a_scripted_module_count_each_batch_once():
     def found(model):
         model.encoder.layers[1].norm = torch.jit.script(torch.nn.BatchNorm1d(8))
         for _ in range(3):
-            model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+            one_pass(model)
         return gradients(model), model.state_dict()
 
     def normalised(block, x, layout):
         return getattr(block, "norm", torch.sin)(block.up(x))
 
-    plain, twice = (scrambled(tiny(encoder=encoder_with(normalised))) for _ in range(2))
-    with recomputing(twice.encoder):
-        torch.testing.assert_close(found(twice), found(plain))
+    assert_same_when_recomputed(normalised, found)
 
 
 def out_of_sight(start):
@@ -58,15 +71,15 @@ def test_state_that_is_out_of_sight_is_refused_whenever_it_shows(start):
 
 
 def test_it_is_refused_at_once_though_a_matrix_of_zeros_hides_it_from_the_outputs():
-    model = lmloom.build(tiny(encoder=encoder_with(out_of_sight(0))))
-    with recomputing(model.encoder), pytest.raises(lmloom.LmloomError, match="other numbers"):
-        model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+    spec = tiny(encoder=encoder_with(out_of_sight(0)))
+    with pytest.raises(lmloom.LmloomError, match="other numbers"):
+        at_the_start(spec, one_pass, recompute=True)
 
 
 def test_what_autograd_would_refuse_is_not_let_through():
-    model = lmloom.build(tiny(encoder=encoder_with(lambda block, x, _: block.up(x).exp().mul_(2))))
-    with recomputing(model.encoder), pytest.raises(RuntimeError, match="inplace operation"):
-        model(lmloom.Batch.from_ids(random_ids(2, 9))).total.backward()
+    spec = tiny(encoder=encoder_with(lambda block, x, _: block.up(x).exp().mul_(2)))
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        at_the_start(spec, one_pass, recompute=True)
 
 
 def test_a_gradient_of_a_gradient_passes_through():
@@ -78,6 +91,4 @@ def test_a_gradient_of_a_gradient_passes_through():
         slope.square().sum().backward()
         return gradients(model)
 
-    plain, twice = (scrambled(tiny(encoder=encoder_with(previous))) for _ in range(2))
-    with recomputing(twice.encoder):
-        torch.testing.assert_close(found(twice), found(plain))
+    assert_same_when_recomputed(previous, found)

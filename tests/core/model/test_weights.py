@@ -1,12 +1,12 @@
 """Matrices held in fewer bits. The oracle is a float32 model whose weights were rounded by hand."""
 
+import contextlib
+
 import pytest
 import torch
 
 import lmloom
-from lmloom._model.kernels import NoKernels
-from lmloom._model.narrow import held_at
-from support import ENCODERS, scrambled, tiny
+from support import ENCODERS, rounded, scrambled, slow_except, tiny, without_kernels
 
 WIDE = {"encoder": {"type": "transformer", "width": 192, "layers": 1}}
 MODELS = {
@@ -17,23 +17,19 @@ MODELS = {
 }
 
 
-def rounded(matrix, weights):
-    if weights != "int8":
-        return matrix.to(getattr(torch, weights)).float()
-    steps = matrix.abs().amax(1, keepdim=True) / 127
-    return (matrix / steps).round() * steps
-
-
 def types_in(model):
     return {name: p.dtype for name, p in model.named_parameters() if p.dtype != torch.float32}
 
 
-@pytest.mark.parametrize("native", [True, False])
+@pytest.fixture(params=[contextlib.nullcontext, without_kernels])
+def any_kernels(request):
+    with request.param():
+        yield
+
+
 @pytest.mark.parametrize("weights", ["bfloat16", "int8"])
-@pytest.mark.parametrize("name", MODELS)
-def test_only_the_matrices_are_rounded(name, weights, native, monkeypatch):
-    if not native:
-        monkeypatch.setattr("lmloom._model.kernels.kernels_for", lambda device: NoKernels())
+@pytest.mark.parametrize("name", slow_except(MODELS, "tied", "lstm"))
+def test_only_the_matrices_are_rounded(name, weights, any_kernels):
     (oracle := scrambled(tiny(**MODELS[name]))).save("run")
     model = lmloom.load("run", weights=weights)
     assert set(types_in(model).values()) == {getattr(torch, weights)}
@@ -50,9 +46,15 @@ def test_only_the_matrices_are_rounded(name, weights, native, monkeypatch):
 
 
 def test_int8_by_hand():
-    values, scales = held_at("int8", torch.tensor([[2.54, -1.0, 0.011], [0, 0, 0]]))
-    assert values.tolist() == [[127, -50, 1], [0, 0, 0]]
-    assert scales.tolist() == pytest.approx([0.02, 0])
+    model = lmloom.build(tiny())
+    model.head.weight.data.zero_()[0, :3] = torch.tensor([2.54, -1.0, 0.011])
+    model.save("run")
+    narrow = lmloom.load("run", weights="int8")
+    (held,) = (p for p in narrow.head.parameters() if p.dtype == torch.int8)
+    assert held[:2, :3].tolist() == [[127, -50, 1], [0, 0, 0]]
+    narrow.save("again")
+    found = lmloom.load("again").head.weight[:2, :3]
+    torch.testing.assert_close(found, torch.tensor([[2.54, -1.0, 0.02], [0, 0, 0]]))
 
 
 def test_auto_narrows_only_what_keeps_every_value():
@@ -85,8 +87,7 @@ def test_a_matrix_that_two_modules_share_stays_as_it_is(monkeypatch):
     assert "encoder.layers.0.attention.query.weight" not in names
 
 
-def test_the_commands_take_it(cli):
-    cli("train", "model.toml", "--out=run")
+def test_the_commands_take_it(cli, run):
     for command in (
         ["eval"],
         ["score", "the dog"],

@@ -9,8 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import lmloom
+from lmloom import World
 from lmloom._runtime import devices, distributed
-from lmloom._runtime.distributed import World
 from support import python, random_ids, scrambled, tiny
 
 

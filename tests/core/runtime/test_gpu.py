@@ -25,6 +25,7 @@ from support import (
     SGD,
     PressControlC,
     gradients,
+    interrupt,
     random_ids,
     scrambled,
     sentences,
@@ -163,8 +164,7 @@ def test_ppo_raises_its_reward(encoder):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_resumed_run_ends_as_the_unbroken_one(encoder, optimizer):
     spec = tiny(encoder=encoder, optimizer=optimizer, regularizer=DROPOUT, train={"device": "cuda"})
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(3)]}, "run")
+    interrupt(spec, "run", at=3)
     assert_alike(train(spec, "run", resume=True), train(spec))
 
 

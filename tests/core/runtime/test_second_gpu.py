@@ -19,7 +19,7 @@ import lmloom
 from chats import save_chat_model, sounds, tuning
 from lmloom_analysis import trial
 from lmloom_huggingface import export
-from support import DROPOUT, MASKED, SGD, PressControlC, scrambled, sentences, tiny, train
+from support import DROPOUT, MASKED, SGD, interrupt, scrambled, sentences, tiny, train
 from tasks import from_model, task
 
 pytestmark = pytest.mark.gpu
@@ -160,8 +160,7 @@ def test_the_workers_of_a_trial_train_there_and_find_what_the_cpu_finds(monkeypa
 
 def test_a_run_resumes_with_its_random_numbers():
     spec = tiny(optimizer="muon", regularizer=DROPOUT, train={"device": LAST})
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(3)]}, "run")
+    interrupt(spec, "run", at=3)
     resumed, unbroken = train(spec, "run", resume=True), train(spec)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=1e-4)
 

@@ -9,15 +9,16 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 import lmloom
-from blocks import IDIOMS, balancing_by_parameter, encoder_with, outcome
-from lmloom._training.acceleration import recomputing
+from blocks import IDIOMS, at_the_start, balancing_by_parameter, encoder_with, outcome
 from support import (
     COMPILES,
     DROPOUT,
     SGD,
-    PressControlC,
     assert_same_checkpoints,
+    assert_same_weights,
+    interrupt,
     random_ids,
+    slow,
     tiny,
     train,
 )
@@ -78,8 +79,8 @@ BOXED = pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
     ("compiler", "reason"),
     [
         (without_tanhs_gradient, "the gradient of .* differs"),
-        pytest.param(no_compiler, "no compiler", marks=pytest.mark.slow),
-        pytest.param(crashing, "division by zero", marks=pytest.mark.slow),
+        slow(no_compiler, "no compiler"),
+        slow(crashing, "division by zero"),
     ],
 )
 def test_a_bad_backward_pass_is_never_used(use, compiler, reason):
@@ -90,7 +91,7 @@ def test_a_bad_backward_pass_is_never_used(use, compiler, reason):
     torch.testing.assert_close(found, outcome(spec), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("recompute", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recompute", [False, slow(True)])
 def test_a_graph_that_first_appears_late_is_checked_too(use, recompute):
     def late(block, x, layout):
         return block.up(x).sin() if block.calls else block.up(x)
@@ -109,7 +110,7 @@ def test_a_graph_that_first_appears_late_is_checked_too(use, recompute):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_right_compiler_is_kept_and_its_checks_leave_no_trace(use, recompute, tmp_path):
+def test_a_right_compiler_is_kept_and_its_checks_leave_no_trace(use, recompute):
     runs = []
 
     def counting(graph, inputs):
@@ -119,11 +120,10 @@ def test_a_right_compiler_is_kept_and_its_checks_leave_no_trace(use, recompute, 
     spec = tiny(regularizer=DROPOUT, train={"steps": 20, "recompute": recompute})
     train(spec, "plain")
     spec["train"]["compile"] = True
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(5)]}, "compiled")
+    interrupt(spec, "compiled", at=5)
     train(spec, "compiled", resume=True)
     assert len(runs) > 20
-    assert_same_checkpoints(tmp_path / "plain", tmp_path / "compiled")
+    assert_same_checkpoints("plain", "compiled")
 
 
 @pytest.mark.slow
@@ -137,26 +137,24 @@ def test_any_idiom_is_compiled_rightly_or_not_at_all(use, idiom, recompute):
     torch.testing.assert_close(found, outcome(spec), rtol=1e-4, atol=1e-5)
 
 
-def test_recomputing_changes_no_bit(encoder, tmp_path):
+def test_recomputing_changes_no_bit(encoder):
     norm = {"type": "batch-norm", "sites": ["hidden"]}
     for recompute in (False, True):
         spec = tiny(encoder=encoder, regularizer=[*DROPOUT, norm], train={"recompute": recompute})
         train(spec, str(recompute))
-    assert_same_checkpoints(tmp_path / "False", tmp_path / "True")
+    assert_same_checkpoints("False", "True")
 
 
 def test_recomputing_keeps_far_less_for_the_backward_pass():
-    model, ids = lmloom.build(tiny(encoder={"layers": 4})), random_ids(256, 16)
+    spec, ids = tiny(encoder={"layers": 4}), random_ids(256, 16)
 
-    def kept():
+    def kept(model):
         with torch.profiler.profile(profile_memory=True) as profile:
             hidden = model.advance(ids)[0]
         assert hidden.requires_grad
         return sum(event.self_cpu_memory_usage for event in profile.key_averages())
 
-    with recomputing(model.encoder):
-        less = kept()
-    assert less < kept() / 5
+    assert at_the_start(spec, kept, recompute=True) < at_the_start(spec, kept, recompute=False) / 5
 
 
 @pytest.mark.slow
@@ -177,4 +175,4 @@ def test_training_goes_on_if_compiling_fails(monkeypatch):
     monkeypatch.setattr("torch.compile", functools.partial(torch.compile, backend=broken))
     with pytest.warns(UserWarning, match=r"without torch\.compile"):
         model = train(tiny(train={"compile": True}))
-    torch.testing.assert_close(model.state_dict(), train(tiny()).state_dict(), rtol=0, atol=0)
+    assert_same_weights(model, train(tiny()))

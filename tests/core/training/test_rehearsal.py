@@ -9,20 +9,15 @@ import attrs
 import pytest
 
 import lmloom
-from lmloom._training.step import Step
 from lmloom_analysis import sweep
 from lmloom_huggingface.exporting import architecture
-from support import DROPOUT, LINES, PressControlC, sentences, tiny, train
+from support import DROPOUT, LINES, assert_same_weights, interrupt, sentences, tiny, train
 
 
 def budgeted(budget, **tables):
     spec = tiny(sentences(2000), **tables)
     spec["train"] = {k: v for k, v in spec["train"].items() if k != "steps"} | {"budget": budget}
     return spec
-
-
-def same_weights(one, other):
-    return all(a.equal(b) for a, b in zip(one.parameters(), other.parameters(), strict=True))
 
 
 @pytest.fixture
@@ -34,13 +29,13 @@ def clock(monkeypatch):
         step: float = 0.1
         now: float = 0.0
 
-    def slow_step(*arguments, real=Step.take, **options):
+    def slow_step(*arguments, real=lmloom.Optimizer.step, **options):
         clock.now += clock.step
         real(*arguments, **options)
 
     clock = Clock()
     lmloom.check(budgeted("1s"), overrides={"train.steps": 1})  # It measures the machine.
-    monkeypatch.setattr(Step, "take", slow_step)
+    monkeypatch.setattr(lmloom.Optimizer, "step", slow_step)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
     return clock
 
@@ -105,17 +100,16 @@ def test_a_time_is_filled_and_its_spec_repeats_it_on_a_slower_machine(clock):
     with pytest.warns(UserWarning, match="about 11 s, and its budget is 6 s") as heard:
         again = train("run/spec.toml", "again")
     assert sum("budget" in str(each.message) for each in heard) == 1
-    assert same_weights(first, again)
+    assert_same_weights(first, again)
 
 
 def test_a_run_resumes_with_the_steps_that_it_was_planned_for(clock):
     spec = budgeted("4s", regularizer=DROPOUT)
     whole = train(spec)
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(11)]}, "run")
+    interrupt(spec, "run", at=11)
     clock.step = 0.01
     resumed = train(spec, "run", resume=True)
-    assert same_weights(whole, resumed)
+    assert_same_weights(whole, resumed)
     assert resumed.summary["flops"] == whole.summary["flops"]
 
 

@@ -8,17 +8,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import lmloom
-from lmloom._inference.windows import Window, collate
 from lmloom._training.step import Step
-from support import (
-    DROPOUT,
-    gradients,
-    random_ids,
-    scrambled,
-    sentences,
-    tiny,
-    train,
-)
+from support import DROPOUT, gradients, random_ids, scrambled, sentences, tiny, train
 
 
 class Penalised(lmloom.Regularizer):
@@ -57,7 +48,7 @@ def test_every_token_weighs_the_same_however_a_batch_is_split(encoder, accumulat
     (total / 110 + 0.01 * sum(p.square().sum() for p in model.parameters())).backward()
     expected = gradients(model)
 
-    batch = collate([Window(row.numpy(), 0, len(row)) for row in rows], bos=256)
+    batch = lmloom.Batch.from_rows([[256, *row.tolist()] for row in rows])
     Step(lmloom.Replica(model)).compute_gradients(batch)
     torch.testing.assert_close(gradients(model), expected)
 

@@ -16,6 +16,7 @@ from support import (
     ENCODERS,
     PressControlC,
     assert_same_checkpoints,
+    assert_same_weights,
     python,
     sentences,
     tiny,
@@ -67,7 +68,7 @@ def test_test_data_touches_nothing():
         train(tiny(tokenizer={"type": "char"}, data={"test": {"text": text}}))
         for text in ("the dog", "the owl hoots")
     )
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+    assert_same_weights(one, other)
     assert other.evaluate(split="test")["bytes"] == 13
 
 
@@ -124,7 +125,7 @@ def test_a_crash_between_checkpoints_is_made_good():
     with Path("broken/metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 2')
     train(spec, "broken", resume=True)
-    assert_same_checkpoints(Path("broken"), Path("unbroken"))
+    assert_same_checkpoints("broken", "unbroken")
     assert timeless("broken") == timeless("unbroken")
 
 
@@ -144,7 +145,7 @@ def test_a_crash_between_the_two_weight_files_is_made_good(monkeypatch):
             train(spec, "broken")
     assert Path("broken/latest.safetensors").exists()
     train(spec, "broken", resume=True)
-    assert_same_checkpoints(Path("broken"), Path("unbroken"))
+    assert_same_checkpoints("broken", "unbroken")
 
 
 def test_the_callers_signal_handlers_come_back():
@@ -233,7 +234,7 @@ def test_a_hook_on_the_model_sees_the_loss_of_each_step():
 
 def test_an_interrupted_run_without_a_folder_hands_over_its_model():
     with pytest.raises(lmloom.Interrupted) as stop:
-        train(tiny(callback=[PressControlC(3)]))
+        train(tiny(callback=PressControlC(3)))
     assert stop.value.model.evaluate()["perplexity"] < 257
 
 

@@ -18,7 +18,7 @@ from tasks import reviews
 
 def with_loss(folder, loss, **tables):
     """A real run, whose record then says that it reached `loss`."""
-    train(tiny(train={"steps": 1}, **tables), folder)
+    train(tiny(sentences(30), train={"steps": 1}, **tables), folder)
     claim(folder, loss)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import lmloom
 from lmloom_analysis import list_runs
-from support import PressControlC, tiny, train
+from support import PressControlC, interrupt, tiny, train
 
 
 def test_runs_are_listed_at_any_depth_with_their_state(cli):
@@ -18,8 +18,7 @@ def test_runs_are_listed_at_any_depth_with_their_state(cli):
             seen.append(list_runs("runs/a")[0]["state"])
 
     done = train(tiny(train={"keep": 2}, callback=[Looking()]), "runs/a")
-    with pytest.raises(lmloom.Interrupted):
-        train(tiny(callback=[PressControlC(3)]), "runs/deep/b")
+    interrupt(tiny(), "runs/deep/b", at=3)
     train(tiny(), "runs/c")
     Path("runs/c/tokenizer.json").write_text("")
     a, c, b = cli("runs", "--json")[0]["runs"]

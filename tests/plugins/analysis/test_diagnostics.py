@@ -163,8 +163,7 @@ def test_neighbors_are_ranked_by_cosine():
     ("name", "field"),
     [("tightness", "verdict"), ("gradients", "norms"), ("exposure", "own"), ("neighbors", "query")],
 )
-def test_each_has_a_table_json_and_a_plot(cli, name, field):
-    train("model.toml", "run")
+def test_each_has_a_table_json_and_a_plot(cli, run, name, field):
     assert len(cli("inspect", name, "run", "--plot=plot.png").splitlines()) > 4
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
     assert field in cli("inspect", name, "run", "--json")[0]

@@ -15,7 +15,7 @@ import torch
 
 import lmloom
 from lmloom_analysis import executors, sweep
-from support import assert_same_checkpoints, tiny
+from support import assert_same_checkpoints, slow, tiny
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\d+ threads will share")
 
@@ -27,10 +27,10 @@ def spawned():
 @pytest.mark.parametrize(
     "executor",
     [
-        pytest.param("local", marks=pytest.mark.slow),
+        slow("local"),
         ThreadPoolExecutor,
-        pytest.param(spawned, marks=pytest.mark.slow),
-        pytest.param("slurm", marks=pytest.mark.slow),
+        slow(spawned),
+        slow("slurm"),
     ],
 )
 def test_a_sweep_gives_the_same_weights_wherever_it_runs(executor, request):

@@ -101,7 +101,7 @@ def test_an_interrupted_sweep_resumes_and_shows_no_stale_run():
     assert reasons == ["it is at step 2", "it is from before the sweep was changed"]
     states(tiny(), vary=RATES, overwrite=True)
     train(tiny(optimizer={"lr": 0.01}), "alone")
-    assert_same_checkpoints(Path("alone"), Path("grid/optimizer.lr=0.01,seed=0"))
+    assert_same_checkpoints("alone", "grid/optimizer.lr=0.01,seed=0")
 
 
 def test_it_goes_on_past_a_run_that_fails(cli):

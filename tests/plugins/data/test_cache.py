@@ -14,14 +14,13 @@ import cloudpickle
 import numpy as np
 import psutil
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmloom
 from lmloom_data import cache
 from lmloom_data.tokens import Shard, counted_targets
-from support import assert_same_checkpoints, new_bpe, sentences, tiny, train
+from support import assert_same_checkpoints, assert_same_weights, new_bpe, sentences, tiny, train
 from tasks import reviews
 from unique import find_split, tokens_of
 
@@ -221,7 +220,7 @@ def test_a_cached_corpus_is_not_read_again_but_its_warning_is_given(monkeypatch)
     with pytest.warns(UserWarning, match="noted") as caught:
         second = train(tiny(data=data, tokenizer=new_bpe()), "second")
     assert any("noted" in str(each.message) for each in caught)
-    assert_same_checkpoints(Path("first"), Path("second"))
+    assert_same_checkpoints("first", "second")
     with pytest.warns(UserWarning, match="noted"):
         assert second.evaluate() == first.summary["validation"]
 
@@ -310,5 +309,5 @@ def test_examples_on_disk_train_as_those_in_memory(kind, small_pieces, monkeypat
     monkeypatch.setattr("lmloom_data.workers._cores", lambda: 1)
     second = train(spec, "disk")
     assert len(set(Path("cache/tokens").glob("*.json")) - cached) == 2
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    assert_same_weights(first, second)
     assert first.summary == second.summary

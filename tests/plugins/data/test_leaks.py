@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import lmloom
 import lmloom_analysis
 from lmloom_data.documents import merged, without
-from support import rewrite_spec, sentences, tiny, train
+from support import rewrite_spec, sentences, slow, tiny, train
 from tasks import task
 from unique import corpus_of, find_splits, prose, table, text_of, write
 
@@ -64,7 +64,7 @@ def test_copies_are_found_throughout_a_corpus_that_takes_many_batches(monkeypatc
     assert trained(Text(train={"text": text}, validation={"text": SECRET})) == "".join(own)
 
 
-@pytest.mark.parametrize("how", ["itself", "link", "copy"])
+@pytest.mark.parametrize("how", ["itself", slow("link"), "copy"])
 def test_a_held_out_file_in_the_training_folder_changes_nothing(how):
     spec = tiny(
         data={"train": "corpus", "validation": write("held/valid.txt", "Yes.\n" + SECRET + "No.")},

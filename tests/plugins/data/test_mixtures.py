@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,8 +13,9 @@ import lmloom
 from lmloom_data.mixture import drawn, row_rates
 from support import (
     ENCODERS,
-    PressControlC,
     assert_same_checkpoints,
+    assert_same_weights,
+    interrupt,
     new_bpe,
     sentences,
     tiny,
@@ -110,13 +110,12 @@ def test_another_weight_tokenises_nothing_and_keeps_the_vocabulary(monkeypatch, 
 def test_a_mixture_resumes_exactly_after_its_files_have_moved(encoder):
     spec = mixture() | {"encoder": ENCODERS[encoder]}
     train(spec, "unbroken")
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(3)]}, "broken")
+    interrupt(spec, "broken", at=3)
     with pytest.raises(lmloom.LmloomError, match=r"sources\[0\].weight was 3.0 and is now 2.0"):
         train({}, "broken", overrides={"data.sources[0].weight": 2}, resume=True)
     Path("letters.txt").rename("moved.txt")
     train({}, "broken", overrides={"data.sources[0].train": "moved.txt"}, resume=True)
-    assert_same_checkpoints(Path("unbroken"), Path("broken"))
+    assert_same_checkpoints("unbroken", "broken")
 
 
 def test_a_spec_file_finds_its_sources_beside_it_and_they_may_hold_out_their_own(cli):
@@ -187,7 +186,7 @@ def test_ids_train_as_the_text_that_they_spell(name, options):
     text = train(tiny(sentences(300), data={"documents": "line", "validation": held} | options))
     data = {"type": "tokens", "train": "train*", "validation": f"held-{name}"} | options
     ids = train(tiny(data=data), "run")
-    torch.testing.assert_close(ids.state_dict(), text.state_dict(), rtol=0, atol=0)
+    assert_same_weights(ids, text)
     assert ids.summary == text.summary
     opened = lmloom.load("run")
     assert opened.evaluate() == opened.evaluate(f"held-{name}") == text.summary["validation"]

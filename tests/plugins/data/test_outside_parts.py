@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from support import ENCODERS, PressControlC, assert_same_checkpoints, tiny, train
+from support import ENCODERS, assert_same_checkpoints, interrupt, tiny, train
 from unique import corpus_of, prose, write
 
 
@@ -39,13 +39,12 @@ def test_it_validates_loads_and_resumes_exactly_after_its_files_have_moved(spec,
     figures = train(spec, "unbroken").summary["validation"]
     assert [*figures["by_source"]] == ["early", "late"]
     assert lmloom.load("unbroken").evaluate() == figures
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(3)]}, "broken")
+    interrupt(spec, "broken", at=3)
     with pytest.raises(lmloom.LmloomError, match=r'data\.late\.mark was "%" and is now "\*"'):
         train({}, "broken", overrides={"data.late.mark": "*"}, resume=True)
     Path("other.txt").rename("moved.txt")
     train({}, "broken", overrides={"data.late.train": "moved.txt"}, resume=True)
-    assert_same_checkpoints(Path("unbroken"), Path("broken"))
+    assert_same_checkpoints("unbroken", "broken")
 
 
 def test_one_source_does_not_train_on_what_the_other_holds_out(spec):

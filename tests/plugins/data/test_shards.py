@@ -140,8 +140,7 @@ def test_a_table_in_memory_trains_saves_and_is_evaluated(form):
 
 
 @pytest.mark.slow
-def test_commands_read_parquet_and_a_compressed_pipe(cli):
-    cli("train", "model.toml", "--out", "run")
+def test_commands_read_parquet_and_a_compressed_pipe(cli, run):
     found = cli(
         "score", "run", "--input", FORMS["parquet"](ROWS[:2]), "--set", "data.field=text", "--json"
     )

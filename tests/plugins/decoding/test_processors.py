@@ -65,8 +65,7 @@ def test_a_decoder_sees_the_tokens_so_far():
     assert [each.text for each in found] == ["bcd", "234"]
 
 
-def test_the_flags(cli):
-    cli("train", "model.toml", "--out", "run")
+def test_the_flags(cli, run):
     asked = ["generate", "run", "--prompt", "the", "--max-tokens", 9, "--json"]
     greedy = cli(*asked, "--temperature", 0)[0]["text"]
     assert cli(*asked, "--min-p", 1)[0]["text"] == greedy

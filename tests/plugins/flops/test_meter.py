@@ -19,7 +19,8 @@ from support import (
     LINES,
     MASKED,
     SGD,
-    PressControlC,
+    assert_same_weights,
+    interrupt,
     sentences,
     tiny,
     train,
@@ -170,7 +171,7 @@ def test_a_run_whose_steps_differ_costs_what_counting_every_step_gives(name):
     sampled = train(UNEVEN[name])
     every = train(UNEVEN[name], overrides={"train.count_every_step": True})
     assert sampled.summary["flops"] == pytest.approx(every.summary["flops"], rel=0.005)
-    torch.testing.assert_close(sampled.state_dict(), every.state_dict(), rtol=0, atol=0)
+    assert_same_weights(sampled, every)
 
 
 def every_tenth_step(module, x):
@@ -215,8 +216,7 @@ def test_few_steps_are_counted_while_they_cost_alike():
 
 def test_a_resumed_run_has_the_count_of_an_unbroken_one():
     spec = tiny(**MASKED, train={"steps": 30})
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(13)]}, "run")
+    interrupt(spec, "run", at=13)
     assert train(spec, "run", resume=True).summary["flops"] == train(spec).summary["flops"]
 
 

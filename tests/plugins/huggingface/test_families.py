@@ -21,7 +21,7 @@ from hub import (
     save_random,
 )
 from lmloom_huggingface import export
-from support import sentences, train
+from support import sentences, slow, train
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -43,15 +43,17 @@ def assert_same_greedy_text(ours, theirs):
     [
         *((family, {}) for family in NEWER),
         ("llama", {"rope_parameters": LLAMA3, "head_dim": 16}),
-        ("mistral", {"sliding_window": None, "rope_parameters": LINEAR}),
-        ("qwen2", {"use_sliding_window": False, "rope_parameters": YARN}),
-        ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
-        ("gemma3_text", {"rope_scaling": LINEAR, "query_pre_attn_scalar": 5}),
-        ("phi3", {"rope_parameters": LONG, ORIGINAL: 48, "max_position_embeddings": 480}),
-        ("phi3", {"partial_rotary_factor": 0.75}),
-        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5}),
-        ("modernbert", dict.fromkeys(("norm_bias", "mlp_bias", "classifier_bias"), True)),
-        ("modernbert", {"attention_bias": True, "decoder_bias": False, "local_attention": 7}),
+        slow("mistral", {"sliding_window": None, "rope_parameters": LINEAR}),
+        slow("qwen2", {"use_sliding_window": False, "rope_parameters": YARN}),
+        slow("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+        slow("gemma3_text", {"rope_scaling": LINEAR, "query_pre_attn_scalar": 5}),
+        slow("phi3", {"rope_parameters": LONG, ORIGINAL: 48, "max_position_embeddings": 480}),
+        slow("phi3", {"partial_rotary_factor": 0.75}),
+        slow(
+            "gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5}
+        ),
+        slow("modernbert", dict.fromkeys(("norm_bias", "mlp_bias", "classifier_bias"), True)),
+        slow("modernbert", {"attention_bias": True, "decoder_bias": False, "local_attention": 7}),
     ],
     ids=str,
 )
@@ -126,7 +128,7 @@ def test_the_tokenizer_is_the_one_that_the_family_insists_on():
         assert load(family).tokenizer.encode(text) == theirs.encode(text, add_special_tokens=False)
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma3_text", "modernbert"])
+@pytest.mark.parametrize("family", [slow("mistral"), slow("gemma3_text"), "modernbert"])
 def test_positions_cost_nothing_until_they_are_used(family):
     save_random(family)
     positions = 2**21

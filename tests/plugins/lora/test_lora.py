@@ -19,7 +19,15 @@ from hub import assert_same_outputs, load
 from lmloom_huggingface import export
 from lmloom_lora.adapter import LoRA
 from lmloom_rlhf.policy import Reference
-from support import ENCODERS, PressControlC, assert_same_checkpoints, scrambled, tiny, train
+from support import (
+    ENCODERS,
+    assert_resumes_exactly,
+    assert_same_checkpoints,
+    interrupt,
+    scrambled,
+    tiny,
+    train,
+)
 from tasks import from_model
 
 LORA = {"adapter": [{"type": "lora", "rank": 2}]}
@@ -102,12 +110,11 @@ def test_a_small_change_survives_merging_into_bfloat16():
 def test_the_base_is_written_once_and_the_run_opens_without_its_source(base):
     spec = tuning(**LORA, train={"weights": "bfloat16", "keep": 2, "save_every": 2})
     model = train(spec, "run")
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": [PressControlC(3)]}, "stopped")
+    interrupt(spec, "stopped", at=3)
     written = Path("stopped/base.safetensors").stat()
     shutil.rmtree("hub")
     train(spec, "stopped", resume=True)
-    assert_same_checkpoints(Path("run"), Path("stopped"))
+    assert_same_checkpoints("run", "stopped")
     assert Path("stopped/base.safetensors").stat().st_mtime_ns == written.st_mtime_ns
     assert (
         names_in("run/latest.safetensors")
@@ -300,11 +307,7 @@ def test_dpo_switches_the_adapter_off_and_gets_the_figures_of_a_second_model(bas
     spec = tuning(**LORA, data=preferences())
     with monkeypatch.context() as patch:
         patch.setattr("lmloom_rlhf.policy.reference", None)
-        model = train(spec, "run")
-        with pytest.raises(lmloom.Interrupted):
-            train(spec | {"callback": [PressControlC(3)]}, "stopped")
-        train(spec, "stopped", resume=True)
-    assert_same_checkpoints(Path("run"), Path("stopped"))
+        model = assert_resumes_exactly(spec)
     assert model.history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     monkeypatch.setattr("lmloom_rlhf.policy._is_all_in_adapters", lambda model: False)
     assert train(spec).summary["validation"]["margin"] == pytest.approx(

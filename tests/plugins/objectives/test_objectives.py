@@ -7,7 +7,17 @@ import torch
 import lmloom
 from lmloom_objectives.kl import KL
 from lmloom_objectives.scheduled_sampling import ScheduledSampling
-from support import ENCODERS, MASKED, next_log_probs, random_ids, scrambled, sentences, tiny, train
+from support import (
+    ENCODERS,
+    MASKED,
+    next_log_probs,
+    random_ids,
+    scrambled,
+    sentences,
+    slow_except,
+    tiny,
+    train,
+)
 
 
 def test_kl_from_the_data_trains_exactly_as_mle():
@@ -60,10 +70,7 @@ def test_an_unfit_teacher_is_refused_before_training(tables, message):
         lmloom.check(tiny(objective={"type": "kl", "teacher": "teacher"}))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name == "gru" else pytest.mark.slow) for name in ENCODERS],
-)
+@pytest.mark.parametrize("name", slow_except(ENCODERS, "gru"))
 def test_a_student_learns_from_its_teacher_alone_and_opens_without_it(name):
     train(tiny(encoder=ENCODERS["lstm"] | {"layers": 1}, train={"steps": 150}), "teacher")
     student = train(

@@ -9,13 +9,7 @@ import pytest
 import tomli_w
 
 import lmloom
-from support import (
-    MASKED,
-    assert_same_checkpoints,
-    sentences,
-    tiny,
-    train,
-)
+from support import MASKED, assert_same_checkpoints, sentences, tiny, train
 from team import EXACT, NOISY, PPO, STOP, assert_alike, run_together, torchrun, write_inputs
 
 
@@ -46,7 +40,7 @@ def test_two_processes_give_the_model_of_one():
     train(EXACT["carried"], "two-then-one", resume=True)
     for name in ("one-then-two", "two-then-one"):
         assert_alike(name, train(EXACT["carried"]))
-    assert_same_checkpoints(Path("unbroken"), Path("broken"))
+    assert_same_checkpoints("unbroken", "broken")
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_any_kind_of_run_may_be_sharded(processes):
         assert_alike(name, expected := train(spec))
         assert_all_returned(name, expected, processes)
     assert_all_returned(None, train(MUON), processes)
-    assert_same_checkpoints(Path("unbroken"), Path("broken"))
+    assert_same_checkpoints("unbroken", "broken")
     loss = lmloom.load("mixed").summary["validation"]["loss"]
     assert loss == pytest.approx(train(mixed).summary["validation"]["loss"], abs=2e-3)
     assert lmloom.read_run("ppo")["finished"]

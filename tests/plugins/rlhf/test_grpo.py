@@ -10,7 +10,7 @@ from chats import OTHER_END, SOUNDS, said, save_chat_model, sounds, tuning, writ
 from lmloom_rlhf.grpo import advantages
 from lmloom_rlhf.rewards import Correct
 from lmloom_rlhf.rollouts import log_probs_at, sample
-from support import tiny, train
+from support import slow, tiny, train
 
 
 def test_advantages_by_hand():
@@ -28,7 +28,7 @@ def test_the_sampler_and_the_trainer_use_the_same_temperature():
     torch.testing.assert_close(log_probs_at(model, rollouts.batch, 0.5).exp(), wanted)
 
 
-@pytest.mark.parametrize("beta", [0, pytest.param(0.02, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("beta", [0, slow(0.02)])
 def test_it_learns_a_checkable_answer_from_a_field_of_the_record(beta):
     rights = {"a": "x", "b": "y"}
     guesses = [{"prompt": q, "completion": a} for q in rights for a in 2 * rights[q] + "zzz"] * 8

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import shutil
-from pathlib import Path
 
 import attrs
 import pytest
@@ -13,7 +12,15 @@ import torch
 import lmloom
 from lmloom import Example, LmloomError
 from lmloom_rlhf.ppo import advantages
-from support import DROPOUT, PressControlC, assert_same_checkpoints, scrambled, tiny, train
+from support import (
+    DROPOUT,
+    assert_resumes_exactly,
+    assert_same_weights,
+    scrambled,
+    slow,
+    tiny,
+    train,
+)
 from tasks import task
 
 # Every answer of up to two tokens. The longest are cut before their EOS in PPO.
@@ -70,7 +77,7 @@ def divergence(log_p, start, answers, beta):
     return (log_p.exp() * (log_p - optimum)).sum().item()
 
 
-@pytest.mark.parametrize("beta", [pytest.param(0.5, marks=pytest.mark.slow), 2.0])
+@pytest.mark.parametrize("beta", [slow(0.5), 2.0])
 def test_ppo_reaches_the_exact_optimum(base, beta):
     answers = ["".join(each) for n in range(3) for each in itertools.product("abp", repeat=n)]
     start, end = (log_probs(m, answers, 2) for m in (base, train(ppo(120, beta=beta))))
@@ -185,11 +192,7 @@ def test_a_resumed_run_equals_the_unbroken_one(base, objective):
     spec = (
         ppo(6, 8, minibatches=2) if objective == "ppo" else adjusting("dpo", data, 6, batch_size=2)
     )
-    train(spec, "whole")
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": PressControlC(3)}, "broken")
-    train(spec, "broken", resume=True)
-    assert_same_checkpoints(Path("whole"), Path("broken"))
+    assert_resumes_exactly(spec)
 
 
 def test_a_reward_of_nan_stops_the_run_and_spares_its_checkpoint(base):
@@ -229,4 +232,4 @@ def test_what_cannot_work_is_refused_beforehand(base, objective, changes, messag
 def test_recomputing_keeps_dropout_off(base):
     spec = adjusting("dpo", preferences([("p", "a", "b")] * 2), steps=3)
     again = train(spec, overrides={"train.recompute": True})
-    torch.testing.assert_close(again.state_dict(), train(spec).state_dict(), rtol=0, atol=0)
+    assert_same_weights(again, train(spec))

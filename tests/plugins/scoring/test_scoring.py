@@ -5,12 +5,14 @@ import torch
 
 import lmloom
 from lmloom_scoring.filling import fill
-from support import MASKED, scrambled, tiny, train
+from support import MASKED, scrambled, slow, tiny, train
 
 LINES = {"data": {"documents": "line", "stream": False}, "train": {"steps": 200, "batch_size": 16}}
 
 
-@pytest.mark.parametrize("tokenizer", ["byte", "word", {"type": "bpe", "vocab_size": 268}])
+@pytest.mark.parametrize(
+    "tokenizer", [slow("byte"), slow("word"), {"type": "bpe", "vocab_size": 268}]
+)
 def test_a_causal_model_picks_a_whole_word_by_what_follows_the_gap(tokenizer):
     model = train(tiny(tokenizer=tokenizer, encoder={"width": 32}, **LINES))
     for verb, animal in [("barks", "dog"), ("hoots", "owl")]:
@@ -28,9 +30,7 @@ def test_causal_candidates_share_the_probability_of_their_sentences():
     assert sum(found.values()) == pytest.approx(1)
 
 
-@pytest.mark.parametrize(
-    "tokenizer", ["word", pytest.param({"type": "bpe", "vocab_size": 283}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("tokenizer", ["word", slow({"type": "bpe", "vocab_size": 283})])
 def test_a_masked_model_fills_the_gap_directly(tokenizer):
     model = train(tiny(tokenizer=tokenizer, **MASKED, **LINES))
     (best,) = fill(model, "the [MASK] barks", top=1)

@@ -14,7 +14,7 @@ from lmloom_tokenizers.bpe import BPE, WORDS
 from lmloom_tokenizers.byte import Byte
 from lmloom_tokenizers.char import Char
 from lmloom_tokenizers.word import Word
-from support import sentences, tiny, train
+from support import sentences, slow, tiny, train
 
 SAMPLE = [sentences(50), "naïve café 天下 😀😀  1234\t\r\n" * 3, "bad \udcff\udcfe bytes"]
 FITTED = {"bpe": BPE(vocab_size=300).fit(SAMPLE), "byte": Byte(), "char": Char().fit(SAMPLE)}
@@ -49,7 +49,7 @@ def test_text_that_spells_a_special_token_is_ordinary(tokenizer, text):
 
 
 @each_split
-@pytest.mark.parametrize("character", [" ", "\n", "a"])
+@pytest.mark.parametrize("character", [" ", slow("\n"), slow("a")])
 def test_a_million_of_one_character_train_and_come_back(character, split):
     text = character * 1_000_000
     tokenizer = BPE(vocab_size=261, split=split).fit([text])

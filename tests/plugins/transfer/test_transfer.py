@@ -19,7 +19,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 import lmloom
 from lmloom import Example, LmloomError
 from lmloom_transfer.entities import Viterbi, entities
-from support import MASKED, PressControlC, assert_same_checkpoints, scrambled, tiny, train
+from support import MASKED, assert_resumes_exactly, scrambled, slow, tiny, train
 from tasks import from_model, numbers, reviews, task, travels
 
 LSTM = {"type": "lstm", "width": 32}
@@ -31,7 +31,9 @@ def examples_of(model, file):
 
 
 @pytest.mark.parametrize(
-    "tables", [{}, {"encoder": LSTM}, {"projection": "sparsemax", "regularizer": SMOOTHED}], ids=str
+    "tables",
+    [{}, {"encoder": LSTM}, slow({"projection": "sparsemax", "regularizer": SMOOTHED})],
+    ids=str,
 )
 @pytest.mark.parametrize(("reader", "metric"), [("table", "accuracy"), ("conll", "f1")])
 def test_labels_are_learned_and_reloaded(reader, metric, tables):
@@ -201,7 +203,7 @@ def test_translation_is_learned_and_scored_by_sacrebleu(cli):
 
 @pytest.mark.parametrize(
     ("reader", "metric"),
-    [("table", "f1"), ("conll", "recall"), pytest.param("pairs", "chrf", marks=pytest.mark.slow)],
+    [("table", "f1"), ("conll", "recall"), slow("pairs", "chrf")],
 )
 def test_the_best_checkpoint_and_patience_follow_the_metric(reader, metric):
     options = {"metric": metric, "eval_every": 10, "patience": 2, "steps": 400}
@@ -227,7 +229,7 @@ def test_a_masked_model_transfers_to_each_task():
 
 
 @pytest.mark.parametrize(
-    ("freeze", "changed"), [(0, "0 1 head"), (1, "1 head"), (2, "head"), ("all", "head")]
+    ("freeze", "changed"), [(0, "0 1 head"), (1, "1 head"), slow(2, "head"), ("all", "head")]
 )
 def test_frozen_layers_stay_as_they_were(encoder, freeze, changed):
     tables = {"encoder": encoder | {"layers": 2}, "model": {"context": 32}, "data": {"field": ""}}
@@ -243,7 +245,7 @@ def test_frozen_layers_stay_as_they_were(encoder, freeze, changed):
 
 
 def test_a_head_keeps_the_rows_of_the_labels_that_new_data_shares():
-    base = train(task("table"), "base")
+    base = train(task("table", train={"steps": 10}), "base")
     spec = from_model("base", "table")
     Path("train.txt").write_text("text,label\na,GOOD\nb,average\n")
     with pytest.warns(UserWarning, match="start afresh: average"):
@@ -258,7 +260,7 @@ def test_a_head_keeps_the_rows_of_the_labels_that_new_data_shares():
     ("reader", "line", "metric"),
     [
         ("table", "so poor film", "accuracy"),
-        pytest.param("conll", "Cy went to Oslo.", "f1", marks=pytest.mark.slow),
+        slow("conll", "Cy went to Oslo.", "f1"),
     ],
 )
 def test_a_student_with_other_parts_learns_from_the_teacher_alone(reader, line, metric):
@@ -276,15 +278,11 @@ def test_a_student_with_other_parts_learns_from_the_teacher_alone(reader, line, 
     )
     wrong = Path("train.txt").read_text().replace("good", "bad").replace("LOC", "PER")
     Path("train.txt").write_text(wrong)
-    assert train(spec, "whole").summary["validation"][metric] == 1
-    with pytest.raises(lmloom.Interrupted):
-        train(spec | {"callback": PressControlC(70)}, "broken")
-    train(spec, "broken", resume=True)
-    assert_same_checkpoints(Path("whole"), Path("broken"))
+    assert assert_resumes_exactly(spec, at=70).summary["validation"][metric] == 1
 
 
 def test_the_distillation_loss_by_hand():
-    teacher = train(task("table"), "teacher")
+    (teacher := scrambled(task("table"))).save("teacher")
     objective = {"type": "kl", "teacher": "teacher", "temperature": 2, "label_weight": 0.25}
     student = scrambled(task("table", encoder=LSTM, objective=objective))
     examples = [Example(("a fine film",), ("bad",)), Example(("dull",))]
@@ -331,7 +329,7 @@ def test_what_cannot_work_is_refused_beforehand(reader, tables, message):
 
 
 def test_a_changed_label_blocks_resuming():
-    train(task("table"), "run")
+    train(task("table", train={"steps": 1}), "run")
     Path("train.txt").write_text(Path("train.txt").read_text().replace("good", "bad", 1))
     with pytest.raises(LmloomError, match="the train data is not the same"):
         train({}, "run", resume=True)

@@ -105,10 +105,10 @@ def test_the_cache_agrees_with_one_pass(options):
 
 
 @EACH_TRANSFORMER
-def test_it_reopens_and_recomputing_changes_no_bit(options, tmp_path):
+def test_it_reopens_and_recomputing_changes_no_bit(options):
     for recompute in (False, True):
         model = train(tiny(encoder=options, train={"recompute": recompute}), str(recompute))
-    assert_same_checkpoints(tmp_path / "False", tmp_path / "True")
+    assert_same_checkpoints("False", "True")
     assert lmloom.load("True").spec.encoder == model.spec.encoder
 
 
