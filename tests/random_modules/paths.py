@@ -98,7 +98,7 @@ def search(model, shape, steps=24):
     frontier = lmloom.Frontier(model, prompts, 11, rows=4)
     pick, children = random.Random(0).choice, [1] * 10 + [0, 2] * (shape == "changing")
     found, contexts, replayed = [], [], False
-    with counting(lmloom.Network, "advance") as passes:
+    with counting(lmloom.Model, "advance") as passes:
         while (live := frontier.live) and len(found) < steps:
             found.append(frontier.log_probs())
             replayed |= len(found) > 1 and not passes()
@@ -222,14 +222,14 @@ def training_spec(spec, draw, *, sparse=False, **options):
 @functools.cache
 def batches(draw):
     """The batches that a run with this seed trains on, whatever its model."""
-    seen, encode = [], lmloom.Network.encode
+    seen, encode = [], lmloom.Model.encode
 
     def noting(model, batch, **options):
         seen.append(batch)
         return encode(model, batch, **options)
 
     small = {"tokenizer": "byte", "model": {"context": 32}, "encoder": {"width": 4, "layers": 1}}
-    with mock.patch.object(lmloom.Network, "encode", noting):
+    with mock.patch.object(lmloom.Model, "encode", noting):
         lmloom.train(training_spec(small, draw), progress=False)
     assert len(seen) == STEPS
     return seen

@@ -98,13 +98,13 @@ def test_packed_examples_train_as_padded_ones(case, monkeypatch):
         "model.init": "normal",
         "model.init_scale": 0.2,
     }
-    shapes, advance = collections.defaultdict(int), lmloom.Network.advance
+    shapes, advance = collections.defaultdict(int), lmloom.Model.advance
 
     def watched(model, ids, *rest):
         shapes[model.spec.data.pack] += ids.numel() * model.training
         return advance(model, ids, *rest)
 
-    monkeypatch.setattr(lmloom.Network, "advance", watched)
+    monkeypatch.setattr(lmloom.Model, "advance", watched)
     plain, dense = (train(spec, overrides=options | {"data.pack": flag}) for flag in (False, True))
     torch.testing.assert_close(dense.state_dict(), plain.state_dict(), atol=1e-5, rtol=0)
     assert shapes[True] < 0.9 * shapes[False]
