@@ -160,6 +160,7 @@ def test_standard_input_and_python_dash_m(run):
     assert output == '{"ids": [97]}\n{"ids": [98, 99]}\n'
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_nobody_reads_its_progress(cli):
     command = [sys.executable, "-m", "lmloom", "train", "model.toml", "--out=run"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
@@ -193,6 +194,7 @@ def test_several_prompts_several_samples_and_each_tokens_score(cli, run):
     assert sum(token["log_prob"] for token in row["per_token"]) == pytest.approx(row["log_prob"])
 
 
+@pytest.mark.slow
 def test_pipes_in_and_out(cli, run):
     text = Path("input.txt").read_text()
     piped = json.loads(python("-m", "lmloom", "eval", "run", "-", "--json", input=text))
@@ -218,6 +220,7 @@ def test_a_terminal_gets_escapes_as_text(cli, monkeypatch, terminal, shown, run)
     assert "\x1b" not in cli("describe", "encoder", ESCAPES, status=2)
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_utf_8_whatever_the_code_page(run):
     windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
     output = python("-m", "lmloom", "score", "run", "é 日本", env=windows, encoding="utf-8")

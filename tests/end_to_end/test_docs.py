@@ -13,9 +13,10 @@ import pytest
 
 import lmloom
 from chats import save_chat_model, sounds
-from support import command, python, tiny, train
+from support import command, python, slow_except, tiny, train
 from tasks import reviews
 
+PIECES = ["attention", "attention_mod", "norm", "positions", "residual"]
 WITH_LAWS = [
     *("tokenizer", "encoder", "projection", "objective", "regularizer", "optimizer"),
     *("head", "loader", "adapter", "embedding", "processor", "kernels"),
@@ -127,7 +128,7 @@ def test_the_part_on_each_interfaces_page_keeps_its_laws(blocks, kind):
     } == set()
 
 
-@pytest.mark.parametrize("kind", ["attention", "attention_mod", "norm", "positions", "residual"])
+@pytest.mark.parametrize("kind", slow_except(PIECES, "attention", "norm"))
 def test_the_page_of_each_piece_of_the_transformer_trains_as_written(blocks, kind):
     Path("mine.py").write_text(blocks(f"docs/plugins/{kind}.md", "python")[0])
     Path("registry.toml").write_text('[plugins.mine]\nmodule = "mine.py"')

@@ -139,6 +139,7 @@ print(psutil.Process().memory_info().rss - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's memory")
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_under_a_cap_on_memory():
     Path("long.gz").write_bytes(gzip.compress(b"a" * 2**24) * 256)  # a line of 4 GB
     cases = [

@@ -8,7 +8,7 @@ import pytest
 import lmloom
 from lmloom_analysis import sweep
 from lmloom_transformer.feed_forward import FeedForward
-from support import scrambled, tiny
+from support import scrambled, slow, tiny
 from tasks import task
 
 LSTM = {"type": "lstm", "width": 32, "layers": 1}
@@ -30,7 +30,7 @@ def checked(spec, **changes):
 
 
 @pytest.mark.parametrize("encoder", [LSTM, lmloom.get("encoder", "lstm")(width=32, layers=3)])
-@pytest.mark.parametrize("key", ["encoder.type", "encoder"])
+@pytest.mark.parametrize("key", ["encoder.type", slow("encoder")])
 def test_in_a_sweep_another_type_keeps_the_sizes(encoder, key):
     spec = tiny(encoder=encoder, train={"steps": 1})
     runs = sweep(spec, "grid", vary={key: ["transformer", "gru"]}, progress=False)

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 import lmloom
 from lmloom._training.step import Step
-from support import DROPOUT, gradients, random_ids, scrambled, sentences, tiny, train
+from support import DROPOUT, gradients, random_ids, scrambled, sentences, slow, tiny, train
 
 
 class Penalised(lmloom.Regularizer):
@@ -126,7 +126,7 @@ def test_bfloat16_trains_close_to_float32(encoder):
     assert mixed == pytest.approx(exact, rel=0.05)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+@pytest.mark.parametrize("optimizer", [slow("sgd"), "adamw", "muon"])
 def test_a_step_off_the_cpu_needs_no_cpu_tensor_and_reads_no_value(encoder, optimizer, monkeypatch):
     """Fake tensors refuse to mix devices, and have no values for the host to wait for."""
     for name in ("random_state", "set_random_state"):

@@ -18,6 +18,7 @@ from support import (
     interrupt,
     new_bpe,
     sentences,
+    slow,
     tiny,
     train,
 )
@@ -176,7 +177,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"stream": False}, {"pack": True}])
+@pytest.mark.parametrize("options", [{}, {"stream": False}, slow({"pack": True})])
 @pytest.mark.parametrize("name", WRITERS)
 def test_ids_train_as_the_text_that_they_spell(name, options):
     for number, part in enumerate(np.array_split(IDS, 3)):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmloom
-from support import python, tiny, train
+from support import python, slow, tiny, train
 from unique import find_split
 
 pa, feather, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.feather", "pyarrow.parquet"))
@@ -115,7 +115,7 @@ def test_a_damaged_page_of_parquet_is_told_by_its_rows():
         read("text", path)
 
 
-@pytest.mark.parametrize("form", ["parquet", "arrow stream", ".zst"])
+@pytest.mark.parametrize("form", [slow("parquet"), "arrow stream", ".zst"])
 def test_any_damage_gives_records_or_a_message(form):
     content = (path := Path(FORMS[form](ROWS))).read_bytes()
 

@@ -22,6 +22,7 @@ from support import (
     assert_same_weights,
     interrupt,
     sentences,
+    slow_except,
     tiny,
     train,
 )
@@ -165,7 +166,7 @@ UNEVEN = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "from step 3")) for name in UNEVEN],
+    slow_except(UNEVEN, "from step 3"),
 )
 def test_a_run_whose_steps_differ_costs_what_counting_every_step_gives(name):
     sampled = train(UNEVEN[name])

@@ -20,7 +20,7 @@ from hub import (
 )
 from lmloom import Example
 from lmloom_huggingface.exporting import export
-from support import train
+from support import slow_except, train
 from tasks import from_model
 
 CLASSES = {
@@ -57,7 +57,7 @@ def test_a_head_opens_with_its_labels(family, reader):
 
 
 @pytest.mark.parametrize("reader", CLASSES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "bert"))
 def test_a_fine_tuned_head_exports_and_comes_back(family, reader):
     save_random(family)
     spec = from_model("hf:hub", reader)

@@ -31,7 +31,7 @@ from hub import (
 )
 from lmloom_huggingface import export
 from lmloom_scoring.filling import fill
-from support import sentences, train
+from support import sentences, slow_except, train
 
 
 def edit_tensors(change):
@@ -399,7 +399,7 @@ def test_a_masked_model_must_have_the_head_that_it_claims():
         load()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "gpt2", "bert"))
 def test_a_run_made_from_one_is_self_contained(family):
     save_random(family)
     spec = {"model": {"from": "hf:hub"}, "data": {"train": {"text": sentences(200)}}}

@@ -25,6 +25,7 @@ from support import (
     assert_same_checkpoints,
     interrupt,
     scrambled,
+    slow,
     tiny,
     train,
 )
@@ -48,8 +49,8 @@ def names_in(file):
     [
         ("llama", []),
         ("gpt2", ["query", "value", "1.*.up"]),
-        ("gpt_neox", ["key", "value"]),
-        ("phi3", []),
+        slow("gpt_neox", ["key", "value"]),
+        slow("phi3", []),
     ],
 )
 def test_peft_and_the_merged_export_give_the_same_logits(family, targets):

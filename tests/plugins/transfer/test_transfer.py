@@ -229,7 +229,7 @@ def test_a_masked_model_transfers_to_each_task():
 
 
 @pytest.mark.parametrize(
-    ("freeze", "changed"), [(0, "0 1 head"), (1, "1 head"), slow(2, "head"), ("all", "head")]
+    ("freeze", "changed"), [slow(0, "0 1 head"), (1, "1 head"), slow(2, "head"), ("all", "head")]
 )
 def test_frozen_layers_stay_as_they_were(encoder, freeze, changed):
     tables = {"encoder": encoder | {"layers": 2}, "model": {"context": 32}, "data": {"field": ""}}

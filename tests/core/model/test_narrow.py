@@ -91,7 +91,7 @@ def test_the_commands_take_it(cli, run):
     for command in (
         ["eval"],
         ["score", "the dog"],
-        ["fill", "the [MASK]"],
+        ["fill", "the [MASK]", "--candidates=dog,cat"],
         ["inspect", "gradients"],
     ):
         arguments = (
