@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sysconfig
 import tarfile
 import tomllib
@@ -9,7 +10,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import tomli_w
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
@@ -98,16 +98,10 @@ def test_the_wheel_of_an_sdist_holds_all_of_its_source_the_licence_and_nothing_e
     assert files == sources(*(PACKAGES.values() if name == "bundle" else [PACKAGES[name]]))
 
 
-def test_the_core_trains_with_hand_picked_plugins():
-    picked = [
-        "data",
-        "embeddings",
-        "objectives",
-        "optimizers",
-        "projections",
-        "recurrent",
-        "tokenizers",
-    ]
+@pytest.mark.slow
+def test_the_wheels_that_the_install_page_picks_train_its_spec_and_generate():
+    page = (ROOT / "docs/guides/install.md").read_text()
+    picked = re.findall(r"\./plugins/(\w+)", page)
     for name in ["core", *picked]:
         with wheel(PACKAGES[name]) as archive:
             archive.extractall("site")
@@ -120,10 +114,9 @@ def test_the_core_trains_with_hand_picked_plugins():
         return json.loads(python("-S", "-m", "lmloom", *arguments, "--json", env=environment))
 
     Path("input.txt").write_text(sentences(100))
-    parts = {"tokenizer": "char", "encoder": "lstm", "projection": "softmax", "objective": "mle"}
-    spec = {"data": {"type": "text", "train": "input.txt"}, "optimizer": "adamw", **parts}
-    Path("model.toml").write_text(tomli_w.dumps(spec))
+    Path("model.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     assert {part["plugin"] for part in command("list")["parts"]} == set(picked)
     assert command("plugin", "new", "mine", "--kind=encoder", "--name=mine")
     assert project(Path("mine"))["dependencies"] == ["lmloom-core>=0.2"]
     assert command("train", "model.toml", "--out=run")["validation"]["perplexity"] < 257
+    assert "text" in command("generate", "run", "--max-tokens=2")

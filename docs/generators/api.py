@@ -1,4 +1,8 @@
-"""Every public name, with its signature and docstring as the source has them."""
+"""The names that are public on purpose, with their signatures and docstrings.
+
+They are each module's `__all__`, and of a class its fields and those methods that are required or
+have a docstring. The options of a spec are left to the pages about specs.
+"""
 
 import ast
 import importlib
@@ -9,10 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 FOR_USERS = ("lmloom", "lmloom_analysis", "lmloom_scoring", "lmloom_harness", "lmloom_huggingface")
-FOR_PLUGINS = (
-    "lmloom", "lmloom.testing", "lmloom.cli", "lmloom_transformer",
-    "lmloom_huggingface",
-)  # fmt: skip
+FOR_PLUGINS = ("lmloom", "lmloom.testing", "lmloom.cli", "lmloom_transformer", "lmloom_huggingface")
 # The other public names of these two modules are for plugin authors.
 USERS_NAMES = {
     "lmloom": [
@@ -39,7 +40,9 @@ def for_plugins() -> Iterator[str]:
         return [name for name in module.__all__ if name not in USERS_NAMES.get(module.__name__, ())]
 
     yield "# Plugin API\n"
-    yield "[Plugins](../plugins/README.md) explains each interface, with an example and its laws.\n"
+    yield "[Plugins](../plugins/README.md) explains each interface, with an example and its laws."
+    yield "A part's options are its attributes too. [Spec keys](spec-keys.md) and [Parts](parts.md)"
+    yield "explain them. A name that the manual does not show is internal, and may change.\n"
     yield from modules(FOR_PLUGINS, names)
 
 
@@ -63,55 +66,68 @@ def has_source(value: Any) -> bool:
 def entry(value: Any) -> Iterator[str]:
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(value))).body
     if isinstance(node, ast.FunctionDef):
-        yield from described(signature(node, node.name), ast.get_docstring(node))
+        yield from described(signature(node, node.name), node)
         return
     bases = ", ".join(base.__name__ for base in value.__bases__ if base is not object)
-    head = f"class {node.name}{f'({bases})' * bool(bases)}"
-    yield from described("\n    ".join([head, *fields(node)]), ast.get_docstring(node))
+    head = f"class {node.name}({bases})" if bases else f"class {node.name}"
+    yield from described("\n    ".join([head, *fields(node)]), node)
     for method in node.body:
-        marks = [ast.unparse(each) for each in getattr(method, "decorator_list", ())]
-        if isinstance(method, ast.FunctionDef) and "overload" not in marks:
-            if method.name == "__init__" and node.name in MADE_BY_CALLERS:
-                yield from described(signature(method, node.name), ast.get_docstring(method))
-            elif method.name == "__call__" or not method.name.startswith("_"):
-                text = signature(method, f"{node.name}.{method.name}", marks)
-                yield from described(text, ast.get_docstring(method))
+        if not isinstance(method, ast.FunctionDef):
+            continue
+        if method.name == "__init__" and node.name in MADE_BY_CALLERS:
+            yield from described(signature(method, node.name), method)
+        elif is_public(method):
+            yield from described(signature(method, f"{node.name}.{method.name}"), method)
+
+
+def decorators(function: ast.FunctionDef) -> set[str]:
+    return {ast.unparse(decorator).rpartition(".")[2] for decorator in function.decorator_list}
+
+
+def is_public(method: ast.FunctionDef) -> bool:
+    if method.name.startswith("_") and method.name != "__call__":
+        return False
+    return bool(ast.get_docstring(method)) or "abstractmethod" in decorators(method)
 
 
 def fields(node: ast.ClassDef) -> Iterator[str]:
-    """Each with its help or its docstring as a comment."""
+    """Yield each field that is no option, after its docstring as a comment."""
     for field, following in itertools.pairwise([*node.body, None]):
-        if isinstance(field, ast.AnnAssign) and not (name := field.target.id).startswith("_"):
-            is_option = (
-                isinstance(field.value, ast.Call) and ast.unparse(field.value.func) == "option"
-            )
-            note = field.value.args[1] if is_option else getattr(following, "value", None)
-            if (is_option or isinstance(following, ast.Expr)) and isinstance(note, ast.Constant):
-                yield from (f"# {line}" for line in textwrap.wrap(" ".join(note.value.split()), 80))
-            yield f"{name}: {ast.unparse(field.annotation)}"
+        if not isinstance(field, ast.AnnAssign) or field.target.id.startswith("_"):
+            continue
+        if isinstance(field.value, ast.Call) and "option" in ast.unparse(field.value.func):
+            continue
+        if isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant):
+            note = " ".join(following.value.value.split())
+            yield from (f"# {line}" for line in textwrap.wrap(note, WIDEST - len("    # ")))
+        yield f"{field.target.id}: {ast.unparse(field.annotation)}"
 
 
-def signature(node: ast.FunctionDef, name: str, marks: list[str] | tuple[()] = ()) -> str:
+def signature(node: ast.FunctionDef, name: str) -> str:
     returns = ast.unparse(node.returns) if node.returns else "None"
-    if any(mark.endswith("property") for mark in marks):
-        return f"{name}: {returns}"
-    arguments = [each for each in split(node.args) if not each.startswith(("self", "cls", "_"))]
-    end = f" -> {returns}" * (returns != "None") + "  # required" * ("abc.abstractmethod" in marks)
+    mark = "  # required" if "abstractmethod" in decorators(node) else ""
+    if decorators(node) & {"property", "cached_property"}:
+        return f"{name}: {returns}{mark}"
+    arguments = [text for text in split(node.args) if not text.startswith(("self", "cls", "_"))]
+    end = mark if returns == "None" else f" -> {returns}{mark}"
     line = f"{name}({', '.join(arguments)}){end}"
-    lines = [f"{name}(", *(f"    {each}," for each in arguments), f"){end}"]
-    return line if len(line) <= WIDEST else "\n".join(lines)
+    if len(line) <= WIDEST:
+        return line
+    return "\n".join([f"{name}(", *(f"    {argument}," for argument in arguments), f"){end}"])
 
 
 def split(arguments: ast.arguments) -> Iterator[str]:
-    """A comma inside brackets belongs to one argument."""
-    part = ""
+    """Yield the text of each argument. A comma inside brackets belongs to one argument."""
+    pieces: list[str] = []
     for piece in filter(None, ast.unparse(arguments).split(", ")):
-        part += ", " * bool(part) + piece
-        if sum(map(part.count, "([{")) == sum(map(part.count, ")]}")):
-            yield part.replace("=", " = ", 1)
-            part = ""
+        pieces.append(piece)
+        text = ", ".join(pieces)
+        if sum(map(text.count, "([{")) == sum(map(text.count, ")]}")):
+            yield text.replace("=", " = ", 1)
+            pieces.clear()
 
 
-def described(code: str, docstring: str | None) -> Iterator[str]:
+def described(code: str, node: ast.FunctionDef | ast.ClassDef) -> Iterator[str]:
     yield f"```py\n{code}\n```\n"
-    yield from [f"{docstring}\n"] if docstring else ()
+    if docstring := ast.get_docstring(node):
+        yield f"{docstring}\n"

@@ -35,11 +35,11 @@ def commands_for(name: str) -> dict[str, Any]:
 
 def section(name: str, command: Any) -> Iterator[str]:
     if hasattr(command, "commands"):
-        for inner, each in command.commands.items():
-            yield from section(f"{name} {inner}", each)
+        for inner, subcommand in command.commands.items():
+            yield from section(f"{name} {inner}", subcommand)
         return
     context = typer.Context(command)
-    rows = [row(each, context) for each in command.params]
+    rows = [row(parameter, context) for parameter in command.params]
     arguments = [label.strip("`") for label, _ in rows if not label.startswith("`-")]
     yield f"### {name}\n\n{inspect.cleandoc(command.help)}\n"
     yield f"```text\n{' '.join(['lmloom', name, *arguments, '[OPTIONS]'])}\n```\n"

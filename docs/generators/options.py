@@ -63,9 +63,9 @@ def parts() -> Iterator[str]:
             continue
         yield f"## {kind}\n"
         common = describe_options(shared[kind]) if kind in shared else []
-        for part in (lmloom.describe(kind, each["name"]) for each in group):
+        for part in (lmloom.describe(kind, listed["name"]) for listed in group):
             yield f"### `{part['name']}`\n\n{part['description']}\n"
-            yield from option_table([each for each in part["options"] if each not in common])
+            yield from option_table([option for option in part["options"] if option not in common])
 
 
 def option_table(options: list[dict[str, Any]]) -> Iterator[str]:

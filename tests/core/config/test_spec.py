@@ -291,7 +291,7 @@ def test_a_slip_in_typing_gets_its_remedy(line, advice):
 def test_a_missing_default_part_names_the_plugin_to_install(plugin, tables):
     Path("registry.toml").write_text(f"[plugins.{plugin}]\nenabled = false")
     parts = {"preset": Bare(), "projection": "softmax", "objective": "mle"}
-    with pytest.raises(lmloom.LmloomError, match=f"lmloom-{plugin}: install it"):
+    with pytest.raises(lmloom.LmloomError, match=f"install lmloom-{plugin}"):
         lmloom.build(tiny(**parts, **tables))
 
 

@@ -24,13 +24,6 @@ from lmloom._toml.reader import FAILED, TableReader
 
 NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
 
-_SUPPLIERS = {
-    "embedding": "lmloom-embeddings",
-    "head": "lmloom-objectives",
-    "adapter": "lmloom-optimizers",
-}
-"""What to install for the parts that a spec gets without naming them."""
-
 
 @attrs.frozen
 class RawSpec:
@@ -190,23 +183,11 @@ class RawSpec:
         for record in self.provenance:
             if record.covers(kind, name):
                 return record.find(known, name).load()
-        return find_part(kind, name)
+        return known.find(kind, name).load()
 
     def _refuse(self, reader: TableReader) -> None:
         if reader.problems:
             raise SpecError(self.origins.main.label, reader.problems)
-
-
-def find_part(kind: str, name: str) -> type[Part]:
-    """The installed part of that name. If a usual one is missing, the error names its plugin."""
-    known = catalog()
-    if kind in _SUPPLIERS and not known.matches(kind, name):
-        plugin = _SUPPLIERS[kind].removeprefix("lmloom-")
-        if all(entry.plugin.name != plugin for entry in known.entries):
-            raise LmloomError(
-                f'no {kind} named "{name}". Ours are in {_SUPPLIERS[kind]}: install it.'
-            )
-    return known.find(kind, name).load()
 
 
 def _untrainable(spec: Spec, *, training: bool) -> Iterator[tuple[Key, str]]:

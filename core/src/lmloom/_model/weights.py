@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lmloom._config.resolve import find_part
 from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError
 from lmloom._interfaces.network import Adapter, Network
@@ -19,6 +18,7 @@ from lmloom._model.kernels import use_fast_products
 from lmloom._model.narrow import Narrow, candidates, held_at, used_directly
 from lmloom._model.network import LanguageModel, inference
 from lmloom._model.proofs import Probe
+from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, default_modes, seeded
 
 WeightReader = Callable[[str], Tensor]
@@ -117,7 +117,7 @@ def adapt(model: Network, base: Network | None = None, *, blank: bool = False) -
 
 def _adapter(name: str, **options: Any) -> Adapter:
     """The adapter that a key of `[model]` stands for."""
-    return cast(Adapter, find_part(Adapter.kind, name)(**options))
+    return cast(Adapter, catalog().find(Adapter.kind, name).load()(**options))
 
 
 def _sorted_adapters(

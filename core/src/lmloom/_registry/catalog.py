@@ -15,6 +15,32 @@ from lmloom._registry.plugin import Plugin
 
 DEFAULT = "default"
 NAME = r"\w[\w.-]*"
+# The kinds of part in each of our plugins. Only errors use this, to say what to install.
+_SUPPLIERS = {
+    "analysis": ("callback",),
+    "chat": ("chat_template",),
+    "data": ("corpus", "data", "loader"),
+    "decoding": ("decoder", "processor"),
+    "embeddings": ("embedding",),
+    "flops": ("flop_meter",),
+    "huggingface": ("family", "model_source", "tokenizer"),
+    "kernels": ("kernels",),
+    "lora": ("adapter",),
+    "objectives": ("head", "objective"),
+    "optimizers": ("adapter", "optimizer", "schedule"),
+    "parallel": ("parallel",),
+    "presets": ("preset",),
+    "projections": ("projection",),
+    "recurrent": ("encoder",),
+    "regularizers": ("regularizer",),
+    "rlhf": ("head", "objective", "reward", "task"),
+    "scoring": ("evaluator",),
+    "tokenizers": ("tokenizer",),
+    "transfer": ("head", "objective", "task"),
+    "transformer": (
+        "attention", "attention_mod", "encoder", "feed_forward", "norm", "positions", "residual",
+    ),
+}  # fmt: skip
 
 
 @attrs.frozen
@@ -111,10 +137,8 @@ class Catalog:
     def of_kind(self, kind: str) -> list[Entry]:
         if entries := [entry for entry in self.entries if entry.kind == kind]:
             return entries
-        kinds = (entry.kind for entry in self.entries)
-        raise LmloomError(
-            f'no installed plugin has a part of kind "{kind}". {suggest(kind, kinds)}'
-        )
+        advice = self._what_to_install(kind) or suggest(kind, (e.kind for e in self.entries))
+        raise LmloomError(f'no installed plugin has a part of kind "{kind}". {advice}')
 
     def matches(self, kind: str, name: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind and entry.answers_to(name)]
@@ -123,7 +147,10 @@ class Catalog:
         """The part called "name" or "plugin:name"."""
         if not (matches := self.matches(kind, name)):
             names = [entry.name for entry in self.entries if entry.kind == kind]
-            advice = suggest(name, names) if names else "Install a plugin that supplies one."
+            advice = self._what_to_install(kind)
+            if names:
+                advice = f"{suggest(name, names)} {advice}".strip()
+            advice = advice or "Install a plugin that supplies one."
             raise LmloomError(f'no {kind} named "{name}". {advice}')
         preferred = self.prefer.get(f"{kind}.{name}")
         if preferred and not (matches := self.matches(kind, f"{preferred}:{name}")):
@@ -151,6 +178,15 @@ class Catalog:
     def unique_name(self, entry: Entry) -> str:
         alone = self.matches(entry.kind, entry.name) == [entry]
         return entry.name if alone else f"{self._owner(entry)}:{entry.name}"
+
+    def _what_to_install(self, kind: str) -> str:
+        """A sentence that names our absent plugins with parts of that kind, if there are any."""
+        present = {entry.plugin.name for entry in self.entries}
+        absent = [name for name in _SUPPLIERS if kind in _SUPPLIERS[name] and name not in present]
+        if not absent:
+            return ""
+        packages = " or ".join(f"lmloom-{name}" for name in absent)
+        return f"You may have to install {packages}, or enable it in registry.toml."
 
     def _owner(self, entry: Entry) -> str:
         alone = self.matches(entry.kind, f"{entry.plugin.name}:{entry.name}") == [entry]
