@@ -1,11 +1,9 @@
 """Tiny chat models and conversations. The templates are ours, each in the manner of a family's."""
 
-import json
-from pathlib import Path
-
 import tokenizers
 
 from hub import edit_json, load, save_random
+from support import write_records
 
 CHATML = (
     "{% for m in messages %}{% if loop.first and m.role != 'system' %}"
@@ -58,11 +56,6 @@ def chat_model(template=CHATML, *, prefixed=False):
         engine.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([first, engine.pre_tokenizer])
         engine.save("hub/tokenizer.json")
     return load()
-
-
-def write_records(name, records):
-    Path(name).write_text("".join(json.dumps(each) + "\n" for each in records))
-    return name
 
 
 SOUNDS = {"dog": "barks", "cat": "purrs", "owl": "hoots", "bee": "hums"}

@@ -15,7 +15,7 @@ import tomli_w
 import torch
 
 import lmloom
-from support import ENCODERS, command, sentences, slow_except, tiny, train
+from support import ENCODERS, RARER_ENCODERS, command, sentences, slow_except, tiny, train
 
 
 def pytest_configure(config):
@@ -134,6 +134,11 @@ def briefly(monkeypatch):
 @pytest.fixture(params=slow_except(ENCODERS, "transformer", "lstm"))
 def encoder(request):
     return ENCODERS[request.param]
+
+
+@pytest.fixture(params=ENCODERS | RARER_ENCODERS)
+def any_encoder(request):
+    return (ENCODERS | RARER_ENCODERS)[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,11 @@ ENCODERS = {
     "gru": {"type": "gru", "width": 16, "layers": 2},
     "lstm": {"type": "lstm", "width": 16, "layers": 2},
 }
+RARER_ENCODERS = {
+    "rnn": {"type": "rnn", "width": 16, "layers": 2},
+    "sinusoidal": ENCODERS["transformer"] | {"positions": "sinusoidal"},
+    "grouped": ENCODERS["transformer"] | {"attention": {"kv_heads": 1}},
+}
 OPEN_TRANSFORMERS = {
     "windows": {"positions": "alibi", "attention": [{"window": 4}, {"kv_heads": 1}]},
     "scores": {"positions": ["yarn", "none"], "attention": {"mods": ["softcap", "sinks"]}},
@@ -45,6 +50,8 @@ MASKED = {
 }
 DROPOUT = [{"type": "dropout", "rate": 0.2}]
 SGD = {"optimizer": {"type": "sgd", "lr": 0.1}}  # Adam would magnify the rounding of a zero.
+LETTERS = {"type": "char", "unseen": "error"}
+NORMS = [{"type": name, "sites": ["embedding", "output"]} for name in ("layer-norm", "batch-norm")]
 LINES = {"documents": "line", "stream": False}
 # torch's compiler warns of its own code, and hides that unless warnings are errors.
 COMPILES = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
@@ -214,6 +221,11 @@ def python(*arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr
     return result.stdout
+
+
+def write_records(name, records):
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return name
 
 
 def checksum(table):

@@ -23,8 +23,26 @@ def table(labels, seed=0):
 
 def write(name, text):
     Path(name).parent.mkdir(exist_ok=True, parents=True)
-    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
+    content = text.encode() if isinstance(text, str) else text
+    Path(name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
     return name
+
+
+def contents(data):
+    """The documents or the examples that a reader finds in its training files."""
+    if isinstance(data, lmloom.ExampleData):
+        return list(data.examples(data.train.sources()))
+    return ["".join(document) for document in data.read(data.train.sources())]
+
+
+def reader(kind, files, **options):
+    """A reader of some files, which are written from their names and contents."""
+    return lmloom.get("data", kind)(train=[write(*file) for file in files.items()], **options)
+
+
+def read(kind, content, name="data", **options):
+    files = content if isinstance(content, dict) else {name: content}
+    return contents(reader(kind, files, **options))
 
 
 def text_of(split):

@@ -47,3 +47,10 @@ def test_berts_fills():
     found = fill(public_model(BERT), "The students [MASK] to learn.", top=3)
     expected = {"have": 0.1435, "want": 0.0718, "continue": 0.0668}
     assert {each.text: each.probability for each in found} == pytest.approx(expected, abs=1e-4)
+
+
+def test_distilbert_has_the_published_pseudo_log_likelihood():
+    score = public_model("distilbert/distilbert-base-uncased").score(
+        "the keys to the cabinet are on the table"
+    )
+    assert score.log_prob == pytest.approx(-19.63, abs=0.01)

@@ -7,7 +7,17 @@ from torch import nn
 
 import lmloom
 from lmloom._inference import windows
-from support import DROPOUT, ENCODERS, MASKED, next_log_probs, scrambled, sentences, tiny, train
+from support import (
+    DROPOUT,
+    ENCODERS,
+    MASKED,
+    RARER_ENCODERS,
+    next_log_probs,
+    scrambled,
+    sentences,
+    tiny,
+    train,
+)
 
 TEXT = "A text of some fifty bytes, which outgrows a window"
 BOS = EOS = 256
@@ -176,3 +186,31 @@ def test_encodings_are_those_of_one_pass(tables):
         expected = model.advance(torch.tensor([ids]))[0][0]
         torch.testing.assert_close((found, last), (expected, expected[-1]))
     assert len(model.encodings("x" * 99)) == 100 + (tables is MASKED)
+
+
+rarer_encoders = pytest.mark.parametrize("table", RARER_ENCODERS.values(), ids=RARER_ENCODERS)
+
+
+@rarer_encoders
+def test_the_rarer_encoders_give_the_same_batched_and_alone(table):
+    model, prompts = scrambled(tiny(encoder=table)), ["a", "fiver", "seventeen tokens."]
+    alone = [model.score(prompt).log_prob for prompt in prompts]
+    assert [score.log_prob for score in model.score(prompts)] == pytest.approx(alone, rel=1e-5)
+    greedy = {"temperature": 0, "max_tokens": 6}
+    assert model.generate(prompts, **greedy) == [model.generate(p, **greedy) for p in prompts]
+
+
+@pytest.mark.parametrize("tokenizer", ["char", "word", {"type": "bpe", "vocab_size": 262}], ids=str)
+def test_bytes_are_counted_in_the_text_and_not_in_its_tokens(tokenizer):
+    model, text = scrambled(tiny("天下 大勢 分久 " * 20, tokenizer=tokenizer)), "天下  大勢 久分"
+    figures = model.evaluate({"text": text})
+    assert figures["tokens"] < figures["bytes"] == 21
+    bits = figures["loss"] * (len(model.tokenizer.encode(text)) + 1) / math.log(2)
+    assert figures["bits_per_byte"] == pytest.approx(bits / 21)
+
+
+def test_a_space_on_either_side_of_a_context_gives_the_tokens_of_running_text():
+    model = scrambled(tiny(tokenizer={"type": "bpe", "vocab_size": 270}))
+    whole, rest = model.score("the dog"), model.score("dog", given="the ")
+    assert model.tokenizer.decode(rest.ids[:-1]) == " dog"
+    assert rest.log_probs == pytest.approx(whole.log_probs[-rest.tokens :])

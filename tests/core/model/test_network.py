@@ -12,6 +12,8 @@ import lmloom
 from support import (
     DROPOUT,
     ENCODERS,
+    LETTERS,
+    NORMS,
     assert_parts_equal_one_pass,
     gradients,
     random_ids,
@@ -21,6 +23,7 @@ from support import (
 )
 
 Softmax = lmloom.get("projection", "softmax")
+REGULARIZERS = [part["name"] for part in lmloom.list_parts("regularizer")]
 
 
 def test_a_fresh_model_is_uniform():
@@ -29,18 +32,13 @@ def test_a_fresh_model_is_uniform():
 
 
 def test_short_strings_and_long_prefixes_sum_to_one(encoder):
-    model = scrambled(
-        tiny("ab" * 20, encoder=encoder, tokenizer={"type": "char", "unseen": "error"})
-    )
+    model = scrambled(tiny("ab" * 20, encoder=encoder, tokenizer=LETTERS))
     strings = [["".join(s) for s in itertools.product("ab", repeat=n)] for n in range(5)]
     scores = model.score(itertools.chain(*strings[:4])) + model.score(strings[4], eos=False)
     assert sum(math.exp(score.log_prob) for score in scores) == pytest.approx(1, abs=1e-5)
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("regularizer", [part["name"] for part in lmloom.list_parts("regularizer")])
-def test_no_output_sees_the_future(encoder, regularizer, training):
-    model = scrambled(tiny(encoder=encoder, regularizer=[regularizer])).train(training)
+def assert_sees_no_future(model):
     ids = random_ids(3, 12)
     outputs = []
     for inputs in (ids, torch.cat([ids[:, :7], 255 - ids[:, 7:]], dim=1)):
@@ -50,8 +48,22 @@ def test_no_output_sees_the_future(encoder, regularizer, training):
     assert not torch.allclose(outputs[0][:, 7], outputs[1][:, 7])
 
 
-def test_twelve_tokens_as_five_one_and_six_equal_one_pass(encoder):
-    assert_parts_equal_one_pass(encoder)
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("regularizer", REGULARIZERS)
+def test_no_output_sees_the_future(encoder, regularizer, training):
+    model = scrambled(tiny(encoder=encoder, regularizer=[regularizer]))
+    assert_sees_no_future(model.train(training))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_all_regularizers_together_let_nothing_leak_from_the_future(any_encoder, training):
+    others = [name for name in REGULARIZERS if not name.endswith("-norm")]
+    model = scrambled(tiny(encoder=any_encoder, regularizer=[*NORMS, *others]))
+    assert_sees_no_future(model.train(training))
+
+
+def test_twelve_tokens_as_five_one_and_six_equal_one_pass(any_encoder):
+    assert_parts_equal_one_pass(any_encoder)
 
 
 def padded(*lengths):
@@ -165,9 +177,8 @@ def test_one_hot_inputs_reach_an_encoder_that_takes_any_width():
 
 def test_tied_one_hot_logits_are_the_encoding_itself(encoder):
     options = {"embedding": "one-hot", "tie": True, "bias": False}
-    tokenizer = {"type": "char", "unseen": "error"}
     encoder = {"type": encoder["type"], "width": 5}
-    model = scrambled(tiny("abcd" * 9, tokenizer=tokenizer, encoder=encoder, model=options))
+    model = scrambled(tiny("abcd" * 9, tokenizer=LETTERS, encoder=encoder, model=options))
     hidden = model.advance(random_ids(1, 4, high=5))[0][0]
     torch.testing.assert_close(model.logits(hidden), hidden)
 
@@ -284,3 +295,41 @@ def test_a_target_too_unlikely_for_a_probability_keeps_its_loss(small_chunks):
     model, batch = scrambled(tiny()), lmloom.Batch.from_ids(random_ids(19, 17))
     model.head.bias.data[0] = 200
     torch.testing.assert_close(model(batch).total, plain_loss(model, batch))
+
+
+DECAY = [{"type": "weight-decay", "strength": 0.5}]
+
+
+def test_calling_the_model_is_refused_where_training_would_prepare_the_batch():
+    model = lmloom.build(tiny(objective="scheduled-sampling"))
+    batch = lmloom.Batch.from_ids(random_ids(2, 9))
+    with pytest.raises(lmloom.LmloomError, match=r"ScheduledSampling.*training_losses"):
+        model(batch)
+    assert model.eval()(batch).terms == 16
+
+
+def test_calling_the_model_has_the_weight_penalty_in_training_alone():
+    batch, found = lmloom.Batch.from_ids(random_ids(2, 9)), []
+    plain, decayed = (scrambled(tiny(regularizer=regularizer)) for regularizer in ([], DECAY))
+    assert plain(batch).total == decayed(batch).total
+    for model in (plain, decayed):
+        model.train()(batch).mean.backward()
+        found.append(gradients(model)["head.weight"])
+    torch.testing.assert_close(found[1] - found[0], 0.5 * decayed.head.weight)
+
+
+def test_training_losses_have_the_weight_penalty():
+    batch, found = lmloom.Batch.from_ids(random_ids(2, 9)), []
+    for regularizer in ([], DECAY):
+        model = scrambled(tiny(regularizer=regularizer)).train()
+        (loss,) = model.training_losses(batch)
+        loss.backward()
+        found.append(gradients(model)["head.weight"])
+    torch.testing.assert_close(found[1] - found[0], 0.5 * model.head.weight)
+
+
+def test_training_losses_are_of_the_prepared_batch():
+    model = scrambled(tiny(objective={"type": "scheduled-sampling", "end": 1})).train()
+    batch = lmloom.Batch.from_ids(random_ids(2, 9))
+    early, late = (next(model.training_losses(batch, done)) for done in (0, 1))
+    assert early == model.spec.objective.loss(model, batch).mean != late

@@ -4,6 +4,8 @@ import json
 import math
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import attrs
@@ -264,3 +266,41 @@ def test_the_advice_on_memory_can_be_taken_on_resuming():
         spec, "run", resume=True, overrides={"train.batch_size": 3, "train.accumulate": 6}
     )
     torch.testing.assert_close(model.state_dict(), train(spec).state_dict())
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)]
+)
+def test_training_ignores_the_mode_that_torch_was_left_in(mode):
+    expected = train(tiny())
+    with mode():
+        found = train(tiny())
+    assert_same_weights(found, expected)
+    assert found.summary == expected.summary
+
+
+def test_threads_with_one_seed_get_the_same_weights():
+    spec, over = tiny(regularizer=DROPOUT, train={"steps": 12}), threading.Event()
+    alone = train(spec, "run").state_dict()
+
+    def meddle():
+        while not over.wait(0.01):
+            lmloom.load("run"), lmloom.build(spec | {"seed": 5})
+
+    with ThreadPoolExecutor(3) as pool:
+        meddling = pool.submit(meddle)
+        try:
+            models = list(pool.map(train, [spec] * 2))
+        finally:
+            over.set()
+        meddling.result()
+    for model in models:
+        torch.testing.assert_close(model.state_dict(), alone, rtol=0, atol=0)
+
+
+def test_tokens_count_what_the_objective_prepared():
+    class Twice(lmloom.get("objective", "mle")):
+        def prepare(self, model, batch, done):
+            return [batch, attrs.evolve(batch, scored=batch.real_mask.cumsum(1) <= 3)]
+
+    assert train(tiny(objective=Twice())).history[-1]["tokens"] == 6 * 4 * (16 + 3)

@@ -14,25 +14,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lmloom
-from chats import (
-    BRACKETS,
-    CHATML,
-    FORGETFUL,
-    OTHER_END,
-    SOUNDS,
-    chat_model,
-    said,
-    sounds,
-    tuning,
-    write_records,
-)
+from chats import BRACKETS, CHATML, FORGETFUL, OTHER_END, SOUNDS, chat_model, said, sounds, tuning
 from hub import public_model
 from lmloom_chat import terminal
 from lmloom_chat.assistant import Assistant
 from lmloom_chat.sandbox import render
 from lmloom_chat.template import Jinja
 from lmloom_huggingface import export
-from support import scrambled, tiny, train
+from support import scrambled, tiny, train, write_records
 
 ROUNDS = said(
     "the dog?", "<think>hm</think> barks", "the owl?", "<think>so</think> hoots", system="Rules"

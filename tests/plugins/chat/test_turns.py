@@ -10,10 +10,10 @@ import pytest
 import transformers
 
 import lmloom
-from chats import CHATML, FORGETFUL, chat_model, said, write_records
+from chats import CHATML, FORGETFUL, chat_model, said
 from lmloom import Example, LmloomError
 from lmloom_chat.template import Jinja
-from support import scrambled, tiny
+from support import scrambled, tiny, write_records
 
 PROMPT = "{% if add_generation_prompt %}<s>assistant{{ '\\n' }}{% endif %}"
 

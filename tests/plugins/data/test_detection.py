@@ -9,6 +9,7 @@ import pytest
 import lmloom
 from support import python, sentences, tiny
 from tasks import task
+from unique import read
 
 LINES = list(dict.fromkeys(sentences(200).splitlines()))[:40]
 SMALL = {"tokenizer": "byte", "encoder": {"type": "rnn", "width": 4}, "train": {"steps": 2}}
@@ -131,12 +132,6 @@ def checked(name, content, **keys):
     return lmloom.check(SMALL | {"data": {"train": name, "validation": 0, **keys}})
 
 
-def read(kind, name, content, **options):
-    Path(name).write_text(content)
-    data = lmloom.get("data", kind)(train=name, **options)
-    return [*data.examples(data.train.sources())]
-
-
 @pytest.mark.parametrize(
     ("header", "keys"),
     [
@@ -213,21 +208,21 @@ def test_what_stands_beside_a_question_is_refused_by_name(more):
 
 def test_a_schema_is_a_context_and_a_filled_template_or_a_subject_is_none():
     record = {"question": "How old?", "answer": "7", "schema": "age", "type": "Sums and such"}
-    assert read("chat", "a.jsonl", json.dumps(record))[0].texts == ("age\n\nHow old?",)
+    assert read("chat", json.dumps(record), "a.jsonl")[0].texts == ("age\n\nHow old?",)
     record = {"instruction": "Add them.", "output": "7", "text": "Task: Add them. Answer: 7"}
     assert checked("a.jsonl", json.dumps(record))["ignored_fields"] == ["text"]
 
 
 def test_masks_refusals_and_second_texts_are_used():
     messages = [*talk(1, masked=True), *talk(2, trainable=False), *talk(3, "", refusal="No.")]
-    assert read("chat", "a.jsonl", json.dumps({"messages": messages}))[0].targets == ("No.",)
+    assert read("chat", json.dumps({"messages": messages}), "a.jsonl")[0].targets == ("No.",)
     report = checked("a.csv", csv("text,text_pair,label", lambda n: f"so,{n % 2}"))
     assert [*report["spec"]["data"]["text"]] == ["text", "text_pair"]
 
 
 def test_a_row_with_nothing_to_learn_can_be_left_out():
     with pytest.warns(UserWarning, match="line 3: a text is empty"):
-        assert len(read("table", "a.csv", "text,label\na,x\n,y\nb,y\n")) == 2
+        assert len(read("table", "text,label\na,x\n,y\nb,y\n", "a.csv")) == 2
     content = jsonl(lambda n: {"question": f"{n}?", "answer": None if n == 3 else "yes"})
     with pytest.raises(lmloom.LmloomError, match=r"line 4.*data\.skip_unanswered"):
         checked("a.jsonl", content)
@@ -237,7 +232,7 @@ def test_a_row_with_nothing_to_learn_can_be_left_out():
 def test_stray_quotes_swallow_no_rows():
     content = 'text,label\nfine,x\n"so good,x\nbad one,y\nit is 5",y\n'
     with pytest.raises(lmloom.LmloomError, match="line 3: a quote here makes one cell of 3 lines"):
-        read("table", "a.csv", content)
-    assert len(read("table", "a.csv", content, quoted=False)) == 4
-    assert len(read("table", "a.csv", content, strict=False)) == 2
-    assert len(read("table", "a.csv", 'text,label\n"Hi, you\nso, then\nbye",x\n')) == 1
+        read("table", content, "a.csv")
+    assert len(read("table", content, "a.csv", quoted=False)) == 4
+    assert len(read("table", content, "a.csv", strict=False)) == 2
+    assert len(read("table", 'text,label\n"Hi, you\nso, then\nbye",x\n', "a.csv")) == 1

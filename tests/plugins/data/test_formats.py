@@ -20,20 +20,7 @@ import lmloom
 from lmloom import Example, LmloomError, Source
 from lmloom._data import records
 from lmloom_data.separators import separated
-
-
-def reader(kind, files, **options):
-    for name, content in files.items():
-        content = content.encode() if isinstance(content, str) else content
-        Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    return lmloom.get("data", kind)(train=[*files], **options)
-
-
-def read(kind, content, name="data", **options):
-    data = reader(kind, content if isinstance(content, dict) else {name: content}, **options)
-    if kind == "text":
-        return ["".join(document) for document in data.read(data.train.sources())]
-    return list(data.examples(data.train.sources()))
+from unique import read, reader
 
 
 def labels(content, **options):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmloom
+import unique
 from lmloom import Example, LmloomError, Source
 
 ROWS = [("a fine, warm film", "good"), ('dull; "really" dull', "bad"), ("café", "good")]
@@ -17,10 +18,7 @@ CLEAN = [Example((text,), (label,)) for text, label in ROWS]
 
 
 def read(kind, *contents, names=("data.txt", "other.txt"), **options):
-    for name, content in zip(names, contents, strict=False):
-        Path(name).write_bytes(content.encode())
-    reader = lmloom.get("data", kind)(train=list(names[: len(contents)]), **options)
-    return list(reader.examples(reader.train.sources()))
+    return unique.read(kind, dict(zip(names, contents, strict=False)), **options)
 
 
 def written(rows, header=("text", "label"), **form):

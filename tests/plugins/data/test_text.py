@@ -7,6 +7,7 @@ import pytest
 import lmloom
 from lmloom_data.text import Text
 from support import tiny, train
+from unique import contents
 
 CLEAN = "première ligne\nsecond line\n\nnew paragraph\n"
 DOCUMENTS = {
@@ -17,8 +18,7 @@ DOCUMENTS = {
 
 
 def read(files, **options):
-    data = Text(train=files, **options)
-    return ["".join(document) for document in data.read(data.train.sources())]
+    return contents(Text(train=files, **options))
 
 
 def saved(content, name="input.txt"):

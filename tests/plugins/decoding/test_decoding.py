@@ -8,7 +8,7 @@ import lmloom
 from lmloom_decoding.beam import Beam
 from lmloom_decoding.greedy import Greedy
 from lmloom_decoding.sampling import Sampling
-from support import scrambled, tiny
+from support import LETTERS, scrambled, tiny
 
 P = [0.125, 0.5, 0.125, 0.25]
 LOG_P = torch.tensor([P]).log()
@@ -48,7 +48,7 @@ def test_greedy_takes_the_lowest_id_on_a_tie(decoder):
 
 
 def three_letters(**tables):
-    return scrambled(tiny("abc" * 9, tokenizer={"type": "char", "unseen": "error"}, **tables))
+    return scrambled(tiny("abc" * 9, tokenizer=LETTERS, **tables))
 
 
 @pytest.mark.parametrize("penalty", [0, 0.6, 2])

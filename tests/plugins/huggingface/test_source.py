@@ -1,5 +1,6 @@
 """Opening models, against transformers."""
 
+import copy
 import hashlib
 import http.server
 import json
@@ -510,3 +511,26 @@ def test_the_hub_with_its_revisions_cache_and_offline_mode():
     assert "not in the cache, and the hub cannot be reached" in uncached
     next(Path("home").rglob(".no_exist/*/special_tokens_map.json")).unlink()
     assert "set HF_HUB_OFFLINE=1" in answers("0", "hf:our/model@v1")  # It may have that file.
+
+
+def test_a_llama_saved_in_bfloat16_keeps_its_far_positions():
+    """bfloat16 has no odd number above 256."""
+    theirs = save_random("llama", max_position_embeddings=400)
+    copy.deepcopy(theirs).bfloat16().save_pretrained("hub")
+    for parameter in theirs.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    assert_same_outputs(lmloom.load("hf:hub", device="cpu"), theirs, texts=["xyz" * 100])
+
+
+def test_berts_spare_tensors_are_passed_over_and_a_stray_one_is_named():
+    theirs, file = save_random("bert"), Path("hub/model.safetensors")
+    tensors = safetensors.torch.load(file.read_bytes()) | {
+        "bert.embeddings.position_ids": torch.arange(64)[None],
+        "bert.pooler.dense.weight": torch.ones(24, 24),
+        "cls.seq_relationship.weight": torch.ones(2, 24),
+    }
+    safetensors.torch.save_file(tensors, file)
+    assert_same_outputs(lmloom.load("hf:hub", device="cpu"), theirs)
+    safetensors.torch.save_file(tensors | {"bert.encoder.LayerNorm.gamma": torch.ones(24)}, file)
+    with pytest.raises(lmloom.LmloomError, match=r"a tensor bert\.encoder\.LayerNorm\.gamma"):
+        lmloom.load("hf:hub", device="cpu")

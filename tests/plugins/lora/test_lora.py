@@ -14,7 +14,7 @@ import transformers
 from torch import nn
 
 import lmloom
-from chats import SOUNDS, said, save_chat_model, sounds, tuning, write_records
+from chats import SOUNDS, said, save_chat_model, sounds, tuning
 from hub import assert_same_outputs, load
 from lmloom_huggingface import export
 from lmloom_lora.adapter import LoRA
@@ -28,6 +28,7 @@ from support import (
     slow,
     tiny,
     train,
+    write_records,
 )
 from tasks import from_model
 

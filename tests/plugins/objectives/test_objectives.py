@@ -9,6 +9,7 @@ from lmloom_objectives.kl import KL
 from lmloom_objectives.scheduled_sampling import ScheduledSampling
 from support import (
     ENCODERS,
+    LETTERS,
     MASKED,
     next_log_probs,
     random_ids,
@@ -27,7 +28,7 @@ def test_kl_from_the_data_trains_exactly_as_mle():
 
 def constant(logits, **tables):
     """A model of one letter and EOS that gives the same logits after any context."""
-    model = lmloom.build(tiny("a" * 20, tokenizer={"type": "char", "unseen": "error"}, **tables))
+    model = lmloom.build(tiny("a" * 20, tokenizer=LETTERS, **tables))
     model.head.bias.data = torch.tensor(logits)
     return model
 
@@ -108,14 +109,16 @@ def test_a_batch_with_no_token_masked_is_harmless():
 
 
 def test_a_masked_score_is_a_pseudo_log_likelihood_and_padding_changes_nothing():
-    model, ids, expected = scrambled(tiny(**MASKED)), [256, *b"abc", 256], 0
+    model, ids, expected = scrambled(tiny(**MASKED)), [256, *b"abc", 256], []
     for place in range(1, 4):
         hidden, _ = model.advance(torch.tensor([[*ids[:place], 257, *ids[place + 1 :]]]))
-        expected += model.log_probs(hidden)[0, place, ids[place]].item()
+        expected.append(model.log_probs(hidden)[0, place, ids[place]].item())
     score, _ = model.score(["abc", "a text that is longer than the context"])
-    assert (score.log_prob, score.pseudo) == (pytest.approx(expected), True)
+    assert (score.log_prob, score.pseudo) == (pytest.approx(sum(expected)), True)
+    assert (score.tokens, score.ids) == (3, (*b"abc",))  # It sees the EOS, and does not score it.
+    assert score.log_probs == pytest.approx(expected, abs=1e-5)
     figures = model.evaluate({"text": "abc"}, pseudo_perplexity=True)
-    assert figures["pseudo_perplexity"] == pytest.approx(math.exp(-expected / 3), rel=1e-5)
+    assert figures["pseudo_perplexity"] == pytest.approx(math.exp(-sum(expected) / 3), rel=1e-5)
 
 
 def test_a_masked_model_has_a_loss_and_an_accuracy_but_no_perplexity_and_no_samples():
@@ -150,3 +153,11 @@ def test_as_many_passes_as_positions_equal_running_free(encoder):
     batch = lmloom.Batch.from_ids(torch.full((1, 7), 7))
     (fed,) = ScheduledSampling(start=1, passes=5).prepare(model, batch, 0)
     assert fed.ids.tolist() == [free]
+
+
+def test_a_teacher_with_as_many_symbols_but_other_ones_is_refused():
+    lmloom.build(tiny("ab" * 20, tokenizer=LETTERS)).save("teacher")
+    student = {"tokenizer": LETTERS, "objective": {"type": "kl", "teacher": "teacher"}}
+    lmloom.check(tiny("ab" * 20, **student))
+    with pytest.raises(lmloom.LmloomError, match=r"another vocabulary: .* 3 tokens.* with 3\."):
+        lmloom.check(tiny("xy" * 20, **student))

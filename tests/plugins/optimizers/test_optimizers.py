@@ -9,7 +9,7 @@ from lmloom_optimizers.adaptive import Adam, AdamW, RMSprop
 from lmloom_optimizers.descent import SGD
 from lmloom_optimizers.muon import Muon, orthogonalise
 from lmloom_optimizers.schedules import Constant, Cosine, Linear, OnPlateau
-from support import python, scrambled, tiny, train
+from support import NORMS, python, scrambled, tiny, train
 
 
 def after_steps(parameters, optimizers):
@@ -162,3 +162,18 @@ def test_the_other_schedules():
     assert factors(Cosine(floor=0.2)) == pytest.approx([1, 0.8828, 0.6, 0.3172], abs=1e-4)
     assert factors(OnPlateau(cut=0.5), [3, 2, 2, 1, 1.5])[0] == 0.25
     assert factors(OnPlateau(cut=0.5, patience=2), [3, 4, 2, 4, 4, 4])[0] == 0.5
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_decay_spares_the_gains_and_biases_that_regularizers_add(any_encoder, name):
+    model = scrambled(tiny(encoder=any_encoder, regularizer=NORMS))
+    before = copy.deepcopy(model.state_dict())
+    optimizers = lmloom.get("optimizer", name)(weight_decay=0.5).build(model.weights())
+    grouped = [id(p) for each in optimizers for group in each.param_groups for p in group["params"]]
+    assert sorted(grouped) == sorted(map(id, model.parameters()))
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for optimizer in optimizers:
+        optimizer.step()
+    for key, parameter in model.named_parameters():
+        assert torch.equal(parameter, before[key]) == (parameter.ndim == 1), key

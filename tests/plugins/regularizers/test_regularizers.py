@@ -1,5 +1,6 @@
 import math
 
+import attrs
 import pytest
 import torch
 
@@ -7,7 +8,8 @@ import lmloom
 from lmloom_regularizers.dropout import Dropout, WeightDrop
 from lmloom_regularizers.norms import BatchNorm, LayerNorm
 from lmloom_regularizers.penalties import Entropy, LabelSmoothing, WeightDecay
-from support import ENCODERS, random_ids, scrambled, tiny
+from support import ENCODERS, gradients, random_ids, scrambled, tiny, train
+from tasks import task
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.3, 0.9])
@@ -104,3 +106,50 @@ def test_batch_norm_uses_the_real_positions_so_far_and_then_their_averages():
         expected = (x[0, t] - seen.mean(0)) / (seen.var(0, correction=0) + 1e-3).sqrt()
         torch.testing.assert_close(y[0, t], expected, atol=1e-3, rtol=0)
     torch.testing.assert_close(norm.eval()(x[:1, 3:], lmloom.Layout())[0, 0], y[0, 3])
+
+
+@pytest.mark.parametrize("projection", ["softmax", "sparsemax"])
+def test_penalties_on_no_tokens_are_zero(projection):
+    spec = tiny(projection=projection, regularizer=["label-smoothing", "entropy"])
+    model, batch = scrambled(spec).train(), lmloom.Batch.from_ids(random_ids(2, 6))
+    loss = model(attrs.evolve(batch, scored=torch.zeros(2, 5, dtype=torch.bool))).mean
+    loss.backward()
+    assert loss.item() == 0
+    assert not any(gradient.any() for gradient in gradients(model).values())
+
+
+PREFIX = {"direction": "prefix"}
+
+
+def batch_norm(*sites):
+    return {"type": "batch-norm", "sites": sites}
+
+
+@pytest.mark.parametrize(
+    "norms",
+    [
+        [batch_norm("embedding", "hidden")],
+        [batch_norm("hidden")],
+        [batch_norm("embedding"), batch_norm("output")],
+    ],
+)
+def test_batch_statistics_on_both_sides_of_a_prompt_are_refused(norms):
+    with pytest.raises(lmloom.SpecError, match="own future"):
+        lmloom.check(task("pairs", regularizer=norms))
+
+
+@pytest.mark.parametrize(("site", "layers"), [("embedding", 2), ("output", 2), ("hidden", 1)])
+def test_on_one_side_they_leak_nothing(site, layers):
+    spec = tiny(encoder=PREFIX | {"layers": layers}, regularizer=[batch_norm(site)])
+    model, ids = scrambled(spec | {"data": None}).train(), random_ids(2, 8)
+    changed, layout = ids.clone(), lmloom.Layout(prefix=torch.tensor([1, 5]))
+    changed[0, 3:] = 0
+    before, after = (model.advance(each, None, layout)[0][0, :3] for each in (ids, changed))
+    torch.testing.assert_close(before, after)
+
+
+def test_a_run_opens_though_its_spec_is_refused_by_now(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(lmloom.get("regularizer", "batch-norm"), "conflicts", lambda *_: ())
+        model = train(task("pairs", regularizer=[batch_norm("hidden")], train={"steps": 1}), "run")
+    assert lmloom.load("run", device="cpu").score("one") == model.score("one")

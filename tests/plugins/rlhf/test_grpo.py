@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import lmloom
-from chats import OTHER_END, SOUNDS, said, save_chat_model, sounds, tuning, write_records
+from chats import OTHER_END, SOUNDS, said, save_chat_model, sounds, tuning
 from lmloom_rlhf.grpo import advantages
 from lmloom_rlhf.rewards import Correct
 from lmloom_rlhf.rollouts import log_probs_at, sample
-from support import slow, tiny, train
+from support import slow, tiny, train, write_records
 
 
 def test_advantages_by_hand():

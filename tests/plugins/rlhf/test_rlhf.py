@@ -1,5 +1,6 @@
 """Reward models, DPO and PPO."""
 
+import collections
 import itertools
 import json
 import math
@@ -14,14 +15,16 @@ from lmloom import Example, LmloomError
 from lmloom_rlhf.ppo import advantages
 from support import (
     DROPOUT,
+    LETTERS,
     assert_resumes_exactly,
     assert_same_weights,
+    next_log_probs,
     scrambled,
     slow,
     tiny,
     train,
 )
-from tasks import task
+from tasks import from_model, task
 
 # Every answer of up to two tokens. The longest are cut before their EOS in PPO.
 ANSWERS = ["", "a", "b", "aa", "ab", "ba", "bb"]
@@ -33,8 +36,7 @@ LSTM = {"type": "lstm", "width": 32}
 def base_folder(tmp_path_factory):
     text = "".join(f"p{answer}\n" * (2 + n % 3) for n, answer in enumerate(ANSWERS))
     data = {"documents": "line", "stream": False, "validation": 0}
-    tokenizer = {"type": "char", "unseen": "error"}
-    spec = tiny(text, data=data, tokenizer=tokenizer, regularizer=DROPOUT)
+    spec = tiny(text, data=data, tokenizer=LETTERS, regularizer=DROPOUT)
     folder = tmp_path_factory.mktemp("base")
     train(spec, folder, overrides={"train.steps": 150, "train.batch_size": 21})
     return folder
@@ -233,3 +235,63 @@ def test_recomputing_keeps_dropout_off(base):
     spec = adjusting("dpo", preferences([("p", "a", "b")] * 2), steps=3)
     again = train(spec, overrides={"train.recompute": True})
     assert_same_weights(again, train(spec))
+
+
+def test_a_prompts_last_space_merges_with_neither_answer():
+    model = lmloom.build(tiny(tokenizer={"type": "bpe", "vocab_size": 285}))
+    tokenizer, answers = model.tokenizer, ("dog barks", "zebu")
+    prompt = tokenizer.encode("the ")
+    assert tokenizer.encode("the dog")[: len(prompt)] != prompt
+    batch, starts = model.batch([Example("the ", answers)]), []
+    for row, answer in enumerate(answers):
+        ids = batch.ids[row, batch.real[row]].tolist()
+        *scored, last = batch.targets[row, batch.scored[row]].tolist()
+        assert (ids[0], last) == (tokenizer.bos, tokenizer.eos)
+        assert tokenizer.eos not in ids[1:] + scored
+        assert tokenizer.decode(ids[1:]) == f"the {answer}"
+        assert tokenizer.decode(scored).endswith(answer)
+        starts.append(ids[: len(ids) - len(scored)])
+    assert starts[0] == starts[1]
+
+
+@pytest.mark.parametrize("regularizer", [DROPOUT, ["weight-drop"], ["batch-norm"]], ids=str)
+def test_ppo_draws_from_the_whole_distribution_that_it_scores_with(regularizer):
+    base = scrambled(tiny("pabc" * 9, tokenizer=LETTERS, regularizer=regularizer))
+    base.save("base")
+    drawn = []
+
+    def reward(prompts, answers):
+        drawn.extend(answers)
+        return [0.0] * len(answers)
+
+    spec = {
+        "model": {"from": "base"},
+        "regularizer": regularizer,
+        "data": {"train": {"text": "p\n" * 400}, "validation": 0},
+        "objective": {"type": "ppo", "reward": reward, "max_tokens": 1, "epochs": 1},
+        "train": {"steps": 1, "batch_size": 400, "device": "cpu"},
+    }
+    first, tokenizer = train(spec).history[0], base.tokenizer
+    assert (first["kl"], first["ratio"]) == pytest.approx((0, 1), abs=1e-5)
+    expected = next_log_probs(base, [tokenizer.bos, *tokenizer.encode("p")]).exp()
+    assert 0.3 < expected.max() < 0.85  # Neither uniform nor greedy draws would pass.
+    counts = collections.Counter(drawn)
+    shares = [counts[tokenizer.decode([symbol])] / len(drawn) for symbol in range(tokenizer.size)]
+    assert shares == pytest.approx(expected.tolist(), abs=0.07)
+
+
+def length(prompts, answers):
+    return [len(each) for each in answers]
+
+
+@pytest.mark.filterwarnings("ignore:.*start afresh")
+@pytest.mark.parametrize("more", [{}, {"init": "normal"}])
+@pytest.mark.parametrize(
+    ("objective", "figure"),
+    [("dpo", "margin"), ({"type": "ppo", "reward": length, "max_tokens": 3}, "kl")],
+)
+def test_new_weights_start_as_they_do_in_the_reference(objective, figure, more):
+    scrambled(tiny(model={"bias": False})).save("base")
+    spec = from_model("base", "preferences", {"bias": True} | more, objective=objective)
+    model = train(spec | {"head": {"transform": "tanh"}}, overrides={"train.steps": 1})
+    assert model.history[0][figure] == pytest.approx(0, abs=1e-4)

@@ -7,7 +7,7 @@ import pytest
 
 import lmloom
 from lmloom_scoring.rescoring import rescore
-from support import tiny, train
+from support import tiny, train, write_records
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +17,7 @@ def model():
 
 
 def write(rows, name="in.jsonl"):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return name
+    return write_records(name, rows)
 
 
 def utterance(ref, **scores):

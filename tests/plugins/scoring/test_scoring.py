@@ -60,3 +60,12 @@ def test_the_command(cli):
     found = cli("fill", "run", "a [MASK]", "--candidates", "b, cc", "--json")[0]["candidates"]
     assert [each["text"] for each in found] == ["b", "cc"]
     assert sum(each["probability"] for each in found) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("tables", [{}, MASKED])
+def test_a_candidate_outside_the_vocabulary_is_named(tables):
+    model = scrambled(tiny(tokenizer="word", **tables))
+    with pytest.raises(lmloom.LmloomError, match='"zebra" is not in the vocabulary'):
+        fill(model, "the [MASK] barks", ["dog", "zebra"])
+    assert len(fill(model, "the [MASK] barks", ["dog", "<unk>"])) == 2
+    assert model.score("the zebra barks at zebras").unknown_tokens == 3

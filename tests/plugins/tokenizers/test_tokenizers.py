@@ -174,3 +174,21 @@ def test_a_long_text_gets_the_ids_that_tiktoken_gives(monkeypatch):
     peer = tiktoken.Encoding("peer", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
     assert bpe.encode(text) == peer.encode_ordinary(text)
     assert 0 < len(bpe._lexicon) < 10_000
+
+
+@pytest.mark.filterwarnings("ignore:BPE ran out of pairs")
+@pytest.mark.parametrize("character", " \na.7")
+def test_bpe_learns_from_a_long_run_in_short_pieces(character):
+    """Its trainer is quadratic in a piece's length, and an uncut run would end as one symbol."""
+    text = character * 4096
+    tokenizer = BPE(vocab_size=300).fit([text])
+    assert max(map(len, tokenizer.vocabulary)) <= 128
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_words_that_spell_special_tokens_are_ordinary():
+    text = "<|endoftext|> <s> </s> <eos> [MASK]"
+    tokenizer = Word().fit([text])
+    ids = tokenizer.encode(text)
+    assert len({*ids} - {tokenizer.bos, tokenizer.eos, tokenizer.mask, tokenizer.unknown}) == 5
+    assert tokenizer.decode(ids) == text

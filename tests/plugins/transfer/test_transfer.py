@@ -357,3 +357,26 @@ def test_mistakes_in_python_get_a_reason():
     ):
         with pytest.raises(LmloomError):
             mistake()
+
+
+@pytest.mark.parametrize("context", [8, 16, 128])
+def test_the_true_entities_are_counted_whatever_the_context(context):
+    model = scrambled(task("conll", tokenizer="byte", model={"context": context}))
+    Path("test.txt").write_text("Bo\tB-PER\nLi\tI-PER\nto\tO\nOslo\tB-LOC\n" * 6)
+    figures = model.evaluate("test.txt")
+    assert (figures["words"], figures["support"]) == (24, 12)
+
+
+@pytest.mark.parametrize(
+    "between",
+    ["\t\n", "\n-DOCSTART- O\n\n", "\n-DOCSTART- O\n", "-DOCSTART- O\n\n", "-DOCSTART- O\n"],
+)
+def test_an_iob1_entity_ends_with_its_sentence_or_document(between):
+    Path("data.txt").write_text(f"in O\nOslo I-LOC\n{between}Rome I-LOC\nfell O\n")
+    reader = lmloom.get("data", "conll")(train="data.txt")
+    found = [
+        example.texts[first : last + 1]
+        for example in reader.examples(reader.train.sources())
+        for _, first, last in get_entities(list(example.targets))
+    ]
+    assert found == [("Oslo",), ("Rome",)]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lmloom
-from lmloom_transformer import AttentionMod, DotProduct, Transformer
+from lmloom_transformer import AttentionMod, DotProduct, Heads, Transformer
 from lmloom_transformer.mods import Sinks, Softcap
 from lmloom_transformer.positions import ALiBi, NoPositions, Slopes
 from support import (
@@ -234,3 +234,16 @@ def test_evaluation_goes_beyond_the_context(positions):
 def test_unless_a_part_cannot(encoder):
     with pytest.raises(lmloom.LmloomError, match="16"):
         lmloom.build(tiny(encoder=encoder)).evaluate({"text": sentences(20)}, context=64)
+
+
+def test_rotary_angles_stay_exact_in_mixed_precision():
+    blueprint = lmloom.Blueprint(width=4, context=300, vocab_size=2)
+    heads = Heads(count=1, kv_count=1, width=4, direction="causal")
+    rotation = lmloom.get("positions", "rotary")(base=100.0).build(blueprint, heads).bfloat16()
+    x = torch.tensor([1.0, 1, 0, 0]).expand(1, 300, 1, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        turned, _, _ = rotation.qkv_mod(
+            x, x, x, x, lmloom.Layout(positions=torch.arange(300)[None])
+        )
+    expected = [[f(t / slow) for f in (math.cos, math.sin) for slow in (1, 10)] for t in range(300)]
+    torch.testing.assert_close(turned[0, :, 0], torch.tensor(expected), atol=1e-4, rtol=0)
