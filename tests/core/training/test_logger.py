@@ -10,8 +10,10 @@ from support import sentences, tiny
 
 
 @pytest.fixture
-def timed(monkeypatch):
+def timed(monkeypatch, capsys):
     """An objective by whose clock a step takes 4 seconds, and a validation far longer."""
+    lmloom.train(tiny(train={"steps": 1}))  # It measures the machine, by the real clock.
+    capsys.readouterr()
     now = [0.0]
     for name in ("perf_counter", "monotonic"):
         monkeypatch.setattr(time, name, lambda: now[0])
