@@ -44,7 +44,7 @@ class Delimited:
         separator: str | None,
         header: bool,
     ) -> Self:
-        """The header is the first line that has all of `columns`, with some separator."""
+        """Find the header, which is the first line that has all of `columns`, and the separator."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
         with source.open(encoding) as file:
             filled = ((n, line) for n, line in enumerate(file, 1) if line.strip(" \n,\t;"))
@@ -87,7 +87,7 @@ class Delimited:
 
     @classmethod
     def _headless(cls, source: Source, encoding: str | None, start: str, separators: str) -> Self:
-        """Columns go by number. A tab is no punctuation, so it settles the separator."""
+        """Describe a table whose columns go by number. A tab in its first line is its separator."""
         widths = {s: [*map(len, csv.reader(io.StringIO(start), delimiter=s))] for s in separators}
         fitting = [s for s in separators if widths[s][0] > 1] or [separators[0]]
         if "\t" in separators and "\t" in start.partition("\n")[0]:
@@ -179,7 +179,7 @@ class Delimited:
 
 
 def _is_spaced(header: str, start: str, separator: str) -> bool:
-    """A program puts no space in the header, nor before a cell's opening quote."""
+    """Whether a space follows each separator, as one in the header or before a quote shows."""
     mark = re.escape(separator)
     unquoted = re.sub(rf'(?m)(^|{mark})"(?:[^"]|"")*+"', r"\1", start)
     return separator != "\t" and (f"{separator} " in header or f'{separator} "' in unquoted)

@@ -133,7 +133,7 @@ class _PromptGenerators:
         self._live: dict[int, torch.Generator] = {}
 
     def of(self, live: list[Hypothesis], device: torch.device) -> list[torch.Generator]:
-        """One for each hypothesis. It takes kilobytes, so it is kept only while it is needed."""
+        """A generator for each hypothesis. Each takes kilobytes, so only the live ones are kept."""
         prompts = [hypothesis.prompt for hypothesis in live]
         self._live = {
             prompt: self._live.get(prompt)
@@ -153,7 +153,7 @@ def refuse_unless_generative(model: Network) -> None:
 
 
 class Frontier:
-    """In each round a decoder calls `log_probs`, then `extend`, then `advance`.
+    """The hypotheses of a search. Each round calls `log_probs`, `extend` and then `advance`.
 
     A longer prompt becomes `live` when the shorter ones have written up to its length. With `rows`
     it need not wait for them: so many prompts write at once, and the next joins as one finishes.
@@ -229,7 +229,7 @@ class Frontier:
         return log_probs
 
     def _checked(self, log_probs: Tensor, processor: Processor) -> Tensor:
-        """A GPU is asked in `extend`. Until then it must see no nan, as a draw would crash it."""
+        """Refuse any nan. On a GPU, where a draw would crash, hide it until `extend` asks."""
         undefined = log_probs.isnan()
         if not log_probs.is_cpu:
             self._unchecked.append((processor, undefined.any()[None]))

@@ -119,7 +119,7 @@ class Request:
             self.done, self._error = True, error
 
     def _new_text(self) -> str:
-        """What it has gained since the last call. Part of a character or a stop string waits."""
+        """The text since the last call. Part of a character or of a stop string is held back."""
         before, answer = self._streamed, self._answers[0]
         self._streamed = answer
         text = before._tail + answer.spelled(since=before.length)
@@ -157,7 +157,7 @@ class _LastRequest(NamedTuple):
     after_latest: TokenSequence
 
     def lend_to(self, sequence: TokenSequence) -> None:
-        """If a new prompt begins with either text, only the rest of it has to be read."""
+        """Give a new sequence the state after either text, if its prompt begins with one."""
         text = [*self.prompt, *self.latest.ids]
         for ids, earlier in ((text, self.after_latest), (self.prompt, self.after_prompt)):
             # With fewer than two new tokens, a prefill would be mistaken for a decoding step.
@@ -224,7 +224,7 @@ class Engine:
             self._last = _LastRequest(prompt, root, latest, frontier._sequences[0])
 
     def cancel(self, request: Request) -> None:
-        """Free its row. It keeps what it has written."""
+        """Stop a request and free its row. The request keeps what it has written."""
         if request in self._requests:
             del self._requests[request], request._rounds, request._frontier, request._root
             request.done = True
@@ -239,7 +239,7 @@ def generate(model: Network, prompts: Sequence[Prompt], **options: Any) -> list[
 
 
 def stream(model: Network, prompt: Prompt, **options: Any) -> Iterator[str]:
-    """A wrong option is refused at once, and not when the first piece is asked for."""
+    """Generate text piece by piece. A wrong option is refused before the first is asked for."""
     engine = Engine(model, rows=1)
     request = engine.submit(prompt, **options)
 

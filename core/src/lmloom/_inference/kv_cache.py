@@ -41,7 +41,7 @@ class Output:
 
     @functools.cached_property
     def shapes(self) -> str:
-        """States with the same shapes can be stacked."""
+        """The shapes of the state's rows. Outputs with equal ones can be stacked."""
         return repr(map_state(lambda tensor: (tensor.dtype, tensor.shape[1:]), self.state))  # type: ignore[arg-type, return-value]
 
 
@@ -76,7 +76,7 @@ class TokenSequence:
 
     @property
     def is_prompted(self) -> bool:
-        """Running text, from BOS alone, has no prompt, and so its layout has no prefix."""
+        """Whether it has a prompt. Running text, from BOS alone, has none, and so no prefix."""
         return self.prompt_length > 1
 
     @property
@@ -101,7 +101,7 @@ class TokenSequence:
 
 
 class KVCache:
-    """Unless `stepping` says which sequences may share a step, a probe finds that out."""
+    """Runs a model on sequences. Without `stepping`, a probe finds which may share a step."""
 
     def __init__(self, model: Network, stepping: Stepping | None = None) -> None:
         self._model, self._recurrent = model, model.spec.encoder.recurrent
@@ -123,7 +123,7 @@ class KVCache:
         return self._verdicts.stepping or _declared_steppings(self._model)[0]
 
     def start(self, prompt: list[int]) -> TokenSequence:
-        """Equal prompts get the same sequence while any of them needs it, and so are read once."""
+        """Make a prompt's sequence. Equal prompts that are in use share one, and are read once."""
         sequence = TokenSequence(prompt, 0 if self._recurrent else len(prompt))
         return self._prompts.setdefault(tuple(prompt), sequence)
 
@@ -138,7 +138,7 @@ class KVCache:
         return logits
 
     def read(self, sequences: list[TokenSequence]) -> None:
-        """Read their unread tokens. The state of any sequence that is left out may be lost."""
+        """Read the unread tokens of sequences. The state of any that is left out may be lost."""
         prefills = collections.defaultdict[Hashable, list[TokenSequence]](list)
         decodes, idle = collections.defaultdict[bool, list[TokenSequence]](list), []
         for sequence in dict.fromkeys(sequences):
@@ -226,7 +226,7 @@ class DecodeBatch:
             self._step = DecodeStep(model, state, slots, self._capacity, prompted, verdicts)
 
     def suits(self, sequences: list[TokenSequence]) -> bool:
-        """Free slots cost work too, but are given up only once they have cost a new batch."""
+        """Whether the sequences fit, and free slots have not yet cost as much as a new batch."""
         longest = max([len(sequence.window) for sequence in sequences])
         is_wasteful = self._wasted > _WORTH_A_NEW_BATCH and 4 * len(sequences) <= 3 * self.slots
         return len(sequences) <= self.slots and longest <= self._capacity and not is_wasteful
@@ -251,7 +251,7 @@ class DecodeBatch:
             sequence.mark_read(output, slot)
 
     def _seat(self, sequences: list[TokenSequence]) -> dict[int, TokenSequence]:
-        """A sequence stays in the slot of the one that it grew from, unless a sibling has it."""
+        """Give each sequence a slot: that of the one it grew from, unless a sibling has it."""
         state, seated, joining = self._step.state, dict[int, TokenSequence](), []
         for sequence in sequences:
             if sequence.state is state and sequence.row not in seated:
@@ -304,7 +304,7 @@ def _proven_stepping(model: Network) -> Stepping:
 
 
 def _kind(sequence: TokenSequence) -> Hashable:
-    """Sequences of one kind can share a plain pass."""
+    """A key that is equal for sequences that can share a plain pass."""
     output = sequence.output
     position = output and (sequence.skipped, sequence.cached, output.shapes)
     return position, sequence.unread, sequence.is_prompted
@@ -361,6 +361,6 @@ def _copy(source: State, rows: list[int], target: State, slots: list[int]) -> No
 
 
 def indices(values: list[int] | list[list[int]], device: torch.device) -> Tensor:
-    """`torch.tensor` takes several times as long, and waits for a GPU to finish its work."""
+    """Send integers to a device. `torch.tensor` is slower, and waits for a GPU."""
     on_host = torch.from_numpy(np.array(values, np.int64))
     return on_host if device == _CPU else on_host.to(device, non_blocking=device.type == "cuda")

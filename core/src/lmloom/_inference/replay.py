@@ -24,6 +24,8 @@ _WORTH_A_GRAPH = 8  # steps
 
 
 class DecodeStep:
+    """Reads one token in each of its `rows`, and keeps `state` in the same memory."""
+
     def __init__(
         self,
         model: Network,
@@ -81,7 +83,7 @@ class DecodeStep:
             self._write(*self._forward(self._ids, before))
 
     def _record_on_other_tokens(self) -> None:
-        """The first step of the proof."""
+        """Take the first step of the proof: a plain pass, and a recording on other tokens."""
         before = fingerprint(self._model)
         logits, state = self._step_on_a_copy()
         if fingerprint(self._model) == before:  # A replay would leave out any other effect.
@@ -97,7 +99,7 @@ class DecodeStep:
         self._write(logits, state)
 
     def _prove(self, replay: Replay) -> None:
-        """The second step of the proof."""
+        """Take the second step of the proof, in which the replay must agree with a plain pass."""
         self._unproven, self._verdicts[self._shape] = None, False
         logits, state = self._step_on_a_copy()
         with contextlib.suppress(Exception):

@@ -26,7 +26,7 @@ _EDGE = 64  # characters on each side of a boundary
 
 @attrs.frozen(kw_only=True)
 class Score:
-    """`log_prob` is in nats, over `tokens` tokens. `float(score)` gives it too.
+    """A text's `log_prob` in nats, over `tokens` tokens. `float(score)` gives it too.
 
     It is the sum of `log_probs`, one for each of `ids`. With `pseudo` it is a masked model's
     pseudo-log-likelihood, which is not a probability. Any `unknown_tokens` flatter it.
@@ -68,32 +68,33 @@ def score(
             shared = len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
             before, ids = joined[:shared], joined[shared:]
         prompt = [*opening, *model.spec.as_prompt(before)]
-        both_ways = len(prompt) if len(prompt) > bos else 0  # Running text has no prompt.
+        both_ways = len(prompt) if len(prompt) > len(opening) else 0  # Running text has no prompt.
         first, *rest = [*prompt, *ids, *closing] or [tokenizer.bos]
         passages.append(Passage(np.array(rest, np.int64), len(prompt[1:]), both_ways, first))
     windows = sliding_windows(model, stride=half_window(model))
     results = _by_passage(model, windows, passages, lambda b: objective.token_log_probs(model, b))
     if objective.masked and eos:  # It is there to be seen, and is none of the text's own tokens.
         results = [scored[:-1] for scored in results]
-    return [
-        Score(
-            text=text,
-            tokens=len(log_probs),
-            log_prob=sum(log_probs, 0.0),
-            zero_probability_tokens=log_probs.count(-np.inf),
-            unknown_tokens=int((ids[unscored:] == tokenizer.unknown).sum()),
-            pseudo=objective.masked,
-            ids=tuple(ids[unscored:][: len(log_probs)].tolist()),
-            log_probs=log_probs,
+    scores = []
+    for text, passage, result in zip(texts, passages, results, strict=True):
+        log_probs, scored = tuple(result.tolist()), passage.tokens[passage.given :]
+        scores.append(
+            Score(
+                text=text,
+                tokens=len(log_probs),
+                log_prob=sum(log_probs, 0.0),
+                zero_probability_tokens=log_probs.count(-np.inf),
+                unknown_tokens=int((scored == tokenizer.unknown).sum()),
+                pseudo=objective.masked,
+                ids=tuple(scored[: len(log_probs)].tolist()),
+                log_probs=log_probs,
+            )
         )
-        for text, (ids, unscored, *_), log_probs in zip(
-            texts, passages, (tuple(scored.tolist()) for scored in results), strict=True
-        )
-    ]
+    return scores
 
 
 def _splits_a_token(tokenizer: Tokenizer, given: str, text: str) -> bool:
-    """With a space between them, a context and a text may have other tokens apart than together."""
+    """Whether a context and a text that meet at a space have other tokens apart than joined."""
     end, start = given[-_EDGE:], text[:_EDGE]
     if not (end and start and " " in (end[-1], start[0])):
         return False
@@ -123,7 +124,7 @@ def _by_passage(
     passages: Sequence[Passage],
     function: Callable[[Batch], Tensor],
 ) -> Sequence[Tensor]:
-    """`function` gives a row for each scored position of a batch. They come back in text order."""
+    """Apply a `function` with a row for each scored position, and sort the rows by passage."""
     counts = [len(tokens) - given for tokens, given, *_ in passages]
     firsts = torch.tensor(np.cumsum(counts) - [len(tokens) for tokens, *_ in passages])
     results = torch.empty(0)

@@ -52,13 +52,16 @@ class Window(NamedTuple):
 
 
 def collate(windows: Sequence[Window], bos: int) -> Batch:
-    """Each row starts with the token before its window. Padding is known by position, not by id."""
+    """Pad windows into a batch, in which each row starts with the token before its window."""
     longest = max(window.length for window in windows)
     rows = np.full((len(windows), longest + 1), bos, np.int64)
     for row, (tokens, start, stop, *_, first) in zip(rows, windows, strict=True):
         if first is not None:
             row[0] = first
-        row[int(start == 0) : stop - start + 1] = tokens[max(start - 1, 0) : stop]
+        if start == 0:
+            row[1 : stop + 1] = tokens[:stop]
+        else:
+            row[: stop - start + 1] = tokens[start - 1 : stop]
     position = torch.arange(longest)
     real = position < torch.tensor([[window.length] for window in windows])
     scored = real & (position >= torch.tensor([[w.scored_from - w.start] for w in windows]))
@@ -90,7 +93,7 @@ class SlidingWindows:
     batch_tokens: int
 
     def batches(self, passages: Iterable[Passage]) -> Iterator[Batch]:
-        """Each batch must be encoded before the next is asked for."""
+        """Yield the batches of some passages. Encode each before asking for the next."""
         windows = itertools.chain.from_iterable(map(self._windows, passages, itertools.count()))
         state = None
         while pool := list(itertools.islice(windows, _POOL)):
@@ -129,13 +132,13 @@ def refuse_if_labelled(model: Network) -> None:
 
 @contextlib.contextmanager
 def generating(model: Network) -> Iterator[None]:
-    """A cache outlives the caller's `inference_mode`, and is changed in place."""
+    """A block like `inference`, whose tensors can still be changed in place afterwards."""
     with torch.inference_mode(False), inference(model):
         yield
 
 
 def batch_tokens(model: Network) -> int:
-    """On a CPU, few enough that a layer's temporaries reuse their memory."""
+    """The tokens of one pass: on a CPU, few enough that temporaries reuse their memory."""
     on_cpu = min(2**19 // model.spec.encoder.width + 1, 2048)
     return on_cpu if model.device.type == "cpu" else 32_768
 
@@ -147,7 +150,7 @@ def half_window(model: Network) -> int:
 def sliding_windows(
     model: Network, stride: int | None = None, context: int | None = None
 ) -> SlidingWindows:
-    """By default the model's whole reach, in windows that do not overlap."""
+    """The windows in which a model reads text: by default its whole reach, with no overlap."""
     trained, size, bos = model.spec.model.context, batch_tokens(model), model.tokenizer.bos
     for name, value in (("stride", stride), ("context", context)):
         if value is not None and value < 1:

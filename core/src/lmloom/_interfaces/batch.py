@@ -27,7 +27,7 @@ def map_state(function: Callable[..., Tensor], first: State, *others: State) -> 
 
 
 def with_classes_of(model: State, plain: State) -> State:
-    """A stored state with its named tuples back. `model` is a state that has the names."""
+    """Give a stored state its named tuples back, as they are in the state `model`."""
     if isinstance(plain, dict) and isinstance(model, dict):
         return {key: with_classes_of(model.get(key), value) for key, value in plain.items()}
     if isinstance(plain, tuple | list) and isinstance(model, tuple | list) and model:
@@ -136,7 +136,7 @@ class Batch:
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[int]], prefix: Sequence[int] | None = None) -> Self:
-        """Likewise for rows of any lengths. The first `prefix` ids of each are a prompt."""
+        """Make a padded batch of rows of any lengths. The first `prefix` of each are a prompt."""
         batch = cls.from_ids(pad_sequence([torch.tensor(row) for row in rows], batch_first=True))
         places = torch.arange(1, batch.ids.shape[1] + 1)  # of the targets
         real = places < torch.tensor([[len(row)] for row in rows])
@@ -158,7 +158,7 @@ class Batch:
 
     @property
     def scored_mask(self) -> Tensor:
-        """Which targets count, likewise."""
+        """Which targets count, [batch, time], and never None."""
         return self.real_mask if self.scored is None else self.scored
 
     def pick(self, values: Tensor) -> Tensor:
@@ -178,7 +178,7 @@ class Batch:
         return _sent(mask.any(1).nonzero()[:, 0], self.ids.device)
 
     def _mask_on_host(self) -> Tensor | None:
-        """A copy of `scored_mask`, as to count on a GPU would make the host wait for it."""
+        """A valid copy of `scored_mask` on the CPU, where counting needs no wait for a GPU."""
         if self._on_host is None:
             return None
         mask = self.scored_mask  # Its version counts the changes made to it in place.
@@ -211,13 +211,13 @@ class Batch:
 
 
 def without_padding(batch: Batch) -> Batch:
-    """Cut to its longest row, with any of its extras that has a value for each position."""
+    """Cut a batch to its longest row, with any extras that have a value for each position."""
     shape, time = batch.ids.shape, max(int(batch.real_mask.sum(1).max()), 1)
-    return batch._map(lambda each: each[:, :time] if each.shape[:2] == shape else each)
+    return batch._map(lambda tensor: tensor[:, :time] if tensor.shape[:2] == shape else tensor)
 
 
 def _sent(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """From pinned memory a GPU fetches it later, while the host goes on."""
+    """Send a tensor to a GPU through pinned memory, so that the host need not wait."""
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 

@@ -47,7 +47,7 @@ class Callback(Part):
     kind = "callback"
 
     changes_training: bool = False
-    """It does more than watch, as by editing gradients, and so is part of the run's experiment."""
+    """Whether it does more than watch, as by editing gradients, and so is part of the run."""
 
     def on_start(self, progress: Progress) -> None:
         """Before the first step, also on resuming."""
@@ -69,7 +69,7 @@ class Callback(Part):
 
 
 class FlopMeter(Part):
-    """Counts the FLOPs of one run. As it stands, it counts nothing.
+    """Counts the FLOPs of one run. This base class counts nothing.
 
     No spec names it: each run gets a new one, of the first installed class by name. To hear of
     `declared_flops`, count with a torch dispatch mode that has a context manager
@@ -96,7 +96,7 @@ class FlopMeter(Part):
         *,
         always: bool,
     ) -> contextlib.AbstractContextManager[Any]:
-        """A block round one step, whose FLOPs it adds. Unless `always`, it may estimate them.
+        """A context manager that adds one step's FLOPs. Unless `always`, it may estimate them.
 
         `state()` gives the tensors that a step may change.
         """
@@ -105,7 +105,7 @@ class FlopMeter(Part):
     def charging(
         self, work: Literal["optimizer", "passes"]
     ) -> contextlib.AbstractContextManager[Any]:
-        """A block round the optimizer's update, or round the passes that it asks for."""
+        """A context manager around the optimizer's update, or the passes that it asks for."""
         return contextlib.nullcontext()
 
     def price(self, batch: Batch) -> float | None:

@@ -41,7 +41,7 @@ class Conversation(Example):
         answers: Iterable[Iterable[Mapping[str, Any]]] = (),
         **others: Any,
     ) -> Self:
-        """From OpenAI's messages. It raises if one is malformed. `others` are as for `Example`."""
+        """Make one from OpenAI's messages, or raise for a bad one. `others` go to `Example`."""
         if not (checked := _checked(messages)):
             raise LmloomError("a conversation needs a message")
         rivals = tuple(map(_checked, answers))
@@ -107,12 +107,13 @@ def _message(given: object, name: str) -> Message:
     if word not in _ROLES:
         raise LmloomError(f"{name} has the role {_shown(role)}. {suggest(word, _ROLES)}")
     message["role"] = _ROLES[word]
-    if (parts := message.pop("parts", None)) and _are_parts_of(message.get("content"), parts):
+    if parts := message.pop("parts", None):  # A message that was checked before may have them.
+        if not isinstance(parts, list) or "\n".join(map(str, parts)) != message.get("content"):
+            raise LmloomError(f'{name} has "parts". Give them as its "content".')
         message["content"] = parts
-    elif parts:
-        raise LmloomError(f'{name} has "parts". Give them as its "content".')
-    for key in filter(message.get, _UNSUPPORTED):
-        raise LmloomError(f'{name} has "{key}", which lmloom cannot use')
+    for key in _UNSUPPORTED:
+        if message.get(key):
+            raise LmloomError(f'{name} has "{key}", which lmloom cannot use')
     if isinstance(message.get("content"), list):
         _join_parts(message, name)
     if any(map(message.get, ("tool_calls", *_REASONING))):
@@ -128,7 +129,7 @@ def _message(given: object, name: str) -> Message:
 
 
 def _join_parts(message: Message, name: str) -> None:
-    """Several texts also stay as `parts`, for a template that has its own way to join them."""
+    """Join a content's parts. Several also stay as `parts`, for a template to join itself."""
     texts = []
     for part in message["content"]:
         given = part if isinstance(part, Mapping) else {"text": part}
@@ -146,13 +147,8 @@ def _join_parts(message: Message, name: str) -> None:
         message["parts"] = texts
 
 
-def _are_parts_of(content: object, parts: object) -> bool:
-    """Whether `parts` join to `content`, as in a message that `Conversation.of` has checked."""
-    return isinstance(parts, list) and "\n".join(map(str, parts)) == content
-
-
 def _weighted(message: Message, name: str) -> Message:
-    """Whichever key says that an answer is not to be learned, it becomes `"weight": 0`."""
+    """Turn whichever key says that an answer is not to be learned into `"weight": 0`."""
     is_answer, learned = message["role"] == "assistant", True
     for key in (key for key in _WEIGHTS if key in message):
         value = message.pop(key)

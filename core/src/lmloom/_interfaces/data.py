@@ -151,7 +151,7 @@ class ExampleData(Data):
     """What the targets are: "tokens", "labels", "tags", or whatever another head `takes`."""
 
     answers: ClassVar[int] = 1
-    """How many each context has, if the outputs are tokens."""
+    """The number of answers to each context, if the outputs are tokens."""
 
     stream: bool = attrs.field(default=False, init=False, repr=False)
     unlabelled: Files | None = attrs.field(

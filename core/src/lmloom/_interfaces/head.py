@@ -99,7 +99,7 @@ class Framing:
             yield Row(ids[: scored[-1]], before, [ids[i] for i in scored], len(own) + 1, cut)
 
     def _transcripts(self, example: Conversation) -> Iterator[tuple[list[int], list[int]]]:
-        """Ids, and the places of those that are scored."""
+        """Yield the ids of each version of a conversation, and the places of the scored ones."""
         if not (template := self.template):
             raise LmloomError("conversations need a chat template. Install the plugin lmloom-chat.")
         if self.prompts_only:  # The token that is to end the answer stands in for it.
@@ -133,7 +133,7 @@ class Head(Part):
     """The `outputs` of the data that it learns from."""
 
     implies: ClassVar[Mapping[str, Any]] = {"objective": "default", "task": "default"}
-    """The default objective and task serve any head, through the methods below."""
+    """The default objective and task, which serve any head through its methods."""
 
     metrics: ClassVar[Sequence[str]] = ()
     """The names of its `figures` for which higher is better. Training follows the first."""
@@ -291,7 +291,7 @@ class OutputLayer(nn.Module):
 
     @torch.no_grad()
     def start_as_unigram(self, counts: Tensor) -> None:
-        """Spare training the steps that it would spend on learning how common each target is."""
+        """Set the bias to the targets' frequencies, which training then need not learn."""
         if self.bias is not None:
             self.bias.copy_(counts.log1p() - counts.log1p().mean())
 
@@ -325,7 +325,7 @@ class Task(Part):
     """The data type that `eval` reads files with, if the model was not trained here."""
 
     slow: bool = False
-    """Training leaves its figures out, unless `train.metric` is one of them."""
+    """Whether training leaves its figures out, unless `train.metric` is one of them."""
 
     @abc.abstractmethod
     def predict(self, model: Any, inputs: Sequence[Input]) -> list[dict[str, Any]]:
@@ -335,7 +335,7 @@ class Task(Part):
     def figures(
         self, model: Any, examples: Sequence[Example], log_probs: Sequence[Tensor]
     ) -> dict[str, Any]:
-        """If the head has labels, `log_probs` has [targets, labels] for each example."""
+        """What `eval` reports. With labels, `log_probs` has [targets, labels] for each example."""
 
     @abc.abstractmethod
     def metrics(self, spec: Spec) -> Sequence[str]:

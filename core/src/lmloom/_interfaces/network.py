@@ -36,7 +36,7 @@ class Network(nn.Module, abc.ABC):
     projection: nn.Module | None
     objective: nn.Module | None
     flops_version = 2
-    """That of the count by which its FLOPs were taken. Version 1 had matrix products alone."""
+    """The version of the method that counted its FLOPs. Version 1 had matrix products alone."""
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -49,7 +49,7 @@ class Network(nn.Module, abc.ABC):
     @property
     @abc.abstractmethod
     def output_matrix(self) -> Tensor:
-        """E, [vocabulary, width]."""
+        """The output matrix E, [vocabulary, width], which may be the embedding's."""
 
     @abc.abstractmethod
     def weights(self) -> list[Weight]:
@@ -57,7 +57,7 @@ class Network(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def bound(self) -> float:
-        """In evaluation, no vector that meets the output matrix is longer. It may be infinite."""
+        """The longest vector that can meet the output matrix in evaluation. It may be infinite."""
 
     @abc.abstractmethod
     def encode(self, batch: Batch, *, pool: bool = True) -> Tensor:

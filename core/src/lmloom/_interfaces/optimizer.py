@@ -22,7 +22,7 @@ class Weight:
     parameter: Tensor
     role: Role
     sparse: bool = False
-    """It is a table of which a step reads few rows: an `nn.Embedding` with `sparse=True`."""
+    """Whether it is an `nn.Embedding` with `sparse=True`, of which a step reads few rows."""
 
 
 class Optimizer(Part):

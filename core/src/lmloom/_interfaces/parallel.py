@@ -59,17 +59,17 @@ class Launch:
 
 
 class Replica:
-    """What one process holds of a model. As it stands, it is the whole model in one process.
+    """What one process holds of a model. This base class is the whole model in one process.
 
     To train on several, override `backward`. The methods from `weights` on are for a replica that
     holds only some of each weight. Every process calls the same methods in the same order.
     """
 
     repeats_update: bool = True
-    """Every process computes the same update of the weights, so its FLOPs are counted once."""
+    """Whether every process computes the same update, whose FLOPs are then counted once."""
 
     hooks_layers: bool = False
-    """It runs code round each layer of the encoder, so the layers are compiled one by one."""
+    """Whether it runs code around each layer, so that the layers are compiled one by one."""
 
     def __init__(self, model: Network, world: World = SINGLE_PROCESS) -> None:
         self.model, self.world = model, world
@@ -86,7 +86,7 @@ class Replica:
                 loss.backward()
 
     def training(self) -> contextlib.AbstractContextManager[Any]:
-        """A block round all steps. It begins once the objective has set the model up."""
+        """A context manager around all steps, entered once the objective has set the model up."""
         return contextlib.nullcontext()
 
     def start(self, folder: Path | None) -> None:
@@ -113,7 +113,7 @@ class Replica:
         return contextlib.nullcontext()
 
     def watched(self) -> contextlib.AbstractContextManager[Any]:
-        """A block round the callbacks, which the main process runs alone."""
+        """A context manager around the callbacks, which the main process runs alone."""
         return contextlib.nullcontext()
 
     def local(self, tensor: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class Budget:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises a ValueError that says how to write one."""
+        """Read a budget from its text, or raise a ValueError that says how to write one."""
         spelled = re.sub(r"_|,(?=\d{3}(?!\d))", "", text.lower())
         found = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z\s]*)", spelled[:99])
         number, unit = (found[1], "".join(found[2].split())) if found else ("", "")

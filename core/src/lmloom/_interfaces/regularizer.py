@@ -22,7 +22,7 @@ _METHODS = ("build", "retarget", "logit_penalty", "prediction_penalty", "weight_
 
 
 class Regularizer(Part):
-    """Override any of the methods. All but `build` act in training only."""
+    """Discourages overfitting. Override any methods: all but `build` act in training only."""
 
     kind = "regularizer"
 
@@ -71,7 +71,7 @@ class Regularizer(Part):
 
 def having(method: str, regularizers: Sequence[Regularizer]) -> list[Regularizer]:
     """The regularizers that override `method`. A run pays for no penalty that it does not use."""
-    return [r for r in regularizers if r.overrides(method)]
+    return [regularizer for regularizer in regularizers if regularizer.overrides(method)]
 
 
 class Report(NamedTuple):
@@ -102,7 +102,7 @@ def report(name: str, value: Tensor | float, *, weight: float = 0.0) -> None:
 def collecting(*, pass_on: float | None = 0.0, in_any_mode: bool = False) -> Iterator[list[Report]]:
     """Collect the reports made in a block. Outer blocks hear them too, unless `pass_on` is None.
 
-    It scales their weights. With `in_any_mode`, those made without gradients count as well.
+    `pass_on` scales their weights. With `in_any_mode`, reports without gradients count too.
     """
     reports: list[Report] = []
     token = _listener.set(_Listener(reports, in_any_mode))
@@ -110,8 +110,9 @@ def collecting(*, pass_on: float | None = 0.0, in_any_mode: bool = False) -> Ite
         yield reports
     finally:
         _listener.reset(token)
-    for name, value, weight in reports if pass_on is not None else ():
-        report(name, value, weight=weight * (pass_on or 0))
+    if pass_on is not None:
+        for name, value, weight in reports:
+            report(name, value, weight=weight * pass_on)
 
 
 def penalised(total: Tensor, reports: list[Report], terms: int) -> Tensor:

@@ -39,7 +39,7 @@ def _zstd() -> Any:
 
 
 def _open_zstd(file: str | BinaryIO) -> Any:
-    """Large dumps are packed with a longer window than zstd accepts by default."""
+    """Open a zstd file, even one with the longer window that large dumps are packed with."""
     return _zstd().open(file, options={_zstd().DecompressionParameter.window_log_max: 31})
 
 
@@ -89,24 +89,19 @@ def compression_suffix(start: bytes) -> str:
     return ""
 
 
-def read_errors() -> tuple[type[Exception], ...]:
-    """List the errors of a file that cannot be read, or is damaged."""
-    return OSError, EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError
-
-
-def refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
+def _refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
     """Raise if the first bytes of a file show that it is not text in that encoding."""
     for signature, what in ((PARQUET, "a Parquet file"), (ARROW, "an Arrow file")):
         if re.match(signature, start, re.DOTALL):
             raise LmloomError(f"{name} is {what}, and not text. {NAME_A_COLUMN}")
-    refuse_known_format(name, start)
+    _refuse_known_format(name, start)
     if encoding == "utf-8-sig" and name.lower().endswith(".bin") and b"\0" in start:
         raise LmloomError(f'{name} is not text. If it holds token ids, set data.type = "tokens".')
     if encoding == "utf-8-sig" and _WIDE.match(start):
         raise UnicodeError("it looks like UTF-16-LE or UTF-16-BE")
 
 
-def refuse_known_format(name: str, start: bytes, shortest: int = 0) -> None:
+def _refuse_known_format(name: str, start: bytes, shortest: int = 0) -> None:
     """Raise for a format that lmloom does not read, unless its mark has under `shortest` bytes."""
     for signature, what, advice in _FORMATS:
         match = re.match(signature, start, re.DOTALL)
@@ -133,18 +128,13 @@ class _Text(io.TextIOWrapper):
         return line.removeprefix("\ufeff") if self.errors == "strict" else line
 
 
-def _table() -> Any:
-    """A DataFrame has no plain equality, so a table equals only itself."""
-    return attrs.field(default=None, repr=False, eq=id, kw_only=True)
-
-
 @attrs.frozen
 class Source:
     """One file, or one string or `table` in memory that stands in for a file."""
 
     name: str
     text: str | None = attrs.field(default=None, repr=False)
-    table: Any = _table()
+    table: Any = attrs.field(default=None, repr=False, eq=id, kw_only=True)  # A frame has no ==.
 
     @property
     def compression(self) -> str:
@@ -198,7 +188,7 @@ class Source:
     def refuse_foreign_format(self) -> None:
         """Raise if the file is an archive, an image or the like. A reader of raw bytes calls it."""
         with open(self.name, "rb") as file:
-            refuse_known_format(self.name, file.read(2**12), shortest=4)
+            _refuse_known_format(self.name, file.read(2**12), shortest=4)
 
     def _bytes(self) -> Any:
         packed = COMPRESSIONS.get(self.compression.lower())
@@ -217,7 +207,7 @@ class Source:
         try:
             with _Text(raw := self._bytes(), encoding or "utf-8", errors, newline) as file:
                 if encoding:
-                    refuse_unless_text(self.name, raw.peek(2**12), encoding)
+                    _refuse_unless_text(self.name, raw.peek(2**12), encoding)
                 yield file
         except UnicodeError as error:
             name = str(encoding).removesuffix("-sig").upper()
@@ -226,13 +216,13 @@ class Source:
                 'UTF-8. (For [data] there is also data.encoding, such as "cp1252" or "utf-16", '
                 "and for plain text data.binary.)"
             ) from None
-        except read_errors() as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError) as error:
             reason = getattr(error, "strerror", None) or error
             raise LmloomError(f"cannot read {self.name}: {reason}") from None
 
 
 def _after_a_return(parts: Iterator[str], before: int) -> Iterator[str]:
-    """The lines from the first lone carriage return on. Those `before` it ended in a line feed."""
+    """Yield the lines from the first lone carriage return on. `before` counts the earlier ones."""
     ahead = list(itertools.islice(parts, _LOOK_AHEAD))
     sample = "".join(ahead)
     old_mac = len(re.findall(r"\r(?!\r?\n)", sample)) > before + sample.count("\n")
@@ -252,7 +242,7 @@ class Files:
 
     patterns: tuple[Path, ...] = ()
     texts: tuple[str, ...] = attrs.field(default=(), repr=False)
-    table: Any = _table()
+    table: Any = attrs.field(default=None, repr=False, eq=id, kw_only=True)
     without: frozenset[str] = attrs.field(default=frozenset(), repr=False, kw_only=True)
     """The names of files that the patterns match, and that are not meant."""
 
@@ -287,7 +277,7 @@ class Files:
 
 
 def _is_table(value: object) -> bool:
-    """A list of dicts, a Dataset of Hugging Face's, or a frame of pandas, Polars or Arrow."""
+    """Recognise a list of dicts, a Hugging Face Dataset, or a pandas, Polars or Arrow frame."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], Mapping)
     return hasattr(value, "__arrow_c_stream__") or hasattr(value, "features")
@@ -323,7 +313,7 @@ def _is_export(folder: Path) -> bool:
 
 
 def _is_output_file(path: Path) -> bool:
-    """A model for llama.cpp, or a page that lmloom wrote."""
+    """Recognise a model for llama.cpp, or a page that lmloom wrote."""
     if path.suffix.lower() in (".html", ".htm"):
         with contextlib.suppress(OSError), path.open("rb") as file:
             return b'<meta name="generator" content="lmloom">' in file.read(256)
@@ -373,7 +363,7 @@ class ModelName(str):
 
     @classmethod
     def parse(cls, value: str | os.PathLike[str], folder: Path = Path()) -> Self:
-        """With any path in `value` made absolute, from `folder`."""
+        """Parse a name, and make any path in it absolute, from `folder`."""
         if isinstance(value, cls) and value._fingerprint:
             return value
         whole = cls(os.fspath(value))

@@ -101,9 +101,9 @@ class Tokenizer(Part):
         return [special[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
 
     def tokenize_around(self, pieces: Sequence[str | int]) -> list[list[int]]:
-        """The ids of each of those pieces. Override it if a text's ids depend on its neighbours."""
-        texts = iter(self.tokenize_many([each for each in pieces if isinstance(each, str)]))
-        return [[*next(texts)] if isinstance(each, str) else [each] for each in pieces]
+        """The ids of each text or special id. Override it if they depend on their neighbours."""
+        texts = iter(self.tokenize_many([piece for piece in pieces if isinstance(piece, str)]))
+        return [[*next(texts)] if isinstance(piece, str) else [piece] for piece in pieces]
 
     def spelling(self, symbol: int) -> str:
         """One symbol for people to read, with escapes for a part of a character."""

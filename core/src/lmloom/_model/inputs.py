@@ -47,15 +47,8 @@ def build_embedding(spec: Spec, blueprint: Blueprint) -> nn.Module:
     return module
 
 
-def build_mask_embedding(width: int) -> nn.Embedding:
-    """The vector of a mask that is no symbol. It is apart, so a tied matrix has no row for it."""
-    mask = nn.Embedding(1, width)
-    nn.init.normal_(mask.weight, std=0.1)
-    return mask
-
-
 def completed(layout: Layout, ids: Tensor, state: State, spec: Spec) -> Layout:
-    """The layout of one pass, unless the encoder would misread it."""
+    """Give a layout its ids and positions, or raise if the encoder would misread it."""
     encoder, context, time = spec.encoder, spec.model.context, ids.shape[1]
     if time > context and not (encoder.recurrent or encoder.extrapolates):
         raise LmloomError(f"{time} tokens do not fit in model.context = {context}")

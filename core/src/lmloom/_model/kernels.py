@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmloom._interfaces.head import OutputLayer
+from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
 from lmloom._model.proofs import EXACT, ROUNDED, agree
 from lmloom._registry.discovery import catalog
@@ -67,6 +67,7 @@ _trusted: dict[Hashable, bool] = {}  # for each kind of product that kernels hav
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, by the installed kernels if the matrix is large and no gradient is needed."""
     if weight.numel() >= LARGE and _is_plain_inference(x):
         native = _by_kernels(x, weight, bias, None)
         if native is not None:
@@ -75,7 +76,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def narrow_linear(x: Tensor, held: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
-    """As `linear` with the matrix `widened(held, scales)`, which is never made whole."""
+    """Compute `linear` with the matrix `widened(held, scales)`, which is never made whole."""
     plain = _is_plain_inference(x)
     if plain and (native := _by_kernels(x, held, bias, scales)) is not None:
         return native
@@ -133,7 +134,7 @@ def _is_right(
 
 
 class _Frozen(torch.autograd.Function):
-    """Autograd would keep the widened matrix until the backward pass."""
+    """A product with a narrow matrix, which autograd would keep widened until the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, held: Tensor) -> Tensor:
@@ -151,7 +152,7 @@ def widened(held: Tensor, scales: Tensor | None = None) -> Tensor:
 
 
 def blocks(matrix: Tensor, entries: int) -> Iterator[slice]:
-    """Its rows, about so many entries at a time."""
+    """Slices of a matrix's rows, with about so many entries in each."""
     size = max(entries // matrix.shape[1], 1)
     return (slice(start, start + size) for start in range(0, len(matrix), size))
 
@@ -162,20 +163,22 @@ def _is_plain_inference(x: Tensor) -> bool:
 
 
 def _is_transformed() -> bool:
-    """`vmap` and forward-mode derivatives work without gradients, and on torch's operators only."""
+    """Whether `vmap` or a forward-mode derivative is active. Both need torch's operators."""
     functorch = torch._C._are_functorch_transforms_active()
     return functorch or torch.autograd.forward_ad._current_level >= 0
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that goes through `linear`."""
+
     def forward(self, input: Tensor) -> Tensor:
         plain = torch.compiler.is_compiling()  # The compiler makes its own choice.
         return (F.linear if plain else linear)(input, self.weight, self.bias)
 
 
-def use_fast_products(model: nn.Module, head: OutputLayer) -> None:
+def use_fast_products(model: Network) -> None:
     """Send each large `nn.Linear` through `linear`. No part's code or weights' names change."""
-    head.linear = linear
+    model.head.linear = linear
     for module in model.modules():
         if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE:
             module.__class__ = Linear

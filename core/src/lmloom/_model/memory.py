@@ -1,7 +1,7 @@
-"""When a model or its batches do not fit."""
+"""Refusals and advice for a model or a batch that does not fit in memory."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -24,13 +24,7 @@ class _Budget(TorchFunctionMode):
     def __init__(self, copies: float) -> None:
         self.tensors, self.bytes, self.limit = 0, 0, psutil.virtual_memory().total // copies
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _FACTORIES and args:
             self.tensors += 1
             dtype = (kwargs or {}).get("dtype")
@@ -87,7 +81,8 @@ def advising_on_memory(options: TrainOptions) -> Iterator[None]:
         size, ways = options.batch_size, ["a smaller model or model.context"]
         if not options.recompute:
             ways.insert(0, "--set train.recompute=true")
-        if parts := next((n for n in range(2, min(size, 10**4) + 1) if size % n == 0), None):
+        divisors = (n for n in range(2, min(size, 10**4) + 1) if size % n == 0)
+        if parts := next(divisors, None):
             ways.insert(
                 0,
                 f"--set train.batch_size={size // parts} --set train.accumulate="

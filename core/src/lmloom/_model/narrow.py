@@ -40,7 +40,7 @@ _AT_ONCE = 2**14  # Larger temporaries would leave gaps between the narrow matri
 
 
 class Narrow(nn.Module):
-    """Its parameter "weight" is narrow. With int8, each row is to be multiplied by its scale."""
+    """A module whose "weight" has under 32 bits. With int8, each row has one of `scales`."""
 
     scales: Tensor | None
 
@@ -100,7 +100,7 @@ class Held(NamedTuple):
 
 
 def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that can be narrowed, by their matrix's name. It must be theirs alone."""
+    """Yield the modules that can be narrowed, by the name of a matrix that is theirs alone."""
     owners = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     tied = any(child.tied for child in model.children() if isinstance(child, OutputLayer))
     for name, module in model.named_modules():
@@ -144,7 +144,7 @@ def usable(width: str, device: torch.device) -> str:
 
 
 _ALIKE = {"device", "is_cpu", "is_cuda", "shape", "size", "ndim", "dim", "numel", "__len__"}
-"""What is the same for a matrix at any width."""
+"""The attributes of a matrix that are the same at any width."""
 
 
 def narrow(model: Network, width: str, *, frozen_only: bool = False) -> None:

@@ -27,7 +27,6 @@ from lmloom._interfaces.regularizer import Regularizer, collecting, having, pena
 from lmloom._interfaces.spec import Spec
 from lmloom._model.inputs import (
     build_embedding,
-    build_mask_embedding,
     completed,
     encode_windows,
     input_width,
@@ -58,8 +57,10 @@ class LanguageModel(Network):
         self.embedding = build_embedding(spec, inputs)
         self._look_back = options.embedding.look_back
         self._input_scale = options.embedding.input_scale(inputs.width)
-        needs_mask = spec.objective.masked and tokenizer.mask >= tokenizer.size
-        self.mask_embedding = build_mask_embedding(inputs.width) if needs_mask else None
+        self.mask_embedding = None  # It is apart, so that a tied matrix has no row for the mask.
+        if spec.objective.masked and tokenizer.mask >= tokenizer.size:
+            self.mask_embedding = nn.Embedding(1, inputs.width)
+            nn.init.normal_(self.mask_embedding.weight, std=0.1)
         self.embedding_site = site("embedding", inputs.width)
         self.encoder = spec.encoder.build(inputs)
 
@@ -286,13 +287,12 @@ class LanguageModel(Network):
         roles: dict[Tensor, Role] = {table.weight: "embedding" for table in trained}
         if self.head.size and not isinstance(self._output_module, Narrow):
             roles[self.output_matrix] = "output"
-        return [
-            Weight(
-                name, p, roles.get(p, "hidden" if p.ndim > 1 else "vector"), name in self._sparse
-            )
-            for name, p in self.named_parameters()
-            if p.requires_grad
-        ]
+        weights = []
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                role = roles.get(parameter, "hidden" if parameter.ndim > 1 else "vector")
+                weights.append(Weight(name, parameter, role, name in self._sparse))
+        return weights
 
 
 class _SiteBuilder:
@@ -303,10 +303,15 @@ class _SiteBuilder:
         self.builders: dict[str, list[Regularizer]] = {}  # of the modules at each site
 
     def __call__(self, name: str, width: int) -> Site:
-        here = (r for r in self.regularizers if r.sites is None or name in r.sites)
-        built = [(r, module) for r in here if (module := r.build(name, width)) is not None]
-        self.builders[name] = [regularizer for regularizer, _ in built]
-        return Site(module for _, module in built)
+        modules = Site()
+        self.builders[name] = []
+        for regularizer in self.regularizers:
+            applies = regularizer.sites is None or name in regularizer.sites
+            module = regularizer.build(name, width) if applies else None
+            if module is not None:
+                modules.append(module)
+                self.builders[name].append(regularizer)
+        return modules
 
     def refuse_unknown_sites(self) -> None:
         for index, regularizer in enumerate(self.regularizers):
@@ -323,7 +328,7 @@ def _upcast(logits: Tensor) -> Tensor:
 
 
 def _refuse_if_unnormalised(projection: Projection, size: int) -> None:
-    """A projection that forgets its logarithm would train, and report wonderful figures."""
+    """Refuse a projection that forgets its logarithm, as its figures would look wonderful."""
     logits = torch.linspace(-1, 1, size)[None]
     total = projection.log_probs(logits).exp().sum().item()
     if abs(total - 1) > 1e-3:

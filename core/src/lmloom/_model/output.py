@@ -1,4 +1,4 @@
-"""The output layer, and its loss a few rows at a time, so that the logits never exist whole.
+"""The loss of the output layer, a few rows at a time, so that the logits never exist whole.
 
 Each chunk's gradient is taken in the forward pass, while its logits are at hand. `softmax_loss`
 does that by hand, and `chunked_loss` by autograd, for any other loss.
@@ -129,7 +129,7 @@ def _leaves(value: Tensor, start: int) -> list[Tensor]:
 
 
 class _ScaledOnTheWayBack(torch.autograd.Function):
-    """For a scalar whose forward pass has saved its gradients, by the third argument and on."""
+    """A scalar function that saves its gradients, by its third argument and on, in `forward`."""
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
@@ -213,11 +213,10 @@ class _AccumulatingHead:
 
     def accumulate(self, hidden: Tensor, gradient: Tensor) -> None:
         hidden, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
-        if self.weight_gradient is None:
-            pass
-        elif gradient.dtype == self.weight_gradient.dtype:
-            self.weight_gradient.addmm_(gradient.T, hidden)
-        else:
-            self.weight_gradient += gradient.T @ hidden
+        if self.weight_gradient is not None:
+            if gradient.dtype == self.weight_gradient.dtype:
+                self.weight_gradient.addmm_(gradient.T, hidden)
+            else:
+                self.weight_gradient += gradient.T @ hidden
         if self.bias_gradient is not None:
             self.bias_gradient += gradient.sum(0)

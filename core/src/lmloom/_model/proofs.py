@@ -41,7 +41,7 @@ _MOST_OBJECTS, _SAMPLE = 100_000, 1024
 
 
 def tolerance(model: nn.Module) -> float:
-    """A CPU computes in float32 with narrow matrices, and a GPU rounds the other factor too."""
+    """How far a model's results may differ. With narrow matrices, only a CPU is still exact."""
     on_cpu = next(model.parameters()).is_cpu
     owners = [m for m in model.modules() if not (on_cpu and hasattr(type(m), "held"))]
     weights = (weight for module in owners for weight in module.parameters(recurse=False))
@@ -75,7 +75,7 @@ class Verdicts:
 
     @staticmethod
     def of(model: nn.Module) -> "Verdicts":
-        """Nothing is proven on a model that is watched, so its last way of stepping stands."""
+        """Find a model's verdicts. A watched one proves nothing, and keeps its way of stepping."""
         last = _verdicts.get(model, Verdicts())
         if is_watched(model):
             return Verdicts(stepping=last.stepping)
@@ -88,7 +88,7 @@ _verdicts = weakref.WeakKeyDictionary[nn.Module, Verdicts]()
 
 
 def is_watched(model: nn.Module) -> bool:
-    """Hooks and a count of FLOPs must see every pass and no other. Autocast may end at any step."""
+    """Whether hooks or a FLOP count must see each pass, or autocast is on and may end."""
     hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     hooks += (module._forward_hooks or module._forward_pre_hooks for module in modes_of(model))
     mixed = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
@@ -181,7 +181,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """A weighted sum of all of a buffer, but of a sample of a weight, which would take a step."""
+    """A weighted sum of a tensor's values. A weight is sampled, as all of it would be slow."""
     values = tensor.detach()
     if isinstance(tensor, nn.Parameter) and values.is_contiguous():
         values = values.view(-1)[:: values.numel() // _SAMPLE | 1]

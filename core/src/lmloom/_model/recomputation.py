@@ -63,7 +63,7 @@ def recomputed(
 
 
 def refuse_if_misrecomputed(model: nn.Module) -> None:
-    """The host reads a GPU's comparisons here, so that it need not wait in every step."""
+    """Raise if a second pass on a GPU has differed. To ask in every step would be slow."""
     if not _unread:
         return
     for module in model.modules():

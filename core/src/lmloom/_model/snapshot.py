@@ -43,7 +43,7 @@ def modes_of(model: nn.Module) -> Modes:
 
 
 def set_modes(modes: Modes) -> None:
-    """Modes are switched through `train`, which a module may override."""
+    """Switch modules to their modes through `train`, which a module may override."""
     for module, training in modes.items():  # Parents come before their children.
         if module.training != training:
             module.train(training)
@@ -60,7 +60,7 @@ def restoring_modes(model: nn.Module) -> Iterator[Modes]:
 
 @contextlib.contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Threads share a stack of saved modes, so the last to leave restores what the first found."""
+    """A block in evaluation mode. The last thread to leave restores what the first found."""
     with _switching:
         modes = modes_of(model)
         if any(modes.values()):
@@ -222,7 +222,7 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
 
 
 def is_a_parts_code(code: type | types.FunctionType) -> bool:
-    """Whether no library defines it. A library's own state, such as a cache, changes no result."""
+    """Whether some code is no library's. A library's state, such as a cache, changes no result."""
     return str(code.__module__).partition(".")[0] not in _LIBRARIES
 
 
@@ -245,7 +245,7 @@ def _reset(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 
 def _refill(container: Any, items: dict[Any, Any] | list[Any]) -> None:
-    """A container that has not changed is left alone, as another thread may be reading it."""
+    """Restore a container's items, but only if they differ, as a thread may be reading it."""
     now, before = _contents(container), _contents(items)
     if len(now) != len(before) or not all(map(operator.is_, now, before)):
         container.clear()

@@ -23,29 +23,23 @@ from lmloom._runtime.devices import RNG_LOCK, default_modes, seeded
 
 WeightReader = Callable[[str], Tensor]
 
-INITIALISERS = {"constant_", "fill_", "kaiming_uniform_", "normal_", "uniform_", "zero_"}
+_INITIALISERS = {"constant_", "fill_", "kaiming_uniform_", "normal_", "uniform_", "zero_"}
 HOLLOW = contextvars.ContextVar("hollow", default=False)
 
 
 class Uninitialised(TorchFunctionMode):
-    """Parameters made under it are left unwritten, and cost neither time nor memory until read."""
+    """Leaves new parameters unwritten, so that they cost neither time nor memory until read."""
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
-        if isinstance(target, nn.Parameter) and func.__name__ in INITIALISERS:
+        if isinstance(target, nn.Parameter) and func.__name__ in _INITIALISERS:
             return target
         return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
 def hollow() -> Iterator[None]:
-    """Models are made and opened without keeping their weights, which another process sends."""
+    """A block in which models are opened without their weights, which another process sends."""
     token = HOLLOW.set(True)
     try:
         with Uninitialised():
@@ -72,7 +66,7 @@ def fill_weights(
             target.copy_(source)
         del source
     model.load_state_dict(own)  # It copies nothing, but modules get to hear of their new state.
-    for module in used_directly(cast(Network, model), [*narrowed]) if narrowed else ():
+    for module in used_directly(cast(Network, model), [*narrowed]):
         name, _ = narrowed.pop(module)
         own[name].copy_(read(name))
         model.load_state_dict(own)
@@ -108,8 +102,8 @@ def adapt(model: Network, base: Network | None = None, *, blank: bool = False) -
         if blank:
             adapter.apply(model)
         else:
-            apply_checked(adapter, model)
-    use_fast_products(model, model.head)
+            _apply_checked(adapter, model)
+    use_fast_products(model)
     if freeze is not None and not model.weights():
         raise LmloomError("model.freeze leaves nothing to train. Set model.tie = false.")
     _refuse_if_frozen(fresh)
@@ -191,7 +185,7 @@ def _patterns(names: Iterable[str]) -> str:
 
 
 def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Tensor]:
-    """The state dict, with each of those `adapters` merged that has a way to be."""
+    """The model's state dict, with all `adapters` merged that can be. The result is checked."""
     weights, merged = dict(model.state_dict()), []
     for adapter in reversed(adapters):
         if (without := adapter.merged(weights)) is not None:
@@ -210,7 +204,7 @@ def merged_weights(model: Network, adapters: Sequence[Adapter]) -> dict[str, Ten
     return weights
 
 
-def apply_checked(adapter: Adapter, model: Network) -> None:
+def _apply_checked(adapter: Adapter, model: Network) -> None:
     """Apply an adapter. If it can be `disabled`, check that the model is still there beneath it."""
     if type(adapter).disabled is Adapter.disabled or HOLLOW.get():
         adapter.apply(model)
@@ -234,7 +228,8 @@ def _fault(model: Network, kept: tuple[Adapter, ...], weights: Mapping[str, Tens
         for adapter in kept:
             adapter.apply(twin)
     own = twin.state_dict(keep_vars=True)
-    for name in sorted(own.keys() ^ weights.keys()):
+    if strays := own.keys() ^ weights.keys():
+        name = min(strays)
         return f"the result {'lacks' if name in own else 'has no place for'} {name}"
     for name, tensor in own.items():
         if isinstance(tensor, Tensor):

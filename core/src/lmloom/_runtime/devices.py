@@ -78,7 +78,7 @@ def _probe(device: torch.device) -> list[Tensor]:
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton's kernels, and tensors made on a bare "cuda", go to whichever GPU is current."""
+    """Make a GPU the current one, as Triton's kernels and a bare "cuda" go to that."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -133,7 +133,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 @contextlib.contextmanager
 def true_float32() -> Iterator[None]:
-    """By default cuDNN rounds to TF32, which moves a recurrent model's scores by 1e-4."""
+    """Keep cuDNN from rounding to TF32, which moves a recurrent model's scores by 1e-4."""
     with contextlib.ExitStack() as stack:
         if torch.cuda.is_initialized():
             cudnn: Any = torch.backends.cudnn
@@ -151,7 +151,7 @@ def true_float32() -> Iterator[None]:
 
 
 def _rng_lock() -> contextlib.AbstractContextManager[Any]:
-    """On a GPU a backward pass runs in a thread of torch's, while its caller holds the lock."""
+    """`RNG_LOCK`, except in a backward pass, whose caller holds it in another thread."""
     in_backward = torch._C._current_graph_task_id() != -1
     return contextlib.nullcontext() if in_backward else RNG_LOCK
 
@@ -209,7 +209,7 @@ def matrix_rate(device: torch.device, *, bfloat16: bool) -> float:
 
 
 def _measured(device: torch.device, bfloat16: bool) -> float:
-    """On a GPU the matrices grow until the wait for the result is a small part of the time."""
+    """Measure the FLOPs a second. On a GPU the matrices grow until the wait is a small part."""
     size = 1024
     while (seconds := _product_seconds(size, device, bfloat16)) < _LONG_ENOUGH:
         if device.type == "cpu" or size == _LARGEST:
@@ -219,7 +219,7 @@ def _measured(device: torch.device, bfloat16: bool) -> float:
 
 
 def _product_seconds(size: int, device: torch.device, bfloat16: bool) -> float:
-    """The best of some tries, as nothing but the machine's limit makes one fast."""
+    """The seconds of the fastest of some matrix products."""
     times: list[float] = []
     x = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bfloat16 else torch.float32)
     while len(times) < 2 or (sum(times) < 0.3 and len(times) < 30):

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import functools
 import importlib
+import math
 import os
 import socket
 from collections.abc import Iterable, Iterator
@@ -43,7 +44,7 @@ class World:
 
     @property
     def is_main(self) -> bool:
-        """The main process writes the files, and does the talking."""
+        """Whether this is the process that writes the files and prints the messages."""
         return self.rank == 0
 
     @contextlib.contextmanager
@@ -87,7 +88,8 @@ class World:
 
     def shard(self, count: int, group: int = 1) -> slice:
         """This process's share of some rows, in whole groups. It may be empty."""
-        start, stop = (-(-n * (count // group) // self.size) for n in (self.rank, self.rank + 1))
+        groups = count // group
+        start, stop = (math.ceil(n * groups / self.size) for n in (self.rank, self.rank + 1))
         return slice(start * group, stop * group)
 
     def all_gather(self, value: T) -> list[T]:
@@ -124,12 +126,12 @@ class World:
 
 @functools.cache
 def _hosts(world: object) -> Any:
-    """Counts and flags go by gloo, so that no GPU has to wait for them."""
+    """A gloo group for counts and flags, so that no GPU has to wait for them."""
     return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def _destroy_groups() -> None:
-    """A group's threads end with its last reference. One that outlives Python may abort it."""
+    """End the groups at exit, as a thread of theirs that outlives Python may abort it."""
     _hosts.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

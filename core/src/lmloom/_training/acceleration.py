@@ -89,8 +89,7 @@ def _compiling(model: Network, *, by_layer: bool) -> Iterator[None]:
     """
     assert isinstance(model, LanguageModel)
     recompute, children = model.spec.train.recompute, dict(model.named_children())
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
         if by_layer:
             for layer, name in _layers(model.encoder).items():
@@ -134,7 +133,7 @@ def _layers(encoder: nn.Module) -> dict[nn.Module, str]:
 
 @contextlib.contextmanager
 def _with_gradients(owner: nn.Module, name: str, changed: Method) -> Iterator[None]:
-    """`changed` stands in for a method in the passes that need gradients."""
+    """A block in which `changed` stands in for a method, in the passes that need gradients."""
     plain, outer = getattr(owner, name), vars(owner).get(name)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
@@ -153,11 +152,11 @@ def _with_gradients(owner: nn.Module, name: str, changed: Method) -> Iterator[No
 
 
 class _Differs(Exception):
-    pass
+    """The compiled function does not do what the plain one does."""
 
 
 class _NewGraph(Exception):
-    pass
+    """The call needs a graph that has not been checked."""
 
 
 class Compiled:
@@ -230,7 +229,7 @@ class Compiled:
 
         @functools.cache
         def apart(tensor: Tensor) -> Tensor:
-            """No gradient may reach the graph of the real pass."""
+            """Detach an input, so that no gradient reaches the graph of the real pass."""
             if not tensor.requires_grad or isinstance(tensor, nn.Parameter):
                 return tensor
             leaves.append(tensor.detach().requires_grad_())
@@ -262,7 +261,7 @@ class Compiled:
 
 
 def _graphs_made() -> int:
-    """The graphs of all functions. Layers of one class share theirs, and each has to check them."""
+    """Count the compiled graphs of all functions. Layers share graphs, and each checks them."""
     count: int = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     return count
 
@@ -280,7 +279,7 @@ def _proven_graphs_only() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _compiler_settings() -> Iterator[None]:
-    """Compiled code draws the plain random numbers, and its backward pass compiles at once."""
+    """Make compiled code draw the plain random numbers, and compile its backward at once."""
     from torch._functorch import config as autograd  # They take seconds to import.
     from torch._inductor import config as inductor
 
@@ -302,7 +301,7 @@ def _gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[
 
 
 def _compare(plain: Findings, compiled: Findings, *, mixed: bool) -> None:
-    """A gradient that should be zero is all rounding, so the others set a floor to its scale."""
+    """Raise if the findings differ. A tiny gradient is judged on the scale of the largest."""
     if [(k, v.shape) for k, v in plain.items()] != [(k, v.shape) for k, v in compiled.items()]:
         raise _Differs("it gives other outputs than the plain pass")
     sizes = {name: _norm(tensor) for name, tensor in plain.items()}

@@ -7,6 +7,7 @@ would need them all at once.
 import contextlib
 import copy
 import json
+import math
 import struct
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -157,7 +158,7 @@ def write_tensors(
         return json.dumps({"__metadata__": metadata, **places}).encode()
 
     checksums = dict.fromkeys(tensors, 2**32) | {key: _checksum(texts[key]) for key in texts}
-    room = -(-len(header()) // 8) * 8  # No checksum has more digits than its stand-in.
+    room = 8 * math.ceil(len(header()) / 8)  # No checksum is longer than its stand-in.
     with path.open("wb") as file:
         file.seek(8 + room)
         for name, whole in zip(order, gather({name: tensors[name] for name in order}), strict=True):
@@ -174,7 +175,7 @@ def _plain(name: str) -> str:
 
 
 def _flatten(tree: Any, tensors: dict[str, Tensor]) -> Any:
-    """JSON knows neither tuples nor number keys, so each container is tagged with its type."""
+    """Turn a tree into JSON, with a tag on each container, and add its tensors to `tensors`."""
     if isinstance(tree, Tensor):
         name = f"{_STATE}{len(tensors)}"
         tensors[name] = tree
@@ -233,7 +234,8 @@ class Checkpoint:
         """
         own = model.state_dict()
         names = {name for name in self.names if not name.startswith(_STATE)}
-        for name in sorted(names ^ own.keys()):
+        if strays := names ^ own.keys():
+            name = min(strays)
             if name in names:
                 raise LmloomError(f"{self.path} has a weight {name}, which this model does not")
             raise LmloomError(f"{self.path} lacks the weight {name}")

@@ -118,7 +118,7 @@ class Logger:
 
     @contextlib.contextmanager
     def timing_step(self) -> Iterator[None]:
-        """Time a step, and hear its reports. A GPU is still at work afterwards, so that runs on."""
+        """Time a step, and collect its reports. On a GPU the clock runs until `stop_timing`."""
         progress = self.progress
         if not self._timed_from:
             self._timed_from = time.perf_counter(), progress.tokens, progress.flops
@@ -137,11 +137,8 @@ class Logger:
         self._flops += (self.progress.flops or 0) - (flops or 0)
         self._seconds += time.perf_counter() - start
 
-    def on_gradients(self) -> None:
-        self.notify("on_gradients")
-
     def on_step(self, metrics: dict[str, Any] | None) -> None:
-        """After a step. With `metrics`, the history gains a row."""
+        """Move the bar and call the callbacks. With `metrics`, the history gains a row."""
         if metrics is not None:
             self.stop_timing()
         self._read_clock()
@@ -152,11 +149,11 @@ class Logger:
         self._warn_of_overrun()
 
     def _refuse_late_penalties(self) -> None:
-        """A callback that runs the model hears its penalties again, and that does no harm."""
-        for name in sorted((self.means.late | self.callback_means.late) - self.means.in_loss):
+        """Refuse a penalty that no loss has heard. A callback may repeat one that a loss has."""
+        if late := (self.means.late | self.callback_means.late) - self.means.in_loss:
             raise LmloomError(
-                f'the penalty "{name}" is reported by an optimizer or a callback, which is too '
-                "late for the loss. Report it from a module's `forward`, or without `weight`."
+                f'the penalty "{min(late)}" is reported by an optimizer or a callback, which is '
+                "too late for the loss. Report it from a module's `forward`, or without `weight`."
             )
 
     def on_evaluate(self, metrics: dict[str, Any]) -> None:
@@ -172,9 +169,9 @@ class Logger:
                     self._call(callback, event)
 
     def _call(self, callback: Callback, event: str) -> None:
-        """Call it, and mark in the history if it changes the run. Values are read at few steps."""
+        """Call a callback, and mark in the history if it changes a weight or a gradient."""
         progress = self.progress
-        closely = progress.step.bit_count() <= 1 and self._processes == 1
+        closely = progress.step.bit_count() <= 1 and self._processes == 1  # at powers of two
         before = _fingerprint(progress.model, with_values=closely)
         getattr(callback, event)(progress)
         if callback.changes_training or before != _fingerprint(progress.model, with_values=closely):
@@ -211,7 +208,7 @@ class Logger:
         return pace * (progress.steps - progress.step)
 
     def _warn_of_overrun(self) -> None:
-        """Warn once, when enough has been run to tell. To cut the schedule would waste the run."""
+        """Warn once if the run will outlast its budget. To cut the schedule would waste it."""
         spent, left = self.progress.seconds, self._seconds_left
         if (
             self._budget
@@ -261,7 +258,8 @@ def _fingerprint(model: nn.Module, *, with_values: bool) -> list[Any]:
     Only a write through `.data` leaves a tensor's version as it was. To see that takes values,
     for which a GPU makes the host wait.
     """
-    tensors = [t for p in model.parameters() for t in (p, p.grad) if t is not None]
+    tensors: list[Tensor] = [*model.parameters()]
+    tensors += [weight.grad for weight in tensors if weight.grad is not None]
     fingerprint: list[Any] = [(id(tensor), tensor._version) for tensor in tensors]
     for tensor in tensors:
         if with_values and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse:

@@ -92,7 +92,7 @@ class Step:
         progress.flops = self.flops.total
 
     def _prepare(self, batch: Batch) -> Iterator[Batch | None]:
-        """The objective may mask the batch, or make several from it. Most leave it as it is.
+        """Yield the batches that the objective makes of one. Most leave it as it is.
 
         A process that has fewer batches than another, or no rows at all, makes up with None.
         """
@@ -180,7 +180,7 @@ class Step:
         return losses
 
     def _add_weight_penalties(self, scale: float) -> None:
-        """Add their gradients to those of the passes, which are yet to be multiplied by `scale`."""
+        """Add the penalties' gradients to the others, which are yet to be scaled by `scale`."""
         for regularizer in having("weight_penalty", self.spec.regularizer):
             penalty = regularizer.weight_penalty(self._weights) / scale
             gradients = torch.autograd.grad(penalty, self._parameters, allow_unused=True)

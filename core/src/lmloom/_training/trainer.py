@@ -64,7 +64,7 @@ class ValidationHistory:
 
     @property
     def _since_best(self) -> int:
-        """While every loss is infinite, or there is none, the newest counts as best."""
+        """The number of validations since the best. With no finite loss, the newest is best."""
         lowest = min(self.losses, default=math.inf)
         return 0 if lowest == math.inf else len(self.losses) - 1 - self.losses.index(lowest)
 
@@ -88,7 +88,7 @@ class Trainer:
         self.validations = ValidationHistory(self.options.patience)
         self.logger = Logger(self.progress, self.replica, step.means, checkpointer.log, console)
         self.interrupt = threading.Event()
-        step.on_gradients = self.logger.on_gradients
+        step.on_gradients = lambda: self.logger.notify("on_gradients")
 
     def fit(self, get_batch: Callable[[int], Batch]) -> None:
         """Train to the end, and leave the best weights in the model."""
@@ -214,8 +214,9 @@ class Trainer:
         refuse_if_misrecomputed(self.model)
         weights = self.model.named_parameters()
         own = (name for name, weight in weights if not self.replica.local(weight).isfinite().all())
-        for name in filter(None, self.world.all_gather(next(own, None))):
-            self._diverged(f"{name} is no longer finite")
+        for name in self.world.all_gather(next(own, None)):
+            if name:
+                self._diverged(f"{name} is no longer finite")
 
     def _diverged(self, symptom: str) -> NoReturn:
         raise Diverged(
@@ -226,7 +227,7 @@ class Trainer:
 
 @contextlib.contextmanager
 def _deferred_signals(asked: threading.Event) -> Iterator[None]:
-    """Ctrl-C, SIGTERM and a hang-up only set the event, so that the run can be saved whole.
+    """A block in which Ctrl-C, SIGTERM and a hang-up only set an event, so the run can be saved.
 
     A second Ctrl-C is not deferred. A second SIGTERM is, as a scheduler and torchrun may both send
     one.
