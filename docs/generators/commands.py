@@ -7,8 +7,7 @@ from typing import Any
 import typer
 
 from generators import table
-from lmloom._cli.app import _application
-from lmloom._cli.help import grouped
+from lmloom._cli.app import _application, grouped
 
 INTRODUCTION = """\
 `lmloom COMMAND --help` prints the same, and `python -m lmloom` is the same program.

@@ -46,7 +46,8 @@ def test_a_stored_run_of_each_kind_opens_answers_the_same_and_resumes(folder, na
 def test_a_stored_tokenizer_is_the_same_as_a_new_one_with_more_options():
     lmloom.train(SPECS["transformer"], "run", progress=False)
     old, new = (lmloom.read_run(each) for each in (FORMATS[0] / "transformer", "run"))
-    assert old["spec"]["tokenizer"] != new["spec"]["tokenizer"]
+    assert "split" in new["spec"]["tokenizer"]
+    assert "split" not in (FORMATS[0] / "transformer/spec.toml").read_text()
     assert old["tokenizer"] == new["tokenizer"]
 
 
@@ -72,7 +73,7 @@ def test_a_run_without_fingerprints_refuses_a_namesake_of_its_teacher():
     table = tomllib.loads(Path(run, "spec.toml").read_text())
     table["objective"]["teacher"] = str(Path("elsewhere/base").absolute())
     rewrite_spec(run, table)
-    with pytest.raises(lmloom.LmloomError, match=r"objective.teacher was .* is another model"):
+    with pytest.raises(lmloom.LmloomError, match="base has changed since this run began"):
         kinds.resumed(spec, run)
 
 

@@ -1,12 +1,10 @@
 from . import cli, testing
 from ._api.atomic import atomic_file, locked_folder
 from ._api.building import build
-from ._api.checking import check
-from ._api.cost import cost
+from ._api.dry_runs import check, cost, init
 from ._api.loading import ModelSource, load, load_tokenizer, read_run
 from ._api.model import Evaluator, Model
 from ._api.parts import describe, get, list_parts, list_plugins, schema
-from ._api.starter import init
 from ._api.training import train
 from ._config.serialize import as_table, fingerprint
 from ._data.records import Record, column_names, records

@@ -1,7 +1,6 @@
 """For plugins' commands: the arguments and the output of lmloom's own, so that all agree."""
 
-from lmloom._cli.inputs import as_file, in_groups, read_texts
-from lmloom._cli.options import (
+from lmloom._cli.inputs import (
     AsJson,
     Decoder,
     Device,
@@ -18,6 +17,9 @@ from lmloom._cli.options import (
     TopK,
     TopP,
     Weights,
+    as_file,
+    in_groups,
+    read_texts,
 )
 from lmloom._cli.output import align_columns, write, write_columns, write_figures, write_json
 from lmloom._config.layers import parse_overrides

@@ -57,6 +57,7 @@ def test_a_killed_run_opens_and_resumes_to_the_unbroken_one():
 
 def test_a_save_that_was_cut_off_leaves_no_trace():
     train(tiny(), "run")
-    Path("run/.latest.safetensors").write_bytes(b"half a checkpoint")
+    Path("run/.drafts").mkdir()
+    Path("run/.drafts/latest.safetensors").write_bytes(b"half a checkpoint")
     assert train(tiny(train={"steps": 8}), "run", resume=True).summary["steps"] == 8
-    assert not Path("run/.latest.safetensors").exists()
+    assert not Path("run/.drafts").exists()

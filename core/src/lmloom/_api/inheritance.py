@@ -7,10 +7,10 @@ from typing import Any
 
 import attrs
 
-from lmloom._api.lineage import is_same_data
 from lmloom._api.loading import load, load_tokenizer, refuse_if_sourceless
 from lmloom._api.migrations import implied_by
 from lmloom._api.model import Model
+from lmloom._api.stored_run import is_same_data
 from lmloom._config.layers import combine
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
@@ -21,18 +21,9 @@ from lmloom._interfaces.source import Files, ModelName
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.console import Console
-from lmloom._toml.origins import Layer, Origins
+from lmloom._toml import Layer
 
-_INHERITED = (
-    "model",
-    "encoder",
-    "head",
-    "projection",
-    "objective",
-    "task",
-    "regularizer",
-    "adapter",
-)
+_INHERITED = ("model", "encoder", "head", "projection", "objective", "task", "regularizer")
 
 
 def with_base(raw: RawSpec) -> tuple[RawSpec, Model | None]:
@@ -50,8 +41,8 @@ def with_base(raw: RawSpec) -> tuple[RawSpec, Model | None]:
     layers = raw.origins.layers
     if getattr(raw.class_at("head"), "outputs", None) == base.spec.head.outputs:
         layers = [_keeping_the_head(layer) for layer in layers]
-    inheriting = RawSpec(Origins([beneath, *layers, above], raw.origins.main))
-    return with_implied(inheriting), base  # The inherited parts imply tables too.
+    # The inherited parts imply tables too, which go beneath all else.
+    return with_implied(raw.with_layers(beneath, *layers, above)), base
 
 
 def with_tokenizer(raw: RawSpec) -> RawSpec:
@@ -62,7 +53,7 @@ def with_tokenizer(raw: RawSpec) -> RawSpec:
         if len(raw.given["tokenizer"]) > 1:
             raise LmloomError("expected the name of a model, and no other key beside it")
         borrowed = Layer("tokenizer.from", {"tokenizer": load_tokenizer(name)})
-    return RawSpec(Origins([*raw.origins.layers, borrowed], raw.origins.main))
+    return raw.with_layers(*raw.origins.layers, borrowed)
 
 
 def with_detected(raw: RawSpec, console: Console) -> RawSpec:
@@ -83,13 +74,13 @@ def with_named_splits(raw: RawSpec, corpus: Corpus) -> RawSpec | None:
         return None
     found = {name: paths for name, paths in corpus.named_splits().items() if name not in data}
     for name, paths in found.items():
-        more = f" and {len(paths) - 1} more" if paths[1:] else ""
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         corpus.console.say(f"Holding out {os.path.basename(paths[0])}{more} as data.{name}.")
     return _over(raw, "found in data.train", found) if found else None
 
 
 def with_split_of(base: Model, raw: RawSpec, corpus: Corpus) -> RawSpec | None:
-    """The spec of a second stage on the same data, if it would not cut it where the first did."""
+    """The spec over the cut of a first stage on the same data, if it would cut elsewhere."""
     ours, theirs = corpus.data, base.spec.data
     if not (theirs and is_same_data(base._fingerprints, corpus)):
         return None
@@ -99,12 +90,11 @@ def with_split_of(base: Model, raw: RawSpec, corpus: Corpus) -> RawSpec | None:
 
 
 def _over(raw: RawSpec, label: str, data: dict[str, Any]) -> RawSpec:
-    layer = Layer(label, {"data": data}, role="supplied")
-    return attrs.evolve(raw, origins=Origins([layer, *raw.origins.layers], raw.origins.main))
+    return raw.with_layers(Layer(label, {"data": data}, role="supplied"), *raw.origins.layers)
 
 
 def _detected(raw: RawSpec) -> dict[str, Any]:
-    """Whatever is wrong with the spec or the file is told later, with its place."""
+    """Ask the reader what the first file suggests. Any mistake is told later, with its place."""
     given = raw.given
     if not isinstance(data := given.get("data"), Mapping):
         return {}
@@ -125,16 +115,15 @@ def with_implied(raw: RawSpec) -> RawSpec:
 
     Data may imply a head, and a head an objective, so those are asked last. Later tables win.
     """
-    own, main, given = raw.origins.layers, raw.origins.main, raw.given
-    others = [key for key in given if key not in ("data", "head", "objective", "preset")]
+    own = raw.origins.layers
+    others = [key for key in raw.given if key not in ("data", "head", "objective", "preset")]
     implied: list[Layer] = []
     for key in ("data", *others, "head", "objective"):
-        for cls in raw.classes_in(key, given.get(key)):
+        for cls in raw.classes_in(key, raw.at(key)):
             head = {"head": cls.outputs} if issubclass(cls, ExampleData) else {}
             if tables := combine([head, implied_by(cls)]):
                 implied.append(Layer(f"implied by {key}.type", tables, role="supplied"))
-                raw = RawSpec(Origins([*implied, *own], main))
-                given = raw.given
+                raw = raw.with_layers(*implied, *own)
     return raw
 
 
@@ -169,8 +158,7 @@ def _keeping_the_head(layer: Layer) -> Layer:
 @contextlib.contextmanager
 def _named(raw: RawSpec, table: str) -> Iterator[ModelName | None]:
     """The model that a table's `from` names. That key is blamed for an error in the block."""
-    section, origins, key = raw.given.get(table), raw.origins, (table, "from")
-    name = section.get("from") if isinstance(section, Mapping) else None
+    name, origins, key = raw.at(table, "from"), raw.origins, (table, "from")
     try:
         if not isinstance(name, str | os.PathLike | None):
             raise LmloomError('expected a run folder or "source:name"')

@@ -1,26 +1,21 @@
 """Opens a model: a run folder, or "source:name"."""
 
 import abc
-import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 import torch
 
-from lmloom._api.code_changes import refuse_if_edited
-from lmloom._api.lineage import run_fingerprint
 from lmloom._api.manifest import digest
 from lmloom._api.model import Model, PathLike
-from lmloom._api.run_folder import BEST, LATEST, METRICS, RunFolder
-from lmloom._config.dependencies import pinned
-from lmloom._config.resolve import RawSpec
-from lmloom._config.serialize import with_learned_state
-from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.part import Part, options_of
+from lmloom._api.run_folder import BEST, LATEST, METRICS
+from lmloom._api.stored_run import StoredRun
+from lmloom._errors import LmloomError
+from lmloom._interfaces.part import Part
 from lmloom._interfaces.source import ModelName
 from lmloom._interfaces.spec import Spec
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -29,7 +24,6 @@ from lmloom._model.narrow import SHARES, WIDTH, narrow, usable
 from lmloom._model.weights import HOLLOW, Uninitialised, adapt
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import RNG_LOCK, pick_device, seeded
-from lmloom._toml.origins import Origins
 from lmloom._training.checkpoints import weight_checksums
 
 
@@ -76,12 +70,23 @@ def load(
     weights = "float32" if whole._fingerprint else usable(weights, target)
     source, name = whole.parts
     if source:
-        opened = _open_from(_source(source), name, weights)
+        token = WIDTH.set(weights)  # What the source gives to `build` is narrowed as it arrives.
+        try:
+            opened = _source(source).open(name)
+        finally:
+            WIDTH.reset(token)
+        narrow(opened, weights)
     else:
-        spec = _spec(run := RunFolder(model), (*parts,))
-        refuse_if_edited(run, spec, allowed=allow_code_change)
-        opened = _open(run, spec, checkpoint, weights)
-    if whole._fingerprint and not HOLLOW.get() and whole._fingerprint != fingerprint(whole, opened):
+        run = StoredRun.open(model)
+        spec = run.fitted(run.spec([*parts]))
+        if not allow_code_change:
+            run.refuse_if_edited(spec)
+        saved = run.checkpoint(BEST if checkpoint == "best" else LATEST)
+        opened = blank_model(spec, run.manifest.data, SHARES[weights])
+        saved.fill(opened, weights)
+        opened.history, opened.flops_version = run.folder.history(), run.manifest.flops_version
+    expected = None if HOLLOW.get() else whole._fingerprint
+    if expected and expected != fingerprint_if_any(whole, opened):
         raise LmloomError(
             f"{whole} has changed since this run began with it. Put the earlier model back, or "
             "train this run again."
@@ -90,34 +95,28 @@ def load(
 
 
 def refuse_if_sourceless(model: PathLike, folder: Path = Path()) -> None:
-    """A name such as "gpt2" or "owner/model", of which nothing is there, may be one on a hub."""
+    """Refuse a name such as "gpt2" or "owner/model" that is no folder, but may be on a hub."""
     found = re.fullmatch(r"(\w[\w.-]*)(/[\w.-]+)?(@[\w.-]+)?", os.fspath(model))
     if found and not (folder / found[1]).exists():
         names = [f"{entry.name}:{model}" for entry in catalog().of_kind(ModelSource.kind)]
-        advice = f". For a pretrained model of that name, write {' or '.join(names)}" * bool(names)
-        raise LmloomError(f"{model} is not a run: there is no such folder{advice}")
+        raise LmloomError(
+            f"{model} is not a run: there is no such folder. For a pretrained model of that name, "
+            f"write {' or '.join(names)}"
+        )
 
 
-def fingerprint(name: ModelName, model: Model | None = None) -> str:
-    """Of the weights and the vocabulary under a name. `model` spares opening it again."""
-    if not name.parts[0]:
-        run = RunFolder(name)
-        return run_fingerprint(run, _checkpoints(run)[0])
-    model = model or load(name, device="cpu")
-    return digest([sorted(weight_checksums(model)), [*model.tokenizer.vocabulary]])
+def fingerprint_if_any(name: ModelName, model: Model | None = None) -> str | None:
+    """Hash the weights and the vocabulary under a name. `model` spares opening it again.
 
-
-def with_fingerprints(spec: Spec, base: Model | None) -> Spec:
-    """A model that cannot be opened gets none. Whichever part needs it will say so."""
-    if HOLLOW.get():
-        return spec
-
-    def find(key: str, name: ModelName) -> str | None:
-        with contextlib.suppress(LmloomError):
-            return fingerprint(name, base if key == "model.from" else None)
+    A model that cannot be opened has none. Whichever part needs it will say so.
+    """
+    try:
+        if not name.parts[0]:
+            return StoredRun.open(name).fingerprint()
+        model = model or load(name, device="cpu")
+    except LmloomError:
         return None
-
-    return pinned(spec, find)
+    return digest([sorted(weight_checksums(model)), [*model.tokenizer.vocabulary]])
 
 
 def load_tokenizer(model: PathLike) -> Tokenizer:
@@ -126,8 +125,9 @@ def load_tokenizer(model: PathLike) -> Tokenizer:
     source, name = ModelName.parse(model).parts
     if source:
         return _source(source).tokenizer(name)
-    spec = _spec(run := RunFolder(model), ())
-    refuse_if_edited(run, spec, allowed=False, only=Tokenizer.kind)
+    run = StoredRun.open(model)
+    spec = run.fitted(run.spec())
+    run.refuse_if_edited(spec, Tokenizer.kind)
     return spec.tokenizer
 
 
@@ -136,29 +136,22 @@ def read_run(folder: PathLike) -> dict[str, Any]:
 
     Equal values of `tokenizer` mean the same tokenizer, and those in `data` the same text.
     """
-    run = RunFolder(folder)
-    manifest, spec, history = run.manifest(), dict(run.spec().table), run.history()
+    run = StoredRun.open(folder)
+    manifest, spec, history = run.manifest, run.table, run.folder.history()
     if len(history) < manifest.rows:
         raise LmloomError(f"{run.path / METRICS} is damaged: it is cut short")
     if manifest.finished:  # Whatever is cut short is noticed, though no weight is read.
         run.learned()
-        run.checkpoint(BEST)
-    tokenizer = digest([_with_defaults(spec.get("tokenizer")), manifest.tokenizer])
+        run.folder.checkpoint(BEST)
+    tokenizer = digest([spec.get("tokenizer"), manifest.tokenizer])
     return attrs.asdict(manifest) | {"tokenizer": tokenizer, "spec": spec, "history": history}
 
 
-def _with_defaults(table: Any) -> Any:
-    """A tokenizer is the same one after its class has gained an option."""
-    with contextlib.suppress(LmloomError, KeyError, TypeError):
-        fields = options_of(catalog().find(Tokenizer.kind, table["type"]).load())
-        return {k: f.default for k, f in fields.items() if isinstance(f.default, str | int)} | table
-    return table
-
-
 def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: float = 1) -> Model:
-    """One whose weights are all about to be read. Until then they take up no memory."""
+    """Make a model whose weights are about to be read. Until then they take up no memory."""
     with RNG_LOCK, seeded(spec.seed, torch.device("cpu")), Uninitialised(), within_memory(copies):
-        adapt(model := Model(spec, fingerprints), blank=True)
+        model = Model(spec, fingerprints)
+        adapt(model, blank=True)
     return model
 
 
@@ -166,45 +159,3 @@ def _source(name: str) -> ModelSource:
     source = catalog().find(ModelSource.kind, name).load()()
     assert isinstance(source, ModelSource)
     return source
-
-
-def _open_from(source: ModelSource, name: str, width: str) -> Model:
-    """The weights that a source gives to `build` are narrowed as they arrive, and others after."""
-    token = WIDTH.set(width)
-    try:
-        model = source.open(name)
-    finally:
-        WIDTH.reset(token)
-    narrow(model, width)
-    return model
-
-
-def _open(run: RunFolder, spec: Spec, checkpoint: str, width: str) -> Model:
-    fingerprints, names = run.manifest().data, _checkpoints(run)
-    model = blank_model(spec, fingerprints, SHARES[width])
-    run.checkpoint(names[0 if checkpoint == "best" else -1]).fill(model, width)
-    model.history, model.flops_version = run.history(), run.manifest().flops_version
-    return model
-
-
-def _checkpoints(run: RunFolder) -> list[str]:
-    if not (names := [name for name in (BEST, LATEST) if run.has(name)]):
-        raise LmloomError(f"{run.path} has no checkpoint yet. Train it with --resume.")
-    return names
-
-
-def _spec(run: RunFolder, parts: Sequence[type[Part]]) -> Spec:
-    manifest, stored = run.manifest(), run.spec()
-
-    def resolved(*without: str) -> Spec:
-        table = {key: value for key, value in stored.table.items() if key not in without}
-        table["train"] = {key: value for key, value in table["train"].items() if key not in without}
-        raw = RawSpec(Origins([attrs.evolve(stored, table=table)]), parts, manifest.parts)
-        return raw.as_stored()
-
-    try:
-        spec = resolved("callback")
-    except SpecError:  # A model can be used without the parts that only served to train it.
-        spec = resolved("callback", "loader", "optimizer", "schedule", "parallel")
-    spec = pinned(spec, lambda key, _: manifest.models.get(key))
-    return attrs.evolve(spec, tokenizer=with_learned_state(spec.tokenizer, run.learned()))

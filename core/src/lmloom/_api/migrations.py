@@ -1,70 +1,52 @@
-"""Turns the spec of a run that an earlier release stored into today's shape.
+"""Turns what an earlier release stored into today's shape: manifest, spec and checkpoint state.
 
 A stored spec has every option, so a missing key marks a run from before that option. A migration
 gives it the value that the run was trained with. Nothing else in lmloom knows of earlier releases.
 """
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import attrs
-
-from lmloom._config.layers import SpecSource, read_layers
-from lmloom._config.resolve import RawSpec
+from lmloom._api.manifest import Manifest
+from lmloom._errors import LmloomError
 from lmloom._interfaces.part import Part, options_of
 from lmloom._registry.discovery import catalog
-from lmloom._registry.provenance import Provenance
-from lmloom._toml.origins import Origins
 
 Table = dict[str, Any]
 
 
-def migrated(spec: Mapping[str, Any]) -> Table:
-    """A copy of a stored spec, with every migration applied. Today's specs come back unchanged."""
-    table = copy.deepcopy(dict(_with_todays_keys(spec)))
-    for migrate in _MIGRATIONS:
-        migrate(table)
+def migrated_manifest(manifest: Table, spec: Table) -> Table:
+    """Fill in the keys that a manifest lacks, with the help of the `spec` as it was stored."""
+    head = spec.get("head", {})
+    added: Table = {"models": {}, "code": {}, "code_changes": [], "directions": {}}
+    added |= {"flops_version": 1, "outputs": head.get("outputs") or head.get("type")}
+    parts = []
+    for record in map(dict, manifest["parts"]):
+        if record["version"] == "0.1.0+all":  # The bundle's own name for 0.1.0.
+            record["version"] = "0.1.0"
+        if (record["kind"], record["plugin"]) == ("embedding", "objectives"):
+            home = record["distribution"]
+            record["plugin"] = "embeddings"
+            record["distribution"] = home and home.replace("objectives", "embeddings")
+        if (record["name"], record["plugin"]) != ("fast-linear", "optimizers"):
+            parts.append(record)
+    return added | manifest | {"parts": parts}
+
+
+def migrated_spec(spec: Table, manifest: Manifest) -> Table:
+    """Give a stored spec today's keys, and the options that it was trained with but lacks."""
+    table = dict(with_todays_keys(spec))
+    _keep_the_reading_of_data(table.get("data"))
+    _add_the_tokenizers_defaults(table, manifest)
     return table
 
 
-def read_spec(
-    source: SpecSource,
-    overrides: Mapping[str, Any] | None = None,
-    variant: Mapping[str, Any] | None = None,
-) -> RawSpec:
-    """A user's spec. If it is a run's spec.toml, or extends one, that gets today's keys.
-
-    It starts a new run, and so has today's defaults for the options that it lacks.
-    """
-    origins = read_layers(source, overrides, variant)
-    layers = [attrs.evolve(layer, table=_with_todays_keys(layer.table)) for layer in origins.layers]
-    main = next(new for old, new in zip(origins.layers, layers, strict=True) if old is origins.main)
-    return RawSpec(Origins(layers, main))
-
-
-def migrated_parts(records: list[Provenance]) -> list[Provenance]:
-    """A manifest's parts, each with the plugin that has it today."""
-    parts = []
-    for record in records:
-        if (record.kind, record.plugin) == ("embedding", "objectives"):
-            home = record.distribution and record.distribution.replace("objectives", "embeddings")
-            parts.append(attrs.evolve(record, plugin="embeddings", distribution=home))
-        elif (record.name, record.plugin) != ("fast-linear", "optimizers"):
-            parts.append(record)
-    return parts
-
-
 def migrated_state(state: Table) -> Table:
-    """The state in a checkpoint. It lacked the callbacks' reports, and today's count of FLOPs."""
+    """Add what a checkpoint's state lacked: the callbacks' reports, and today's count of FLOPs."""
     return {"remarks": {}, "flop_meter": {"total": None}} | state
-
-
-def stored_outputs(spec: Mapping[str, Any]) -> str:
-    """What a run's head predicts, for a manifest that does not say. `spec` is as it was stored."""
-    head = spec.get("head", {})
-    return str(head.get("outputs") or head.get("type"))
 
 
 def implied_by(cls: type[Part]) -> Mapping[str, Any]:
@@ -86,8 +68,11 @@ _EMBEDDINGS: dict[str, Table] = {
 }
 
 
-def _with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A spec that 0.1 or 0.2 wrote is known by its `[head]`, which spells out every key."""
+def with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Rename the keys of a spec that 0.1 or 0.2 wrote, whose `[head]` spells out every key.
+
+    This is all that such a spec needs to start a new run, which has today's defaults otherwise.
+    """
     head = spec.get("head")
     if not (isinstance(head, Mapping) and {"outputs", "labels", "reads", "norm"} <= head.keys()):
         return spec
@@ -161,44 +146,31 @@ def _move_the_rotary_base(encoder: Table) -> None:
 # Options that have come
 
 
-def _data_tables(spec: Table) -> Iterator[Table]:
-    """The `[data]` table, if there is one, and those of a mixture's sources."""
-    if data := spec.get("data"):
-        yield data
-        yield from data.get("sources", ()) if data.get("type") == "mixture" else ()
+_STRICT_READERS = ("text", "table", "pairs", "conll", "chat", "preferences")
 
 
-def _keep_the_split(spec: Table) -> None:
-    """Fractions were cut from the end, and copies of held-out data were trained on."""
-    data = spec.get("data")
-    if data and "held_out_copies" not in data:  # A newer mixture may have no `held_out_from`.
+def _keep_the_reading_of_data(data: Table | None) -> None:
+    if not data:
+        return
+    # Fractions were cut from the end, and copies of held-out data were trained on.
+    if "held_out_copies" not in data:  # A newer mixture may have no `held_out_from`.
         data.setdefault("held_out_from", "end")
         data["held_out_copies"] = "keep"
+    # Whatever was longer than the context was cut, token by token.
+    data.setdefault("too_long", "truncate")
+    # Separators and CSV were read as prose, and doubtful columns and labels as they came. The
+    # contexts and weights of conversations went unread, and a template could leave text out.
+    sources = data.get("sources", ()) if data.get("type") == "mixture" else ()
+    for table in (data, *sources):
+        if str(table.get("type")).removeprefix("data:") in _STRICT_READERS:
+            table.setdefault("strict", False)
 
 
-def _keep_the_reading_of_conversations(spec: Table) -> None:
-    """Contexts, weights and labels went unread, and a template could leave text out."""
-    for data in _data_tables(spec):
-        if data.get("type") in ("chat", "preferences", "data:chat", "data:preferences"):
-            data.setdefault("strict", False)
-
-
-def _keep_the_cuts(spec: Table) -> None:
-    """Whatever was longer than the context was cut, token by token."""
-    if data := spec.get("data"):
-        data.setdefault("too_long", "truncate")
-
-
-def _keep_the_reading_of_files(spec: Table) -> None:
-    """Separators and CSV were read as prose, and doubtful columns and labels as they came."""
-    for data in _data_tables(spec):
-        if str(data.get("type")).removeprefix("data:") in ("text", "table", "pairs", "conll"):
-            data.setdefault("strict", False)
-
-
-_MIGRATIONS: list[Callable[[Table], None]] = [
-    _keep_the_reading_of_files,
-    _keep_the_split,
-    _keep_the_reading_of_conversations,
-    _keep_the_cuts,
-]
+def _add_the_tokenizers_defaults(spec: Table, manifest: Manifest) -> None:
+    """A tokenizer is the same one after its class, whoever wrote it, has gained an option."""
+    for record in manifest.parts:
+        with contextlib.suppress(LmloomError, KeyError, TypeError):
+            if record.covers("tokenizer", name := spec["tokenizer"]["type"]):
+                for key, field in options_of(record.find(name).load()).items():
+                    if isinstance(field.default, str | int):
+                        spec["tokenizer"].setdefault(key, field.default)

@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import html
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, overload
@@ -11,10 +12,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from lmloom._api.lineage import Training, earlier_trainings
-from lmloom._api.notebook import model_card
 from lmloom._api.run_folder import BEST, RunFolder, RunMetadata
-from lmloom._config.adjusted import adjusted
+from lmloom._api.stored_run import Training, earlier_trainings
+from lmloom._config.resolve import adjusted
+from lmloom._config.serialize import as_table
 from lmloom._data.default_parts import NO_CORPUS, chat_template, corpora, open_corpus
 from lmloom._errors import LmloomError
 from lmloom._inference.decoding import Frontier, refuse_unless_generative
@@ -38,8 +39,9 @@ from lmloom._training.checkpoints import Contents
 
 PathLike = str | os.PathLike[str]
 Texts = list[str] | tuple[str, ...] | Iterator[str]
-_SPENT = ("tokens", "flops")
 _LENGTHS = ("data.max_length", "data.too_long")
+_SHOWN = ("tokenizer", "encoder", "projection", "objective", "adapter", "regularizer", "optimizer")
+_SIZES = ("width", "layers", "heads", "rank", "rate", "lr")
 
 
 class Model(LanguageModel):
@@ -62,11 +64,12 @@ class Model(LanguageModel):
         `flops` is None if they could not be counted. They can be compared only with those of the
         same `flops_version`.
         """
-        last = self.history[-1] if self.history else dict.fromkeys(("step", *_SPENT), 0)
+        last = self.history[-1] if self.history else {"step": 0, "tokens": 0, "flops": 0}
         best = [row for row in self.history if row.get("best")]
         return {
             "steps": last["step"],
-            **{name: last.get(name) for name in _SPENT},
+            "tokens": last["tokens"],
+            "flops": last.get("flops"),
             "flops_version": self.flops_version,
             "parameters": sum(parameter.numel() for parameter in self.parameters()),
             "trainable": sum(weight.parameter.numel() for weight in self.weights()),
@@ -74,7 +77,12 @@ class Model(LanguageModel):
         }
 
     def _repr_html_(self) -> str:
-        return model_card(self.spec, self.summary)
+        rows = "".join(
+            f'<tr><th style="text-align: right">{html.escape(name)}</th>'
+            f'<td style="text-align: left">{html.escape(text)}</td></tr>'
+            for name, text in _card(self.spec, self.summary)
+        )
+        return f"<table><caption>lmloom model</caption>{rows}</table>"
 
     def evaluate(
         self,
@@ -106,7 +114,7 @@ class Model(LanguageModel):
             )
         if named and split != "validation":
             raise LmloomError("give files or a split, not both")
-        evaluator = evaluator_for(sources) if sources else None
+        evaluator = _evaluator_for(sources) if sources else None
         is_text = not evaluator and not (reader and reader.has_examples)
         if not is_text and (stride or context or pseudo_perplexity):
             raise LmloomError("this is not plain text, and takes no options for windows")
@@ -126,18 +134,16 @@ class Model(LanguageModel):
         with console.bar("evaluating", size) as on_progress:
             evaluation = Evaluation(model, windows, on_progress)
             figures = evaluation.figures(tokenised, task, pseudo=pseudo_perplexity)
-        share = max((training.share_of(held_out) for training in model._trainings()), default=0)
+        trainings = [training for _, training in earlier_trainings(model.spec)]
+        if model.history and model.spec.data and "train" in model._fingerprints:
+            trainings.append(Training(model.spec.data, model._fingerprints))
+        share = max((training.share_of(held_out) for training in trainings), default=0)
         return figures | {"trained_on": share} if share else figures
-
-    def _trainings(self) -> Iterator[Training]:
-        """What this run, and those that it began from, were trained on."""
-        yield from (training for _, training in earlier_trainings(self.spec))
-        if self.history and self.spec.data and "train" in self._fingerprints:
-            yield Training(self.spec.data, self._fingerprints)
 
     def _with_lengths(self, overrides: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """The same weights under any overrides of an example's length, and the other overrides."""
-        if not (own := {key: overrides[key] for key in _LENGTHS if key in overrides}):
+        own = {key: overrides[key] for key in _LENGTHS if key in overrides}
+        if not own:
             return self, dict(overrides)
         model = copy.copy(self)
         model.spec = attrs.evolve(self.spec, data=self.reader(own))
@@ -145,7 +151,7 @@ class Model(LanguageModel):
 
     def reader(self, overrides: Mapping[str, Any] | None = None) -> Data | None:
         """What `evaluate` reads files with. It is None if no reader is installed."""
-        return adjusted(self.spec, overrides)[0]
+        return adjusted(self.spec, overrides or {})[0]
 
     def passages(self, files: PathLike | Sequence[PathLike] | None = None) -> Iterator[str]:
         """The documents of `files`, or of the validation split. A long one comes in chunks."""
@@ -195,9 +201,8 @@ class Model(LanguageModel):
             raise LmloomError("this model has no task. Use `generate`, `score` or `fill`.")
         many = isinstance(text, Iterable) and not isinstance(text, str | tuple)
         inputs: list[Any] = [*text] if many else [text]
-        answers = task.predict(
-            model, [x if isinstance(x, str) else Example(x).texts for x in inputs]
-        )
+        inputs = [item if isinstance(item, str) else Example(item).texts for item in inputs]
+        answers = task.predict(model, inputs)
         return answers if many else answers[0]
 
     def label_logits(
@@ -350,7 +355,7 @@ class Model(LanguageModel):
         metadata = RunMetadata.of(self, self._fingerprints)
         with run.locked():
             run.replace(metadata, self.history, BEST, Contents.of(self))
-            run.finish()
+            run.finish(metadata)
 
 
 def _split_of(files: Files, reader: Data | None, console: Console) -> Split:
@@ -373,14 +378,14 @@ class Evaluator(Part):
         """The figures, over all of `sources`."""
 
 
-def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
+def _evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
     """Find the evaluator that recognises the first of some files."""
     if sources[0].table is not None:
         return None
     broken = None
-    for entry in catalog().entries:
+    for entry in catalog().kinds.get(Evaluator.kind, ()):
         try:
-            part = entry.load()() if entry.kind == Evaluator.kind else None
+            part = entry.load()()
         except LmloomError as error:
             broken = entry.plugin.name, error
             continue
@@ -392,3 +397,26 @@ def evaluator_for(sources: Sequence[Source]) -> Evaluator | None:
             f"enabled = false under [plugins.{broken[0]}] in registry.toml."
         )
     return None
+
+
+def _card(spec: Spec, summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the rows of the table that a notebook shows for a model."""
+    parameters, trainable = summary["parameters"], summary["trainable"]
+    note = f" ({trainable:,} trainable)" if trainable < parameters else ""
+    yield "parameters", f"{parameters:,}{note}"
+    yield "vocabulary", f"{spec.tokenizer.size:,} tokens"
+    yield "context", f"{spec.model.context:,} tokens"
+    for kind in _SHOWN:
+        if parts := getattr(spec, kind):
+            tables = map(as_table, parts if isinstance(parts, tuple) else [parts])
+            yield kind, " + ".join(map(_briefly, tables))
+    if summary["steps"]:
+        yield "training", f"{summary['steps']:,} steps, {summary['tokens']:,} tokens"
+    for name, value in (summary["validation"] or {}).items():
+        if isinstance(value, float):
+            yield f"validation {name.replace('_', ' ')}", f"{value:,.4f}"
+
+
+def _briefly(part: Mapping[str, Any]) -> str:
+    sizes = [f"{key} {part[key]:.4g}" for key in _SIZES if isinstance(part.get(key), int | float)]
+    return f"{part['type']} ({', '.join(sizes)})" if sizes else str(part["type"])

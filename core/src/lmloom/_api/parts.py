@@ -1,4 +1,4 @@
-"""Questions about the installed parts. Listing them must be quick, so the rest imports late."""
+"""Questions about the installed parts. Listing them imports neither the parts nor torch."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import Any
 
 import attrs
 
-from lmloom._interfaces.part import Part, options_of
+from lmloom._config.serialize import as_table
+from lmloom._interfaces.part import options_of
 from lmloom._registry.discovery import catalog
-from lmloom._toml.values import expected
+from lmloom._toml import expected
 
 
 def get(kind: str, name: str) -> Any:
     """The class of a part, such as `get("projection", "softmax")`."""
-    catalog().of_kind(kind)
+    catalog().of_kind(kind)  # It refuses a kind that no plugin has.
     return catalog().find(kind, name).load()
 
 
@@ -70,9 +71,7 @@ def schema() -> dict[str, Any]:
     return SchemaWriter(catalog()).spec()
 
 
-def describe_options(cls: type[Part] | type) -> list[dict[str, Any]]:
-    from lmloom._config.serialize import as_table
-
+def describe_options(cls: type) -> list[dict[str, Any]]:
     fields = options_of(cls)
     required = {name for name, field in fields.items() if field.default is attrs.NOTHING}
     # A default may follow from the other options, and then only an instance knows it.

@@ -5,16 +5,14 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import attrs
-from torch import Tensor
 
 from lmloom._api.atomic import AtomicFolder, locked_folder, remove
-from lmloom._api.manifest import FORMAT, Manifest, digest
-from lmloom._api.migrations import migrated, migrated_parts, migrated_state, stored_outputs
+from lmloom._api.manifest import Manifest, digest
 from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
 from lmloom._errors import LmloomError
 from lmloom._interfaces.network import Network
@@ -22,9 +20,8 @@ from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.spec import parts_of
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.jsonl import json_line
-from lmloom._toml.origins import Layer
-from lmloom._toml.parse import parse_toml
-from lmloom._training.checkpoints import Checkpoint, Checkpointer, Contents, Keys
+from lmloom._toml import parse_toml
+from lmloom._training.checkpoints import Checkpoint, Checkpointer, Contents
 
 MANIFEST, SPEC, TOKENIZER, METRICS = "manifest.json", "spec.toml", "tokenizer.json", "metrics.jsonl"
 BEST, LATEST = "best.safetensors", "latest.safetensors"
@@ -44,7 +41,8 @@ class RunMetadata:
     tokenizer: str
 
     @classmethod
-    def of(cls, model: Network, data: Mapping[str, str], experiment: str | None = None) -> Self:
+    def of(cls, model: Network, data: Mapping[str, str], **facts: Any) -> Self:
+        """Describe a model. The `facts` are those of the manifest that only training knows."""
         # A callback that only watches, and that no spec could name, need not be saved.
         named = tuple(
             callback
@@ -55,9 +53,9 @@ class RunMetadata:
         for _, part in parts_of(spec):
             refuse_if_unwritable(part)
         learned = json.dumps(learned_state(spec.tokenizer))
-        manifest = Manifest.of(model, data, json.loads(learned), experiment)
+        manifest = attrs.evolve(Manifest.of(model, data, json.loads(learned)), **facts)
         text = as_toml(as_table(spec))
-        return cls(manifest, f"{text}\n{_seal(parse_toml(text))}\n", learned + "\n")
+        return cls(manifest, f"{text}\n{seal(parse_toml(text))}\n", learned + "\n")
 
     def write(self, folder: Path, history: Rows) -> None:
         texts = {MANIFEST: self.manifest.text(), SPEC: self.spec, TOKENIZER: self.tokenizer}
@@ -65,8 +63,8 @@ class RunMetadata:
             (folder / name).write_bytes(text.encode())
 
 
-def _seal(spec: Mapping[str, Any]) -> str:
-    """A spec carries its own checksum, as resuming may replace it and be killed at any moment."""
+def seal(spec: Mapping[str, Any]) -> str:
+    """The last line of spec.toml. It has its own checksum, as resuming replaces it on its own."""
     return f"# checksum {digest(spec)}"
 
 
@@ -76,6 +74,8 @@ def _expanded(path: str | os.PathLike[str]) -> Path:
 
 @attrs.frozen
 class RunFolder:
+    """Finds and writes the files of a run. `StoredRun` makes sense of them."""
+
     path: Path = attrs.field(converter=_expanded)
 
     @property
@@ -98,57 +98,29 @@ class RunFolder:
             raise LmloomError(f"{path} is missing")
         return path
 
-    def manifest(self) -> Manifest:
-        if not self.has(MANIFEST):
-            reason = f"it has no {MANIFEST}" if self.path.is_dir() else "there is no such folder"
-            raise LmloomError(f"{self.path} is not a run: {reason}")
-        with self._reading(MANIFEST) as content:
-            table = dict(json.loads(content))
-            if table.get("format", FORMAT) > FORMAT:
-                raise LmloomError(
-                    f"{self.path} has format {table['format']}, and this lmloom reads format "
-                    f"{FORMAT}. Upgrade lmloom."
-                )
-            manifest = Manifest.parse(table)
-        outputs = manifest.outputs or stored_outputs(self._stored_spec())
-        return attrs.evolve(manifest, parts=migrated_parts(manifest.parts), outputs=outputs)
-
-    def spec(self) -> Layer:
-        return Layer(str(self.path / SPEC), migrated(self._stored_spec()), self.path)
-
-    def _stored_spec(self) -> dict[str, Any]:
-        with self._reading(SPEC) as content:
-            table = parse_toml(content.decode("utf-8-sig"))
-            if _seal(table).encode() not in content:
-                raise ValueError("it does not match its checksum. To change a run, use --set.")
-            return table
-
-    def learned(self) -> dict[str, Any]:
-        """What the tokenizer has learned."""
-        with self._reading(TOKENIZER) as content:
-            if digest(state := dict(json.loads(content))) != self.manifest().tokenizer:
-                raise ValueError("it does not match its checksum")
-            return state
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[bytes]:
+        """Yield the bytes of a file, and report an error in the block as damage to that file."""
+        try:
+            yield self.file(name).read_bytes()
+        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+            raise LmloomError(f"{self.path / name} is damaged: {error}") from None
 
     def checkpoint(self, name: str) -> Checkpoint:
         return Checkpoint(self.file(name), Checkpoint(self.file(BASE)) if self.has(BASE) else None)
-
-    def state(self, place: Callable[[Keys, Tensor], Tensor]) -> dict[str, Any]:
-        """What resuming needs beside the weights, with what `place` makes of each tensor."""
-        return migrated_state(self.checkpoint(LATEST).state(place))
 
     def history(self) -> list[dict[str, Any]]:
         """The rows of the metrics, but for a last one that a crash has cut short."""
         if not self.has(METRICS):
             return []
-        with self._reading(METRICS) as content:
+        with self.reading(METRICS) as content:
             rows = [dict(json.loads(line)) for line in content.split(b"\n")[:-1]]
             if not all({"step", "tokens", "seconds"} <= row.keys() for row in rows):
                 raise ValueError("a row lacks its step, tokens or seconds")
             return rows
 
     def refuse_if_taken(self, *, replace: bool) -> None:
-        """Saved weights are replaced only on request, and files that are not a run's never."""
+        """Refuse a folder that holds other files, or a run's weights unless to `replace` them."""
         if self.path.exists() and not self.path.is_dir():
             raise LmloomError(f"{self.path} is a file. A run needs a folder.")
         if not self._is_run() and any(not p.name.startswith(".") for p in self.path.glob("*")):
@@ -161,8 +133,8 @@ class RunFolder:
             )
 
     def _is_run(self) -> bool:
-        """Even one whose manifest is damaged, so that it can be replaced."""
-        with contextlib.suppress(LmloomError), self._reading(MANIFEST) as content:
+        """Whether it is a run, even one whose manifest is damaged, which can then be replaced."""
+        with contextlib.suppress(LmloomError), self.reading(MANIFEST) as content:
             return "lmloom" in json.loads(content)
         return self.has(MANIFEST) and self.has(SPEC) and self.has(METRICS)
 
@@ -194,12 +166,12 @@ class RunFolder:
             self._prune(0)
 
     def update(self, metadata: RunMetadata, history: Rows) -> None:
-        """For a run that goes on, and keeps its weights."""
+        """Rewrite all but the weights, for a run that goes on."""
         with self._writing(), self._files.writing() as drafts:
             metadata.write(drafts, history)
 
-    def finish(self) -> None:
-        manifest = attrs.evolve(self.manifest(), finished=True, rows=len(self.history()))
+    def finish(self, metadata: RunMetadata) -> None:
+        manifest = attrs.evolve(metadata.manifest, finished=True, rows=len(self.history()))
         with self._writing(), self._files.writing() as drafts:
             (drafts / MANIFEST).write_bytes(manifest.text().encode())
 
@@ -243,13 +215,6 @@ class RunFolder:
             _discard(folder)
 
     @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[bytes]:
-        try:
-            yield self.file(name).read_bytes()
-        except (OSError, ValueError, TypeError, RecursionError) as error:
-            raise LmloomError(f"{self.path / name} is damaged: {error}") from None
-
-    @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
@@ -269,7 +234,7 @@ def _discard(folder: Path) -> None:
 
 
 def _write(path: Path, contents: Contents, base: Path | None = None) -> None:
-    """Drafts take their places in the order of their names, so a new base comes first."""
+    """Draft a checkpoint. Drafts move in the order of their names, so a new base comes first."""
     if contents.frozen and not base:
         base = path.with_name(BASE)
         contents.write_base(base)
@@ -288,8 +253,10 @@ class FolderCheckpointer(Checkpointer):
 
     def start(self, *, resumed: bool) -> None:
         self.begun = resumed or not self.run.has_weights
-        if self.begun:
-            (self.run.update if resumed else self.run.replace)(self.metadata, self.history)
+        if resumed:
+            self.run.update(self.metadata, self.history)
+        elif self.begun:
+            self.run.replace(self.metadata, self.history)
 
     def log(self, row: Mapping[str, Any]) -> None:
         if self.begun:
@@ -312,7 +279,7 @@ class FolderCheckpointer(Checkpointer):
 
     def finish(self) -> None:
         self.run.checkpoint(BEST).fill(self.model, spread=self.replica.spread)
-        self.run.finish()
+        self.run.finish(self.metadata)
 
     def whereabouts(self) -> str:
         if not self.begun:

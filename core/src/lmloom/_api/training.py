@@ -1,4 +1,4 @@
-"""`lmloom.train`: prepares the data, the model and the run folder for the Trainer."""
+"""`lmloom.train`: plans a run, and readies its model and its folder for the Trainer."""
 
 import contextlib
 import threading
@@ -8,25 +8,21 @@ from typing import Any
 
 import attrs
 
-from lmloom._api.code_changes import code_changes
+from lmloom._api.building import fit_to_budget, in_words, ready_model
 from lmloom._api.loading import blank_model
-from lmloom._api.migrations import read_spec
+from lmloom._api.manifest import fingerprints_of, pinned
 from lmloom._api.model import Model, PathLike
-from lmloom._api.planning import experiment_of, inputs_of, resolve_new
-from lmloom._api.preparation import (
-    as_main_sees,
-    fit_to_budget,
-    hold_frozen,
-    opening_models,
-    ready_model,
-)
-from lmloom._api.resuming import kept_intervals, resolve_resumed, with_code_changes
+from lmloom._api.plan import Plan, TrainingData, plan_new, plan_resumed, read_spec
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
-from lmloom._api.setting_up import TrainingData, in_words
+from lmloom._api.stored_run import StoredRun
 from lmloom._config.layers import SpecSource
 from lmloom._errors import LmloomError
 from lmloom._interfaces.callback import Progress
+from lmloom._interfaces.network import Network
+from lmloom._interfaces.parallel import Replica
+from lmloom._model import weights
 from lmloom._model.memory import advising_on_memory
+from lmloom._model.narrow import narrow, usable
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import default_modes, pick_device, seeded
 from lmloom._runtime.distributed import World
@@ -40,7 +36,7 @@ _TRAINING = threading.RLock()
 
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
-    """Threads share torch's generators, so their runs take turns."""
+    """Let the runs of several threads take turns, since they share torch's generators."""
     with _TRAINING, default_modes():
         yield
 
@@ -75,94 +71,121 @@ def train(
     resuming = bool(run and resume and run.has(LATEST))
     if run and world.is_main:
         run.refuse_if_taken(replace=overwrite or resuming)
-    earlier = run if resuming else None if branch is None else _trunk(RunFolder(branch), run)
 
-    # The spec and the data
-    if earlier:
-        resolved, corpus = resolve_resumed(raw, earlier, console, branching=not resuming)
-        base = None
-        if world.is_main:
-            changes = code_changes(earlier, resolved, allowed=allow_code_change)
+    # The plan and the data
+    if earlier := _earlier_run(run, branch, resuming=resuming):
+        allowed = allow_code_change or not world.is_main  # A part may read its rank.
+        plan = plan_resumed(
+            raw, earlier, console, branching=not resuming, allow_code_change=allowed
+        )
     else:
-        with opening_models(raw, world):
-            resolved, opened, base = resolve_new(raw, console=console)
-        assert opened
-        corpus = opened
-    planning = raw.leaves_length_open and not earlier
-    data, started = TrainingData.of(resolved, corpus), time.perf_counter()
+        is_sent = (
+            getattr(raw.class_at("train", "parallel"), "scatters", False) and not world.is_main
+        )
+        with weights.hollow() if is_sent else contextlib.nullcontext():
+            plan = plan_new(raw, console)
+    data, started = TrainingData.of(plan), time.perf_counter()
 
     with contextlib.ExitStack() as stack:
         # The model
-        device = stack.enter_context(world.initialized(pick_device(resolved.train.device)))
-        resolved = as_main_sees(resolved, world)
-        experiment = experiment_of(resolved, corpus)
-        seen = inputs_of(resolved, corpus) if world.size > 1 else None  # A part may read its rank.
-        if len(set(world.all_gather((seen, resolved.seed, resuming)))) > 1:
-            raise LmloomError("the processes do not all see the same spec, data and run folder")
-        stack.enter_context(advising_on_memory(resolved.train))
-        stack.enter_context(seeded(resolved.seed, device))
-        adapted = earlier.checkpoint(LATEST) if earlier and earlier.manifest().format > 1 else None
-        model, replica = ready_model(resolved, corpus, base, data, world, device, console, adapted)
-        del base
+        device = stack.enter_context(world.initialized(pick_device(plan.spec.train.device)))
+        if world.size > 1:
+            plan = _agreed(plan, world, resuming=resuming)
+        stack.enter_context(advising_on_memory(plan.spec.train))
+        stack.enter_context(seeded(plan.spec.seed, device))
+        model, replica = ready_model(plan, data, device, world, console)
+        plan = attrs.evolve(plan, base=None)  # This frees its weights.
         stack.enter_context(replica.training())
-        if earlier:
-            model.flops_version = earlier.manifest().flops_version
-        else:
-            hold_frozen(model)
+        if not earlier:
+            _hold_frozen(model)
 
         # The length of the run
-        if planning:
-            console.say(in_words(fit_to_budget(replica, data, started, stack)))
-            experiment = experiment_of(model.spec, corpus)
+        on_budget = plan.leaves_length_open
+        if on_budget:
+            plan, figures = fit_to_budget(plan, replica, data, started, stack)
+            model.spec = plan.scheduled(data)
+            console.say(in_words(figures))
         else:
-            stack.enter_context(training_passes(replica, data.steps(resolved.train)))
-        options = kept_intervals(resolved.train, earlier) if earlier else model.spec.train
-        model.spec = attrs.evolve(model.spec, train=data.with_intervals(options))
-        steps = data.steps(options)
+            stack.enter_context(training_passes(replica, data.steps(plan.spec.train)))
+        steps = data.steps(plan.spec.train)
         get_batch = data.batches(steps)
         for line in data.train.notes(steps * data.rows):
             console.say(line)
         if not world.is_main:  # It has the same weights, but its own dropout.
-            stack.enter_context(seeded(hash((resolved.seed, world.rank)) % 2**63, device))
+            stack.enter_context(seeded(hash((plan.spec.seed, world.rank)) % 2**63, device))
 
         # The trainer and the run folder
-        checkpointer = Follower(replica) if run else Checkpointer(replica)
-        if run and world.is_main:
-            metadata = RunMetadata.of(model, corpus.fingerprints(), experiment)
-            if earlier:
-                metadata = with_code_changes(metadata, earlier, changes)
-            checkpointer = FolderCheckpointer(replica, run, metadata, model.history)
-        step = Step(
-            replica,
-            Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder),
+        checkpointer = _checkpointer(plan, model, replica, run)
+        state = Progress(
+            model=model, steps=steps, history=model.history, folder=checkpointer.folder
         )
-        trainer = Trainer(step, data.validation, checkpointer, console)
+        trainer = Trainer(Step(replica, state), data.validation, checkpointer, console)
         if run and world.is_main:
             stack.enter_context(run.locked())
             run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
         if earlier:
-            earlier.checkpoint(LATEST).fill(model, spread=replica.spread)
-            hold_frozen(model)
-            trainer.load_state_dict(earlier.state(step.place), earlier.history())
-        if earlier and not resuming:  # A branch has none of the earlier best weights.
-            trainer.validations = ValidationHistory(options.patience)
-        if planning:
-            trainer.progress.seconds = time.perf_counter() - started
-        checkpointer.start(resumed=resuming)
+            _go_on_from(earlier, trainer, branching=not resuming)
+        if on_budget:
+            state.seconds = time.perf_counter() - started
+
+        # The steps
         folder = run.path if run else None
+        checkpointer.start(resumed=resuming)
         replica.start(folder)
         trainer.fit(get_batch)
-        trained = replica.finish(folder, lambda: blank_model(model.spec, model._fingerprints))
+        trained = replica.finish(folder, lambda: blank_model(model.spec, plan.fingerprints))
     assert isinstance(trained, Model)
     trained.history, trained.flops_version = model.history, model.flops_version
     return trained.eval()
 
 
-def _trunk(trunk: RunFolder, run: RunFolder | None) -> RunFolder:
-    """The run to branch from, if `run` can be a branch of it."""
-    trunk.manifest()
-    if not trunk.has(LATEST):
+def _earlier_run(
+    run: RunFolder | None, branch: PathLike | None, *, resuming: bool
+) -> StoredRun | None:
+    """Open the run to go on from: `run` itself, or the one that it is to be a branch of."""
+    if run and resuming:
+        return StoredRun.open(run.path)
+    if branch is None:
+        return None
+    trunk = StoredRun.open(branch)
+    if not trunk.folder.has(LATEST):
         raise LmloomError(f"{trunk.path} has no checkpoint to go on from. Use it as model.from.")
     if run and trunk.path.resolve().is_relative_to(run.path.resolve()):
         raise LmloomError(f"a branch needs a folder of its own, and not {run.path}")
     return trunk
+
+
+def _agreed(plan: Plan, world: World, *, resuming: bool) -> Plan:
+    """Take the main process's fingerprints of other models, and refuse any other disagreement."""
+    theirs = world.all_gather(fingerprints_of(plan.spec))[0]
+    plan = attrs.evolve(plan, spec=pinned(plan.spec, lambda key, _: theirs.get(key)))
+    if len(set(world.all_gather((plan.inputs(), plan.spec.seed, resuming)))) > 1:
+        raise LmloomError("the processes do not all see the same spec, data and run folder")
+    return plan
+
+
+def _hold_frozen(model: Network) -> None:
+    """Hold the frozen matrices at the width that `train.weights` asks for."""
+    narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
+
+
+def _checkpointer(
+    plan: Plan, model: Model, replica: Replica, run: RunFolder | None
+) -> Checkpointer:
+    if not run:
+        return Checkpointer(replica)
+    if not replica.world.is_main:
+        return Follower(replica)
+    metadata = RunMetadata.of(
+        model, plan.fingerprints, experiment=plan.experiment(), code_changes=plan.code_changes
+    )
+    return FolderCheckpointer(replica, run, metadata, model.history)
+
+
+def _go_on_from(earlier: StoredRun, trainer: Trainer, *, branching: bool) -> None:
+    """Load the weights and the state of an earlier run's latest checkpoint."""
+    earlier.checkpoint(LATEST).fill(trainer.model, spread=trainer.replica.spread)
+    _hold_frozen(trainer.model)
+    trainer.load_state_dict(earlier.state(trainer.step.place), earlier.folder.history())
+    if branching:  # A branch has none of the earlier best weights.
+        trainer.validations = ValidationHistory(trainer.options.patience)

@@ -1,42 +1,47 @@
 """The entry point, which turns a user's mistake into a short message and exit status 2."""
 
 import argparse
+import atexit
+import ctypes
+import gc
+import inspect
 import io
 import os
+import platform
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import lmloom
-from lmloom._cli import parts, plugins, specs, use
-from lmloom._cli.help import GroupedCommands
-from lmloom._cli.process import tune_process
+from lmloom._cli import commands, plugins
 from lmloom._errors import LmloomError, inert
-from lmloom._registry import distributions
-from lmloom._registry.settings import ALLOW_CODE_CHANGE
+from lmloom._registry.catalog import own_metadata
+from lmloom._registry.fingerprints import ALLOW_CODE_CHANGE
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "init": specs.init,
-    "check": specs.check,
-    "train": specs.train,
-    "eval": use.evaluate,
-    "score": use.score,
-    "generate": use.generate,
-    "tokenize": use.tokenize,
-    "list": parts.list_parts,
-    "describe": parts.describe,
-    "schema": parts.schema,
+    "init": commands.init,
+    "check": commands.check,
+    "train": commands.train,
+    "eval": commands.evaluate,
+    "score": commands.score,
+    "generate": commands.generate,
+    "tokenize": commands.tokenize,
+    "list": commands.list_parts,
+    "describe": commands.describe,
+    "schema": commands.schema,
 }
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 _REGISTRY_HELP = "Read plugin settings from this file, not $LMLOOM_REGISTRY or ./registry.toml."
 _CODE_HELP = "Open or resume runs although the code of their parts has changed."
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"lmloom {distributions.installed().version}")
+        typer.echo(f"lmloom {own_metadata()['Version']}")
         raise typer.Exit
 
 
@@ -68,7 +73,8 @@ def _application(command: str) -> typer.Typer:
     for name, function in _COMMANDS.items():
         app.command(name)(function)
     app.add_typer(plugins.app, name="plugin")
-    if command not in (own := [*_COMMANDS, "plugin"]):
+    own = [*_COMMANDS, "plugin"]
+    if command not in own:
         offered = {p["name"]: p["summary"] for p in _installed(command) if p["kind"] == "command"}
         for name in sorted(offered.keys() - own):
             if name != command:  # It is only to be listed, and importing it could be slow, or fail.
@@ -81,7 +87,7 @@ def _application(command: str) -> typer.Typer:
 
 
 def _installed(command: str) -> list[dict[str, str]]:
-    """The help is shown even where registry.toml is wrong."""
+    """List the parts. With no command, a wrong registry.toml only warns, so that the help shows."""
     try:
         return lmloom.list_parts()
     except LmloomError as error:
@@ -92,7 +98,7 @@ def _installed(command: str) -> list[dict[str, str]]:
 
 
 def _take_common_options(arguments: list[str]) -> list[str]:
-    """They may stand anywhere. The registry decides which commands there are, so comes first."""
+    """Take out the options that may stand anywhere, since the registry decides the commands."""
     parser = argparse.ArgumentParser("lmloom", add_help=False, allow_abbrev=False)
     parser.add_argument("--registry")
     parser.add_argument("--allow-code-change", action="store_true")
@@ -124,5 +130,54 @@ def run(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    tune_process()
+    _tune_process()
     run(sys.argv[1:])
+
+
+# The help, which lists the commands by what people want to do
+
+
+_GROUPS = {
+    "Train a model": ("init", "check", "train", "runs"),
+    "Test an idea": ("trial", "sweep", "compare", "report"),
+    "Measure a model": ("eval", "benchmark", "score", "inspect", "tokenize"),
+    "Use a model": ("generate", "chat", "serve", "predict", "fill", "rescore", "export"),
+    "Find and write parts": ("list", "describe", "plugin", "schema"),
+}
+
+
+def grouped(installed: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each title with its commands. One that no group names, such as a stranger's, comes last."""
+    others = sorted(set(installed).difference(*_GROUPS.values()))
+    for title, names in (*_GROUPS.items(), ("Other commands", others)):
+        if found := [name for name in names if name in installed]:
+            yield title, found
+
+
+class GroupedCommands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in grouped(self.commands):
+            rows = [(name.ljust(width), _summary(self.commands[name].help)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def _summary(text: str | None) -> str:
+    """The first sentence, without its full stop."""
+    return inspect.cleandoc(text or "").partition("\n")[0].partition(". ")[0].removesuffix(".")
+
+
+def _tune_process() -> None:
+    """Make the settings for the whole process that a command may make, and a library must not."""
+    # Importing torch makes many lasting objects. Collecting among them, again and again and
+    # once more at exit, would add a quarter to the time of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    # torch's C++ would advise on options of DistributedDataParallel that users cannot set.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Keep freed blocks of up to 32 MB, or else each step faults its temporaries in afresh.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -1,4 +1,4 @@
-"""Texts from the command line, a file or standard input."""
+"""What several commands take: shared arguments, and texts from a file or standard input."""
 
 import atexit
 import itertools
@@ -8,12 +8,66 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
 
 from lmloom._data.records import column_names, records
 from lmloom._errors import LmloomError
 from lmloom._interfaces.source import COMPRESSIONS, Source, compression_suffix
 from lmloom._registry.catalog import DEFAULT
+from lmloom._registry.discovery import catalog
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help='A run folder, or a source such as "hf:NAME".')
+]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help='A torch device; "auto" takes CUDA, MPS, then the CPU.')
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one value of the spec; repeatable."),
+]
+Texts = Annotated[
+    list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts, if there is no --input.")
+]
+InputFile = Annotated[
+    str | None,
+    typer.Option(
+        "--input", metavar="FILE", help='UTF-8, a text per line or record; "-" is standard input.'
+    ),
+]
+InputSettings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="data.field=KEY", help="Where FILE's records have the text."),
+]
+Weights = Annotated[
+    Literal["auto", "float32", "bfloat16", "int8"],
+    typer.Option(help='How matrices are held. "auto" takes 16 bits only where no value changes.'),
+]
+
+MaxTokens = Annotated[int, typer.Option(help="The most tokens to generate.")]
+Stop = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="Stop at this text; repeatable.")
+]
+Temperature = Annotated[
+    float | None, typer.Option(help="Divides the logits: 1 by default, 0 is greedy.")
+]
+TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that sum to p.")]
+MinP = Annotated[
+    float | None, typer.Option(help="Drop tokens below this share of the top probability.")
+]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
+]
+Seed = Annotated[int | None, typer.Option(help="Makes the sample repeatable.")]
+Decoder = Annotated[str, typer.Option(metavar="NAME", help="The decoding method, such as beam.")]
+
+
+# Texts
+
 
 _AT_ONCE = 1024
 _TABLES = (".csv", ".tsv")
@@ -32,17 +86,18 @@ class _StandardInput(Source):
 
 
 def in_groups(items: Iterator[T]) -> Iterator[list[T]]:
-    """Enough for good batches, and few enough that any file fits in memory."""
+    """Group items into lists: enough for good batches, and few enough to fit in memory."""
     return iter(lambda: list(itertools.islice(items, _AT_ONCE)), [])
 
 
 def as_file(name: Path) -> Path:
-    """For what is read more than once: "-" or a pipe becomes a file that lasts until exit."""
+    """Copy "-" or a pipe to a file that lasts until exit, so that it can be read more than once."""
     if name != Path("-") and not name.is_fifo():
         return name
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+    copy = Path(tempfile.mkdtemp(), "standard input")
+    atexit.register(shutil.rmtree, copy.parent, ignore_errors=True)
     with (
-        (copy := Path(folder, "standard input")).open("wb") as file,
+        copy.open("wb") as file,
         sys.stdin.buffer if name == Path("-") else name.open("rb") as pipe,
     ):
         shutil.copyfileobj(pipe, file)
@@ -86,7 +141,7 @@ def _detected(source: Source) -> Iterator[str]:
 
 
 def _piped(source: Source) -> Iterator[str]:
-    """A pipe is read once, so its first two lines have to show whether it holds records."""
+    """Yield the lines of a pipe, unless its first two show that it holds records."""
     lines = source.lines()
     start: list[str] = []
     for line in lines:
@@ -103,8 +158,6 @@ def _piped(source: Source) -> Iterator[str]:
 
 
 def _records_in(source: Source) -> Iterator[tuple[str, ...]] | None:
-    from lmloom._registry.discovery import catalog
-
     if not catalog().matches("data", DEFAULT):
         return None
     reader: Any = catalog().find("data", DEFAULT).load()

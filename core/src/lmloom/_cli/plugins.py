@@ -12,7 +12,7 @@ import attrs
 import typer
 
 import lmloom
-from lmloom._cli.options import AsJson
+from lmloom._cli.inputs import AsJson
 from lmloom._cli.output import write, write_columns, write_json
 from lmloom._errors import counted
 

@@ -13,7 +13,7 @@ from lmloom._interfaces.part import Bounds, Part, inline_of, options_of
 from lmloom._interfaces.source import Files, ModelName
 from lmloom._interfaces.spec import Spec
 from lmloom._registry.catalog import Catalog
-from lmloom._toml.values import arms
+from lmloom._toml import arms
 
 Schema = dict[str, Any]
 
@@ -57,7 +57,7 @@ class SchemaWriter:
         if kind not in self.kinds:
             self.kinds[kind] = {}  # An option may be of its own part's kind.
             choices = []
-            for entry in (entry for entry in self.catalog.entries if entry.kind == kind):
+            for entry in self.catalog.kinds.get(kind, ()):
                 try:
                     table = self._table(entry.load())
                 except LmloomError as error:
@@ -95,8 +95,8 @@ class SchemaWriter:
         if origin in (tuple, list):
             items = [self._value(item, validator) for item in arguments if item is not ...]
             if origin is tuple and ... not in arguments:
-                return {"type": "array", "items": items, "minItems": len(items),
-                        "maxItems": len(items)}  # fmt: skip
+                size = len(items)
+                return {"type": "array", "items": items, "minItems": size, "maxItems": size}
             array = {"type": "array", "items": items[0]}
             return {"anyOf": [array, items[0]]} if "$ref" in items[0] else array
         if annotation in (int, float):

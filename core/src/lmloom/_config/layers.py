@@ -1,20 +1,22 @@
 """A spec as written: a file or a dict, the files that it extends, and overrides on top."""
 
+from __future__ import annotations
+
 import functools
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from lmloom._config.swaps import Swaps
+from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.part import Part
+from lmloom._interfaces.part import Part, options_of, values_of
 from lmloom._registry.discovery import catalog
-from lmloom._toml.origins import Key, Layer, Origins
-from lmloom._toml.parse import DEEPEST, parse_toml
+from lmloom._toml import DEEPEST, Key, Layer, Origins, arms, parse_toml, shown
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -67,22 +69,15 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def with_settings(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What a command's flags stand for, and its `--set`. They may not disagree."""
-    for key, value in flags.items():
-        if settings.get(key, value) != value:
-            raise LmloomError(
-                f"{key} is given by its own flag and by --set. Leave one of them out."
-            )
-    return {**flags, **settings}
-
-
-def without_length(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A budget takes the place of the steps or epochs of a weaker layer."""
-    before, after = lower.get("train"), upper.get("train")
-    if not (isinstance(before, Mapping) and isinstance(after, Mapping) and after.get("budget")):
-        return lower
-    return {**lower, "train": {k: v for k, v in before.items() if k not in _ALTERNATIVES}}
+def merge_layers(layers: Iterable[Layer], swaps: Swaps) -> dict[str, Any]:
+    """Merge a spec's layers. A budget takes the place of the steps or epochs of a weaker one."""
+    table: dict[str, Any] = {}
+    for layer in layers:
+        before, after = table.get("train"), layer.table.get("train")
+        if isinstance(before, Mapping) and isinstance(after, Mapping) and after.get("budget"):
+            table["train"] = {key: before[key] for key in before if key not in _ALTERNATIVES}
+        table = overlay(table, layer.table, swaps)
+    return swaps.settled(table)
 
 
 def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -100,7 +95,7 @@ def overlay(
 
 
 def _spelled_out(table: Mapping[str, Any]) -> dict[str, Any]:
-    """`encoder = "lstm"` is short for a table with that type."""
+    """Expand each name such as `encoder = "lstm"` to a table with that type."""
     return {
         key: {"type": value} if key in _PART_TABLES and isinstance(value, str) else value
         for key, value in table.items()
@@ -128,8 +123,10 @@ def _merge(lower: Any, upper: Any, swaps: Swaps | None = None, key: Key = ()) ->
         return upper
     if isinstance(lower, list | tuple) and _are_indices(upper):
         return list(_merge(dict(enumerate(lower)), upper, swaps, key).values())
-    if not isinstance(lower, Mapping) or _borrows(lower, upper):
+    if not isinstance(lower, Mapping):
         return dict(upper)
+    if ("from" in upper and "type" in lower) or ("type" in upper and "from" in lower):
+        return dict(upper)  # `from` names a part as `type` does, so either replaces the other.
     if _changes_type(lower, upper):
         lower = swaps.keep(key, lower, upper) if swaps else {}
     kept = {name: value for name, value in lower.items() if _ALTERNATIVES.get(name) not in upper}
@@ -137,12 +134,12 @@ def _merge(lower: Any, upper: Any, swaps: Swaps | None = None, key: Key = ()) ->
 
 
 def _takes_parts(key: Key) -> bool:
-    """An option that is named for a kind takes a name, a table, or a list of these.
+    """Whether an option is named for a kind, and so takes a name, a table, or a list of these.
 
     A table's options go to the part that is named below it, or to each of a list above or below.
     """
     names = [step for step in key if isinstance(step, str)]
-    return len(names) > 1 and any(entry.kind == names[-1] for entry in catalog().entries)
+    return len(names) > 1 and names[-1] in catalog().kinds
 
 
 def _are_options(table: Any) -> bool:
@@ -159,11 +156,6 @@ def _changes_type(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
     return len(names) > 1
 
 
-def _borrows(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> bool:
-    """`from` names a part as `type` does, so either replaces a table that has the other."""
-    return ("from" in upper and "type" in lower) or ("type" in upper and "from" in lower)
-
-
 def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
     """Turn {"regularizer[0].rate": 0.1} into {"regularizer": {0: {"rate": 0.1}}}."""
     tables = []
@@ -174,3 +166,108 @@ def _nest(overrides: Mapping[str, Any]) -> dict[Any, Any]:
             value = {int(step) if re.fullmatch("[0-9]{1,9}", step) else step: value}
         tables.append(value)
     return functools.reduce(_merge, map(_spelled_out, tables), {})
+
+
+# A part whose type changes
+
+
+@attrs.define
+class Swaps:
+    """Decides for `overlay` which options outlast a change of a part's type.
+
+    The new type keeps those of the user's that mean the same to it: sizes, options with the same
+    default, and within one family of classes everything. Any other that it has too must be given
+    again. A variant is there to be compared with the original, so within a family it keeps the
+    preset's too. An option that the new type lists as `carried` is kept wherever it came from.
+
+    `unclear` gathers those that must be given again, with the reason.
+    Sizes that were `planned` for a budget are kept as the user's own are.
+    """
+
+    origins: Origins
+    class_of: Callable[[str, Any], type | None]
+    planned: bool = False
+    unclear: dict[Key, str] = attrs.Factory(dict)
+
+    def keep(self, key: Key, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of the `old` table that stay under the `new` one, which has another type."""
+        before, after = self._class_in(key, old), self._class_in(key, new)
+        if after is None:
+            return {}
+        before = before or after  # A table with no type has options for whichever comes.
+        related = issubclass(after, before) or issubclass(before, after)
+        varied = self._gives("variant", (*key, "type"))
+        kept, had, fields, given = {}, options_of(before), options_of(after), _options(new)
+        for name, value in _options(old).items():
+            if name not in fields or (name in given and name not in new):
+                continue
+            is_size = int in arms(fields[name].type) or name == "expansion"  # a ratio of widths
+            if name in getattr(after, "carried", ()):
+                kept[name] = value
+            elif name in old and not self._gives("user", (*key, name)):
+                if varied and (related or (self.planned and is_size)):
+                    kept[name] = value
+            elif (
+                related or is_size or name not in had or _is_default(fields[name], value, had[name])
+            ):
+                kept[name] = value
+            else:
+                self.unclear[*key, name] = (
+                    f"{shown(as_table(value))} was set for {before.__name__}, and may not suit "
+                    f"{after.__name__}. Give {name} again with the new type, or leave it out."
+                )
+        return kept
+
+    def in_place_of_list(self, key: Key, old: Sequence[Any], new: Any) -> Any:
+        """`new`, a part or a list, with the `carried` options that the `old` parts had in turn."""
+        parts = new if isinstance(new, list | tuple) else [new]
+        entries, has_carried = [], False
+        for place in range(math.lcm(len(old), len(parts))):
+            before, after = _typed(old[place % len(old)]), _typed(parts[place % len(parts)])
+            names = getattr(self._class_in(key, after), "carried", ())
+            carried = {name: value for name, value in _options(before).items() if name in names}
+            entries.append(carried | _options(after))
+            has_carried = has_carried or bool(carried)
+        return entries if has_carried else new
+
+    def settled(self, table: dict[str, Any]) -> dict[str, Any]:
+        """Clear the options that the merged table gives again. None leaves one to the new type."""
+        given = Layer("", table)
+        for key in [key for key in self.unclear if given.depth(key) == len(key)]:
+            del self.unclear[key]
+            if given.at(key) is None:
+                del given.at(key[:-1])[key[-1]]
+        return table
+
+    def _class_in(self, key: Key, table: Mapping[str, Any]) -> type | None:
+        kind = next((step for step in reversed(key) if isinstance(step, str)), "")
+        return self.class_of(kind, table.get("type"))
+
+    def _gives(self, role: str, key: Key) -> bool:
+        layers = self.origins.layers
+        return any(layer.role == role and layer.depth(key) == len(key) for layer in layers)
+
+
+def _typed(part: Any) -> Mapping[str, Any]:
+    return part if isinstance(part, Mapping) else {"type": part}
+
+
+def _options(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A table's keys, and the options that were set on a part which stands as its type."""
+    part, given = table.get("type"), {}
+    if isinstance(part, Part):
+        fields = options_of(type(part))
+        given = {k: v for k, v in values_of(part).items() if _was_set(part, fields[k], v)}
+    return given | dict(table)
+
+
+def _was_set(part: Part, field: attrs.Attribute[Any], value: Any) -> bool:
+    default: Any = field.default
+    if hasattr(default, "factory"):
+        default = default.factory(part) if default.takes_self else default.factory()
+    return bool(value != default)
+
+
+def _is_default(field: attrs.Attribute[Any], value: Any, old: attrs.Attribute[Any]) -> bool:
+    """Whether the field's default is `value`, or is that of the `old` field."""
+    return as_table(field.default) in (as_table(value), as_table(old.default))

@@ -1,156 +1,162 @@
 """Lays a user's spec over a preset's, and checks the result."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import attrs
+import torch
 
-from lmloom._config.budgets import on_machine
-from lmloom._config.layers import overlay, without_length
-from lmloom._config.swaps import Swaps
+from lmloom._config.layers import Swaps, merge_layers, overlay, read_layers
 from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.data import Data
+from lmloom._interfaces.head import Task
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.preset import Budget, Preset, Statistics
 from lmloom._interfaces.source import Files
 from lmloom._interfaces.spec import Spec, parts_of
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
-from lmloom._registry.provenance import Provenance
-from lmloom._runtime.devices import pick_device
+from lmloom._runtime.devices import has_bfloat16, matrix_rate, pick_device
 from lmloom._runtime.distributed import World
-from lmloom._toml.origins import Key, Layer, Origins
-from lmloom._toml.reader import FAILED, TableReader
+from lmloom._toml import FAILED, Key, Layer, Origins, TableReader
 
 NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
 
 
-@attrs.frozen
-class RawSpec:
-    """A spec as written. `parts` are classes that it may name although no plugin offers them.
+def find_part(kind: str, name: str) -> type[Part]:
+    """The installed part of that name."""
+    if name.startswith("python:"):
+        cls = name.removeprefix("python:")
+        raise LmloomError(f"no plugin supplies it. Use lmloom.load(..., parts=[{cls}]).")
+    return catalog().find(kind, name).load()
 
-    For a run's spec, `provenance` says which plugins its names meant.
-    """
+
+@attrs.frozen(slots=False)
+class RawSpec:
+    """A spec as written, in layers. `find` gives the class that a kind and a name stand for."""
 
     origins: Origins
-    parts: Sequence[type[Part]] = ()
-    provenance: Sequence[Provenance] = ()
+    find: Callable[[str, str], type[Part]] = find_part
 
-    @property
-    def given(self) -> dict[str, Any]:
-        return self._combined(Swaps(self.origins, self._class_of))
+    @functools.cached_property
+    def given(self) -> Mapping[str, Any]:
+        """The layers merged into one table, which is not yet checked."""
+        return merge_layers(self.origins.layers, self._swaps)
 
-    def _combined(self, swaps: Swaps) -> dict[str, Any]:
-        table: dict[str, Any] = {}
-        for layer in self.origins.layers:
-            table = overlay(without_length(table, layer.table), layer.table, swaps)
-        return swaps.settled(table)
+    @functools.cached_property
+    def _swaps(self) -> Swaps:
+        return Swaps(self.origins, self._class_of)
+
+    def with_layers(self, *layers: Layer) -> Self:
+        return attrs.evolve(self, origins=Origins(layers, self.origins.main))
+
+    def at(self, *key: str) -> Any:
+        """The given value at a key such as ("train", "budget"), or None."""
+        return _peek(self.given, key)
 
     def refuse_unclear_options(self) -> None:
         """Refuse options that were set for another type of part, and may not suit the new one."""
-        self._combined(swaps := Swaps(self.origins, self._class_of))
-        if problems := [f"{self.origins.place(key)}: {why}" for key, why in swaps.unclear.items()]:
+        if self.given and (unclear := self._swaps.unclear):
+            problems = (f"{self.origins.place(key)}: {why}" for key, why in unclear.items())
             raise SpecError(self.origins.main.label, problems)
 
-    def read(self, interface: type, key: str) -> Any:
-        """The one part at `key`, or the default of its kind."""
-        reader = TableReader(self.origins, self._find)
-        part = reader.read(interface, self.given.get(key, DEFAULT), (key,))
-        self._refuse(reader)
-        return part
+    @property
+    def leaves_length_open(self) -> bool:
+        """Whether it has a budget, and neither steps nor epochs of its own to win over that."""
+        has_length = self.at("train", "steps") or self.at("train", "epochs")
+        return self.at("train", "budget") is not None and not has_length
 
-    def class_at(self, key: str) -> type | None:
-        """The class of the part at `key`, if one is named and can be found."""
-        table = self.given.get(key)
-        return self._class_of(key, table.get("type") if isinstance(table, Mapping) else table)
+    # The parts that it names
+
+    def class_at(self, *key: str) -> type | None:
+        """The class of the part at a key, if one is named and can be found."""
+        table = self.at(*key)
+        return self._class_of(key[-1], table.get("type") if isinstance(table, Mapping) else table)
 
     def classes_in(self, key: str, value: Any) -> Iterator[type[Part]]:
         """The class of each part that the `value` of a key names, however deep."""
-        kinds = {entry.kind for entry in catalog().entries}
-
-        def walk(key: str, value: Any) -> Iterator[type[Part]]:
-            if isinstance(value, Part):
-                yield from (type(part) for _, part in parts_of(value))
-            elif isinstance(value, Mapping):
-                for name, option in value.items():
-                    yield from walk(key if name == "type" else name, option)
-            elif isinstance(value, list | tuple):
-                for entry in value:
-                    if key in kinds or not isinstance(entry, str):
-                        yield from walk(key, entry)
-            elif isinstance(value, type) or key in kinds:
-                cls = self._class_of(key, value)
-                if cls and issubclass(cls, Part):
-                    yield cls
-
-        return walk(key, value)
+        if isinstance(value, Part):
+            yield from (type(part) for _, part in parts_of(value))
+        elif isinstance(value, Mapping):
+            for name, option in value.items():
+                yield from self.classes_in(key if name == "type" else name, option)
+        elif isinstance(value, list | tuple):
+            for entry in value:
+                yield from self.classes_in(key, entry)
+        elif isinstance(value, type) or (isinstance(value, str) and key in catalog().kinds):
+            cls = self._class_of(key, value)
+            if cls and issubclass(cls, Part):
+                yield cls
 
     def _class_of(self, kind: str, named: Any) -> type | None:
-        try:
-            named = self._find(_kind_of(kind, named), named) if isinstance(named, str) else named
-        except LmloomError:
-            return None  # `resolve` will say so, among all else.
+        if isinstance(named, str):
+            try:
+                return self.find(_kind_of(kind, named), named)
+            except LmloomError:
+                return None  # `resolve` will say so, among all else.
         if isinstance(named, Part):
             return type(named)
         return named if isinstance(named, type) else None
+
+    # The preset
 
     def preset(self, corpus: Statistics = NOMINAL) -> Layer:
         """What the spec's preset proposes. Unless one is named, none needs to be installed."""
         if "preset" not in self.given and not catalog().matches("preset", DEFAULT):
             return Layer("no preset", {})
         preset, budget = self.read(Preset, "preset"), self._budget()
-        tables = self._plan(preset, corpus, budget) if budget else preset.fill(corpus, self._named)
+        tables = (
+            self._plan(preset, corpus, budget) if budget else preset.fill(corpus, self._named())
+        )
         return Layer(f'preset "{catalog().name_of(type(preset))}"', tables)
 
     def _plan(self, preset: Preset, corpus: Statistics, budget: Budget) -> dict[str, Any]:
-        """A variant does not replan the other parts. But another optimizer needs its own rates."""
+        """Plan for a budget, as if there were no variant. But its optimizer gets its own rates."""
         layers = [layer for layer in self.origins.layers if layer.role != "variant"]
-        baseline = attrs.evolve(self, origins=Origins(layers, self.origins.main))
-        tables = preset.plan(corpus, baseline._named, budget)
-        if (cls := self.class_at("optimizer")) and cls is not baseline.class_at("optimizer"):
-            swapped = baseline._named | {"optimizer": {"type": cls}}
+        baseline = self.with_layers(*layers)
+        tables = preset.plan(corpus, baseline._named(), budget)
+        optimizer = self.class_at("optimizer")
+        if optimizer and optimizer is not baseline.class_at("optimizer"):
+            swapped = baseline._named() | {"optimizer": {"type": optimizer}}
             tables["optimizer"] = preset.plan(corpus, swapped, budget).get("optimizer", {})
         return tables
 
-    @property
     def _named(self) -> dict[str, Any]:
-        """The given tables as a preset sees them, with one spelling of each name."""
-        given = self.given
-        for key, table in given.items():
-            name = table.get("type") if isinstance(table, Mapping) else None
-            if isinstance(name, str) and (cls := self._class_of(key, name)):
-                given[key] = {**table, "type": catalog().name_of(cls)}
-        return given
-
-    @property
-    def leaves_length_open(self) -> bool:
-        """It has a budget, and neither steps nor epochs of its own to win over that."""
-        budget, *lengths = (_peek(self.given, ("train", k)) for k in ("budget", "steps", "epochs"))
-        return budget is not None and not any(lengths)
+        """A copy of the given tables for a preset, with one spelling of each name."""
+        tables = {k: dict(v) if isinstance(v, Mapping) else v for k, v in self.given.items()}
+        for key, table in tables.items():
+            if isinstance(self.at(key, "type"), str) and (cls := self.class_at(key)):
+                table["type"] = catalog().name_of(cls)
+        return tables
 
     def _budget(self) -> Budget | None:
-        budget, device = (_peek(self.given, ("train", key)) for key in ("budget", "device"))
         try:
-            parsed, device = Budget.parse(str(budget)), pick_device(str(device or "auto"))
+            budget = Budget.parse(str(self.at("train", "budget")))
+            device = pick_device(str(self.at("train", "device") or "auto"))
         except (ValueError, LmloomError):
-            return None  # `resolve` will say so, among all else.
-        return on_machine(parsed, device, World.from_environment().size)
+            return None  # There is none, or `resolve` will say what is wrong.
+        return on_machine(budget, device, World.from_environment().size)
 
-    def as_stored(self) -> Spec:
-        """A run's own spec. It opens even if its parts have since learned to refuse each other."""
-        spec, reader = self._read_spec(self.given, self.origins)
-        self._refuse(reader)
-        return spec
+    # Reading
+
+    def read(self, interface: type, key: str) -> Any:
+        """Read the one part at `key`, or the default of its kind."""
+        reader = TableReader(self.origins, self.find)
+        part = reader.read(interface, self.given.get(key, DEFAULT), (key,))
+        reader.refuse()
+        return part
 
     def resolve(self, base: Layer, *, training: bool) -> Spec:
-        """The spec over `base`. For `training`, its files and its device must be there too."""
-        planned = _peek(self.given, ("train", "budget")) is not None
+        """Read and check the spec over `base`. For `training`, its files and device must exist."""
+        planned = self.at("train", "budget") is not None
         table = overlay(base.table, self.given, Swaps(self.origins, self._class_of, planned))
         table.pop("preset", None)
         if "data" not in self.given and not training:
             table.pop("data", None)
-        origins = Origins([base, *self.origins.layers], self.origins.main)
-        spec, reader = self._read_spec(table, origins)
+        reader = TableReader(Origins([base, *self.origins.layers], self.origins.main), self.find)
+        spec = spec_from(table, reader)
         if spec is not FAILED:
             if spec.optimizer and not spec.optimizer.scheduled:
                 if self.given.get("schedule"):
@@ -159,35 +165,52 @@ class RawSpec:
             for key, conflict in (*spec.conflicts(), *_untrainable(spec, training=training)):
                 reader.fail(key, conflict)
         if training:
-            for key, problem in _obstacles(table, origins):
+            for key, problem in _obstacles(table, reader.origins):
                 reader.fail(key, problem)
-        self._refuse(reader)
+        reader.refuse()
         return spec
 
-    def _read_spec(self, table: dict[str, Any], origins: Origins) -> tuple[Spec, TableReader]:
-        catalog()  # A fault in registry.toml is told once, and not for every part.
-        table = {"head": {}, "model": {}} | table  # A table with no type is the default part.
-        if isinstance(table["model"], Mapping):
-            table["model"] = {"embedding": {}, **table["model"]}
-        reader = TableReader(origins, self._find)
-        return reader.read(Spec, table), reader
 
-    def _find(self, kind: str, name: str) -> type[Part]:
-        known = catalog()
-        for cls in self.parts:
-            if cls.kind == kind and name in (known.name_of(cls), f"python:{cls.__name__}"):
-                return cls
-        if name.startswith("python:"):
-            cls_name = name.removeprefix("python:")
-            raise LmloomError(f"no plugin supplies it. Use lmloom.load(..., parts=[{cls_name}]).")
-        for record in self.provenance:
-            if record.covers(kind, name):
-                return record.find(known, name).load()
-        return known.find(kind, name).load()
+def spec_from(table: Mapping[str, Any], reader: TableReader) -> Spec:
+    """Read a whole table, without asking whether its parts suit each other."""
+    catalog()  # A fault in registry.toml is told once, and not for every part.
+    table = {"head": {}, "model": {}, **table}  # A table with no type is the default part.
+    if isinstance(table["model"], Mapping):
+        table["model"] = {"embedding": {}, **table["model"]}
+    spec: Spec = reader.read(Spec, table)
+    return spec
 
-    def _refuse(self, reader: TableReader) -> None:
-        if reader.problems:
-            raise SpecError(self.origins.main.label, reader.problems)
+
+def adjusted(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Data | None, Task | None]:
+    """A finished model's reader and task, the two tables that `overrides` may still change."""
+    data: Any = spec.data
+    if data and not overrides:
+        return data, spec.task
+    if not data and (spec.task or catalog().matches(Data.kind, DEFAULT)):
+        data = {"type": spec.task.reader if spec.task else DEFAULT, "train": {"text": []}}
+    own = {key: value for key, value in {"data": data, "task": spec.task}.items() if value}
+    for key in overrides:
+        table = key.partition(".")[0]
+        if table not in ("data", "task"):
+            raise LmloomError(f"cannot set {key}: keys here start with data. or task.")
+        if table not in own:
+            raise LmloomError(f"cannot set {key}: this model has no such table")
+    if "data.type" in overrides:
+        own["data"] = {"train": {"text": []}}
+    raw = RawSpec(read_layers(own, overrides))
+    return data and raw.read(Data, "data"), spec.task and raw.read(Task, "task")
+
+
+def on_machine(budget: Budget, device: torch.device, processes: int) -> Budget:
+    """Add what this machine can do to a budget. The rate is coarse, so like machines plan alike."""
+    if not budget.seconds:
+        return attrs.evolve(budget, device=device.type)
+    bfloat16 = has_bfloat16(device)
+    rate = matrix_rate(device, bfloat16=bfloat16 and device.type != "cpu") * processes
+    coarse = 2.0 ** round(math.log2(rate))
+    return attrs.evolve(
+        budget, device=device.type, rate=coarse, bfloat16=bfloat16, processes=processes
+    )
 
 
 def _untrainable(spec: Spec, *, training: bool) -> Iterator[tuple[Key, str]]:
@@ -200,17 +223,17 @@ def _untrainable(spec: Spec, *, training: bool) -> Iterator[tuple[Key, str]]:
         implied, entry = head.implies.get("objective"), catalog().entry_for(type(objective))
         name = implied.get("type") if isinstance(implied, Mapping) else implied
         if not (entry and isinstance(name, str) and entry.answers_to(name)):
-            yield (
-                ("objective",),
-                f"it predicts {' or '.join(objective.outputs)}, not {head.outputs}",
-            )
+            predicted = " or ".join(objective.outputs)
+            yield ("objective",), f"it predicts {predicted}, not {head.outputs}"
 
 
 def _kind_of(option: str, name: str) -> str:
-    """An option is mostly named for the kind of part that it takes. If not, the name tells."""
-    entries = catalog().entries
-    kinds = {entry.kind for entry in entries if entry.answers_to(name)}
-    return kinds.pop() if len(kinds) == 1 and all(e.kind != option for e in entries) else option
+    """The kind of part that an option takes. It is mostly named for that, or else `name` tells."""
+    known = catalog()
+    if option in known.kinds:
+        return option
+    kinds = {entry.kind for entry in known.entries if entry.answers_to(name)}
+    return kinds.pop() if len(kinds) == 1 else option
 
 
 def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
@@ -219,7 +242,8 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
         if table.get(name) is None:
             yield (name,), "missing; training needs this table"
     for split in ("train", "validation", "test", "unlabelled"):
-        files = _peek(table, key := ("data", split))
+        key = ("data", split)
+        files = _peek(table, key)
         if isinstance(files, str) and files == "auto":  # A mixture's word, and no path.
             continue
         try:
@@ -235,8 +259,10 @@ def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key
             yield ("train", "device"), str(error)
 
 
-def _peek(table: Mapping[str, Any], key: tuple[str, str]) -> object:
-    section = table.get(key[0])
-    if isinstance(section, Data):
-        return getattr(section, key[1], None)
-    return section.get(key[1]) if isinstance(section, Mapping) else None
+def _peek(value: Any, key: Sequence[str]) -> Any:
+    for step in key:
+        if isinstance(value, Data):
+            value = getattr(value, step, None)
+        else:
+            value = value.get(step) if isinstance(value, Mapping) else None
+    return value

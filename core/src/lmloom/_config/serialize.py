@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._registry.discovery import catalog
 from lmloom._registry.fingerprints import code_hash
 
+_JSON = make_converter()
+
 
 def as_table(value: Any) -> Any:
     """A spec or a part as a spec file has it, without text in memory or options that are None."""
     if isinstance(value, Files):
         paths = [str(pattern) for pattern in value.patterns]
-        return {"text": []} if not paths else paths if paths[1:] else paths[0]
+        return paths[0] if len(paths) == 1 else paths or {"text": []}
     if isinstance(value, Part) or attrs.has(type(value)):
         name = {"type": catalog().name_of(type(value))} if isinstance(value, Part) else {}
         given = {key: option for key, option in values_of(value).items() if option is not None}
@@ -45,16 +47,6 @@ def fingerprint(part: Part, without: Container[str] = ()) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def without_files(table: Any, splits: Container[str]) -> Any:
-    """Take the keys of some splits, which fingerprints stand for, out of `[data]` and any in it."""
-    if isinstance(table, list):
-        return [without_files(item, splits) for item in table]
-    if not isinstance(table, Mapping):
-        return table
-    files = splits if "type" in table else ()  # Only a part has splits.
-    return {key: without_files(value, splits) for key, value in table.items() if key not in files}
-
-
 def as_toml(table: Mapping[str, Any]) -> str:
     try:
         return tomli_w.dumps(table)
@@ -63,7 +55,7 @@ def as_toml(table: Mapping[str, Any]) -> str:
 
 
 def refuse_if_unwritable(part: Part) -> None:
-    """A part that would come back from its table as something else must not be saved."""
+    """Refuse to save a part that would come back from its table as something else."""
     cls = type(part)
     fields = attrs.fields(cls) if attrs.has(cls) else ()
     if set(inspect.signature(cls).parameters) - {field.alias for field in fields}:
@@ -79,29 +71,13 @@ def refuse_if_unwritable(part: Part) -> None:
             )
 
 
-def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each dotted key at which two tables differ, with both values."""
-    if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
-        for name in old | new:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif _are_tables(old) and _are_tables(new) and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from differences(*pair, f"{key}[{index}]")
-    elif old != new:
-        yield key, old, new
-
-
-def _are_tables(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
-
-
 def learned_state(part: Part) -> dict[str, Any]:
     """What `fit` has learned, ready for JSON."""
-    converter, fields = make_converter(), learned_of(type(part))
-    return {key: converter.unstructure(getattr(part, f.name)) for key, f in fields.items()}
+    fields = learned_of(type(part))
+    return {key: _JSON.unstructure(getattr(part, field.name)) for key, field in fields.items()}
 
 
 def with_learned_state(tokenizer: Tokenizer, state: Mapping[str, Any]) -> Tokenizer:
-    converter, fields = make_converter(), learned_of(type(tokenizer))
-    values = {key: converter.structure(state[key], f.type or Any) for key, f in fields.items()}
+    fields = learned_of(type(tokenizer))
+    values = {key: _JSON.structure(state[key], field.type or Any) for key, field in fields.items()}
     return attrs.evolve(tokenizer, **values) if values else tokenizer  # type: ignore[misc]

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from lmloom._errors import LmloomError, suggest
-from lmloom._registry import distributions
+from lmloom._registry.catalog import BUNDLE, own_metadata
 from lmloom._registry.discovery import catalog
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -48,7 +48,7 @@ def new_plugin(folder: str | os.PathLike[str], *, kind: str, name: str) -> list[
         raise LmloomError(f"{folder} is not an empty folder. Choose another.")
     cls, module = _camel_case(name), name.lower().replace("-", "_")
     words = {
-        "lmloom": f"{distributions.installed().name}>=0.2",
+        "lmloom": f"{own_metadata()['Name']}>=0.2",
         "kind": kind,
         "name": name,
         "module": module,
@@ -91,7 +91,7 @@ def _names_in(kind: str) -> set[str]:
 def _refuse_if_taken(kind: str, name: str) -> None:
     known = catalog()
     for plugin in (plugin for plugin in known.plugins if plugin.name == name.lower()):
-        if plugin.distribution == distributions.BUNDLE:
+        if plugin.distribution == BUNDLE:
             raise LmloomError(f'"{name}" is one of lmloom\'s own plugins. Choose another name.')
         warnings.warn(f'a plugin "{name}" is already there; this may replace it', stacklevel=1)
     if others := [e.plugin.name for e in known.matches(kind, name) if e.plugin.name != name]:

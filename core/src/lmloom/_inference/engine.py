@@ -27,8 +27,7 @@ from lmloom._interfaces.part import options_of
 from lmloom._interfaces.tokenizer import Tokenizer, encode, utf8
 from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
-from lmloom._toml.origins import Layer, Origins
-from lmloom._toml.reader import TableReader
+from lmloom._toml import Layer, Origins, TableReader
 
 ROWS = 64  # prompts continued at once
 

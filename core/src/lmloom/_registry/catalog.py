@@ -1,18 +1,26 @@
-"""The parts that plugins offer."""
+"""The installed plugins, and the parts that they offer."""
 
 import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
 import inspect
+import itertools
+import json
 import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
 
 import attrs
 
 from lmloom._errors import LmloomError, suggest
 from lmloom._interfaces.part import Part
-from lmloom._registry.plugin import Plugin
 
+BUNDLE = "lmloom"
 DEFAULT = "default"
 NAME = r"\w[\w.-]*"
 # The kinds of part in each of our plugins. Only errors use this, to say what to install.
@@ -43,8 +51,82 @@ _SUPPLIERS = {
 }  # fmt: skip
 
 
+@functools.cache
+def own_metadata() -> importlib.metadata.PackageMetadata:
+    """The metadata of the distribution that holds the core: the bundle, or else the core alone."""
+    try:
+        return importlib.metadata.metadata(BUNDLE)
+    except importlib.metadata.PackageNotFoundError:
+        return importlib.metadata.metadata("lmloom-core")
+
+
+@attrs.define(eq=False)
+class Plugin:
+    """One plugin, and how loading it went. `origin` is an entry point, a single file or None."""
+
+    name: str
+    origin: importlib.metadata.EntryPoint | Path | None
+    state: Literal["waiting", "loading", "loaded", "failed", "disabled"] = "waiting"
+    error: str | None = None
+    traceback: str | None = None
+
+    distribution: str | None = attrs.field(init=False, default=None)
+    version: str | None = attrs.field(init=False, default=None)
+
+    def __attrs_post_init__(self) -> None:
+        if installed := getattr(self.origin, "dist", None):
+            metadata = installed.metadata
+            self.distribution, self.version = metadata["Name"], metadata["Version"]
+
+    @functools.cached_property
+    def is_ours(self) -> bool:
+        """Whether it is released with lmloom, which keeps the runs of earlier versions working."""
+        if not self.distribution or self.distribution != f"lmloom-{self.name}":
+            return self.distribution == BUNDLE
+        own = importlib.metadata.metadata(self.distribution)
+        core = own_metadata()
+        return all(own.get_all(key) == core.get_all(key) for key in ("Author", "Version"))
+
+    @functools.cached_property
+    def package(self) -> str:
+        """The name under which its code is imported."""
+        if isinstance(self.origin, importlib.metadata.EntryPoint):
+            return self.origin.module.partition(".")[0]
+        return f"lmloom_file_{self.name}"
+
+    @functools.cached_property
+    def editable(self) -> bool:
+        """Whether its code can change without a new version."""
+        if not (installed := getattr(self.origin, "dist", None)):
+            return isinstance(self.origin, Path)
+        source = json.loads(installed.read_text("direct_url.json") or "{}")
+        return bool(source.get("dir_info", {}).get("editable"))
+
+    @functools.cached_property
+    def source_hash(self) -> str:
+        """A hash of its Python files, wherever they lie and whatever their line ends.
+
+        It is taken once, as an edit changes nothing in a process that has imported them.
+        """
+        digest = hashlib.sha256()
+        for path in self._sources():
+            digest.update(b"\n".join(path.read_bytes().splitlines()) + b"\0")
+        return digest.hexdigest()
+
+    def _sources(self) -> list[Path]:
+        if not isinstance(self.origin, importlib.metadata.EntryPoint):
+            return [self.origin] if self.origin else []
+        package = importlib.util.find_spec(self.package)
+        assert package  # The plugin has been imported.
+        if folders := package.submodule_search_locations:
+            return [path for folder in folders for path in sorted(Path(folder).rglob("[!.]*.py"))]
+        return [Path(str(package.origin))]
+
+
 @attrs.frozen
 class Entry:
+    """One offered part. Its `target` is its class, or "module:Class" to import when it is used."""
+
     kind: str
     name: str
     target: type[Part] | str
@@ -128,25 +210,31 @@ class Registry:
 class Catalog:
     """Every offered part, in an order that does not depend on how the plugins were installed."""
 
-    def __init__(
-        self, plugins: Sequence[Plugin], entries: Iterable[Entry], prefer: Mapping[str, str]
-    ) -> None:
+    def __init__(self, plugins: Sequence[Plugin], prefer: Mapping[str, str]) -> None:
         self.plugins, self.prefer = plugins, prefer
-        self.entries = sorted(entries, key=lambda e: (e.kind, e.name, e.qualifiers))
+        self.entries: list[Entry] = []
+        self.kinds: dict[str, list[Entry]] = {}
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        self.entries = sorted(
+            [*self.entries, *entries], key=lambda e: (e.kind, e.name, e.qualifiers)
+        )
+        by_kind = itertools.groupby(self.entries, lambda entry: entry.kind)
+        self.kinds = {kind: list(group) for kind, group in by_kind}
 
     def of_kind(self, kind: str) -> list[Entry]:
-        if entries := [entry for entry in self.entries if entry.kind == kind]:
-            return entries
-        advice = self._what_to_install(kind) or suggest(kind, (e.kind for e in self.entries))
-        raise LmloomError(f'no installed plugin has a part of kind "{kind}". {advice}')
+        if kind not in self.kinds:
+            advice = self._what_to_install(kind) or suggest(kind, self.kinds)
+            raise LmloomError(f'no installed plugin has a part of kind "{kind}". {advice}')
+        return self.kinds[kind]
 
     def matches(self, kind: str, name: str) -> list[Entry]:
-        return [entry for entry in self.entries if entry.kind == kind and entry.answers_to(name)]
+        return [entry for entry in self.kinds.get(kind, ()) if entry.answers_to(name)]
 
     def find(self, kind: str, name: str) -> Entry:
         """The part called "name" or "plugin:name"."""
         if not (matches := self.matches(kind, name)):
-            names = [entry.name for entry in self.entries if entry.kind == kind]
+            names = [entry.name for entry in self.kinds.get(kind, ())]
             advice = self._what_to_install(kind)
             if names:
                 advice = f"{suggest(name, names)} {advice}".strip()
@@ -158,7 +246,7 @@ class Catalog:
                 f'registry.toml prefers {kind} "{name}" from "{preferred}", which supplies none. '
                 "See `lmloom plugin list`."
             )
-        if matches[1:]:
+        if len(matches) > 1:
             owners = [self._owner(entry) for entry in matches]
             raise LmloomError(
                 f'{" and ".join(owners)} each supply {kind} "{name}". Write "{owners[0]}:'
@@ -168,7 +256,8 @@ class Catalog:
         return matches[0]
 
     def entry_for(self, cls: type) -> Entry | None:
-        return next((entry for entry in self.entries if entry.offers(cls)), None)
+        entries = self.kinds.get(getattr(cls, "kind", ""), ())
+        return next((entry for entry in entries if entry.offers(cls)), None)
 
     def name_of(self, cls: type) -> str:
         """What a spec's `type` calls `cls`. A class that was never registered has its own name."""

@@ -26,6 +26,9 @@ import attrs
 from lmloom._interfaces.part import Part
 from lmloom._registry.discovery import catalog
 
+ALLOW_CODE_CHANGE = "LMLOOM_ALLOW_CODE_CHANGE"
+"""The variable behind `--allow-code-change`, which so reaches every model that a command opens."""
+
 PYTHON = f"{sys.implementation.cache_tag}:"
 """Begins each hash. Another version of Python compiles the same source to other bytecode."""
 
@@ -45,7 +48,7 @@ _GENERATED = {
 
 
 def code_hash(*parts: Part) -> str | None:
-    """Of their classes and of any functions that they hold. None if the user wrote none of it."""
+    """Hash the parts' classes and any functions that they hold, if the user wrote any of it."""
     roots: list[Any] = []
     for part in parts:
         fields = getattr(part, "__attrs_attrs__", ())
@@ -79,7 +82,8 @@ class _Walk:
             else:
                 if not isinstance(value, tuple | frozenset):
                     seen[id(value)] = len(seen), value
-                queue += (contents := [*self._contents(value)])
+                contents = [*self._contents(value)]
+                queue += contents
                 digest.update(b"(%d)" % len(contents))
             digest.update(b"\0")
         return digest.hexdigest()
@@ -167,10 +171,11 @@ class _Walk:
             yield name, value if is_whole else self._module(value, named)
 
     def _module(self, module: ModuleType, names: Iterable[str]) -> list[object]:
-        """Those of its variables, and of its submodules' too."""
+        """List the variables of these names in a module and in its submodules."""
         found: list[object] = []
-        for each in (modules := [module]):
-            own = {name: vars(each)[name] for name in names if name in vars(each)}
+        modules = [module]
+        for current in modules:
+            own = {name: vars(current)[name] for name in names if name in vars(current)}
             for name, value in self._constants(own, "."):
                 if not isinstance(value, ModuleType):
                     found.append((name, value))
@@ -214,7 +219,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _own_attributes(cls: type) -> dict[str, Any]:
-    """Those that its author wrote, and not Python, attrs or torch."""
+    """The attributes that a class's author wrote, and not Python, attrs or torch."""
     inherited = [_unhooked(getattr(base, "step", None)) for base in cls.__bases__]
     own = {name: _unhooked(value) for name, value in vars(cls).items()}
     if any(own.get("step") is step for step in inherited):
@@ -230,13 +235,13 @@ def _own_attributes(cls: type) -> dict[str, Any]:
 
 
 def _unhooked(value: Any) -> Any:
-    """torch wraps the `step` of an optimizer's class when it makes the first such optimizer."""
+    """Unwrap the `step` of an optimizer's class, which torch wraps on making the first instance."""
     is_hooked = isinstance(value, FunctionType) and "hooked" in vars(value)
     return value.__wrapped__ if is_hooked else value
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions, lambdas and comprehensions inside it."""
+    """Yield the instructions of some code, and of the functions and comprehensions inside it."""
     for step in dis.get_instructions(code):
         if step.opname not in ("NOP", "EXTENDED_ARG"):
             yield step
@@ -253,7 +258,10 @@ def _spelled(step: dis.Instruction) -> str:
 
 
 def _written_names(steps: list[dis.Instruction], nonlocals: Container[str]) -> Iterator[str]:
-    """In `a.b[key] = x` and `a.b.append(x)`, the load of `a.b` starts where the write does."""
+    """Yield the names of the variables and attributes that some instructions change.
+
+    In `a.b[key] = x` and `a.b.append(x)`, the load of `a.b` starts where the write does.
+    """
     last_loaded: dict[object, str] = {}
     shared: set[object] = set()  # where an expression starts with a global or a class
     for step in steps:

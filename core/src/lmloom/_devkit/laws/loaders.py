@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from lmloom._api.planning import resolve_new
+from lmloom._api.plan import plan_new
 from lmloom._config.layers import read_layers
 from lmloom._config.resolve import RawSpec
 from lmloom._devkit.laws.law import law, require
@@ -35,7 +35,8 @@ class LoaderBench(ModelBench):
         for name in names or _DATA:  # If it refuses all, the law says why.
             with self.scratch():
                 tables = plain.spec(**_DATA[name])
-                spec, corpus, _ = resolve_new(RawSpec(read_layers(tables)))
+                plan = plan_new(RawSpec(read_layers(tables)))
+                spec, corpus = plan.spec, plan.corpus
                 assert corpus
                 batches = corpus.training_set(spec).batches
                 yield name, lambda rows, batches=batches: batches(rows, _STEPS)  # type: ignore[misc]

@@ -10,7 +10,7 @@ from lmloom._config.serialize import as_table, as_toml, refuse_if_unwritable
 from lmloom._devkit.laws.law import Law, law, require
 from lmloom._interfaces.part import Part, values_of
 from lmloom._interfaces.spec import parts_of
-from lmloom._toml.origins import Layer, Origins
+from lmloom._toml import Layer, Origins
 
 
 @attrs.define
@@ -48,8 +48,10 @@ class Bench:
         """Its options come back the same from a trip through a spec file."""
         refuse_if_unwritable(self.part)
         text = as_toml({"part": as_table(self.part)})
-        classes = [type(each) for _, each in parts_of(self.part)]
-        raw = RawSpec(Origins([Layer("its spec", tomllib.loads(text))]), classes)
+        classes = {(p.kind, as_table(p)["type"]): type(p) for _, p in parts_of(self.part)}
+        raw = RawSpec(
+            Origins([Layer("its spec", tomllib.loads(text))]), lambda *name: classes[name]
+        )
         back = raw.read(type(self.part), "part")
         for name, value in values_of(self.part).items():
             found = values_of(back)[name]

@@ -10,7 +10,7 @@ import attrs
 from lmloom._errors import LmloomError
 from lmloom._interfaces.part import Part, options_of
 from lmloom._registry.discovery import catalog
-from lmloom._toml.values import arms
+from lmloom._toml import arms
 
 Place = tuple[type, Callable[[Part], Part]]
 """The interface that an option asks for, and a function that builds the host round a part."""

@@ -1,7 +1,10 @@
-"""The commands that start from a model."""
+"""The core's commands, each a thin shell round a public function."""
 
 import itertools
+import json
+import shlex
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,8 +13,7 @@ import attrs
 import typer
 
 import lmloom
-from lmloom._cli.inputs import as_file, has_field, in_groups, read_texts
-from lmloom._cli.options import (
+from lmloom._cli.inputs import (
     AsJson,
     Decoder,
     Device,
@@ -20,6 +22,7 @@ from lmloom._cli.options import (
     MaxTokens,
     MinP,
     ModelArgument,
+    Overrides,
     RepetitionPenalty,
     Seed,
     Stop,
@@ -28,12 +31,146 @@ from lmloom._cli.options import (
     TopK,
     TopP,
     Weights,
+    as_file,
+    has_field,
+    in_groups,
+    read_texts,
 )
-from lmloom._cli.output import write, write_figures, write_json
-from lmloom._config.layers import parse_overrides, with_settings
-from lmloom._errors import LmloomError
+from lmloom._cli.output import write, write_columns, write_figures, write_json
+from lmloom._config.layers import parse_overrides
+from lmloom._config.serialize import as_toml
+from lmloom._errors import Interrupted, LmloomError, counted, inert
 from lmloom._interfaces.source import is_run_folder
 from lmloom._registry.catalog import DEFAULT
+from lmloom._toml import shown
+
+# From a spec
+
+
+SpecFile = Annotated[Path | None, typer.Argument(help="A TOML file. With --data it is optional.")]
+Data = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="A file to train on; repeatable.")
+]
+Preset = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The preset that fills in what the spec leaves out."),
+]
+Budget = Annotated[
+    str | None,
+    typer.Option(metavar="AMOUNT", help='Plan the run for "10min", "200M tokens" or "1e15 FLOPs".'),
+]
+
+
+def init(
+    spec: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.toml"),
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to train on.")] = None,
+    preset: Annotated[str, typer.Option(metavar="NAME", help="The starting point.")] = DEFAULT,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a first spec."""
+    path = lmloom.init(spec, data=data, preset=preset, overrides=parse_overrides(overrides or []))
+    if as_json:
+        write_json({"spec": path})
+    else:
+        write(f"Wrote {path}. Next: lmloom train {shlex.quote(str(path))} --out runs/first\n")
+
+
+def check(
+    spec: SpecFile = None,
+    data: Data = None,
+    preset: Preset = None,
+    budget: Budget = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a spec and its data. It is printed with every default, and with its plan."""
+    if not (spec or data):
+        raise LmloomError("give a spec, or a text file with --data")
+    from lmloom._api.building import in_words
+
+    report = lmloom.check(spec or {}, overrides=_changes(data, preset, budget, None, overrides))
+    if as_json:
+        write_json(report)
+    else:
+        sizes = f"{report['parameters']:,} parameters, a vocabulary of {report['vocab_size']:,}"
+        lines = [*report["notes"]]
+        if "plan" in report:
+            lines.append(in_words(report["plan"]))
+        plan = "".join(f"# {inert(line)}\n" for line in lines)
+        write(f"{as_toml(report['spec'])}\n{plan}# No problems found: {sizes}.\n")
+
+
+def train(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
+    spec: SpecFile = None,
+    data: Data = None,
+    preset: Preset = None,
+    budget: Budget = None,
+    overrides: Overrides = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda:1.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue RUN, or start it.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
+    branch: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Go on from this run or checkpoint.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model. Ctrl-C saves it for --resume."""
+    if not (spec or data or resume or branch):
+        raise LmloomError("give a spec, or a text file with --data")
+    from lmloom._runtime.distributed import World
+
+    if not (is_main := World.from_environment().is_main):
+        warnings.simplefilter("ignore")  # The main process gives the same.
+    changes = _changes(data, preset, budget, device, overrides)
+    try:
+        model = lmloom.train(
+            spec or {}, out, overrides=changes, resume=resume, overwrite=overwrite, branch=branch
+        )
+    except Interrupted as stop:
+        again = [word for word in context.obj if word not in ("--overwrite", "--resume")]
+        if is_main:
+            typer.echo(f"{stop} To go on:\n  lmloom {shlex.join(again)} --resume", err=True)
+        raise typer.Exit(130) from None
+    summary = model.summary
+    if is_main and as_json:
+        write_json(summary | {"seconds": model.history[-1]["seconds"]})
+    elif is_main:
+        write(f"Saved {out} after {counted(summary['steps'], 'step')}.\n")
+        if summary["validation"]:
+            write("The best checkpoint on the validation data:\n")
+            write_figures(summary["validation"], indent="  ")
+
+
+def _changes(
+    data: list[Path] | None,
+    preset: str | None,
+    budget: str | None,
+    device: str | None,
+    overrides: list[str] | None,
+) -> dict[str, Any]:
+    flags = {"preset": preset, "train.budget": budget, "train.device": device}
+    given = {key: value for key, value in flags.items() if value}
+    files = {"data.train": [*map(as_file, data)]} if data else {}
+    return _with_settings(given | files, parse_overrides(overrides or []))
+
+
+def _with_settings(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Join what a command's flags stand for with its `--set`. The two may not disagree."""
+    for key, value in flags.items():
+        if settings.get(key, value) != value:
+            raise LmloomError(
+                f"{key} is given by its own flag and by --set. Leave one of them out."
+            )
+    return {**flags, **settings}
+
+
+# From a model
+
 
 _RULE = "-" * 8  # after each of several texts, which may hold line ends
 _FIELD = "data.field"
@@ -172,7 +309,7 @@ def generate(
     changes = parse_overrides(settings or [])
     reading = {k: changes.pop(k) for k in [*changes] if input_file and k.startswith("data.")}
     options["model_defaults"] = changes.pop("model_defaults", True)
-    options["decoder"], processors = make_decoder(decoder, with_settings(chosen, changes))
+    options["decoder"], processors = make_decoder(decoder, _with_settings(chosen, changes))
     if processors:
         options["processors"] = processors
     count = samples or 1
@@ -221,22 +358,57 @@ def tokenize(
 def _texts(
     model: str, texts: list[str], file: str | None, settings: Mapping[str, Any]
 ) -> Iterator[str]:
-    """Unless a field is set, records are read by the one that the run was trained on."""
+    """Read a command's texts. Records are read by the field that is set, or else by the run's."""
     for key in settings:
         if key != _FIELD or file is None:
             raise LmloomError(f"cannot set {key}: only {_FIELD} can be set, for --input FILE")
     if settings:
         return read_texts(texts, file, str(settings[_FIELD]))
-    if file and not texts and (own := _trained_field(model)):
-        file = str(as_file(Path(file)))
-        return read_texts(texts, file, own if has_field(file, own) else None)
+    if file and not texts and is_run_folder(Path(model)):
+        from lmloom._api.stored_run import StoredRun
+
+        field = StoredRun.open(model).table.get("data", {}).get("field")
+        if field and isinstance(field, str):
+            file = str(as_file(Path(file)))
+            return read_texts(texts, file, field if has_field(file, field) else None)
     return read_texts(texts, file)
 
 
-def _trained_field(model: str) -> str | None:
-    from lmloom._api.run_folder import RunFolder
+# About the installed parts
 
-    if not is_run_folder(Path(model)):
-        return None
-    field = RunFolder(model).spec().table.get("data", {}).get("field")
-    return field if isinstance(field, str) else None
+
+def list_parts(
+    kind: Annotated[str | None, typer.Argument(help="Such as encoder or optimizer.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the installed parts."""
+    parts = lmloom.list_parts(kind)
+    if as_json:
+        write_json({"parts": parts})
+    else:
+        columns = ["kind", "name", "plugin", "summary"]
+        rows = [[part[column] for column in columns] for part in parts]
+        write_columns([[*map(str.upper, columns)], *rows])
+
+
+def describe(
+    kind: Annotated[str, typer.Argument(help="Such as encoder.")],
+    name: Annotated[str, typer.Argument(help="Such as lstm.")],
+    as_json: AsJson = False,
+) -> None:
+    """Explain a part and its options."""
+    part = lmloom.describe(kind, name)
+    if as_json:
+        write_json(part)
+        return
+    write(f'{kind} "{part["name"]}", from the plugin {part["plugin"]}\n\n{part["description"]}\n')
+    for option in part["options"]:
+        default = "" if option["default"] is None else f" = {shown(option['default'])}"
+        note = ", required" if option["required"] else ""
+        write(f"\n{option['name']}{default}  ({option['expects']}{note})\n")
+        write(f"    {option['help']}\n" if option["help"] else "")
+
+
+def schema(as_json: Annotated[bool, typer.Option("--json", help="On one line.")] = False) -> None:
+    """Print a JSON Schema of specs, for editors."""
+    write(json.dumps(lmloom.schema(), indent=None if as_json else 2) + "\n")
