@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PLUGINS = {path.parent.name: path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
 PACKAGES = {"core": ROOT / "core", **PLUGINS}
 # Imported only by code that says so if they are missing, or that only a test calls.
-OPTIONAL = {"core": {"pyarrow", "pytest"}, "devkit": {"pytest"}, "huggingface": {"transformers"}}
+OPTIONAL = {"core": {"pyarrow"}, "devkit": {"pytest"}, "huggingface": {"transformers"}}
 # Declared for the core, which reads the plugin's files with it.
 ON_BEHALF = {"data": {"pyarrow"}}
 

@@ -101,7 +101,7 @@ def test_the_wheel_of_an_sdist_holds_all_of_its_source_the_licence_and_nothing_e
 @pytest.mark.slow
 def test_the_wheels_that_the_install_page_picks_train_its_spec_and_generate():
     page = (ROOT / "docs/guides/install.md").read_text()
-    picked = re.findall(r"\./plugins/(\w+)", page)
+    picked = [*re.findall(r"\./plugins/(\w+)", page), "devkit"]
     for name in ["core", *picked]:
         with wheel(PACKAGES[name]) as archive:
             archive.extractall("site")
@@ -118,5 +118,6 @@ def test_the_wheels_that_the_install_page_picks_train_its_spec_and_generate():
     assert {part["plugin"] for part in command("list")["parts"]} == set(picked)
     assert command("plugin", "new", "mine", "--kind=encoder", "--name=mine")
     assert project(Path("mine"))["dependencies"] == ["lmloom-core>=0.2"]
+    assert project(Path("mine"))["optional-dependencies"]["test"] == ["lmloom-devkit", "pytest"]
     assert command("train", "model.toml", "--out=run")["validation"]["perplexity"] < 257
     assert "text" in command("generate", "run", "--max-tokens=2")

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from generators import table
-from lmloom._devkit.laws.cases import BENCHES
-from lmloom._devkit.laws.parts import Bench
+from lmloom_devkit.cases import BENCHES
+from lmloom_devkit.laws import Bench
 
 HEADING = "\n## Laws\n"
 

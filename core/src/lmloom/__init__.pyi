@@ -8,7 +8,7 @@ from ._api.parts import describe, get, list_parts, list_plugins, schema
 from ._api.training import train
 from ._config.serialize import as_table, fingerprint
 from ._data.records import Record, column_names, records
-from ._devkit.scaffold import new_plugin
+from ._devkit import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
 from ._inference.decoding import Decoder, Frontier, Hypothesis, Processor
 from ._inference.engine import Engine, Generation, Request

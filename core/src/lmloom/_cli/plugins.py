@@ -1,19 +1,15 @@
 """`lmloom plugin`: the commands for plugin authors."""
 
-import collections
-import itertools
-import shlex
-import textwrap
 import warnings
 from pathlib import Path
 from typing import Annotated
 
-import attrs
 import typer
 
 import lmloom
 from lmloom._cli.inputs import AsJson
 from lmloom._cli.output import write, write_columns, write_json
+from lmloom._devkit import devkit
 from lmloom._errors import counted
 
 _KINDS = (
@@ -33,18 +29,7 @@ def new(
     as_json: AsJson = False,
 ) -> None:
     """Write a package with one working part, its tests and a spec."""
-    files = lmloom.new_plugin(folder, kind=kind, name=name)
-    if as_json:
-        write_json({"files": files})
-        return
-    (part,) = (file for file in files if file.name == f"{kind}.py")
-    write(
-        f"Wrote {folder}. The part is in {part}. Next:\n"
-        f"  cd {shlex.quote(str(folder))}\n"
-        "  pip install -e '.[test]'\n"
-        f"  lmloom plugin check {name}\n"
-        "  lmloom train example.toml --out runs/first\n"
-    )
+    devkit("scaffold").command(folder, kind, name, as_json)
 
 
 @app.command()
@@ -53,28 +38,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Hold a plugin's parts to their laws. Exits with 1 if one fails."""
-    from lmloom._devkit.laws.cases import distinct
-
-    outcomes = []
-    for part, group in itertools.groupby(lmloom.testing.law_outcomes(plugin), lambda o: o.part):
-        outcomes += (found := list(group))
-        if as_json:
-            continue
-        if passed := [each.law for each in found if each.state == "passed"]:
-            line = f"{part} keeps: {', '.join(passed)}"
-            write(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False) + "\n")
-        write("".join(f"{each}\n" for each in found if each.state == "exempt"))
-    counts = collections.Counter(each.state for each in outcomes)
-    if as_json:
-        write_json({"passed": not counts["failed"], "laws": list(map(attrs.asdict, outcomes))})
-    else:
-        failures = list(distinct(each for each in outcomes if each.state == "failed"))
-        write("".join(f"\n{each}\n" for each in failures) + "\n" * bool(failures))
-        if repeats := counts["failed"] - len(failures):
-            write(f"Not shown: {counted(repeats, 'failure')} with the same counter-examples.\n")
-        tally = ", ".join(f"{count} {state}" for state, count in counts.most_common())
-        write(f"{counted(len(outcomes), 'check')}: {tally}.\n")
-    raise typer.Exit(1 if counts["failed"] else 0)
+    passed = devkit("laws").command(plugin, as_json)
+    raise typer.Exit(0 if passed else 1)
 
 
 @app.command("list")
@@ -90,13 +55,17 @@ def list_plugins(
         write_json({"plugins": plugins})
         return
     rows = [["NAME", "VERSION", "ORIGIN", "STATE"]]
-    for each in plugins:
-        origin = each["origin"] or "not installed"
-        if each["distribution"]:
-            origin = each["distribution"] + " (editable)" * each["editable"]
-        detail = each["error"] or counted(len(each["parts"]), "part") * bool(each["parts"])
-        state = ": ".join([each["state"], *detail.splitlines()[:1]])
-        rows.append([each["name"], each["version"] or "-", origin, state])
+    for plugin in plugins:
+        origin = plugin["distribution"] or plugin["origin"] or "not installed"
+        if plugin["distribution"] and plugin["editable"]:
+            origin += " (editable)"
+        state = plugin["state"]
+        if plugin["error"]:
+            state += f": {plugin['error'].splitlines()[0]}"
+        elif plugin["parts"]:
+            state += f": {counted(len(plugin['parts']), 'part')}"
+        rows.append([plugin["name"], plugin["version"] or "-", origin, state])
     write_columns(rows)
-    for each in (each for each in plugins if each["traceback"] and traceback):
-        write(f"\n{each['name']}:\n{each['traceback']}")
+    for plugin in plugins:
+        if traceback and plugin["traceback"]:
+            write(f"\n{plugin['name']}:\n{plugin['traceback']}")

@@ -38,6 +38,9 @@ class Network(nn.Module, abc.ABC):
     flops_version = 2
     """The version of the method that counted its FLOPs. Version 1 had matrix products alone."""
 
+    chunk_rows: int | None = None
+    """The rows whose logits are made at once. By default, as many as suit the device."""
+
     @property
     def tokenizer(self) -> Tokenizer:
         return self.spec.tokenizer

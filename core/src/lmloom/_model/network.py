@@ -163,6 +163,8 @@ class LanguageModel(Network):
         return logits
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
+        if rows := self.chunk_rows:
+            return [slice(start, start + rows) for start in range(0, max(len(hidden), 1), rows)]
         return row_chunks(hidden, self.spec.classes)
 
     def measure(

@@ -1,5 +1,9 @@
-"""The plainest part of each kind, to surround the one under test. Only lmloom-data is needed."""
+"""The plain parts that surround the one under test, and the spec that holds them all.
 
+Other plugins' parts are named with their plugin, so that no preference in registry.toml applies.
+"""
+
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,10 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lmloom
-from lmloom._interfaces.source import Files
+from lmloom_devkit.laws import options_of
 
 TEXT = "the dog barks\nthe cat purrs\nthe owl hoots\nthe bee hums\n" * 4
 CONTEXT = 16
+NEXT_TOKEN = {"head": "objectives:tokens"}
+_NUMBERS = {"bee": "0", "cat": "1", "dog": "2", "owl": "3"}  # They do as classes and as quantities.
 
 
 class Bare(lmloom.Preset):
@@ -25,42 +31,32 @@ class Whole(lmloom.Data):
         return (source.blocks() for source in sources)
 
 
-ANIMALS = ("bee", "cat", "dog", "owl")
+class Lines(lmloom.Data):
+    """Documents of several lengths."""
+
+    def read(self, sources: Sequence[lmloom.Source]) -> Iterator[str]:
+        return (line[n % 7 :] for n, line in enumerate(TEXT.splitlines()))
 
 
 class Labelled(lmloom.ExampleData):
-    """Each line has the label of its animal."""
+    """Each line has the number of its animal."""
 
     outputs = "labels"
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for _, animal, sound in map(str.split, TEXT.splitlines()):
             # The animal stands at both ends, since a head may read the first token or the last.
-            yield lmloom.Example((f"{animal} {sound} {animal}",), (animal,))
+            yield lmloom.Example(f"{animal} {sound} {animal}", _NUMBERS[animal])
 
 
 class Tagged(lmloom.ExampleData):
-    """The animal and its sound have the tag of the animal."""
+    """The animal and its sound have the number of the animal."""
 
     outputs = "tags"
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for _, animal, sound in map(str.split, TEXT.splitlines()):
-            yield lmloom.Example((animal, sound), (animal, animal))
-
-
-class Numbered(Labelled):
-    """The same with the labels 0 to 3, which a head may take for classes or for quantities."""
-
-    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        for each in super().examples(sources):
-            yield attrs.evolve(each, targets=str(ANIMALS.index(each.targets[0])))
-
-
-class NumberedWords(Tagged):
-    def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
-        for each in super().examples(sources):
-            yield attrs.evolve(each, targets=[str(ANIMALS.index(tag)) for tag in each.targets])
+            yield lmloom.Example((animal, sound), (_NUMBERS[animal], _NUMBERS[animal]))
 
 
 class Answered(lmloom.ExampleData):
@@ -72,63 +68,11 @@ class Answered(lmloom.ExampleData):
         return (lmloom.Example(line[4:7], line[7:]) for line in TEXT.splitlines())
 
 
-class Lines(lmloom.Data):
-    """Documents of several lengths."""
-
-    def read(self, sources: Sequence[lmloom.Source]) -> Iterator[str]:
-        return (line[n % 7 :] for n, line in enumerate(TEXT.splitlines()))
-
-
-def data_of(reader: type, **options: Any) -> dict[str, Any]:
-    files = dict.fromkeys(("train", "validation"), Files(texts=(TEXT,)))
-    return {"data": {"type": reader, **files, **options}}
-
-
 class ASCII(lmloom.Tokenizer):
     vocabulary = tuple(bytes([code]) for code in range(128))
 
     def tokenize(self, text: str) -> Sequence[int]:
         return text.encode("ascii")
-
-
-@attrs.frozen
-class Table(lmloom.Embedding):
-    """A learned vector for each symbol, as wide as the encoder unless it has a `width`."""
-
-    width: int | None = None
-
-    def own_width(self, vocab_size: int) -> int | None:
-        return self.width
-
-    def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
-        table = nn.Embedding(blueprint.vocab_size, blueprint.width)
-        nn.init.normal_(table.weight, std=0.15 if blueprint.tied else 0.3)
-        return table
-
-
-@attrs.frozen(kw_only=True)
-class Symbols(lmloom.Head):
-    """Predicts the next token of running text, or of an answer."""
-
-    outputs = takes = "tokens"
-    judges = pooled = False
-    implies = {}  # noqa: RUF012
-
-    def texts(self, example: lmloom.Example) -> Sequence[str]:
-        return example.texts + example.targets
-
-    def rows(
-        self, example: lmloom.Example, ids: list[list[int]], framing: lmloom.Framing
-    ) -> Iterator[lmloom.Row]:
-        for prompt, answer, cut in framing.truncate(ids[0], ids[1:], framing.context):
-            row = [framing.tokenizer.bos, *prompt, *answer[:-1]]
-            yield lmloom.Row(row, range(len(prompt), len(row)), answer, len(prompt) + 1, cut)
-
-    def size(self, vocab_size: int) -> int:
-        return vocab_size
-
-    def initialise(self, matrix: Tensor) -> None:
-        nn.init.zeros_(matrix)
 
 
 @attrs.frozen
@@ -195,19 +139,53 @@ class Adaptive(lmloom.Optimizer):
         return torch.optim.Adam([weight.parameter for weight in weights], lr=self.lr)
 
 
-def stand_ins() -> dict[str, Any]:
-    """A whole spec. Its parts are objects, under `type` so that other keys can change them."""
-    parts = {
+def data_of(reader: type, **options: Any) -> dict[str, Any]:
+    files = dict.fromkeys(("train", "validation"), lmloom.Files.parse({"text": TEXT}))
+    return {"data": {"type": reader, **files, **options}}
+
+
+def stand_ins(*changes: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:
+    """Make a whole spec of stand-ins with some `changes`, among which are the `implied` tables.
+
+    An implied table replaces the stand-in if it names a part, or else sets those options that the
+    stand-in has. Data with examples implies its own head.
+    """
+    plain = data_of(Whole) | {
         "preset": Bare(),
-        "data": Whole(train=Files.parse({"text": TEXT}), validation=Files.parse({"text": TEXT})),
-        "tokenizer": ASCII(),
-        "encoder": Neighbours(),
-        "head": Symbols(),
-        "projection": Exponential(),
-        "objective": NextToken(),
-        "optimizer": Adaptive(),
+        "tokenizer": {"type": ASCII},
+        "model": {"context": CONTEXT, "embedding": "embeddings:learned"},
+        "encoder": {"type": Neighbours},
+        "projection": {"type": Exponential},
+        "objective": {"type": NextToken},
+        "optimizer": {"type": Adaptive},
+        "train": {"batch_size": 8, "device": "cpu", "compile": False},
     }
-    return {key: {"type": part} for key, part in parts.items()} | {
-        "model": {"context": CONTEXT, "embedding": Table()},
-        "train": {"steps": 4, "batch_size": 8, "device": "cpu"},
-    }
+    spec: dict[str, Any] = functools.reduce(_overlaid, changes, plain)
+    data = spec["data"]
+    reader = data.get("type") if isinstance(data, Mapping) else data
+    if isinstance(reader, str):
+        reader = lmloom.get("data", reader)
+    has_examples = reader and reader.has_examples
+    if isinstance(data, Mapping):  # The few texts recur, and may not fit.
+        cut = {"too_long": "cut"} if has_examples else {}
+        spec["data"] = {"held_out_copies": "keep", **cut, **data}
+    if not has_examples and "head" not in implied:
+        spec = _overlaid(NEXT_TOKEN, spec)
+    for key in implied.keys() & spec.keys():
+        table = spec[key]
+        cls = table.get("type") if isinstance(table, Mapping) else None
+        if isinstance(cls, type):  # As an object, it takes no more keys from what is implied.
+            fields = options_of(cls)
+            spec[key] = cls(**{fields[name].alias: table[name] for name in fields if name in table})
+    return spec
+
+
+def _overlaid(lower: Any, upper: Any) -> Any:
+    """Merge tables key by key. A table that names a part replaces one that does too."""
+    if isinstance(lower, lmloom.Part | type | str):
+        lower = {"type": lower}
+    if not (isinstance(lower, Mapping) and isinstance(upper, Mapping)):
+        return upper
+    if "type" in lower and ("type" in upper or "from" in upper):
+        return upper
+    return {**lower, **{key: _overlaid(lower.get(key), value) for key, value in upper.items()}}

@@ -1,60 +1,42 @@
 """The laws of tokenizers."""
 
-import contextlib
 import copy
 import functools
-import json
 import numbers
 from collections.abc import Iterator
 
-import attrs
-
-from lmloom._config.serialize import learned_state, with_learned_state
-from lmloom._devkit.laws.law import law, require
-from lmloom._devkit.laws.parts import Bench
-from lmloom._devkit.laws.stand_ins import TEXT
-from lmloom._errors import LmloomError
-from lmloom._interfaces.tokenizer import Tokenizer, utf8
+import lmloom
+from lmloom_devkit.laws import Bench, law, require
+from lmloom_devkit.stand_ins import TEXT
 
 # Short ones first, so that a counter-example is small.
-SEEN = [
-    "",
-    "a",
-    "A",
-    " ",
-    "a b",
-    "a  b",
-    " a ",
-    "a\n",
-    "a\r\n\tb",
-    "é",
-    "日本",
-    "🙂",
-    "The dog, 12!",
-]
+_SPACES = [" ", "a b", "a  b", " a ", "a\n", "a\r\n\tb"]
+SEEN = ["", "a", "A", *_SPACES, "é", "日本", "🙂", "The dog, 12!"]
 UNSEEN = ["q", "ß", "e\u0301", "\0", "\udcff", "👩‍🔬", "<|endoftext|> <unk> [MASK]", "z" * 300]
 
 
-@attrs.define
 class TokenizerBench(Bench):
-    part: Tokenizer
+    part: lmloom.Tokenizer
 
-    def _fit(self) -> Tokenizer:
+    def _fit(self) -> lmloom.Tokenizer:
         fitted = copy.deepcopy(self.part).fit(iter([TEXT, *SEEN]))
-        require(isinstance(fitted, Tokenizer), f"fit returns {fitted!r}, not a tokenizer")
+        require(isinstance(fitted, lmloom.Tokenizer), f"fit returns {fitted!r}, not a tokenizer")
         return fitted
 
     @functools.cached_property
-    def fitted(self) -> Tokenizer:
+    def fitted(self) -> lmloom.Tokenizer:
         return self._fit()
 
     def _encodings(self) -> Iterator[tuple[str, list[int]]]:
         """A tokenizer may refuse what it has never seen."""
         for text in [*SEEN, *UNSEEN, TEXT]:
-            with contextlib.suppress(*[LmloomError] * (text in UNSEEN)):
+            try:
                 yield text, self.fitted.encode(text)
+            except lmloom.LmloomError:
+                if text not in UNSEEN:
+                    raise
 
-    def _require_same_ids(self, other: Tokenizer, story: str) -> None:
+    def _require_same_ids(self, other: lmloom.Tokenizer, story: str) -> None:
         for text, ids in self._encodings():
             again = other.encode(text)
             require(again == ids, f"{text[:30]!r} gives {ids[:8]}, but {story} {again[:8]}")
@@ -77,20 +59,19 @@ class TokenizerBench(Bench):
         self._require_same_ids(self.fitted, "the next time")
         self._require_same_ids(self._fit(), "a second fit has")
         alone = dict(self._encodings())
-        for (text, ids), many in zip(
-            alone.items(), self.fitted.tokenize_many([*alone]), strict=True
-        ):
+        together = self.fitted.tokenize_many([*alone])
+        for (text, ids), many in zip(alone.items(), together, strict=True):
             require(list(many) == ids, f"{text[:30]!r} gives {ids[:8]}, in a batch {[*many][:8]}")
 
     @law("`fit`, which must keep all that it learns in `lmloom.learned` fields")
     def reloads(self) -> None:
         """Saved and loaded, it gives the same ids."""
-        saved = json.loads(json.dumps(learned_state(self.fitted)))
-        self._require_same_ids(with_learned_state(self.part, saved), "once reloaded it has")
+        reloaded = lmloom.testing.reloaded(self.part, fitted=self.fitted)
+        self._require_same_ids(reloaded, "once reloaded it has")
 
-    @law("`decode_bytes`, or the claim", applies=lambda bench: bench.part.lossless)
+    @law("`decode_bytes`, or the claim", applies=lambda part: part.lossless)
     def round_trip(self) -> None:
         """If it claims to be `lossless`, any bytes that it takes come back as they were."""
         for text, ids in self._encodings():
-            back = self.fitted.decode_bytes(ids)
-            require(back == utf8(text), f"{utf8(text)[:30]!r} comes back as {back[:30]!r}")
+            given, back = text.encode(errors="surrogateescape"), self.fitted.decode_bytes(ids)
+            require(back == given, f"{given[:30]!r} comes back as {back[:30]!r}")

@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 import re
+from pathlib import Path
 from typing import Literal
 
 import attrs
@@ -14,10 +15,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import lmloom
-from lmloom._devkit.laws.cases import BENCHES, cases
+from lmloom_devkit.cases import BENCHES, cases
 from lmloom_transformer import AttentionMod, Norm, Positions, Residual
 
-test_our_own_parts = lmloom.testing.law_tests(*(each["name"] for each in lmloom.list_plugins()))
+test_our_own_parts = lmloom.testing.law_tests(*(plugin["name"] for plugin in lmloom.list_plugins()))
 
 Byte = lmloom.get("tokenizer", "byte")
 MLE = lmloom.get("objective", "mle")
@@ -331,7 +332,7 @@ def test_a_law_catches_a_wrong_part(law, wrong, words):
     found = outcome(wrong, law)
     assert found.state == "failed"
     assert re.search(words, found.detail), found.detail
-    assert all(each in str(found) for each in (law, found.statement, found.look_at))
+    assert all(text in str(found) for text in (law, found.statement, found.look_at))
 
 
 def test_every_law_has_a_wrong_part():
@@ -392,7 +393,7 @@ def taylor(z):
     ],
 )
 def test_an_unusual_part_that_is_right_passes(valid):
-    assert {each.state for each in lmloom.testing.law_outcomes(valid)} == {"passed"}
+    assert {found.state for found in lmloom.testing.law_outcomes(valid)} == {"passed"}
 
 
 def test_check_laws_raises_and_says_one_fault_once():
@@ -428,7 +429,7 @@ class Peeking(lmloom.Part):
 
 def test_each_choice_is_tried_and_a_new_kind_answers_to_its_hosts_laws():
     causal = [case.run() for case in cases(Peeking) if case.law.name == "causal"]
-    failed = [each.part for each in causal if each.state == "failed"]
+    failed = [found.part for found in causal if found.state == "failed"]
     assert failed == ["feed_forward Peeking in transformer look=ahead"]
     assert len(causal) > 2
 
@@ -456,3 +457,54 @@ def test_a_part_says_which_options_and_surroundings_it_needs():
     assert "law_examples" in str(outcome(Needy, "loads"))
     assert "needs model.tie" in outcome(Needy(gain=2.0), "chunks").detail
     assert outcome(Provided, "chunks").state == "passed"
+
+
+def test_a_part_that_changes_its_weights_in_a_pass_is_still_causal():
+    def drifting(module, x):
+        module.linear.bias.data += module.training
+        return x
+
+    assert outcome(encoder(drifting), "causal").state == "passed"
+
+
+def test_laws_that_share_a_model_each_get_it_unused():
+    def first_pass_differs(module, x):
+        module.passes = getattr(module, "passes", 0) + 1
+        return x + (module.passes == 1)
+
+    found = {case.law.name: case for case in cases(encoder(first_pass_differs))}
+    assert [found[law].run().state for law in ("rows", "deterministic")] == ["failed", "failed"]
+
+
+def test_a_stand_in_takes_those_implied_options_that_it_has():
+    implies = {"encoder": {"width": 24, "layers": 3}, "projection": "sparsemax"}
+    spec = cases(part(MLE, implies=implies))[0].bench.model().spec
+    assert (spec.encoder.width, lmloom.as_table(spec.projection)["type"]) == (24, "sparsemax")
+
+
+RIVALS = """
+import lmloom
+
+@lmloom.hookimpl
+def lmloom_register(registry):
+    registry.add("head", "tokens", "absent:Head", default=True)
+    registry.add("embedding", "learned", "absent:Embedding", default=True)
+"""
+
+
+def test_the_laws_use_no_preferred_neighbour():
+    Path("rivals.py").write_text(RIVALS)
+    names = ["head.tokens", "head.default", "embedding.learned", "embedding.default"]
+    preferences = "".join(f'"{name}" = "rivals"\n' for name in names)
+    Path("registry.toml").write_text(
+        f'[plugins.rivals]\nmodule = "rivals.py"\n[prefer]\n{preferences}'
+    )
+    lmloom.testing.check_laws(projection(taylor))
+
+
+def test_without_the_plugin_the_core_says_what_to_install():
+    Path("registry.toml").write_text("[plugins.devkit]\nenabled = false")
+    with pytest.raises(lmloom.LmloomError, match="lmloom-devkit"):
+        lmloom.testing.check_laws(Softmax)
+    with pytest.raises(lmloom.LmloomError, match="lmloom-devkit"):
+        lmloom.new_plugin("new", kind="encoder", name="mine")

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import lmloom
+import lmloom_devkit
 
-TEMPLATES = Path(lmloom.__file__).with_name("_devkit") / "templates"
+TEMPLATES = Path(lmloom_devkit.__file__).with_name("templates")
 KINDS = sorted(path.name for path in TEMPLATES.iterdir() if path.is_dir())
 
 
