@@ -9,13 +9,13 @@ import pytest
 
 import lmloom
 from lmloom_analysis import sweep
-from support import python, scrambled, tiny, train
+from support import DROPOUT, ENCODERS, assert_same_checkpoints, python, scrambled, tiny, train
 
 FILES = {"best.safetensors", "latest.safetensors", "manifest.json", "metrics.jsonl"}
 FILES |= {"spec.toml", "tokenizer.json", ".lock"}
 
 # Each child dies just before its nth change to the folder, which Python's audit hooks announce.
-SCRIPT = """
+DYING = """
 import itertools, json, os, shutil, sys, lmloom, torch
 torch.set_num_threads(1)
 old, new, how, ending = *map(json.loads, sys.argv[1:3]), *sys.argv[3:]
@@ -68,9 +68,56 @@ def test_a_death_at_any_file_operation_of_an_overwrite_leaves_a_run(how, ending)
     pace = {"steps": 1}
     old = tiny("ab" * 50, tokenizer="char", encoder={"type": "gru", "width": 4}, train=pace)
     new = tiny("abc" * 50, tokenizer="char", encoder={"type": "lstm", "width": 3}, train=pace)
-    outcomes = python("-c", SCRIPT, json.dumps(old), json.dumps(new), how, ending).split()
+    outcomes = python("-c", DYING, json.dumps(old), json.dumps(new), how, ending).split()
     assert outcomes == sorted(outcomes, reverse=True)
     assert min(outcomes.count("old"), outcomes.count("new")) > 5
+
+
+KILLS = int(os.environ.get("LMLOOM_KILLS", 6))
+
+# It forks, so that the runs share one start-up. Each saves at every step, so many die in a save.
+KILLING = """
+import json, os, random, signal, sys, time, lmloom, torch
+torch.set_num_threads(1)
+spec, kills = json.loads(sys.argv[1]), int(sys.argv[2])
+lmloom.train(spec, "unbroken", progress=False)
+start = time.perf_counter()
+lmloom.train(spec, "timed", progress=False)
+seconds, draw, states = time.perf_counter() - start, random.Random(0), []
+while len(states) < kills:
+    folder = f"run{len(states)}"
+    if not (child := os.fork()):
+        lmloom.train(spec, folder, overwrite=True, progress=False)
+        os._exit(0)
+    while not os.path.exists(folder):
+        time.sleep(0.001)
+    time.sleep(draw.uniform(0, seconds))
+    os.kill(child, signal.SIGKILL)
+    if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):
+        os.rename(folder, f"survivor{child}")
+        continue
+    saving = any(name.startswith(".") and name != ".lock" for name in os.listdir(folder))
+    try:
+        opened = lmloom.load(folder).score("a").tokens == 2
+    except lmloom.LmloomError:
+        assert not os.path.exists(f"{folder}/latest.safetensors")
+        opened = False
+    lmloom.train(spec, folder, resume=True, progress=False)
+    states.append([saving, opened])
+print(json.dumps(states))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_killed_run_opens_and_resumes_to_the_unbroken_one():
+    pace = {"steps": 8, "save_every": 1, "eval_every": 3}
+    spec = tiny("ab" * 200, encoder=ENCODERS["lstm"], regularizer=DROPOUT, train=pace)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    states = json.loads(python("-c", KILLING, json.dumps(spec), KILLS, env=environment))
+    for number in range(KILLS):
+        assert_same_checkpoints(Path("unbroken"), Path(f"run{number}"))
+    print(f"{sum(saving for saving, _ in states)} died in a save")
+    assert any(opened for _, opened in states)
 
 
 @pytest.mark.parametrize(
@@ -125,10 +172,11 @@ def test_every_file_follows_the_umask(umask, mode):
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {mode}
 
 
-def test_the_next_run_clears_drafts_and_no_other_hidden_file():
+@pytest.mark.parametrize("steps", [6, 8])
+def test_the_next_run_clears_drafts_and_no_other_hidden_file(steps):
     train(tiny(), "run")
     Path("run/.drafts").mkdir()
-    for name in (".drafts/.tmpAb3dE9", ".gitignore"):
+    for name in (".drafts/.tmpAb3dE9", ".drafts/latest.safetensors", ".gitignore"):
         Path("run", name).write_text("half")
-    train(tiny(), "run", resume=True)
+    assert train(tiny(train={"steps": steps}), "run", resume=True).summary["steps"] == steps
     assert {*os.listdir("run"), ".lock"} == FILES | {".gitignore"}
