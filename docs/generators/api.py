@@ -13,7 +13,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 FOR_USERS = ("lmloom", "lmloom_analysis", "lmloom_scoring", "lmloom_harness", "lmloom_huggingface")
-FOR_PLUGINS = ("lmloom", "lmloom.testing", "lmloom.cli", "lmloom_transformer", "lmloom_huggingface")
+FOR_PLUGINS = (
+    "lmloom",
+    "lmloom.testing",
+    "lmloom.cli",
+    "lmloom_data",
+    "lmloom_transformer",
+    "lmloom_huggingface",
+)
 # The other public names of these two modules are for plugin authors.
 USERS_NAMES = {
     "lmloom": [
