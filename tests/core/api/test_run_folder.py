@@ -82,6 +82,12 @@ def test_a_folder_of_other_files_is_never_written_to(options, name):
     assert contents("mine") == {name: b"{}"}
 
 
+def test_a_missing_folder_is_called_that_where_no_plugin_opens_other_models():
+    Path("registry.toml").write_text("[plugins.huggingface]\nenabled = false")
+    with pytest.raises(lmloom.LmloomError, match=r"is not a run: there is no such folder$"):
+        lmloom.load("nowhere")
+
+
 def test_a_model_saved_by_hand_opens_and_is_not_restarted_by_resume():
     model = scrambled(tiny())
     model.save("run")

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 import torch
@@ -97,8 +97,8 @@ def load(
 def refuse_if_sourceless(model: PathLike, folder: Path = Path()) -> None:
     """Refuse a name such as "gpt2" or "owner/model" that is no folder, but may be on a hub."""
     found = re.fullmatch(r"(\w[\w.-]*)(/[\w.-]+)?(@[\w.-]+)?", os.fspath(model))
-    if found and not (folder / found[1]).exists():
-        names = [f"{entry.name}:{model}" for entry in catalog().of_kind(ModelSource.kind)]
+    names = [f"{entry.name}:{model}" for entry in catalog().kinds.get(ModelSource.kind, ())]
+    if found and names and not (folder / found[1]).exists():
         raise LmloomError(
             f"{model} is not a run: there is no such folder. For a pretrained model of that name, "
             f"write {' or '.join(names)}"
@@ -156,6 +156,4 @@ def blank_model(spec: Spec, fingerprints: Mapping[str, str], copies: float = 1) 
 
 
 def _source(name: str) -> ModelSource:
-    source = catalog().find(ModelSource.kind, name).load()()
-    assert isinstance(source, ModelSource)
-    return source
+    return cast(ModelSource, catalog().find(ModelSource.kind, name).load()())

@@ -145,7 +145,6 @@ def _move_the_rotary_base(encoder: Table) -> None:
 
 # Options that have come
 
-
 _STRICT_READERS = ("text", "table", "pairs", "conll", "chat", "preferences")
 
 
@@ -170,7 +169,8 @@ def _add_the_tokenizers_defaults(spec: Table, manifest: Manifest) -> None:
     """A tokenizer is the same one after its class, whoever wrote it, has gained an option."""
     for record in manifest.parts:
         with contextlib.suppress(LmloomError, KeyError, TypeError):
-            if record.covers("tokenizer", name := spec["tokenizer"]["type"]):
+            name = spec["tokenizer"]["type"]
+            if record.covers("tokenizer", name):
                 for key, field in options_of(record.find(name).load()).items():
                     if isinstance(field.default, str | int):
                         spec["tokenizer"].setdefault(key, field.default)

@@ -168,9 +168,8 @@ def plan_new(raw: RawSpec, console: Console | None = None, *, training: bool = T
     # A first answer of the preset, for a nominal corpus, lets a wrong spec be refused early.
     spec, corpus = raw.resolve(raw.preset(), training=training), None
     if spec.data:
-        spec, corpus = _fitted_to_data(
-            raw, open_corpus(spec.data, console), base, training=training
-        )
+        corpus = open_corpus(spec.data, console)
+        spec, corpus = _fitted_to_data(raw, corpus, base, training=training)
     elif spec.tokenizer.needs_fitting:
         raise LmloomError(
             f"{spec.tokenizer} has to be fitted. Give [data], or pass `tokenizer.fit(texts)`."
@@ -239,9 +238,12 @@ _FREE_OPTIONS = ("steps", "epochs", "eval_every", "patience", *TrainOptions.neut
 
 
 def plan_resumed(
-    raw: RawSpec, earlier: StoredRun, console: Console, *, branching: bool, allow_code_change: bool
+    raw: RawSpec, earlier: StoredRun, console: Console, *, branching: bool, any_code: bool
 ) -> Plan:
-    """Fill a spec in from the earlier run's own, since the preset may choose otherwise by now."""
+    """Fill a spec in from the earlier run's own, since the preset may choose otherwise by now.
+
+    Parts whose code has changed are refused, unless `any_code` will do.
+    """
     train = {key: value for key, value in earlier.table["train"].items() if "_every" not in key}
     raw = attrs.evolve(with_tokenizer(raw), find=earlier.find)
     if omitted := _omitted(raw.at("data"), earlier.table.get("data")):
@@ -267,7 +269,7 @@ def plan_resumed(
         return fingerprint_if_any(moved[name]) if name in moved and not recorded else recorded
 
     spec = earlier.fitted(pinned(spec, fingerprint))
-    code_changes = earlier.code_changes(spec, allowed=allow_code_change)
+    code_changes = earlier.code_changes(spec, allowed=any_code)
     return Plan(spec, corpus, earlier=earlier, code_changes=code_changes)
 
 

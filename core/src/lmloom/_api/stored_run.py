@@ -153,10 +153,8 @@ class StoredRun:
         """Refuse to open a model if the code of its parts, or of one `kind`, has been edited."""
         if os.environ.get(ALLOW_CODE_CHANGE):
             return
-        manifest, spec = (
-            self.manifest,
-            attrs.evolve(spec, loader=None, optimizer=None, schedule=None),
-        )
+        manifest = self.manifest
+        spec = attrs.evolve(spec, loader=None, optimizer=None, schedule=None)
         if edits := "; ".join(manifest.edited_parts(spec, certain=True, kind=kind)):
             raise LmloomError(
                 f"{self.path} was trained with other code: {edits}. Put that code back, or "

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import attrs
 
@@ -16,6 +16,7 @@ from lmloom._api.plan import Plan, TrainingData, plan_new, plan_resumed, read_sp
 from lmloom._api.run_folder import LATEST, FolderCheckpointer, RunFolder, RunMetadata
 from lmloom._api.stored_run import StoredRun
 from lmloom._config.layers import SpecSource
+from lmloom._config.resolve import RawSpec
 from lmloom._errors import LmloomError
 from lmloom._interfaces.callback import Progress
 from lmloom._interfaces.network import Network
@@ -31,17 +32,9 @@ from lmloom._training.checkpoints import Checkpointer, Follower
 from lmloom._training.step import Step
 from lmloom._training.trainer import Trainer, ValidationHistory
 
-_TRAINING = threading.RLock()
+_TAKING_TURNS = threading.RLock()  # The runs of several threads share torch's generators.
 
 
-@contextlib.contextmanager
-def _one_at_a_time() -> Iterator[None]:
-    """Let the runs of several threads take turns, since they share torch's generators."""
-    with _TRAINING, default_modes():
-        yield
-
-
-@_one_at_a_time()
 def train(
     spec: SpecSource,
     out: PathLike | None = None,
@@ -66,27 +59,21 @@ def train(
         raise LmloomError("resuming needs the run's folder, and cannot go with overwriting it")
     world = World.from_environment()
     console = Console(progress and world.is_main)
-    raw = read_spec(spec, overrides, variant)
     run = None if out is None else RunFolder(out)
-    resuming = bool(run and resume and run.has(LATEST))
-    if run and world.is_main:
-        run.refuse_if_taken(replace=overwrite or resuming)
+    with _TAKING_TURNS, default_modes(), contextlib.ExitStack() as stack:
+        # The plan and the data
+        raw = read_spec(spec, overrides, variant)
+        resuming = bool(run and resume and run.has(LATEST))
+        if run and world.is_main:
+            run.refuse_if_taken(replace=overwrite or resuming)
+        if earlier := _earlier_run(run, branch, resuming=resuming):
+            allowed = allow_code_change or not world.is_main  # A part may read its rank.
+            plan = plan_resumed(raw, earlier, console, branching=not resuming, any_code=allowed)
+        else:
+            with _opening_models(raw, world):
+                plan = plan_new(raw, console)
+        data, started = TrainingData.of(plan), time.perf_counter()
 
-    # The plan and the data
-    if earlier := _earlier_run(run, branch, resuming=resuming):
-        allowed = allow_code_change or not world.is_main  # A part may read its rank.
-        plan = plan_resumed(
-            raw, earlier, console, branching=not resuming, allow_code_change=allowed
-        )
-    else:
-        is_sent = (
-            getattr(raw.class_at("train", "parallel"), "scatters", False) and not world.is_main
-        )
-        with weights.hollow() if is_sent else contextlib.nullcontext():
-            plan = plan_new(raw, console)
-    data, started = TrainingData.of(plan), time.perf_counter()
-
-    with contextlib.ExitStack() as stack:
         # The model
         device = stack.enter_context(world.initialized(pick_device(plan.spec.train.device)))
         if world.size > 1:
@@ -100,8 +87,7 @@ def train(
             _hold_frozen(model)
 
         # The length of the run
-        on_budget = plan.leaves_length_open
-        if on_budget:
+        if on_budget := plan.leaves_length_open:
             plan, figures = fit_to_budget(plan, replica, data, started, stack)
             model.spec = plan.scheduled(data)
             console.say(in_words(figures))
@@ -111,26 +97,22 @@ def train(
         get_batch = data.batches(steps)
         for line in data.train.notes(steps * data.rows):
             console.say(line)
-        if not world.is_main:  # It has the same weights, but its own dropout.
-            stack.enter_context(seeded(hash((plan.spec.seed, world.rank)) % 2**63, device))
 
         # The trainer and the run folder
-        checkpointer = _checkpointer(plan, model, replica, run)
-        state = Progress(
-            model=model, steps=steps, history=model.history, folder=checkpointer.folder
-        )
-        trainer = Trainer(Step(replica, state), data.validation, checkpointer, console)
+        if not world.is_main:  # It has the same weights, but its own dropout.
+            stack.enter_context(seeded(hash((plan.spec.seed, world.rank)) % 2**63, device))
+        trainer = _trainer(plan, replica, data, run, console)
         if run and world.is_main:
             stack.enter_context(run.locked())
             run.refuse_if_taken(replace=overwrite or resuming)  # Another may have come meanwhile.
         if earlier:
             _go_on_from(earlier, trainer, branching=not resuming)
         if on_budget:
-            state.seconds = time.perf_counter() - started
+            trainer.progress.seconds = time.perf_counter() - started
 
         # The steps
         folder = run.path if run else None
-        checkpointer.start(resumed=resuming)
+        trainer.checkpointer.start(resumed=resuming)
         replica.start(folder)
         trainer.fit(get_batch)
         trained = replica.finish(folder, lambda: blank_model(model.spec, plan.fingerprints))
@@ -155,6 +137,12 @@ def _earlier_run(
     return trunk
 
 
+def _opening_models(raw: RawSpec, world: World) -> contextlib.AbstractContextManager[None]:
+    """A block in which to plan, with no weights that the main process is going to send."""
+    scatters = getattr(raw.class_at("train", "parallel"), "scatters", False)
+    return weights.hollow() if scatters and not world.is_main else contextlib.nullcontext()
+
+
 def _agreed(plan: Plan, world: World, *, resuming: bool) -> Plan:
     """Take the main process's fingerprints of other models, and refuse any other disagreement."""
     theirs = world.all_gather(fingerprints_of(plan.spec))[0]
@@ -169,17 +157,19 @@ def _hold_frozen(model: Network) -> None:
     narrow(model, usable(model.spec.train.weights, model.device), frozen_only=True)
 
 
-def _checkpointer(
-    plan: Plan, model: Model, replica: Replica, run: RunFolder | None
-) -> Checkpointer:
-    if not run:
-        return Checkpointer(replica)
-    if not replica.world.is_main:
-        return Follower(replica)
-    metadata = RunMetadata.of(
-        model, plan.fingerprints, experiment=plan.experiment(), code_changes=plan.code_changes
-    )
-    return FolderCheckpointer(replica, run, metadata, model.history)
+def _trainer(
+    plan: Plan, replica: Replica, data: TrainingData, run: RunFolder | None, console: Console
+) -> Trainer:
+    model = cast(Model, replica.model)
+    checkpointer = Follower(replica) if run else Checkpointer(replica)
+    if run and replica.world.is_main:
+        metadata = RunMetadata.of(
+            model, plan.fingerprints, experiment=plan.experiment(), code_changes=plan.code_changes
+        )
+        checkpointer = FolderCheckpointer(replica, run, metadata, model.history)
+    steps = data.steps(plan.spec.train)
+    progress = Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder)
+    return Trainer(Step(replica, progress), data.validation, checkpointer, console)
 
 
 def _go_on_from(earlier: StoredRun, trainer: Trainer, *, branching: bool) -> None:

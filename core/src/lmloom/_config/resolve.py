@@ -41,13 +41,14 @@ class RawSpec:
     find: Callable[[str, str], type[Part]] = find_part
 
     @functools.cached_property
+    def _merged(self) -> tuple[dict[str, Any], dict[Key, str]]:
+        swaps = Swaps(self.origins, self._class_of)
+        return merge_layers(self.origins.layers, swaps), swaps.unclear
+
+    @property
     def given(self) -> Mapping[str, Any]:
         """The layers merged into one table, which is not yet checked."""
-        return merge_layers(self.origins.layers, self._swaps)
-
-    @functools.cached_property
-    def _swaps(self) -> Swaps:
-        return Swaps(self.origins, self._class_of)
+        return self._merged[0]
 
     def with_layers(self, *layers: Layer) -> Self:
         return attrs.evolve(self, origins=Origins(layers, self.origins.main))
@@ -58,7 +59,8 @@ class RawSpec:
 
     def refuse_unclear_options(self) -> None:
         """Refuse options that were set for another type of part, and may not suit the new one."""
-        if self.given and (unclear := self._swaps.unclear):
+        _, unclear = self._merged
+        if unclear:
             problems = (f"{self.origins.place(key)}: {why}" for key, why in unclear.items())
             raise SpecError(self.origins.main.label, problems)
 
@@ -83,8 +85,10 @@ class RawSpec:
             for name, option in value.items():
                 yield from self.classes_in(key if name == "type" else name, option)
         elif isinstance(value, list | tuple):
+            takes_names = key in catalog().kinds
             for entry in value:
-                yield from self.classes_in(key, entry)
+                if takes_names or not isinstance(entry, str):
+                    yield from self.classes_in(key, entry)
         elif isinstance(value, type) or (isinstance(value, str) and key in catalog().kinds):
             cls = self._class_of(key, value)
             if cls and issubclass(cls, Part):
@@ -115,7 +119,8 @@ class RawSpec:
     def _plan(self, preset: Preset, corpus: Statistics, budget: Budget) -> dict[str, Any]:
         """Plan for a budget, as if there were no variant. But its optimizer gets its own rates."""
         layers = [layer for layer in self.origins.layers if layer.role != "variant"]
-        baseline = self.with_layers(*layers)
+        has_variant = any(layer.table for layer in self.origins.layers if layer.role == "variant")
+        baseline = self.with_layers(*layers) if has_variant else self
         tables = preset.plan(corpus, baseline._named(), budget)
         optimizer = self.class_at("optimizer")
         if optimizer and optimizer is not baseline.class_at("optimizer"):

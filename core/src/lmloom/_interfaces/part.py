@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -143,10 +144,11 @@ def learned_of(cls: type) -> dict[str, attrs.Attribute[Any]]:
     return {f.alias: f for f in _fields(cls) if f.metadata.get("learned")}
 
 
-def _fields(cls: type) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def _fields(cls: type) -> tuple[Any, ...]:
     if not attrs.has(cls):
-        return []
-    return [field for field in attrs.fields(attrs.resolve_types(cls)) if field.init]
+        return ()
+    return tuple(field for field in attrs.fields(attrs.resolve_types(cls)) if field.init)
 
 
 class Command(Part):

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import itertools
 import json
+import operator
 import pkgutil
 import re
 import sys
@@ -216,9 +217,8 @@ class Catalog:
         self.kinds: dict[str, list[Entry]] = {}
 
     def add(self, entries: Iterable[Entry]) -> None:
-        self.entries = sorted(
-            [*self.entries, *entries], key=lambda e: (e.kind, e.name, e.qualifiers)
-        )
+        order = operator.attrgetter("kind", "name", "qualifiers")
+        self.entries = sorted([*self.entries, *entries], key=order)
         by_kind = itertools.groupby(self.entries, lambda entry: entry.kind)
         self.kinds = {kind: list(group) for kind, group in by_kind}
 
