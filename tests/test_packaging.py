@@ -119,5 +119,6 @@ def test_the_wheels_that_the_install_page_picks_train_its_spec_and_generate():
     assert command("plugin", "new", "mine", "--kind=encoder", "--name=mine")
     assert project(Path("mine"))["dependencies"] == ["lmloom-core>=0.2"]
     assert project(Path("mine"))["optional-dependencies"]["test"] == ["lmloom-devkit", "pytest"]
-    assert command("train", "model.toml", "--out=run")["validation"]["perplexity"] < 257
+    trained = command("train", "model.toml", "--out=run", "--set=train.steps=20")
+    assert trained["validation"]["perplexity"] < 257
     assert "text" in command("generate", "run", "--max-tokens=2")
