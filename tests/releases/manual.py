@@ -230,7 +230,7 @@ def word_changes():
     today = [path.read_text("utf-8") for path in paths if path.stem != "migrations"]
     then = [text for path, text in release().items() if re.match(r"(core|plugins)/.*\.py$", path)]
     lost = set(re.findall(r"\w+", "\n".join(then))) - set(re.findall(r"\w+", "\n".join(today)))
-    names = {word for word in lost if "_" in word or not word.islower()}
+    names = {word for word in lost if "_" in word}  # Plain words also occur in prose.
     return [Change("", word) for page in written_pages() for word in code_words(page) & names]
 
 

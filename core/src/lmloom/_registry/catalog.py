@@ -30,6 +30,7 @@ _SUPPLIERS = {
     "chat": ("chat_template",),
     "data": ("corpus", "data", "loader"),
     "decoding": ("decoder", "processor"),
+    "devkit": ("devkit",),
     "embeddings": ("embedding",),
     "flops": ("flop_meter",),
     "huggingface": ("family", "model_source", "tokenizer"),
