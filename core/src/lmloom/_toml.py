@@ -202,7 +202,7 @@ def shown(value: object) -> str:
 
 
 @functools.cache
-def strict_converter(folder: Path) -> cattrs.Converter:
+def _strict_converter(folder: Path) -> cattrs.Converter:
     """A converter that raises a `MISMATCH` for a wrong type, and reads paths from `folder`."""
     converter = cattrs.Converter(
         forbid_extra_keys=True,
@@ -295,7 +295,7 @@ class TableReader:
             item = get_args(inner)[1]
             return {name: self.read(item, value[name], (*key, name)) for name in value}
         try:
-            return strict_converter(self.origins.of(key).folder).structure(value, annotation)
+            return _strict_converter(self.origins.of(key).folder).structure(value, annotation)
         except MISMATCH:
             return self.fail(key, f"expected {expected(annotation, validator)}, got {shown(value)}")
 

@@ -11,7 +11,7 @@ from lmloom._api.loading import load, load_tokenizer, refuse_if_sourceless
 from lmloom._api.migrations import implied_by
 from lmloom._api.model import Model
 from lmloom._api.stored_run import is_same_data
-from lmloom._config.layers import combine
+from lmloom._config.layers import overlay
 from lmloom._config.resolve import RawSpec
 from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError, SpecError
@@ -121,7 +121,7 @@ def with_implied(raw: RawSpec) -> RawSpec:
     for key in ("data", *others, "head", "objective"):
         for cls in raw.classes_in(key, raw.at(key)):
             head = {"head": cls.outputs} if issubclass(cls, ExampleData) else {}
-            if tables := combine([head, implied_by(cls)]):
+            if tables := overlay(head, implied_by(cls)):
                 implied.append(Layer(f"implied by {key}.type", tables, role="supplied"))
                 raw = raw.with_layers(*implied, *own)
     return raw

@@ -80,11 +80,6 @@ def merge_layers(layers: Iterable[Layer], swaps: Swaps) -> dict[str, Any]:
     return swaps.settled(table)
 
 
-def combine(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Lay whole specs over each other, the last on top."""
-    return functools.reduce(overlay, tables, {})
-
-
 def overlay(
     lower: Mapping[str, Any], upper: Mapping[str, Any], swaps: Swaps | None = None
 ) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _settings_file() -> Path | None:
 @functools.cache
 def _discover(path: Path | None, modified: int) -> Catalog:
     """The catalog for one version of the settings. Its plugins are still waiting to be loaded."""
-    settings = read_settings(path) if path else Settings()
+    settings = _read_settings(path) if path else Settings()
     files = {name: wanted.module for name, wanted in settings.plugins.items() if wanted.module}
     plugins = [plugin for plugin in _packaged() if plugin.name not in files]
     plugins += [Plugin(name, file) for name, file in files.items()]
@@ -192,7 +192,7 @@ class Settings:
                 yield f"plugins.{name}: {version} is installed, not {wanted.version}. {install}"
 
 
-def read_settings(path: Path) -> Settings:
+def _read_settings(path: Path) -> Settings:
     layer = Layer.read(path)
     table = dict(layer.table)
     if isinstance(prefer := table.get("prefer"), dict):
