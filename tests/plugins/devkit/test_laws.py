@@ -508,3 +508,8 @@ def test_without_the_plugin_the_core_says_what_to_install():
         lmloom.testing.check_laws(Softmax)
     with pytest.raises(lmloom.LmloomError, match="lmloom-devkit"):
         lmloom.new_plugin("new", kind="encoder", name="mine")
+
+
+def test_a_regularizer_is_also_tried_with_prompts_that_are_read_both_ways():
+    bench = cases(regularizer(lambda m, x: x))[0].bench
+    assert bench.model(**bench.with_prompts()).spec.encoder.direction == "prefix"

@@ -51,9 +51,7 @@ class ActivationBench(ModelBench):
         # By way of a row with a longer prompt, statistics of the batch could bring a token back.
         prefix, changed = torch.tensor([1, 9, 5]), ids.clone()
         changed[0, 4:] = ids[0, 4:] == 0
-        with contextlib.suppress(
-            lmloom.SpecError
-        ):  # It may refuse prompts that are read both ways.
+        with contextlib.suppress(lmloom.SpecError):  # It may refuse prompts read both ways.
             before, after = outputs(ids, True, prefix)[0, :4], outputs(changed, True, prefix)[0, :4]
             story = "in training with prefixes of 1, 9 and 5, [time, feature] of the first row"
             require_same(f"{story} after changing its tokens from time 4", before, after)
@@ -219,9 +217,8 @@ class EncoderBench(ActivationBench):
         # Under a hook the engine makes no check of its own, and so cannot step round a fault.
         model.register_forward_hook(lambda *_: None)
         starts = [ids[row, :size].tolist() for row, size in enumerate(prompts)]
-        frontier = lmloom.Frontier(
-            model, starts, CONTEXT, processors=[Checking()], bos=False, rows=3
-        )
+        checking = [Checking()]
+        frontier = lmloom.Frontier(model, starts, CONTEXT, processors=checking, bos=False, rows=3)
         for step in range(4):
             places = [0, 1, 2], [size + step for size in prompts]
             frontier.log_probs()
@@ -242,9 +239,8 @@ class EncoderBench(ActivationBench):
         bound = self.part.bound(model.encoder)
         for scale in (1, 30, 1000) if bound != math.inf else ():
             inputs = scale * torch.randn(8, CONTEXT, self.part.width)
-            norm = (
-                model.encoder(inputs, lmloom.Layout(ids=_ids(model, 8)), None)[0].norm(dim=-1).max()
-            )
+            outputs, _ = model.encoder(inputs, lmloom.Layout(ids=_ids(model, 8)), None)
+            norm = outputs.norm(dim=-1).max()
             story = f"inputs of about {scale} give an output of norm {norm:.4g}"
             require(norm <= bound * (1 + 1e-4), f"{story}, and the bound is {bound:.4g}")
 

@@ -236,9 +236,8 @@ def _of_part(label: str, subject: Any, hosts: Hosts) -> list[Case]:
             examples = [loaded] if isinstance(loaded, lmloom.Part) else list(loaded.law_examples())
             require(examples, "`law_examples` gives none")
             for number, example in enumerate(examples, 1):
-                found += _of_example(
-                    f"{label} #{number}" if examples[1:] else label, example, hosts
-                )
+                numbered = f"{label} #{number}" if len(examples) > 1 else label
+                found += _of_example(numbered, example, hosts)
     except Exception as error:
         return [Case(label, loads, error)]
     return found

@@ -127,9 +127,7 @@ def _require_no_leak(model: lmloom.Network, ids: Tensor) -> None:
 
 def _require_round_trip(model: lmloom.Model, _: Sequence[int]) -> None:
     for text in itertools.chain(_validation_texts(model), SEEN, UNSEEN):
-        with contextlib.suppress(
-            lmloom.LmloomError
-        ):  # A tokenizer may refuse what it has never seen.
+        with contextlib.suppress(lmloom.LmloomError):  # It may refuse what it has never seen.
             (ids,) = model.tokenizer.tokenize_many([text])
             given, back = text.encode(errors="surrogateescape"), model.tokenizer.decode_bytes(ids)
             if back != given:

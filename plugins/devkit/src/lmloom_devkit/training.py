@@ -129,9 +129,7 @@ class LoaderBench(ModelBench):
         plain = ModelBench(self.part)
         return next((data for data in _DATA.values() if not plain.refused(**data)), {})
 
-    def _builders(
-        self,
-    ) -> Iterator[tuple[str, Callable[[int, int], Callable[[int], lmloom.Batch]]]]:
+    def _builders(self) -> Iterator[tuple[str, Callable[[int, int], Any]]]:
         """For each kind of data that it takes, a way to build it for some rows and steps."""
         plain = ModelBench(self.part)
         names = [name for name in _DATA if not plain.refused(**_DATA[name])]
