@@ -37,16 +37,19 @@ class Record:
         return self.get(name) is not None
 
     def get(self, name: str) -> Any:
+        """The value of a field, whose name may be in any letter case, or None."""
         similar = (self.fields[key] for key in self.fields if folded(key) == folded(name))
         return self.fields[name] if name in self.fields else next(similar, None)
 
     def text(self, name: str) -> str:
+        """The value of a field that must be a string."""
         value: str = self._checked(name, str, "a string")
         if not value.isascii() and value.encode(errors="replace").decode() != value:
             self.fail(f'"{name}" has half of a surrogate pair')
         return value
 
     def number(self, name: str) -> float:
+        """The value of a field that must be a finite number."""
         value = self._checked(name, int | float, "a number")
         return float(value) if math.isfinite(value) else self.fail(f'"{name}" is {value}')
 
@@ -56,6 +59,7 @@ class Record:
         return [_record(f"{self.place}, {name}[{i}]", item, self.line) for i, item in items]
 
     def fail(self, problem: str) -> NoReturn:
+        """Raise an error that names the record's file and line."""
         raise LmloomError(f"{self.place}: {problem}")
 
     def _checked(self, name: str, wanted: Any, noun: str) -> Any:

@@ -149,6 +149,7 @@ class Batch:
 
     @property
     def layout(self) -> Layout:
+        """What an encoder has to know about the rows: padding, prompts and documents."""
         return Layout(real=self.real, prefix=self.prefix, documents=self.documents)
 
     @property
@@ -185,6 +186,7 @@ class Batch:
         return None if mask.is_inference() or mask._version else self._on_host
 
     def to(self, device: torch.device | str) -> Self:
+        """The same batch on another device."""
         if self.ids.is_cpu and torch.device(device).type == "cuda":
             return self._map(lambda tensor: _sent(tensor, device), self.scored_mask.clone())
         return self._map(lambda tensor: tensor.to(device))
@@ -195,6 +197,7 @@ class Batch:
             yield self.rows(slice(start, start + size * self.group))
 
     def rows(self, rows: slice) -> Self:
+        """A batch of some of the rows."""
         carry = self.carry and Carry(map_state(lambda tensor: tensor[rows], self.carry.before))
         on_host = None if self._on_host is None else self._on_host[rows]
         return self._map(
@@ -229,4 +232,5 @@ class Loss(NamedTuple):
 
     @property
     def mean(self) -> Tensor:
+        """The total divided by the number of terms."""
         return self.total / max(self.terms, 1)

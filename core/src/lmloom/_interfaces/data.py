@@ -135,6 +135,7 @@ class Example:
     fields: Mapping[str, Any] = attrs.field(factory=dict, eq=False, kw_only=True, repr=False)
 
     def place(self, target: int = 0) -> str:
+        """The file and line of one of its targets, for an error message."""
         if not self.lines:
             return str(self.texts)[:60]
         has_rows = Source(self.file).is_columnar or self.file == str(Files(table=()))

@@ -119,6 +119,7 @@ class Encoder(Part):
 
     @property
     def output_width(self) -> int:
+        """The size of the vectors that come out, which is `width` by default."""
         return self.width
 
     @abc.abstractmethod

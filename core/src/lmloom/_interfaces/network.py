@@ -43,10 +43,12 @@ class Network(nn.Module, abc.ABC):
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's fitted tokenizer."""
         return self.spec.tokenizer
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weights."""
         return next(self.parameters()).device
 
     @property

@@ -190,6 +190,7 @@ class Spec:
 
     @property
     def metric(self) -> str:
+        """The name of the figure that picks the best checkpoint."""
         return self.train.metric or (self.task.metrics(self)[0] if self.task else "loss")
 
     @property

@@ -51,6 +51,7 @@ class Tokenizer(Part):
 
     @property
     def eos(self) -> int:
+        """The id that ends a text. By default it follows those of the vocabulary."""
         return len(self.vocabulary)
 
     @property
@@ -111,6 +112,7 @@ class Tokenizer(Part):
         return spelled.decode(errors="backslashreplace")
 
     def encode(self, text: str | bytes) -> list[int]:
+        """The ids of a text, without BOS or EOS."""
         if isinstance(text, bytes):
             text = text.decode(errors="surrogateescape")
         return list(self.tokenize(text))

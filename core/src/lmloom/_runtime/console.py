@@ -42,12 +42,14 @@ class Console:
         self._last_line = time.monotonic()
 
     def say(self, line: str) -> None:
+        """Print a line of progress."""
         self._last_line = time.monotonic()
         with contextlib.suppress(OSError):  # The terminal may have hung up.
             self._console.print(inert(line), soft_wrap=True, emoji=False)
 
     @contextlib.contextmanager
     def bar(self, name: str, total: int, done: int = 0) -> Iterator[Update]:
+        """Show a progress bar. The block gets a function to call with the count that is done."""
         task = self._bars.add_task(name, total=total, completed=done, words="")
         self._bars.start()
         first, started = done, time.monotonic()
