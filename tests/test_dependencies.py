@@ -23,9 +23,7 @@ ROOT = Path(__file__).parents[1]
 PLUGINS = {path.parent.name: path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
 PACKAGES = {"core": ROOT / "core", **PLUGINS}
 # Imported only by code that says so if they are missing, or that only a test calls.
-OPTIONAL = {"core": {"pyarrow"}, "devkit": {"pytest"}, "huggingface": {"transformers"}}
-# Declared for the core, which reads the plugin's files with it.
-ON_BEHALF = {"data": {"pyarrow"}}
+OPTIONAL = {"devkit": {"pytest"}, "huggingface": {"transformers"}}
 
 
 def declared(name, extras=False):
@@ -63,7 +61,7 @@ def imported(name):
 def test_a_package_declares_what_it_imports_and_no_more(name):
     found, allowed = imported(name), declared(name, extras=True) | declared("core")
     assert found - allowed - OPTIONAL.get(name, set()) == set()
-    unused = declared(name) - found - ON_BEHALF.get(name, set())
+    unused = declared(name) - found
     assert {need for need in unused if not need.startswith("lmloom-")} == set()
 
 

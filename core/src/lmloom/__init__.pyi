@@ -7,7 +7,7 @@ from ._api.model import Evaluator, Model
 from ._api.parts import describe, get, list_parts, list_plugins, schema
 from ._api.training import train
 from ._config.serialize import as_table, fingerprint
-from ._data.records import Record, column_names, records
+from ._data.default_parts import column_names, records
 from ._devkit import new_plugin
 from ._errors import Diverged, Interrupted, LmloomError, SpecError
 from ._inference.decoding import Decoder, Frontier, Hypothesis, Processor
@@ -17,7 +17,7 @@ from ._interfaces.batch import Batch, Carry, Layout, Loss, State
 from ._interfaces.callback import Callback, FlopMeter, Progress, declared_flops
 from ._interfaces.conversation import Conversation
 from ._interfaces.corpus import Corpus, Dataset, Loader, Split, Tokenised, TrainingSet
-from ._interfaces.data import Data, Document, Example, ExampleData
+from ._interfaces.data import Data, Document, Example, ExampleData, Record
 from ._interfaces.encoder import Blueprint, Embedding, Encoder
 from ._interfaces.head import Framing, Head, Row, Task
 from ._interfaces.network import Adapter, Network

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from lmloom._data.records import column_names, records
+import lmloom
 from lmloom._errors import LmloomError
 from lmloom._interfaces.source import COMPRESSIONS, Source, compression_suffix
 from lmloom._registry.catalog import DEFAULT
@@ -126,12 +126,12 @@ def read_texts(arguments: list[str], file: str | None, field: str | None = None)
 def has_field(file: str, field: str) -> bool:
     """Whether it is a file of records with that key. Plain lines may start with any word."""
     having = [field] if Source(file).suffix in _TABLES else []
-    return field.casefold() in column_names(Source(file), having=having)
+    return field.casefold() in lmloom.column_names(Source(file), having=having)
 
 
 def _fields(file: str, field: str) -> Iterator[str]:
     source = Source(str(as_file(Path(file))))
-    for record in records(source, columns={field: "data.field"}, empty_rows=True):
+    for record in lmloom.records(source, columns={field: "data.field"}, empty_rows=True):
         yield record.text(field)
 
 

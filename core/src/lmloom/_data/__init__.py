@@ -1,1 +1,1 @@
-"""Records in files, and the way to the plugins that make batches of them."""
+"""The way to the plugins that read data and make batches of it."""

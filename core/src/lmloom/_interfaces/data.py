@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import json
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self
 
 import attrs
 
-from lmloom._errors import LmloomError
+from lmloom._errors import LmloomError, suggest
 from lmloom._interfaces.part import Bounds, Part, option
 from lmloom._interfaces.source import Files, Source
 
@@ -191,3 +193,55 @@ class ExampleData(Data):
             yield 'a masked model learns from running text. Read it with type = "text".'
         if self.unlabelled and not (spec.objective.has_teacher and spec.task):
             yield "`unlabelled` needs a task, and an objective with a teacher"
+
+
+@attrs.frozen
+class Record:
+    """Named values. A name is found in any letter case, and `place` says where they stand."""
+
+    place: str
+    fields: Mapping[str, Any]
+    line: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.fields, dict | Mapping):
+            self.fail(f"expected a JSON object, not {json.dumps(self.fields, default=repr)[:40]}")
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def get(self, name: str) -> Any:
+        """The value of a field, whose name may be in any letter case, or None."""
+        if name in self.fields:
+            return self.fields[name]
+        folded = name.strip().casefold()
+        return next((self.fields[k] for k in self.fields if k.strip().casefold() == folded), None)
+
+    def text(self, name: str) -> str:
+        """The value of a field that must be a string."""
+        value: str = self._checked(name, str, "a string")
+        if not value.isascii() and value.encode(errors="replace").decode() != value:
+            self.fail(f'"{name}" has half of a surrogate pair')
+        return value
+
+    def number(self, name: str) -> float:
+        """The value of a field that must be a finite number."""
+        value = self._checked(name, int | float, "a number")
+        return float(value) if math.isfinite(value) else self.fail(f'"{name}" is {value}')
+
+    def records(self, name: str) -> list[Record]:
+        """The records in a list that this one holds."""
+        items = enumerate(self._checked(name, list, "a list"))
+        return [Record(f"{self.place}, {name}[{i}]", item, self.line) for i, item in items]
+
+    def fail(self, problem: str) -> NoReturn:
+        """Raise an error that names the record's file and line."""
+        raise LmloomError(f"{self.place}: {problem}")
+
+    def _checked(self, name: str, wanted: Any, noun: str) -> Any:
+        if (value := self.get(name)) is None:
+            advice = " It is null." if name in self.fields else f" {suggest(name, self.fields)}"
+            self.fail(f'"{name}" is missing.{advice}')
+        if not isinstance(value, wanted) or isinstance(value, bool):
+            self.fail(f'"{name}" must be {noun}, not {json.dumps(value, default=repr)[:40]}')
+        return value

@@ -49,8 +49,8 @@ COMPRESSIONS = {
     ".xz": Compression("xz", rb"\xfd7zXZ\0", lzma.open),
     ".bz2": Compression("bzip2", rb"BZh[1-9]1AY&SY", bz2.open),
 }
-PARQUET, ARROW = rb"PAR1[\0-\x08\x15\x19]", rb"ARROW1\0|\xff{4}..\0\0"
-NAME_A_COLUMN = "Set data.field to the column that holds the text."
+_PARQUET, _ARROW = rb"PAR1[\0-\x08\x15\x19]", rb"ARROW1\0|\xff{4}..\0\0"
+_NAME_A_COLUMN = "Set data.field to the column that holds the text."
 
 _EXPORT = "Export its rows as JSON Lines, CSV or Parquet."
 _UNPACK = "Unpack it first."
@@ -91,9 +91,9 @@ def compression_suffix(start: bytes) -> str:
 
 def _refuse_unless_text(name: str, start: bytes, encoding: str) -> None:
     """Raise if the first bytes of a file show that it is not text in that encoding."""
-    for signature, what in ((PARQUET, "a Parquet file"), (ARROW, "an Arrow file")):
+    for signature, what in ((_PARQUET, "a Parquet file"), (_ARROW, "an Arrow file")):
         if re.match(signature, start, re.DOTALL):
-            raise LmloomError(f"{name} is {what}, and not text. {NAME_A_COLUMN}")
+            raise LmloomError(f"{name} is {what}, and not text. {_NAME_A_COLUMN}")
     _refuse_known_format(name, start)
     if encoding == "utf-8-sig" and name.lower().endswith(".bin") and b"\0" in start:
         raise LmloomError(f'{name} is not text. If it holds token ids, set data.type = "tokens".')
@@ -109,7 +109,7 @@ def _refuse_known_format(name: str, start: bytes, shortest: int = 0) -> None:
             raise LmloomError(f"{name} is {what}, which lmloom does not read. {advice}")
 
 
-LONGEST_RECORD = 2**26  # characters
+_LONGEST_LINE = 2**26  # characters
 
 _LOOK_AHEAD = 1000  # lines
 _README = re.compile(r"(?i)(readme|licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?")
@@ -120,8 +120,8 @@ class _Text(io.TextIOWrapper):
     """A file whose lines cannot fill the memory."""
 
     def __next__(self) -> str:  # type: ignore[override]
-        if len(line := self.readline(LONGEST_RECORD + 1)) > LONGEST_RECORD:
-            raise LmloomError(f"{self.name} has a line of over {LONGEST_RECORD:,} characters")
+        if len(line := self.readline(_LONGEST_LINE + 1)) > _LONGEST_LINE:
+            raise LmloomError(f"{self.name} has a line of over {_LONGEST_LINE:,} characters")
         if not line:
             raise StopIteration
         # Files that were joined each bring their BOM. Only binary data keeps it.
@@ -157,7 +157,7 @@ class Source:
         """Whether it has records and no text to `open`, as Parquet, Arrow and tables do."""
         if self.text is None and self.table is None and os.path.isfile(self.name):
             with contextlib.suppress(OSError), open(self.name, "rb") as file:
-                return bool(re.match(PARQUET + b"|" + ARROW, file.read(8), re.DOTALL))
+                return bool(re.match(_PARQUET + b"|" + _ARROW, file.read(8), re.DOTALL))
         return self.table is not None
 
     def open(self, encoding: str | None = "utf-8-sig") -> contextlib.AbstractContextManager[TextIO]:
@@ -197,7 +197,7 @@ class Source:
     @contextlib.contextmanager
     def _open(self, encoding: str | None, newline: str | None) -> Iterator[TextIO]:
         if self.table is not None:
-            raise LmloomError(f"{self.name} has columns, and is not text. {NAME_A_COLUMN}")
+            raise LmloomError(f"{self.name} has columns, and is not text. {_NAME_A_COLUMN}")
         if self.text is not None:
             yield io.StringIO(self.text, newline)
             return
@@ -229,7 +229,7 @@ def _after_a_return(parts: Iterator[str], before: int) -> Iterator[str]:
     line = ""
     for part in itertools.chain(ahead, parts):
         line += part
-        if old_mac or part.endswith("\n") or len(line) > LONGEST_RECORD:
+        if old_mac or part.endswith("\n") or len(line) > _LONGEST_LINE:
             yield line.rstrip("\r\n")
             line = ""
     if line:

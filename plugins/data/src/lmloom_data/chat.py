@@ -8,6 +8,7 @@ import attrs
 
 import lmloom
 from lmloom_data.options import encoding_option, without_readmes
+from lmloom_data.records import column_names, records
 from lmloom_data.turns import (
     ANSWERS,
     QUESTIONS,
@@ -57,8 +58,7 @@ class Chat(lmloom.ExampleData):
         self, sources: Sequence[lmloom.Source]
     ) -> Iterator[tuple[lmloom.Conversation, Turns]]:
         for source in without_readmes(sources, strict=self.strict):
-            records = lmloom.records(source, self.encoding, columns=self._columns(source))
-            for record in _gathered(records):
+            for record in _gathered(records(source, self.encoding, self._columns(source))):
                 turns = Turns(source, record, self.ignore, strict=self.strict)
                 yield turns.conversation(_messages(turns)), turns
 
@@ -68,7 +68,7 @@ class Chat(lmloom.ExampleData):
             return None
         pairs = ([asked, answer] for asked in QUESTIONS for answer in ANSWERS)
         for names in (*pairs, *([name] for name in (*WHOLE, *QUESTIONS))):
-            if lmloom.column_names(source, self.encoding, having=names):
+            if column_names(source, self.encoding, having=names):
                 return dict.fromkeys(names, "")
         raise lmloom.LmloomError(f'{source.name} needs columns such as "prompt" and "completion"')
 
@@ -78,9 +78,9 @@ def _is_answered(talk: lmloom.Conversation) -> bool:
     return calls or bool(talk.targets[0].strip())
 
 
-def _gathered(records: Iterator[lmloom.Record]) -> Iterator[lmloom.Record]:
+def _gathered(rows: Iterator[lmloom.Record]) -> Iterator[lmloom.Record]:
     """A line with a bare list of messages comes as a record for each, and is one conversation."""
-    for (line, bare), run in itertools.groupby(records, lambda r: (r.line, is_message(r.fields))):
+    for (line, bare), run in itertools.groupby(rows, lambda r: (r.line, is_message(r.fields))):
         if not bare:
             yield from run
             continue

@@ -11,6 +11,7 @@ import attrs
 import lmloom
 from lmloom_data.headers import SUFFIXES, TABLES
 from lmloom_data.options import encoding_option, without_readmes
+from lmloom_data.records import column_names, records
 from lmloom_data.turns import Turns, ignore_option
 
 _WORD = re.compile(r"\S+")
@@ -53,7 +54,7 @@ class Columns(lmloom.ExampleData):
             name: name if self.header or name.isdecimal() else str(number)
             for number, name in enumerate(columns, 1)
         }
-        found = lmloom.records(
+        found = records(
             source,
             self.encoding,
             columns={stored[name]: option for name, option in columns.items()},
@@ -132,7 +133,7 @@ class Columns(lmloom.ExampleData):
 
     def is_table(self, source: lmloom.Source) -> bool:
         """By its name, or by its columns: all of ours, or the given ones in its first line."""
-        names = lmloom.column_names(source, self.encoding, having=self.columns)
+        names = column_names(source, self.encoding, having=self.columns)
         known = source.suffix in SUFFIXES or source.is_columnar
         if known or {name.casefold() for name in self.given} <= set(names):
             return True
@@ -141,7 +142,7 @@ class Columns(lmloom.ExampleData):
 
     def _is_header(self, source: lmloom.Source, first: str = "", second: str | None = None) -> bool:
         """It is no sentence, such as "Text, please", and the next line has its separator too."""
-        if len(lmloom.column_names(lmloom.Source(source.name, first), having=self.given)) < 2:
+        if len(column_names(lmloom.Source(source.name, first), self.encoding, self.given)) < 2:
             return False
         if self.separator:
             return True

@@ -23,6 +23,7 @@ from lmloom_data.examples import TokenisedExamples, cached_rows
 from lmloom_data.fitting import Limit
 from lmloom_data.loaders import default_loader
 from lmloom_data.mixture import MixedData, drawn, row_rates
+from lmloom_data.records import column_names, records
 from lmloom_data.scans import Scans
 from lmloom_data.splits import HELD_OUT, SPLITS, Lines, TextSplit, Unlabelled
 from lmloom_data.token_files import IdSplit, TokenFiles, holds_ids
@@ -49,6 +50,9 @@ class FileCorpora(lmloom.Part):
     """Splits what a reader reads, keeps held-out data out of training, and caches the tokens."""
 
     kind = "corpus"
+
+    records = staticmethod(records)
+    column_names = staticmethod(column_names)
 
     def open(self, data: lmloom.Data, console: lmloom.Console, *, training: bool) -> lmloom.Corpus:
         return FileCorpus(data, console, training=training)

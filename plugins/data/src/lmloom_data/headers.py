@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import lmloom
 from lmloom_data.metadata import words_of
+from lmloom_data.records import column_names
 from lmloom_data.turns import ANSWERS, QUESTIONS, WHOLE, is_message
 
 TABLES = (".csv", ".tsv")
@@ -32,7 +33,7 @@ def names_in(source: lmloom.Source, encoding: str) -> list[str]:
 
     Under a name that does not say CSV, the header is the first line, and must not be prose.
     """
-    if keys := lmloom.column_names(source, encoding):
+    if keys := column_names(source, encoding):
         return keys
     is_table = source.suffix in TABLES
     lines = [line.casefold() for line in first_lines(source, encoding)]
@@ -44,7 +45,7 @@ def names_in(source: lmloom.Source, encoding: str) -> list[str]:
         usual = [c for c in cells if c in _OTHERS or _TEXT.fullmatch(c) or _PAIR.fullmatch(c)]
         is_row = len(cells) > 1 and len(cells) in widths
         if usual and not is_row and max(map(len, cells)) <= _LONGEST_NAME:
-            return lmloom.column_names(source, encoding, having=usual)
+            return column_names(source, encoding, having=usual)
         widths.add(len(cells))
     return []
 

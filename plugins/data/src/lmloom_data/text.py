@@ -13,6 +13,7 @@ import lmloom
 from lmloom_data import headers
 from lmloom_data.metadata import possible_targets
 from lmloom_data.options import encoding_option
+from lmloom_data.records import column_names, records
 from lmloom_data.separators import at_usual_separators, separated
 
 _OF_RUNNING_TEXT = {"documents", "document_separator", "field", "binary", "stream"}
@@ -75,7 +76,7 @@ class Text(lmloom.Data):
             name
             for source in sources
             if (field := self._field_of(source))
-            for name in lmloom.column_names(source, self.encoding, having=[field])
+            for name in column_names(source, self.encoding, having=[field])
             if name not in ("", field.casefold())
         )
 
@@ -97,7 +98,7 @@ class Text(lmloom.Data):
     def inputs(self, source: lmloom.Source) -> Iterator[tuple[str, ...]] | None:
         if not (field := self._field_of(source)):
             return None
-        rows = lmloom.records(source, self.encoding, columns={field: "data.field"}, empty_rows=True)
+        rows = records(source, self.encoding, columns={field: "data.field"}, empty_rows=True)
         return ((row.text(field),) for row in rows)
 
     def _field_of(self, source: lmloom.Source) -> str | None:
@@ -110,7 +111,7 @@ class Text(lmloom.Data):
         if not (names or source.is_columnar or headers.first_lines(source, self.encoding)):
             return None
         if source.suffix in (".jsonl", ".ndjson"):
-            next(lmloom.records(source, self.encoding), None)  # A broken line is named.
+            next(records(source, self.encoding), None)  # A broken line is named.
         reader, columns = headers.reader_for(names), headers.text_columns(names)
         if columns == ["text"] or (len(columns) == 1 and reader in (None, "table")):
             return columns[0]
@@ -152,15 +153,15 @@ class Text(lmloom.Data):
                 yield from (document.removesuffix("\n") for document in gather(run))
 
     def _records(self, source: lmloom.Source, field: str) -> Iterator[str]:
-        for record in lmloom.records(source, self.encoding, columns={field: "data.field"}):
+        for record in records(source, self.encoding, columns={field: "data.field"}):
             text = record.text(field)
             yield from [text] if self.documents == "file" else self._divide(io.StringIO(text, None))
 
 
 def _by_values(source: lmloom.Source, encoding: str, text: str) -> Mapping[str, Any]:
     """Records are running text only if nothing beside their `text` could be meant to be learned."""
-    records = lmloom.records(source, encoding, columns={text: "data.field"})
-    rows = [record.fields for record in itertools.islice(records, _SAMPLE)]
+    sample = itertools.islice(records(source, encoding, {text: "data.field"}), _SAMPLE)
+    rows = [record.fields for record in sample]
     classes, texts = possible_targets(rows, text, whole=len(rows) < _SAMPLE)
     if len(classes) == 1 and headers.is_plainly_labelled(text, classes[0]):
         return {"type": "table", "label": classes[0]}

@@ -1,29 +1,37 @@
 """CSV and TSV as people save them: under a title, with any usual separator, quoted or not."""
 
 import csv
+import difflib
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Self
 
 import attrs
 
-from lmloom._errors import LmloomError, counted, suggest
-from lmloom._interfaces.source import LONGEST_RECORD, Source
+from lmloom import LmloomError, Record, Source
+from lmloom_data.documents import counted
+
+LONGEST_RECORD = 2**26  # characters
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50
 _MARKDOWN_RULE = re.compile(r"[: ]*-[-: ]{2,}")
+
+_Head = tuple[int, str, list[str]]
+"""What may be the header: the number of a line, a separator, and the names between those."""
 
 
 def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def missing_column(place: str, name: str, option: str, found: Collection[str]) -> str:
-    advice = f" {suggest(name, found)}" if found else ""
-    return f'{place}: there is no column "{name}".{advice} {option} names it.'
+def missing_column(name: str, option: str, found: Collection[str]) -> str:
+    advice = f" Choose from: {', '.join(sorted({*found}))}." if found else ""
+    if nearest := difflib.get_close_matches(name.lower(), found, n=1):
+        advice = f' Did you mean "{nearest[0]}"?'
+    return f'there is no column "{name}".{advice} {option} names it.'
 
 
 @attrs.frozen
@@ -33,7 +41,8 @@ class Delimited:
     separator: str
     names: list[str]
     skipped: int  # lines, up to and with the header
-    spaced: bool = False  # A space after a separator is layout, and not the start of " blue".
+    spaced: bool  # A space after a separator is layout, and not the start of " blue".
+    quoted: bool | None
 
     @classmethod
     def find(
@@ -41,8 +50,9 @@ class Delimited:
         source: Source,
         encoding: str | None,
         columns: Mapping[str, str],
-        separator: str | None,
-        header: bool,
+        separator: str | None = None,
+        header: bool = True,
+        quoted: bool | None = None,
     ) -> Self:
         """Find the header, which is the first line that has all of `columns`, and the separator."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
@@ -53,55 +63,32 @@ class Delimited:
             raise LmloomError(f"{source.name} is empty")
         separators = separator or ("\t" if source.suffix == ".tsv" else "") + _SEPARATORS
         start = "".join(line for _, line in lines)
-        if not header:
-            if hint := re.match("sep=(.)\n", start):  # for Excel
-                table = cls._headless(source, encoding, start[hint.end() :] or start, hint[1])
-                return attrs.evolve(table, skipped=lines[0][0])
-            return cls._headless(source, encoding, start, separators)
-        wanted = set(map(folded, columns))
-        tables = [
-            cls(source, encoding, mark, _cells(line, mark), number)
-            for number, line in lines
-            for mark in separators
-        ]
+        if header:
+            heads = ((n, mark, _cells(line, mark)) for n, line in lines for mark in separators)
+            skipped, mark, names = _likeliest_header(source, heads, columns)
+            spaced = _is_spaced(dict(lines)[skipped], start, mark)
+            return cls(source, encoding, mark, names, skipped, spaced, quoted)
+        skipped = 0
+        if hint := re.match("sep=(.)\n", start):  # for Excel
+            start, separators, skipped = start[hint.end() :] or start, hint[1], lines[0][0]
+        mark, width = _layout_without_header(source, start, separators)
+        names = [str(number + 1) for number in range(width)]
+        return cls(source, encoding, mark, names, skipped, _is_spaced("", start, mark), quoted)
 
-        def fitness(table: Delimited) -> tuple[int, bool, int, int]:
-            found = wanted.intersection(map(folded, table.names))
-            return (
-                len(found),
-                len(found) > 0 or len(table.names) > 1,
-                -table.skipped,
-                len(table.names),
-            )
-
-        best = max(tables, key=fitness)
+    def records(self, columns: Mapping[str, str], empty_rows: bool) -> Iterator[Record]:
+        quoted = self._is_quoted() if self.quoted is None else self.quoted
+        names, file = [*map(folded, self.names)], self.source.name
         for name in columns:
-            if folded(name) not in map(folded, best.names):
-                place, shown = f"{source.name}, line {best.skipped}", best.names[:20]
-                problem = missing_column(
-                    place, name, columns[name], [n.strip()[:30] for n in shown]
-                )
-                raise LmloomError(f"{problem} See also data.header and data.separator.")
-        spaced = _is_spaced(dict(lines)[best.skipped], start, best.separator)
-        return attrs.evolve(best, spaced=spaced)
+            if names.count(folded(name)) > 1:
+                raise LmloomError(f'{file}, line {self.skipped}: two columns are named "{name}"')
+        for line, cells in self._rows(quoted, empty_rows):
+            fields = dict(zip(self.names, cells, strict=False))
+            record = Record(f"{file}, line {line}", fields, line)
+            if self.skipped and len(names) > 1 and [*map(folded, cells)] == names:
+                record.fail("this is the header again. Remove it.")
+            yield record
 
-    @classmethod
-    def _headless(cls, source: Source, encoding: str | None, start: str, separators: str) -> Self:
-        """Describe a table whose columns go by number. A tab in its first line is its separator."""
-        widths = {s: [*map(len, csv.reader(io.StringIO(start), delimiter=s))] for s in separators}
-        fitting = [s for s in separators if widths[s][0] > 1] or [separators[0]]
-        if "\t" in separators and "\t" in start.partition("\n")[0]:
-            fitting, widths["\t"] = ["\t"], [start.partition("\n")[0].count("\t") + 1]
-        steady = [s for s in fitting if len(set(widths[s])) == 1]
-        if len(candidates := steady or fitting) > 1:
-            raise LmloomError(
-                f"{source.name}: columns could be separated by "
-                f"{' or '.join(map(repr, candidates))}. Set data.separator."
-            )
-        names = [str(n + 1) for n in range(widths[candidates[0]][0])]
-        return cls(source, encoding, candidates[0], names, 0, _is_spaced("", start, candidates[0]))
-
-    def is_quoted(self) -> bool:
+    def _is_quoted(self) -> bool:
         """Whether a quote that opens a cell is syntax. Only in a TSV is it often just text."""
         if self.separator != "\t":
             return True
@@ -114,11 +101,11 @@ class Delimited:
 
     def _count(self, *, quoted: bool) -> int | None:
         try:
-            return sum(1 for _ in self.rows(quoted))
+            return sum(1 for _ in self._rows(quoted))
         except LmloomError:
             return None
 
-    def rows(self, quoted: bool, empty: bool = False) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self, quoted: bool, empty: bool = False) -> Iterator[tuple[int, list[str]]]:
         """The rows, each with its first line. Empty cells past the last name do not count.
 
         Rows of empty cells are left out, unless `empty` keeps them. In a single column, a blank
@@ -176,6 +163,40 @@ class Delimited:
         elif len(cells) >= width:
             return
         raise LmloomError(f"{self.source.name}, line {line}: {problem}")
+
+
+def _likeliest_header(source: Source, heads: Iterable[_Head], columns: Mapping[str, str]) -> _Head:
+    wanted = set(map(folded, columns))
+
+    def fitness(head: _Head) -> tuple[int, bool, int, int]:
+        line, _, names = head
+        found = wanted.intersection(map(folded, names))
+        return len(found), len(found) > 0 or len(names) > 1, -line, len(names)
+
+    line, separator, names = max(heads, key=fitness)
+    for name, option in columns.items():
+        if folded(name) not in map(folded, names):
+            problem = missing_column(name, option, [cell.strip()[:30] for cell in names[:20]])
+            raise LmloomError(
+                f"{source.name}, line {line}: {problem} See also data.header and data.separator."
+            )
+    return line, separator, names
+
+
+def _layout_without_header(source: Source, start: str, separators: str) -> tuple[str, int]:
+    """Find the separator and the number of columns. A tab in the first line is the separator."""
+    first = start.partition("\n")[0]
+    if "\t" in separators and "\t" in first:
+        return "\t", first.count("\t") + 1
+    widths = {s: [*map(len, csv.reader(io.StringIO(start), delimiter=s))] for s in separators}
+    fitting = [s for s in separators if widths[s][0] > 1] or [separators[0]]
+    candidates = [s for s in fitting if len(set(widths[s])) == 1] or fitting
+    if len(candidates) > 1:
+        raise LmloomError(
+            f"{source.name}: columns could be separated by "
+            f"{' or '.join(map(repr, candidates))}. Set data.separator."
+        )
+    return candidates[0], widths[candidates[0]][0]
 
 
 def _is_spaced(header: str, start: str, separator: str) -> bool:
