@@ -38,10 +38,10 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    """The laws of our parts are slow if they change an option, train a model or export one."""
+    """The laws of our parts are slow if they change an option, or take many passes or a save."""
     for item in items:
         is_law = item.originalname == "test_our_own_parts"
-        if is_law and re.search(r"=|-(resumes|learns|export)]", item.name):
+        if is_law and re.search(r"=|-(resumes|learns|export|greedy|heads|recomputes)]", item.name):
             item.add_marker("slow")
 
 

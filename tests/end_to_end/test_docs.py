@@ -178,6 +178,7 @@ def test_the_generated_pages_are_current(repository, monkeypatch):
         assert path.read_text(encoding="utf-8") == text, "run python docs/generate.py"
 
 
+@pytest.mark.slow
 def test_the_site_has_no_broken_link_and_its_search_knows_the_usual_terms(repository):
     python("-m", "mkdocs", "build", "-f", repository / "mkdocs.yml", "-d", Path("site").absolute())
     sections = json.loads(Path("site/search/search_index.json").read_text())["docs"]

@@ -47,6 +47,7 @@ def test_the_shakespeare_example_reaches_its_loss(repository, public_data):
     assert figures["loss"] <= 1.88
 
 
+@pytest.mark.slow
 def test_the_default_preset_beats_xz_on_a_short_essay(public_data):
     path = public_data / "books/ar_michael_hart.txt"
     model = train({"data": {"train": path, "held_out_from": "end"}})
@@ -56,6 +57,7 @@ def test_the_default_preset_beats_xz_on_a_short_essay(public_data):
 
 
 @pytest.mark.parametrize("book", BOOKS)
+@pytest.mark.slow
 def test_bpe_shortens_a_book_and_gives_it_back(public_data, book):
     content = (public_data / "books" / f"{book}.txt").read_bytes()
     tokenizer = lmloom.get("tokenizer", "bpe")(vocab_size=1024).fit([content.decode()])

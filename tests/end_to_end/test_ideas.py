@@ -65,6 +65,7 @@ def test_gated_conv_works_with_sparsemax_and_beam_search(specs, cli):
     assert cli("generate", "run", "--prompt", "the owl ", *beam)[0]["text"] == "hoots\n"
 
 
+@pytest.mark.slow
 def test_a_curriculum_goes_from_short_to_long_and_resumes_exactly(specs, cli):
     Path("input.txt").write_text("".join(f"{'ab' * (n % 50 + 1)}{n}\n" for n in range(300)))
     short = {"train.steps": 30, "train.batch_size": 8, "train.eval_every": 10}

@@ -53,6 +53,7 @@ def words(text):
     return set(re.findall("[A-Za-z]+", re.sub(r"(?m)^(Training|step) .*", "", text)))
 
 
+@pytest.mark.slow
 def test_the_first_model(follow, briefly):
     shown, printed = follow("docs/tutorials/first-model.md")
     unequal_lengths = {"train", "steps", "eval", "every"}  # Here both runs have two steps.

@@ -9,7 +9,7 @@ import pytest
 
 import lmloom
 from lmloom_analysis import sweep
-from support import DROPOUT, ENCODERS, assert_same_checkpoints, python, scrambled, tiny, train
+from support import DROPOUT, ENCODERS, assert_same_checkpoints, python, scrambled, slow, tiny, train
 
 FILES = {"best.safetensors", "latest.safetensors", "manifest.json", "metrics.jsonl"}
 FILES |= {"spec.toml", "tokenizer.json", ".lock"}
@@ -123,7 +123,7 @@ def test_a_killed_run_opens_and_resumes_to_the_unbroken_one():
 @pytest.mark.parametrize(
     "name", [".spec.toml", ".best.safetensors", ".lock", ".drafts", ".committed", "metrics.jsonl"]
 )
-@pytest.mark.parametrize("target", ["mine/spec.toml", "mine"])
+@pytest.mark.parametrize("target", ["mine/spec.toml", slow("mine")])
 def test_nothing_is_written_through_a_link(name, target):
     train(tiny(), "run")
     Path("mine").mkdir()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from support import DROPOUT, PressControlC, interrupt, tiny, train
+from support import DROPOUT, PressControlC, interrupt, slow, tiny, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*in memory")
 
@@ -25,7 +25,7 @@ def same(one, other):
     return all(first[name].equal(second[name]) for name in first)
 
 
-@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize("links", [True, slow(False)])
 def test_the_last_checkpoints_are_kept_and_each_is_the_model_of_its_step(links, monkeypatch):
     def refuse(*_):
         raise PermissionError

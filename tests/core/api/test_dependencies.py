@@ -93,6 +93,7 @@ def test_a_teacher_may_move():
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_again_after_its_base_and_compare_tells_the_two_apart():
     save_base()
     assert [sweep(dpo(), "grid", progress=False)[0]["state"] for _ in "ab"] == ["trained", "kept"]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmloom
-from support import assert_resumes_exactly, gradients, random_ids, scrambled, tiny, train
+from support import assert_resumes_exactly, gradients, random_ids, scrambled, slow, tiny, train
 from tasks import from_model, task
 
 MLE = lmloom.get("objective", "mle")
@@ -61,9 +61,9 @@ def test_so_do_an_optimizer_and_a_schedule():
     "tables",
     [
         {"regularizer": [{"type": "dropout"}]},
-        {"encoder": {"layers": 3}, "optimizer": {"weight_decay": 0}},
-        {"encoder": {"type": "gru", "width": 16}, "model": {"tie": True}},
-        {"data": {"documents": "line"}, "tokenizer": "char"},
+        slow({"encoder": {"layers": 3}, "optimizer": {"weight_decay": 0}}),
+        slow({"encoder": {"type": "gru", "width": 16}, "model": {"tie": True}}),
+        slow({"data": {"documents": "line"}, "tokenizer": "char"}),
     ],
 )
 def test_an_objective_that_implies_tables_keeps_its_laws(tables):

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 import lmloom
 from blocks import IDIOMS, at_the_start, encoder_with, outcome, previous
-from support import ENCODERS, SGD, gradients, random_ids, scrambled, tiny, train
+from support import ENCODERS, SGD, gradients, random_ids, scrambled, slow_except, tiny, train
 
 
-@pytest.mark.parametrize("idiom", IDIOMS)
+@pytest.mark.parametrize("idiom", slow_except(IDIOMS, *IDIOMS[::2]))
 def test_a_run_ends_with_the_same_weights_and_state(idiom):
     spec = tiny(encoder=encoder_with(idiom), **SGD, train={"steps": 3})
     torch.testing.assert_close(outcome(spec, recompute=True), outcome(spec), rtol=0, atol=0)

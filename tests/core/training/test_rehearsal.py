@@ -11,7 +11,7 @@ import pytest
 import lmloom
 from lmloom_analysis import sweep
 from lmloom_huggingface.exporting import architecture
-from support import DROPOUT, LINES, assert_same_weights, interrupt, sentences, tiny, train
+from support import DROPOUT, LINES, assert_same_weights, interrupt, sentences, slow, tiny, train
 
 
 def budgeted(budget, **tables):
@@ -149,7 +149,9 @@ def test_a_sweep_plans_once_and_remembers_it(clock):
     assert {run["state"] for run in again} == {"kept"}
 
 
-@pytest.mark.parametrize("preset", ["default", "transformer", "lstm", "masked", "sparse", "llama"])
+@pytest.mark.parametrize(
+    "preset", ["default", "llama", *map(slow, ("transformer", "lstm", "masked", "sparse"))]
+)
 def test_every_preset_learns_on_a_budget_and_llama_still_exports(preset):
     spec = {"preset": preset, "data": {"train": {"text": sentences(3000)}}}
     model = train(spec, overrides={"tokenizer": "word", "train.budget": "2000 tokens"})

@@ -69,6 +69,7 @@ def test_it_tells_a_real_difference_from_noise_and_from_too_little_evidence():
     assert "budgets were unequal" in notes(data)
 
 
+@pytest.mark.slow
 def test_two_sweeps_that_differ_only_in_their_seeds_are_within_the_noise(cli):
     for seed in (0, 10):
         cli("sweep", "model.toml", f"--set=seed={seed}", "--seeds=3", f"--out=from{seed}")

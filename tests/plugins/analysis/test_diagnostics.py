@@ -8,7 +8,7 @@ from torch import nn
 
 import lmloom
 from lmloom_analysis import exposure, gradients, neighbors, tightness
-from support import ENCODERS, MASKED, random_ids, scrambled, sentences, tiny, train
+from support import ENCODERS, MASKED, random_ids, scrambled, sentences, slow, tiny, train
 
 RELU = {"type": "rnn", "width": 16, "activation": "relu"}
 QUICK = {"samples": 2, "max_tokens": 2}
@@ -161,7 +161,12 @@ def test_neighbors_are_ranked_by_cosine():
 
 @pytest.mark.parametrize(
     ("name", "field"),
-    [("tightness", "verdict"), ("gradients", "norms"), ("exposure", "own"), ("neighbors", "query")],
+    [
+        slow("tightness", "verdict"),
+        ("gradients", "norms"),
+        ("exposure", "own"),
+        ("neighbors", "query"),
+    ],
 )
 def test_each_has_a_table_json_and_a_plot(cli, run, name, field):
     assert len(cli("inspect", name, "run", "--plot=plot.png").splitlines()) > 4

@@ -59,6 +59,7 @@ def test_the_page_is_whole_offline_and_keeps_text_as_text(browser):
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.slow
 def test_each_kind_of_run_shows_what_applies_to_it(cli):
     Path("reviews.csv").write_text(reviews(40))
     train(tiny(data={"type": "table", "train": "reviews.csv"}, model={"context": 32}), "runs/task")

@@ -208,6 +208,7 @@ def test_a_multiplier_in_words(multiplier, words):
     assert wording.need(dict(zip(("mean", "low", "high"), multiplier, strict=True))) == words
 
 
+@pytest.mark.slow
 def test_simulated_trials_seldom_mislead_and_find_a_real_gain(repository):
     simulation = runpy.run_path(repository / "benchmarks/verdicts.py")
     world, simulate = simulation["World"], simulation["simulate"]

@@ -20,7 +20,15 @@ from hypothesis import strategies as st
 import lmloom
 from lmloom_data import cache
 from lmloom_data.tokens import Shard, counted_targets
-from support import assert_same_checkpoints, assert_same_weights, new_bpe, sentences, tiny, train
+from support import (
+    assert_same_checkpoints,
+    assert_same_weights,
+    new_bpe,
+    sentences,
+    slow,
+    tiny,
+    train,
+)
 from tasks import reviews
 from unique import find_split, tokens_of
 
@@ -295,7 +303,7 @@ def preferences():
     return "\n".join(map(json.dumps, rows))
 
 
-@pytest.mark.parametrize("kind", ["table", "preferences"])
+@pytest.mark.parametrize("kind", ["table", slow("preferences")])
 def test_examples_on_disk_train_as_those_in_memory(kind, small_pieces, monkeypatch):
     Path("rows").write_text(reviews(200) if kind == "table" else preferences())
     train(tiny(), "base")

@@ -332,7 +332,9 @@ def test_conversations_are_compared_by_round():
     assert [list(row.messages) for row in find_splits(data)["train"].examples()] == own[2:]
 
 
-@pytest.mark.parametrize("name", ["{}.txt", "ptb.{}.txt", "{}/a.txt", "{}-00000-of-00001.txt"])
+@pytest.mark.parametrize(
+    "name", ["{}.txt", slow("ptb.{}.txt"), slow("{}/a.txt"), "{}-00000-of-00001.txt"]
+)
 def test_files_that_are_named_for_splits_are_those_splits(name):
     for seed, split in enumerate(["train", "valid", "test"]):
         write(f"corpus/{name.format(split)}", prose(30, seed))

@@ -107,7 +107,7 @@ def test_another_weight_tokenises_nothing_and_keeps_the_vocabulary(monkeypatch, 
     assert "weight" in cli("compare", "a", "b")
 
 
-@pytest.mark.parametrize("encoder", ["transformer", "lstm"])
+@pytest.mark.parametrize("encoder", [slow("transformer"), "lstm"])
 def test_a_mixture_resumes_exactly_after_its_files_have_moved(encoder):
     spec = mixture() | {"encoder": ENCODERS[encoder]}
     train(spec, "unbroken")
@@ -177,7 +177,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"stream": False}, slow({"pack": True})])
+@pytest.mark.parametrize("options", [{}, slow({"stream": False}), slow({"pack": True})])
 @pytest.mark.parametrize("name", WRITERS)
 def test_ids_train_as_the_text_that_they_spell(name, options):
     for number, part in enumerate(np.array_split(IDS, 3)):

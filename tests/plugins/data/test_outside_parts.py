@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
-from support import ENCODERS, assert_same_checkpoints, interrupt, tiny, train
+from support import ENCODERS, assert_same_checkpoints, interrupt, slow, tiny, train
 from unique import corpus_of, prose, write
 
 
@@ -33,7 +33,7 @@ def test_its_weights_change_over_the_run(spec):
     assert {outcome.state for outcome in lmloom.testing.law_outcomes("mine")} == {"passed"}
 
 
-@pytest.mark.parametrize("encoder", ["transformer", "lstm"])
+@pytest.mark.parametrize("encoder", [slow("transformer"), "lstm"])
 def test_it_validates_loads_and_resumes_exactly_after_its_files_have_moved(spec, encoder):
     spec["encoder"] = ENCODERS[encoder]
     figures = train(spec, "unbroken").summary["validation"]

@@ -21,6 +21,7 @@ from support import (
     SGD,
     gradients,
     scrambled,
+    slow_except,
     tiny,
     train,
 )
@@ -89,7 +90,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_except(CASES, "documents", "labels", "prefix"))
 def test_packed_examples_train_as_padded_ones(case, monkeypatch):
     spec = CASES[case] | SGD | {"loader": "shuffled"}
     options = {

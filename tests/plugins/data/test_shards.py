@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmloom
-from support import python, slow, tiny, train
+from support import python, slow, slow_except, tiny, train
 from unique import find_split
 
 pa, feather, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.feather", "pyarrow.parquet"))
@@ -80,7 +80,7 @@ def read(reader, source, **options):
     return find_split(data, "train").fingerprint
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", slow_except(FORMS, ".gz", ".zst", "parquet", "datasets"))
 def test_every_reader_gets_the_same_records_from_every_form(form):
     Path("plain.jsonl").write_bytes(lines(ROWS))
     source = FORMS[form](ROWS)

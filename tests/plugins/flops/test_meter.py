@@ -22,6 +22,7 @@ from support import (
     assert_same_weights,
     interrupt,
     sentences,
+    slow,
     slow_except,
     tiny,
     train,
@@ -221,7 +222,7 @@ def test_a_resumed_run_has_the_count_of_an_unbroken_one():
     assert train(spec, "run", resume=True).summary["flops"] == train(spec).summary["flops"]
 
 
-@pytest.mark.parametrize("name", ["from step 3", "growing batch"])
+@pytest.mark.parametrize("name", [slow("from step 3"), "growing batch"])
 def test_a_budget_is_kept_when_steps_differ(name):
     model = train(on_budget(UNEVEN[name], "3e8 FLOPs"))
     assert model.summary["flops"] == pytest.approx(3e8, rel=0.02)

@@ -23,6 +23,7 @@ from hub import (
 from lmloom_huggingface import export
 from support import sentences, slow, train
 
+QUICK = ("qwen3", "gemma3_text", "modernbert")  # The laws hold every family to transformers too.
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {ORIGINAL: 32, "rope_theta": 50.0}
@@ -41,7 +42,7 @@ def assert_same_greedy_text(ours, theirs):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {}) for family in NEWER),
+        *((name, {}) if name in QUICK else slow(name, {}) for name in NEWER),
         ("llama", {"rope_parameters": LLAMA3, "head_dim": 16}),
         slow("mistral", {"sliding_window": None, "rope_parameters": LINEAR}),
         slow("qwen2", {"use_sliding_window": False, "rope_parameters": YARN}),

@@ -15,7 +15,6 @@ from support import (
     random_ids,
     scrambled,
     sentences,
-    slow_except,
     tiny,
     train,
 )
@@ -71,7 +70,8 @@ def test_an_unfit_teacher_is_refused_before_training(tables, message):
         lmloom.check(tiny(objective={"type": "kl", "teacher": "teacher"}))
 
 
-@pytest.mark.parametrize("name", slow_except(ENCODERS, "gru"))
+@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_alone_and_opens_without_it(name):
     train(tiny(encoder=ENCODERS["lstm"] | {"layers": 1}, train={"steps": 150}), "teacher")
     student = train(

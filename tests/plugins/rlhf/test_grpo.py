@@ -10,7 +10,7 @@ from chats import OTHER_END, SOUNDS, said, save_chat_model, sounds, tuning
 from lmloom_rlhf.grpo import advantages
 from lmloom_rlhf.rewards import Correct
 from lmloom_rlhf.rollouts import log_probs_at, sample
-from support import slow, tiny, train, write_records
+from support import tiny, train, write_records
 
 
 def test_advantages_by_hand():
@@ -28,7 +28,8 @@ def test_the_sampler_and_the_trainer_use_the_same_temperature():
     torch.testing.assert_close(log_probs_at(model, rollouts.batch, 0.5).exp(), wanted)
 
 
-@pytest.mark.parametrize("beta", [0, slow(0.02)])
+@pytest.mark.parametrize("beta", [0, 0.02])
+@pytest.mark.slow
 def test_it_learns_a_checkable_answer_from_a_field_of_the_record(beta):
     rights = {"a": "x", "b": "y"}
     guesses = [{"prompt": q, "completion": a} for q in rights for a in 2 * rights[q] + "zzz"] * 8

@@ -79,7 +79,8 @@ def divergence(log_p, start, answers, beta):
     return (log_p.exp() * (log_p - optimum)).sum().item()
 
 
-@pytest.mark.parametrize("beta", [slow(0.5), 2.0])
+@pytest.mark.parametrize("beta", [0.5, 2.0])
+@pytest.mark.slow
 def test_ppo_reaches_the_exact_optimum(base, beta):
     answers = ["".join(each) for n in range(3) for each in itertools.product("abp", repeat=n)]
     start, end = (log_probs(m, answers, 2) for m in (base, train(ppo(120, beta=beta))))
@@ -285,7 +286,7 @@ def length(prompts, answers):
 
 
 @pytest.mark.filterwarnings("ignore:.*start afresh")
-@pytest.mark.parametrize("more", [{}, {"init": "normal"}])
+@pytest.mark.parametrize("more", [slow({}), {"init": "normal"}])
 @pytest.mark.parametrize(
     ("objective", "figure"),
     [("dpo", "margin"), ({"type": "ppo", "reward": length, "max_tokens": 3}, "kl")],

@@ -30,7 +30,8 @@ def test_causal_candidates_share_the_probability_of_their_sentences():
     assert sum(found.values()) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("tokenizer", ["word", slow({"type": "bpe", "vocab_size": 283})])
+@pytest.mark.parametrize("tokenizer", ["word", {"type": "bpe", "vocab_size": 283}])
+@pytest.mark.slow
 def test_a_masked_model_fills_the_gap_directly(tokenizer):
     model = train(tiny(tokenizer=tokenizer, **MASKED, **LINES))
     (best,) = fill(model, "the [MASK] barks", top=1)

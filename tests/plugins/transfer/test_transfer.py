@@ -32,7 +32,7 @@ def examples_of(model, file):
 
 @pytest.mark.parametrize(
     "tables",
-    [{}, {"encoder": LSTM}, slow({"projection": "sparsemax", "regularizer": SMOOTHED})],
+    [{}, slow({"encoder": LSTM}), slow({"projection": "sparsemax", "regularizer": SMOOTHED})],
     ids=str,
 )
 @pytest.mark.parametrize(("reader", "metric"), [("table", "accuracy"), ("conll", "f1")])
@@ -260,9 +260,10 @@ def test_a_head_keeps_the_rows_of_the_labels_that_new_data_shares():
     ("reader", "line", "metric"),
     [
         ("table", "so poor film", "accuracy"),
-        slow("conll", "Cy went to Oslo.", "f1"),
+        ("conll", "Cy went to Oslo.", "f1"),
     ],
 )
+@pytest.mark.slow
 def test_a_student_with_other_parts_learns_from_the_teacher_alone(reader, line, metric):
     teacher = train(task(reader), "teacher")
     Path("more.txt").write_text(f"{line}\n" * 30)
