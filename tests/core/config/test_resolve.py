@@ -300,8 +300,8 @@ class Bare(lmloom.Preset):
         return {}
 
 
-def test_the_laws_need_no_plugin_but_that_for_data():
-    names = [plugin["name"] for plugin in lmloom.list_plugins() if plugin["name"] != "data"]
+def test_the_laws_need_no_plugin_but_their_own_and_that_for_data():
+    names = {plugin["name"] for plugin in lmloom.list_plugins()} - {"data", "devkit"}
     part = lmloom.get("regularizer", "entropy")()
     Path("registry.toml").write_text("".join(f"plugins.{name}.enabled = false\n" for name in names))
     lmloom.testing.check_laws(part)

@@ -170,7 +170,7 @@ def assert_as_whole_passes(model, prompts=("the", "an owl"), oracle=None):
 
 
 def use(kernels, monkeypatch):
-    for module in ("_inference.replay", "_model.linear"):
+    for module in ("_inference.replay", "_model.kernels"):
         monkeypatch.setattr(f"lmloom.{module}.kernels_for", lambda device: kernels)
 
 
