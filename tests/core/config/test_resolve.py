@@ -300,8 +300,9 @@ class Bare(lmloom.Preset):
         return {}
 
 
-def test_the_laws_need_no_plugin_but_their_own_and_that_for_data():
-    names = {plugin["name"] for plugin in lmloom.list_plugins()} - {"data", "devkit"}
+def test_the_laws_need_no_plugin_but_those_that_the_devkit_declares():
+    needed = {"devkit", "data", "embeddings", "objectives"}
+    names = {plugin["name"] for plugin in lmloom.list_plugins()} - needed
     part = lmloom.get("regularizer", "entropy")()
     Path("registry.toml").write_text("".join(f"plugins.{name}.enabled = false\n" for name in names))
     lmloom.testing.check_laws(part)
