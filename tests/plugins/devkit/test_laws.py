@@ -469,8 +469,8 @@ def test_a_part_that_changes_its_weights_in_a_pass_is_still_causal():
 
 def test_laws_that_share_a_model_each_get_it_unused():
     def first_pass_differs(module, x):
-        module.passes = getattr(module, "passes", 0) + 1
-        return x + (module.passes == 1)
+        module.reads = getattr(module, "reads", 0) + 1
+        return x + (module.reads == 1)
 
     found = {case.law.name: case for case in cases(encoder(first_pass_differs))}
     assert [found[law].run().state for law in ("rows", "deterministic")] == ["failed", "failed"]
