@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import lmloom
 from lmloom import Example, LmloomError, Source
 from lmloom_data import records
-from lmloom_data.separators import separated
+from lmloom_data.text import separated
 from unique import read, reader
 
 

@@ -7,19 +7,10 @@ from typing import Any
 import attrs
 
 import lmloom
-from lmloom_data.options import encoding_option, without_readmes
+from lmloom_data.headers import ANSWERS, QUESTIONS, TABLES, WHOLE, is_message
+from lmloom_data.options import encoding_option, ignore_option, strict_option, without_readmes
 from lmloom_data.records import column_names, records
-from lmloom_data.turns import (
-    ANSWERS,
-    QUESTIONS,
-    WHOLE,
-    Messages,
-    Turns,
-    ignore_option,
-    is_message,
-    role_of,
-    strict_option,
-)
+from lmloom_data.turns import Messages, Turns, role_of
 
 _PARTNERS = {"instruction": ("output", "response"), "question": ("answer",)}  # They come first.
 
@@ -64,7 +55,7 @@ class Chat(lmloom.ExampleData):
 
     def _columns(self, source: lmloom.Source) -> dict[str, str] | None:
         """CSV is read only if its header has messages or a question."""
-        if source.suffix not in (".csv", ".tsv"):
+        if source.suffix not in TABLES:
             return None
         pairs = ([asked, answer] for asked in QUESTIONS for answer in ANSWERS)
         for names in (*pairs, *([name] for name in (*WHOLE, *QUESTIONS))):

@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import attrs
 
 import lmloom
+from lmloom_data.delimited import folded
 from lmloom_data.headers import SUFFIXES, TABLES
-from lmloom_data.options import encoding_option, without_readmes
+from lmloom_data.options import encoding_option, ignore_option, without_readmes
 from lmloom_data.records import column_names, records
-from lmloom_data.turns import Turns, ignore_option
+from lmloom_data.turns import Turns
 
 _WORD = re.compile(r"\S+")
 _SPACED = re.compile(r"[,;] ")
@@ -77,7 +78,7 @@ class Columns(lmloom.ExampleData):
         self, first: lmloom.Record, columns: Mapping[str, str], stored: Mapping[str, str]
     ) -> str:
         """What the first row of a file without a header says against the way that it is read."""
-        cells = [str(first.get(number)).strip().casefold() for number in stored.values()]
+        cells = [folded(str(first.get(number))) for number in stored.values()]
         name, option = [*columns.items()][-1]
         names = {name.casefold(), option.removeprefix("data.")}
         if any(cell in names and not cell.isdecimal() for cell in cells):
@@ -88,17 +89,15 @@ class Columns(lmloom.ExampleData):
             return f'it has {width} columns, and no header. Give {options} by number, such as "2".'
         return ""
 
-    def labelled_records(self, source: lmloom.Source) -> Iterator[lmloom.Record]:
-        """Refuses another column that bears on what is learned, such as a context or a weight."""
+    def with_texts(self, source: lmloom.Source, names: Collection[str]) -> Iterator[lmloom.Record]:
+        """Yield the records that have a text under each of `names`.
+
+        Another column that bears on what is learned, such as a context or a weight, is refused.
+        """
+        empty = []
         for record in self.records(source, self.columns):
             if problem := self._unused(source, record):
                 record.fail(problem)
-            yield record
-
-    def with_texts(self, source: lmloom.Source, names: Collection[str]) -> Iterator[lmloom.Record]:
-        """The labelled records, without those that have no text under one of `names`."""
-        empty = []
-        for record in self.labelled_records(source):
             if all(record.get(name) is not None and record.text(name).strip() for name in names):
                 yield record
             else:
@@ -115,8 +114,8 @@ class Columns(lmloom.ExampleData):
         return turns.problem
 
     def _others(self, record: lmloom.Record) -> list[str]:
-        ours = {name.strip().casefold() for name in self.columns}
-        return [name for name in record.fields if name.strip().casefold() not in {*ours, ""}]
+        ours = {folded(name) for name in self.columns}
+        return [name for name in record.fields if folded(name) not in {*ours, ""}]
 
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
         sources = without_readmes(sources, strict=self.strict)

@@ -67,12 +67,14 @@ class CoNLL(lmloom.ExampleData):
 
     def examples(self, sources: Sequence[lmloom.Source]) -> Iterator[lmloom.Example]:
         for source in without_readmes(sources, strict=self.strict):
-            examples = list(self._sentences(source))
-            tags = {tag for example in examples for tag in example.targets}
-            entities = self.scheme == "auto" and any(
-                t[:2].upper() in ("B-", "I-", "S-", "U-") for t in tags
-            )
-            yield from map(_in_iob2, examples) if entities else examples
+            sentences, word, tag, _ = self._layout(source)
+            starts = {line.cells[tag - 1][:2].upper() for line in itertools.chain(*sentences)}
+            has_entities = self.scheme == "auto" and starts & {"B-", "I-", "S-", "U-"}
+            for lines in sentences:
+                texts, tags = ([line.cells[n - 1] for line in lines] for n in (word, tag))
+                numbers = tuple(line.number for line in lines)
+                example = lmloom.Example(texts, tags, file=source.name, lines=numbers)
+                yield _in_iob2(example) if has_entities else example
 
     def labels(self, found: Sequence[str]) -> Sequence[str]:
         """Any type of entity may begin and go on, whether or not it did in training."""
@@ -91,13 +93,6 @@ class CoNLL(lmloom.ExampleData):
     def ignored_fields(self, sources: Sequence[lmloom.Source]) -> Collection[str]:
         sources = without_readmes(sources, strict=self.strict)
         return dict.fromkeys(name for source in sources for name in self._layout(source).unread)
-
-    def _sentences(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        sentences, word, tag, _ = self._layout(source)
-        for lines in sentences:
-            texts, tags = (tuple(line.cells[n - 1] for line in lines) for n in (word, tag))
-            numbers = tuple(line.number for line in lines)
-            yield lmloom.Example(texts, tags, file=source.name, lines=numbers)
 
     def _layout(self, source: lmloom.Source) -> Layout:
         blocks, header = self._blocks(source)

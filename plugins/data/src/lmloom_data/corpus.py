@@ -1,36 +1,33 @@
 """The corpus of any reader or mixture: from its files to its splits, and from those to batches."""
 
 import collections
+import contextlib
 import functools
 import hashlib
 import itertools
-import os
-import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
 import lmloom
-from lmloom_data.cache import cached, spooled
+from lmloom_data.cache import Memo, cached, remembered, spooled
 from lmloom_data.copies import without_copies, without_held_out_files, without_held_out_texts
-from lmloom_data.cuts import cut_documents
+from lmloom_data.cuts import cut_documents, fractions_of, named_splits
 from lmloom_data.datasets import TokenisedText
 from lmloom_data.documents import chunks, counted, half_of, size_of, utf8
 from lmloom_data.examples import TokenisedExamples, cached_rows
 from lmloom_data.fitting import Limit
+from lmloom_data.hashes import Kind
 from lmloom_data.loaders import default_loader
 from lmloom_data.mixture import MixedData, drawn, row_rates
 from lmloom_data.records import column_names, records
 from lmloom_data.scans import Scans
 from lmloom_data.splits import HELD_OUT, SPLITS, Lines, TextSplit, Unlabelled
-from lmloom_data.token_files import IdSplit, TokenFiles, holds_ids
-from lmloom_data.trained_on import Training
-
-Portion = TextSplit | IdSplit
-"""What one source has of a split."""
+from lmloom_data.token_files import Portion, TokenFiles, holds_ids
+from lmloom_data.trained_on import sampled_hashes, share_in
 
 Sources = dict[str, TokenisedText | TokenisedExamples]
 
@@ -38,11 +35,6 @@ _TURN = 16  # tokens that a template may add to each turn of a conversation
 _LARGE = 10**8  # bytes of a stream, which would take `check` long to tokenise
 _NOUNS = {"records": "record", "turns": "turn", "tokens": "token", "targets": "target"}
 _FATES = {"dropped_examples": "dropped", "cut_examples": "cut"}
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @attrs.frozen
@@ -144,6 +136,7 @@ class FileCorpus(lmloom.Corpus):
         self.scans = Scans(console, hashed=training)
         self.mixture = data if isinstance(data, MixedData) else None
         self.shares = self.mixture.shares if self.mixture else {"": 1.0}
+        self._unused = [name for name, share in self.shares.items() if not share]
         self._held_out: dict[str, FileSplit] = {}
 
     def with_data(self, data: lmloom.Data) -> lmloom.Corpus:
@@ -155,24 +148,7 @@ class FileCorpus(lmloom.Corpus):
     # The files
 
     def named_splits(self) -> dict[str, list[str]]:
-        """Most files of a folder or a glob must be named for a split, and not all for the same.
-
-        So a corpus may have a test.txt among many others.
-        """
-        patterns = self.data.train.patterns
-        by_name = any(map(os.path.isfile, patterns))
-        by_name |= len(patterns) > 1 and all(map(os.path.isdir, patterns))
-        if by_name or not patterns or self.data.held_out_copies == "keep":
-            return {}
-        paths = [source.name for source in self.data.train.sources()]
-        root = Path(os.path.commonpath(paths))
-        named = [*filter(None, (_named_split(root, Path(path)) for path in paths))]
-        splits: dict[str, list[str]] = {}
-        for name, path in dict.fromkeys(named):
-            splits.setdefault(name, []).append(path)
-        if len(splits) < 2 or 2 * len(named) <= len(paths):
-            return {}
-        return {name: splits[name] for name in HELD_OUT if name in splits}
+        return {} if self.data.held_out_copies == "keep" else named_splits(self.data.train)
 
     @functools.cached_property
     def _readers(self) -> dict[str, lmloom.Data]:
@@ -289,8 +265,58 @@ class FileCorpus(lmloom.Corpus):
     def keeps_copies(self) -> bool:
         return self.data.held_out_copies == "keep" or any(text.repeats for text in self.train.texts)
 
+    # What a run was trained on, whose splits had some `fingerprints` at the time
+
     def trained_on(self, fingerprints: Mapping[str, str], split: lmloom.Split) -> float:
-        return Training(self, fingerprints).share_of(split) if isinstance(split, FileSplit) else 0
+        """A toy task counts only in files that are no split."""
+        if not isinstance(split, FileSplit):
+            return 0
+
+        def share() -> Memo:
+            sample = self._hashes(fingerprints)
+            return 0 if sample[0]["closed"] else share_in(sample, split.portions.values()), {}
+
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(lmloom.LmloomError):
+            for name in HELD_OUT:
+                if fingerprints.get(name) == split.fingerprint:
+                    return self._held_out_shares(fingerprints).get(name, 0)
+            if split.name not in HELD_OUT:
+                return share_in(self._hashes(fingerprints), split.portions.values())
+            question = "held out later", self._run_key(fingerprints), split.fingerprint
+            return float(remembered(question, share)[0])
+        # With neither the hashes nor the files, the whole training text is still known.
+        digests = {own.partition("[")[0] for own in (fingerprints["train"], split.fingerprint)}
+        if split.name in HELD_OUT or len(digests) > 1:
+            return 0
+        return float(1 - sum(fractions_of(self.data)))
+
+    def _held_out_shares(self, fingerprints: Mapping[str, str]) -> dict[str, float]:
+        """Find the share of each of the run's own held-out splits, and remember its hashes."""
+
+        def shares() -> Memo:
+            sample = self._hashes(fingerprints)
+            self._refuse_if_changed(fingerprints)
+            splits = filter(None, map(self.split, HELD_OUT if self.keeps_copies() else ()))
+            return {split.name: share_in(sample, split.portions.values()) for split in splits}, {}
+
+        question = "held out", self._run_key(fingerprints), self.data.held_out_copies
+        return dict(remembered(question, shares)[0])
+
+    def _hashes(self, fingerprints: Mapping[str, str]) -> Memo:
+        def sampled() -> Memo:
+            self._refuse_if_changed(fingerprints)
+            used = [portion for name, portion in self.train.portions.items() if self.shares[name]]
+            return sampled_hashes(used, self.unlabelled)
+
+        trained = [fingerprints.get(name) for name in ("train", "unlabelled")]
+        return remembered(("trained on", len(Kind), trained, self._unused), sampled)
+
+    def _run_key(self, fingerprints: Mapping[str, str]) -> object:
+        return sorted(fingerprints.items()), self._unused
+
+    def _refuse_if_changed(self, fingerprints: Mapping[str, str]) -> None:
+        if self.fingerprints() != fingerprints:
+            raise lmloom.LmloomError("the data has changed since training")
 
     # The tokens
 
@@ -299,7 +325,7 @@ class FileCorpus(lmloom.Corpus):
         return split.tokenised(spec, more, lasting=True)
 
     def training_set(self, spec: lmloom.Spec) -> lmloom.TrainingSet:
-        Training(self, self.fingerprints()).held_out_shares()  # `eval` then needs no files.
+        self._held_out_shares(self.fingerprints())  # `eval` then needs no files.
         train, held_out = self._tokenised(self.train, spec), self.split("validation")
         validation = self._tokenised(held_out, spec) if held_out else {}
         datasets = {name: source.dataset() for name, source in train.items()}
@@ -413,17 +439,6 @@ def _whole(data: lmloom.Data, name: str, files: lmloom.Files, scans: Scans) -> P
         return reader.split(name, files)
     scan, is_auto = scans.of(data, files), data.held_out_from == "auto"
     return TextSplit(name, scan, [(0, scan.statistics.bytes)], is_named=True, is_auto=is_auto)
-
-
-def _named_split(root: Path, path: Path) -> tuple[str, str] | None:
-    """Find the split that a file is named for, and the file or the folder that has that name."""
-    for part in path.relative_to(root).parts:
-        root /= part
-        words = _SPLIT_WORDS.keys() & re.findall(r"[a-z]+", part.lower())
-        names = {_SPLIT_WORDS[word] for word in words}
-        if len(names) == 1:
-            return names.pop(), str(root)
-    return None
 
 
 def _counts(sources: Sources, split: str) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Where the held-out fractions are cut. By default they are like the rest, and from each corpus.
+"""What is held out: files that are named for a split, and fractions that are like the rest.
 
 Nothing here depends on a run's seed, so that all the runs of a sweep share their held-out data.
 """
@@ -12,6 +12,7 @@ import random
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,43 @@ _SMALLEST = 3000  # bytes. A tenth of less is too little to divide, and is cut f
 _STRETCH = 2048  # bytes of a long document that stay together in a shuffle
 _MOST_DOCUMENTS = 1024  # stretches of them
 _GOLDEN = (math.sqrt(5) - 1) / 2
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def named_splits(train: lmloom.Files) -> dict[str, list[str]]:
+    """Find the files of a folder or a glob that are named for validation or for test.
+
+    Most files must be named for a split, and not all for the same. So a corpus may have a test.txt
+    among many others.
+    """
+    patterns = train.patterns
+    are_folders = len(patterns) > 1 and all(map(os.path.isdir, patterns))
+    if not patterns or are_folders or any(map(os.path.isfile, patterns)):
+        return {}
+    paths = [source.name for source in train.sources()]
+    root = Path(os.path.commonpath(paths))
+    named = [*filter(None, (_named_split(root, Path(path)) for path in paths))]
+    splits: dict[str, list[str]] = {}
+    for name, path in dict.fromkeys(named):
+        splits.setdefault(name, []).append(path)
+    if len(splits) < 2 or 2 * len(named) <= len(paths):
+        return {}
+    return {name: splits[name] for name in ("validation", "test") if name in splits}
+
+
+def _named_split(root: Path, path: Path) -> tuple[str, str] | None:
+    """Find the split that a file is named for, and the file or the folder that has that name."""
+    for part in path.relative_to(root).parts:
+        root /= part
+        words = _SPLIT_WORDS.keys() & re.findall(r"[a-z]+", part.lower())
+        names = {_SPLIT_WORDS[word] for word in words}
+        if len(names) == 1:
+            return names.pop(), str(root)
+    return None
 
 
 def fractions_of(data: lmloom.Data) -> list[Fraction]:

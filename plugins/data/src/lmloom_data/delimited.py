@@ -14,9 +14,9 @@ from lmloom import LmloomError, Record, Source
 from lmloom_data.documents import counted
 
 LONGEST_RECORD = 2**26  # characters
+TITLE_LINES = 50  # that may stand above a header
 
 _SEPARATORS = ",\t;|"
-_TITLE_LINES = 50
 _MARKDOWN_RULE = re.compile(r"[: ]*-[-: ]{2,}")
 
 _Head = tuple[int, str, list[str]]
@@ -58,7 +58,7 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
         with source.open(encoding) as file:
             filled = ((n, line) for n, line in enumerate(file, 1) if line.strip(" \n,\t;"))
-            lines = list(itertools.islice(filled, _TITLE_LINES))
+            lines = list(itertools.islice(filled, TITLE_LINES))
         if not lines:
             raise LmloomError(f"{source.name} is empty")
         separators = separator or ("\t" if source.suffix == ".tsv" else "") + _SEPARATORS

@@ -50,17 +50,13 @@ class _StoredRow(NamedTuple):
 
 
 @attrs.frozen
-class Framer:
+class Framer(Fitter):
     """Turns examples into one array of 32-bit words, row after row, and columns that describe it.
 
     For each example there are its "rows", its "turns", and as "excessive" its length if it is too
     long. For each row there are its "words", "lengths" and "targets", and whether it is "cut" or
     has "floats". "symbols" and "counts" say how often each class is a target.
     """
-
-    head: lmloom.Head
-    framing: lmloom.Framing
-    too_long: str
 
     @classmethod
     def of(cls, spec: lmloom.Spec, limit: Limit) -> Self:
@@ -107,14 +103,13 @@ class Framer:
         return np.asarray(words), arrays | {"symbols": symbols, "counts": counts}
 
     def _fitted(self, examples: Sequence[lmloom.Example]) -> Iterator[Fitted]:
-        fit = Fitter(self.head, self.framing, self.too_long)
         for start in range(0, len(examples), _TOKENISED_AT_ONCE):
             group = examples[start : start + _TOKENISED_AT_ONCE]
             texts = [self._texts(example) for example in group]
             encoded = iter(self.framing.tokenizer.tokenize_many([*itertools.chain(*texts)]))
             for example, own in zip(group, texts, strict=True):
                 try:
-                    yield fit(example, [list(ids) for ids in itertools.islice(encoded, len(own))])
+                    yield self.fit(example, [*map(list, itertools.islice(encoded, len(own)))])
                 except ValueError as error:  # As `float` raises for a target that is no number.
                     raise lmloom.LmloomError(f"{example.place()}: {error}") from error
 
@@ -153,7 +148,7 @@ class TokenisedExamples(lmloom.Dataset, lmloom.Tokenised):
             if limit.too_long == "refuse" or dropped.all() or not may_drop:
                 place, lengths = examples[int(dropped.argmax())].place(), excessive[dropped]
                 raise limit.refusal(place, lengths.tolist(), len(examples), may_drop=may_drop)
-            examples, rows = spooled(itertools.compress(examples, ~dropped), 256), rows[~dropped]
+            examples, rows = spooled(itertools.compress(examples, ~dropped)), rows[~dropped]
         self.examples = examples
         lost = {"dropped_examples": dropped, "cut_examples": excessive[~dropped] > 0}
         self.counts = {"examples": len(examples)}

@@ -105,20 +105,20 @@ class Fitter:
     framing: lmloom.Framing
     too_long: str
 
-    def __call__(self, example: lmloom.Example, ids: list[list[int]]) -> Fitted:
+    def fit(self, example: lmloom.Example, ids: list[list[int]]) -> Fitted:
         limit, rows = self.framing.context, self._rows(example, ids)
-        if self._fit(rows) and _length(rows) < limit:
+        if self._fits(rows) and _length(rows) < limit:
             return Fitted(example, rows)
         whole = [*self.head.rows(example, ids, attrs.evolve(self.framing, context=_UNLIMITED))]
         length = _length(whole)
         # A full row may have lost text without saying so, unless the head has windows of its own.
         in_windows = len(rows) > len(whole) or self.head.takes == "tags"
-        if self._fit(rows) and _places(rows) >= _places(whole) and (in_windows or length <= limit):
+        if self._fits(rows) and _places(rows) >= _places(whole) and (in_windows or length <= limit):
             return Fitted(example, rows)
         if self.too_long == "truncate":
             return Fitted(example, rows, length)
         if self.framing.prompts_only and any(ids[1:]):  # The data's own answers need no room.
-            return self(example, [ids[0], *([] for _ in ids[1:])])
+            return self.fit(example, [ids[0], *([] for _ in ids[1:])])
         if self.too_long == "cut":
             return self._cut(example, ids, rows, whole)
         if self.too_long == "refuse" and (windows := self._windows(example, ids, whole)):
@@ -130,7 +130,7 @@ class Fitter:
     def _rows(self, example: lmloom.Example, ids: list[list[int]]) -> list[lmloom.Row]:
         return [*self.head.rows(example, ids, self.framing)]
 
-    def _fit(self, rows: Sequence[lmloom.Row]) -> bool:
+    def _fits(self, rows: Sequence[lmloom.Row]) -> bool:
         return _length(rows) <= self.framing.context and not any(row.cut for row in rows)
 
     def _windows(
@@ -155,7 +155,7 @@ class Fitter:
         if len(counts) == 2 and math.prod(counts) > _MOST_PAIRINGS:
             return []
         rows = [row for texts in itertools.product(*parts) for row in self._rows(example, [*texts])]
-        return rows if self._fit(rows) else []
+        return rows if self._fits(rows) else []
 
     def _cut(
         self,
@@ -182,7 +182,7 @@ class Fitter:
             prompt, *answers = ids
             space = max(map(len, answers), default=0) - (_length(whole) - limit)
             rows = self._rows(example, [prompt, *(answer[:space] for answer in answers)])
-            return rows if space > 0 and self._fit(rows) else []
+            return rows if space > 0 and self._fits(rows) else []
         kept = [bisect.bisect_left(row.places, limit) for row in whole]
         rows = [
             lmloom.Row(row.ids[:limit], row.places[:count], row.targets[:count], row.prefix)
@@ -208,7 +208,7 @@ class Fitter:
             except lmloom.LmloomError:  # So few turns may have nothing to learn from.
                 return []
 
-        fitting = bisect.bisect_left(options, True, key=lambda kept: not self._fit(rows_of(kept)))
+        fitting = bisect.bisect_left(options, True, key=lambda kept: not self._fits(rows_of(kept)))
         if not fitting:
             return talk, []
         return attrs.evolve(talk, messages=options[fitting - 1]), rows_of(options[fitting - 1])

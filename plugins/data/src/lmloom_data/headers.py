@@ -1,16 +1,20 @@
 """What the names of a file's columns say about it, where the spec leaves that open."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import lmloom
-from lmloom_data.metadata import words_of
+from lmloom_data.delimited import TITLE_LINES, folded
 from lmloom_data.records import column_names
-from lmloom_data.turns import ANSWERS, QUESTIONS, WHOLE, is_message
 
 TABLES = (".csv", ".tsv")
 SUFFIXES = (*TABLES, ".jsonl", ".ndjson", ".json")
 TAGGED = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+
+WHOLE = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
+ANSWERS = ("completion", "output", "response", "answer", "solution")
 
 _TEXT = re.compile(
     r"(text|content|body|review|sentence|document|article|story|tweet|comment|message|utterance"
@@ -22,9 +26,18 @@ _RATINGS = ("rating", "stars", "star_rating")
 _MAYBE_CLASSES = ("category", "topic", "target", "score")  # A corpus has these as metadata.
 _OTHERS = (*WHOLE, *QUESTIONS, "chosen", "source")
 
+_ORIGINS = {"source", "src", "language", "lang", "meta", "metadata", "domain", "dump", "crawl"}
+_ADDRESSES = {"url", "uri", "link"}
+_METADATA = {
+    *(*_ORIGINS, *_ADDRESSES, "id", "idx", "index", "uuid", "hash", "file", "filename", "path"),
+    *("date", "time", "timestamp", "year", "created", "added", "updated", "published", "version"),
+    *("title", "author", "name", "license", "licence", "split", "subset", "dataset", "unnamed"),
+    *("quality", "perplexity", "count", "length", "size", "tokens", "words", "page", "chapter"),
+}
+
 _TAGGED_WORD = re.compile(r"(\S+[ \t]+){1,4}(O|[BIES]-\S+)\s*")
 
-_TITLE_LINES = 50
+_MOST_CLASSES = 100
 _LONGEST_NAME = 64  # characters
 
 
@@ -40,7 +53,7 @@ def names_in(source: lmloom.Source, encoding: str) -> list[str]:
     if not is_table and _is_prose(*lines[:2]):
         return []
     widths = set()
-    for line in lines[: _TITLE_LINES if is_table else 1]:
+    for line in lines[: TITLE_LINES if is_table else 1]:
         cells = [name for cell in re.split("[,\t;|]", line) if (name := cell.strip(' "'))]
         usual = [c for c in cells if c in _OTHERS or _TEXT.fullmatch(c) or _PAIR.fullmatch(c)]
         is_row = len(cells) > 1 and len(cells) in widths
@@ -103,3 +116,52 @@ def reader_for(names: Sequence[str]) -> str | None:
     if found & {*_CLASSES, *_RATINGS} and (text_columns(names) or pair_columns(names)):
         return "table"
     return "pairs" if {"source", "target"} <= found and "text" not in found else None
+
+
+def is_message(names: Collection[str]) -> bool:
+    """Whether a record with these fields is one message, and no conversation."""
+    found = {"role", "content"} <= {*names} or {"from", "value"} <= {*names}
+    return found and not {*names} & {*WHOLE, *QUESTIONS}
+
+
+def words_of(name: str) -> set[str]:
+    """Both "review_id" and "ReviewId" have "review" and "id"."""
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
+def is_metadata(name: str) -> bool:
+    return not name.strip() or bool(words_of(name) & _METADATA)
+
+
+def is_text(value: object, words: int = 2) -> bool:
+    return isinstance(value, str) and len(value.split()) >= words and any(map(str.isalpha, value))
+
+
+def possible_targets(
+    rows: Sequence[Mapping[str, Any]], text: str, *, whole: bool
+) -> tuple[list[str], list[str]]:
+    """The columns beside `text` that have few values, and those that have other texts.
+
+    Unless `rows` are the `whole` file, one value counts as few, as it may be sorted by its label.
+    A page from the web has none, and a text that says where it is from may be scored and sorted.
+    """
+    names = [name for name in rows[0] if folded(name) != text] if rows else []
+    words = {word for name in names for word in words_of(name)}
+    sorting = {"score", "category", "topic", "type"} if words & _ORIGINS else set()
+    classes, texts = [], []
+    for name in () if words & _ADDRESSES else names:
+        if is_metadata(name) or words_of(name) & sorting:
+            continue
+        values = [row[name] for row in rows if row.get(name) not in (None, "")]
+        distinct = len({*map(str, values)})
+        if distinct <= min(len(values) / 2, _MOST_CLASSES):
+            if distinct > whole and all(map(_could_be_a_class, values)):
+                classes.append(name.strip())
+        elif sum(map(is_text, values)) > len(rows) / 2:
+            texts.append(name.strip())
+    return classes, texts
+
+
+def _could_be_a_class(value: object) -> bool:
+    is_fraction = re.fullmatch(r"-?\d*\.\d*[1-9]\d*", str(value))
+    return isinstance(value, str | int | float) and not is_fraction

@@ -1,4 +1,4 @@
-"""What every reader shares: the option for the encoding, and the leaving out of READMEs."""
+"""What several readers share: options, and the leaving out of READMEs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,16 @@ def _known(instance: object, field: object, name: str) -> None:
 def encoding_option() -> Any:
     text = "The files' encoding, by Python's name for it."
     return attrs.field(default="utf-8-sig", validator=_known, metadata={"help": text})
+
+
+def ignore_option() -> Any:
+    return lmloom.option((), 'Fields to go without, of a record or a message, such as "tools".')
+
+
+def strict_option() -> Any:
+    return lmloom.option(
+        True, "If false, contexts, weights and labels go unread, and a template may drop text."
+    )
 
 
 def without_readmes(sources: Sequence[lmloom.Source], *, strict: bool) -> Sequence[lmloom.Source]:

@@ -65,7 +65,9 @@ class Pairs(Columns):
                 yield from self._aligned(source, target)
         elif self._are_tables(sources):
             for source in sources:
-                yield from self._columns(source)
+                for record in self.with_texts(source, self.columns):
+                    context, answer = map(record.text, self.columns)
+                    yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
         elif len(sources) == 2 and self._were_listed(sources):
             yield from self._aligned(*sources)
         else:
@@ -91,11 +93,6 @@ class Pairs(Columns):
                     if without_readmes(files.sources(), strict=self.strict) == sources:
                         return False
         return True
-
-    def _columns(self, source: lmloom.Source) -> Iterator[lmloom.Example]:
-        for record in self.with_texts(source, self.columns):
-            context, answer = record.text(self.source), record.text(self.target)
-            yield lmloom.Example(context, answer, file=source.name, lines=(record.line,))
 
     def _aligned(self, source: lmloom.Source, target: lmloom.Source) -> Iterator[lmloom.Example]:
         sides = self._in_step(source, target)

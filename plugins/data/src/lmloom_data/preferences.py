@@ -9,8 +9,9 @@ import attrs
 
 import lmloom
 from lmloom_data.columns import Columns, warn_of
-from lmloom_data.options import without_readmes
-from lmloom_data.turns import QUESTIONS, WHOLE, Turns, role_of, strict_option
+from lmloom_data.headers import QUESTIONS, WHOLE
+from lmloom_data.options import strict_option, without_readmes
+from lmloom_data.turns import Turns, role_of
 
 
 @attrs.frozen(kw_only=True)

@@ -15,7 +15,7 @@ import lmloom
 from lmloom_data.cache import Job, Memo, Piece, key_of, lasting_stamps, remembered
 from lmloom_data.cuts import cut_ids
 from lmloom_data.documents import Spans, counted, fingerprint_of, size_of, without
-from lmloom_data.splits import SPLITS, too_short
+from lmloom_data.splits import SPLITS, TextSplit, too_short
 from lmloom_data.tokens import Shard, Stretch, counted_targets
 
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # the first of a header's 256 numbers
@@ -138,6 +138,10 @@ class IdSplit:
                 end = min(stop, last)
                 for at in range(max(start, first), end, most):
                     yield file, at - first, min(at + most, end) - first
+
+
+Portion = TextSplit | IdSplit
+"""What one source has of a split."""
 
 
 def _found(source: lmloom.Source, dtype: str) -> IdFile:

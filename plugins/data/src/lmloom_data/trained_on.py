@@ -4,100 +4,17 @@ The cache keeps a bounded sample of the hashes of what was trained on, under its
 training files may move or go, and they are read again only if the cache has been pruned.
 """
 
-from __future__ import annotations
+from collections.abc import Collection, Mapping
+from typing import Any
 
-import contextlib
-import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import attrs
 import numpy as np
 
-import lmloom
-from lmloom_data.cache import Memo, remembered
-from lmloom_data.cuts import fractions_of
+from lmloom_data.cache import Memo
 from lmloom_data.hashes import UNIT, Kind, Table, hash_limit, is_closed, is_natural
-from lmloom_data.splits import HELD_OUT, TextSplit, Unlabelled
-
-if TYPE_CHECKING:
-    from lmloom_data.corpus import FileCorpus, FileSplit, Portion
+from lmloom_data.splits import TextSplit, Unlabelled
+from lmloom_data.token_files import Portion
 
 _MOST = 2**17  # hashes of each kind
-
-
-@attrs.frozen
-class Training:
-    """What a run trained on: a `corpus` whose splits had these `fingerprints` at the time."""
-
-    corpus: FileCorpus
-    fingerprints: Mapping[str, str]
-
-    def share_of(self, split: FileSplit) -> float:
-        """Find the share of any split. A toy task counts only in files that are no split."""
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(lmloom.LmloomError):
-            for name in HELD_OUT:
-                if self.fingerprints.get(name) == split.fingerprint:
-                    return self._own_share(name)
-            if split.name not in HELD_OUT:
-                return _share(split, self._sample())
-
-            def share() -> Memo:
-                sample = self._sample()
-                return 0 if sample[0]["closed"] else _share(split, sample), {}
-
-            return float(remembered(("held out later", self._key, split.fingerprint), share)[0])
-        # With neither the sample nor the files, the whole training text is still known.
-        digests = {own.partition("[")[0] for own in (self.fingerprints["train"], split.fingerprint)}
-        if split.name in HELD_OUT or len(digests) > 1:
-            return 0
-        return float(1 - sum(fractions_of(self.corpus.data)))
-
-    def held_out_shares(self) -> dict[str, float]:
-        """Find the share of each of the run's own held-out splits, and remember the sample."""
-
-        def shares() -> Memo:
-            sample = self._sample()
-            names = HELD_OUT if self._unchanged().keeps_copies() else ()
-            splits = filter(None, map(self.corpus.split, names))
-            return {split.name: _share(split, sample) for split in splits}, {}
-
-        question = "held out", self._key, self.corpus.data.held_out_copies
-        found: dict[str, float] = remembered(question, shares)[0]
-        return found
-
-    def _own_share(self, name: str) -> float:
-        with contextlib.suppress(lmloom.LmloomError):
-            return self.held_out_shares().get(name, 0)
-        return 0
-
-    @property
-    def _unused(self) -> list[str]:
-        return [name for name, share in self.corpus.shares.items() if not share]
-
-    @property
-    def _key(self) -> object:
-        return sorted(self.fingerprints.items()), self._unused
-
-    def _unchanged(self) -> FileCorpus:
-        if self.corpus.fingerprints() != self.fingerprints:
-            raise lmloom.LmloomError("the data has changed since training")
-        return self.corpus
-
-    def _sample(self) -> Memo:
-        def sampled() -> Memo:
-            portions = self._unchanged().train.portions
-            used = [portion for name, portion in portions.items() if name not in self._unused]
-            return _sampled(used, self.corpus.unlabelled)
-
-        trained = [self.fingerprints.get(name) for name in ("train", "unlabelled")]
-        return remembered(("trained on", len(Kind), trained, self._unused), sampled)
-
-
-def _share(split: FileSplit, sample: Memo) -> float:
-    portions = split.portions.values()
-    sizes = (portion.size * _share_of_portion(portion, *sample) for portion in portions)
-    return sum(sizes) / max(split.size, 1)
 
 
 class _Lowest:
@@ -123,7 +40,7 @@ class _Lowest:
             self.limit = int(self.hashes[-1])
 
 
-def _sampled(portions: list[Portion], unlabelled: Unlabelled | None) -> Memo:
+def sampled_hashes(portions: list[Portion], unlabelled: Unlabelled | None) -> Memo:
     """The lowest hashes of each kind in the training data, and the facts needed to use them."""
     texts = [part for part in portions if isinstance(part, TextSplit)]
     largest = max((part.whole.statistics.bytes for part in texts), default=0)
@@ -148,6 +65,12 @@ def _sampled(portions: list[Portion], unlabelled: Unlabelled | None) -> Memo:
         "wholes": {digest: own / size for part in portions for digest, size, own in part.wholes()},
     }
     return facts, arrays
+
+
+def share_in(sample: Memo, portions: Collection[Portion]) -> float:
+    """Find the share of a split that lies in the data whose hashes were sampled."""
+    sizes = (portion.size * _share_of_portion(portion, *sample) for portion in portions)
+    return sum(sizes) / max(sum(portion.size for portion in portions), 1)
 
 
 def _share_of_portion(split: Portion, facts: Any, arrays: Mapping[str, Any]) -> float:

@@ -9,13 +9,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import lmloom
-from lmloom_data.metadata import is_metadata, is_text, words_of
+from lmloom_data.headers import ANSWERS, QUESTIONS, WHOLE, is_metadata, is_text, words_of
 
 Messages = list[Any]
-
-WHOLE = ("messages", "conversations", "conversation")
-QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
-ANSWERS = ("completion", "output", "response", "answer", "solution")
 
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _CONTEXTS = (
@@ -58,16 +54,6 @@ _HELD_OUT = re.compile(r"(?i)\s*(test|val|dev|eval)")
 _BY_FILE = (
     'Put such rows in the files of data.validation or data.test, and add "split" to data.ignore.'
 )
-
-
-def ignore_option() -> Any:
-    return lmloom.option((), 'Fields to go without, of a record or a message, such as "tools".')
-
-
-def strict_option() -> Any:
-    return lmloom.option(
-        True, "If false, contexts, weights and labels go unread, and a template may drop text."
-    )
 
 
 class Turns:
@@ -258,12 +244,6 @@ class Turns:
         for key in (answer.keys() & _SWITCHES) - self._ignored:
             if str(answer.pop(key)).lower() in _SWITCHES[key]:
                 answer["weight"] = 0
-
-
-def is_message(names: Collection[str]) -> bool:
-    """Whether a record with these fields is one message, and no conversation."""
-    found = {"role", "content"} <= {*names} or {"from", "value"} <= {*names}
-    return found and not {*names} & {*WHOLE, *QUESTIONS}
 
 
 def role_of(message: Any) -> str:
