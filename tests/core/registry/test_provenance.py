@@ -64,6 +64,29 @@ def test_an_edited_source_is_refused_on_resuming(install, packaged):
         train(tiny(projection="series", train={"steps": 8}), "run", resume=True)
 
 
+def test_the_corpus_part_is_recorded_although_no_spec_names_it():
+    source = Path("corpora.py")
+    source.write_text(
+        "import lmloom\n"
+        "from lmloom_data.corpus import FileCorpora\n"
+        "class Mine(FileCorpora): ...\n"
+        "@lmloom.hookimpl\n"
+        "def lmloom_register(registry): registry.add('corpus', 'mine', Mine, default=True)\n"
+    )
+    settings = '[plugins.mine]\nmodule = "corpora.py"\n[prefer]\n"corpus.default" = "mine"'
+    ours, longer = lmloom.check(tiny())["experiment"], tiny(train={"steps": 8})
+    rediscover(settings)
+    assert lmloom.check(tiny())["experiment"] != ours
+    train(tiny(), "run")
+    source.write_text(source.read_text() + "# edited")
+    rediscover(settings)
+    with pytest.raises(lmloom.LmloomError, match='the source of "mine" has been edited'):
+        train(longer, "run", resume=True)
+    rediscover("")
+    with pytest.raises(lmloom.LmloomError, match='supplies corpus "default" in place of "mine"'):
+        train(longer, "run", resume=True)
+
+
 def test_a_missing_plugin_says_what_to_install(install):
     install("acme", "1.2")
     train(tiny(projection="series"), "run")

@@ -3,6 +3,7 @@
 A manifest can be read without the run's plugins.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -20,7 +21,7 @@ from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part, options_of
 from lmloom._interfaces.source import ModelName
 from lmloom._interfaces.spec import Spec, parts_of
-from lmloom._registry.catalog import BUNDLE, NAME, Entry, own_metadata
+from lmloom._registry.catalog import BUNDLE, DEFAULT, NAME, Entry, own_metadata
 from lmloom._registry.discovery import catalog
 from lmloom._registry.fingerprints import PYTHON, code_hash
 from lmloom._toml import arms
@@ -39,7 +40,10 @@ def digest(value: Any) -> str:
 
 def entries_of(spec: Spec) -> list[Entry]:
     known = catalog()
-    entries = (known.entry_for(type(part)) for _, part in parts_of(spec))
+    entries = [known.entry_for(type(part)) for _, part in parts_of(spec)]
+    if spec.data:  # No spec names the part that makes its batches, so any such part has one name.
+        with contextlib.suppress(LmloomError):
+            entries.append(attrs.evolve(known.find("corpus", DEFAULT), name=DEFAULT))
     return list(dict.fromkeys(filter(None, entries)))
 
 
