@@ -1,140 +1,97 @@
-from . import cli, testing
-from ._api.atomic import atomic_file, locked_folder
-from ._api.building import build
-from ._api.dry_runs import check, cost, init
-from ._api.loading import ModelSource, load, load_tokenizer, read_run
-from ._api.model import Evaluator, Model
-from ._api.parts import describe, get, list_parts, list_plugins, schema
-from ._api.training import train
-from ._config.serialize import as_table, fingerprint
-from ._data.default_parts import column_names, records
-from ._devkit import new_plugin
-from ._errors import Diverged, Interrupted, LmloomError, SpecError
-from ._inference.decoding import Decoder, Frontier, Hypothesis, Processor
-from ._inference.engine import Engine, Generation, Request
-from ._inference.scoring import Score
-from ._interfaces.batch import Batch, Carry, Layout, Loss, State
-from ._interfaces.callback import Callback, FlopMeter, Progress, declared_flops
-from ._interfaces.conversation import Conversation
-from ._interfaces.corpus import Corpus, Dataset, Loader, Split, Tokenised, TrainingSet
-from ._interfaces.data import Data, Document, Example, ExampleData, Record
-from ._interfaces.encoder import Blueprint, Embedding, Encoder
-from ._interfaces.head import Framing, Head, Row, Task
-from ._interfaces.network import Adapter, Network
-from ._interfaces.objective import Objective
-from ._interfaces.optimizer import Optimizer, Schedule, Weight
-from ._interfaces.parallel import Launch, Parallel, Replica
-from ._interfaces.part import Command, Part, inline, learned, option
-from ._interfaces.preset import Budget, Preset, Statistics
-from ._interfaces.projection import Projection
-from ._interfaces.regularizer import Regularizer, report
-from ._interfaces.source import Files, ModelName, Source
-from ._interfaces.spec import Spec
-from ._interfaces.tokenizer import Tokenizer
-from ._model.kernels import Kernels
-from ._model.network import inference
-from ._registry.catalog import Registry
-from ._registry.discovery import hookimpl
-from ._runtime.console import Console
-from ._runtime.devices import cache_folder
-from ._runtime.distributed import World
-
-__all__ = [
-    "Adapter",
-    "Batch",
-    "Blueprint",
-    "Budget",
-    "Callback",
-    "Carry",
-    "Command",
-    "Console",
-    "Conversation",
-    "Corpus",
-    "Data",
-    "Dataset",
-    "Decoder",
-    "Diverged",
-    "Document",
-    "Embedding",
-    "Encoder",
-    "Engine",
-    "Evaluator",
-    "Example",
-    "ExampleData",
-    "Files",
-    "FlopMeter",
-    "Framing",
-    "Frontier",
-    "Generation",
-    "Head",
-    "Hypothesis",
-    "Interrupted",
-    "Kernels",
-    "Launch",
-    "Layout",
-    "LmloomError",
-    "Loader",
-    "Loss",
-    "Model",
-    "ModelName",
-    "ModelSource",
-    "Network",
-    "Objective",
-    "Optimizer",
-    "Parallel",
-    "Part",
-    "Preset",
-    "Processor",
-    "Progress",
-    "Projection",
-    "Record",
-    "Registry",
-    "Regularizer",
-    "Replica",
-    "Request",
-    "Row",
-    "Schedule",
-    "Score",
-    "Source",
-    "Spec",
-    "SpecError",
-    "Split",
-    "State",
-    "Statistics",
-    "Task",
-    "Tokenised",
-    "Tokenizer",
-    "TrainingSet",
-    "Weight",
-    "World",
-    "as_table",
-    "atomic_file",
-    "build",
-    "cache_folder",
-    "check",
-    "cli",
-    "column_names",
-    "cost",
-    "declared_flops",
-    "describe",
-    "fingerprint",
-    "get",
-    "hookimpl",
-    "inference",
-    "init",
-    "inline",
-    "learned",
-    "list_parts",
-    "list_plugins",
-    "load",
-    "load_tokenizer",
-    "locked_folder",
-    "new_plugin",
-    "option",
-    "read_run",
-    "records",
-    "report",
-    "schema",
-    "testing",
-    "train",
-]
+from . import cli as cli
+from . import testing as testing
+from ._api.atomic import atomic_file as atomic_file
+from ._api.atomic import locked_folder as locked_folder
+from ._api.building import build as build
+from ._api.dry_runs import check as check
+from ._api.dry_runs import cost as cost
+from ._api.dry_runs import init as init
+from ._api.loading import ModelSource as ModelSource
+from ._api.loading import load as load
+from ._api.loading import load_tokenizer as load_tokenizer
+from ._api.loading import read_run as read_run
+from ._api.model import Evaluator as Evaluator
+from ._api.model import Model as Model
+from ._api.parts import describe as describe
+from ._api.parts import get as get
+from ._api.parts import list_parts as list_parts
+from ._api.parts import list_plugins as list_plugins
+from ._api.parts import new_plugin as new_plugin
+from ._api.parts import schema as schema
+from ._api.training import train as train
+from ._config.serialize import as_table as as_table
+from ._config.serialize import fingerprint as fingerprint
+from ._data.default_parts import column_names as column_names
+from ._data.default_parts import records as records
+from ._errors import Diverged as Diverged
+from ._errors import Interrupted as Interrupted
+from ._errors import LmloomError as LmloomError
+from ._errors import SpecError as SpecError
+from ._inference.decoding import Decoder as Decoder
+from ._inference.decoding import Frontier as Frontier
+from ._inference.decoding import Hypothesis as Hypothesis
+from ._inference.decoding import Processor as Processor
+from ._inference.engine import Engine as Engine
+from ._inference.engine import Generation as Generation
+from ._inference.engine import Request as Request
+from ._inference.scoring import Score as Score
+from ._interfaces.batch import Batch as Batch
+from ._interfaces.batch import Carry as Carry
+from ._interfaces.batch import Layout as Layout
+from ._interfaces.batch import Loss as Loss
+from ._interfaces.batch import State as State
+from ._interfaces.callback import Callback as Callback
+from ._interfaces.callback import FlopMeter as FlopMeter
+from ._interfaces.callback import Progress as Progress
+from ._interfaces.callback import declared_flops as declared_flops
+from ._interfaces.conversation import Conversation as Conversation
+from ._interfaces.corpus import Corpus as Corpus
+from ._interfaces.corpus import Dataset as Dataset
+from ._interfaces.corpus import Loader as Loader
+from ._interfaces.corpus import Split as Split
+from ._interfaces.corpus import Tokenised as Tokenised
+from ._interfaces.corpus import TrainingSet as TrainingSet
+from ._interfaces.data import Data as Data
+from ._interfaces.data import Document as Document
+from ._interfaces.data import Example as Example
+from ._interfaces.data import ExampleData as ExampleData
+from ._interfaces.data import Record as Record
+from ._interfaces.encoder import Blueprint as Blueprint
+from ._interfaces.encoder import Embedding as Embedding
+from ._interfaces.encoder import Encoder as Encoder
+from ._interfaces.head import Framing as Framing
+from ._interfaces.head import Head as Head
+from ._interfaces.head import Row as Row
+from ._interfaces.head import Task as Task
+from ._interfaces.network import Adapter as Adapter
+from ._interfaces.network import Network as Network
+from ._interfaces.objective import Objective as Objective
+from ._interfaces.optimizer import Optimizer as Optimizer
+from ._interfaces.optimizer import Schedule as Schedule
+from ._interfaces.optimizer import Weight as Weight
+from ._interfaces.parallel import Launch as Launch
+from ._interfaces.parallel import Parallel as Parallel
+from ._interfaces.parallel import Replica as Replica
+from ._interfaces.part import Command as Command
+from ._interfaces.part import Part as Part
+from ._interfaces.part import inline as inline
+from ._interfaces.part import learned as learned
+from ._interfaces.part import option as option
+from ._interfaces.preset import Budget as Budget
+from ._interfaces.preset import Preset as Preset
+from ._interfaces.preset import Statistics as Statistics
+from ._interfaces.projection import Projection as Projection
+from ._interfaces.regularizer import Regularizer as Regularizer
+from ._interfaces.regularizer import report as report
+from ._interfaces.source import Files as Files
+from ._interfaces.source import ModelName as ModelName
+from ._interfaces.source import Source as Source
+from ._interfaces.spec import Spec as Spec
+from ._interfaces.tokenizer import Tokenizer as Tokenizer
+from ._model.kernels import Kernels as Kernels
+from ._model.network import inference as inference
+from ._registry.catalog import Registry as Registry
+from ._registry.discovery import hookimpl as hookimpl
+from ._runtime.console import Console as Console
+from ._runtime.devices import cache_folder as cache_folder
+from ._runtime.distributed import World as World

@@ -23,7 +23,7 @@ import attrs
 import cattrs
 
 from lmloom._errors import LmloomError, SpecError, suggest
-from lmloom._interfaces.part import Bounds, Part, inline_of, options_of, values_of
+from lmloom._interfaces.part import Bounds, Key, Part, inline_of, options_of, values_of
 from lmloom._interfaces.source import Files, ModelName
 
 # Parsing, within limits that no real spec comes near
@@ -81,10 +81,6 @@ def _refuse_if_deep(value: object, room: int) -> None:
 
 
 # Where each value came from
-
-
-Key = tuple[str | int, ...]
-"""The way to a value, such as ("regularizer", 0, "rate")."""
 
 
 @attrs.frozen

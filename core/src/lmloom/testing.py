@@ -16,9 +16,9 @@ from typing import Any, Literal, cast
 import attrs
 
 from lmloom._api.model import Model
+from lmloom._api.parts import devkit
 from lmloom._config import serialize
 from lmloom._config.resolve import RawSpec
-from lmloom._devkit import devkit
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.network import Network
 from lmloom._interfaces.parallel import Replica

@@ -18,7 +18,7 @@ from lmloom._config.layers import SpecSource
 from lmloom._config.resolve import on_machine
 from lmloom._data.default_parts import chat_template
 from lmloom._errors import LmloomError
-from lmloom._inference.evaluation import annotate, asks_objective
+from lmloom._inference.evaluation import annotate, asks_objective, count_targets
 from lmloom._interfaces.batch import Layout
 from lmloom._interfaces.conversation import Conversation
 from lmloom._interfaces.corpus import Corpus
@@ -171,7 +171,8 @@ def fit_to_budget(
     stack.enter_context(training_passes(replica, int(about)))
     costs = rehearsal.rehearse(replica, data.batches, budget, even=data.train.stream)
     spent = world.all_gather(time.perf_counter() - started)[0]
-    affordable = costs.steps_in(budget, spent, data.held_out, data.step_tokens, options.eval_every)
+    held_out = count_targets(data.train.validation)
+    affordable = costs.steps_in(budget, spent, held_out, data.step_tokens, options.eval_every)
     steps = min(affordable, data.steps(options)) if options.steps or options.epochs else affordable
     spec = attrs.evolve(plan.spec, train=attrs.evolve(options, steps=steps, epochs=None))
     return attrs.evolve(plan, spec=spec, leaves_length_open=False), {

@@ -119,10 +119,8 @@ def _ready_to_train(source: SpecSource) -> tuple[Model, TrainingData | None]:
     plan = plan_new(read_spec(source), training=False)
     if not plan.spec.optimizer:
         raise LmloomError("the cost of training depends on the optimizer, and the spec has none")
-    data, device = (
-        TrainingData.of(plan) if plan.corpus else None,
-        pick_device(plan.spec.train.device),
-    )
+    data = TrainingData.of(plan) if plan.corpus else None
+    device = pick_device(plan.spec.train.device)
     with seeded(plan.spec.seed, device):
         return ready_model(plan, data, device)[0], data
 

@@ -20,7 +20,7 @@ from lmloom._data.default_parts import NO_CORPUS, chat_template, corpora, open_c
 from lmloom._errors import LmloomError
 from lmloom._inference.decoding import Frontier, refuse_unless_generative
 from lmloom._inference.engine import Generation, generate, stream
-from lmloom._inference.evaluation import Evaluation, annotate, asks_objective
+from lmloom._inference.evaluation import Evaluation, annotate, asks_objective, count_targets
 from lmloom._inference.scoring import Score, encodings, score
 from lmloom._inference.windows import refuse_if_labelled, sliding_windows
 from lmloom._interfaces.batch import Batch
@@ -130,8 +130,7 @@ class Model(LanguageModel):
         tokenised = held_out.tokenised(model.spec)
         for source in tokenised.values() if asks_objective(model) else ():
             annotate(model, source)
-        size = sum(source.tokens for source in tokenised.values())
-        with console.bar("evaluating", size) as on_progress:
+        with console.bar("evaluating", count_targets(tokenised)) as on_progress:
             evaluation = Evaluation(model, windows, on_progress)
             figures = evaluation.figures(tokenised, task, pseudo=pseudo_perplexity)
         trainings = [training for _, training in earlier_trainings(model.spec)]

@@ -1,13 +1,16 @@
-"""Questions about the installed parts. Listing them imports neither the parts nor torch."""
+"""Lists, describes and scaffolds parts. Listing them imports neither the parts nor torch."""
 
 from __future__ import annotations
 
 import inspect
+import os
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from lmloom._config.serialize import as_table
+from lmloom._errors import LmloomError
 from lmloom._interfaces.part import options_of
 from lmloom._registry.discovery import catalog
 from lmloom._toml import expected
@@ -66,9 +69,22 @@ def describe(kind: str, name: str) -> dict[str, Any]:
 
 def schema() -> dict[str, Any]:
     """A JSON Schema of specs for the installed parts."""
-    from lmloom._config.json_schema import SchemaWriter
+    return dict(devkit("schema").spec())
 
-    return SchemaWriter(catalog()).spec()
+
+def new_plugin(folder: str | os.PathLike[str], *, kind: str, name: str) -> list[Path]:
+    """Write a package with one working part, its tests and a spec, and return its files."""
+    return list(devkit("scaffold").write(Path(folder).expanduser(), kind, name))
+
+
+def devkit(name: str) -> Any:
+    """Make that plugin's part "laws", "scaffold" or "schema"."""
+    if "devkit" not in catalog().kinds:
+        raise LmloomError(
+            "laws, scaffolds and the schema need the plugin lmloom-devkit. Install it, or enable "
+            "it in registry.toml."
+        )
+    return get("devkit", name)()
 
 
 def describe_options(cls: type) -> list[dict[str, Any]]:

@@ -34,6 +34,7 @@ from lmloom._config.resolve import NOMINAL, RawSpec
 from lmloom._config.serialize import as_table, learned_state
 from lmloom._data.default_parts import open_corpus
 from lmloom._errors import LmloomError, SpecError
+from lmloom._inference.evaluation import count_targets
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.corpus import HELD_OUT, Corpus, TrainingSet
 from lmloom._interfaces.data import ExampleData
@@ -46,7 +47,6 @@ from lmloom._registry.fingerprints import code_hash
 from lmloom._runtime.console import Console
 from lmloom._toml import Origins, shown
 from lmloom._training import rehearsal
-from lmloom._training.trainer import Validation
 
 _FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
 
@@ -100,7 +100,8 @@ class Plan:
         if had and (had.get("steps"), had.get("epochs")) == (options.steps, options.epochs):
             eval_every, save_every = had["eval_every"], had["save_every"]
         elif options.budget:
-            eval_every = rehearsal.validation_interval(steps, data.step_tokens, data.held_out)
+            held_out = count_targets(data.train.validation)
+            eval_every = rehearsal.validation_interval(steps, data.step_tokens, held_out)
             save_every = None
         else:
             eval_every, save_every = min(math.ceil(steps / 5), 1000), None
@@ -124,15 +125,6 @@ class TrainingData:
         train = plan.corpus.training_set(spec)
         full_batch = spec.optimizer and spec.optimizer.full_batch
         return cls(train, train.items if full_batch else spec.train.rows)
-
-    @property
-    def validation(self) -> Validation | None:
-        return Validation(self.train.validation) if self.train.validation else None
-
-    @property
-    def held_out(self) -> int:
-        """The number of targets in the validation data."""
-        return self.validation.size if self.validation else 0
 
     @property
     def step_tokens(self) -> float:

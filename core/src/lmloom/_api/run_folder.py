@@ -13,13 +13,12 @@ import attrs
 
 from lmloom._api.atomic import AtomicFolder, locked_folder, remove
 from lmloom._api.manifest import Manifest, digest
-from lmloom._config.serialize import as_table, as_toml, learned_state, refuse_if_unwritable
+from lmloom._config import serialize
 from lmloom._errors import LmloomError
 from lmloom._interfaces.network import Network
 from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.spec import parts_of
 from lmloom._registry.discovery import catalog
-from lmloom._runtime.jsonl import json_line
 from lmloom._toml import parse_toml
 from lmloom._training.checkpoints import Checkpoint, Checkpointer, Contents
 
@@ -51,15 +50,15 @@ class RunMetadata:
         )
         spec = attrs.evolve(model.spec, callback=named)
         for _, part in parts_of(spec):
-            refuse_if_unwritable(part)
-        learned = json.dumps(learned_state(spec.tokenizer))
+            serialize.refuse_if_unwritable(part)
+        learned = json.dumps(serialize.learned_state(spec.tokenizer))
         manifest = attrs.evolve(Manifest.of(model, data, json.loads(learned)), **facts)
-        text = as_toml(as_table(spec))
+        text = serialize.as_toml(serialize.as_table(spec))
         return cls(manifest, f"{text}\n{seal(parse_toml(text))}\n", learned + "\n")
 
     def write(self, folder: Path, history: Rows) -> None:
         texts = {MANIFEST: self.manifest.text(), SPEC: self.spec, TOKENIZER: self.tokenizer}
-        for name, text in (texts | {METRICS: "".join(map(json_line, history))}).items():
+        for name, text in (texts | {METRICS: "".join(map(serialize.json_line, history))}).items():
             (folder / name).write_bytes(text.encode())
 
 
@@ -177,7 +176,7 @@ class RunFolder:
 
     def log(self, row: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json_line(row))
+            file.write(serialize.json_line(row))
 
     def save(self, name: str, contents: Contents) -> None:
         """Write a checkpoint. Its frozen weights go into the base, unless that is there already."""

@@ -169,7 +169,7 @@ def _trainer(
         checkpointer = FolderCheckpointer(replica, run, metadata, model.history)
     steps = data.steps(plan.spec.train)
     progress = Progress(model=model, steps=steps, history=model.history, folder=checkpointer.folder)
-    return Trainer(Step(replica, progress), data.validation, checkpointer, console)
+    return Trainer(Step(replica, progress), data.train.validation, checkpointer, console)
 
 
 def _go_on_from(earlier: StoredRun, trainer: Trainer, *, branching: bool) -> None:

@@ -13,29 +13,7 @@ import attrs
 import typer
 
 import lmloom
-from lmloom._cli.inputs import (
-    AsJson,
-    Decoder,
-    Device,
-    InputFile,
-    InputSettings,
-    MaxTokens,
-    MinP,
-    ModelArgument,
-    Overrides,
-    RepetitionPenalty,
-    Seed,
-    Stop,
-    Temperature,
-    Texts,
-    TopK,
-    TopP,
-    Weights,
-    as_file,
-    has_field,
-    in_groups,
-    read_texts,
-)
+from lmloom._cli import inputs
 from lmloom._cli.output import write, write_columns, write_figures, write_json
 from lmloom._config.layers import parse_overrides
 from lmloom._config.serialize import as_toml
@@ -65,8 +43,8 @@ def init(
     spec: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.toml"),
     data: Annotated[Path | None, typer.Option(metavar="FILE", help="The file to train on.")] = None,
     preset: Annotated[str, typer.Option(metavar="NAME", help="The starting point.")] = DEFAULT,
-    overrides: Overrides = None,
-    as_json: AsJson = False,
+    overrides: inputs.Overrides = None,
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Write a first spec."""
     path = lmloom.init(spec, data=data, preset=preset, overrides=parse_overrides(overrides or []))
@@ -81,8 +59,8 @@ def check(
     data: Data = None,
     preset: Preset = None,
     budget: Budget = None,
-    overrides: Overrides = None,
-    as_json: AsJson = False,
+    overrides: inputs.Overrides = None,
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Check a spec and its data. It is printed with every default, and with its plan."""
     if not (spec or data):
@@ -108,7 +86,7 @@ def train(
     data: Data = None,
     preset: Preset = None,
     budget: Budget = None,
-    overrides: Overrides = None,
+    overrides: inputs.Overrides = None,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda:1.")
     ] = None,
@@ -117,7 +95,7 @@ def train(
     branch: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Go on from this run or checkpoint.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Train a model. Ctrl-C saves it for --resume."""
     if not (spec or data or resume or branch):
@@ -155,7 +133,7 @@ def _changes(
 ) -> dict[str, Any]:
     flags = {"preset": preset, "train.budget": budget, "train.device": device}
     given = {key: value for key, value in flags.items() if value}
-    files = {"data.train": [*map(as_file, data)]} if data else {}
+    files = {"data.train": [*map(inputs.as_file, data)]} if data else {}
     return _with_settings(given | files, parse_overrides(overrides or []))
 
 
@@ -183,7 +161,7 @@ SpecialTokens = Annotated[
 
 
 def evaluate(
-    model: ModelArgument,
+    model: inputs.ModelArgument,
     file: Annotated[
         list[Path] | None,
         typer.Argument(metavar="[FILE]...", help="The data, by default a split of the run's."),
@@ -201,15 +179,15 @@ def evaluate(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A key of [data] or [task]."),
     ] = None,
-    device: Device = "auto",
-    weights: Weights = "auto",
-    as_json: AsJson = False,
+    device: inputs.Device = "auto",
+    weights: inputs.Weights = "auto",
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Measure perplexity or a task's metrics on held-out data."""
     if file and split:
         raise LmloomError("give a FILE or --split, not both")
     figures = lmloom.load(model, device=device, weights=weights).evaluate(
-        [*map(as_file, file)] if file else None,
+        [*map(inputs.as_file, file)] if file else None,
         split=split or "validation",
         stride=stride,
         context=context,
@@ -225,25 +203,25 @@ def evaluate(
 
 
 def score(
-    model: ModelArgument,
-    texts: Texts = None,
-    input_file: InputFile = None,
+    model: inputs.ModelArgument,
+    texts: inputs.Texts = None,
+    input_file: inputs.InputFile = None,
     given: Annotated[str, typer.Option(metavar="CONTEXT", help="Condition on this text.")] = "",
     bos: Bos = True,
     special_tokens: SpecialTokens = False,
     eos: Annotated[bool, typer.Option(help="Without EOS, each text is a prefix.")] = True,
     per_token: Annotated[bool, typer.Option("--per-token", help="Score each token.")] = False,
-    settings: InputSettings = None,
-    device: Device = "auto",
-    weights: Weights = "auto",
-    as_json: AsJson = False,
+    settings: inputs.InputSettings = None,
+    device: inputs.Device = "auto",
+    weights: inputs.Weights = "auto",
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Print each text's log-probability and number of tokens, and how many are unknown if any."""
     lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
     loaded = lmloom.load(model, device=device, weights=weights)
     if loaded.spec.objective.masked:
         typer.echo("This is a masked model: each score is a pseudo-log-likelihood.", err=True)
-    for group in in_groups(lines):
+    for group in inputs.in_groups(lines):
         for result in loaded.score(
             group, given=given, bos=bos, eos=eos, special_tokens=special_tokens
         ):
@@ -264,32 +242,32 @@ def score(
 
 
 def generate(
-    model: ModelArgument,
+    model: inputs.ModelArgument,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
-    input_file: InputFile = None,
+    input_file: inputs.InputFile = None,
     bos: Bos = True,
     special_tokens: SpecialTokens = False,
     samples: Annotated[
         int | None, typer.Option(min=1, max=100_000, help="Samples for each prompt.")
     ] = None,
-    max_tokens: MaxTokens = 200,
-    stop: Stop = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    min_p: MinP = None,
-    repetition_penalty: RepetitionPenalty = None,
-    seed: Seed = None,
-    decoder: Decoder = DEFAULT,
+    max_tokens: inputs.MaxTokens = 200,
+    stop: inputs.Stop = None,
+    temperature: inputs.Temperature = None,
+    top_k: inputs.TopK = None,
+    top_p: inputs.TopP = None,
+    min_p: inputs.MinP = None,
+    repetition_penalty: inputs.RepetitionPenalty = None,
+    seed: inputs.Seed = None,
+    decoder: inputs.Decoder = DEFAULT,
     settings: Annotated[
         list[str] | None,
         typer.Option(
             "--set", metavar="KEY=VALUE", help="A decoder's option, a processor, or data.field."
         ),
     ] = None,
-    device: Device = "auto",
-    weights: Weights = "auto",
-    as_json: AsJson = False,
+    device: inputs.Device = "auto",
+    weights: inputs.Weights = "auto",
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Continue a prompt, or each line or record of a file."""
     from lmloom._inference.engine import make_decoder
@@ -323,7 +301,7 @@ def generate(
             write(piece)
         write("\n")
         return
-    for number, group in enumerate(in_groups(prompts)):
+    for number, group in enumerate(inputs.in_groups(prompts)):
         if seed is not None:  # Otherwise a prompt that recurs in a later group would repeat itself.
             options["seed"] = seed + number
         results = iter(loaded.generate([p for p in group for _ in range(count)], **options))
@@ -337,11 +315,11 @@ def generate(
 
 
 def tokenize(
-    model: ModelArgument,
-    texts: Texts = None,
-    input_file: InputFile = None,
-    settings: InputSettings = None,
-    as_json: AsJson = False,
+    model: inputs.ModelArgument,
+    texts: inputs.Texts = None,
+    input_file: inputs.InputFile = None,
+    settings: inputs.InputSettings = None,
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Print the tokens of a text, with their ids."""
     lines = _texts(model, texts or [], input_file, parse_overrides(settings or []))
@@ -363,15 +341,15 @@ def _texts(
         if key != _FIELD or file is None:
             raise LmloomError(f"cannot set {key}: only {_FIELD} can be set, for --input FILE")
     if settings:
-        return read_texts(texts, file, str(settings[_FIELD]))
+        return inputs.read_texts(texts, file, str(settings[_FIELD]))
     if file and not texts and is_run_folder(Path(model)):
         from lmloom._api.stored_run import StoredRun
 
         field = StoredRun.open(model).table.get("data", {}).get("field")
         if field and isinstance(field, str):
-            file = str(as_file(Path(file)))
-            return read_texts(texts, file, field if has_field(file, field) else None)
-    return read_texts(texts, file)
+            file = str(inputs.as_file(Path(file)))
+            return inputs.read_texts(texts, file, field if inputs.has_field(file, field) else None)
+    return inputs.read_texts(texts, file)
 
 
 # About the installed parts
@@ -379,7 +357,7 @@ def _texts(
 
 def list_parts(
     kind: Annotated[str | None, typer.Argument(help="Such as encoder or optimizer.")] = None,
-    as_json: AsJson = False,
+    as_json: inputs.AsJson = False,
 ) -> None:
     """List the installed parts."""
     parts = lmloom.list_parts(kind)
@@ -394,7 +372,7 @@ def list_parts(
 def describe(
     kind: Annotated[str, typer.Argument(help="Such as encoder.")],
     name: Annotated[str, typer.Argument(help="Such as lstm.")],
-    as_json: AsJson = False,
+    as_json: inputs.AsJson = False,
 ) -> None:
     """Explain a part and its options."""
     part = lmloom.describe(kind, name)

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lmloom._config.serialize import json_line
 from lmloom._errors import inert
-from lmloom._runtime.jsonl import json_line
 
 
 def write(text: str) -> None:

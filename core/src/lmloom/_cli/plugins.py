@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 import lmloom
+from lmloom._api.parts import devkit
 from lmloom._cli.inputs import AsJson
 from lmloom._cli.output import write, write_columns, write_json
-from lmloom._devkit import devkit
 from lmloom._errors import counted
 
 _KINDS = (

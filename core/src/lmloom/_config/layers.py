@@ -14,9 +14,9 @@ import attrs
 
 from lmloom._config.serialize import as_table
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.part import Part, options_of, values_of
+from lmloom._interfaces.part import Key, Part, options_of, values_of
 from lmloom._registry.discovery import catalog
-from lmloom._toml import DEEPEST, Key, Layer, Origins, arms, parse_toml, shown
+from lmloom._toml import DEEPEST, Layer, Origins, arms, parse_toml, shown
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 

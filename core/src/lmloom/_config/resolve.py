@@ -10,9 +10,10 @@ import torch
 
 from lmloom._config.layers import Swaps, merge_layers, overlay, read_layers
 from lmloom._errors import LmloomError, SpecError
-from lmloom._interfaces.data import Data
+from lmloom._interfaces.corpus import HELD_OUT
+from lmloom._interfaces.data import Data, ExampleData
 from lmloom._interfaces.head import Task
-from lmloom._interfaces.part import Part
+from lmloom._interfaces.part import Key, Part, options_of
 from lmloom._interfaces.preset import Budget, Preset, Statistics
 from lmloom._interfaces.source import Files
 from lmloom._interfaces.spec import Spec, parts_of
@@ -20,7 +21,7 @@ from lmloom._registry.catalog import DEFAULT
 from lmloom._registry.discovery import catalog
 from lmloom._runtime.devices import has_bfloat16, matrix_rate, pick_device
 from lmloom._runtime.distributed import World
-from lmloom._toml import FAILED, Key, Layer, Origins, TableReader
+from lmloom._toml import FAILED, Layer, Origins, TableReader
 
 NOMINAL = Statistics(bytes=10**6, characters=10**6, documents=1)
 
@@ -170,10 +171,31 @@ class RawSpec:
             for key, conflict in (*spec.conflicts(), *_untrainable(spec, training=training)):
                 reader.fail(key, conflict)
         if training:
-            for key, problem in _obstacles(table, reader.origins):
+            for key, problem in self._obstacles(table, reader.origins):
                 reader.fail(key, problem)
         reader.refuse()
         return spec
+
+    def _obstacles(self, table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
+        """What would stop training here. It reads the raw table, so that a typo hides nothing."""
+        for name in ("data", "optimizer"):
+            if table.get(name) is None:
+                yield (name,), "missing; training needs this table"
+        named = _peek(table, ("data", "type")) or table.get("data")
+        options = options_of(self._class_of("data", named) or ExampleData)
+        for split in [name for name in ("train", *HELD_OUT, "unlabelled") if name in options]:
+            key = ("data", split)
+            try:
+                files = TableReader(origins).read(options[split].type, _peek(table, key), key)
+                if isinstance(files, Files):
+                    files.sources()
+            except LmloomError as error:
+                yield key, str(error)
+        if isinstance(device := _peek(table, ("train", "device")), str):
+            try:
+                pick_device(device)
+            except LmloomError as error:
+                yield ("train", "device"), str(error)
 
 
 def spec_from(table: Mapping[str, Any], reader: TableReader) -> Spec:
@@ -239,29 +261,6 @@ def _kind_of(option: str, name: str) -> str:
         return option
     kinds = {entry.kind for entry in known.entries if entry.answers_to(name)}
     return kinds.pop() if len(kinds) == 1 else option
-
-
-def _obstacles(table: Mapping[str, Any], origins: Origins) -> Iterator[tuple[Key, str]]:
-    """What would stop training here. It reads the raw table, so a typo elsewhere hides nothing."""
-    for name in ("data", "optimizer"):
-        if table.get(name) is None:
-            yield (name,), "missing; training needs this table"
-    for split in ("train", "validation", "test", "unlabelled"):
-        key = ("data", split)
-        files = _peek(table, key)
-        if isinstance(files, str) and files == "auto":  # A mixture's word, and no path.
-            continue
-        try:
-            Files.parse(files, origins.of(key).folder).sources()
-        except LmloomError as error:
-            yield key, str(error)
-        except (TypeError, ValueError):
-            continue  # A fraction, or a value that the reader has already refused.
-    if isinstance(device := _peek(table, ("train", "device")), str):
-        try:
-            pick_device(device)
-        except LmloomError as error:
-            yield ("train", "device"), str(error)
 
 
 def _peek(value: Any, key: Sequence[str]) -> Any:

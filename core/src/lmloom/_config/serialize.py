@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,12 @@ def as_toml(table: Mapping[str, Any]) -> str:
         return tomli_w.dumps(table)
     except TypeError as error:
         raise LmloomError(f"an option of this spec cannot be saved: {error}") from None
+
+
+def json_line(value: Any) -> str:
+    """One line that any parser accepts. JSON has no infinity and no NaN, so those become null."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite) + "\n"
 
 
 def refuse_if_unwritable(part: Part) -> None:

@@ -1,6 +1,5 @@
 """Held-out metrics of text and of examples, with every target scored exactly once."""
 
-import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,6 +25,10 @@ _FEW_OUTPUTS, _LOGITS = 100, 2**21
 
 def quiet(done: int) -> None:
     pass
+
+
+def count_targets(sources: Mapping[str, Tokenised]) -> int:
+    return sum(source.tokens for source in sources.values())
 
 
 def asks_objective(model: Network) -> bool:
@@ -82,8 +85,7 @@ class Evaluation:
             if "" not in sources:
                 metrics["by_source"] = {name: self._metrics(own) for name, own in sums.items()}
         if task and first.examples:
-            model: Any = self.model
-            metrics = task.figures(model, first.examples, outputs) | metrics
+            metrics = task.figures(self.model, first.examples, outputs) | metrics
         return _added(data.counts for data in sources.values()) | metrics
 
     def by_example(
@@ -191,10 +193,9 @@ class _Outputs(Sequence[Tensor]):
         blocks = zip(logits, self.targets.split(self.rows_at_once), strict=True)
         if head.has_own_loss:
             return {"loss": sum(float(head.loss(*block).sum()) for block in blocks) / count}
-        totals: dict[str, float] = collections.defaultdict(float, rows=count)
-        for block in blocks:
-            for name, value in projection.measure(*block).items():
-                totals[name] += float(value)
+        measured = (projection.measure(*block) for block in blocks)
+        totals = _added({name: float(sums[name]) for name in sums} for sums in measured)
+        totals["rows"] = count
         return {"loss": totals["nats"] / count} | projection.figures(totals)
 
     def __len__(self) -> int:

@@ -46,13 +46,7 @@ class Score:
 
 
 def score(
-    model: Network,
-    texts: Sequence[str],
-    *,
-    given: str,
-    bos: bool,
-    eos: bool,
-    special_tokens: bool = False,
+    model: Network, texts: Sequence[str], *, given: str, bos: bool, eos: bool, special_tokens: bool
 ) -> list[Score]:
     tokenizer, objective = model.tokenizer, model.spec.objective
     refuse_if_labelled(model)

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from lmloom._interfaces.spec import Spec
 
 
+Key = tuple[str | int, ...]  # the way to a value, such as ("regularizer", 0, "rate")
+
+
 class Part(abc.ABC):
     """Anything that a spec names by `type`. Subclass it directly to make a new kind of part."""
 

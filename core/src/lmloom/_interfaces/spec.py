@@ -16,14 +16,12 @@ from lmloom._interfaces.network import Adapter
 from lmloom._interfaces.objective import Objective
 from lmloom._interfaces.optimizer import Optimizer, Schedule
 from lmloom._interfaces.parallel import Parallel
-from lmloom._interfaces.part import Part, inline_of, option, options_of
+from lmloom._interfaces.part import Key, Part, inline_of, option, options_of
 from lmloom._interfaces.preset import Budget
 from lmloom._interfaces.projection import Projection
 from lmloom._interfaces.regularizer import Regularizer, having
 from lmloom._interfaces.source import ModelName
 from lmloom._interfaces.tokenizer import Tokenizer
-
-Key = tuple[str | int, ...]  # the way to a value, such as ("regularizer", 0, "rate")
 
 MOST_ROWS = 2**20  # of one step
 

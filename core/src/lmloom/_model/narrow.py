@@ -46,7 +46,7 @@ class Narrow(nn.Module):
 
     @property
     def held(self) -> Tensor:
-        return self._parameters["weight"]  # type: ignore[return-value]
+        return _matrix(self)
 
     @property
     def weight(self) -> Tensor:

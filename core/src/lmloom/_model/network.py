@@ -34,7 +34,7 @@ from lmloom._model.inputs import (
     with_history,
 )
 from lmloom._model.narrow import Narrow
-from lmloom._model.output import HeadFunction, chunked_loss, map_chunks, row_chunks, softmax_loss
+from lmloom._model.output import HeadFunction, SoftmaxLoss, chunked_loss, map_chunks, row_chunks
 from lmloom._model.snapshot import evaluation_mode
 from lmloom._runtime.devices import current, true_float32
 
@@ -157,10 +157,7 @@ class LanguageModel(Network):
         return torch.cat(map_chunks(chunk, self._chunks(hidden), hidden, self._after_encoder))
 
     def _logits(self, hidden: Tensor, output: HeadFunction) -> Tensor:
-        if self.projection is None:
-            return output(hidden)
-        logits: Tensor = self.projection(hidden, output)
-        return logits
+        return output(hidden) if self.projection is None else self.projection(hidden, output)
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
         if rows := self.chunk_rows:
@@ -194,7 +191,8 @@ class LanguageModel(Network):
         chunks, hidden = self._chunks(hidden), self.head.transform(hidden)
         weight, bias = self.output_matrix, self.head.bias
         if row_loss is None and isinstance(targets, Tensor) and self._is_plain(targets, chunks):
-            return Loss(softmax_loss(targets, chunks, hidden, weight, bias), len(hidden))
+            fused: Callable[..., Tensor] = SoftmaxLoss.apply
+            return Loss(fused(targets, chunks, hidden, weight, bias), len(hidden))
 
         targets_of = targets if callable(targets) else targets.__getitem__
         head, projection = self.spec.head, self.spec.projection

@@ -1,6 +1,6 @@
 """The loss of the output layer, a few rows at a time, so that the logits never exist whole.
 
-Each chunk's gradient is taken in the forward pass, while its logits are at hand. `softmax_loss`
+Each chunk's gradient is taken in the forward pass, while its logits are at hand. `SoftmaxLoss`
 does that by hand, and `chunked_loss` by autograd, for any other loss.
 """
 
@@ -73,18 +73,6 @@ def chunked_loss(
     return torch.stack(map_chunks(by_autograd, chunks, hidden, modules)).sum()
 
 
-def softmax_loss(
-    targets: Tensor, chunks: list[slice], hidden: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """The summed cross-entropy of the softmax. Its gradient is p, less one at the target.
-
-    Autograd would pass over each chunk of logits six times to find that, and on a CPU those passes
-    take longer than the matrix products.
-    """
-    fused: Callable[..., Tensor] = _SoftmaxLoss.apply
-    return fused(targets, chunks, hidden, weight, bias)
-
-
 class _NeedsAutograd(Exception):
     """The gradient of a chunk cannot be taken ahead of the backward pass."""
 
@@ -150,7 +138,13 @@ class _KnownGradient(_ScaledOnTheWayBack):
         return total.clone()
 
 
-class _SoftmaxLoss(_ScaledOnTheWayBack):
+class SoftmaxLoss(_ScaledOnTheWayBack):
+    """The summed cross-entropy of the softmax. Its gradient is p, less one at the target.
+
+    Autograd would pass over each chunk of logits six times to find that, and on a CPU those passes
+    take longer than the matrix products.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,

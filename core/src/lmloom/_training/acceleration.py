@@ -7,7 +7,7 @@ their shapes vary too much to compile.
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lmloom._interfaces.batch import Batch, Layout, tensors_in
 from lmloom._interfaces.network import Network
-from lmloom._interfaces.optimizer import Optimizer
 from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.regularizer import collecting
 from lmloom._model.network import LanguageModel
@@ -25,6 +24,7 @@ from lmloom._model.snapshot import Arguments, BeforePass, gradients_set_aside, w
 from lmloom._runtime.devices import true_float32
 
 Method = Callable[..., Any]
+StandIn = tuple[nn.Module, str, Method]  # a module, one of its methods, and what replaces that
 Findings = dict[str, Tensor]
 
 # Parameters times tokens. On an H200, compiling takes half a minute and saves a third of each step,
@@ -41,31 +41,32 @@ def training_passes(replica: Replica, steps: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if options.precision == "float32":
             stack.enter_context(true_float32())
+        stand_ins: Iterable[StandIn] = ()
         if should_compile(model, steps):
-            stack.enter_context(
-                _compiling(model, by_layer=options.recompute or replica.hooks_layers)
-            )
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
+            stand_ins = _compiled_methods(model, by_layer=options.recompute or replica.hooks_layers)
         else:
-            if replica.world.size == 1 and model.device.type == "cpu" and model.spec.optimizer:
-                stack.enter_context(_sparse_gradients(model, model.spec.optimizer))
+            if replica.world.size == 1 and model.device.type == "cpu":
+                for table in _sparse_tables(model):
+                    table.sparse = True
+                    stack.callback(setattr, table, "sparse", False)
             if options.recompute:
-                stack.enter_context(recomputing(model.encoder))
+                stand_ins = (
+                    (layer, "forward", _recomputed(layer, name, layer.forward))
+                    for layer, name in _layers(model.encoder).items()
+                )
+        for stand_in in stand_ins:
+            stack.enter_context(_with_gradients(*stand_in))
         yield
 
 
-@contextlib.contextmanager
-def _sparse_gradients(model: Network, optimizer: Optimizer) -> Iterator[None]:
-    """Give large tables sparse gradients, which spare a CPU several passes over them."""
-    sparse = {w.parameter for w in model.weights() if w.sparse and optimizer.takes_sparse}
+def _sparse_tables(model: Network) -> list[nn.Embedding]:
+    """The tables to give sparse gradients, which spare a CPU several passes over them."""
+    takes_sparse = model.spec.optimizer and model.spec.optimizer.takes_sparse
+    sparse = {w.parameter for w in model.weights() if w.sparse and takes_sparse}
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    tables = [table for table in tables if not sparse.isdisjoint(table.parameters(recurse=False))]
-    try:
-        for table in tables:
-            table.sparse = True
-        yield
-    finally:
-        for table in tables:
-            table.sparse = False
+    return [table for table in tables if not sparse.isdisjoint(table.parameters(recurse=False))]
 
 
 def should_compile(model: Network, steps: int) -> bool:
@@ -81,40 +82,25 @@ def should_compile(model: Network, steps: int) -> bool:
     return bool(steady) and model.device.type == "cuda" and work >= _WORTH_COMPILING
 
 
-@contextlib.contextmanager
-def _compiling(model: Network, *, by_layer: bool) -> Iterator[None]:
+def _compiled_methods(model: Network, *, by_layer: bool) -> Iterator[StandIn]:
     """Compile all up to the hidden states as one graph, and the loss of a chunk as another.
 
     Going `by_layer` costs the host more time.
     """
     assert isinstance(model, LanguageModel)
     recompute, children = model.spec.train.recompute, dict(model.named_children())
-    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is by choice.
-        if by_layer:
-            for layer, name in _layers(model.encoder).items():
-                wrap = functools.partial(_recomputed, layer, name) if recompute else None
-                compiled = Compiled(layer.forward, {name: layer}, wrap)
-                stack.enter_context(_with_gradients(layer, "forward", compiled))
-        else:
-            stack.enter_context(_with_gradients(model, "encode", Compiled(model.encode, children)))
-        last = {name: child for name, child in children.items() if child in model._after_encoder}
-        compiled = Compiled(model._summed_loss, last)
-        stack.enter_context(_with_gradients(model, "_summed_loss", compiled))
-        yield
-
-
-@contextlib.contextmanager
-def recomputing(encoder: nn.Module) -> Iterator[None]:
-    """Activation checkpointing: a layer keeps its inputs alone, and runs again for its gradient."""
-    with contextlib.ExitStack() as stack:
-        for layer, name in _layers(encoder).items():
-            twice = _recomputed(layer, name, layer.forward)
-            stack.enter_context(_with_gradients(layer, "forward", twice))
-        yield
+    if by_layer:
+        for layer, name in _layers(model.encoder).items():
+            wrap = functools.partial(_recomputed, layer, name) if recompute else None
+            yield layer, "forward", Compiled(layer.forward, {name: layer}, wrap)
+    else:
+        yield model, "encode", Compiled(model.encode, children)
+    last = {name: child for name, child in children.items() if child in model._after_encoder}
+    yield model, "_summed_loss", Compiled(model._summed_loss, last)
 
 
 def _recomputed(layer: nn.Module, name: str, forward: Method) -> Method:
+    """Activation checkpointing: a layer keeps its inputs alone, and runs again for its gradient."""
     refusal = f"train.recompute: {name} cannot be run twice. Set train.recompute = false."
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

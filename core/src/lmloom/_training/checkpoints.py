@@ -100,9 +100,9 @@ class Follower(Checkpointer):
         return "The first process keeps the checkpoints."
 
 
-def base_weights(model: nn.Module) -> list[str]:
+def base_weights(model: Network) -> list[str]:
     """The names of the weights that are frozen beside an adapter, and so need saving only once."""
-    if not (isinstance(model, Network) and any(adapter.lasting for adapter in model.spec.adapter)):
+    if not any(adapter.lasting for adapter in model.spec.adapter):
         return []
     weights = model.named_parameters(remove_duplicate=False)
     frozen = {name for name, weight in weights if not weight.requires_grad}
@@ -131,42 +131,37 @@ class Contents:
 
     def write_base(self, path: Path) -> None:
         """Write the frozen tensors alone."""
-        write_tensors(path, {name: self.tensors[name] for name in self.frozen}, {}, self.gather)
+        self._write(path, self.frozen, {})
 
     def write(self, path: Path, base: Path | None = None) -> None:
         """Write all but the frozen tensors that `base` has. One may have been frozen since."""
         elsewhere = Checkpoint(base).names.intersection(self.frozen) if base else set()
-        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in elsewhere}
-        write_tensors(path, tensors, self.texts, self.gather)
+        self._write(path, [name for name in self.tensors if name not in elsewhere], self.texts)
 
+    def _write(self, path: Path, names: Collection[str], texts: Mapping[str, str]) -> None:
+        """Write a file whose header has the `texts`, and a checksum for each tensor and text."""
+        # With the widest types first, every tensor is aligned.
+        order = sorted(names, key=lambda name: (-self.tensors[name].element_size(), name))
+        tensors, places, end = {name: self.tensors[name] for name in order}, {}, 0
+        for name, tensor in tensors.items():
+            start, end = end, end + tensor.numel() * tensor.element_size()
+            form = {"dtype": _name_of(tensor.dtype), "shape": [*tensor.shape]}
+            places[name] = form | {"data_offsets": [start, end]}
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], texts: Mapping[str, str], gather: Gather
-) -> None:
-    """Write a file whose header has the `texts`, and a checksum for each tensor and text."""
-    # With the widest types first, every tensor is aligned.
-    order = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
-    places, end = {}, 0
-    for name in order:
-        tensor, start = tensors[name], end
-        end += tensor.numel() * tensor.element_size()
-        form = {"dtype": _name_of(tensor.dtype), "shape": [*tensor.shape]}
-        places[name] = form | {"data_offsets": [start, end]}
+        def header() -> bytes:
+            metadata = {**texts, "checksums": json.dumps(checksums)}
+            return json.dumps({"__metadata__": metadata, **places}).encode()
 
-    def header() -> bytes:
-        metadata = {**texts, "checksums": json.dumps(checksums)}
-        return json.dumps({"__metadata__": metadata, **places}).encode()
-
-    checksums = dict.fromkeys(tensors, 2**32) | {key: _checksum(texts[key]) for key in texts}
-    room = 8 * math.ceil(len(header()) / 8)  # No checksum is longer than its stand-in.
-    with path.open("wb") as file:
-        file.seek(8 + room)
-        for name, whole in zip(order, gather({name: tensors[name] for name in order}), strict=True):
-            tensor = whole.cpu()
-            checksums[name] = _checksum(tensor)
-            file.write(_bytes(tensor))
-        file.seek(0)
-        file.write(struct.pack("<Q", room) + header().ljust(room))
+        checksums = dict.fromkeys(names, 2**32) | {key: _checksum(texts[key]) for key in texts}
+        room = 8 * math.ceil(len(header()) / 8)  # No checksum is longer than its stand-in.
+        with path.open("wb") as file:
+            file.seek(8 + room)
+            for name, whole in zip(order, self.gather(tensors), strict=True):
+                tensor = whole.cpu()
+                checksums[name] = _checksum(tensor)
+                file.write(_bytes(tensor))
+            file.seek(0)
+            file.write(struct.pack("<Q", room) + header().ljust(room))
 
 
 def _plain(name: str) -> str:

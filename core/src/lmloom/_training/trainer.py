@@ -10,41 +10,17 @@ from typing import Any, NoReturn
 import attrs
 
 from lmloom._errors import Diverged, Interrupted, LmloomError
-from lmloom._inference.evaluation import Evaluation, OnProgress
+from lmloom._inference.evaluation import Evaluation, count_targets
 from lmloom._interfaces.batch import Batch
 from lmloom._interfaces.corpus import Tokenised
-from lmloom._interfaces.network import Network
 from lmloom._model.recomputation import refuse_if_misrecomputed
 from lmloom._runtime.console import Console
 from lmloom._runtime.devices import RNG_LOCK
-from lmloom._runtime.distributed import World
 from lmloom._training.checkpoints import Checkpointer
 from lmloom._training.logger import Logger
 from lmloom._training.step import Step
 
-
-@attrs.frozen
-class Validation:
-    """The validation data of a run, by its source."""
-
-    sources: Mapping[str, Tokenised]
-
-    @property
-    def size(self) -> int:
-        """The number of targets."""
-        return sum(source.tokens for source in self.sources.values())
-
-    def run(self, model: Network, on_progress: OnProgress, world: World) -> dict[str, Any]:
-        task = model.spec.task
-        if task and task.slow and model.spec.metric == "loss":
-            task = None
-        metrics = Evaluation(model, None, on_progress, world).figures(self.sources, task)
-        return world.all_gather(metrics)[0]  # A task may sample, and all must agree on the best.
-
-    def criterion(self, model: Network, metrics: Mapping[str, Any]) -> float:
-        """The figure that picks the best checkpoint. Lower is better."""
-        spec = model.spec
-        return spec.objective.criterion(metrics) if spec.metric == "loss" else -metrics[spec.metric]
+LOG_EVERY = 10  # steps
 
 
 @attrs.define
@@ -69,16 +45,13 @@ class ValidationHistory:
         return 0 if lowest == math.inf else len(self.losses) - 1 - self.losses.index(lowest)
 
 
-LOG_EVERY = 10  # steps
-
-
 class Trainer:
     """Decides when to take a `step`, to log, to validate, to save and to stop."""
 
     def __init__(
         self,
         step: Step,
-        validation: Validation | None,
+        validation: Mapping[str, Tokenised],
         checkpointer: Checkpointer,
         console: Console,
     ) -> None:
@@ -128,24 +101,36 @@ class Trainer:
     def _validate(self) -> None:
         self._check_weights()
         step, metrics = self.progress.step, None
-        if validation := self.validation:
-            self.world.broadcast(self.model.buffers())
-            with (
-                self.step.evaluating(),
-                self.replica.usable(),
-                self.logger.console.bar("validating", validation.size) as bar,
-            ):
-                try:
-                    metrics = validation.run(self.model, self._interruptible(bar), self.world)
-                except Interrupted:
-                    return  # It will still be due on resuming.
-            loss = validation.criterion(self.model, metrics)
+        if self.validation:
+            try:
+                metrics = self._validation_metrics()
+            except Interrupted:
+                return  # It will still be due on resuming.
+            spec = self.model.spec
+            by_loss = spec.metric == "loss"
+            loss = spec.objective.criterion(metrics) if by_loss else -metrics[spec.metric]
             self.validations.losses.append(loss)
             if math.isnan(loss):
                 self._diverged("the validation loss is nan")
         self.validations.last_step = step
         with self.replica.usable():
             self.logger.on_evaluate({"validation": metrics, "best": self.validations.is_best(step)})
+
+    def _validation_metrics(self) -> dict[str, Any]:
+        def on_progress(done: int) -> None:
+            if self.interrupt.is_set() and self.world.size == 1:  # Others would wait in vain.
+                raise Interrupted
+            move_bar(done)
+
+        task = self.model.spec.task
+        if task and task.slow and self.model.spec.metric == "loss":
+            task = None
+        self.world.broadcast(self.model.buffers())
+        bar = self.logger.console.bar("validating", count_targets(self.validation))
+        with self.step.evaluating(), self.replica.usable(), bar as move_bar:
+            evaluation = Evaluation(self.model, None, on_progress, self.world)
+            metrics = evaluation.figures(self.validation, task)
+        return self.world.all_gather(metrics)[0]  # A task may sample, and all must agree.
 
     def _save(self) -> None:
         self.logger.stop_timing()
@@ -201,14 +186,6 @@ class Trainer:
     @property
     def _is_finished(self) -> bool:
         return self.validations.last_step >= self.progress.steps or self.validations.is_exhausted
-
-    def _interruptible(self, on_progress: OnProgress) -> OnProgress:
-        def checked(done: int) -> None:
-            if self.interrupt.is_set() and self.world.size == 1:  # Others would wait in vain.
-                raise Interrupted
-            on_progress(done)
-
-        return checked
 
     def _check_weights(self) -> None:
         refuse_if_misrecomputed(self.model)

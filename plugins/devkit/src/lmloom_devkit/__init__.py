@@ -1,4 +1,4 @@
-"""The laws of lmloom's parts, and scaffolds of new plugins."""
+"""The laws of lmloom's parts, scaffolds of new plugins, and the JSON Schema of specs."""
 
 import lmloom
 
@@ -7,3 +7,4 @@ import lmloom
 def lmloom_register(registry: lmloom.Registry) -> None:
     registry.add("devkit", "laws", "lmloom_devkit.cases:Laws", "Checks the laws of parts")
     registry.add("devkit", "scaffold", "lmloom_devkit.scaffold:Scaffold", "Writes a new plugin")
+    registry.add("devkit", "schema", "lmloom_devkit.schema:SchemaWriter", "Writes a JSON Schema")

@@ -1,19 +1,14 @@
 """A JSON Schema of specs, from the same classes that check them."""
 
 import inspect
+import types
 import warnings
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import attrs
 
-from lmloom._config.serialize import as_table
-from lmloom._errors import LmloomError
-from lmloom._interfaces.part import Bounds, Part, inline_of, options_of
-from lmloom._interfaces.source import Files, ModelName
-from lmloom._interfaces.spec import Spec
-from lmloom._registry.catalog import Catalog
-from lmloom._toml import arms
+import lmloom
 
 Schema = dict[str, Any]
 
@@ -24,8 +19,8 @@ _PLAIN: dict[Any, Schema] = {
     float: {"type": "number"},
     str: _STRING,
     Path: _STRING,
-    ModelName: _STRING,
-    Files: {"anyOf": [_STRING, {"type": "array", "items": _STRING}]},
+    lmloom.ModelName: _STRING,
+    lmloom.Files: {"anyOf": [_STRING, {"type": "array", "items": _STRING}]},
 }
 _BOUNDS = {
     "at_least": "minimum",
@@ -35,15 +30,14 @@ _BOUNDS = {
 }
 
 
-@attrs.define
-class SchemaWriter:
-    """No key is required, because a preset or an extended file may supply any."""
+class SchemaWriter(lmloom.Part):
+    """Does the work of `lmloom.schema`. No key is required, as a preset may supply any."""
 
-    catalog: Catalog
-    kinds: dict[str, Schema] = attrs.Factory(dict)
+    kind = "devkit"
 
     def spec(self) -> Schema:
-        schema = self._table(Spec)
+        self.kinds: dict[str, Schema] = {}
+        schema = self._table(lmloom.Spec)
         keys = schema["properties"]
         keys["preset"] = self._kind("preset")
         keys["extends"] = _STRING | {"description": "A spec to inherit from."}
@@ -57,24 +51,26 @@ class SchemaWriter:
         if kind not in self.kinds:
             self.kinds[kind] = {}  # An option may be of its own part's kind.
             choices = []
-            for entry in self.catalog.kinds.get(kind, ()):
+            for part in (part for part in lmloom.list_parts() if part["kind"] == kind):
+                names = [part["name"], f"{part['plugin']}:{part['name']}"]
                 try:
-                    table = self._table(entry.load())
-                except LmloomError as error:
+                    table = self._table(lmloom.get(kind, names[1]))
+                except lmloom.LmloomError as error:
                     warnings.warn(str(error), stacklevel=1)
                     continue
-                names = [entry.name, f"{entry.plugin.name}:{entry.name}"]
-                table["properties"]["type"] = {"enum": names, "description": entry.summary}
+                table["properties"]["type"] = {"enum": names, "description": part["summary"]}
                 choices += [table["properties"]["type"], table]
             self.kinds[kind] = {"anyOf": choices} if choices else {"not": {}}
         return {"$ref": f"#/definitions/{kind}"}
 
     def _table(self, cls: type) -> Schema:
-        options = {name: self._option(field) for name, field in options_of(cls).items()}
-        schema = _closed(options) | {"description": inspect.cleandoc(cls.__doc__ or "")}
-        if inline := inline_of(cls):  # The keys of that part stand in this table.
-            del options[inline]
-            schema["additionalProperties"] = True
+        schema: Schema = _closed({}) | {"description": inspect.cleandoc(cls.__doc__ or "")}
+        for field in attrs.fields(attrs.resolve_types(cls)) if attrs.has(cls) else ():
+            applies = "if" not in field.metadata or getattr(cls, field.metadata["if"])
+            if "inline" in field.metadata:  # The keys of that part stand in this table.
+                schema["additionalProperties"] = True
+            elif applies and field.init and "learned" not in field.metadata:
+                schema["properties"][field.alias.removesuffix("_")] = self._option(field)
         return schema
 
     def _option(self, field: "attrs.Attribute[Any]") -> Schema:
@@ -82,14 +78,14 @@ class SchemaWriter:
         if "help" in field.metadata:
             schema = schema | {"description": field.metadata["help"]}
         if isinstance(field.default, bool | int | float | str | tuple):
-            schema = schema | {"default": as_table(field.default)}
+            schema = schema | {"default": lmloom.as_table(field.default)}
         return schema
 
     def _value(self, annotation: Any, validator: object) -> Schema:
-        annotation, *others = alternatives = arms(annotation)
         origin, arguments = get_origin(annotation), get_args(annotation)
-        if others:
-            return {"anyOf": [self._value(arm, validator) for arm in alternatives]}
+        if origin in (Union, types.UnionType):
+            arms = [self._value(arm, validator) for arm in arguments if arm is not types.NoneType]
+            return {"anyOf": arms} if len(arms) > 1 else arms[0]
         if origin is Literal:
             return {"enum": list(arguments)}
         if origin in (tuple, list):
@@ -103,7 +99,7 @@ class SchemaWriter:
             return _PLAIN[annotation] | _limits(validator)
         if annotation in _PLAIN:
             return _PLAIN[annotation]
-        if isinstance(annotation, type) and issubclass(annotation, Part):
+        if isinstance(annotation, type) and issubclass(annotation, lmloom.Part):
             return self._kind(annotation.kind)
         return self._table(annotation) if attrs.has(annotation) else {}
 
@@ -113,5 +109,5 @@ def _closed(properties: dict[str, Schema]) -> Schema:
 
 
 def _limits(validator: object) -> Schema:
-    bounds = attrs.asdict(validator) if isinstance(validator, Bounds) else {}
-    return {_BOUNDS[name]: bound for name, bound in bounds.items() if bound is not None}
+    bounds = {keyword: getattr(validator, name, None) for name, keyword in _BOUNDS.items()}
+    return {keyword: bound for keyword, bound in bounds.items() if bound is not None}
