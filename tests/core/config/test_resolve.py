@@ -306,3 +306,11 @@ def test_the_laws_need_no_plugin_but_those_that_the_devkit_declares():
     part = lmloom.get("regularizer", "entropy")()
     Path("registry.toml").write_text("".join(f"plugins.{name}.enabled = false\n" for name in names))
     lmloom.testing.check_laws(part)
+
+
+def test_a_word_names_a_file_unless_the_readers_option_takes_that_word():
+    Path("a.txt").write_text("The dog sat.\n" * 200)
+    mixture = {"type": "mixture", "sources": [{"name": "a", "train": "a.txt"}]}
+    assert lmloom.check(tiny() | {"data": mixture | {"validation": "auto"}})
+    with pytest.raises(lmloom.SpecError, match=r"data\.validation: .*auto"):
+        lmloom.check(tiny() | {"data": {"train": "a.txt", "validation": "auto"}})
