@@ -7,7 +7,7 @@ import pytest
 
 import lmloom
 from lmloom_analysis import sweep
-from lmloom_transformer.feed_forward import FeedForward
+from lmloom_transformer.layers import FeedForward
 from support import scrambled, slow, tiny
 from tasks import task
 

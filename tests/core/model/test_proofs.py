@@ -12,7 +12,7 @@ from torch import nn
 import lmloom
 import lmloom.testing
 from lmloom._model.kernels import NoKernels
-from lmloom_kernels.cpu import LLVM
+from lmloom_kernels.backends import LLVM
 from lmloom_transformer import AttentionMod, FeedForward
 from support import counted_passes, next_log_probs, scrambled, slow, tiny, train
 

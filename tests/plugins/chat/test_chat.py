@@ -17,9 +17,9 @@ import lmloom
 from chats import BRACKETS, CHATML, FORGETFUL, OTHER_END, SOUNDS, chat_model, said, sounds, tuning
 from hub import public_model
 from lmloom_chat import terminal
-from lmloom_chat.assistant import Assistant
 from lmloom_chat.sandbox import render
 from lmloom_chat.template import Jinja
+from lmloom_chat.terminal import Assistant
 from lmloom_huggingface import export
 from support import scrambled, tiny, train, write_records
 

@@ -14,9 +14,8 @@ import pytest
 
 from chats import said
 from hub import edit_json, framed, load, save_random
-from lmloom_chat.server.batching import Batcher, Job
 from lmloom_chat.server.protocol import ChatCompletion, Completion, Refusal
-from lmloom_chat.server.service import Service
+from lmloom_chat.server.service import Batcher, Job, Service
 from support import next_log_probs, scrambled, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of completions.

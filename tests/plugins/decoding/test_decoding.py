@@ -5,9 +5,7 @@ import pytest
 import torch
 
 import lmloom
-from lmloom_decoding.beam import Beam
-from lmloom_decoding.greedy import Greedy
-from lmloom_decoding.sampling import Sampling
+from lmloom_decoding.decoders import Beam, Greedy, Sampling
 from support import LETTERS, scrambled, tiny
 
 P = [0.125, 0.5, 0.125, 0.25]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lmloom
-from lmloom_decoding.sampling import Sampling
+from lmloom_decoding.decoders import Sampling
 from support import next_log_probs, scrambled, tiny
 
 transformers = pytest.importorskip("transformers")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lmloom
-from lmloom_optimizers.rows import RowAdam
+from lmloom_optimizers.optimizers import RowAdam
 from support import random_ids, scrambled, tiny, train
 
 NGRAM = {"model": {"embedding": {"type": "n-gram", "order": 3, "rows": 101}}}

@@ -10,7 +10,7 @@ import transformers
 import lmloom
 from chats import BRACKETS, OTHER_END, chat_model, said, save_chat_model, sounds, tuning
 from hub import assert_same_outputs, auto, edit_json, load, save_random
-from lmloom_chat.assistant import Assistant
+from lmloom_chat.terminal import Assistant
 from lmloom_huggingface import export
 from support import sentences, tiny, train
 

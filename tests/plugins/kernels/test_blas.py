@@ -11,7 +11,7 @@ SUITED = lmloom.get("kernels", "llvm")().suits(torch.device("cpu"))
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("onednn", [True, False])
 def test_large_linear_maps_give_the_same_with_and_without_gradients(monkeypatch, onednn):
-    monkeypatch.setattr("lmloom_kernels.blas._ONEDNN", onednn)
+    monkeypatch.setattr("lmloom_kernels.backends._ONEDNN", onednn)
     wide = {"width": 1024, "layers": 1, "feed_forward": {"expansion": 0.5, "bias": True}}
     model, ids = lmloom.build(tiny(encoder=wide)).eval(), random_ids(2, 5)
     monkeypatch.setattr("lmloom_kernels.graph.linear", lambda *arguments: None)

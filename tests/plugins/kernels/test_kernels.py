@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
 
-from lmloom_kernels import products
-from lmloom_kernels.cpu import LLVM
+from lmloom_kernels import routines
+from lmloom_kernels.backends import LLVM
 from lmloom_kernels.graph import STAND_INS, Graph
 from support import python
 
@@ -54,7 +54,7 @@ def test_a_product_that_does_not_fit_is_left_to_torch():
         (x.to("meta"), weight, None),
     ):
         assert LLVM().linear(*arguments, None) is None
-    assert products.linear(x, torch.ones(8, 3).T, None, None) is None
+    assert routines.linear(x, torch.ones(8, 3).T, None, None) is None
 
 
 @given(width=sizes, seed=seeds)

@@ -6,7 +6,7 @@ import torch
 
 import lmloom
 from lmloom_objectives.kl import KL
-from lmloom_objectives.scheduled_sampling import ScheduledSampling
+from lmloom_objectives.mle import ScheduledSampling
 from support import (
     ENCODERS,
     LETTERS,

@@ -5,9 +5,7 @@ import torch
 from torch import nn
 
 import lmloom
-from lmloom_optimizers.adaptive import Adam, AdamW, RMSprop
-from lmloom_optimizers.descent import SGD
-from lmloom_optimizers.muon import Muon, orthogonalise
+from lmloom_optimizers.optimizers import SGD, Adam, AdamW, Muon, RMSprop, orthogonalise
 from lmloom_optimizers.schedules import Constant, Cosine, Linear, OnPlateau
 from support import NORMS, python, scrambled, tiny, train
 

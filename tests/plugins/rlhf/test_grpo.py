@@ -7,14 +7,14 @@ import torch
 
 import lmloom
 from chats import OTHER_END, SOUNDS, said, save_chat_model, sounds, tuning
-from lmloom_rlhf.grpo import advantages
+from lmloom_rlhf.policy import log_probs_at, sample
+from lmloom_rlhf.reinforcement import group_advantages
 from lmloom_rlhf.rewards import Correct
-from lmloom_rlhf.rollouts import log_probs_at, sample
 from support import tiny, train, write_records
 
 
 def test_advantages_by_hand():
-    found = advantages(torch.tensor([[1.0, 0, 0, 0], [0.1, 0.1, 0.1, 0.1]]))
+    found = group_advantages(torch.tensor([[1.0, 0, 0, 0], [0.1, 0.1, 0.1, 0.1]]))
     assert found.flatten().tolist() == pytest.approx([1.5, -0.5, -0.5, -0.5, 0, 0, 0, 0], abs=1e-3)
 
 

@@ -12,7 +12,7 @@ import torch
 
 import lmloom
 from lmloom import Example, LmloomError
-from lmloom_rlhf.ppo import advantages
+from lmloom_rlhf.reinforcement import generalised_advantages
 from support import (
     DROPOUT,
     LETTERS,
@@ -150,7 +150,9 @@ def test_the_ppo_loss_by_hand(base):
 
 def test_advantages_by_hand():
     rewards, values = torch.tensor([[0.1, 1.0, 0]]), torch.tensor([[0.5, 0.25, 0]])
-    assert advantages(rewards, values, 0.5)[0].tolist() == pytest.approx([-0.15 + 0.375, 0.75, 0])
+    assert generalised_advantages(rewards, values, 0.5)[0].tolist() == pytest.approx(
+        [-0.15 + 0.375, 0.75, 0]
+    )
 
 
 @pytest.mark.parametrize("end_prompt", [False, True])

@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 
 import lmloom
 from lmloom_tokenizers.bpe import BPE, WORDS
-from lmloom_tokenizers.byte import Byte
-from lmloom_tokenizers.char import Char
-from lmloom_tokenizers.word import Word
+from lmloom_tokenizers.symbols import Byte, Char, Word
 from support import sentences, slow, tiny, train
 
 SAMPLE = [sentences(50), "naïve café 天下 😀😀  1234\t\r\n" * 3, "bad \udcff\udcfe bytes"]
@@ -167,7 +165,7 @@ def test_remembered_words_give_the_ids_of_one_encoding(split, text):
 
 def test_a_long_text_gets_the_ids_that_tiktoken_gives(monkeypatch):
     tiktoken = pytest.importorskip("tiktoken")
-    monkeypatch.setattr("lmloom_tokenizers.lexicon._MOST", 20_000)
+    monkeypatch.setattr("lmloom_tokenizers.bpe._MOST", 20_000)
     text = "".join(topics.values())
     bpe = lmloom.get("tokenizer", "bpe")(vocab_size=1000).fit([text])
     ranks = {spelling: rank for rank, spelling in enumerate(bpe.vocabulary)}

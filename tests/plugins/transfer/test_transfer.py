@@ -18,7 +18,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 import lmloom
 from lmloom import Example, LmloomError
-from lmloom_transfer.entities import Viterbi, entities
+from lmloom_transfer.tagging import Viterbi, entities
 from support import MASKED, assert_resumes_exactly, scrambled, slow, tiny, train
 from tasks import from_model, numbers, reviews, task, travels
 

@@ -2,17 +2,14 @@
 
 import lmloom
 
+_PARTS = [
+    ("chat_template", "jinja", "template:Jinja", "The model's own template, or else a plain one"),
+    ("command", "chat", "commands:Chat", "Talk to a model"),
+    ("command", "serve", "commands:Serve", "Serve a model with OpenAI's API"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "chat_template",
-        "jinja",
-        "lmloom_chat.template:Jinja",
-        "The model's own template, or else a plain one",
-        default=True,
-    )
-    registry.add("command", "chat", "lmloom_chat.commands:Chat", "Talk to a model")
-    registry.add(
-        "command", "serve", "lmloom_chat.commands:Serve", "Serve a model with OpenAI's API"
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_chat.{place}", summary, default=name == "jinja")

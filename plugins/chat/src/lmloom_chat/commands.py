@@ -46,7 +46,6 @@ class Chat(lmloom.Command):
     ) -> None:
         """Talk to a model. With no TEXT or --input, it is a conversation in the terminal."""
         from lmloom_chat import terminal
-        from lmloom_chat.assistant import Assistant
 
         if text is not None and input_file:
             raise lmloom.LmloomError("give either TEXT or --input FILE")
@@ -61,7 +60,7 @@ class Chat(lmloom.Command):
             ignore = [ignore]
         options |= {"decoder": decoder, "stop": stop or ()} | changes
         start = [{"role": "system", "content": system}] if system is not None else []
-        assistant = Assistant(lmloom.load(model, device=device, weights=weights), options)
+        assistant = terminal.Assistant(lmloom.load(model, device=device, weights=weights), options)
 
         def show(answer: lmloom.Generation, unwritten: str) -> None:
             if as_json:
@@ -129,9 +128,8 @@ class Serve(lmloom.Command):
         defaults = changes.pop("model_defaults", True)
         if changes or not isinstance(defaults, bool):
             raise lmloom.LmloomError("--set: the server takes only model_defaults=false")
-        from lmloom_chat.server.batching import Batcher
-        from lmloom_chat.server.listening import listen, serve
-        from lmloom_chat.server.service import Service
+        from lmloom_chat.server.api import listen, serve
+        from lmloom_chat.server.service import Batcher, Service
 
         with listen(host, port, api_key) as listener:
             loaded = lmloom.load(model, device=device, weights=weights)

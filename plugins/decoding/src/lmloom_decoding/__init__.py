@@ -2,26 +2,17 @@
 
 import lmloom
 
+_PARTS = [
+    ("decoder", "greedy", "Greedy", "Always the likeliest token"),
+    ("decoder", "sampling", "Sampling", "Sampling with temperature, top-k, top-p and min-p"),
+    ("decoder", "beam", "Beam", "Beam search with a length penalty"),
+    ("processor", "repetition-penalty", "RepetitionPenalty", "Makes the tokens so far less likely"),
+    ("processor", "min-p", "MinP", "Rules out the far less likely"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add("decoder", "greedy", "lmloom_decoding.greedy:Greedy", "Always the likeliest token")
-    registry.add(
-        "decoder",
-        "sampling",
-        "lmloom_decoding.sampling:Sampling",
-        "Sampling with temperature, top-k, top-p and min-p",
-        default=True,
-    )
-    registry.add(
-        "decoder", "beam", "lmloom_decoding.beam:Beam", "Beam search with a length penalty"
-    )
-    registry.add(
-        "processor",
-        "repetition-penalty",
-        "lmloom_decoding.processors:RepetitionPenalty",
-        "Makes the tokens so far less likely",
-    )
-    registry.add(
-        "processor", "min-p", "lmloom_decoding.processors:MinP", "Rules out the far less likely"
-    )
+    for kind, name, cls, summary in _PARTS:
+        target = f"lmloom_decoding.decoders:{cls}"
+        registry.add(kind, name, target, summary, default=name == "sampling")

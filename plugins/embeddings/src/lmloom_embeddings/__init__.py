@@ -3,18 +3,14 @@
 import lmloom
 
 _PARTS = [
-    ("embedding", "learned", "tables:Learned", "A table of vectors"),
-    ("embedding", "one-hot", "tables:OneHot", "Basis vectors"),
-    (
-        "embedding",
-        "n-gram",
-        "ngrams:NGram",
-        "Adds hashed vectors for the n-grams that end at each token",
-    ),
+    ("learned", "Learned", "A table of vectors"),
+    ("one-hot", "OneHot", "Basis vectors"),
+    ("n-gram", "NGram", "Adds hashed vectors for the n-grams that end at each token"),
 ]
 
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    for kind, name, place, summary in _PARTS:
-        registry.add(kind, name, f"lmloom_embeddings.{place}", summary, default=name == "learned")
+    for name, cls, summary in _PARTS:
+        target = f"lmloom_embeddings.tables:{cls}"
+        registry.add("embedding", name, target, summary, default=name == "learned")

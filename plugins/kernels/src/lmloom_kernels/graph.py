@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmloom_kernels import attention, products, rows
-from lmloom_kernels.launch import Argument, recording, run
-from lmloom_kernels.operations import RESHAPES, Calls, Watch, tensors_in
+from lmloom_kernels import routines
+from lmloom_kernels.compiler import Argument, recording, run
+from lmloom_kernels.internals import RESHAPES, Calls, Watch, tensors_in
 
 StandIn = Callable[..., Tensor | None]
 
@@ -25,37 +25,37 @@ _ONE_AT_A_TIME = threading.RLock()  # torch notes for the whole process that a m
 # A stand-in's output, and a number that it spreads over a row, are made once and for all.
 _ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_full.default)
 
-linear: StandIn = torch.overrides.wrap_torch_function(lambda x, *rest: (x,))(products.linear)
+linear: StandIn = torch.overrides.wrap_torch_function(lambda x, *rest: (x,))(routines.linear)
 """The product that the core asks for. A recording sees it as one call."""
 
 
-def _arithmetic(formula: rows.Formula) -> StandIn:
+def _arithmetic(formula: routines.Formula) -> StandIn:
     count = len(inspect.signature(formula).parameters)
 
     def apply(*operands: Tensor | float, inplace: bool = False) -> Tensor | None:
         usual = len(operands) == count and not inplace
-        return rows.elementwise(formula, *operands) if usual else None
+        return routines.elementwise(formula, *operands) if usual else None
 
     return apply
 
 
 STAND_INS: dict[Callable[..., Any], StandIn] = {
-    linear: products.linear,
-    F.linear: products.linear,
-    F.scaled_dot_product_attention: attention.scaled_dot_product_attention,
-    F.layer_norm: rows.layer_norm,
-    F.rms_norm: rows.rms_norm,
-    F.gelu: rows.gelu,
-    Tensor.clone: rows.clone,
-    Tensor.copy_: rows.copy_,
-    Tensor.roll: rows.roll,
-    Tensor.scatter_: rows.scatter_,
+    linear: routines.linear,
+    F.linear: routines.linear,
+    F.scaled_dot_product_attention: routines.scaled_dot_product_attention,
+    F.layer_norm: routines.layer_norm,
+    F.rms_norm: routines.rms_norm,
+    F.gelu: routines.gelu,
+    Tensor.clone: routines.clone,
+    Tensor.copy_: routines.copy_,
+    Tensor.roll: routines.roll,
+    Tensor.scatter_: routines.scatter_,
 }
 """torch's functions, each the oracle of the kernel that stands in for it."""
 
 STAND_INS |= {
     getattr(home, name): _arithmetic(formula)
-    for name, formula in rows.FORMULAS.items()
+    for name, formula in routines.FORMULAS.items()
     for home in (torch, Tensor, F)
     if hasattr(home, name)
 }

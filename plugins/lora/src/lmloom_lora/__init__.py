@@ -5,9 +5,5 @@ import lmloom
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "adapter",
-        "lora",
-        "lmloom_lora.adapter:LoRA",
-        "Trains a low-rank change to each linear layer",
-    )
+    summary = "Trains a low-rank change to each linear layer"
+    registry.add("adapter", "lora", "lmloom_lora.adapter:LoRA", summary)

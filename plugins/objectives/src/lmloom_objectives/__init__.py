@@ -7,11 +7,11 @@ _PARTS = [
     ("head", "none", "heads:NoHead", "No outputs, for encodings alone"),
     ("objective", "mle", "mle:MLE", "Maximum likelihood of the next token"),
     ("objective", "kl", "kl:KL", "KL divergence from the data or a teacher"),
-    ("objective", "mlm", "mlm:MLM", "Masked language modelling"),
+    ("objective", "mlm", "mle:MLM", "Masked language modelling"),
     (
         "objective",
         "scheduled-sampling",
-        "scheduled_sampling:ScheduledSampling",
+        "mle:ScheduledSampling",
         "Likelihood after some of the model's own tokens",
     ),
 ]

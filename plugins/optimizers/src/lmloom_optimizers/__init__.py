@@ -3,12 +3,12 @@
 import lmloom
 
 _PARTS = [
-    ("optimizer", "adamw", "adaptive:AdamW", "Adam with decoupled weight decay"),
-    ("optimizer", "muon", "muon:Muon", "Orthogonalised momentum, and AdamW for the rest"),
-    ("optimizer", "gd", "descent:GD", "Gradient descent on the full batch"),
-    ("optimizer", "sgd", "descent:SGD", "Stochastic gradient descent with momentum"),
-    ("optimizer", "rmsprop", "adaptive:RMSprop", "Steps scaled by the gradient's running size"),
-    ("optimizer", "adam", "adaptive:Adam", "Momentum joined with RMSprop"),
+    ("optimizer", "adamw", "optimizers:AdamW", "Adam with decoupled weight decay"),
+    ("optimizer", "muon", "optimizers:Muon", "Orthogonalised momentum, and AdamW for the rest"),
+    ("optimizer", "gd", "optimizers:GD", "Gradient descent on the full batch"),
+    ("optimizer", "sgd", "optimizers:SGD", "Stochastic gradient descent with momentum"),
+    ("optimizer", "rmsprop", "optimizers:RMSprop", "Steps scaled by the gradient's running size"),
+    ("optimizer", "adam", "optimizers:Adam", "Momentum joined with RMSprop"),
     ("schedule", "linear", "schedules:Linear", "Warm up, hold, then decay in a straight line"),
     ("schedule", "constant", "schedules:Constant", "No change"),
     ("schedule", "cosine", "schedules:Cosine", "Warm up, then half a cosine"),

@@ -2,16 +2,13 @@
 
 import lmloom
 
+_PARTS = [
+    ("parallel", "ddp", "ddp:DDP", "Each process holds the whole model"),
+    ("parallel", "fsdp", "fsdp:FSDP", "Each process holds a shard of each weight"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add(
-        "parallel",
-        "ddp",
-        "lmloom_parallel.ddp:DDP",
-        "Each process holds the whole model",
-        default=True,
-    )
-    registry.add(
-        "parallel", "fsdp", "lmloom_parallel.fsdp:FSDP", "Each process holds a shard of each weight"
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_parallel.{place}", summary, default=name == "ddp")

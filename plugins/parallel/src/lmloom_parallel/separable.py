@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,13 +30,7 @@ class InShards(TorchFunctionMode):
     def __init__(self, world: lmloom.World) -> None:
         self.world, self.partial = world, set[Tensor]()
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         tensors = _tensors_in(args, kwargs)
         alone = len(tensors) == 1 and isinstance(tensors[0], nn.Parameter) and tensors[0].ndim > 1
@@ -100,13 +94,7 @@ class OnRead(TorchFunctionMode):
     def __init__(self, notice: Callable[[list[Tensor]], None]) -> None:
         self.notice = notice
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _reads_values(func):
             self.notice(_tensors_in(args, kwargs))
         return func(*args, **kwargs or {})

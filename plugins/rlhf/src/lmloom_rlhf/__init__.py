@@ -3,12 +3,12 @@
 import lmloom
 
 _PARTS = [
-    ("head", "reward", "reward_model:RewardHead", "One number for an answer to a prompt"),
-    ("objective", "reward", "reward_model:BradleyTerry", "A reward model, from preferences"),
-    ("objective", "dpo", "dpo:DPO", "Direct preference optimisation"),
-    ("objective", "ppo", "ppo:PPO", "Reinforcement learning from a reward"),
-    ("objective", "grpo", "grpo:GRPO", "Reinforcement learning from groups of answers"),
-    ("task", "reward", "reward_model:Rewarding", "Rewards, and their accuracy on preferences"),
+    ("head", "reward", "preferences:RewardHead", "One number for an answer to a prompt"),
+    ("objective", "reward", "preferences:BradleyTerry", "A reward model, from preferences"),
+    ("objective", "dpo", "preferences:DPO", "Direct preference optimisation"),
+    ("objective", "ppo", "reinforcement:PPO", "Reinforcement learning from a reward"),
+    ("objective", "grpo", "reinforcement:GRPO", "Reinforcement learning from groups of answers"),
+    ("task", "reward", "preferences:Rewarding", "Rewards, and their accuracy on preferences"),
     ("reward", "correct", "rewards:Correct", "1 if an answer matches a field of its record"),
     ("reward", "function", "rewards:Function", "A callable that was passed from Python"),
 ]

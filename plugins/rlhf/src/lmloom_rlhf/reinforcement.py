@@ -1,25 +1,38 @@
-"""What PPO and GRPO share: the model answers prompts, and a reward judges the answers."""
+"""PPO and GRPO: the model answers prompts, and a reward judges the answers."""
 
 import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import lmloom
-from lmloom_rlhf.policy import FULL_PRECISION, Reference, idle_regularizers, spread, unfit_policy
+from lmloom_rlhf.policy import (
+    FULL_PRECISION,
+    Reference,
+    Rollouts,
+    ending_of,
+    idle_regularizers,
+    log_probs_at,
+    prompts_of,
+    sample,
+    spread,
+    unfit_policy,
+    without_noise,
+)
 from lmloom_rlhf.rewards import Function, Judge, Reward, as_reward, called, judge
-from lmloom_rlhf.rollouts import Rollouts, ending_of, log_probs_at, prompts_of, sample
 
 _SAMPLES = 4  # answers shown with the held-out figures
 
 Outcome = tuple[Rollouts, Tensor, Tensor]
 """Answers, their rewards, and each token's ln(p / p_start) as [answers, time]."""
+
+_ROWS = 64  # answers that are written at once
 
 
 @attrs.frozen
@@ -130,11 +143,8 @@ class Reinforcement(lmloom.Objective):
             last = [messages[-1]["content"] for messages in asked]
             rollouts, fields["messages"] = attrs.evolve(rollouts, prompts=last), asked
         rewards = _rewards(self._others(model)[1], rollouts, fields)
-        return (
-            rollouts,
-            torch.tensor(rewards).to(rollouts.log_probs),
-            self.log_ratios(model, rollouts),
-        )
+        log_ratios = self.log_ratios(model, rollouts)
+        return rollouts, torch.tensor(rewards).to(rollouts.log_probs), log_ratios
 
     def _others(self, model: lmloom.Network) -> tuple[Reference, Judge]:
         """The starting model and the reward, which last as long as `model` does."""
@@ -203,3 +213,154 @@ def _means(sums: Mapping[str, Any]) -> dict[str, Any]:
     """The entropy is per token, and the others per answer."""
     means = {name: sums[name] / sums["answers"] for name in ("reward", "kl", "length", "ended")}
     return means | {"entropy": sums["entropy"] / sums["length"]}
+
+
+@attrs.frozen
+class PPO(Reinforcement):
+    """Maximises the reward of the model's own answers, less beta times the KL from where it began.
+
+    Each step answers a batch of prompts, and then takes `epochs` times `minibatches` updates.
+    Dropout stays off, so answers come from the distribution that scores them.
+    """
+
+    beta: float = lmloom.option(0.05, "The price of a nat of KL.", at_least=0)
+    epochs: int = lmloom.option(2, "Passes over each step's answers.", at_least=1)
+    minibatches: int = lmloom.option(1, "Updates in each pass.", at_least=1)
+    gae_lambda: float = lmloom.option(
+        0.95, "0 trusts the value head, and 1 the rewards alone.", at_least=0, at_most=1
+    )
+    value_weight: float = lmloom.option(0.1, "Of the value head's squared error.", above=0)
+
+    def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
+        """The value head. The norm spares it the outsize features of pretrained models."""
+        value = nn.Linear(blueprint.width, 1)
+        for parameter in value.parameters():
+            nn.init.zeros_(parameter)
+        return nn.Sequential(nn.LayerNorm(blueprint.width, elementwise_affine=False), value)
+
+    def prepare(
+        self, model: lmloom.Network, batch: lmloom.Batch, done: float
+    ) -> Iterator[lmloom.Batch]:
+        rollouts, rewards, log_ratios = self.explore_and_report(model, batch)
+        batch = rollouts.batch
+        with lmloom.inference(model):
+            values = spread(batch, self._values(model, batch.pick(model.encode(batch))))
+        mask = batch.scored_mask
+        last = mask & ~torch.cat([mask[:, 1:], torch.zeros_like(mask[:, :1])], 1)
+        gains = generalised_advantages(
+            last * rewards[:, None] - self.beta * log_ratios, values, self.gae_lambda
+        )
+        own = batch.pick(gains)
+        whitened = (gains - own.mean()) / (own.std(correction=0) + 1e-6)
+        extras = {"old": rollouts.log_probs, "advantages": whitened, "returns": gains + values}
+        batch = attrs.evolve(batch, extras=extras)
+        for _ in range(self.epochs):
+            yield from batch.split(math.ceil(len(rewards) / self.minibatches))
+
+    def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
+        old, gains, returns = (
+            batch.pick(batch.extras[k]) for k in ("old", "advantages", "returns")
+        )
+        with without_noise(model):
+            hidden = batch.pick(model.encode(batch))
+            ratios = (model.token_log_probs(hidden, batch.pick(batch.targets)) - old).exp()
+        errors = (self._values(model, hidden) - returns).square()
+        lmloom.report("ratio", ratios.mean())
+        lmloom.report("value_error", errors.mean())
+        losses = self.value_weight * errors - self.surrogate(ratios, gains)
+        return lmloom.Loss(losses.sum(), len(losses))
+
+    def _values(self, model: lmloom.Network, hidden: Tensor) -> Tensor:
+        assert model.objective
+        values: Tensor = model.objective(hidden)[:, 0].float()
+        return values
+
+
+def generalised_advantages(rewards: Tensor, values: Tensor, trust: float) -> Tensor:
+    """Generalised advantage estimation with no discount. All are [answers, time], 0 past an end."""
+    result, following, next_values = torch.zeros_like(rewards), 0 * rewards[:, 0], 0 * values[:, 0]
+    for t in reversed(range(rewards.shape[1])):
+        following = rewards[:, t] + next_values - values[:, t] + trust * following
+        result[:, t], next_values = following, values[:, t]
+    return result
+
+
+@attrs.frozen
+class GRPO(Reinforcement):
+    """Answers each prompt several times, and moves towards the answers that beat their group.
+
+    It needs no value head. The loss is a mean over tokens, as in DAPO. Validation answers each
+    prompt once, greedily, so with a reward of 1 for a right answer its `reward` is the accuracy.
+    """
+
+    # Each prompt is answered several times, so a step takes few.
+    implies = {"train": {**Reinforcement.implies["train"], "batch_size": 8}}  # noqa: RUF012
+
+    beta: float = lmloom.option(0.0, "The price of a nat of KL from the start.", at_least=0)
+    group: int = lmloom.option(8, "Answers to each prompt.", at_least=2, at_most=4096)
+    temperature: float = lmloom.option(1.0, "Of the answers, and of the ratios.", above=0)
+    epochs: int = lmloom.option(1, "Updates from each step's answers.", at_least=1)
+
+    def write(
+        self,
+        model: lmloom.Network,
+        prompts: list[list[int]],
+        ending: int | None,
+        generator: torch.Generator | None,
+    ) -> Rollouts:
+        count, temperature = (1, 0.0) if generator else (self.group, self.temperature)
+        repeated = [prompt for prompt in prompts for _ in range(count)]
+        return sample(
+            model,
+            repeated,
+            self.max_tokens,
+            None,
+            ending=ending,
+            temperature=temperature,
+            rows=_ROWS,
+        )
+
+    def log_ratios(self, model: lmloom.Network, rollouts: Rollouts) -> Tensor:
+        """A free KL is not worth a pass, and is reported as 0."""
+        return super().log_ratios(model, rollouts) if self.beta else 0 * rollouts.log_probs
+
+    def prepare(
+        self, model: lmloom.Network, batch: lmloom.Batch, done: float
+    ) -> Iterator[lmloom.Batch]:
+        rollouts, rewards, log_ratios = self.explore_and_report(model, batch)
+        gains = group_advantages(rewards.view(-1, self.group)).flatten()
+        extras = {
+            "old": rollouts.log_probs,
+            "reference": rollouts.log_probs - log_ratios,
+            "advantages": gains[:, None].expand_as(log_ratios),
+        }
+        batch = attrs.evolve(rollouts.batch, extras=extras)
+        if gains.any() and not self.beta:  # A group of equal rewards has no gradient.
+            kept = gains.view(-1, self.group).any(1).repeat_interleave(self.group)
+            own = {
+                name: getattr(batch, name)[kept]
+                for name in ("ids", "targets", "real", "scored", "prefix")
+            }
+            batch = lmloom.Batch(**own, extras={name: x[kept] for name, x in extras.items()})
+        for _ in range(self.epochs):
+            yield batch
+
+    def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
+        old, start, gains = (
+            batch.pick(batch.extras[k]) for k in ("old", "reference", "advantages")
+        )
+        with without_noise(model):
+            log_probs = log_probs_at(model, batch, self.temperature)
+        ratios, gaps = (log_probs - old).exp(), start - log_probs
+        lmloom.report("ratio", ratios.mean())
+        losses = -self.surrogate(ratios, gains)
+        if self.beta:
+            losses = losses + self.beta * (gaps.exp() - gaps - 1)
+        return lmloom.Loss(losses.sum(), len(losses))
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """[prompts, group]: how many standard deviations each lies above the mean of its group."""
+    gaps = rewards - rewards.mean(1, keepdim=True)
+    differ = rewards.amax(1, keepdim=True) > rewards.amin(1, keepdim=True)
+    return differ * gaps / (rewards.std(1, keepdim=True) + 1e-4)

@@ -3,15 +3,18 @@
 import abc
 import functools
 import inspect
+import os
+import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, Literal, Self
 
 import attrs
 from torch import Tensor
 
 import lmloom
-from lmloom_rlhf import maths
-from lmloom_rlhf.reward_model import answered
+from lmloom_rlhf.preferences import answered
 
 Judge = Callable[..., Iterable[float]]
 
@@ -67,7 +70,7 @@ class Correct(Reward):
         self, prompts: Sequence[str], answers: Sequence[str], **fields: Any
     ) -> list[float]:
         rights = [*map(self._right, fields.get(self.field, [None]))]
-        same = maths.agrees if self.match == "number" else _same_text
+        same = agrees if self.match == "number" else _same_text
         return [float(same(right, answer)) for right, answer in zip(rights, answers, strict=True)]
 
     def vet(self, fields: Mapping[str, Any]) -> None:
@@ -86,7 +89,7 @@ class Correct(Reward):
                 f'the record has no {self.match} in "{self.field}". Name the field that has the '
                 "right answer in objective.reward.field."
             )
-        if self.match == "number" and not maths.is_readable(text):
+        if self.match == "number" and not is_readable(text):
             raise lmloom.LmloomError(
                 f'the record has no number in "{self.field}", which is {text[-40:]!r}. '
                 'To compare words, set objective.reward.match = "text".'
@@ -173,3 +176,74 @@ def _logits(model: lmloom.Model, too_long: str, examples: list[lmloom.Example]) 
 
 def _pairs(prompts: Sequence[str], answers: Sequence[str]) -> list[lmloom.Example]:
     return [lmloom.Example(pair) for pair in zip(prompts, answers, strict=True)]
+
+
+# Whether an answer ends in the right number or formula.
+#
+# The result is found here, since math-verify's own search takes 1 from "1e3" and 2 from "2^{10}".
+# math-verify then reads and compares whatever is more than a decimal.
+
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3})?"
+_GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*\}"  # Braces, up to four deep.
+_COMMAND = (
+    rf"\\[dt]?frac ?(?:{_GROUP}|\d) ?(?:{_GROUP}|\d)|\\sqrt(?:\[\d+\])?(?:{_GROUP}|\d)|\\pi\b"
+)
+_FACTOR = rf"(?:(?:{_DECIMAL})(?: ?(?:{_COMMAND}))*|(?:{_COMMAND})+)(?:\^(?:{_GROUP}|-?\d+))?"
+_NUMBER = re.compile(rf"(?:(?<![\d)}}])-)?(?:\d+ \d+/\d+|{_FACTOR}(?: ?/ ?-?{_FACTOR})?)")
+_BOXED = re.compile(rf"\\boxed ?({_GROUP})")
+_WORD = re.compile(r"(?<![\\a-zA-Z])([a-zA-Z]{3}|[a-zA-Z]{2}\s)|####|: |\n")
+_SECONDS = 5  # for math-verify, as a power can take for ever
+
+
+def is_readable(right: str) -> bool:
+    result = _result(right, formula=True)
+    return _decimal(result) is not None or bool(result and _parsed(result))
+
+
+def agrees(right: str, answer: str) -> bool:
+    """Where the right answer is one number, a sum that is left undone is not that number."""
+    expected = _result(right, formula=True)
+    found = _result(answer, formula=not _NUMBER.fullmatch(expected))
+    if None not in (decimals := (_decimal(expected), _decimal(found))):
+        return decimals[0] == decimals[1]
+    if not found:
+        return False
+    import math_verify
+
+    return bool(math_verify.verify(_parsed(expected), _parsed(found), timeout_seconds=_timeout()))
+
+
+def _result(text: str, *, formula: bool) -> str:
+    """What is boxed, or else a `formula` that stands alone or in dollars, or the last number."""
+    text = re.sub(r"\\[!$]|(?<=\d)\{(?=,\})|(?<=\{,)\}", "", text).replace("−", "-")
+    if boxed := _BOXED.findall(text):
+        return str(boxed[-1][1:-1].strip())
+    in_dollars = re.findall(r"\$([^$]+)\$(?!\d)", text)[-1:]
+    for candidate in [text, *in_dollars] if formula else []:
+        value: str = candidate.rpartition("=")[2].strip("$ \n").removesuffix(".")
+        has_unit = re.fullmatch(rf"-?{_DECIMAL} ?(%|°| [a-zA-Z]+)", value)
+        if re.search(r"[\d\\]", value) and not (_WORD.search(candidate.strip()) or has_unit):
+            return value
+    return str(["", *_NUMBER.findall(text)][-1])
+
+
+def _decimal(result: str) -> Decimal | None:
+    return Decimal(result.replace(",", "")) if re.fullmatch(f"-?{_DECIMAL}", result) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(result: str) -> list[Any]:
+    import math_verify
+
+    if (decimal := _decimal(result)) is not None:
+        result = f"{decimal:f}"
+    latex = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", result)
+    latex = re.sub(r"\^(-?\d+)", r"^{\1}", latex)
+    how = [math_verify.LatexExtractionConfig()]
+    return list(math_verify.parse(f"${latex}$", how, "no_fallback", "first_match", _timeout()))
+
+
+def _timeout() -> int | None:
+    """Its clock is a signal, which only the main thread of a POSIX process can take."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return _SECONDS if is_main and os.name == "posix" else None

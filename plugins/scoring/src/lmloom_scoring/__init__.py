@@ -8,19 +8,19 @@ __getattr__, _, __all__ = lazy_loader.attach(
     __name__, submod_attrs={"filling": ["fill"], "rescoring": ["rescore"]}
 )
 
+_PARTS = [
+    ("command", "fill", "commands:Fill", "Fill the [MASK] in a text"),
+    ("command", "rescore", "commands:Rescore", "Pick from a speech recogniser's n-best lists"),
+    (
+        "evaluator",
+        "minimal-pairs",
+        "pairs:MinimalPairs",
+        "Accuracy on pairs of a good and a bad sentence",
+    ),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
-    registry.add("command", "fill", "lmloom_scoring.commands:Fill", "Fill the [MASK] in a text")
-    registry.add(
-        "command",
-        "rescore",
-        "lmloom_scoring.commands:Rescore",
-        "Pick from a speech recogniser's n-best lists",
-    )
-    registry.add(
-        "evaluator",
-        "minimal-pairs",
-        "lmloom_scoring.pairs:MinimalPairs",
-        "Accuracy on pairs of a good and a bad sentence",
-    )
+    for kind, name, place, summary in _PARTS:
+        registry.add(kind, name, f"lmloom_scoring.{place}", summary)

@@ -4,9 +4,9 @@ import lmloom
 
 _PARTS = [
     ("tokenizer", "bpe", "bpe:BPE", "Byte-level byte-pair encoding"),
-    ("tokenizer", "byte", "byte:Byte", "One token for each byte"),
-    ("tokenizer", "char", "char:Char", "One token for each character"),
-    ("tokenizer", "word", "word:Word", "One token for each common word"),
+    ("tokenizer", "byte", "symbols:Byte", "One token for each byte"),
+    ("tokenizer", "char", "symbols:Char", "One token for each character"),
+    ("tokenizer", "word", "symbols:Word", "One token for each common word"),
 ]
 
 

@@ -1,17 +1,20 @@
-"""One label for a text or a pair."""
+"""One label for a text or a pair, or a head's own answers; and precision, recall and F1."""
 
 import collections
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 import lmloom
-from lmloom_transfer.matches import by_label, true_labels
 
 _LARGEST_GRID = 100  # labels; past that, a confusion table has only the cells that are not 0
+
+Claims = Set[tuple[str, Hashable]]
+"""Labels, each with whatever it is said of."""
 
 
 @attrs.frozen
@@ -75,3 +78,57 @@ class Classification(lmloom.Task):
             "by_label": per_label,
             "confusion": grid,
         }
+
+
+@attrs.frozen
+class Outputs(Classification):
+    """Leaves the answers and the figures to the head. On one line, a tab separates a pair."""
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if spec.head.takes == "tokens":
+            yield f'a head of "{spec.head.outputs}" has no answers of its own'
+
+    def metrics(self, spec: lmloom.Spec) -> Sequence[str]:
+        return spec.head.metrics or ["loss"]
+
+    def example(self, spec: lmloom.Spec, text: str | tuple[str, ...]) -> lmloom.Example:
+        if spec.head.takes == "tags" and isinstance(text, str):
+            return lmloom.Example(tuple(text.split()))
+        return super().example(spec, text)
+
+    def predict(
+        self, model: lmloom.Model, inputs: Sequence[str | tuple[str, ...]]
+    ) -> list[dict[str, Any]]:
+        head, log_probs = model.spec.head, model.spec.projection.log_probs
+        logits = model.label_logits([self.example(model.spec, text) for text in inputs])
+        return [head.answer(rows if head.has_own_loss else log_probs(rows)) for rows in logits]
+
+    def figures(
+        self, model: lmloom.Model, examples: Sequence[lmloom.Example], log_probs: Sequence[Tensor]
+    ) -> dict[str, Any]:
+        head = model.spec.head
+        targets = torch.tensor([target for example in examples for target in head.targets(example)])
+        return head.figures(torch.cat([*log_probs]), targets)
+
+
+def rates(right: int, found: int, true: int) -> dict[str, Any]:
+    return {
+        "f1": 2 * right / max(found + true, 1),
+        "precision": right / max(found, 1),
+        "recall": right / max(true, 1),
+        "support": true,
+    }
+
+
+def by_label(found: Claims, true: Claims) -> dict[str, dict[str, Any]]:
+    """The rates of each label that was found or is true."""
+    counts = [collections.Counter(label for label, _ in c) for c in (found & true, found, true)]
+    return {label: rates(*(c[label] for c in counts)) for label in sorted(counts[1] | counts[2])}
+
+
+def true_labels(spec: lmloom.Spec, examples: Iterable[lmloom.Example]) -> list[Sequence[str]]:
+    """Each example's targets, as the model spells them."""
+    head = spec.head
+    return [
+        [head.labels[head.index(label) or 0] for label in example.targets] for example in examples
+    ]

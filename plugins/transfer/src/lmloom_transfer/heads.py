@@ -1,4 +1,4 @@
-"""The heads that give a text its label, and each word its tag."""
+"""The heads that give a text its label and each word its tag, and the objectives for them."""
 
 import bisect
 import collections
@@ -134,3 +134,20 @@ def _find_labels(examples: Iterable[lmloom.Example]) -> list[str]:
             f"{len(spellings):,}. Check which of its columns is read as the label."
         )
     return sorted(spellings.values(), key=str.casefold)
+
+
+@attrs.frozen
+class Classification(lmloom.Objective):
+    """The projection's loss on the label of each text or pair."""
+
+    outputs = ("labels",)
+
+    def loss(self, model: lmloom.Network, batch: lmloom.Batch) -> lmloom.Loss:
+        return model.loss(batch.pick(model.encode(batch)), batch.pick(batch.targets))
+
+
+@attrs.frozen
+class Tagging(Classification):
+    """The projection's loss on the tag of each word, however many pieces it has."""
+
+    outputs = ("tags",)

@@ -1,15 +1,17 @@
-"""A tag for each word, and the entities that the tags mark."""
+"""A tag for each word, and the entities that the tags mark, by the rules of the CoNLL scorer."""
 
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 import regex
+from numpy.typing import NDArray
 from torch import Tensor
 
 import lmloom
-from lmloom_transfer.entities import Entity, Viterbi, are_entity_tags, entities
-from lmloom_transfer.matches import by_label, rates, true_labels
+from lmloom_transfer.classification import by_label, rates, true_labels
 
 # Raw text is cut into words much as treebanks cut it.
 _LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]"
@@ -23,6 +25,9 @@ _WORDS = regex.compile(
        | (?=\S) \X""",
     regex.VERBOSE | regex.VERSION1,
 )
+
+_ENTITY_TAG = re.compile(r"[BIMESLU]-.+|O")
+_IMPOSSIBLE = -1e9  # finite, so that a sparse model still has a best path
 
 
 @attrs.frozen
@@ -63,7 +68,7 @@ class Tagging(lmloom.Task):
     ) -> list[dict[str, Any]]:
         logits = model.label_logits([self.example(model.spec, text) for text in inputs])
         log_probs = (model.spec.projection.log_probs(z) if len(z) else z for z in logits)
-        marked = entities if _has_entities(model.spec) else _each_word
+        marked = entities if _has_entities(model.spec) else _single_words
         answers = []
         for text, tags in zip(map(str, inputs), self.tags(model.spec, log_probs), strict=True):
             words = list(_WORDS.finditer(text))
@@ -84,7 +89,7 @@ class Tagging(lmloom.Task):
             a == b for own, true in zip(*sides, strict=True) for a, b in zip(own, true, strict=True)
         ]
         figures = {"words": len(right), "accuracy": sum(right) / len(right)}
-        marked = entities if _has_entities(model.spec) else _each_word
+        marked = entities if _has_entities(model.spec) else _single_words
         found, true = (
             {
                 (e.label, (number, e.start, e.stop))
@@ -98,8 +103,53 @@ class Tagging(lmloom.Task):
 
 
 def _has_entities(spec: lmloom.Spec) -> bool:
-    return are_entity_tags(spec.head.labels) and getattr(spec.data, "scheme", None) != "plain"
+    well_named = all(map(_ENTITY_TAG.fullmatch, spec.head.labels))
+    return well_named and getattr(spec.data, "scheme", None) != "plain"
 
 
-def _each_word(tags: Sequence[str]) -> list[Entity]:
+class Entity(NamedTuple):
+    label: str
+    start: int  # in words
+    stop: int
+
+
+def _goes_on(before: str, tag: str) -> bool:
+    return before[0] in "BIM" and tag[0] in "IMEL" and before[2:] == tag[2:]
+
+
+def entities(tags: Sequence[str]) -> list[Entity]:
+    """An I that follows nothing of its type begins one."""
+    found: list[Entity] = []
+    for index, (before, tag) in enumerate(zip(["O", *tags], tags, strict=False)):
+        if _goes_on(before, tag):
+            found[-1] = found[-1]._replace(stop=index + 1)
+        elif tag != "O":
+            found.append(Entity(tag[2:], index, index + 1))
+    return found
+
+
+def _single_words(tags: Sequence[str]) -> list[Entity]:
     return [Entity(tag, index, index + 1) for index, tag in enumerate(tags)]
+
+
+class Viterbi:
+    """Finds the likeliest tags among those in which an entity goes on only where it has begun."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        def step(before: str, tag: str) -> float:
+            return -np.inf if tag[0] in "IMEL" and not _goes_on(before, tag) else 0
+
+        self.first = np.array([step("O", tag) for tag in labels])
+        self.steps = np.array([[step(before, tag) for tag in labels] for before in labels])
+
+    def __call__(self, log_probs: NDArray[np.floating]) -> list[int]:
+        """`log_probs` is [words, labels]."""
+        best, origins = self.first[None], []
+        for row in np.maximum(log_probs, _IMPOSSIBLE, dtype=np.float64):
+            origins.append(best.argmax(0))
+            last = best.max(0) + row
+            best = last[:, None] + self.steps
+        path = [int(last.argmax())] if origins else []
+        for origin in reversed(origins[1:]):
+            path.append(int(origin[path[-1]]))
+        return path[::-1]

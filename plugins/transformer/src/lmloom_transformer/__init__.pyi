@@ -1,10 +1,7 @@
-from .attention import Attention
-from .dot_product import DotProduct
-from .feed_forward import FeedForward
+from .attention import Attention, DotProduct
+from .layers import FeedForward, Layer, Norm, Residual
 from .mods import AttentionMod, Heads
-from .norms import Norm
 from .positions import Positions
-from .residual import Layer, Residual
 from .transformer import Transformer
 
 __all__ = [

@@ -1,13 +1,138 @@
-"""A text's updates as the choices of OpenAI's replies, whole or in chunks."""
+"""One request's jobs, and the reply that their updates make, whole or in chunks."""
 
+import asyncio
 import codecs
-from collections.abc import Sequence
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
 import lmloom
-from lmloom_chat.server.batching import Token
+from lmloom_chat.server.protocol import QUEUE, Asked, ChatCompletion, Refusal
+from lmloom_chat.server.service import Job, Prompt, Service, Token, Update
 
 Json = dict[str, Any]
+
+
+class Exchange:
+    """One reply, as an ASGI application. Its jobs are cancelled however it ends."""
+
+    def __init__(self, service: Service, asked: Asked, prompts: list[Prompt]) -> None:
+        self.service, self.asked, self.chat = service, asked, isinstance(asked, ChatCompletion)
+        self.updates: asyncio.Queue[Update] = asyncio.Queue()
+        self.choices: dict[Job, tuple[Choice, Prompt]] = {}
+        for index, prompt in enumerate(prompt for prompt in prompts for _ in range(asked.n)):
+            self._add(index, prompt)
+        self.read, self.written = sum(len(prompt.ids) - prompt.hidden for prompt in prompts), 0
+        prefix, kind = "cmpl", "text_completion"
+        if self.chat:
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if asked.stream else "chat.completion"
+        self.head: Json = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
+        self.head |= {"created": int(time.time()), "model": service.name}
+
+    def _add(self, index: int, prompt: Prompt) -> None:
+        asked, service, loop = self.asked, self.service, asyncio.get_running_loop()
+        stop: list[Any] = [asked.stop] if isinstance(asked.stop, str) else asked.stop
+        rest = max(service.context - len(prompt.ids), service.context // 2)
+        options = {
+            "max_tokens": rest if asked.max_tokens is None else asked.max_tokens,
+            "stop": [*stop, service.ending] if self.chat else stop,
+            "reply": self.chat,
+            "seed": secrets.randbits(63) if asked.seed is None else asked.seed + index % asked.n,
+        }
+
+        def report(update: Update) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, as the server stops.
+                loop.call_soon_threadsafe(self.updates.put_nowait, update)
+
+        echo, logprobs = getattr(asked, "echo", False), asked.alternatives is not None
+        offset = 0 if echo else len(prompt.text)
+        choice = (
+            ChatChoice(index, service.tokenizer, logprobs=logprobs)
+            if self.chat
+            else TextChoice(index, service.tokenizer, logprobs=logprobs, offset=offset)
+        )
+        self.choices[Job(asked, prompt.ids, prompt.hidden, options, report, echo)] = choice, prompt
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._running():
+            reply = asyncio.create_task(self._reply(send))
+            gone = asyncio.create_task(_disconnection(receive))
+            try:
+                await asyncio.wait([reply, gone], return_when=asyncio.FIRST_COMPLETED)
+                if reply.done():
+                    reply.result()
+            finally:
+                reply.cancel()
+                gone.cancel()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        if self.service.load + len(self.choices) > QUEUE:
+            raise Refusal(429, f"the queue of {QUEUE} texts is full", code="rate_limit_exceeded")
+        self.service.load += len(self.choices)
+        try:
+            for job in self.choices:
+                self.service.batcher.submit(job)
+            yield
+        finally:
+            self.service.load -= len(self.choices)
+            for job in self.choices:
+                job.cancelled = True
+
+    async def _reply(self, send: Send) -> None:
+        if self.asked.stream:
+            response = StreamingResponse(self._events(), media_type="text/event-stream")
+            await response.stream_response(send)
+            return
+        async for _ in self._chunks():
+            pass
+        choices = [choice.whole() for choice, _ in self.choices.values()]
+        body = json.dumps(self.head | {"choices": choices, "usage": self._usage()})
+        await StreamingResponse([body], media_type="application/json").stream_response(send)
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            async for chunk in self._chunks():
+                yield _event(self.head | {"choices": [chunk]})
+            if self.asked.stream_options.include_usage:
+                yield _event(self.head | {"choices": [], "usage": self._usage()})
+        except Refusal as refusal:
+            yield _event(refusal.body)
+        yield "data: [DONE]\n\n"
+
+    async def _chunks(self) -> AsyncIterator[Json]:
+        unfinished = len(self.choices)
+        while unfinished:
+            update = await self.updates.get()
+            if update.failed:
+                raise Refusal(500, "the model has failed. The server's log says why.")
+            choice, prompt = self.choices[update.job]
+            if update.finish:
+                unfinished -= 1
+            self.written += 0 if update.echo else len(update.tokens)
+            text = prompt.text if update.echo else update.text
+            if chunk := choice.add(text, update.tokens, update.finish):
+                yield chunk
+
+    def _usage(self) -> Json:
+        counts = {"prompt_tokens": self.read, "completion_tokens": self.written}
+        return counts | {"total_tokens": self.read + self.written}
+
+
+def _event(value: Json) -> str:
+    return f"data: {json.dumps(value)}\n\n"
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class Choice:

@@ -1,7 +1,9 @@
-"""Muon: momentum, with each matrix's update replaced by the nearest orthogonal matrix."""
+"""Gradient descent, the adaptive optimizers and Muon."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -9,8 +11,102 @@ import torch
 from torch import Tensor
 
 import lmloom
-from lmloom_optimizers.eager import EagerOptimizer, eager
-from lmloom_optimizers.rows import RowAdam
+
+
+@attrs.frozen
+class SGD(lmloom.Optimizer):
+    """One step for each batch: v = momentum * v + gradient, and w = w - lr * v."""
+
+    lr: float = lmloom.option(0.2, "The learning rate.", above=0)
+    momentum: float = lmloom.option(0.9, "0 gives plain descent.", at_least=0, below=1)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        return [eager(torch.optim.SGD)([w.parameter for w in weights], **attrs.asdict(self))]
+
+
+@attrs.frozen
+class GD(SGD):
+    """Gradient descent: one step for each pass over all of the training data.
+
+    The gradient is accumulated `train.batch_size` rows at a time, but the ids of the whole corpus
+    are held in memory.
+    """
+
+    full_batch = True
+
+    def conflicts(self, spec: lmloom.Spec) -> Iterable[str]:
+        if spec.train.accumulate != 1:
+            yield "each step already takes all of the data, so train.accumulate has no meaning"
+
+
+@attrs.frozen
+class RMSprop(lmloom.Optimizer):
+    """Divides the gradient by the root of its running mean square."""
+
+    lr: float = lmloom.option(2e-3, "The learning rate.", above=0)
+    alpha: float = lmloom.option(0.99, "How slowly the mean square moves.", at_least=0, below=1)
+    eps: float = lmloom.option(1e-8, "Keeps the divisor from zero.", above=0)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        return [eager(torch.optim.RMSprop)([w.parameter for w in weights], **attrs.asdict(self))]
+
+
+@attrs.frozen
+class Adam(lmloom.Optimizer):
+    """Momentum joined with RMSprop, both corrected for their start at zero."""
+
+    lr: float = lmloom.option(5e-3, "The learning rate.", above=0)
+    betas: tuple[float, float] = lmloom.option(
+        (0.9, 0.99), "How slowly the mean and the square of the gradient move.", at_least=0, below=1
+    )
+    eps: float = lmloom.option(1e-8, "Keeps the divisor from zero.", above=0)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        parameters = [weight.parameter for weight in weights]
+        return [eager(torch.optim.Adam)(parameters, **attrs.asdict(self), fused=True)]
+
+
+@attrs.frozen
+class AdamW(Adam):
+    """Adam with decoupled weight decay, which spares biases and the gains of norms."""
+
+    weight_decay: float = lmloom.option(0.1, "Shrinks matrices by lr times this.", at_least=0)
+    embedding_scale: float = lmloom.option(1.0, "The embedding's rate over lr.", above=0)
+    output_scale: float = lmloom.option(1.0, "That of the output matrix.", above=0)
+
+    def build(self, weights: Sequence[lmloom.Weight]) -> Sequence[torch.optim.Optimizer]:
+        scales = {"embedding": self.embedding_scale, "output": self.output_scale}
+        matrices: dict[float, list[torch.Tensor]] = {1: []}
+        for weight in weights:
+            if weight.role != "vector":
+                matrices.setdefault(scales.get(weight.role, 1), []).append(weight.parameter)
+        groups = [{"params": alike, "lr": self.lr * scale} for scale, alike in matrices.items()]
+        vectors = [weight.parameter for weight in weights if weight.role == "vector"]
+        options = attrs.asdict(self, filter=lambda field, _: not field.name.endswith("_scale"))
+        groups.append({"params": vectors, "weight_decay": 0.0})
+        return [eager(torch.optim.AdamW)(groups, **options, fused=True)]
+
+
+class EagerOptimizer(torch.optim.Optimizer):
+    """torch guards these methods against its compiler, and imports the compiler to do so.
+
+    That takes as long as importing torch, and a short run would feel it. No optimizer here is
+    compiled, so they use the same methods without the guard.
+    """
+
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+@functools.cache
+def eager(cls: type[torch.optim.Optimizer]) -> Callable[..., torch.optim.Optimizer]:
+    """One of torch's own optimizers, with the same arithmetic and no guards."""
+    step = torch.no_grad()(inspect.unwrap(cls.step))
+    return type(cls.__name__, (EagerOptimizer, cls), {"step": step})
+
+
+# Muon: momentum, with each matrix's update replaced by the nearest orthogonal matrix.
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _STEPS_AT_ONCE = 4  # Each one multiplies the rounding error of the Gram matrix by 12.
@@ -131,3 +227,29 @@ def _left_factor(gram: Tensor, steps: int) -> Tensor:
     factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
     factor.diagonal(dim1=1, dim2=2).add_(_A)
     return factor if steps == 1 else _left_factor(factor @ gram @ factor, steps - 1) @ factor
+
+
+class RowAdam(EagerOptimizer):
+    """No momentum, and one second moment for each row, which ages only when the row is read.
+
+    So a row without a gradient costs nothing, and a dense gradient gives the same as a sparse one.
+    """
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for table in (p for p in group["params"] if p.grad is not None):
+                state, gradient = self.state[table], table.grad
+                if not state:
+                    state |= {key: torch.zeros_like(table[:, :1]) for key in ("square", "mass")}
+                if gradient.is_sparse:
+                    rows, gradient = gradient.coalesce().indices()[0], gradient.coalesce().values()
+                else:
+                    rows = slice(None)
+                square = gradient.square().mean(1, keepdim=True)
+                share = (square > 0) * (1 - group["beta"])
+                square = state["square"][rows].lerp(square, share)
+                mass = state["mass"][rows].lerp(torch.ones_like(share), share)
+                state["square"][rows], state["mass"][rows] = square, mass
+                scale = (mass / square.clamp(min=1e-20)).sqrt()
+                table[rows] -= gradient * (group["lr"] * scale)

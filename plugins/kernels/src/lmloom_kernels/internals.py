@@ -1,6 +1,9 @@
-"""Sees what a step asks of torch, and whether doing just that again would be the next step."""
+"""torch's own threads, and a watch on whether repeating a step's calls would be the next step."""
 
+import ctypes
+import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,3 +63,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from tensors_in(item)
+
+
+@functools.cache
+def parallel_for() -> int:
+    """The address of torch's parallel loop, from its stable C interface, or 0."""
+    for path in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"):
+        if path.suffix in (".so", ".dylib", ".dll"):
+            function = ctypes.CDLL(str(path)).torch_parallel_for
+            return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0

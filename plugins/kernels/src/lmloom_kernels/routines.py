@@ -1,0 +1,302 @@
+"""The native kernels: arithmetic, copies and norms of rows, matrix products, and attention.
+
+Each function takes the arguments of the torch function that it stands in for, and returns None if
+they are not of the usual kind.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lmloom_kernels.compiler import LANES, Array, Code, Place, Value, Variable, are_rows, launch
+
+Formula = Callable[..., Value]
+
+
+def _sigmoid(x: Value) -> Value:
+    return 1 / ((x * -1).exp() + 1)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return x * _sigmoid((x * x * 0.044715 + 1) * x * (2 * math.sqrt(2 / math.pi)))
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+FORMULAS: dict[str, Formula] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "addcmul": lambda x, y, z: x + y * z,
+    "relu": lambda x: x.clamp(low=0),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "tanh": lambda x: 2 * _sigmoid(2 * x) - 1,
+}
+
+
+def elementwise(
+    formula: Formula, *operands: Tensor | float, out: Tensor | None = None
+) -> Tensor | None:
+    if not (operands and isinstance(first := operands[0], Tensor) and are_rows(first)):
+        return None
+    width, numbers = first.shape[-1], (int, float)
+    rows = [first.new_full([width], x) if isinstance(x, numbers) else x for x in operands]
+    if not are_rows(*rows, out) or any(x.shape[-1] != width for x in rows):
+        return None
+    shape = first.shape if out is None else out.shape
+    if not all(_spreads(x.shape, shape) for x in rows):
+        return None
+    out = first.new_empty(shape) if out is None else out
+    launch(_map, shape[:-1], 4 * width, width, out, *rows, formula=formula)
+    return out
+
+
+def _spreads(shape: Sequence[int], over: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], over[::-1], strict=False)
+    return len(shape) <= len(over) and all(own in (1, size) for own, size in pairs)
+
+
+def _map(code: Code, place: Place, width: Value, *arrays: Array, formula: Formula) -> None:
+    out, *operands = (array.row(*place) for array in arrays)
+    for part in code.parts(width):
+        out[part] = formula(*(operand[part] for operand in operands))
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
+    return elementwise(_gelu_tanh, x) if approximate == "tanh" else None
+
+
+clone = functools.partial(elementwise, _same)
+
+
+def copy_(out: Tensor, x: Tensor) -> Tensor | None:
+    return clone(x, out=out)
+
+
+def roll(x: Tensor, shifts: int, dims: int | None = None) -> Tensor | None:
+    if not (are_rows(x) and dims == -1 and isinstance(shifts, int) and 0 < shifts < x.shape[-1]):
+        return None
+    out = x.new_empty(x.shape)
+    copy_(out[..., :shifts], x[..., -shifts:])
+    copy_(out[..., shifts:], x[..., :-shifts])
+    return out
+
+
+def scatter_(out: Tensor, dim: int, index: Tensor, x: Tensor) -> Tensor | None:
+    """Of whole rows, as into a KV cache."""
+    if not (are_rows(out, x) and (dim, out.ndim, x.ndim) == (2, 4, 4) and index.shape == x.shape):
+        return None
+    fits = x.shape == (*out.shape[:2], 1, out.shape[3])
+    if not fits or index.stride(-1) or not are_rows(index[..., :1], dtype=torch.int64):
+        return None
+    launch(_scatter, x.shape[:-1], 4 * x.shape[-1], out, index, x, *out.shape[2:])
+    return out
+
+
+def _scatter(
+    code: Code, place: Place, out: Array, index: Array, x: Array, size: Value, width: Value
+) -> None:
+    target = index.row(*place)[0]
+    with code.when(target > -1), code.when(target < size):
+        for part in code.parts(width):
+            out.row(*place[:2], target)[part] = x.row(*place)[part]
+
+
+def layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    centred: bool = True,
+) -> Tensor | None:
+    shapes = (shape, *(vector.shape for vector in (weight, bias) if vector is not None))
+    if not are_rows(x, weight, bias) or any(tuple(found) != x.shape[-1:] for found in shapes):
+        return None
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    launch(_norm, x.shape[:-1], 8 * width, x, out, weight, bias, width, float(eps), centred=centred)
+    return out
+
+
+def rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor | None:
+    return None if eps is None else layer_norm(x, shape, weight, None, eps, centred=False)
+
+
+def _norm(
+    code: Code,
+    place: Place,
+    x: Array,
+    out: Array,
+    weight: Array | None,
+    bias: Array | None,
+    width: Value,
+    eps: Value,
+    *,
+    centred: bool,
+) -> None:
+    def mean(formula: Formula) -> Value:
+        total = Variable(code.vector(0))
+        for part in code.parts(width):
+            total.value += part.filled(formula(x[part]), 0)
+        return total.value.sum() / width
+
+    x, out = x.row(*place), out.row(*place)
+    centre = mean(_same) if centred else 0
+    scale = 1 / (mean(lambda v: (v - centre) * (v - centre)) + eps).sqrt()
+    for part in code.parts(width):
+        y = (x[part] - centre) * scale
+        y = y if weight is None else y * weight[part]
+        out[part] = y if bias is None else y + bias[part]
+
+
+# A few rows times a matrix, which is read once, at the width at which it is held.
+# Inputs and sums are float32. An output is summed in the same order whatever its batch.
+
+_HELD = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+_BLOCK = 64  # rows that stay in the cache. With more, torch's own float32 products win.
+_COLUMNS, _ROWS = 3, 4 if LANES == 8 else 8  # of a tile, whose sums have to fit the registers
+_AHEAD = 4096  # bytes
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor | None:
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or weight.dtype not in _HELD:
+        return None
+    (outputs, width), rows = weight.shape, math.prod(x.shape[:-1])
+    plain = are_rows(bias, scales) and are_rows(weight, dtype=weight.dtype)
+    fits = all(vector is None or vector.shape == (outputs,) for vector in (bias, scales))
+    if not (plain and fits and rows) or (rows > _BLOCK and weight.dtype == torch.float32):
+        return None
+    if not are_rows(flat := x.reshape(rows, width).contiguous()):
+        return None
+    out, share = x.new_empty(*x.shape[:-1], outputs), math.ceil(outputs / _COLUMNS)
+    grid, tile = (math.ceil(rows / _BLOCK), share), math.ceil(rows / math.ceil(rows / _ROWS))
+    arguments = flat, weight, bias, scales, out.view(rows, outputs), rows, outputs, width, share
+    launch(_product, grid, _COLUMNS * width * min(rows, _BLOCK), *arguments, tile=tile)
+    return out
+
+
+def _product(
+    code: Code,
+    place: Place,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    scales: Array | None,
+    out: Array,
+    rows: Value,
+    outputs: Value,
+    width: Value,
+    share: Value,
+    *,
+    tile: int,
+) -> None:
+    """A tile's columns lie far apart, as several streams from memory are faster than one.
+
+    A tile that overhangs the edge does the last row, or column, again.
+    """
+    columns = [(place[-1] + share * i).clamp(high=outputs - 1) for i in range(_COLUMNS)]
+    weights = [weight.row(c) for c in columns]
+    start = place[-2] * _BLOCK
+    rows = rows.clamp(high=start + _BLOCK)
+    for first in code.range(start, rows, tile):
+        block = [(first + i).clamp(high=rows - 1) for i in range(tile)]
+        inputs = [x.row(r) for r in block]
+        sums = [[Variable(code.vector(0)) for _ in columns] for _ in block]
+        for part in code.parts(width):
+            held = [row[part] for row in weights]
+            for row in weights:
+                row.prefetch(part, _AHEAD)
+            for row, totals in zip(inputs, sums, strict=True):
+                values = row[part]
+                for total, w in zip(totals, held, strict=True):
+                    total.value += values * w
+        for r, totals in zip(block, sums, strict=True):
+            for c, total in zip(columns, totals, strict=True):
+                y = total.value.sum() if scales is None else total.value.sum() * scales[c]
+                out.row(r)[c] = y if bias is None else y + bias[c]
+
+
+# Attention from one query. A key that the mask hides is never read, so spare capacity is free.
+
+_WIDEST = 256  # features of a head, which are all kept at hand
+
+
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if is_causal or attn_mask is None or not (are_rows(q, k, v) and q.ndim == k.ndim == 4):
+        return None
+    (batch, heads, _, width), (_, kv_heads, keys, _) = q.shape, k.shape
+    shared = heads == kv_heads or (enable_gqa and heads % kv_heads == 0)
+    if not (shared and width <= _WIDEST and k.shape == v.shape == (batch, kv_heads, keys, width)):
+        return None
+    mask = attn_mask.expand(*q.shape[:-1], keys)
+    if not (are_rows(mask) or are_rows(mask, dtype=torch.bool)):
+        return None
+    out, scores = q.new_empty(q.shape), q.new_empty(mask.shape)
+    factor = 1 / math.sqrt(width) if scale is None else float(scale)
+    arguments = q, k, v, mask, scores, out, keys, heads // kv_heads, factor
+    launch(_attend, q.shape[:-1], 8 * keys * width, *arguments, width=width)
+    return out
+
+
+def _attend(
+    code: Code,
+    place: Place,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    scores: Array,
+    out: Array,
+    keys: Value,
+    group: Value,
+    scale: Value,
+    *,
+    width: int,
+) -> None:
+    q, mask, scores, out = (array.row(*place) for array in (q, mask, scores, out))
+    head = place[0], place[1] // group
+    parts = [code.part(i, width) for i in range(0, width, LANES)]
+
+    query, best = [q[part] * scale for part in parts], Variable(code.number(-3e38))
+    for j in code.range(0, keys):
+        bias = mask[j]
+        if mask.dtype == torch.bool:
+            bias = code.where(bias > 0, code.number(0.0), -math.inf)
+        scores[j] = bias
+        with code.when(bias > -math.inf):
+            first, *rest = (k.row(*head, j)[p] * own for p, own in zip(parts, query, strict=True))
+            scores[j] = score = sum(rest, first).sum() + bias
+            best.value = best.value.clamp(low=score)
+
+    total = Variable(code.vector(0))
+    for part in code.parts(keys):
+        scores[part] = weights = (scores[part] - best.value).exp()
+        total.value += part.filled(weights, 0)
+
+    sums = [Variable(code.vector(0)) for _ in parts]
+    for j in code.range(0, keys):
+        with code.when((weight := scores[j]) > 0):
+            for part, weighted in zip(parts, sums, strict=True):
+                weighted.value += v.row(*head, j)[part] * weight
+    for part, weighted in zip(parts, sums, strict=True):
+        out[part] = weighted.value / total.value.sum().clamp(low=1)  # It is less only with no key.
