@@ -48,9 +48,32 @@ def test_an_adapter_that_every_model_has_is_left_out(spec):
     assert lmloom.build(spec | {"adapter": [{"type": "fast-linear"}]}).spec.adapter == ()
 
 
-def test_a_spec_written_by_hand_is_told_of_a_key_that_has_gone():
-    with pytest.raises(lmloom.SpecError, match="rotary_base: unknown key"):
-        lmloom.check(tiny(encoder={"attention": {"rotary_base": 500}}))
+@pytest.mark.parametrize(
+    ("tables", "advice"),
+    [
+        ({"encoder": {"attention": {"rotary_base": 500}}}, "Write encoder.positions.base"),
+        ({"encoder": {"attention": [{"rotary_base": 500}]}}, "Write encoder.positions.base"),
+        ({"head": {"outputs": "tokens"}}, "Write head.type"),
+        ({"adapter": ["fast-linear"]}, "Remove it"),
+    ],
+)
+def test_a_spec_written_by_hand_is_told_what_replaces_a_key_that_has_gone(tables, advice):
+    with pytest.raises(lmloom.SpecError, match=advice):
+        lmloom.check(tiny(**tables))
+
+
+@pytest.mark.parametrize("layers", [3, 6])
+def test_the_bases_go_on_in_turn_over_another_number_of_layers(spec, layers):
+    attention = [spec["encoder"]["attention"] | {"rotary_base": base} for base in (77.0, 500.0)]
+    spec["encoder"] |= {"layers": 4, "attention": attention, "positions": ["rotary"] * 3}
+    encoder = lmloom.check(spec, overrides={"encoder.layers": layers})["spec"]["encoder"]
+    assert [table["base"] for table in encoder["positions"]] == ([77, 500] * 3)[:layers]
+
+
+@pytest.mark.parametrize(("given", "base"), [({}, None), ({"base": 10_000.0}, 10_000)])
+def test_a_base_that_was_not_set_is_left_to_the_attention(spec, given, base):
+    spec["encoder"]["positions"] = {"type": "rotary", "fraction": 1.0, "factor": 1.0} | given
+    assert lmloom.build(spec).spec.encoder.positions.base == base
 
 
 def test_an_embedding_is_found_in_the_plugin_that_has_it_today():

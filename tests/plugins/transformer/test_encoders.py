@@ -43,7 +43,7 @@ def plain_transformer(stack, x, options):
         for q, k, v in zip(*split, strict=True):
             q, k = normalised(q), normalised(k)
             if positions == "rotary":
-                q, k = (rotated(each, options.positions.base) for each in (q, k))
+                q, k = (rotated(each, options.positions.base or 10_000) for each in (q, k))
             scores = (q @ k.T / math.sqrt(q.shape[1])).masked_fill(future, -math.inf)
             heads.append(scores.softmax(-1) @ v)
         x = x + torch.cat(heads, dim=1) @ a.output.weight.T

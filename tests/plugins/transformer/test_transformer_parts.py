@@ -177,23 +177,34 @@ def test_an_attention_can_tell_whether_it_has_to_rotate(positions, rotates):
     assert model.encoder.layers[0].attention.rotates == rotates
 
 
-def test_comparing_rotary_positions_with_their_name_is_refused():
-    options = lmloom.get("encoder", "transformer")(positions="rotary")
-    assert options == lmloom.get("encoder", "transformer")()
-    with pytest.raises(lmloom.LmloomError, match="not its name"):
-        assert options.positions == "rotary"
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("positions", name) for name in ("rotary", "learned", "sinusoidal")),
+        *(("norm", name) for name in ("layer", "rms")),
+        *(("embedding", name) for name in ("learned", "one-hot")),
+    ],
+)
+def test_comparing_a_part_with_its_name_is_refused(kind, name):
+    part = lmloom.get(kind, name)()
+    assert part in {lmloom.get(kind, name)()}
+    assert part != "another"
+    for names in ([name], {name}, {name: 1}):
+        with pytest.raises(lmloom.LmloomError, match="not its name"):
+            assert part in names
 
 
-def test_the_two_bases_of_a_rotation_may_not_disagree():
-    def attend(own, **positions):
-        rotary = lmloom.get("positions", "rotary")(**positions)
-        options = lmloom.get("encoder", "transformer")(width=16, positions=rotary)
-        blueprint = lmloom.Blueprint(width=16, context=8, vocab_size=8)
-        return dict(DotProduct(blueprint, options, rotary_base=own).named_buffers())
+@pytest.mark.parametrize(("given", "base"), [(None, 50), (10_000, 10_000), (500, 500)])
+def test_an_attention_turns_by_its_own_base_unless_the_positions_have_one(given, base):
+    @attrs.frozen(kw_only=True)
+    class Short(lmloom.get("attention", "multi-head")):
+        rotary_base: float = 50.0
 
-    torch.testing.assert_close(attend(500), attend(10_000, base=500))
-    with pytest.raises(lmloom.LmloomError, match=r"rotary_base = 77 and positions.base = 500"):
-        attend(77, base=500)
+    def angles(attention, base):
+        spec = tiny(encoder={"attention": attention, "positions": {"base": base}})
+        return dict(lmloom.build(spec).encoder.named_buffers())
+
+    assert_close(angles(Short(), given), angles("multi-head", base))
 
 
 @pytest.mark.parametrize("bases", [[500], [500, 77]])

@@ -7,13 +7,17 @@ gives it the value that the run was trained with. Nothing else in lmloom knows o
 import contextlib
 import copy
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
+
 from lmloom._api.manifest import Manifest
-from lmloom._errors import LmloomError
+from lmloom._errors import LmloomError, SpecError
 from lmloom._interfaces.part import Part, options_of
 from lmloom._registry.discovery import catalog
+from lmloom._toml import Origins
 
 Table = dict[str, Any]
 
@@ -38,7 +42,7 @@ def migrated_manifest(manifest: Table, spec: Table) -> Table:
 
 def migrated_spec(spec: Table, manifest: Manifest) -> Table:
     """Give a stored spec today's keys, and the options that it was trained with but lacks."""
-    table = dict(with_todays_keys(spec))
+    table = dict(_with_todays_keys(spec))
     _keep_the_reading_of_data(table.get("data"))
     _add_the_tokenizers_defaults(table, manifest)
     return table
@@ -68,10 +72,41 @@ _EMBEDDINGS: dict[str, Table] = {
 }
 
 
-def with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:
+_REPLACEMENTS = {
+    r"attention\S*\.rotary_base.*: unknown key\.": "Write encoder.positions.base.",
+    r"head\.outputs.*: unknown key\.": "Write head.type, with the same value.",
+    r'no adapter named "fast-linear"\.': "Remove it. Every model has the fast products.",
+}
+
+
+@contextlib.contextmanager
+def naming_replacements() -> Iterator[None]:
+    """Have the error for a key or a part that has gone say what to write instead."""
+    try:
+        yield
+    except SpecError as error:
+        for gone, advice in _REPLACEMENTS.items():
+            error.problems[:] = [re.sub(f"({gone}).*", rf"\1 {advice}", p) for p in error.problems]
+        raise
+
+
+def migrated_origins(origins: Origins) -> Origins:
+    """Give today's keys to each file of a user's spec that is a stored run's spec.toml."""
+    key = "encoder", "layers"
+    given = origins.of(key).at(key) if origins.of(key).depth(key) == len(key) else None
+    count = given if isinstance(given, int) else None
+    layers = [
+        attrs.evolve(old, table=_with_todays_keys(old.table, count)) for old in origins.layers
+    ]
+    main = next(new for old, new in zip(origins.layers, layers, strict=True) if old is origins.main)
+    return Origins(layers, main)
+
+
+def _with_todays_keys(spec: Mapping[str, Any], layers: int | None = None) -> Mapping[str, Any]:
     """Rename the keys of a spec that 0.1 or 0.2 wrote, whose `[head]` spells out every key.
 
     This is all that such a spec needs to start a new run, which has today's defaults otherwise.
+    That run may have another number of `layers`.
     """
     head = spec.get("head")
     if not (isinstance(head, Mapping) and {"outputs", "labels", "reads", "norm"} <= head.keys()):
@@ -82,7 +117,7 @@ def with_todays_keys(spec: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(model, dict) and "embedding" in model:
         model["embedding"] = _as_table(model["embedding"], _EMBEDDINGS)
     if isinstance(encoder, dict) and {"positions", "attention", "feed_forward"} <= encoder.keys():
-        _move_the_rotary_base(encoder)
+        _move_the_rotary_base(encoder, layers)
         if "norm" in encoder:
             encoder["norm"] = _as_table(encoder["norm"], _NORMS)
     if isinstance(table.get("adapter"), list):  # Every model has its products, listed or not.
@@ -100,10 +135,9 @@ def _by_type(head: Mapping[str, Any]) -> Table:
 
 def _with_own_options(head: Table) -> Table:
     """Every head had `labels` and `reads`, at their defaults if it had no use for them."""
-    entries = catalog().matches("head", str(head["type"]))
     if head["labels"] == []:
         del head["labels"]
-    if head["reads"] == "mean" and not any("reads" in options_of(e.load()) for e in entries):
+    if head["reads"] == "mean" and not _has_option("head", str(head["type"]), "reads"):
         del head["reads"]
     return head
 
@@ -121,26 +155,37 @@ def _name_the_parallel_part(train: Table) -> None:
         train["parallel"] = {"type": "fsdp"}
 
 
-def _move_the_rotary_base(encoder: Table) -> None:
+def _move_the_rotary_base(encoder: Table, layers: int | None) -> None:
     """A rotation with no `base` took the `rotary_base` of its layer's "multi-head" attention."""
     positions, attentions = (
         encoder[key] if isinstance(encoder[key], list) else [encoder[key]]
         for key in ("positions", "attention")
     )
-    bases = [
-        attention.pop("rotary_base")
-        if isinstance(attention, dict) and {"rotary_base", "qk_norm"} <= attention.keys()
-        else 10_000.0
-        for attention in attentions
-    ]
-    period = len(positions) if len(set(bases)) == 1 else math.lcm(len(positions), len(bases))
-    tables = []
-    for layer in range(min(period, encoder.get("layers", period))):
+    bases, tables = [*map(_pop_rotary_base, attentions)], []
+    for layer in range(math.lcm(len(positions), len(bases))):
         table = _as_table(positions[layer % len(positions)], {"rotary": _ROTARY})
         if isinstance(table, dict) and {"fraction", "factor"} <= table.keys():
-            table = {"base": bases[layer % len(bases)]} | table
+            table = bases[layer % len(bases)] | table
         tables.append(table)
+    periods = range(len(positions), len(tables) + 1, len(positions))
+    period = next(n for n in periods if tables == tables[:n] * (len(tables) // n))
+    tables = tables[: min(period, max(layers or encoder.get("layers", period), len(positions)))]
     encoder["positions"] = tables[0] if len(tables) == 1 else tables
+
+
+def _pop_rotary_base(attention: Any) -> Table:
+    """Give the options that it leaves to the positions. A subclass keeps an option of its own."""
+    if not (isinstance(attention, dict) and {"rotary_base", "qk_norm"} <= attention.keys()):
+        return {}
+    name = str(attention.get("type"))
+    if _has_option("attention", name, "rotary_base"):
+        return {}
+    base = attention.pop("rotary_base")
+    return {} if (name, base) == ("multi-head", 10_000) else {"base": base}
+
+
+def _has_option(kind: str, name: str, option: str) -> bool:
+    return any(option in options_of(entry.load()) for entry in catalog().matches(kind, name))
 
 
 # Options that have come

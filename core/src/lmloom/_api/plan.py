@@ -26,7 +26,7 @@ from lmloom._api.manifest import (
     model_names,
     pinned,
 )
-from lmloom._api.migrations import with_todays_keys
+from lmloom._api.migrations import migrated_origins, naming_replacements
 from lmloom._api.model import Model
 from lmloom._api.stored_run import StoredRun, refuse_if_trained_on
 from lmloom._config.layers import SpecSource, read_layers
@@ -45,7 +45,7 @@ from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._model.weights import HOLLOW
 from lmloom._registry.fingerprints import code_hash
 from lmloom._runtime.console import Console
-from lmloom._toml import Origins, shown
+from lmloom._toml import shown
 from lmloom._training import rehearsal
 
 _FITTED: collections.deque[tuple[object, Tokenizer]] = collections.deque(maxlen=16)
@@ -143,15 +143,13 @@ def read_spec(
     variant: Mapping[str, Any] | None = None,
 ) -> RawSpec:
     """Read a user's spec. It may be a stored run's spec.toml, or extend one."""
-    origins = read_layers(source, overrides, variant)
-    layers = [attrs.evolve(layer, table=with_todays_keys(layer.table)) for layer in origins.layers]
-    main = next(new for old, new in zip(origins.layers, layers, strict=True) if old is origins.main)
-    return RawSpec(Origins(layers, main))
+    return RawSpec(migrated_origins(read_layers(source, overrides, variant)))
 
 
 # A new run
 
 
+@naming_replacements()
 def plan_new(raw: RawSpec, console: Console | None = None, *, training: bool = True) -> Plan:
     """Fill a spec in from its data, its base and its preset, and fit its tokenizer and its head."""
     raw.refuse_unclear_options()
@@ -229,6 +227,7 @@ def _with_fitted_head(spec: Spec, corpus: Corpus) -> Spec:
 _FREE_OPTIONS = ("steps", "epochs", "eval_every", "patience", *TrainOptions.neutral)
 
 
+@naming_replacements()
 def plan_resumed(
     raw: RawSpec, earlier: StoredRun, console: Console, *, branching: bool, any_code: bool
 ) -> Plan:

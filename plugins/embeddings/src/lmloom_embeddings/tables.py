@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import attrs
 import torch
@@ -13,9 +13,26 @@ import lmloom
 _MODULUS, _MULTIPLIER = 2**31 - 1, 1_103_515_245  # Their product fits in 64 bits.
 
 
-@attrs.frozen
-class Learned(lmloom.Embedding):
+class _NotItsName(lmloom.Embedding):
+    """Refuses to be compared with its own name, also in a set or a dict of names."""
+
+    _name: ClassVar[str]
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __eq__(self: Any, other: Any) -> bool:
+        if isinstance(other, str) and other == self._name:
+            test = f'isinstance(embedding, lmloom.get("embedding", "{other}"))'
+            raise lmloom.LmloomError(f"embedding is a part, and not its name. Write {test}.")
+        return type(other) is type(self) and attrs.astuple(other) == attrs.astuple(self)
+
+
+@attrs.frozen(eq=False)
+class Learned(_NotItsName):
     """A learned vector for each symbol."""
+
+    _name = "learned"
 
     scaled: bool = lmloom.option(False, "Multiply the inputs by sqrt(width), as Gemma does.")
 
@@ -33,12 +50,14 @@ def initialise(table: nn.Embedding, *, small: bool) -> None:
     nn.init.normal_(table.weight, std=0.6 / math.sqrt(table.embedding_dim) if small else 0.3)
 
 
-@attrs.frozen
-class OneHot(lmloom.Embedding):
+@attrs.frozen(eq=False)
+class OneHot(_NotItsName):
     """Each symbol is the basis vector of its index.
 
     An encoder of a fixed width needs a matrix to bring these to it, which is a learned table.
     """
+
+    _name = "one-hot"
 
     def own_width(self, vocab_size: int) -> int:
         return vocab_size

@@ -77,6 +77,9 @@ def complete(options: Options) -> Options:
             for layer in layers:
                 if layer.get(f"{key}.type") == name:
                     layer |= {k: v for k, v in defaults.items() if layer.get(k) is None}
+    for layer in layers:
+        if layer.get(f"{POSITIONS}.fraction") and not layer.get(ROTARY_BASE):
+            layer[ROTARY_BASE] = 10_000.0
     return joined([plain({k: v for k, v in layer.items() if k not in _PARTS}) for layer in layers])
 
 

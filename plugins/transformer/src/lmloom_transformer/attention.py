@@ -96,6 +96,7 @@ class SelfAttention(nn.Module):
             window=options.window,
             scale=options.scale,
             mods=options.mods,
+            rotary_base=getattr(options, "rotary_base", BASE),  # A subclass may have its own.
         )
         heads, self.qk_norm = self.dot_product.heads, options.qk_norm
         own, shared = heads.count * heads.width, heads.kv_count * heads.width
@@ -132,7 +133,7 @@ class DotProduct(nn.Module):
 
     An attention part that hands it queries, keys and values honours "positions", "documents" and
     "capacity". `heads` has their sizes, and `scale` multiplies the scores. `rotary_base` is for
-    a part that turns by a base of its own, in place of the default `positions.base`.
+    a part that turns by a base of its own, unless the spec sets `positions.base`.
     """
 
     def __init__(
@@ -159,12 +160,7 @@ class DotProduct(nn.Module):
         self.window, self.scale = window, scale or 1 / math.sqrt(heads.width)
 
         positions = transformer.positions_at(blueprint.layer)
-        if isinstance(positions, Rotary) and rotary_base not in (BASE, positions.base):
-            if positions.base != BASE:
-                raise lmloom.LmloomError(
-                    f"the attention's rotary_base = {rotary_base:.10g} and positions.base = "
-                    f"{positions.base:.10g} are the same setting. Leave one out."
-                )
+        if isinstance(positions, Rotary) and positions.base is None:
             positions = attrs.evolve(positions, base=rotary_base)
         built = {str(i): _built(mod, blueprint, heads) for i, mod in enumerate(mods)}
         built["positions"] = _built(positions, blueprint, heads)

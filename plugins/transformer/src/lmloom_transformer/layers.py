@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import attrs
 import torch
@@ -24,6 +24,24 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu-tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
 }
+
+
+class NotItsName:
+    """Refuses to compare a part with its own name, as False would pick another model unseen."""
+
+    kind: ClassVar[str]
+    _name: ClassVar[str]
+
+    def __eq__(self: Any, other: Any) -> bool:
+        if isinstance(other, str) and other == self._name:
+            raise lmloom.LmloomError(
+                f"{self.kind} is a part, and not its name. Write "
+                f'isinstance({self.kind}, lmloom.get("{self.kind}", "{other}")).'
+            )
+        return type(other) is type(self) and attrs.astuple(other) == attrs.astuple(self)
+
+    def __hash__(self) -> int:
+        return hash(self._name)  # So a set or a dict of names compares too.
 
 
 class FeedForward(lmloom.Part):
@@ -85,9 +103,11 @@ class Norm(lmloom.Part):
         return math.inf
 
 
-@attrs.frozen
-class LayerNorm(Norm):
+@attrs.frozen(eq=False)
+class LayerNorm(NotItsName, Norm):
     """Subtracts the mean, divides by the standard deviation, and multiplies by a gain."""
+
+    _name = "layer"
 
     def build(self, blueprint: lmloom.Blueprint, transformer: Transformer) -> nn.Module:
         return nn.LayerNorm(blueprint.width, transformer.norm_eps, bias=transformer.norm_bias)
@@ -97,9 +117,11 @@ class LayerNorm(Norm):
         return _longest(gain) + sum(vector.norm().item() for vector in bias)
 
 
-@attrs.frozen
-class RMSNorm(Norm):
+@attrs.frozen(eq=False)
+class RMSNorm(NotItsName, Norm):
     """Divides by the root mean square, and multiplies by a gain."""
+
+    _name = "rms"
 
     zero_centered: bool = lmloom.option(False, "The gain is 1 + w, as in Gemma.")
 

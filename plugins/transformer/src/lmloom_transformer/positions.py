@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import lmloom
+from lmloom_transformer.layers import NotItsName
 from lmloom_transformer.mods import AttentionMod, Heads
 
 
@@ -51,9 +52,11 @@ class Slopes(nn.Module):
         return -self.slopes[h] * (q_idx - kv_idx).abs()
 
 
-@attrs.frozen
-class Learned(Positions):
+@attrs.frozen(eq=False)
+class Learned(NotItsName, Positions):
     """Adds a learned vector for each position of the context."""
+
+    _name = "learned"
 
     extrapolates = False
 
@@ -63,9 +66,11 @@ class Learned(Positions):
         return Absolute(table)
 
 
-@attrs.frozen
-class Sinusoidal(Positions):
+@attrs.frozen(eq=False)
+class Sinusoidal(NotItsName, Positions):
     """Adds the sines and cosines of Vaswani et al. (2017)."""
+
+    _name = "sinusoidal"
 
     def build_input(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Absolute(Sinusoids(blueprint.width))
@@ -116,30 +121,25 @@ _ORIGINAL = "The context that the model was first trained with."
 _ATTENTION = "Multiplies the turned queries and keys. By default it follows from `factor`."
 
 
-@attrs.frozen
-class Rotary(Positions):
+@attrs.frozen(eq=False)
+class Rotary(NotItsName, Positions):
     """Turns each pair of a head's features (i, i + half) by an angle that grows with position."""
+
+    _name = "rotary"
 
     carried = ("base", "fraction")  # Trained weights depend on them, however they are stretched.
 
-    base: float = lmloom.option(BASE, "Sets the slowest rotation.", above=1)
+    base: float | None = lmloom.option(
+        None,
+        "Sets the slowest rotation. By default 10000, or the attention's own.",
+        above=1,
+    )
     fraction: float = lmloom.option(1.0, "The share of each head that turns.", above=0, at_most=1)
     factor: float = lmloom.option(1.0, "Stretches the positions over so many times more.", above=0)
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, str) and other == "rotary":  # False would leave a model unrotated.
-            raise lmloom.LmloomError(
-                "transformer.positions is a part, and not its name. Write "
-                'isinstance(transformer.positions, lmloom.get("positions", "rotary")).'
-            )
-        return type(other) is type(self) and attrs.astuple(other) == attrs.astuple(self)
-
-    def __hash__(self) -> int:
-        return hash(attrs.astuple(self))
-
     def build(self, blueprint: lmloom.Blueprint, heads: Heads) -> nn.Module:
         width = int(heads.width * self.fraction) // 2 * 2
-        stretched = self.stretch(frequencies(width, self.base), blueprint.context)
+        stretched = self.stretch(frequencies(width, self.base or BASE), blueprint.context)
         return Rotation(stretched, self.amplitude())
 
     def stretch(self, frequencies: Tensor, context: int) -> Tensor:
@@ -180,7 +180,7 @@ class YaRN(Rotary):
         pairs = len(frequencies)
 
         def pair_making(turns: float) -> float:
-            return pairs * math.log(self.original_context / (turns * math.tau), self.base)
+            return pairs * math.log(self.original_context / (turns * math.tau), self.base or BASE)
 
         first = max(math.floor(pair_making(self.fast)), 0)
         last = min(math.ceil(pair_making(self.slow)), 2 * pairs - 1)

@@ -29,7 +29,7 @@ from lmloom_transformer.layers import (
     Sequential,
 )
 from lmloom_transformer.mods import HOOKS
-from lmloom_transformer.positions import Positions, Rotary
+from lmloom_transformer.positions import BASE, Positions, Rotary
 
 T = TypeVar("T")
 
@@ -192,7 +192,7 @@ def _honours(attention: Attention, name: str) -> bool:
 
 def _needs_dot_product(positions: Any) -> bool:
     """Whether they act inside attention. Any attention has to see to plain rotary ones itself."""
-    if positions == Rotary():
+    if positions in (Rotary(), Rotary(base=BASE)):
         return False
     builds = getattr(type(positions), "build", Positions.build) is not Positions.build
     return builds or any(hasattr(positions, hook) for hook in HOOKS)
