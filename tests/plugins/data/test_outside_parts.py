@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import attrs
 import pytest
 
 import lmloom
@@ -61,6 +62,35 @@ def test_one_source_does_not_train_on_what_the_other_holds_out(spec):
 def test_no_option_is_ignored(spec, key, value, message):
     with pytest.raises(lmloom.SpecError, match=message):
         lmloom.check(spec, overrides={key: value})
+
+
+def test_the_corpus_with_no_files_trains_and_is_evaluated(spec):
+    names = {}
+    exec(Path("mine.py").read_text(), names)
+    spec = tiny(model={"context": 32}) | {"data": names["Reversals"](size=40)}
+    figures = train(spec, "run").summary["validation"]
+    assert figures["examples"] == 4
+    assert lmloom.load("run", parts=[names["Reversals"]]).evaluate() == figures
+    assert lmloom.check(spec)["parameters"] > 0
+
+
+def test_packed_batches_that_have_lost_their_documents_are_refused():
+    class Bare(lmloom.Loader):
+        def build(self, dataset, rows, steps, seed):
+            return lambda step: attrs.evolve(dataset.batch([0] * rows), documents=None)
+
+    with pytest.raises(lmloom.LmloomError, match="no `documents`"):
+        train(tiny(loader=Bare()), overrides={"data.pack": True})
+
+
+def test_joined_batches_are_padded_and_keep_all_that_their_rows_have():
+    rows, prefixes = [[1, 2, 3], [4, 5, 6, 7, 8]], [1, 2]
+    short, long = (lmloom.Batch.from_rows(rows[i : i + 1], prefixes[i : i + 1]) for i in (0, 1))
+    joined, whole = lmloom.Batch.join([short, long]), lmloom.Batch.from_rows(rows, prefixes)
+    for name in ("targets", "real", "scored", "prefix"):
+        assert getattr(joined, name).equal(getattr(whole, name))
+    with pytest.raises(lmloom.LmloomError, match="the same prefix, documents"):
+        lmloom.Batch.join([short, attrs.evolve(long, documents=long.ids)])
 
 
 def test_a_reader_that_also_has_read_file_works():

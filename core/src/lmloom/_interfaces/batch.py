@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lmloom._errors import LmloomError
 from lmloom._interfaces.data import Example
 
 State = Any
@@ -145,6 +146,37 @@ class Batch:
         given = torch.tensor(prefix)
         return attrs.evolve(
             batch, real=real, scored=real & (places >= given[:, None]), prefix=given
+        )
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        """Make one batch of the rows of several batches of one kind, padded to one length."""
+        if any(batch.carry for batch in batches):
+            raise LmloomError('joined batches carry no state on. Set loader = "windows".')
+        kinds = {
+            (b.prefix is None, b.documents is None, b.group, *sorted(b.extras)) for b in batches
+        }
+        if len(kinds) != 1:
+            raise LmloomError("batches to join need the same prefix, documents, group and extras")
+
+        def stacked(*tensors: Tensor) -> Tensor:
+            if tensors[0].ndim == 1:
+                return torch.cat(tensors)
+            return pad_sequence([row for tensor in tensors for row in tensor], batch_first=True)
+
+        names = "ids", "targets", "real_mask", "scored_mask", "prefix", "documents"
+        fields = ([*(getattr(b, name) for name in names), dict(b.extras)] for b in batches)
+        ids, targets, real, scored, prefix, documents, extras = map_state(stacked, *fields)
+        return cls(
+            ids=ids,
+            targets=targets,
+            real=None if real.all() else real,
+            scored=None if scored.all() else scored,
+            prefix=prefix,
+            documents=documents,
+            group=batches[0].group,
+            extras=extras,
+            examples=tuple(example for batch in batches for example in batch.examples),
         )
 
     @property

@@ -336,8 +336,12 @@ class FileCorpus(lmloom.Corpus):
 
         def batches(rows: int, steps: int) -> Callable[[int], lmloom.Batch]:
             if self.mixture:
-                return self.mixture.batches(datasets, loader, rows, steps, spec.seed)
-            return loader.build(datasets[""], rows, steps, spec.seed)
+                order = self.mixture.batches(datasets, loader, rows, steps, spec.seed)
+            else:
+                order = loader.build(datasets[""], rows, steps, spec.seed)
+            if self.data.pack and self.data.stream:
+                return lambda step: _with_documents(order(step))
+            return order
 
         items, tokens = self._epoch(datasets)
         return lmloom.TrainingSet(
@@ -424,6 +428,16 @@ class FileCorpus(lmloom.Corpus):
             report["sources"] = self._plan(datasets, steps * spec.train.rows)
             notes += _plan_in_words(report["sources"])
         return report | {"notes": notes}
+
+
+def _with_documents(batch: lmloom.Batch) -> lmloom.Batch:
+    if batch.documents is None:
+        raise lmloom.LmloomError(
+            "data.pack: the mixture or the loader made a batch with no `documents`, so the texts "
+            "of a row would see each other. Join batches with lmloom.Batch.join, or set "
+            "data.pack = false."
+        )
+    return batch
 
 
 def _files_of(reader: lmloom.Data) -> list[lmloom.Files]:

@@ -11,9 +11,6 @@ from typing import Any, Literal, Self
 
 import attrs
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 import lmloom
 from lmloom_data.token_files import TokenFiles
@@ -199,7 +196,7 @@ class Mixture(MixedData):
                 for own in range(start // rows, -(-stop // rows)) if start < stop else ():
                     yield order(own).rows(slice(max(start - own * rows, 0), stop - own * rows))
 
-        return lambda step: _joined(list(taken(step)))
+        return lambda step: lmloom.Batch.join(list(taken(step)))
 
 
 def row_rates(
@@ -221,24 +218,3 @@ def drawn(rates: Mapping[str, Fraction], rows: int) -> dict[str, int]:
         counts[name] = int(rows * rate / rest + Fraction(1, 2)) if rate else 0
         rows, rest = rows - counts[name], rest - rate
     return counts
-
-
-def _joined(batches: list[lmloom.Batch]) -> lmloom.Batch:
-    if any(batch.carry for batch in batches):
-        raise lmloom.LmloomError('the rows of a mixture carry no state on. Set loader = "windows".')
-    time = max(batch.ids.shape[1] for batch in batches)
-
-    def stacked(tensors: Iterable[Tensor]) -> Tensor:
-        return torch.cat([F.pad(t, (0, time - t.shape[1])) if t.ndim > 1 else t for t in tensors])
-
-    first, real = batches[0], stacked(batch.real_mask for batch in batches)
-    scored = stacked(batch.scored_mask for batch in batches)
-    documents = [batch.documents for batch in batches if batch.documents is not None]
-    return lmloom.Batch(
-        ids=stacked(batch.ids for batch in batches),
-        targets=stacked(batch.targets for batch in batches),
-        real=None if real.all() else real,
-        scored=None if scored.all() else scored,
-        documents=stacked(documents) if documents else None,
-        extras={key: stacked(batch.extras[key] for batch in batches) for key in first.extras},
-    )
