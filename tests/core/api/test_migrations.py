@@ -83,3 +83,9 @@ def test_an_embedding_is_found_in_the_plugin_that_has_it_today():
     record["plugin"] = "objectives"
     rewrite_manifest("run", manifest)
     assert lmloom.load("run").spec.model.embedding.scaled
+
+
+def test_the_documented_settings_give_a_new_run_the_reading_of_a_stored_one(stored):
+    settings = {"held_out_copies": "keep", "held_out_from": "end", "too_long": "truncate"}
+    old = tomllib.loads((stored / "spec.toml").read_text())["data"]
+    assert lmloom.read_run(stored)["spec"]["data"] == settings | {"strict": False} | old
