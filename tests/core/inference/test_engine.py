@@ -380,3 +380,8 @@ def test_a_request_that_fails_or_is_cancelled_frees_its_row_and_harms_no_other()
         list(model.stream("a", processors=[Failing()]))
     with pytest.raises(lmloom.LmloomError, match="has the id 257, and there are 257"):
         engine.submit([1, 257])
+
+
+def test_a_seed_is_a_whole_number():
+    with pytest.raises(lmloom.LmloomError, match="seed must be a whole number"):
+        lmloom.build(tiny()).generate("a", seed=1.5)

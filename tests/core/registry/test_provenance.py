@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import lmloom
+from chats import sounds
 from support import TAYLOR, project, rediscover, rewrite_manifest, tiny, train
 
 
@@ -85,6 +86,31 @@ def test_the_corpus_part_is_recorded_although_no_spec_names_it():
     rediscover("")
     with pytest.raises(lmloom.LmloomError, match='supplies corpus "default" in place of "mine"'):
         train(longer, "run", resume=True)
+
+
+def test_the_chat_template_is_recorded_for_conversations():
+    Path("templates.py").write_text(
+        "import lmloom\n"
+        "from lmloom_chat.template import Jinja\n"
+        "class Mine(Jinja): ...\n"
+        "@lmloom.hookimpl\n"
+        "def lmloom_register(registry): registry.add('chat_template', 'mine', Mine, default=True)\n"
+    )
+    sounds("chats.jsonl")
+    spec = tiny(model={"context": 128}) | {"data": {"type": "chat", "train": "chats.jsonl"}}
+    train(spec, "run")
+    rediscover(
+        '[plugins.mine]\nmodule = "templates.py"\n[prefer]\n"chat_template.default" = "mine"'
+    )
+    with pytest.raises(lmloom.LmloomError, match='supplies chat_template "default" in place of'):
+        train(spec, "run", overrides={"train.steps": 8}, resume=True)
+
+
+@pytest.mark.parametrize("plugin", ["presets", "embeddings", "decoding"])
+def test_the_error_for_a_missing_default_names_its_plugin(plugin):
+    rediscover(f"[plugins.{plugin}]\nenabled = false")
+    with pytest.raises(lmloom.LmloomError, match=f"(?s)supplies a default .*lmloom-{plugin}"):
+        lmloom.build({"tokenizer": "byte"}).generate("a", max_tokens=1)
 
 
 def test_a_missing_plugin_says_what_to_install(install):

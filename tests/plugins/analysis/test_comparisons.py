@@ -257,3 +257,9 @@ def test_a_figure_is_ranked_as_its_part_declares(declared, first):
     declared["regret"] = "less"
     with pytest.raises(lmloom.LmloomError, match='must be "lower" or "higher"'):
         train(tiny(projection=Regretful()), "refused")
+
+
+def test_an_option_that_changes_no_result_names_no_arm():
+    train(tiny(sentences(30), train={"steps": 1}), "one")
+    train(tiny(sentences(30), train={"steps": 1, "count_every_step": True, "clip": 2.0}), "two")
+    assert {arm["name"] for arm in compare(["one", "two"])["arms"]} == {"clip 1.0", "clip 2.0"}

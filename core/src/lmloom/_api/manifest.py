@@ -41,9 +41,12 @@ def digest(value: Any) -> str:
 def entries_of(spec: Spec) -> list[Entry]:
     known = catalog()
     entries = [known.entry_for(type(part)) for _, part in parts_of(spec)]
-    if spec.data:  # No spec names the part that makes its batches, so any such part has one name.
+    unnamed = ["corpus"] if spec.data else []
+    if getattr(spec.data, "outputs", None) == "tokens":  # Its examples may be conversations.
+        unnamed.append("chat_template")
+    for kind in unnamed:  # No spec names these makers of its batches, so each kind has one name.
         with contextlib.suppress(LmloomError):
-            entries.append(attrs.evolve(known.find("corpus", DEFAULT), name=DEFAULT))
+            entries.append(attrs.evolve(known.find(kind, DEFAULT), name=DEFAULT))
     return list(dict.fromkeys(filter(None, entries)))
 
 

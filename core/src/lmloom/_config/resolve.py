@@ -173,6 +173,8 @@ class RawSpec:
         if training:
             for key, problem in self._obstacles(table, reader.origins):
                 reader.fail(key, problem)
+        if not base.table and any(": missing;" in problem for problem in reader.problems):
+            reader.read(Preset, self.given.get("preset", DEFAULT), ("preset",))  # It may be absent.
         reader.refuse()
         return spec
 

@@ -6,6 +6,7 @@ each request's decoder takes a round of its search (`decoding.py`), which choose
 
 import codecs
 import itertools
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,6 +73,8 @@ class Request:
         stops = [end if isinstance(end, int) else utf8(end) for end in stop]
         if max_tokens < 0:
             raise LmloomError(f"max_tokens cannot be negative, got {max_tokens}")
+        if not isinstance(seed, numbers.Integral | None):
+            raise LmloomError(f"seed must be a whole number, got {seed!r}")
         if b"" in stops:
             raise LmloomError("a stop string cannot be empty")
         decoder, given = make_decoder(decoder, options)
@@ -79,7 +82,7 @@ class Request:
         processors = (*defaults, *given, decoder)
         generator = None
         if seed is not None:
-            generator = torch.Generator(model.device).manual_seed(seed % 2**64)
+            generator = torch.Generator(model.device).manual_seed(int(seed) % 2**64)
         ids = [_ids_of(prompt, model.tokenizer, special_tokens) for prompt in prompts]
 
         self.done = False

@@ -240,6 +240,8 @@ class Catalog:
             if names:
                 advice = f"{suggest(name, names)} {advice}".strip()
             advice = advice or "Install a plugin that supplies one."
+            if name == DEFAULT:
+                raise LmloomError(f"no plugin supplies a default {kind}. {advice}")
             raise LmloomError(f'no {kind} named "{name}". {advice}')
         preferred = self.prefer.get(f"{kind}.{name}")
         if preferred and not (matches := self.matches(kind, f"{preferred}:{name}")):

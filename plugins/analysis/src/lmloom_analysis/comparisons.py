@@ -176,7 +176,11 @@ def comparison(
         groups.append(_ranked(_best_over(found, tuned) if tuned else found))
         left_out += repeats
     everyone = [arm for group in groups for arm in group]
+    options: Any = attrs.fields(lmloom.Spec).train.default
+    neutral = [f"train.{name}" for name in options.neutral]
+    unvaried = [key for key in neutral if not any(key in run.cell for run in runs)]
     columns = differing([arm.first.settings for arm in everyone])
+    columns = [key for key in columns if not _under(key, unvaried)]
     columns += [key for key in tuned if key not in columns and key in runs[0].settings]
     _name_arms(everyone, columns)
     notes = [note for group in groups for note in _notes(group)]
