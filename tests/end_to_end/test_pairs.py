@@ -112,7 +112,7 @@ def name(mix):
 
 def paced(number, mix):
     """`make test` takes every refusal, and a sixth of the mixes that train quickly."""
-    dear = {"gd", "mlm", "sparsemax"} & {table.get("type") for table in mix.values()}
+    dear = any(table.get("type") in ("gd", "mlm", "sparsemax") for table in mix.values())
     slow = number % 6 or dear
     marks = [pytest.mark.slow] if slow and not refusal(mix) else []
     return pytest.param(mix, marks=marks, id=name(mix))
