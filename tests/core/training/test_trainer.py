@@ -1,10 +1,12 @@
 """The loop: validation, early stopping, checkpoints, resuming and callbacks."""
 
+import gc
 import json
 import math
 import os
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -304,3 +306,14 @@ def test_tokens_count_what_the_objective_prepared():
             return [batch, attrs.evolve(batch, scored=batch.real_mask.cumsum(1) <= 3)]
 
     assert train(tiny(objective=Twice())).history[-1]["tokens"] == 6 * 4 * (16 + 3)
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+def test_a_trained_model_is_freed_as_soon_as_it_is_dropped(out):
+    """A series of runs would otherwise fill a GPU, on which no collection is ever set off."""
+    gc.disable()
+    try:
+        weight = weakref.ref(next(train(tiny(), out).encoder.parameters()))
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """The training loop: fetch, step, log, validate and save. Every run goes through this one."""
 
 import contextlib
+import functools
 import math
 import signal
 import threading
@@ -61,7 +62,8 @@ class Trainer:
         self.validations = ValidationHistory(self.options.patience)
         self.logger = Logger(self.progress, self.replica, step.means, checkpointer.log, console)
         self.interrupt = threading.Event()
-        step.on_gradients = lambda: self.logger.notify("on_gradients")
+        # A closure over `self` would keep the weights and the optimizer's state until a collection.
+        step.on_gradients = functools.partial(self.logger.notify, "on_gradients")
 
     def fit(self, get_batch: Callable[[int], Batch]) -> None:
         """Train to the end, and leave the best weights in the model."""

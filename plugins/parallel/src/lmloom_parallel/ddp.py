@@ -23,7 +23,10 @@ class Copy(lmloom.Replica):
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         self._ddp = DistributedDataParallel(_Anchored(self.model), find_unused_parameters=True)
-        yield
+        try:
+            yield
+        finally:
+            del self._ddp  # It holds the process group, whose threads must end before Python does.
 
     def backward(self, batches: Sequence[lmloom.Batch], loss_of: Callable[..., Tensor]) -> None:
         """Only the last pass exchanges the gradients."""
