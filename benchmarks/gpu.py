@@ -102,9 +102,7 @@ def peer_llama(dtype: torch.dtype) -> transformers.PreTrainedModel:
 def training(sizes: Sizes) -> None:
     case = sizes.step_case
     (symbols, *_, context, batch), warm, steps = step.CASES[case]
-    rows = {
-        row["step"]: row for row in step.train(case, steps, step.NANOGPT).history if "loss" in row
-    }
+    rows = {row["step"]: row for row in step.train(case).history if "loss" in row}
     ours = (rows[steps]["seconds"] - rows[warm]["seconds"]) / (steps - warm)
     theirs = step.peer(case)
     print(f"  {batch * context / ours:,.0f} tokens/s: {theirs / ours:.2f} times a plain loop's")

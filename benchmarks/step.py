@@ -31,8 +31,8 @@ NANOGPT = {
 }
 
 
-def ours(case: str) -> tuple[float, int]:
-    (symbols, layers, heads, width, context, batch), warm, steps = CASES[case]
+def train(case: str) -> harness.Run:
+    (symbols, layers, heads, width, context, batch), _, steps = CASES[case]
     words = [f"w{number}" for number in range(symbols - 2)]  # beside EOS and the unknown word
     settings = {
         "data.validation": 0,
@@ -48,7 +48,12 @@ def ours(case: str) -> tuple[float, int]:
         text = Path(scratch, "words.txt")
         text.write_text(" ".join(words + random.Random(0).choices(words, k=200_000)))
         flags = (f"--set={key}={value}" for key, value in (settings | NANOGPT).items())
-        run = harness.train(f"--data={text}", *flags)
+        return harness.train(f"--data={text}", *flags)
+
+
+def ours(case: str) -> tuple[float, int]:
+    _, warm, steps = CASES[case]
+    run = train(case)
     clock = {row["step"]: row["seconds"] for row in run.history if "loss" in row}
     return (clock[steps] - clock[warm]) / (steps - warm), run.peak_bytes
 
