@@ -86,6 +86,7 @@ def our_step(spec: dict[str, Any], context: int, rows: int) -> float:
     settings = {"steps": 60, "eval_every": 60, "batch_size": rows, "precision": "float32"}
     shared = {"data": {"type": "text", "train": {"text": TEXT}, "validation": 0}, "regularizer": []}
     overrides = {"model.context": context, "callback": [Clock()], "train.device": "cpu"}
+    overrides |= {} if "from" in spec.get("model", {}) else {"model.embedding": "learned"}
     with contextlib.suppress(Enough):
         lmloom.train(shared | spec | {"train": settings}, overrides=overrides, progress=False)
     return statistics.median(seconds)
@@ -97,7 +98,11 @@ def transformer(optimizer: str = "adamw", layers: int = 2, **encoder: Any) -> di
 
 
 def experts(rounds: int) -> None:
-    blocks, context, rows = {"moe": {"type": "moe", "experts": 16}, "mlp": "mlp"}, 256, 16
+    blocks, context, rows = (
+        {"moe": {"type": "moe", "experts": 16}, "mlp": {"type": "mlp", "expansion": 4}},
+        256,
+        16,
+    )
     print(f"16 experts beside a dense block of equal FLOPs: 2 layers, {rows * context:,} tokens")
     for optimizer in ("adamw", "muon"):
         specs = {name: transformer(optimizer, feed_forward=part) for name, part in blocks.items()}

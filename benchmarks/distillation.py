@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     cut = {"validation": 0.05, "test": 0.05, "held_out_from": "end"}
-    data = {"data": {"train": parser.parse_args().text, **cut}}
+    data = {"data": {"train": parser.parse_args().text, **cut}, "model": {"embedding": "learned"}}
 
     def measured(name: str, overrides: dict[str, object], out: Path | None = None) -> None:
         model = lmloom.train(data, out, overrides=overrides, progress=False)

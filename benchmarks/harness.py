@@ -38,9 +38,9 @@ def machine(gpu: bool = False) -> str:
     return f"{next(names, platform.processor())}, {os.cpu_count()} cores, torch {version('torch')}"
 
 
-def process(*arguments: object, **variables: str) -> Run:
+def process(*arguments: object, python: str = sys.executable, **variables: str) -> Run:
     """A new interpreter, from its start to its end."""
-    command = [sys.executable, *map(str, arguments)]
+    command = [python, *map(str, arguments)]
     start = time.perf_counter()
     child = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | variables)
     assert child.stdout

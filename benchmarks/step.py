@@ -24,6 +24,8 @@ CASES = {
 NANOGPT = {
     "model.tie": "true",
     "model.bias": "false",
+    "model.embedding": "learned",
+    "encoder.feed_forward.expansion": 4,
     "encoder.positions": "learned",
     "encoder.attention.qk_norm": "false",
     "encoder.feed_forward.activation": "gelu",

@@ -18,7 +18,6 @@ class ScaledPlan(lmloom.Preset):
     bfloat16: bool = lmloom.option(False, "Plan as a time does on a processor that has it.")
     batch: float = lmloom.option(1.0, "Multiplies the tokens of a step.", above=0)
     context: float = lmloom.option(1.0, "Multiplies the context, and divides the rows.", above=0)
-    beyond: int = lmloom.option(1, "Multiplies the context again, but not in training.", at_least=1)
     vocabulary: float = lmloom.option(1.0, "Multiplies the size of the vocabulary.", above=0)
     width: float = lmloom.option(1.0, "Multiplies the width, in steps of 8 for each head.", above=0)
     more_layers: int = lmloom.option(0, "Is added to the layers. One always remains.")
@@ -38,9 +37,6 @@ class ScaledPlan(lmloom.Preset):
         model, encoder = tables["model"], tables["encoder"]
         _scale(tables["train"], "batch_size", self.batch / self.context)
         _scale(model, "context", self.context)
-        if self.beyond > 1:
-            tables["train"]["window"] = model["context"]
-            model["context"] *= self.beyond
         _scale(tables["tokenizer"], "vocab_size", self.vocabulary)
         _scale(model.get("embedding", {}), "rows", self.table)
         _scale(encoder, "width", self.width, multiple=8 * encoder.get("heads", 2))

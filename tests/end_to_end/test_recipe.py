@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
@@ -23,7 +21,6 @@ VARIANTS = SCRIPT["variants"]()
 TEXT = " ".join(map("".join, itertools.product("abcdefghijklmn", repeat=4)))
 BASELINE = SCRIPT["baseline"]({"train": {"text": TEXT}})
 BLUEPRINT = lmloom.Blueprint(width=8, context=16, vocab_size=5)
-LONGEST_MATCH = runpy.run_path(str(RECIPE / "lookups.py"))["longest_match"]
 
 
 @pytest.fixture(autouse=True)
@@ -46,20 +43,20 @@ def resolved(*variants):
     return lmloom.check(BASELINE, overrides=overrides, variant=variants)["spec"]
 
 
-@pytest.mark.parametrize("name", slow_except(VARIANTS, "copy-far"))
+@pytest.mark.parametrize("name", slow_except(VARIANTS, "smear"))
 def test_a_candidate_resolves_and_keeps_the_planned_table(name):
     spec = resolved(VARIANTS[name])
     assert spec != control() or name == "one-layer"  # A run of this size has one already.
     table, plain = spec["model"]["embedding"], control()["model"]["embedding"]
     changed = {key for key in plain if table[key] != plain[key]} - {"type"}
-    assert not changed or name.startswith("table-")
+    assert not changed or name.startswith(("table-", "copy-", "no-copying"))
 
 
 def test_options_of_one_part_add_up_over_several_candidates():
-    names = "copy-far", "table-adagrad", "table-signs", "normuon", "cautious-decay"
+    names = "copy-near", "table-adagrad", "table-signs", "normuon", "cautious-decay"
     spec = resolved(*(VARIANTS[name] for name in names))
     table, optimizer = spec["model"]["embedding"], spec["optimizer"]
-    assert (table["reach"], table["signs"], table["order"]) == (8191, True, 3)
+    assert (table["reach"], table["signs"], table["order"]) == (2048, True, 3)
     assert table["optimizer"]["type"] == "row-adagrad"
     assert (optimizer["by_neuron"], optimizer["cautious_decay"]) == (True, 0.2)
     assert (optimizer["lr"], optimizer["embedding_scale"]) == (0.02, 2.0)
@@ -68,7 +65,7 @@ def test_options_of_one_part_add_up_over_several_candidates():
 def planned(preset, flops, for_trial=False, **options):
     corpus = lmloom.Statistics(bytes=10**8, characters=10**8, documents=50)
     budget = lmloom.Budget(flops=flops, for_trial=for_trial)
-    return lmloom.get("preset", preset)(**options).plan(corpus, {}, budget)
+    return lmloom.get("preset", preset)(**options).plan(corpus, {"data": {}}, budget)
 
 
 @pytest.mark.parametrize("flops", [1e11, 1e12, 3e13])
@@ -78,10 +75,10 @@ def test_a_trial_of_the_scaled_plan_has_what_a_user_gets(flops):
 
 def test_the_factors_change_the_planned_sizes():
     plain = planned("default", 4e12)
-    options = {"batch": 2, "context": 8, "beyond": 4, "vocabulary": 0.5, "table": 4}
+    options = {"batch": 2, "context": 8, "vocabulary": 0.5, "table": 4}
     plan = planned("scaled-plan", 4e12, bfloat16=True, width=1.33, more_layers=1, **options)
     assert plan["train"]["batch_size"] * 4 == plain["train"]["batch_size"]
-    assert (plan["train"]["window"], plan["model"]["context"]) == (512, 2048)
+    assert plan["model"]["context"] == 512
     assert (plan["encoder"]["width"], plan["encoder"]["layers"]) == (128, 3)
     assert (plan["tokenizer"]["vocab_size"], plan["model"]["embedding"]["rows"]) == (1024, 2**20)
     assert plan["train"]["precision"] == "bfloat16"
@@ -92,23 +89,6 @@ def test_the_factors_change_the_planned_sizes():
 
 def windows(rows, look_back):
     return F.pad(torch.tensor(rows), (look_back, 0)).unfold(1, look_back + 1, 1)
-
-
-def searched(window):
-    """The follower, the length and the distance of the best match, from this window alone."""
-    for length in (8, 5, 3, 2, 1):
-        for distance in range(1, len(window) - length + 1):
-            if window[-length - distance : -distance] == window[-length:]:
-                return [window[-distance], length, distance]
-    return [0, 0, 0]
-
-
-@settings(max_examples=40, derandomize=True)
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 40), st.booleans())
-def test_the_longest_match_is_that_of_a_search_through_the_past_alone(text, reach, follows):
-    ids = windows([text * 2, text[::-1] + text], reach)[:, follows * len(text) :]
-    expected = [[searched(window) for window in row] for row in ids.tolist()]
-    assert torch.stack(LONGEST_MATCH(ids, reach), -1).tolist() == expected
 
 
 def embedding(name="lookups", **options):
@@ -154,21 +134,6 @@ def test_the_smear_adds_a_share_of_the_previous_token():
 
 
 # The other parts of the model
-
-
-def test_blocks_train_as_short_rows_and_slide_outside_training():
-    def attention(**options):
-        torch.manual_seed(0)
-        encoder = lmloom.get("encoder", "transformer")(width=8, heads=2)
-        module = lmloom.get("attention", options.pop("type"))(**options).build(BLUEPRINT, encoder)
-        for parameter in module.parameters():
-            nn.init.normal_(parameter, std=0.3)
-        return lambda x, training: module.train(training)(x, lmloom.Layout(), None)[0]
-
-    blocks, sliding = (attention(type=name, window=4) for name in ("blocks", "multi-head"))
-    x, full = torch.randn(2, 12, 8), attention(type="multi-head")
-    assert_close(blocks(x, True), torch.cat([full(part, True) for part in x.split(4, 1)], 1))
-    assert_close(blocks(x, False), sliding(x, False))
 
 
 def test_value_embeddings_start_by_adding_the_whole_row():

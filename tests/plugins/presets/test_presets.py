@@ -12,7 +12,8 @@ from tasks import task
 
 
 def choices(size, given=None):
-    return Default().fill(lmloom.Statistics(bytes=size, characters=size, documents=1), given or {})
+    corpus = lmloom.Statistics(bytes=size, characters=size, documents=1)
+    return Default().fill(corpus, {"data": {}} | (given or {}))
 
 
 def test_a_smaller_corpus_gets_less_of_everything_but_dropout():
@@ -29,13 +30,11 @@ def test_a_huge_corpus_gets_the_same_minute_and_a_bounded_validation_split():
 
 
 def test_the_choices_fit_what_was_given():
-    steps = choices(10**6)["train"]["steps"]
-    assert choices(10**6, {"train": {"batch_size": 32}})["train"]["steps"] == pytest.approx(
-        steps / 2, abs=1
-    )
+    steps = [choices(10**6, {"train": {"batch_size": n}})["train"]["steps"] for n in (16, 32)]
+    assert steps[1] == pytest.approx(steps[0] / 2, abs=1)
     assert choices(10**6, {"train": {"epochs": 20}})["regularizer"][0]["rate"] > 0
     spec = lmloom.check(tiny() | {"encoder": {"heads": 5}})["spec"]
-    assert spec["encoder"]["width"] == 65
+    assert spec["encoder"]["width"] == 70
 
 
 JUNK = st.none() | st.text(max_size=2) | st.integers() | st.floats() | st.lists(st.integers())
@@ -52,10 +51,52 @@ def test_an_unchecked_spec_does_not_upset_it(size, tables):
     assert choices(size, tables)["train"]["steps"] >= 50
 
 
-def test_short_examples_get_more_steps_than_full_windows():
+def test_short_examples_get_more_rows_than_full_windows():
     corpus = lmloom.Statistics(bytes=100_000, characters=100_000, documents=3000)
     examples, stream = (Default().fill(corpus, {"data": {"stream": s}}) for s in (False, True))
-    assert examples["train"]["steps"] > 3 * stream["train"]["steps"]
+    rows = [each["train"]["steps"] * each["train"]["batch_size"] for each in (examples, stream)]
+    assert rows[0] > 3 * rows[1]
+
+
+@pytest.mark.parametrize("preset", ["default", "llama"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_parts_and_rates_are_the_same_with_a_budget_and_without(preset, optimizer):
+    given, made = {"data": {}, "optimizer": {"type": optimizer}}, lmloom.get("preset", preset)()
+    plain, planned = made.fill(LARGE, given), made.plan(LARGE, given, lmloom.Budget(flops=4e12))
+    assert plain | {"train": None} == planned | {"train": None}
+
+
+@pytest.mark.parametrize(
+    "encoder", [{"type": "lstm"}, {"positions": "learned"}, {"width": 64, "layers": 3}]
+)
+def test_another_encoder_gets_the_same_embedding_tokens_and_batches(encoder):
+    usual, other = choices(10**8), choices(10**8, {"encoder": encoder})
+    assert usual["model"]["embedding"]["reach"] > 0
+    assert all(usual[table] == other[table] for table in ("model", "tokenizer", "train"))
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "rows", "reach"),
+    [
+        (10**8, {}, 2**18, 8192),
+        (10**5, {}, 0, 8192),  # It would learn so short a text by heart.
+        (10**6, {"train": {"epochs": 5}}, 0, 8192),
+        (10**8, {"data": {"pack": True}}, 2**18, 0),
+        (10**8, {"model": {"embedding": {"order": 2}}}, 2**18, 8192),
+        (10**8, {"model": {"embedding": "learned"}}, None, None),
+        (10**8, {"train": {"steps": 20}}, None, None),
+        (10**8, {"objective": {"type": "mlm"}}, None, None),
+    ],
+)
+def test_what_it_looks_up_goes_by_the_corpus_and_the_spec(size, given, rows, reach):
+    embedding = choices(size, given)["model"].get("embedding", {})
+    assert (embedding.get("rows"), embedding.get("reach")) == (rows, reach)
+
+
+def test_a_trial_has_the_table_and_does_not_copy():
+    budget = lmloom.Budget(flops=1e12, for_trial=True)
+    embedding = Default().plan(LARGE, {"data": {}}, budget)["model"]["embedding"]
+    assert embedding["rows"] > 0 == embedding["reach"]
 
 
 def test_its_dropout_can_be_overridden_whatever_the_corpus():

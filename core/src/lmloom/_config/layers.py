@@ -178,8 +178,8 @@ class Swaps:
     preset's too. An option that the new type lists as `carried` is kept wherever it came from.
 
     `unclear` gathers those that must be given again, with the reason.
-    Sizes that were `planned` for a budget are kept as the user's own are. So is all else that was
-    planned for a part's own family, unless the part has another default for it.
+    Sizes that a preset has `planned` are kept for a variant as the user's own are. So is all else
+    that was planned for a part's own family, unless the part has another default for it.
     """
 
     origins: Origins

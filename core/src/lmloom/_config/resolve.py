@@ -159,8 +159,7 @@ class RawSpec:
 
     def resolve(self, base: Layer, *, training: bool) -> Spec:
         """Read and check the spec over `base`. For `training`, its files and device must exist."""
-        planned = self.at("train", "budget") is not None
-        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of, planned))
+        table = overlay(base.table, self.given, Swaps(self.origins, self._class_of, planned=True))
         table.pop("preset", None)
         if "data" not in self.given and not training:
             table.pop("data", None)

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
 import attrs
@@ -51,6 +51,7 @@ class TokenSequence:
     """A text that is being continued. `window` has its tokens, but for the first `skipped`.
 
     Row `row` of `output` has the state and the logits after the first `cached` of the window.
+    `history` has the last of the skipped tokens, for an embedding that looks back at them.
     """
 
     window: list[int]
@@ -60,11 +61,12 @@ class TokenSequence:
     cached: int = 0
     output: Output | None = None
     row: int = 0
+    history: Sequence[int] = ()
 
     def then(self, symbol: int, room: int) -> Self:
         """A new sequence with one more token, which is unread."""
         window, place = [*self.window, symbol], (self.skipped, self.cached, self.output, self.row)
-        return type(self)(window, self.prompt_length, room, *place)
+        return type(self)(window, self.prompt_length, room, *place, self.history)
 
     @property
     def unread(self) -> int:
@@ -84,9 +86,10 @@ class TokenSequence:
     def unread_prompt(self) -> int:
         return max(self.prompt_length - self.skipped - self.cached, 0)
 
-    def slide(self, context: int, stride: int) -> None:
+    def slide(self, context: int, stride: int, history: int) -> None:
         """Move on a window that has outgrown the context. It then has to be read afresh."""
         moved = math.ceil((len(self.window) - context) / stride) * stride
+        self.history = [*self.history, *self.window[:moved]][-history:] if history else ()
         self.window, self.skipped = self.window[moved:], self.skipped + moved
         self.cached, self.output = 0, None
 
@@ -96,6 +99,7 @@ class TokenSequence:
         earlier.output.is_shared = True
         self.window, self.skipped = self.window[earlier.skipped :], earlier.skipped
         self.cached, self.output, self.row = earlier.cached, earlier.output, earlier.row
+        self.history = earlier.history
 
     def copy(self) -> Self:
         """A twin with a state of its own, which no later pass overwrites."""
@@ -157,7 +161,7 @@ class KVCache:
         decodes, idle = collections.defaultdict[bool, list[TokenSequence]](list), []
         for sequence in dict.fromkeys(sequences):
             if len(sequence.window) > self._context and not self._recurrent:
-                sequence.slide(self._context, half_window(self._model))
+                sequence.slide(self._context, half_window(self._model), self._model.spec.history)
             if not (unread := sequence.unread):
                 idle.append(sequence)
             elif self._stepping == "none" or sequence.state is None:
@@ -184,7 +188,7 @@ class KVCache:
         model, first = self._model, group[0]
         with generating(model):
             ids = indices([sequence.window[sequence.cached :] for sequence in group], model.device)
-            prefix = state = capacity = None
+            prefix = state = capacity = history = None
             if first.is_prompted:
                 prefix = indices([sequence.unread_prompt for sequence in group], ids.device)
             if first.output:
@@ -193,7 +197,10 @@ class KVCache:
                 state = first.state if is_own else _gather(group, lambda output: output.state)
                 if self._stepping == "capacity":  # The state may have a decode batch's spare room.
                     capacity = len(first.window)
-            layout = Layout(prefix=prefix, capacity=capacity)
+            elif longest := max(len(sequence.history) for sequence in group):
+                padding = [model.tokenizer.bos] * longest
+                history = indices([[*padding, *s.history][-longest:] for s in group], ids.device)
+            layout = Layout(prefix=prefix, capacity=capacity, history=history)
             for chunk in ids.split(batch_tokens(model), 1) if self._recurrent else [ids]:
                 hidden, state = model.advance(chunk, state, layout)
             output = Output(state, model.logits(hidden[:, -1]), is_shared=not first.room)

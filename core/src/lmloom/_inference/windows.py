@@ -2,6 +2,7 @@
 
 A recurrent model sees everything before a token. Any other sees a window of `context` tokens.
 When a text outgrows it, scoring and generation both move the window on by half its length.
+An embedding that looks further back than the context gets the `history` of each window too.
 """
 
 import contextlib
@@ -50,8 +51,17 @@ class Window(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
+    def before(self, count: int, bos: int) -> Ids:
+        """So many ids before its first input. Those from before the passage are BOS."""
+        ids, end = np.full(count, bos, np.int64), max(self.start - 1, 0)
+        known = min(end, count)
+        ids[count - known :] = self.tokens[end - known : end]
+        if self.first is not None and 0 < self.start <= count:
+            ids[-self.start] = self.first
+        return ids
 
-def collate(windows: Sequence[Window], bos: int) -> Batch:
+
+def collate(windows: Sequence[Window], bos: int, history: int = 0) -> Batch:
     """Pad windows into a batch, in which each row starts with the token before its window."""
     longest = max(window.length for window in windows)
     rows = np.full((len(windows), longest + 1), bos, np.int64)
@@ -66,15 +76,18 @@ def collate(windows: Sequence[Window], bos: int) -> Batch:
     real = position < torch.tensor([[window.length] for window in windows])
     scored = real & (position >= torch.tensor([[w.scored_from - w.start] for w in windows]))
     prefix = torch.tensor([max(window.prefix - window.start, 0) for window in windows])
+    extras = {
+        "owner": torch.tensor([window.owner for window in windows]),
+        "start": torch.tensor([window.start for window in windows]),
+    }
+    if history and extras["start"].any():
+        extras["history"] = torch.from_numpy(np.stack([w.before(history, bos) for w in windows]))
     return attrs.evolve(
         Batch.from_ids(torch.from_numpy(rows)),
         real=None if real.all() else real,
         scored=None if scored.all() else scored,
         prefix=prefix if any(window.prefix for window in windows) else None,
-        extras={
-            "owner": torch.tensor([window.owner for window in windows]),
-            "start": torch.tensor([window.start for window in windows]),
-        },
+        extras=extras,
     )
 
 
@@ -91,6 +104,7 @@ class SlidingWindows:
     carry: bool
     bos: int
     batch_tokens: int
+    history: int = 0
 
     def batches(self, passages: Iterable[Passage]) -> Iterator[Batch]:
         """Yield the batches of some passages. Encode each before asking for the next."""
@@ -119,7 +133,7 @@ class SlidingWindows:
         windows.sort(key=lambda window: -window.length)
         while windows:
             rows = max(self.batch_tokens // windows[0].length, 1)
-            yield collate(windows[:rows], self.bos)
+            yield collate(windows[:rows], self.bos, self.history)
             windows = windows[rows:]
 
 
@@ -167,5 +181,5 @@ def sliding_windows(
     if (stride or 1) > context:
         raise LmloomError(f"a stride of {stride or 1} would skip tokens: a window scores {context}")
     return SlidingWindows(
-        context=context, stride=stride or context, carry=False, bos=bos, batch_tokens=size
+        context=context, stride=stride or context, carry=False, bos=bos, batch_tokens=size, history=model.spec.history,
     )

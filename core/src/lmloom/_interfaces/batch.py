@@ -81,6 +81,9 @@ class Layout:
     that. The rows may be at different positions. An encoder gets these three only if its `honours`
     names them.
 
+    `history`, [batch, any number], has the ids before a pass that has no state. It is for an
+    embedding that looks further back than the context.
+
     `memo` is for what the modules of one pass share.
     """
 
@@ -90,6 +93,7 @@ class Layout:
     positions: Tensor | None = None
     documents: Tensor | None = None
     capacity: int | None = None
+    history: Tensor | None = None
     memo: dict[str, Any] = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -111,8 +115,8 @@ class Batch:
     `documents` is there if rows hold several, as in `Layout`.
 
     `extras` holds any other tensors with a row each: held-out rows have the number of their text
-    as "owner", and their place in it as "start". `examples` has each row's, if they are prompts
-    that the objective has the model answer.
+    as "owner", and their place in it as "start". The extra "history" is as in `Layout`. `examples`
+    has each row's, if they are prompts that the objective has the model answer.
 
     If rows hold long texts as windows, end to end, the extra "windows" is [batch, time, 3]. At the
     first position of each window it has its length, its prefix and the place that answers.
@@ -182,7 +186,8 @@ class Batch:
     @property
     def layout(self) -> Layout:
         """What an encoder has to know about the rows: padding, prompts and documents."""
-        return Layout(real=self.real, prefix=self.prefix, documents=self.documents)
+        history = self.extras.get("history")
+        return Layout(real=self.real, prefix=self.prefix, documents=self.documents, history=history)
 
     @property
     def real_mask(self) -> Tensor:

@@ -80,7 +80,8 @@ class Embedding(Part):
     look_back: int = 0
     """Above 0, the module gets each id after so many before it: [batch, time, look_back + 1].
 
-    Those from before the text are BOS. The core remembers them from one pass to the next.
+    Those from before the text are BOS. The core remembers them from one pass to the next. If
+    they are more than `model.context`, a window in the middle of a text gets those before it too.
     """
 
     optimizer: Optimizer | None = None

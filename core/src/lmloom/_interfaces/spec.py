@@ -204,6 +204,12 @@ class Spec:
         caps = self.model.context, self.train.window, self.data and self.data.max_length
         return min(cap for cap in caps if cap)
 
+    @property
+    def history(self) -> int:
+        """The ids before a window that it is given: 0, unless the embedding looks beyond it."""
+        look_back = self.model.embedding.look_back
+        return look_back if look_back > self.model.context else 0
+
     def as_prompt(self, ids: Sequence[int]) -> list[int]:
         """The ids of a prompt as the model reads them, with an EOS if `model.end_prompt`."""
         return [*ids, self.tokenizer.eos] if self.model.end_prompt and len(ids) > 0 else [*ids]

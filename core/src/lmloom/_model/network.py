@@ -14,6 +14,7 @@ from typing import cast, get_args
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
@@ -120,9 +121,8 @@ class LanguageModel(Network):
         ids = ids if masks is None else ids.masked_fill(masks, 0)
         layout = completed(layout or Layout(), ids, state, self.spec)
         if self._look_back:  # The last few ids join the encoder's state.
-            bos = self.tokenizer.bos
-            recent, state = state or (ids.new_full((len(ids), self._look_back), bos), None)
-            ids = with_history(ids, recent, layout.documents, bos)
+            recent, state = state or (self._first_history(ids, layout), None)
+            ids = with_history(ids, recent, layout.documents, self.tokenizer.bos)
 
         inputs = self.embedding_site(self._embed(ids, masks), layout)
         hidden, state = self._encoder()(inputs, layout, state)
@@ -130,6 +130,11 @@ class LanguageModel(Network):
         if self._look_back and state is not None:
             state = ids[:, -1, 1:], state
         return self.output_site(hidden, layout), state
+
+    def _first_history(self, ids: Tensor, layout: Layout) -> Tensor:
+        """The ids before a pass with no state. Those that are not known are BOS."""
+        known = layout.history if self.spec.history and layout.history is not None else ids[:, :0]
+        return F.pad(known, (self._look_back - known.shape[1], 0), value=self.tokenizer.bos)
 
     def _embed(self, ids: Tensor, masks: Tensor | None) -> Tensor:
         inputs: Tensor = self.embedding(ids)

@@ -76,8 +76,10 @@ class TokenisedText(lmloom.Tokenised):
         assert self.spec.data
         if not self.spec.data.stream:
             return DocumentDataset(self.text, self.spec)
-        dataset = PackedDataset if self.spec.data.pack else StreamDataset
-        return dataset(self.text, Limit.of(self.spec).window, self.spec.tokenizer.bos)
+        sizes = self.text, Limit.of(self.spec).window, self.spec.tokenizer.bos
+        if self.spec.data.pack:
+            return PackedDataset(*sizes)
+        return StreamDataset(*sizes, self.spec.history)
 
 
 def _equal_stretches(text: Tokens, sizes: Ids, count: int) -> list[int]:
@@ -113,8 +115,9 @@ class StreamDataset(lmloom.Dataset):
 
     stream = True
 
-    def __init__(self, text: Tokens, context: int, bos: int) -> None:
+    def __init__(self, text: Tokens, context: int, bos: int, history: int = 0) -> None:
         self.text, self.context, self.bos, self.tokens = text, context, bos, len(text)
+        self.history = history
         self.lengths = np.broadcast_to(context, -(-len(text) // context))
         self._bos_share = max(1 / _BOS_PERIOD - text.totals["documents"] / len(self), 0)
 
@@ -131,7 +134,19 @@ class StreamDataset(lmloom.Dataset):
         rows = np.array([self.text.ring(at - 1, self.context + 1) for at in firsts], np.int64)
         rows[:, 0] = np.where(from_bos, self.bos, rows[:, 0])
         batch = lmloom.Batch.from_ids(torch.from_numpy(rows))
-        return attrs.evolve(batch, carry=lmloom.Carry(follows=not from_bos)) if carry else batch
+        if carry:
+            return attrs.evolve(batch, carry=lmloom.Carry(follows=not from_bos))
+        if not self.history:
+            return batch
+        return attrs.evolve(batch, extras={"history": self._before(firsts, from_bos)})
+
+    def _before(self, firsts: list[int], from_bos: ArrayLike) -> torch.Tensor:
+        """What precedes each window. In a short ring, it stops before it meets the window's end."""
+        known = min(self.history, max(len(self.text) - self.context - 1, 0))
+        rows = np.full((len(firsts), self.history), self.bos, np.int64)
+        for row in np.flatnonzero(~np.broadcast_to(from_bos, len(firsts))) if known else ():
+            rows[row, -known:] = self.text.ring(firsts[row] - 1 - known, known)
+        return torch.from_numpy(rows)
 
 
 class _Rows(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import lmloom
+from lmloom_embeddings.copies import LONGEST, Copies
 
 _MODULUS, _MULTIPLIER = 2**31 - 1, 1_103_515_245  # Their product fits in 64 bits.
 
@@ -83,10 +84,17 @@ class BasisVectors(nn.Module):
 
 @attrs.frozen
 class NGram(lmloom.Embedding):
-    """A token's own vector, plus one for each n-gram that ends at it, from a table by its hash."""
+    """A token's own vector, plus one for each n-gram that ends at it, from a table by its hash.
+
+    With a `reach` it copies too. It finds the longest match, of up to 8 tokens, for the text that
+    ends at the token, and adds a vector for what came next there.
+    """
 
     order: int = lmloom.option(2, "The longest n-gram.", at_least=2, at_most=8)
-    rows: int = lmloom.option(65_536, "Of the table that all n-grams share.", at_least=1)
+    rows: int = lmloom.option(65_536, "Of the table that all n-grams share, or 0.", at_least=0)
+    reach: int = lmloom.option(
+        0, "Copy from so many earlier tokens, even beyond the context.", at_least=0, at_most=2**16
+    )
     optimizer: lmloom.Optimizer | None = lmloom.option(
         None, 'What updates the table, such as "row-adam", in place of the spec\'s optimizer.'
     )
@@ -100,28 +108,32 @@ class NGram(lmloom.Embedding):
 
     @property
     def look_back(self) -> int:  # type: ignore[override]
-        return self.order - 1
+        return self.reach + LONGEST - 1 if self.reach else self.order - 1
 
     def build(self, blueprint: lmloom.Blueprint) -> nn.Module:
         return Tables(self, blueprint)
 
     @classmethod
     def law_examples(cls) -> Iterable[Self]:
-        return [cls(order=3, rows=64)]
+        return [cls(order=3, rows=64), cls(rows=0, reach=40)]
 
 
 class Tables(nn.Embedding):
     def __init__(self, options: NGram, blueprint: lmloom.Blueprint) -> None:
         super().__init__(blueprint.vocab_size, blueprint.width)
         initialise(self, small=blueprint.tied)
-        zeros = self.weight.new_zeros(options.rows, blueprint.width)
-        self.ngrams = nn.Embedding.from_pretrained(zeros, freeze=False, sparse=True)
-        self.ngrams.active_share = min(options.look_back / options.rows, 1)
+        self.order, self.ngrams = options.order, None
+        if options.rows:
+            zeros = self.weight.new_zeros(options.rows, blueprint.width)
+            self.ngrams = nn.Embedding.from_pretrained(zeros, freeze=False, sparse=True)
+            self.ngrams.active_share = min((options.order - 1) / options.rows, 1)
+        self.copies = Copies(blueprint) if options.reach else None
 
-    def forward(self, input: Tensor) -> Tensor:  # [batch, time, order], each token's own id last
-        code, *earlier = input.unbind(-1)[::-1]
+    def forward(self, input: Tensor) -> Tensor:  # [batch, time, look_back + 1], its own id last
+        code, *earlier = input[..., -self.order :].unbind(-1)[::-1]
         vectors = super().forward(code)
-        for ids in earlier:
-            code = ((code + 1) * _MULTIPLIER + ids) % _MODULUS
-            vectors = vectors + self.ngrams(code % self.ngrams.num_embeddings)
-        return vectors
+        if self.ngrams is not None:
+            for ids in earlier:
+                code = ((code + 1) * _MULTIPLIER + ids) % _MODULUS
+                vectors = vectors + self.ngrams(code % self.ngrams.num_embeddings)
+        return vectors if self.copies is None else vectors + self.copies(input)

@@ -1,7 +1,7 @@
 """Looking into a spec that has not been checked yet."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lmloom
@@ -53,11 +53,15 @@ def whole_layers(given: Mapping[str, Any], layers: int) -> int:
     return period * max(round(layers / period), 1)
 
 
+def attentions(given: Mapping[str, Any]) -> Sequence[object]:
+    named = value(given, "encoder", "attention")
+    return named if isinstance(named, list | tuple) else [named]
+
+
 def looks_ahead(given: Mapping[str, Any]) -> bool:
     """Whether each attention that the spec names can see later tokens."""
-    named = value(given, "encoder", "attention")
-    parts = named if isinstance(named, list | tuple) else [named]
-    return all(getattr(part_in(part, "attention"), "looks_ahead", True) for part in parts)
+    parts = (part_in(part, "attention") for part in attentions(given))
+    return all(getattr(part, "looks_ahead", True) for part in parts)
 
 
 def capped(given: Mapping[str, Any], tokens: float) -> float:

@@ -7,34 +7,37 @@ from typing import Any, ClassVar
 import attrs
 
 import lmloom
-from lmloom_presets.budgets import MOST_PASSES, on_budget, reshaped
 from lmloom_presets.given import capped, declared, looks_ahead, number, part_in, value, whole_layers
+from lmloom_presets.recipe import BATCH_SIZE, Recipe
+from lmloom_presets.sizes import reshaped
 
-CONTEXT, BATCH_SIZE = 64, 16
+CONTEXT = 64
+MOST_PASSES = 12
+MINUTE = 750_000  # tokens
 VALIDATION_BYTES = 200_000
-FEWEST_STEPS, MOST_STEPS = 50, 1500  # Even a step over a few tokens takes its time.
+MOST_STEPS = 1500  # Even a step over a few tokens takes its time.
 LONGEST_WINDOW, LONG_WINDOW = 16_384, 2048  # A model that reads more is tuned on the second.
 
 
 @attrs.frozen
 class Default(lmloom.Preset):
-    """A two-layer transformer over BPE, trained with Muon for about a minute on two cores.
+    """A transformer over BPE that looks up n-grams and copies, trained with Muon.
 
-    A smaller corpus gets a smaller vocabulary, fewer steps and more dropout. A larger one gets
-    the same minute, so give it a `train.budget`, for which it plans a run of its own. Beside
-    `model.from` it fine-tunes instead: about one pass with AdamW, at a rate that fits the width.
-    With a task it takes several passes over the examples, however long that is.
+    It plans the sizes for the corpus and a `train.budget`. With no budget it has two layers, and
+    takes about a minute on two cores. Beside `model.from` it fine-tunes instead: about one pass
+    with AdamW, at a rate that fits the width. With a task it takes several passes over the
+    examples, however long that is.
     """
 
-    most_epochs: ClassVar[float] = 9
+    most_epochs: ClassVar[float] = MOST_PASSES
     ngrams: ClassVar[bool] = True
-    """A plan for a budget may give it a table of n-grams."""
+    """It may look up n-grams, and copy."""
 
     minutes: ClassVar[float] = 1
-    """The budget, in multiples of the tokens that the default takes in its minute."""
+    """Its length with no budget, in multiples of the default's."""
 
     def tables(self, width: int) -> dict[str, Any]:
-        """What a variant puts in place of the default's tables, given the default's width."""
+        """What a variant lays over the default's tables, given the default's width."""
         return {}
 
     def fill(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,8 +64,9 @@ class Default(lmloom.Preset):
             return tables
         if value(given, "model", "from") or "task" in given or _has_answers(given):
             return tables | {"train": tables["train"] | {"epochs": MOST_PASSES}}
-        variant = {name: _without_sizes(table) for name, table in self.tables(0).items()}
-        planned = on_budget(corpus, _under(variant, given), budget, ngrams=self.ngrams)
+        sizes = "width", "layers", "context"
+        variant = {name: _without(table, *sizes) for name, table in self.tables(0).items()}
+        planned = self._recipe(corpus, _under(variant, given)).on_budget(budget)
         return tables | _under(planned, variant)
 
     def vary(self, tables: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,41 +75,20 @@ class Default(lmloom.Preset):
         return tables | {"encoder": reshaped(tables["encoder"], given)}
 
     def _from_scratch(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
-        # Scripts of three bytes to a character have thousands of them, and about one to a token.
-        dense = corpus.bytes > 2.5 * corpus.characters
-        vocab_size = min(2048 if dense else 1024, 257 + corpus.bytes // 150)
-        tokens = corpus.characters / (1.1 if dense else 2.4)
+        length = self.minutes * MINUTE, round(self.minutes * MOST_STEPS)
+        width = self._recipe(corpus, given).without_budget(*length)["encoder"].get("width", 96)
+        variant = self.tables(width)
+        if layers := variant.get("encoder", {}).get("layers"):
+            variant["encoder"] = variant["encoder"] | {"layers": whole_layers(given, layers)}
+        planned = self._recipe(corpus, _under(variant, given)).without_budget(*length)
+        if "task" in given:  # Their rates were tuned with the encoder's own defaults.
+            planned["encoder"] = _without(planned["encoder"], "feed_forward", "heads")
+        return _under(planned, variant)
 
-        row = _row(given)
-        if value(given, "data", "stream") is False:  # Each row holds one document.
-            row = min(row, tokens / corpus.documents + 1)
-        rows = number(given, "train", "batch_size", BATCH_SIZE)
-        step_tokens = row * rows * number(given, "train", "accumulate", 1)
-        if declared(given, "optimizer", "full_batch") is True:  # Each step is an epoch.
-            step_tokens = tokens
-        affordable = self.minutes * (550_000 if dense else 720_000)  # tokens
-        steps = round(min(affordable, self.most_epochs * tokens) / step_tokens)
-        steps = min(max(steps, FEWEST_STEPS), round(self.minutes * MOST_STEPS))
-        epochs = number(given, "train", "steps", steps) * step_tokens / tokens
-        dropout = _dropout(number(given, "train", "epochs", epochs) / self.most_epochs)
-
-        heads = math.ceil(number(given, "encoder", "heads", 1))
-        width = heads * math.ceil((96 if corpus.bytes > 50_000 else 64) / heads)
-        direction = "bidirectional" if declared(given, "objective", "masked") is True else "causal"
-        tables: dict[str, Any] = {
-            "tokenizer": {"type": "bpe", "vocab_size": vocab_size},
-            "model": {"context": CONTEXT, "bias": True},
-            "encoder": {"type": "transformer", "width": width, "layers": 2, "direction": direction},
-            "projection": {"type": "softmax"},
-            "objective": {"type": "mle"},
-            "regularizer": [{"type": "dropout", "rate": dropout}],
-            "optimizer": {"type": "muon"},
-            "train": {"steps": steps, "batch_size": BATCH_SIZE},
-        }
-        tables |= self.tables(width)
-        if layers := tables["encoder"].get("layers"):
-            tables["encoder"] = tables["encoder"] | {"layers": whole_layers(given, layers)}
-        return tables
+    def _recipe(self, corpus: lmloom.Statistics, given: Mapping[str, Any]) -> Recipe:
+        has_examples = "task" in given or _has_answers(given) or _explores(given)
+        is_text = "data" in given and not has_examples
+        return Recipe(corpus, given, self.most_epochs, self.ngrams and is_text)
 
 
 @attrs.frozen
@@ -154,18 +137,10 @@ class Sparse(Default):
 class Llama(Default):
     """The default's size in Llama's architecture, so that `export` can write it.
 
-    With a budget it also splits text as Llama 3 does, so that llama.cpp can run it.
+    It splits text as Llama 3 does, so that llama.cpp can run it.
     """
 
     ngrams = False
-
-    def plan(
-        self, corpus: lmloom.Statistics, given: Mapping[str, Any], budget: lmloom.Budget
-    ) -> dict[str, Any]:
-        tables = super().plan(corpus, given, budget)
-        if "tokenizer" not in tables:  # It comes with the model.
-            return tables
-        return tables | {"tokenizer": tables["tokenizer"] | {"split": "llama3"}}
 
     def tables(self, width: int) -> dict[str, Any]:
         encoder = {
@@ -176,12 +151,13 @@ class Llama(Default):
             "attention": {"type": "multi-head", "qk_norm": False},
             "feed_forward": {"type": "mlp", "activation": "silu", "gated": True, "expansion": 3},
         }
-        return {"model": {"context": CONTEXT, "bias": False}, "encoder": encoder}
+        tokenizer = {"type": "bpe", "split": "llama3"}
+        return {"tokenizer": tokenizer, "model": {"bias": False}, "encoder": encoder}
 
 
 def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[str, Any]:
     """The model brings its own parts, which `given` holds by now."""
-    row, window = _row(given), {}
+    row, window = capped(given, number(given, "model", "context", CONTEXT)), {}
     if value(given, "data", "stream") is False:
         row = min(row, corpus.bytes / 4 / corpus.documents + 1)
     elif row > LONGEST_WINDOW and not value(given, "train", "window"):
@@ -197,19 +173,8 @@ def _fine_tuning(corpus: lmloom.Statistics, given: Mapping[str, Any]) -> dict[st
     }
 
 
-def _row(given: Mapping[str, Any]) -> float:
-    return capped(given, number(given, "model", "context", CONTEXT))
-
-
-def _dropout(repetition: float) -> float:
-    """Only text that comes round again can be overfitted. 1 is the most epochs a preset takes."""
-    return 0.0 if repetition < 0.28 else 0.1 if repetition < 0.88 else 0.2
-
-
-def _without_sizes(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: option for key, option in table.items() if key not in ("width", "layers", "context")
-    }
+def _without(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: option for key, option in table.items() if key not in keys}
 
 
 def _under(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -350,7 +315,7 @@ def _untrained(
     outputs: object, tables: Mapping[str, Any], corpus: lmloom.Statistics, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     encoder, answers = tables["encoder"], outputs == "tokens"
-    if encoder["type"] == "transformer" and looks_ahead(given):
+    if encoder.get("type") == "transformer" and looks_ahead(given):
         encoder = encoder | {"direction": "prefix" if answers else "bidirectional"}
     scale = 0.5 if answers else 2  # A head of a few rows, which start at zero, can move fast.
     return {
