@@ -92,6 +92,8 @@ nav:
           - plugins/parallel.md
       - Inference:
           - plugins/processor.md
+          - plugins/decoder.md
+          - plugins/drafter.md
           - plugins/kernels.md
           - plugins/family.md
           - plugins/probe.md

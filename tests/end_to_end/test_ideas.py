@@ -96,3 +96,14 @@ def test_a_regression_head_trains_predicts_compares_and_trains_on(specs, cli):
     assert "regression head" in cli("export", "run", "--to", "out", status=2)
     Path("valid.txt").write_text("text,label\na,1\nb,high\n")
     assert "valid.txt, line 3" in cli("eval", "run", "valid.txt", status=2)
+
+
+@pytest.mark.slow
+def test_masked_diffusion_writes_and_ranks_beside_a_causal_model_as_a_bound(specs, cli):
+    train("diffusion.toml", "runs/diffusion", overrides={"train.steps": 300})
+    options = ["--temperature", 0, "--max-tokens", 3, "--json"]
+    assert cli("generate", "runs/diffusion", "--prompt", "the dog ba", *options)[0]["text"] == "rks"
+    assert cli("eval", "runs/diffusion", "--json")[0]["upper_bound"] is True
+    train("base.toml", "runs/causal")
+    (found,) = cli("compare", "runs", "--json")
+    assert [arm["verdict"] for arm in found["arms"]] == ["best", "only a bound"]

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -9,10 +10,12 @@ from torch.testing import assert_close
 
 import lmloom
 from lmloom_ideas.curriculum import Curriculum
+from lmloom_ideas.diffusion import Diffusion, noised
 from lmloom_ideas.dynamic_tanh import DynamicTanh
 from lmloom_ideas.gated_conv import GatedConv
 from lmloom_ideas.hash_layers import HashLayers
 from lmloom_ideas.mixture import Mixer
+from lmloom_ideas.multi_token import Heads as HeadsDrafter
 from lmloom_ideas.multi_token import MultiToken
 from lmloom_ideas.mup import MuP
 from lmloom_ideas.output_gate import Gate
@@ -163,3 +166,37 @@ def test_under_mup_the_first_updates_move_the_logits_alike_at_any_width():
 
     assert spread(512, [MuP()]) == pytest.approx(spread(64, [MuP()]), rel=0.25)
     assert spread(512, []) > 2 * spread(64, [])
+
+
+def test_the_heads_of_multi_token_draft_the_tokens_after_the_next():
+    spec = {
+        "data": {"train": {"text": "abcde" * 400}, "validation": 0},
+        "tokenizer": "byte",
+        "objective": MultiToken(tokens=4),
+        "train": {"steps": 40, "batch_size": 4},
+    }
+    model = lmloom.train(spec, progress=False)
+    engine = lmloom.Engine(model, draft=HeadsDrafter())
+    request = engine.submit("abcdea", max_tokens=40, temperature=0)
+    while engine.step():
+        pass
+    assert request.result().text == "bcdea" * 8
+    assert request.drafted_tokens >= 24
+
+
+def test_the_diffusion_loss_is_on_average_that_of_writing_in_a_random_order():
+    model = lmloom.build({"tokenizer": "byte", "objective": Diffusion()}).eval()
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.3)
+    text, mask = torch.tensor([[256, 5, 6, 7]]), model.tokenizer.mask
+    batch, losses, in_order = lmloom.Batch.from_ids(text), [], []
+    for order in itertools.permutations((1, 2, 3)):
+        for share in (0.1, 0.5, 0.9):
+            noise = torch.tensor([[share, *(place / 4 for place in order)]])
+            losses.append(Diffusion().loss(model, noised(model, batch, noise)).total)
+        nats = 0
+        for known, place in enumerate(order):
+            ids = text.index_fill(1, torch.tensor(order[known:]), mask)
+            nats -= model.log_probs(model.advance(ids)[0])[0, place, text[0, place]]
+        in_order.append(nats)
+    assert_close(torch.stack(losses).mean(), torch.stack(in_order).mean())

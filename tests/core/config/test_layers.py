@@ -67,7 +67,7 @@ def test_a_rate_that_may_not_suit_the_new_optimizer_has_to_be_given_again(layer)
     with pytest.raises(lmloom.SpecError, match=r"optimizer.lr: 0.002 was set for Adam.*Muon"):
         checked(spec, **{layer: swap})
     assert checked(spec, **{layer: swap | {"optimizer.lr": 0.05}})["optimizer"]["lr"] == 0.05
-    assert checked(spec, **{layer: swap | {"optimizer.lr": None}})["optimizer"]["lr"] == 0.03
+    assert checked(spec, **{layer: swap | {"optimizer.lr": None}})["optimizer"]["lr"] == 0.02
     assert checked(spec, **{layer: {"optimizer": "adamw"}})["optimizer"]["lr"] == 0.002
 
 

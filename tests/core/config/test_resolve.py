@@ -174,7 +174,7 @@ def test_epochs_replace_inherited_steps_but_cannot_stand_beside_them():
     assert problems(tiny(train={"epochs": 2})) == ["train: give steps or epochs, not both"]
 
 
-@pytest.mark.parametrize(("width", "heads"), [(16, 1), (96, 3), (100, 2), (257, 1), (768, 24)])
+@pytest.mark.parametrize(("width", "heads"), [(16, 2), (96, 2), (99, 3), (257, 1), (768, 12)])
 def test_the_number_of_heads_fits_the_width(width, heads):
     spec = resolved(tiny(encoder={"type": "transformer", "width": width, "layers": 1}))
     assert spec["encoder"]["heads"] == heads

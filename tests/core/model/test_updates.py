@@ -115,7 +115,9 @@ def test_model_init_leaves_a_table_of_mixing_weights_as_it_was_made():
 def test_muon_leaves_a_table_of_mixing_weights_to_adam():
     """Adam's first step moves each entry by its rate, and an orthogonal one would not."""
     install("dense")
-    model = lmloom.build(using("dense", optimizer={"type": "muon", "lr": 0.05}))
+    model = lmloom.build(
+        using("dense", optimizer={"type": "muon", "lr": 0.05, "output_scale": 0.2})
+    )
     with torch.no_grad():
         model.output_matrix.normal_()
     (table,) = (w.parameter for w in model.weights() if w.name.endswith("table"))

@@ -212,7 +212,7 @@ def test_a_plan_fits_round_what_is_given(given):
     found = lmloom.check(spec, overrides=given | {"train.budget": "2e9 FLOPs"})
     assert {key: found["spec"][key.split(".")[0]][key.split(".")[1]] for key in given} == given
     assert found["plan"]["flops"] == pytest.approx(2e9, rel=0.05)
-    suits_the_table = not given.keys() & {"encoder.type", "objective.type"}
+    suits_the_table = "objective.type" not in given
     assert ("n-gram" in str(found["spec"])) == suits_the_table
 
 

@@ -91,7 +91,7 @@ def test_each_arm_gets_its_own_best_setting():
 
 
 def test_a_setting_that_brings_others_with_it_can_be_chosen():
-    grid = {"encoder.width": [32, 64]}
+    grid = {"encoder.width": [32, 192]}
     sweep(tiny(encoder="transformer"), "grid", vary=grid, progress=False)
     assert "encoder.heads" in compare("grid")["arms"][0]["settings"]
     assert len(compare("grid", best_over="encoder.width")["arms"]) == 1

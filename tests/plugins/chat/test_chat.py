@@ -274,7 +274,9 @@ def talker(tmp_path_factory):
         "feed_forward": {"gated": True},
     }
     train(
-        tiny(data=data, model={"context": 96, "bias": False}, encoder=encoder, train={"steps": 90}),
+        tiny(
+            data=data, model={"context": 96, "bias": False}, encoder=encoder, train={"steps": 130}
+        ),
         folder / "run",
     )
     return folder / "run"

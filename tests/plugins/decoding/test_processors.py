@@ -27,7 +27,7 @@ def test_min_p_keeps_what_transformers_keeps(seed, p, temperature):
 
 @pytest.mark.parametrize("decoder", [{"temperature": 0}, {"decoder": "beam", "width": 1}])
 def test_the_repetition_penalty_writes_what_that_of_transformers_would(decoder):
-    model, prompts = scrambled(tiny()), ["aab", "the c"]
+    model, prompts = scrambled(tiny(encoder={"feed_forward": {"expansion": 4}})), ["aab", "the c"]
     theirs = transformers.RepetitionPenaltyLogitsProcessor(3.0)
     found = model.generate(prompts, max_tokens=9, repetition_penalty=3.0, **decoder)
     for prompt, generation in zip(prompts, found, strict=True):

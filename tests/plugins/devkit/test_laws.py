@@ -226,6 +226,14 @@ def kernels(**members):
     return part(lmloom.Kernels, suits=lambda _, device: True, **members)
 
 
+def drafter(function):
+    return part(lmloom.Drafter, draft=lambda _, model, *given: function(*given))
+
+
+def measure_half(self, model, batch):
+    return {"nats": MLE().measure(model, batch)["nats"] / 2}
+
+
 WRONG = [
     ("positions", placed(by_the_first_rows_positions, honours=("positions",)), "beside rows"),
     ("documents", placed(lambda x, _: x.cumsum(1), honours=("documents",)), "in one row"),
@@ -271,6 +279,12 @@ WRONG = [
     ("merges", part(lmloom.Adapter, apply=add_a_layer, merged=drop_the_layer), "would change"),
     ("switches-off", part(lmloom.Adapter, apply=add_a_layer, disabled=leave_on), "while disabled"),
     ("reopens", adapter(scale_by_the_first_weight), "of the log-probabilities"),
+    ("guesses", drafter(lambda ids, hidden, count: ids[-3:]), "asked for 1 after 2 tokens"),
+    ("guesses", drafter(lambda ids, hidden, count: [ids[-1] + 99]), "it drafts"),
+    ("memory", drafter(lambda *_: [random.randrange(99)]), "a new one drafts"),
+    ("harmless", drafter(lambda ids, hidden, count: hidden.mul_(2)[:0]), "the hidden state"),
+    ("harmless", drafter(lambda *_: torch.randint(9, (1,))), "own generator"),
+    ("upper-bound", part(MLE, upper_bound=True, measure=measure_half), "which no upper bound can"),
     ("documented", Undocumented(), "no docstring"),
     ("options", Doubling(), "gain = 2.0 comes back as 4.0"),
     ("ids", part(Byte, tokenize=lambda _, text: list(map(ord, text))), "'日本' gives 26085"),

@@ -71,7 +71,7 @@ def test_each_module_costs_what_is_worked_out_by_hand():
     spec = tiny(encoder=ENCODERS["learned"] | {"heads": heads}, **SGD)
     cost = lmloom.cost(spec)
     found = {name: row["flops_per_token"] for name, row in rows(cost).items()}
-    assert found["encoder.layers.0.feed_forward.up"] == 6 * 4 * width**2
+    assert found["encoder.layers.0.feed_forward.up"] == 6 * 3 * width**2
     assert found["encoder.layers.0.attention.output"] == 6 * width**2
     pairs = heads * (context + 1) / 2
     assert found["encoder.layers.0.attention.dot_product"] == 3 * pairs * (4 * width / heads + 6)
@@ -88,7 +88,7 @@ def test_muon_costs_its_products():
     its steps are joined by two more for each Gram matrix and one for each factor."""
     width, encoder = 128, {"type": "transformer", "width": 128, "layers": 1}
     square = 4 * 3 * 2 * width**3
-    wide = 2 * 2 * 4 * width**3 + (4 + 3 * 2 + 3) * 2 * width**3
+    wide = 2 * 2 * 3 * width**3 + (4 + 3 * 2 + 3) * 2 * width**3
     found = rows(lmloom.cost(tiny(encoder=encoder, optimizer="muon")))["optimizer"]
     assert found["flops_per_token"] * 4 * 16 == pytest.approx(4 * square + 2 * wide, rel=0.02)
 

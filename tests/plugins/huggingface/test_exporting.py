@@ -128,7 +128,7 @@ def test_the_llama_preset_trains_exports_and_stops_at_the_same_eos():
         ({"encoder.residual": "parallel"}, 'residual.type = "sequential", not "parallel"'),
         ({"encoder.input_norm": True}, "encoder.input_norm = false, not true"),
         ({"model.embedding": {"type": "learned", "scaled": True}}, "scaled = false, not true"),
-        ({"encoder.feed_forward": [{}, {"expansion": 2}]}, "expansion = 4.0, not [4.0, 2.0]"),
+        ({"encoder.feed_forward": [{}, {"expansion": 2}]}, "expansion = 3.0, not [3.0, 2.0]"),
         ({"head.transform": "tanh"}, 'head.transform = "none", not "tanh"'),
         ({"regularizer": ["layer-norm"]}, 'no regularizer[0], as "layer-norm" is part of the'),
     ],

@@ -324,11 +324,10 @@ def test_a_window_that_llama_cpp_lacks_becomes_the_context_if_that_is_accepted(c
     assert gguf.GGUFReader("model.gguf").fields["llama.context_length"].contents() == 5
 
 
-def test_the_llama_preset_exports_when_it_has_a_budget(cli):
+def test_the_llama_preset_exports_with_a_budget_and_without(cli):
     spec = 'preset = "llama"\ndata.train = "input.txt"\ntokenizer.vocab_size = 270\n'
     Path("plain.toml").write_text(spec)
     Path("planned.toml").write_text(f'{spec}train.budget = "10s"')
-    assert "cannot export as GGUF" in cli("export", "--check=plain.toml")
-    assert cli("export", "--check=planned.toml", "--format=gguf", "--json") == [
-        {"architecture": "llama"}
-    ]
+    for name in ("plain", "planned"):
+        found = cli("export", f"--check={name}.toml", "--format=gguf", "--json")
+        assert found == [{"architecture": "llama"}]

@@ -389,7 +389,7 @@ def test_idle_experts_cost_no_flops():
         return sum(row["flops_per_token"] for row in rows if row["name"].endswith("down"))
 
     by_hand = 6 * 24 * 96  # A token takes six FLOPs for each weight that it meets.
-    assert products("mlp") == by_hand
+    assert products({"type": "mlp", "expansion": 4}) == by_hand
     assert products({"type": "moe", "experts": 40}) == pytest.approx(by_hand)
     gated = {"type": "moe", "active": 4, "shared": 0, "gated": True}
     assert products(gated) == pytest.approx(by_hand * 2 / 3)  # It has three maps for two.

@@ -259,7 +259,8 @@ def test_a_prompts_last_space_merges_with_neither_answer():
 
 @pytest.mark.parametrize("regularizer", [DROPOUT, ["weight-drop"], ["batch-norm"]], ids=str)
 def test_ppo_draws_from_the_whole_distribution_that_it_scores_with(regularizer):
-    base = scrambled(tiny("pabc" * 9, tokenizer=LETTERS, regularizer=regularizer))
+    wide = {"feed_forward": {"expansion": 4}}
+    base = scrambled(tiny("pabc" * 9, tokenizer=LETTERS, regularizer=regularizer, encoder=wide))
     base.save("base")
     drawn = []
 

@@ -59,7 +59,9 @@ def test_a_wrong_request_is_refused(arguments):
 def test_the_command(cli):
     scrambled(tiny()).save("run")
     found = cli("fill", "run", "a [MASK]", "--candidates", "b, cc", "--json")[0]["candidates"]
-    assert [each["text"] for each in found] == ["b", "cc"]
+    wanted = fill(lmloom.load("run"), "a [MASK]", ["b", "cc"])
+    assert [each["text"] for each in found] == [each.text for each in wanted]
+    assert found[0]["probability"] > found[1]["probability"]
     assert sum(each["probability"] for each in found) == pytest.approx(1)
 
 

@@ -357,6 +357,7 @@ class Model(LanguageModel):
         With `bos=False` no BOS comes before the prompt, and `special_tokens` is as for `score`.
         `stop` may have ids too. A hub model brings its own `repetition_penalty`, unless you give
         another or `model_defaults=False`. A `reply` does not start with a space that joins it on.
+        A `draft` only changes the speed. It is a drafter, such as "lookup", or a smaller model.
         """
         texts = generate(self, [prompt] if isinstance(prompt, str) else [*prompt], **options)
         return texts[0] if isinstance(prompt, str) else texts

@@ -263,6 +263,7 @@ def generate(
     regex: inputs.Regex = None,
     seed: inputs.Seed = None,
     decoder: inputs.Decoder = DEFAULT,
+    draft: inputs.Draft = None,
     settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -274,7 +275,8 @@ def generate(
     as_json: inputs.AsJson = False,
 ) -> None:
     """Continue a prompt, or each line or record of a file."""
-    from lmloom._inference.engine import make_decoder
+    from lmloom._inference.engine import decoder_for
+    from lmloom._inference.options import make_decoder, make_drafter
 
     if prompt and input_file:
         raise LmloomError("give either --prompt or --input FILE")
@@ -292,12 +294,14 @@ def generate(
     changes = parse_overrides(settings or [])
     reading = {k: changes.pop(k) for k in [*changes] if input_file and k.startswith("data.")}
     options["model_defaults"] = changes.pop("model_defaults", True)
-    options["decoder"], processors = make_decoder(decoder, _with_settings(chosen, changes))
-    if processors:
-        options["processors"] = processors
+    chosen = _with_settings(chosen, changes)
+    if decoder != DEFAULT:  # A wrong option is refused before the model is loaded.
+        make_decoder(decoder, chosen)
     count = samples or 1
     prompts = iter([prompt]) if input_file is None else _texts(model, [], input_file, reading)
     loaded = lmloom.load(model, device=device, weights=weights)
+    options["decoder"], options["processors"] = make_decoder(decoder_for(loaded, decoder), chosen)
+    options["draft"] = make_drafter(draft)
     if not (as_json or input_file or count > 1):
         stream = loaded.stream(prompt, **options)
         if sys.stdout.isatty():

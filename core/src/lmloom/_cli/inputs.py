@@ -65,6 +65,12 @@ RepetitionPenalty = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(help="Makes the sample repeatable.")]
 Decoder = Annotated[str, typer.Option(metavar="NAME", help="The decoding method, such as beam.")]
+Draft = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODEL", help='A smaller model, or a drafter such as "lookup", for speed.'
+    ),
+]
 JsonSchema = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write only JSON that fits this schema.")
 ]

@@ -7,65 +7,21 @@ import collections
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
 from lmloom._errors import LmloomError
-from lmloom._inference.kv_cache import KVCache, TokenSequence, indices
+from lmloom._inference.hypotheses import Hypothesis, Speller
+from lmloom._inference.kv_cache import KVCache
+from lmloom._inference.sequences import TokenSequence, indices
 from lmloom._inference.windows import refuse_if_labelled
 from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
 from lmloom._runtime.devices import to_lists
-
-Finish = Literal["eos", "stop", "length"]
-
-_LOOK_BACK = 4  # tokens that can change how the next is spelled, as by a space between words
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Hypothesis:
-    """A continuation of prompt number `prompt`: its `parent`, and one more token.
-
-    `length` and `log_prob` cover the new tokens, an EOS included. `finish` is None if it can grow.
-    The tokens so far are `prompt_ids`, which have no BOS, and then `ids`.
-    """
-
-    prompt: int
-    prompt_ids: tuple[int, ...] = attrs.field(default=(), repr=False)
-    length: int = 0
-    log_prob: float = 0.0
-    finish: Finish | None = None
-    parent: Hypothesis | None = attrs.field(default=None, repr=False)
-    _recent: tuple[int, ...] = ()  # the last few tokens
-    _piece: bytes = b""  # what the last one spells
-    _tail: bytes = b""  # as much of the text's end as could begin a stop string
-
-    @property
-    def ids(self) -> tuple[int, ...]:
-        """The new tokens, an EOS included."""
-        return tuple(step._recent[-1] for step in self._lineage())
-
-    @property
-    def recent(self) -> tuple[int, ...]:
-        """The last few tokens, after which the next is spelled. They may be the prompt's."""
-        return self._recent
-
-    def spelled(self, since: int = 0) -> bytes:
-        """The text of the new tokens, without the first `since` of them."""
-        return b"".join([step._piece for step in self._lineage(since)])
-
-    def _lineage(self, since: int = 0) -> list[Hypothesis]:
-        """The hypotheses longer than `since` that led to this one, ending with it."""
-        line, step = [], self
-        while step.length > since and step.parent:
-            line.append(step)
-            step = step.parent
-        return line[::-1]
 
 
 class Processor(Part):
@@ -95,7 +51,8 @@ class Processor(Part):
 class Decoder(Processor):
     """Chooses the tokens of generated text. Implement `choose`, and `search` to look ahead.
 
-    It is also the last of the processors, and so can see the tokens so far.
+    It is also the last of the processors, and so can see the tokens so far. For a model that does
+    not write from left to right, implement `write` as well.
     """
 
     kind = "decoder"
@@ -118,7 +75,7 @@ class Decoder(Processor):
 
         By default each prompt draws from a generator of its own, which `generator` seeds.
         """
-        own = None if generator is None else _PromptGenerators(frontier._inputs, generator)
+        own = None if generator is None else PromptGenerators(frontier._inputs, generator)
         while live := frontier.live:
             log_probs = frontier.log_probs()
             if own is None:
@@ -129,10 +86,22 @@ class Decoder(Processor):
             if math.isnan(sum([hypothesis.log_prob for hypothesis in chosen])):
                 raise LmloomError("the next token's probabilities are nan. Has the model diverged?")
             frontier.advance(chosen)
+            if own:
+                own.forget(hypothesis for hypothesis in chosen if hypothesis.finish)
             yield from chosen
 
+    def write(
+        self, model: Network, ids: list[int], max_tokens: int, generator: torch.Generator | None
+    ) -> Iterator[int]:
+        """A loop of its own, in place of `search`. It yields the tokens after `ids`, in order.
 
-class _PromptGenerators:
+        It calls the model itself, in evaluation mode, and no processor applies. The core stops
+        asking for tokens at EOS, at a stop string and at `max_tokens`.
+        """
+        raise NotImplementedError
+
+
+class PromptGenerators:
     """A generator for each prompt, whose draws depend on no other prompt but its earlier copies."""
 
     def __init__(self, prompts: list[list[int]], parent: torch.Generator) -> None:
@@ -146,23 +115,33 @@ class _PromptGenerators:
         self._live: dict[int, torch.Generator] = {}
 
     def of(self, live: list[Hypothesis], device: torch.device) -> list[torch.Generator]:
-        """A generator for each hypothesis. Each takes kilobytes, so only the live ones are kept."""
-        prompts = [hypothesis.prompt for hypothesis in live]
-        self._live = {
-            prompt: self._live.get(prompt)
-            or torch.Generator(device).manual_seed(self._seeds[prompt])
-            for prompt in prompts
-        }
-        return [self._live[prompt] for prompt in prompts]
+        """A generator for each hypothesis. Each takes kilobytes, so it is made when needed."""
+        for hypothesis in live:
+            if (prompt := hypothesis.prompt) not in self._live:
+                self._live[prompt] = torch.Generator(device).manual_seed(self._seeds[prompt])
+        return [self._live[hypothesis.prompt] for hypothesis in live]
+
+    def forget(self, finished: Iterable[Hypothesis]) -> None:
+        for hypothesis in finished:
+            del self._live[hypothesis.prompt]
 
 
 def refuse_unless_generative(model: Network) -> None:
     refuse_if_labelled(model)
     if model.spec.objective.masked:
         raise LmloomError(
-            "a masked model defines no probability over strings, so it cannot generate. "
-            "Use `fill` to have it predict a word."
+            "a masked model has no distribution of the next token, so it cannot generate but with "
+            "a decoder that has a loop of its own. Use `fill` to have it predict a word."
         )
+
+
+def opened(model: Network, prompts: Iterable[Sequence[int]], *, bos: bool) -> list[list[int]]:
+    """The ids that the model reads for each prompt."""
+    first = [model.tokenizer.bos] if bos else []
+    inputs = [[*first, *model.spec.as_prompt(prompt)] for prompt in prompts]
+    if not all(inputs):
+        raise LmloomError("without BOS, generating needs a prompt")
+    return inputs
 
 
 class Frontier:
@@ -192,32 +171,25 @@ class Frontier:
     ) -> None:
         refuse_unless_generative(model)
         spec, tokenizer = model.spec, model.tokenizer
-        prompts = [spec.as_prompt(prompt) for prompt in prompts]
-        self._inputs = [[tokenizer.bos, *prompt] if bos else [*prompt] for prompt in prompts]
-        if not all(self._inputs):
-            raise LmloomError("without BOS, generating needs a prompt")
+        self._inputs = opened(model, prompts, bos=bos)
         if rows is not None and rows < 1:
             raise LmloomError(f"a frontier needs at least one row, got {rows}")
         self.max_tokens = max_tokens
-        stop_ids = [end for end in stop if isinstance(end, int)]
-        self.ends = frozenset((tokenizer.eos, *tokenizer.stop_ids, *stop_ids))
-        self._stop_strings = [end for end in stop if not isinstance(end, int)]
-        self._tokenizer, self._projection = tokenizer, spec.projection
+        self._speller = Speller(tokenizer, max_tokens, stop, own=reply or spec.model.end_prompt)
+        self.ends, self._projection = self._speller.ends, spec.projection
         self._processors = [processor.start(tokenizer, self.ends) for processor in processors]
         self._cache = _cache or KVCache(model)
         self._unchecked: list[tuple[Processor, Tensor]] = []  # Has it ruled out every token?
 
         self._most_prompts = rows or math.inf
         self._joins_anywhere = rows is not None and "capacity" in spec.encoder.honours
-        is_own_text = reply or spec.model.end_prompt
-        roots = [
-            Hypothesis(prompt=i, prompt_ids=ids, recent=() if is_own_text else ids[-_LOOK_BACK:])
-            for i, ids in enumerate(map(tuple, prompts if max_tokens else ()))
-        ]
+        inputs = self._inputs if max_tokens else ()
+        roots = [self._speller.root(i, ids[1:] if bos else ids) for i, ids in enumerate(inputs)]
         roots.sort(key=_position)
         self._waiting = collections.deque(
             (root, self._cache.start(self._inputs[root.prompt])) for root in roots
         )
+        self._held: list[tuple[Hypothesis, TokenSequence]] = []
         self._schedule([])
 
     @property
@@ -258,7 +230,8 @@ class Frontier:
         Leave tensors on the model's device, and a round waits for a GPU only once, here.
         """
         steps = zip(*self._on_host(rows, ids), strict=True)
-        return [self._child(self._live[row], symbol, log_prob) for row, symbol, log_prob in steps]
+        child = self._speller.child
+        return [child(self._live[row], symbol, log_prob) for row, symbol, log_prob in steps]
 
     def _on_host(self, *places: Iterable[int] | Tensor) -> list[list[Any]]:
         """The rows, the ids and their log-probabilities, as lists."""
@@ -274,29 +247,6 @@ class Frontier:
                 raise _nothing_possible(processor)
         return lists[:3]
 
-    def _child(self, parent: Hypothesis, symbol: int, log_prob: float) -> Hypothesis:
-        decode, recent = self._tokenizer.decode_bytes, (*parent._recent, symbol)
-        piece = b"" if symbol in self.ends else decode(recent)[len(decode(parent._recent)) :]
-        tail, stops = parent._tail + piece, self._stop_strings
-        finish: Finish | None = None
-        if symbol in self.ends:
-            finish = "eos"
-        elif stops and any(stop in tail for stop in stops):
-            finish = "stop"
-        elif parent.length + 1 == self.max_tokens:
-            finish = "length"
-        return Hypothesis(
-            prompt=parent.prompt,
-            prompt_ids=parent.prompt_ids,
-            length=parent.length + 1,
-            log_prob=parent.log_prob + log_prob,
-            finish=finish,
-            parent=parent,
-            recent=recent[-_LOOK_BACK:],
-            piece=piece,
-            tail=_unsettled(tail, stops) if stops else b"",
-        )
-
     def advance(self, hypotheses: Iterable[Hypothesis]) -> None:
         """Go on with the unfinished among these extensions, and drop the others."""
         rows = {parent: row for row, parent in enumerate(self._live)}
@@ -308,8 +258,17 @@ class Frontier:
         self._schedule(running)
 
     def _schedule(self, running: list[tuple[Hypothesis, TokenSequence]]) -> None:
-        """Make these live, and with them the waiting prompts that can share their passes."""
-        if self._waiting:
+        """Make these live, and with them the waiting prompts that can share their passes.
+
+        But while some follow their drafts, and so need no pass, the others are held back.
+        """
+        if self._held:
+            running = sorted([*running, *self._held], key=lambda pair: pair[0].prompt)
+        ready = [pair for pair in running if pair[1].is_ready]
+        self._held = [pair for pair in running if not pair[1].is_ready] if ready else []
+        if ready:
+            running = ready
+        elif self._waiting:
             free = self._most_prompts - len({hypothesis.prompt for hypothesis, _ in running})
             while self._waiting and free > 0:
                 is_level = not running or _position(self._waiting[0][0]) == _position(running[0][0])
@@ -334,9 +293,3 @@ def _on_device(values: Iterable[int] | Tensor, device: torch.device) -> Tensor:
 
 def _nothing_possible(processor: Processor) -> LmloomError:
     return LmloomError(f"after {type(processor).__name__}, no token is possible")
-
-
-def _unsettled(text: bytes, stops: Sequence[bytes]) -> bytes:
-    """The longest end of `text` that a stop string starts with."""
-    starts = (stop[:size] for stop in stops for size in range(1, len(stop)))
-    return max((start for start in starts if text.endswith(start)), key=len, default=b"")

@@ -2,34 +2,31 @@
 
 In a step, the KV cache (`kv_cache.py`) reads the new tokens of every request in the batch. Then
 each request's decoder takes a round of its search (`decoding.py`), which chooses the next tokens.
+If the pass has read drafts too (`drafts.py`), a request takes rounds while it follows them.
 """
 
 import codecs
+import functools
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from lmloom._errors import LmloomError, SpecError
-from lmloom._inference.decoding import (
-    Decoder,
-    Finish,
-    Frontier,
-    Hypothesis,
-    Processor,
-    refuse_unless_generative,
-)
-from lmloom._inference.kv_cache import KVCache, TokenSequence
+from lmloom._errors import LmloomError
+from lmloom._inference.decoding import Decoder, Frontier, PromptGenerators, opened
+from lmloom._inference.drafts import Drafter, Guesser, drafts_for
+from lmloom._inference.hypotheses import Finish, Hypothesis, Speller
+from lmloom._inference.kv_cache import Draft, KVCache
+from lmloom._inference.options import DraftSource, default_processors, make_decoder, make_drafter
 from lmloom._inference.prefix_cache import PrefixCache
+from lmloom._inference.sequences import TokenSequence
+from lmloom._inference.windows import generating, refuse_if_labelled
 from lmloom._interfaces.network import Network
-from lmloom._interfaces.part import options_of
 from lmloom._interfaces.tokenizer import Tokenizer, encode, utf8
 from lmloom._registry.catalog import DEFAULT
-from lmloom._registry.discovery import catalog
-from lmloom._toml import Layer, Origins, TableReader
 
 ROWS = 64  # prompts continued at once
 
@@ -59,11 +56,15 @@ class Request:
     cached_tokens: int
     """How many of its prompt's tokens the model did not have to read again."""
 
+    drafted_tokens: int
+    """How many of its tokens were guessed right by a drafter, and so took no pass of their own."""
+
     def __init__(
         self,
         model: Network,
         prompts: Sequence[Prompt],
         cache: KVCache,
+        drafter: Drafter | None,
         /,
         max_tokens: int = 200,
         stop: str | Sequence[str | int] = (),
@@ -84,25 +85,53 @@ class Request:
             raise LmloomError(f"seed must be a whole number, got {seed!r}")
         if b"" in stops:
             raise LmloomError("a stop string cannot be empty")
-        decoder, given = make_decoder(decoder, options)
-        defaults = _default_processors(model.tokenizer, given) if model_defaults else ()
+        decoder, given = make_decoder(decoder_for(model, decoder), options)
+        defaults = default_processors(model.tokenizer, given) if model_defaults else ()
         processors = (*defaults, *given, decoder)
         generator = None
         if seed is not None:
             generator = torch.Generator(model.device).manual_seed(int(seed) % 2**64)
         ids = [_ids_of(prompt, model.tokenizer, special_tokens) for prompt in prompts]
 
-        self.done, self.cached_tokens = False, 0
-        self._frontier = Frontier(
-            model, ids, max_tokens, stops, processors, bos=bos, reply=reply, rows=ROWS, _cache=cache
-        )
-        self._root = next(iter(self._frontier._sequences), None)  # None if it is to write nothing
+        self.done, self.cached_tokens, self.drafted_tokens = False, 0, 0
         self._streamed = Hypothesis(prompt=0)
         self._answers = [self._streamed] * len(ids)
-        self._rounds = _rounds(decoder, self._frontier, generator, self._answers)
-        self._looks_ahead = type(decoder).search is not Decoder.search
+        self._frontier: Frontier | None = None
+        has_loop = type(decoder).write is not Decoder.write
+        self._looks_ahead = has_loop or type(decoder).search is not Decoder.search
+        if drafter and self._looks_ahead:
+            name = type(decoder).__name__
+            raise LmloomError(f"{name} does not write token by token, so it cannot use a draft")
+        if has_loop:
+            if len(processors) > 1:
+                raise LmloomError(
+                    f"{type(decoder).__name__} has a loop of its own, in which "
+                    f"{type(processors[0]).__name__} would do nothing"
+                )
+            own = reply or model.spec.model.end_prompt
+            speller = Speller(model.tokenizer, max_tokens, stops, own=own)
+            inputs = opened(model, ids, bos=bos) if max_tokens else []
+            write = functools.partial(decoder.write, model, max_tokens=max_tokens)
+            self._rounds = _own_rounds(model, write, speller, inputs, generator, self._answers)
+        else:
+            self._frontier = Frontier(
+                model,
+                ids,
+                max_tokens,
+                stops,
+                processors,
+                bos=bos,
+                reply=reply,
+                rows=ROWS,
+                _cache=cache,
+            )
+            speller = self._frontier._speller
+            self._rounds = _rounds(decoder, self._frontier, generator, self._answers)
+        self._root = next(iter(self._sequences), None)  # None if it is to write nothing
+        self._new_guesser = drafter and functools.partial(Guesser, model, drafter)
+        self._guessers: dict[int, Guesser] = {}  # by prompt
         self._needs_eos = any(processor.needs_eos for processor in processors)
-        self._stop_strings = self._frontier._stop_strings
+        self._stop_strings = speller.stop_strings
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._error: Exception | None = None
         self._reusable: int | None = None  # None unless it uses the prefix cache
@@ -125,11 +154,33 @@ class Request:
             for answer in self._answers
         ]
 
+    @property
+    def _sequences(self) -> list[TokenSequence]:
+        return self._frontier._sequences if self._frontier else []
+
+    @property
+    def _rows(self) -> list[tuple[Hypothesis, TokenSequence]]:
+        return [*zip(self._frontier._live if self._frontier else (), self._sequences, strict=True)]
+
     def _take_round(self) -> None:
         try:
+            rows = self._rows if self._new_guesser else ()
             self.done = not next(self._rounds, False)
+            for hypothesis, sequence in rows:
+                self._tell_guesser(self._answers[hypothesis.prompt], sequence)
         except Exception as error:  # It must not harm the other requests.
             self.done, self._error = True, error
+
+    def _tell_guesser(self, grown: Hypothesis, before: TokenSequence) -> None:
+        assert self._frontier and self._new_guesser  # noqa: PT018
+        guesser = self._guessers.pop(grown.prompt, None)
+        if guesser and guesser.error:
+            raise guesser.error
+        if not grown.finish:
+            guesser = guesser or self._new_guesser(self._frontier._inputs[grown.prompt])
+            guesser.saw(grown.recent[-1], before.last[1])
+            self._guessers[grown.prompt] = guesser
+            self.drafted_tokens += bool(before.ahead and before.ahead.ids[0] == grown.recent[-1])
 
     def _new_text(self) -> str:
         """The text since the last call. Part of a character or of a stop string is held back."""
@@ -161,21 +212,62 @@ def _rounds(
             due = min(len(frontier._live), len(answers))
 
 
+def _own_rounds(
+    model: Network,
+    write: Callable[..., Iterator[int]],
+    speller: Speller,
+    inputs: list[list[int]],
+    generator: torch.Generator | None,
+    answers: list[Hypothesis],
+) -> Iterator[bool]:
+    """Run a decoder's own loop into `answers`, prompt by prompt. It pauses after each token."""
+    generators = generator and PromptGenerators(inputs, generator)
+    for number, ids in enumerate(inputs):
+        answer = speller.root(number, ids[ids[0] == model.tokenizer.bos :])
+        own = generators.of([answer], model.device)[0] if generators else None
+        with generating(model):
+            symbols = iter(write([*ids], generator=own))
+        while not answer.finish:
+            with generating(model):
+                symbol = int(next(symbols, model.tokenizer.eos))
+            if not 0 <= symbol < model.tokenizer.size:
+                size = model.tokenizer.size
+                raise LmloomError(f"the decoder wrote the id {symbol}, and there are {size:,}")
+            answers[number] = answer = speller.child(answer, symbol, 0.0)
+            if not answer.finish:
+                yield True
+        if generators:
+            generators.forget([answer])
+
+
+def decoder_for(model: Network, asked: Decoder | str) -> Decoder | str:
+    """The decoder that was asked for, or in place of the default any that the objective names."""
+    return model.spec.objective.decoder or asked if asked == DEFAULT else asked
+
+
 class Engine:
     """Continues up to `rows` requests in one batch. Others wait, and join it as those finish.
 
     A prompt that goes on from an earlier request, as in a chat, reads only what is new. Up to
     `cache_bytes` of states are kept for that, and with 0 those of the last request that was alone.
+    `draft` is as for `Model.generate`, and serves every request.
     Use it from one thread, and make a new one after changing the model's weights.
     """
 
-    def __init__(self, model: Network, *, rows: int = ROWS, cache_bytes: int = 0) -> None:
-        refuse_unless_generative(model)
+    drafter: Drafter | None
+
+    def __init__(
+        self, model: Network, *, rows: int = ROWS, cache_bytes: int = 0, draft: DraftSource = None
+    ) -> None:
+        refuse_if_labelled(model)
         if rows < 1:
             raise LmloomError(f"an engine needs at least one row, got {rows}")
         self._model, self._rows, self._cache = model, rows, KVCache(model)
         self._requests: dict[Request, None] = {}  # in their order
         self._prefixes = PrefixCache(self._cache, cache_bytes)
+        self.drafter = make_drafter(draft)
+        if self.drafter:
+            self.drafter.start(model)  # One that does not suit is refused before any request.
 
     def submit(self, prompt: str | Sequence[int], *, reusable: int = 0, **options: Any) -> Request:
         """Queue a text, or its ids, with the options of `Model.generate`. A `seed` is its own.
@@ -189,17 +281,17 @@ class Engine:
         return request
 
     def _submit(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> Request:
-        request = Request(self._model, prompts, self._cache, **options)
-        if request._looks_ahead and self._rows > 1:  # Its own passes would overwrite the others.
-            request._frontier._cache = KVCache(self._model)
+        request = Request(self._model, prompts, self._cache, self.drafter, **options)
+        if request._frontier and request._looks_ahead and self._rows > 1:
+            request._frontier._cache = KVCache(self._model)  # Its passes would overwrite others.
         self._requests[request] = None
         return request
 
     def step(self) -> dict[Request, str]:
         """Take a token for each request in the batch, and return the text that each has gained.
 
-        It is empty when there is nothing left to do. A decoder that looks ahead, as beam search
-        does, finishes its request within one step.
+        It is empty when there is nothing left to do. With a draft a request may gain several
+        tokens. A decoder that looks ahead, as beam search does, finishes within one step.
         """
         if not self._requests:
             return {}
@@ -212,19 +304,33 @@ class Engine:
         for request in resumable:
             self._resume(request)
             request._latest = None  # A pass that fails may leave its state half written.
-        self._cache.read([seq for request in batch for seq in request._frontier._sequences])
-        for request in resumable if self._prefixes.budget or len(batch) == 1 else ():
-            request._latest = request._frontier._live[0], request._frontier._sequences[0]
+        draft = self._draft_for(batch) if self.drafter else None
+        self._cache.read([seq for request in batch for seq in request._sequences], draft)
+        is_kept = self._prefixes.budget or len(batch) == 1
         for request in batch:
-            request._take_round()
+            while True:
+                if is_kept and request._reusable is not None:
+                    request._latest = request._rows[0]
+                request._take_round()
+                if request.done or not (draft and request._sequences[0].is_ready):
+                    break
             if request.done:
                 self.cancel(request)
         return batch
 
+    def _draft_for(self, batch: list[Request]) -> Draft:
+        guessers = {
+            sequence: request._guessers[hypothesis.prompt]
+            for request in batch
+            for hypothesis, sequence in request._rows
+            if hypothesis.length
+        }
+        return functools.partial(drafts_for, self._cache, self._model, guessers)
+
     def _resume(self, request: Request) -> None:
         """A request takes a state only as it joins the batch, so those that wait hold none."""
         frontier, root = request._frontier, request._root
-        if frontier._sequences[0] is root:
+        if frontier and frontier._sequences[0] is root:
             reusable = request._reusable or 0
             request.cached_tokens = self._prefixes.resume(frontier._inputs[0], root, reusable)
 
@@ -232,16 +338,16 @@ class Engine:
         """Stop a request and free its row. The request keeps what it has written."""
         if request not in self._requests:
             return
-        if request._root and request._latest:
+        if request._frontier and request._root and request._latest:
             prompt, (latest, sequence) = request._frontier._inputs[0], request._latest
             self._prefixes.keep(prompt, request._root)
             self._prefixes.keep([*prompt, *latest.ids], sequence)
-        del self._requests[request], request._rounds, request._frontier
-        request.done, request._root, request._latest = True, None, None
+        del self._requests[request], request._rounds, request._guessers
+        request.done, request._frontier, request._root, request._latest = True, None, None, None
 
 
 def generate(model: Network, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
-    engine = Engine(model, rows=1)
+    engine = Engine(model, rows=1, draft=options.pop("draft", None))
     request = engine._submit(prompts, options)
     while not request.done:
         engine._advance()
@@ -250,7 +356,7 @@ def generate(model: Network, prompts: Sequence[Prompt], **options: Any) -> list[
 
 def stream(model: Network, prompt: Prompt, **options: Any) -> Iterator[str]:
     """Generate text piece by piece. A wrong option is refused before the first is asked for."""
-    engine = Engine(model, rows=1)
+    engine = Engine(model, rows=1, draft=options.pop("draft", None))
     request = engine._submit([prompt], options)
 
     def pieces() -> Iterator[str]:
@@ -263,74 +369,6 @@ def stream(model: Network, prompt: Prompt, **options: Any) -> Iterator[str]:
             raise LmloomError(f"the text is unfinished: {cause} cut it off")
 
     return pieces()
-
-
-def make_decoder(
-    decoder: Decoder | str, options: Mapping[str, Any]
-) -> tuple[Decoder, tuple[Processor, ...]]:
-    """A decoder by name or as an object, with `options` checked and set, and its processors.
-
-    An option that the decoder lacks may be `processors`, a list of them, or the name of one.
-    Its value is then a table of that processor's options, or the value of its main one.
-    "NAME.OPTION" sets one of them.
-    """
-    known = catalog()
-    named = known.find("decoder", decoder).load() if isinstance(decoder, str) else decoder
-    reader = TableReader(Origins([Layer("", options)]), lambda *name: known.find(*name).load())
-    fields = options_of(named if isinstance(named, type) else type(named))
-    own: dict[str, Any] = {}
-    asked: dict[str, Any] = {}
-    for key, value in options.items():
-        name, _, option = key.replace("-", "_").partition(".")
-        if key not in fields and (cls := _processor_named(name)):
-            table = asked.setdefault(name, {"type": cls})
-            table |= {option: value} if option else _table(cls, value)
-        elif key not in fields and key == "processors":
-            asked[key] = value
-        else:
-            own[key] = value
-    processors = []
-    for name, value in asked.items():
-        if name == "processors":
-            processors += reader.read(tuple[Processor, ...], value, (name,))
-        else:
-            processors.append(reader.read(Processor, value, (name,)))
-    made: Decoder = reader.read(Decoder, {**own, "type": named})
-    if reader.problems:
-        raise SpecError(f"the decoder {getattr(named, '__name__', named)}".lower(), reader.problems)
-    return made, tuple(processors)
-
-
-def _table(cls: type, value: Any) -> Mapping[str, Any]:
-    """A processor's options. The main one is the first that is required, or else the first.
-
-    If that takes anything, as a schema does, a table that does not name it is its value.
-    """
-    fields = options_of(cls)
-    main = sorted(fields, key=lambda name: fields[name].default is not attrs.NOTHING)[:1]
-    is_table = isinstance(value, Mapping) and all(
-        name in value or fields[name].type is not Any for name in main
-    )
-    return value if is_table else dict.fromkeys(main, value)
-
-
-def _processor_named(option: str) -> type | None:
-    known, name = catalog(), option.replace("_", "-")
-    return known.find("processor", name).load() if known.matches("processor", name) else None
-
-
-def _default_processors(tokenizer: Tokenizer, given: Sequence[Processor]) -> tuple[Processor, ...]:
-    """The processors that came with a model, except where the caller has given one of the class."""
-    options = {}
-    for name, value in tokenizer.generation_defaults.items():
-        if not (cls := _processor_named(name)):
-            raise LmloomError(
-                f"this model is meant to generate with {name}, which no processor implements. "
-                "To generate without its settings, use --set model_defaults=false."
-            )
-        if not any(isinstance(processor, cls) for processor in given):
-            options[name] = value
-    return make_decoder(DEFAULT, options)[1] if options else ()
 
 
 def _ids_of(prompt: Prompt, tokenizer: Tokenizer, special_tokens: bool) -> list[int]:

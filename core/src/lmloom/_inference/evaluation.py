@@ -148,6 +148,8 @@ class Evaluation:
     def _metrics(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         spec = self.model.spec
         metrics = spec.objective.figures(sums)
+        if spec.objective.upper_bound:
+            metrics["upper_bound"] = True
         if "pseudo_nats" in sums:
             nats = sums["pseudo_nats"] / max(sums["pseudo_tokens"], 1)
             metrics["pseudo_perplexity"] = perplexity(nats)

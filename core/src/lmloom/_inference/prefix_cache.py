@@ -7,7 +7,8 @@ whole, under exactly the tokens that it has read, and the least recently used is
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lmloom._inference.kv_cache import KVCache, TokenSequence
+from lmloom._inference.kv_cache import KVCache
+from lmloom._inference.sequences import TokenSequence
 from lmloom._interfaces.batch import tensors_in
 
 _FEWEST = 3  # states: a request's reusable start, its whole prompt, and its end
@@ -31,7 +32,7 @@ class PrefixCache:
         """Keep a copy of a sequence that has read just these ids."""
         if sequence.state is None or not self._cache.can_resume or self._touch(key := tuple(ids)):
             return
-        own = sequence.copy()
+        own = self._cache.copy(sequence)
         assert own.output
         size = sum(tensor.nbytes for tensor in tensors_in((own.state, own.output.logits)))
         self._entries[key] = _Entry(own, size)
@@ -55,6 +56,7 @@ class PrefixCache:
         if not (known or is_new):
             return 0
         earlier = self._entries[known].sequence if self._touch(known) else None
+        saved = earlier.skipped + earlier.cached if earlier else 0
         if is_new:
             head = TokenSequence(start, min(prompt.prompt_length, len(start)))
             if earlier:
@@ -63,7 +65,7 @@ class PrefixCache:
             self.keep(start, earlier := head)
         assert earlier
         prompt.follow(earlier)
-        return len(known)
+        return saved
 
     def _longest(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         """The longest kept text that is `ids`, or that they go on from by a prefill."""

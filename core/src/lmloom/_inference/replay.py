@@ -21,6 +21,7 @@ from lmloom._model.proofs import Probe, Verdicts, agree, fingerprint, is_watched
 from lmloom._model.routing import Choices, dispatching_by
 
 Replay = Callable[[], None]
+Outputs = tuple[Tensor, ...]  # the logits and the hidden state of each token, row after row
 
 _WORTH_A_GRAPH = 8  # steps
 
@@ -32,7 +33,7 @@ class Recording(NamedTuple):
 
 
 class DecodeStep:
-    """Reads one token in each of its `rows`, and keeps `state` in the same memory."""
+    """Reads `width` tokens in each of its `rows`, and keeps `state` in the same memory."""
 
     def __init__(
         self,
@@ -42,37 +43,43 @@ class DecodeStep:
         capacity: int,
         prompted: bool,
         verdicts: Verdicts,
+        width: int = 1,
     ) -> None:
         self.state, self._model, self._capacity = state, model, capacity
-        self._ids = torch.zeros(rows, dtype=torch.long, device=model.device)
-        self._prefix = torch.zeros_like(self._ids) if prompted else None
-        self._logits = torch.empty(0)
-        self._kernels = kernels_for(model.device)
-        self._verdicts = verdicts.replays
-        self._shape = type(self._kernels), rows, capacity, prompted
+        self._ids = torch.zeros(rows, width, dtype=torch.long, device=model.device)
+        self._prefix = torch.zeros_like(self._ids[:, 0]) if prompted else None
+        self._outputs: Outputs = ()
+        self._kernels, self._verdicts = kernels_for(model.device), verdicts
+        self._shape = type(self._kernels), rows, capacity, prompted, width
         self._may_record = type(self._kernels).capture is not Kernels.capture
         self._replay: Replay | None = None
         self._unproven: Recording | None = None
 
-    def take(self, ids: Tensor, to_come: int) -> Tensor:
-        """Read a token in each row, and return the logits. At most `to_come` steps follow."""
+    def widened(self, width: int) -> "DecodeStep":
+        """A step of more tokens on the same state, which has to be at its capacity by now."""
+        sizes = len(self._ids), self._capacity, self._prefix is not None
+        return DecodeStep(self._model, self.state, *sizes, self._verdicts, width)
+
+    def take(self, ids: Tensor, to_come: int) -> Outputs:
+        """Read the `ids` of each row. At most `to_come` steps follow."""
         self._ids.copy_(ids)
         if self._replay and not is_in_torch_dispatch_mode():
             self._replay()
         else:
             with generating(self._model):
                 self._take_in_python(to_come)
-        return self._logits.clone()
+        return tuple([output.clone() for output in self._outputs])
 
     def _take_in_python(self, to_come: int) -> None:
         model = self._model
-        if not self._logits.numel():  # In the first step the encoder brings the state to capacity.
-            logits, state = self._forward(self._ids.clone(), self.state)
-            self._logits, self.state = logits, map_state(Tensor.contiguous, state)
+        if not self._outputs and self._ids.shape[1] == 1:  # It brings the state to capacity.
+            outputs, state = self._forward(self._ids.clone(), self.state)
+            self._outputs = map_state(Tensor.clone, outputs)
+            self.state = map_state(Tensor.contiguous, state)
         elif self._unproven and not is_watched(model) and not self._ids.equal(self._unproven.ids):
             self._prove(self._unproven)
         elif self._may_record and to_come >= _WORTH_A_GRAPH:
-            self._may_record, verdict = False, self._verdicts.get(self._shape)
+            self._may_record, verdict = False, self._verdicts.replays.get(self._shape)
             if verdict is False or is_watched(model):
                 self._step_in_place()
             elif verdict:
@@ -93,7 +100,7 @@ class DecodeStep:
     def _record_on_other_tokens(self) -> None:
         """Take the first step of the proof: a plain pass, and a recording on other tokens."""
         before = fingerprint(self._model)
-        logits, state = self._step_on_a_copy()
+        outputs, state = self._step_on_a_copy()
         if fingerprint(self._model) == before:  # A replay would leave out any other effect.
             ids, replay = (self._ids + 1) % self._model.tokenizer.size, None
             self._ids.copy_(ids)
@@ -104,8 +111,8 @@ class DecodeStep:
                 if replay:
                     self._unproven = Recording(replay, ids, choices)
                 else:
-                    self._verdicts[self._shape] = False
-        self._write(logits, state)
+                    self._verdicts.replays[self._shape] = False
+        self._write(outputs, state)
 
     def _capture(self) -> Replay | None:
         with dispatching_by(self._kernels.dispatch):
@@ -113,41 +120,43 @@ class DecodeStep:
 
     def _prove(self, recording: Recording) -> None:
         """Take the second step of the proof, in which the replay must agree with a plain pass."""
-        self._unproven, self._verdicts[self._shape] = None, False
+        self._unproven, self._verdicts.replays[self._shape] = None, False
         ids, before, found = self._ids.clone(), map_state(Tensor.clone, self.state), None
         with contextlib.suppress(Exception):
             recording.replay()
-            found = tensors_in(self._logits, self.state)
+            found = tensors_in(self._outputs, self.state)
         with recording.choices.follow():
-            logits, state = self._forward(ids, before)
-        if found and agree(found, tensors_in(logits, state), tolerance(self._model)):
-            self._replay, self._verdicts[self._shape] = recording.replay, True
-        self._write(logits, state)
+            outputs, state = self._forward(ids, before)
+        if found and agree(found, tensors_in(outputs, state), tolerance(self._model)):
+            self._replay, self._verdicts.replays[self._shape] = recording.replay, True
+        self._write(outputs, state)
 
-    def _step_on_a_copy(self) -> tuple[Tensor, State]:
+    def _step_on_a_copy(self) -> tuple[Outputs, State]:
         return self._forward(self._ids.clone(), map_state(Tensor.clone, self.state))
 
     def _step_in_place(self) -> None:
         # The encoder may change the lists and dicts that it is given, and these have to last.
-        logits, state = self._forward(self._ids, map_state(lambda tensor: tensor, self.state))
+        outputs, state = self._forward(self._ids, map_state(lambda tensor: tensor, self.state))
         overwritten = {*map(_memory_of, tensors_in(self.state))}
 
         def apart(old: Tensor, new: Tensor) -> Tensor:
             """A new tensor may be a view of an old one that is about to be overwritten."""
             return new.clone() if new is not old and _memory_of(new) in overwritten else new
 
-        self._write(logits, map_state(apart, self.state, state))
+        self._write(outputs, map_state(apart, self.state, state))
 
-    def _write(self, logits: Tensor, state: State) -> None:
-        pairs = zip(tensors_in(self._logits, self.state), tensors_in(logits, state), strict=True)
+    def _write(self, outputs: Outputs, state: State) -> None:
+        self._outputs = self._outputs or map_state(torch.empty_like, outputs)
+        pairs = zip(tensors_in(self._outputs, self.state), tensors_in(outputs, state), strict=True)
         for old, new in pairs:
             if new is not old:
                 old.copy_(new)
 
-    def _forward(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
+    def _forward(self, ids: Tensor, state: State) -> tuple[Outputs, State]:
         layout = Layout(prefix=self._prefix, capacity=self._capacity)
-        hidden, state = self._model.advance(ids[:, None], state, layout)
-        return self._model.logits(hidden[:, -1]), state
+        hidden, state = self._model.advance(ids, state, layout)
+        hidden = hidden.flatten(0, 1)
+        return (self._model.logits(hidden), hidden), state
 
 
 def _memory_of(tensor: Tensor) -> int:

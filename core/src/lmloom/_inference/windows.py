@@ -51,7 +51,7 @@ class Window(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def before(self, count: int, bos: int) -> Ids:
+    def before(self, count: int, bos: int) -> np.ndarray:
         """So many ids before its first input. Those from before the passage are BOS."""
         ids, end = np.full(count, bos, np.int64), max(self.start - 1, 0)
         known = min(end, count)
@@ -181,5 +181,10 @@ def sliding_windows(
     if (stride or 1) > context:
         raise LmloomError(f"a stride of {stride or 1} would skip tokens: a window scores {context}")
     return SlidingWindows(
-        context=context, stride=stride or context, carry=False, bos=bos, batch_tokens=size, history=model.spec.history,
+        context=context,
+        stride=stride or context,
+        carry=False,
+        bos=bos,
+        batch_tokens=size,
+        history=model.spec.history,
     )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lmloom._errors import LmloomError, counted
-from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.batch import Layout, State
 from lmloom._interfaces.optimizer import Optimizer
 from lmloom._interfaces.part import Part
 
@@ -153,6 +153,14 @@ class Encoder(Part):
         inputs and those behind the state are at most `blueprint.context` long. A module with no
         state returns None for it, and the core encodes the whole window again for each new token.
         """
+
+    def position_in(self, state: State) -> Tensor | None:
+        """The tensor of a state at its capacity that has each row's position, if that is enough.
+
+        It is enough if lowering it takes the last tokens back. With None, the core takes back a
+        draft by going on from a copy of the earlier state.
+        """
+        return None
 
     def bound(self, module: nn.Module) -> float:
         """What the norm of an output of `module`, as built and trained, can never exceed."""

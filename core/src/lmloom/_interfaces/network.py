@@ -101,6 +101,11 @@ class Network(nn.Module, abc.ABC):
     ) -> tuple[Tensor, State]:
         """Encode `ids`, [batch, time], which follow the text that `state` stands for."""
 
+    def position_in(self, state: State) -> Tensor | None:
+        """The encoder's `position_in`, for a state from `advance`."""
+        spec = self.spec
+        return None if spec.model.embedding.look_back else spec.encoder.position_in(state)
+
     @abc.abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, vocabulary], whole. For many rows, use the methods below."""

@@ -39,6 +39,15 @@ class Objective(Part):
     which leaves room to encode a row's first input together with all of its targets.
     """
 
+    upper_bound: bool = False
+    """Whether the `nats` of `measure` are an upper bound on the text's, as a diffusion model's are.
+
+    Its figures then rank beside a causal model's, and can show it to be better but never worse.
+    """
+
+    decoder: str | None = None
+    """The name of the decoder that its models write with, if the usual one cannot."""
+
     outputs: tuple[str, ...] = ("tokens",)
     """The `outputs` of the heads that it can train."""
 

@@ -72,6 +72,7 @@ class Verdicts:
     version: Hashable = None
     stepping: Stepping | None = None
     resumes: bool | None = None  # whether a prompt may go on from an earlier state
+    checks: bool | None = None  # whether a pass may read a draft, and take it back
     replays: dict[Hashable, bool] = attrs.Factory(dict)
 
     @staticmethod
@@ -79,7 +80,7 @@ class Verdicts:
         """Find a model's verdicts. A watched one proves nothing, and keeps its way of stepping."""
         last = _verdicts.get(model, Verdicts())
         if is_watched(model):
-            return Verdicts(stepping=last.stepping, resumes=last.resumes)
+            return Verdicts(stepping=last.stepping, resumes=last.resumes, checks=last.checks)
         if (version := _version(model)) != last.version:
             _verdicts[model] = Verdicts(version)
         return _verdicts[model]

@@ -29,7 +29,7 @@ _SUPPLIERS = {
     "analysis": ("callback", "probe"),
     "chat": ("chat_template",),
     "data": ("corpus", "data", "loader"),
-    "decoding": ("decoder", "processor"),
+    "decoding": ("decoder", "processor", "drafter"),
     "devkit": ("devkit",),
     "embeddings": ("embedding",),
     "flops": ("flop_meter",),

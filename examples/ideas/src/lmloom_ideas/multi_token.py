@@ -1,5 +1,9 @@
+from collections.abc import Sequence
+from typing import Any
+
 import attrs
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import lmloom
 
@@ -9,7 +13,7 @@ class MultiToken(lmloom.Objective):
     """Predicts the next token as usual, and each of a few after it through a head of its own.
 
     After Gloeckle et al. 2024, "Better & Faster Large Language Models via Multi-token
-    Prediction". Here a head is a residual feed-forward layer, and only training uses it.
+    Prediction". Here a head is a residual feed-forward layer, which the drafter `Heads` uses too.
     """
 
     tokens: int = lmloom.option(3, "How many to predict, the next one included.", at_least=2)
@@ -31,3 +35,20 @@ class MultiToken(lmloom.Objective):
             early, targets = hidden[:, :-skip][scored], batch.targets[:, skip:][scored]
             total = total + self.weight * model.loss(early + head(early), targets).total
         return lmloom.Loss(total, terms)
+
+
+@attrs.frozen
+class Heads(lmloom.Drafter):
+    """Drafts the likeliest token of each head of a model that was trained with `multi-token`."""
+
+    def start(self, model: lmloom.Network) -> lmloom.Drafter:
+        if not isinstance(model.spec.objective, MultiToken):
+            raise lmloom.LmloomError('this model was not trained with the objective "multi-token"')
+        return self
+
+    def draft(self, model: Any, ids: Sequence[int], hidden: Tensor, count: int) -> list[int]:
+        later = torch.stack([hidden + head(hidden) for head in model.objective[:count]])
+        return [*model.logits(later).argmax(-1).tolist()]
+
+    def law_spec(self) -> dict[str, Any]:
+        return {"objective": MultiToken()}

@@ -281,6 +281,8 @@ def _ranked(group: list[Arm]) -> list[Arm]:
             arm.verdict = "infinite"
         elif arm.is_twin_of(best):  # Then there is nothing but noise, whatever a test says.
             arm.verdict = "within the noise"
+        elif metrics.is_bound(arm.first) and not metrics.is_bound(best.first):
+            arm.verdict = "only a bound"
         elif arm.p_value is None:
             arm.verdict = "too few seeds"
         else:
@@ -297,6 +299,8 @@ def _notes(group: Sequence[Arm]) -> Iterator[str]:
         yield f"The best is {best.name}, by more than the noise of the seeds."
     elif not verdicts and len(best.runs) > 1:
         yield f"The runs of {best.name} differ in their seeds alone, and so are within the noise."
+    if bounds := [arm.name for arm in group if metrics.is_bound(arm.first)]:
+        yield f"The figure is an upper bound for {'; '.join(bounds)}, so the true one may be lower."
     if "too few seeds" in verdicts:
         yield "One seed cannot tell a difference from noise. Train each arm with three or more."
     if best.metric == "sparsemax_score":

@@ -73,10 +73,15 @@ def why_not_ranked(groups: Sequence[tuple[str, list[Run]]]) -> list[str]:
     return reasons or ["they have no figure in common"]
 
 
+def is_bound(run: Run) -> bool:
+    """Whether its objective gives only an upper bound on the loss of the text."""
+    return bool(run.figures.get("upper_bound"))
+
+
 def _kind(run: Run) -> str:
     if (outputs := run.record["outputs"]) != "tokens":
         return str(outputs)
-    if run.record["masked"]:
+    if run.record["masked"] and not is_bound(run):
         return "masked"
     return "causal" if "bits_per_byte" in run.figures else str(run.settings["objective.type"])
 

@@ -10,7 +10,7 @@ import typer
 import lmloom
 from lmloom import cli
 
-_FLAGS = {"max_tokens", "stop", "seed", "decoder", "bos", "special_tokens"}
+_FLAGS = {"max_tokens", "stop", "seed", "decoder", "draft", "bos", "special_tokens"}
 
 
 class Chat(lmloom.Command):
@@ -38,6 +38,7 @@ class Chat(lmloom.Command):
         regex: cli.Regex = None,
         seed: cli.Seed = None,
         decoder: cli.Decoder = "default",
+        draft: cli.Draft = None,
         settings: Annotated[
             list[str] | None,
             typer.Option("--set", metavar="KEY=VALUE", help="A decoder's option, or a processor."),
@@ -63,7 +64,8 @@ class Chat(lmloom.Command):
         options |= {"decoder": decoder, "stop": stop or ()} | cli.constraint(json_schema, regex)
         options |= changes
         start = [{"role": "system", "content": system}] if system is not None else []
-        assistant = terminal.Assistant(lmloom.load(model, device=device, weights=weights), options)
+        loaded = lmloom.load(model, device=device, weights=weights)
+        assistant = terminal.Assistant(loaded, options, draft)
 
         unfinished: list[lmloom.Generation] = []
 
@@ -125,6 +127,7 @@ class Serve(lmloom.Command):
         cache_mb: Annotated[
             int, typer.Option(min=0, help="Megabytes for the states of earlier conversations.")
         ] = 1024,
+        draft: cli.Draft = None,
         settings: Annotated[
             list[str] | None,
             typer.Option("--set", metavar="KEY=VALUE", help="Only model_defaults=false."),
@@ -147,5 +150,7 @@ class Serve(lmloom.Command):
         with listen(host, port, api_key) as listener:
             loaded = lmloom.load(model, device=device, weights=weights)
             name = Path(model).name if Path(model).is_dir() else model
-            batcher = Batcher(loaded, model_defaults=defaults, cache_bytes=cache_mb * 2**20)
+            batcher = Batcher(
+                loaded, model_defaults=defaults, cache_bytes=cache_mb * 2**20, draft=draft
+            )
             serve(Service(batcher, name, special_tokens=special_tokens), listener, host, api_key)

@@ -17,12 +17,14 @@ Write = Callable[[str], object]
 class Assistant:
     """A model that answers conversations, with the `options` of `generate`."""
 
-    def __init__(self, model: lmloom.Model, options: Mapping[str, Any]) -> None:
-        self.model, self.engine = model, lmloom.Engine(model)
+    def __init__(
+        self, model: lmloom.Model, options: Mapping[str, Any], draft: str | None = None
+    ) -> None:
+        self.model, self.engine = model, lmloom.Engine(model, draft=draft)
         self._template = lmloom.chat_template(model.spec)
         stop = [*options.get("stop", ()), self._template.ending(model.tokenizer)]
         self.options = {**options, "stop": stop, "bos": False, "reply": True}
-        model.generate([], **self.options)  # A wrong option is refused before the first message.
+        self.answers([])  # A wrong option is refused before the first message.
 
     def prompt(self, messages: Messages, **keywords: Any) -> list[int]:
         return self._template.prompt(self.model.tokenizer, [*map(dict, messages)], **keywords)
@@ -41,7 +43,7 @@ class Assistant:
         prompts: list[Any] = [
             self.whole_prompt(talk.messages, **talk.keywords_for(self._template)) for talk in talks
         ]
-        return self.model.generate(prompts, **self.options)
+        return self.model.generate(prompts, draft=self.engine.drafter, **self.options)
 
 
 def converse(

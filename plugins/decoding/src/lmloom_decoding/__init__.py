@@ -1,4 +1,4 @@
-"""Decoders for lmloom: greedy, sampling and beam search, and processors for any of them."""
+"""Decoders for lmloom: greedy, sampling and beam search, processors and drafters."""
 
 import lmloom
 
@@ -15,6 +15,11 @@ _CONSTRAINTS = [
     ("regex", "Regex", "Allows only text that fits a regular expression"),
 ]
 
+_DRAFTERS = [
+    ("lookup", "Lookup", "Copies what followed the same tokens earlier in the text"),
+    ("model", "SmallerModel", "The likeliest tokens of a smaller model"),
+]
+
 
 @lmloom.hookimpl
 def lmloom_register(registry: lmloom.Registry) -> None:
@@ -23,3 +28,6 @@ def lmloom_register(registry: lmloom.Registry) -> None:
         registry.add(kind, name, target, summary, default=name == "sampling")
     for name, cls, summary in _CONSTRAINTS:
         registry.add("processor", name, f"lmloom_decoding.constraints:{cls}", summary)
+    for name, cls, summary in _DRAFTERS:
+        target = f"lmloom_decoding.drafters:{cls}"
+        registry.add("drafter", name, target, summary, default=name == "model")

@@ -17,7 +17,7 @@ import attrs
 import torch
 
 import lmloom
-from lmloom_devkit import activations, figures, outputs, tokenizers, training
+from lmloom_devkit import activations, drafts, figures, outputs, tokenizers, training
 from lmloom_devkit.laws import (
     Bench,
     Law,
@@ -49,6 +49,7 @@ BENCHES: dict[str, type[Bench]] = {
     "adapter": activations.AdapterBench,
     "embedding": activations.EmbeddingBench,
     "processor": outputs.ProcessorBench,
+    "drafter": drafts.DrafterBench,
     "kernels": outputs.KernelsBench,
 }
 

@@ -17,6 +17,7 @@ from lmloom_devkit.tokenizers import SEEN, UNSEEN
 
 _LONGEST_IN_TRAINING, _LONGEST_EXAMPLE, _BATCH = 256, 1024, 2048  # tokens
 _WATCHED_SYMBOLS, _WATCHED_POSITIONS, _EXAMPLES = 256, 256, 4
+_BOUND_TOKENS, _BOUND_NOISE = 8192, 0.9
 
 
 def figure_faults(model: lmloom.Model) -> dict[str, str]:
@@ -37,7 +38,9 @@ def figure_faults(model: lmloom.Model) -> dict[str, str]:
                     check(model, text)
             except Violation as violation:
                 faults[name] = str(violation)
-        if predicts_text and spec.objective.answers == 1:
+        if spec.objective.upper_bound:
+            faults |= false_bound(model)
+        elif predicts_text and spec.objective.answers == 1:
             faults |= _false_figures(model, text)
     return faults
 
@@ -87,10 +90,16 @@ def require_causal_model(model: lmloom.Network, text: Sequence[int] = ()) -> Non
     shape = 2, _evaluation_length(model)
     random = torch.randint(model.tokenizer.size, shape, generator=torch.Generator().manual_seed(0))
     _require_no_leak(model, _repeated(text, shape) if text else random)
-    originals = [parameter.detach().to("cpu", copy=True) for parameter in model.parameters()]
-    try:
+    with _weights_restored(model):
         add_noise(model)
         _require_no_leak(model, random)
+
+
+@contextlib.contextmanager
+def _weights_restored(model: lmloom.Network) -> Iterator[None]:
+    originals = [parameter.detach().to("cpu", copy=True) for parameter in model.parameters()]
+    try:
+        yield
     finally:
         for parameter, original in zip(model.parameters(), originals, strict=True):
             parameter.detach().copy_(original)
@@ -190,4 +199,40 @@ def _false_figures(model: lmloom.Model, text: Sequence[int]) -> dict[str, str]:
         name: f"it reports {reported[name]:.6g} where its probabilities give {value:.6g}"
         for name, value in plain.items()
         if name in reported and not math.isclose(reported[name], value, rel_tol=1e-4, abs_tol=1e-5)
+    }
+
+
+def false_bound(model: lmloom.Network) -> dict[str, str]:
+    """No model beats ln(symbols) on random tokens, so no true bound on its loss does.
+
+    The model's own weights would show a leak, and weights of zero a term that is left out.
+    """
+    spec, size = model.spec, model.tokenizer.size
+    length = min(spec.targets_in(spec.model.context), _LONGEST_IN_TRAINING)
+    ids = torch.randint(size, (_BOUND_TOKENS + 1,), generator=torch.Generator().manual_seed(0))
+    spans = [(start, start + length) for start in range(0, _BOUND_TOKENS - length + 1, length)]
+    batch, tokens = windows(ids.tolist(), spans).to(model.device), len(spans) * length
+
+    def reported() -> dict[str, Any]:
+        sums: dict[str, Any] = {"tokens": tokens, "bytes": tokens, "words": tokens}
+        with lmloom.inference(model), lmloom.testing.repeatable(model):
+            for part in batch.split(max(_BATCH // length, 1)):
+                for name, value in spec.objective.measure(model, part).items():
+                    own = value if isinstance(value, list) else float(value)
+                    sums[name] = sums[name] + own if name in sums else own
+        return spec.objective.figures(sums)
+
+    found = [reported()]
+    with _weights_restored(model):
+        for parameter in model.parameters():
+            parameter.detach().zero_()
+        found.append(reported())
+    nats = _BOUND_NOISE * math.log(size)
+    least = {"loss": nats, "bits_per_byte": nats / math.log(2)}
+    least |= dict.fromkeys(("perplexity", "word_perplexity"), math.exp(nats))
+    return {
+        name: f"it reports {figures[name]:.4g} on random tokens, which no upper bound can"
+        for figures in found
+        for name in least
+        if figures.get(name, math.inf) < least[name]
     }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import lmloom
+from lmloom_devkit.figures import false_bound
 from lmloom_devkit.laws import law, require, require_same
 from lmloom_devkit.models import ModelBench, scratch
 from lmloom_devkit.stand_ins import NEXT_TOKEN, Answered, Labelled, Lines, Tagged, data_of
@@ -81,11 +82,20 @@ class ObjectiveBench(ModelBench):
 
     @law(
         "`measure` and `figures`",
-        applies=lambda part: not part.masked and part.outputs[0] == "tokens",
+        applies=lambda part: not (part.masked or part.upper_bound) and part.outputs[0] == "tokens",
     )
     def held_out(self) -> None:
         """The loss beside a perplexity is the plain cross-entropy, with no other term."""
         self.require_plain_held_out_loss(self.model())
+
+    @law(
+        "the weights of the terms in `measure`, and targets that the model can see",
+        lambda part: part.upper_bound,
+    )
+    def upper_bound(self) -> None:
+        """On random tokens, its held-out figures are no lower than their entropy."""
+        for name, story in false_bound(self.model()).items():
+            require(False, f"for {name}, {story}")
 
 
 class OptimizerBench(ModelBench):

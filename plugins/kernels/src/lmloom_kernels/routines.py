@@ -132,7 +132,7 @@ def scatter_(out: Tensor, dim: int, index: Tensor, x: Tensor) -> Tensor | None:
     """Of whole rows, as into a KV cache."""
     if not (are_rows(out, x) and (dim, out.ndim, x.ndim) == (2, 4, 4) and index.shape == x.shape):
         return None
-    fits = x.shape == (*out.shape[:2], 1, out.shape[3])
+    fits = x.shape == (*out.shape[:2], x.shape[2], out.shape[3])
     if not fits or index.stride(-1) or not are_rows(index[..., :1], dtype=torch.int64):
         return None
     launch(_scatter, x.shape[:-1], 4 * x.shape[-1], out, index, x, *out.shape[2:])

@@ -5,7 +5,8 @@ with the number of tokens that each row has seen, [batch, 1]. That holds for a g
 one of a fixed capacity alike, so the engine can turn one into the other by padding it with zeros.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,14 @@ from lmloom_transformer.masks import Tile, counted_back, over_capacity, over_rin
 Cache = tuple[Tensor, ...]
 
 _SPARE = 64  # slots
+
+
+class Slots(Cache):
+    """A cache of a fixed capacity with no window. What lies beyond a row's position is ignored."""
+
+    @classmethod
+    def _make(cls, tensors: Iterable[Tensor]) -> Self:  # The core rebuilds states by this name.
+        return cls(tensors)
 
 
 class Reach(NamedTuple):
@@ -54,7 +63,7 @@ def extended(
         cache = tuple([_appended(old, added) for old, added in pairs])
         return Reach(cache), cache
     assert layout.positions is not None
-    cache = tuple([_written(old, added, layout.positions, capacity) for old, added in pairs])
+    cache = Slots([_written(old, added, layout.positions, capacity) for old, added in pairs])
     return Reach(cache, over_capacity(layout, capacity)), cache
 
 

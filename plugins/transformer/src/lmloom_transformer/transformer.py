@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 import lmloom
 from lmloom_transformer.attention import HONOURED, Attention, MultiHead
+from lmloom_transformer.cache import Slots
 from lmloom_transformer.layers import (
     MLP,
     FeedForward,
@@ -187,6 +188,13 @@ class Transformer(lmloom.Encoder):
         mods = (mod for part in self._attentions for mod in getattr(part, "mods", ()))
         parts = (*_listed(self.positions), *self._attentions, *mods)
         return "positions" in self.honours and all(getattr(p, "extrapolates", True) for p in parts)
+
+    def position_in(self, state: lmloom.State) -> Tensor | None:
+        if type(self).build is not Transformer.build:
+            return None
+        position, caches = state
+        are_slots = (type(own) is Slots or (type(own) is tuple and not own) for own in caches)
+        return position if all(are_slots) else None
 
     def lower_weights(self, module: nn.Module, layers: int) -> Iterable[nn.Parameter]:
         above: tuple[str, ...] = ("layers.", "residual.")

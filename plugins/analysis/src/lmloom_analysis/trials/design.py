@@ -142,6 +142,7 @@ class Design:
         faults, runs = zip(*pilots, strict=True)
         self.models = [run.record["models"] for run in runs]
         self.tokenizers = [run.record["tokenizer"] for run in runs]
+        self.bounds = [*map(metrics.is_bound, runs)]
         self.metric = self._judged_by(runs, faults)
         self._portable = metrics.is_portable(runs[0], self.metric.name)
         for arm, found in zip(self.arms, faults, strict=True):

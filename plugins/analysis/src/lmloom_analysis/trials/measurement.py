@@ -66,7 +66,7 @@ class Measurement:
             if runner.error or len(sizes) < 2 or not set(sizes) <= runner.points.keys():
                 continue
             pairs = [(baseline.points[size], runner.points[size]) for size in sizes]
-            if obstacle(pairs, design):
+            if obstacle(pairs, design) or design.bounds[runner.index]:
                 continue
             error = error_rate(1, len(candidates))
             own = contest_of(pairs, [ours for ours, _ in pairs], design, error)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from lmloom_analysis.trials.verdicts import SAME
+from lmloom_analysis.trials.wording import bounds_of
 
 Data = Mapping[str, Any]
 Outlook = Literal["promising", "unpromising", "level", "unknown"]
@@ -40,6 +41,8 @@ def outlook_of(candidate: Data, result: Data) -> tuple[Outlook, list[str]]:
 def _judged(candidate: Data, result: Data) -> tuple[Outlook, list[str]]:
     if candidate["obstacle"]:
         return "unknown", ["There is no verdict to go by."]
+    if any(bounds_of(candidate).values()):
+        return "unknown", ["An upper bound does not show how the true loss changes with size."]
     profile, verdict = candidate["profile"], candidate["verdict"]
     recall = profile.get("recall", {})
     if recall.get("verdict") == "worse" and recall["baseline"] <= RECALLS:

@@ -106,6 +106,7 @@ def _candidate(
         "free_models": _free_models(design, runner.index),
         "same_callbacks": runner.arm.callbacks == baseline.arm.callbacks,
         "same_tokenizer": design.tokenizers[runner.index] == design.tokenizers[0],
+        "upper_bound": {"baseline": design.bounds[0], "candidate": design.bounds[runner.index]},
         "confidence": 1 - error,
         "sizes": [_size(*pair, metric, error) for pair in pairs],
         "trend": False,
@@ -121,6 +122,8 @@ def _candidate(
     contest = contest_of(pairs, own, design, error)
     if contest.timed and contest.time_ratio.mean is None:
         return row | {"obstacle": "too few of its runs took turns with the baseline's to be timed"}
+    if not _shows(contest.verdict, **row["upper_bound"]):
+        return row | {"slope": contest.slope, "gain": contest.gain}
     if contest.verdict == "unclear":
         next_error = error_rate(len(planner.state.analyses) + 1, len(design.arms) - 1)
         if seeds := contest.seeds_to_settle(next_error):
@@ -136,6 +139,13 @@ def _candidate(
         "gain": contest.gain,
         "trend": contest.has_trend,
     }
+
+
+def _shows(verdict: str, *, baseline: bool, candidate: bool) -> bool:
+    """An arm whose figure is an upper bound may be any amount better, so it can only win."""
+    if candidate:
+        return verdict == "better" or (verdict == "unclear" and not baseline)
+    return not baseline or verdict in ("worse", "unclear")
 
 
 def _free_models(design: Design, index: int) -> Data:

@@ -105,6 +105,7 @@ def asides(candidate: Data, result: Data) -> Iterator[str]:
     ours, theirs, match = last["baseline"], last["candidate"], result["match"]
     if theirs["runs"] == ours["runs"]:
         yield "It changes nothing, as the baseline has it already."
+    yield from _of_bounds(candidate)
     if result["without"]:
         yield result["without"]
     if candidate["stopped"]:
@@ -131,11 +132,27 @@ def asides(candidate: Data, result: Data) -> Iterator[str]:
         )
 
 
+def bounds_of(candidate: Data) -> Mapping[str, bool]:
+    """Whether the figure of the "baseline", and of the "candidate", is only an upper bound."""
+    bounds: Mapping[str, bool] = candidate.get("upper_bound", {})
+    return bounds
+
+
+def _of_bounds(candidate: Data) -> Iterator[str]:
+    bounds = bounds_of(candidate)
+    if bounds.get("baseline") and bounds.get("candidate"):
+        yield "Both figures are upper bounds, so this compares the bounds and not the true losses."
+    elif bounds.get("candidate"):
+        yield "Its figure is an upper bound, which can show it to be better and never worse."
+    elif bounds.get("baseline"):
+        yield "The baseline's figure is an upper bound, so no candidate can be shown to beat it."
+
+
 def _how_to_settle(candidate: Data) -> Iterator[str]:
     last = candidate["sizes"][-1]
     if settle := candidate["settle"]:
         yield f"A budget of {settle['budget']} would probably settle it ({settle['seeds']} seeds)."
-    elif candidate["verdict"] == "unclear":
+    elif candidate["verdict"] == "unclear" and not any(bounds_of(candidate).values()):
         difference = last["difference"]
         is_text = last["floor"]["text"] > (difference["high"] - difference["mean"]) / 2
         advice = "Give it more validation data." if is_text else "Try a larger size."

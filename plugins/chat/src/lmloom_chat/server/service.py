@@ -53,10 +53,15 @@ class Job:
 
 class Batcher:
     def __init__(
-        self, model: lmloom.Model, *, model_defaults: bool = True, cache_bytes: int = 0
+        self,
+        model: lmloom.Model,
+        *,
+        model_defaults: bool = True,
+        cache_bytes: int = 0,
+        draft: str | None = None,
     ) -> None:
         self._new_engine = functools.partial(
-            lmloom.Engine, model, rows=_ROWS, cache_bytes=cache_bytes
+            lmloom.Engine, model, rows=_ROWS, cache_bytes=cache_bytes, draft=draft
         )
         self.model, self._engine = model, self._new_engine()
         # The model's repetition penalty is left to our sampler, which must first see the logits.
@@ -65,7 +70,8 @@ class Batcher:
         self._options: dict[str, Any] = {"bos": False, "model_defaults": model_defaults}
         if self._penalty:
             self._options["repetition_penalty"] = 1.0
-        model.generate([], **self._options)  # It refuses defaults that no processor implements.
+        # It refuses defaults that no processor implements, and a model with no next token.
+        model.generate([], decoder="sampling", **self._options)
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._running: dict[lmloom.Request, tuple[Job, NotingSampler]] = {}
 
