@@ -1,15 +1,15 @@
-"""Greedy generation with SmolLM2-135M and GPT-2, beside transformers and llama.cpp.
+"""Greedy generation with SmolLM2-135M and GPT-2, beside transformers and llama.cpp's kernels.
 
-llama.cpp's `llama-bench` and `llama-quantize` are used if they are on the PATH. With `--text FILE`
-it measures instead what narrow weights do to the perplexity.
+Those are measured through `ollama`, if it is on the PATH. With `--text FILE` it measures instead
+what narrow weights do to the perplexity, and with `--drafts` speculative decoding.
 """
 
 import argparse
+import contextlib
 import functools
-import json
+import inspect
 import shutil
 import statistics
-import subprocess
 import tempfile
 import timeit
 from collections.abc import Callable
@@ -22,11 +22,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harness
 import lmloom
+import ollama
 from lmloom._runtime.devices import has_bfloat16
 from lmloom_huggingface import export
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 TOKENS, BATCH_TOKENS, PROMPT, ROUNDS = 128, 64, 512, 3
+DRAFT_TOKENS = 256
 STORY = "Once upon a time there was"
 WORDS = topics["specialnames"].split()
 UNEVEN = [" ".join(WORDS[200 * i : 200 * i + 2 + 3 * i]) for i in range(16)]
@@ -55,9 +57,13 @@ class Endless(lmloom.Processor):
         return logits
 
 
-def ours(model: lmloom.Model, prompts: list[str], tokens: int) -> list[list[int]]:
+def ours(
+    model: lmloom.Model, prompts: list[str], tokens: int, draft: object = None
+) -> list[list[int]]:
     endless = [Endless(model.tokenizer.eos)]
-    found = model.generate(prompts, max_tokens=tokens, temperature=0, bos=False, processors=endless)
+    found = model.generate(
+        prompts, max_tokens=tokens, temperature=0, bos=False, processors=endless, draft=draft
+    )
     return [list(each.ids) for each in found]
 
 
@@ -75,34 +81,27 @@ def padder(name: str):
     return AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
 
 
-def llama_cpp(file: Path, prompt: int, tokens: int) -> float:
-    """Its own figure, which leaves out the prompt and sampling. Flash attention makes it faster."""
-    sizes = f"-p {prompt} -n {tokens} -r 1 -t {torch.get_num_threads()} -fa 1 -o json".split()
-    output = subprocess.run(["llama-bench", "-m", file, *sizes], capture_output=True, check=True)
-    return json.loads(output.stdout)[0]["avg_ns"] / 1e9
-
-
-def gguf_files(model: lmloom.Model, folder: Path) -> dict[str, Path]:
-    if not shutil.which("llama-bench"):
-        print("llama.cpp is not on the PATH.")
-        return {}
-    files = {kind: folder / f"{kind}.gguf" for kind in ("F32", "Q8_0")}
-    own = export(model, folder / "model.gguf", approximate=True)
-    for kind, file in files.items():
-        subprocess.run(["llama-quantize", own, file, kind], capture_output=True, check=True)
-    return files
+def served_by(server: ollama.Server, model: lmloom.Model) -> list[str]:
+    """The names under which it has the model in 16 bits and in 8."""
+    file = export(model, server.folder / "model.gguf", approximate=True)
+    server.create("BF16", file)
+    for kind in ("F16", "Q8_0"):
+        server.create(kind, file, "--quantize", kind)
+    return ["BF16", "F16", "Q8_0"]
 
 
 def timed(job: Callable[..., object], *arguments: object) -> Callable[[], float]:
     return lambda: timeit.timeit(lambda: job(*arguments), number=1)
 
 
-def race(title: str, tokens: int, jobs: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+def race(
+    title: str, tokens: int, jobs: dict[str, Callable[[], float]], rounds: int = ROUNDS
+) -> dict[str, list[float]]:
     """They take turns, and each round starts with another."""
-    names, rounds = [*jobs], []
-    for start in range(ROUNDS):
-        rounds.append({name: jobs[name]() for name in names[start:] + names[:start]})
-    seconds = {name: [each[name] for each in rounds] for name in jobs}
+    names, seconds = [*jobs], {name: [] for name in jobs}
+    for start in range(rounds):
+        for name in names[start % len(names) :] + names[: start % len(names)]:
+            seconds[name].append(jobs[name]())
     print(title)
     for name, own in seconds.items():
         print(f"  {name}: {tokens / statistics.median(own):.1f} tokens/s")
@@ -111,7 +110,7 @@ def race(title: str, tokens: int, jobs: dict[str, Callable[[], float]]) -> dict[
     return seconds
 
 
-def compare(name: str, widths: list[str], folder: Path | None) -> None:
+def compare(name: str, widths: list[str], server: ollama.Server | None) -> None:
     models = {f"lmloom {w}": lmloom.load(f"hf:{name}", device="cpu", weights=w) for w in widths}
     first = models[f"lmloom {widths[0]}"]
     # Without it in hardware, a batch or a prompt in bfloat16 takes transformers many minutes.
@@ -120,7 +119,7 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
         f"transformers {w}": AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, w))
         for w in dtypes
     }
-    files = gguf_files(first, folder) if folder else {}
+    served = served_by(server, first) if server else []
     assert ours(first, UNEVEN, 8) == theirs(
         peers["transformers float32"], first.tokenizer, UNEVEN, 8
     )
@@ -135,13 +134,17 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
             k: timed(theirs, m, first.tokenizer, prompts, tokens) for k, m in peers.items()
         }
 
-    def native(prompt: int, tokens: int) -> dict[str, Callable[[], float]]:
-        return {
-            f"llama.cpp {k}": functools.partial(llama_cpp, f, prompt, tokens)
-            for k, f in files.items()
-        }
+    def native(prompt: str, tokens: int, counted: int) -> dict[str, Callable[[], float]]:
+        def seconds(kind: str) -> float:
+            return counted * server.seconds_per_token(kind, prompt, tokens)
 
-    seconds = race(f"{name}, one prompt", TOKENS, jobs([STORY], TOKENS) | native(0, TOKENS))
+        for kind in served:  # To load them.
+            server.seconds_per_token(kind, STORY, 2)
+        return {f"ollama {kind}": functools.partial(seconds, kind) for kind in served}
+
+    seconds = race(
+        f"{name}, one prompt", TOKENS, jobs([STORY], TOKENS) | native(STORY, TOKENS, TOKENS)
+    )
     plain = torch.ones(first.summary["parameters"])
     bandwidth = plain.nbytes / min(harness.rounds(20, plain.sum)[0])
     for key, model in models.items():
@@ -151,7 +154,34 @@ def compare(name: str, widths: list[str], folder: Path | None) -> None:
     title = f"{name}, 16 prompts of {min(lengths)} to {max(lengths)} tokens"
     race(title, 16 * BATCH_TOKENS, jobs(UNEVEN, BATCH_TOKENS))
     long = first.tokenizer.decode(first.tokenizer.encode(" ".join(WORDS))[:PROMPT])
-    race(f"{name}, reading {PROMPT} tokens", PROMPT, jobs([long], 1) | native(PROMPT, 0))
+    race(f"{name}, reading {PROMPT} tokens", PROMPT, jobs([long], 1) | native(long, 1, PROMPT))
+
+
+def drafts() -> None:
+    """The times are of whole calls, and each text is checked against that without a draft."""
+    model = lmloom.load(f"hf:{SMOL}", device="cpu", weights="auto")
+    passage = " ".join(topics["objects"].split()).partition("change. ")[2][:1300]
+    wrong = passage.replace("garbage", "garbadge").replace("collect", "colect")
+    code = inspect.getsource(statistics.median_low) + inspect.getsource(statistics.median_high)
+    prompts = {
+        "quoting": f"{passage}\n\nThe same passage again:\n\n{' '.join(passage.split()[:9])}",
+        "editing prose": f"With typos:\n{wrong}\n\nWith the typos fixed:\n{passage[:100]}",
+        "editing code": f"{code}\n# The same, with `data` renamed\n\ndef median_low(values):",
+        "a story": STORY,
+        "a history": "The history of the printing press begins in",
+    }
+    for title, prompt in prompts.items():
+        (written,) = ours(model, [prompt], DRAFT_TOKENS)
+        assert ours(model, [prompt], DRAFT_TOKENS, "lookup") == [written]
+        text = "".join(map(chr, [*model.tokenizer.encode(prompt), *written]))
+        ends = range(len(text) - DRAFT_TOKENS + 1, len(text) + 1)
+        share = statistics.mean(text[end - 4 : end] in text[: end - 1] for end in ends)
+        jobs = {"lmloom with lookup": timed(ours, model, [prompt], DRAFT_TOKENS, "lookup")}
+        jobs["no draft"] = timed(ours, model, [prompt], DRAFT_TOKENS)
+        title = f"{title}, where {share:.0%} of the 4-grams have come before"
+        fast, plain = map(statistics.median, race(title, DRAFT_TOKENS, jobs).values())
+        (reading,) = harness.medians(3, functools.partial(ours, model, [prompt], 1))
+        print(f"  without reading the prompt: {(plain - reading) / (fast - reading):.2f} times")
 
 
 def on_a_gpu() -> None:
@@ -189,17 +219,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="measure only perplexity, on the start of this")
     parser.add_argument("--gpu", action="store_true", help="measure only SmolLM2, on a GPU")
+    parser.add_argument("--drafts", action="store_true", help="measure only --draft lookup")
+    parser.add_argument("--batch", action="store_true", help="measure only the 16 prompts")
     arguments = parser.parse_args()
     print(harness.machine(arguments.gpu))
     if arguments.gpu:
         on_a_gpu()
         return
+    if arguments.batch:
+        model = lmloom.load(f"hf:{SMOL}", device="cpu", weights="auto")
+        peer = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+        jobs = {"lmloom auto": timed(ours, model, UNEVEN, BATCH_TOKENS)}
+        jobs["transformers float32"] = timed(theirs, peer, model.tokenizer, UNEVEN, BATCH_TOKENS)
+        ours(model, UNEVEN, BATCH_TOKENS)
+        race("16 prompts", 16 * BATCH_TOKENS, jobs)
+        return
+    if arguments.drafts:
+        drafts()
+        return
     if arguments.text:
         perplexities(arguments.text.read_text()[:30_000])
         return
     first_runs()
-    with tempfile.TemporaryDirectory() as scratch:
-        compare(SMOL, ["auto", "float32", "int8"], Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        server = shutil.which("ollama") and stack.enter_context(ollama.serving(Path(scratch)))
+        compare(SMOL, ["auto", "int8"], server or None)
     compare(GPT2, ["auto"], None)
 
 

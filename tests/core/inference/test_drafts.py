@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lmloom
+from lmloom._inference.drafts import Guesser
 from lmloom._inference.kv_cache import KVCache
 from lmloom_decoding.decoders import Greedy, Sampling
 from lmloom_decoding.drafters import Lookup
@@ -235,14 +236,15 @@ class Noting(lmloom.Decoder):
     "options",
     [{"repetition_penalty": 1.3}, {"json_schema": {"type": "integer", "maximum": 110_000}}],
 )
-def test_every_text_has_the_same_probability(encoder, options):
+def test_every_text_has_the_same_probability(encoder, options, monkeypatch):
+    monkeypatch.setattr(Guesser, "rate", 0.99)  # So every draft is checked.
     model = scrambled(tiny("0110" * 50, tokenizer=LETTERS, encoder=ENCODERS[encoder]))
     plain, _ = chances_of(model, None, **options)
     found, drafted = chances_of(model, Repeating(), **options)
     assert sum(plain.values()) == pytest.approx(1)
     assert found == pytest.approx(plain, rel=1e-4)
     assert len(plain) > 10
-    assert drafted > 0 or encoder == "lstm"
+    assert drafted > 10
 
 
 # Drafters

@@ -1,6 +1,5 @@
 """Sequences at any positions that take their steps together, in memory that stays where it is."""
 
-import collections
 import math
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +22,6 @@ from lmloom._model.proofs import Verdicts
 
 _SPARE_TOKENS = 256  # of capacity, at least, if the sequences may need them
 _WORTH_A_NEW_BATCH = 128  # steps of one free slot
-_WORTH_A_RECORDING = 4  # passes over drafts of one length
 
 
 class DecodeBatch:
@@ -54,7 +52,6 @@ class DecodeBatch:
             self._step = DecodeStep(model, state, slots, self._capacity, prompted, verdicts)
         self._model, self._has_stepped = model, False
         self._wide: dict[int, DecodeStep] = {}  # by the length of the drafts
-        self._uses = collections.Counter[int]()
 
     def suits(self, sequences: list[TokenSequence]) -> bool:
         """Whether the sequences fit, and free slots have not yet cost as much as a new batch."""
@@ -103,11 +100,8 @@ class DecodeBatch:
             ids[slot] = [sequence.window[-1], *drafts[sequence]]
         if count not in self._wide:
             self._wide[count] = self._step.widened(1 + count)
-        self._uses[count] += 1
-        to_come = max([sequence.room for sequence in sequences]) // (1 + count)
-        found = self._wide[count].take(
-            indices(ids, self._device), to_come if self._uses[count] >= _WORTH_A_RECORDING else 0
-        )
+        to_come = max([sequence.room for sequence in sequences]) // 4
+        found = self._wide[count].take(indices(ids, self._device), to_come)
         logits, hidden = (rows.unflatten(0, (self.slots, -1)) for rows in found)
         output = Output(self._step.state, logits[:, -1], hidden[:, -1])
         for slot, sequence in seated.items():

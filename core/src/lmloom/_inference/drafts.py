@@ -7,6 +7,7 @@ was guessed, the distribution after that is known already. So a draft changes no
 import abc
 import numbers
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +19,17 @@ from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
 
 # Costs are in steps of the model. None is timed, so a text always takes the same passes.
-_LENGTHS = (1, 3, 7, 15)  # of drafts. They are few, since each is a step to record.
-_OF_A_TOKEN = {"cpu": 0.1}  # in a pass, beside the reading of the weights
-_ELSEWHERE, _OF_A_CHECK, _OF_READING_AGAIN = 0.01, 0.4, 1.5
+_OF_A_CHECK, _OF_READING_AGAIN = 0.3, 1.5
 _OF_TRYING = 0.01  # for each token, while a drafter's guesses are too poor to check
-_MEMORY = 0.85
+_FIRST_TRIES, _MEMORY, _WORTH_ASKING = 4.0, 0.9, 0.5
+
+
+class _Device(NamedTuple):
+    token: float  # the cost of one more in a pass
+    lengths: tuple[int, ...]  # of drafts. They are few, since each is a step to record.
+
+
+_CPU, _ACCELERATOR = _Device(0.1, (3, 7)), _Device(0.01, (3, 7, 15))
 
 
 class Drafter(Part):
@@ -60,7 +67,9 @@ class Guesser:
         self._model, self._drafter, self._ids = model, drafter.start(model), [*ids]
         self.cost, self.hidden = self._drafter.cost, torch.empty(0)
         self.error: Exception | None = None
-        self._hits, self._tries, self._waited = 1.2, 2.0, 0
+        # A cheap drafter soon proves itself unchecked, and a costly one gets a chance at once.
+        first_rate = 0.1 if self.cost <= Drafter.cost else 0.7
+        self._hits, self._tries, self._waited = first_rate * _FIRST_TRIES, _FIRST_TRIES, 0
         self._open: Sequence[int] = ()
 
     @property
@@ -108,7 +117,8 @@ def drafts_for(
 ) -> dict[TokenSequence, Sequence[int]]:
     """Drafts of the length that promises the most tokens for its cost, which may be none at all."""
     own = {sequence: guessers[sequence] for sequence in sequences if sequence in guessers}
-    token = _OF_A_TOKEN.get(model.device.type, _ELSEWHERE) * len(sequences)
+    device = _CPU if model.device.type == "cpu" else _ACCELERATOR
+    token = device.token * len(sequences)
 
     def best(most: Mapping[TokenSequence, int], drafting: float) -> int:
         def speed(length: int) -> float:
@@ -121,9 +131,9 @@ def drafts_for(
             cost += 0 if rewinds else _OF_READING_AGAIN * misses
             return (1 + gained / len(sequences)) / (1 + cost / max(token, 1))
 
-        return max([(1.0, 0), *((speed(n), n) for n in _LENGTHS if n <= room)])[1]
+        return max([(1.0, 0), *((speed(n), n) for n in device.lengths if n <= room)])[1]
 
-    hopeful = any(guesser.rate > _OF_A_CHECK for guesser in own.values())
+    hopeful = any(guesser.rate > _WORTH_ASKING for guesser in own.values())
     length = hopeful and best({s: s.room for s in own}, sum([g.cost for g in own.values()]))
     asked = {s: guesser for s, guesser in own.items() if length or guesser.is_due}
     found = {s: guesser.guess(max(min(length, s.room), 1)) for s, guesser in asked.items()}

@@ -68,7 +68,7 @@ def _by_comparing(ids: Tensor, reach: int) -> Tensor:
 def _by_blocks(ids: Tensor, reach: int, symbols: int) -> Tensor:
     """For rows of running text. The work for each earlier token is shared by a whole block."""
     time, size = ids.shape[1], min(ids.shape[1], _BLOCK)
-    text = F.pad(torch.cat([ids[:, 0, :-1], ids[..., -1]], 1), (0, -time % size))
+    text = torch.cat([ids[:, 0, :-1], F.pad(ids[..., -1], (0, -time % size))], 1)
     blocks = text.unfold(1, reach + LONGEST - 1 + size, size).flatten(0, 1)
     names = _names(blocks, size + LONGEST - 1, symbols)
     own = torch.stack([name[:, -size:] for name in names])  # [length, block, place]
@@ -76,7 +76,7 @@ def _by_blocks(ids: Tensor, reach: int, symbols: int) -> Tensor:
 
     latest = own.new_full((*own.shape[:2], size + LONGEST), -reach)
     for table, name in zip(latest, names, strict=True):
-        table.scatter_reduce_(1, name[:, :-size], places[:reach].expand(len(name), -1), "amax")
+        _keep_last(table, name[:, :-size], places[:reach].expand(len(name), -1))
     ordered, order = own.sort(stable=True)
     twins = (order[..., :-1] + reach).where(ordered[..., 1:] == ordered[..., :-1], -reach)
     within = torch.empty_like(order).scatter_(-1, order, F.pad(twins, (1, 0), value=-reach))
@@ -96,7 +96,7 @@ def _names(text: Tensor, count: int, symbols: int) -> list[Tensor]:
 
     def named(keys: Tensor, size: int, length: int) -> Tensor:
         own = keys[:, length - 1 - count :], numbers[:, length - 1 :]
-        return keys.new_zeros(len(keys), size).scatter_reduce_(1, *own, "amax").gather(1, keys)
+        return _keep_last(keys.new_zeros(len(keys), size), *own).gather(1, keys)
 
     names = {1: named(text, symbols, 1)}
     for head, length in itertools.pairwise(LENGTHS):
@@ -104,3 +104,10 @@ def _names(text: Tensor, count: int, symbols: int) -> list[Tensor]:
         pairs = torch.add(names[tail][:, head:], names[head][:, :-tail], alpha=count + 1)
         names[length] = named(pairs, (count + 1) ** 2, length)
     return [names[length][:, LONGEST - length :] for length in LENGTHS]
+
+
+def _keep_last(table: Tensor, slots: Tensor, rising: Tensor) -> Tensor:
+    """Write values into each row's slots. A CPU does so in order, and thus needs no comparing."""
+    if table.is_cpu and not torch.compiler.is_compiling():
+        return table.scatter_(1, slots, rising)
+    return table.scatter_reduce_(1, slots, rising, "amax")

@@ -241,7 +241,8 @@ def sum_(x: Tensor, dim: int, keepdim: bool = False) -> Tensor | None:
 # Inputs and sums are float32. An output is summed in the same order whatever its batch.
 
 _HELD = (torch.float32, *_NARROW)
-_BLOCK = 64  # rows that stay in the cache. With more, torch's own float32 products win.
+_BLOCK = 16  # rows that stay in the first cache
+_MOST_ROWS = 64  # With more, torch's own float32 products win.
 COLUMNS, _ROWS = 3, 4 if LANES == 8 else 8  # of a tile, whose sums have to fit the registers
 _AHEAD = 4096  # bytes
 
@@ -260,12 +261,13 @@ def linear(
     if not is_product(x, weight, bias, scales):
         return None
     (outputs, width), rows = weight.shape, math.prod(x.shape[:-1])
-    if not rows or (rows > _BLOCK and weight.dtype == torch.float32):
+    if not rows or (rows > _MOST_ROWS and weight.dtype == torch.float32):
         return None
     if not are_rows(flat := x.reshape(rows, width).contiguous()):
         return None
     out, share = x.new_empty(*x.shape[:-1], outputs), math.ceil(outputs / COLUMNS)
-    grid, tile = (math.ceil(rows / _BLOCK), share), math.ceil(rows / math.ceil(rows / _ROWS))
+    tile = _ROWS if rows > _BLOCK else math.ceil(rows / math.ceil(rows / _ROWS))
+    grid = math.ceil(rows / _BLOCK), share
     arguments = flat, weight, bias, scales, out.view(rows, outputs), rows, outputs, width, share
     launch(product, grid, COLUMNS * width * min(rows, _BLOCK), *arguments, tile=tile)
     return out
@@ -370,6 +372,10 @@ def _attend(
             bias = code.where(bias > 0, code.number(0.0), -math.inf)
         scores[j] = bias
         with code.when(bias > -math.inf):
+            for part in parts:
+                k.row(*head, j).prefetch(part, _AHEAD)
+            for part in value_parts:  # They are wanted next.
+                v.row(*head, j).prefetch(part, 0)
             first, *rest = (k.row(*head, j)[p] * own for p, own in zip(parts, query, strict=True))
             scores[j] = score = sum(rest, first).sum() + bias
             best.value = best.value.clamp(low=score)

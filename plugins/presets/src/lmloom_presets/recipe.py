@@ -21,7 +21,7 @@ _WIDEST_WITH_TABLE, _TABLE_ENTRIES = 384, 2**26
 _TRIAL_CORPUS = 250_000  # tokens, with which three sizes fit into the table's passes
 _FEWEST_BYTES = 50_000  # for a larger vocabulary
 
-# A time buys about twice the FLOPs that its shape is chosen for, and so that many passes.
+# A time buys about twice the FLOPs that its shape is chosen for, and so twice the tokens.
 _SPARE_TIME = 2
 
 # In so short a run, the table does the work of a first layer, unless there is no more text to read.
@@ -46,17 +46,13 @@ class Recipe:
         """The tables of a spec. Their `epochs` is a limit, as the core fits the length."""
         given = self.given
         sizes = self._sizes(budget, given)
-        most_read = attrs.evolve(
-            sizes, tokens=sizes.tokens * (_SPARE_TIME if budget.seconds else 1)
-        )
-        has_table = self._suits_a_table(most_read, budget, _PASSES_WITHOUT)
+        has_table = self._suits_a_table(sizes, budget, _PASSES_WITHOUT)
         is_open = not (given.get("encoder") or budget.for_trial)
-        is_short = sizes.flops <= _ONE_LAYER_FLOPS and most_read.passes < 1
-        if has_table and is_short and is_open:
+        if has_table and is_open and sizes.flops <= _ONE_LAYER_FLOPS and sizes.passes < 1:
             shape = {"width": min(sizes.width, _NARROW), "layers": 1}
             sizes = self._sizes(budget, {**given, "encoder": shape})
         elif not budget.for_trial:
-            sizes = self._sizes(budget, self._with_more_symbols(most_read, given))
+            sizes = self._sizes(budget, self._with_more_symbols(sizes, given))
         most = _TABLE_PASSES if has_table else self.most_passes
         sizes = sizes.up_to(most)
         train: dict[str, Any] = {**sizes.batch(self.corpus, given, budget), "epochs": most}
@@ -93,7 +89,8 @@ class Recipe:
         return tables if _is_transformer(given) else tables | {"encoder": {}}  # Any width will do.
 
     def _sizes(self, budget: lmloom.Budget, given: Mapping[str, Any]) -> Sizes:
-        return Sizes.of(budget, self.corpus, given, self.most_passes)
+        sizes = Sizes.of(budget, self.corpus, given, self.most_passes)
+        return attrs.evolve(sizes, tokens=sizes.tokens * (_SPARE_TIME if budget.seconds else 1))
 
     def _with_more_symbols(self, sizes: Sizes, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Where text is scarcer than arithmetic, the sizes are those for twice the vocabulary."""
@@ -124,6 +121,8 @@ class Recipe:
         given, model = self.given, dict[str, Any](context=sizes.context, bias=True)
         in_pieces = value(given, "data", "stream") is False or value(given, "data", "pack")
         reach = _REACH if copies and not in_pieces and self._suits_ngrams(sizes) else 0
+        if sizes.flops <= _ONE_LAYER_FLOPS and sizes.layers == 1:  # The search is much of its step.
+            reach //= 2
         if has_table or reach:
             table = _table(sizes, given) if has_table else {"rows": 0}
             model["embedding"] = {"type": "n-gram", "order": 3, "reach": reach} | table
