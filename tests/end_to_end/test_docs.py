@@ -15,13 +15,13 @@ import pytest
 import lmloom
 import manual_parts
 from chats import save_chat_model, sounds
-from support import command, python, slow_except, tiny, train
+from support import command, python, rediscover, slow_except, tiny, train
 from tasks import reviews
 
 PIECES = ["attention", "attention_mod", "norm", "positions", "residual"]
 WITH_LAWS = [
     *("tokenizer", "encoder", "projection", "objective", "regularizer", "optimizer"),
-    *("head", "loader", "adapter", "embedding", "processor", "kernels"),
+    *("head", "loader", "adapter", "embedding", "processor", "kernels", "drafter"),
 ]
 
 
@@ -221,3 +221,11 @@ def test_each_methods_line_is_a_valid_spec(repository, blocks):
     for line in lines:
         Path("model.toml").write_text(f'{line}\n[data]\ntrain = "other.txt"')
         assert lmloom.check("model.toml")["parameters"] > 0
+
+
+def test_the_decoder_and_the_drafter_on_their_pages_generate(blocks, cli):
+    train(tiny(), "runs/mine")
+    for kind in ("decoder", "drafter"):
+        Path(f"{kind}.py").write_text(blocks(f"docs/plugins/{kind}.md", "python")[0])
+        rediscover(f'[plugins.{kind}]\nmodule = "{kind}.py"')
+        assert cli(*shlex.split(blocks(f"docs/plugins/{kind}.md", "sh")[0])[1:])

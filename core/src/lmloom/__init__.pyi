@@ -34,10 +34,10 @@ from ._inference.decoding import Frontier as Frontier
 from ._inference.decoding import Processor as Processor
 from ._inference.drafts import Drafter as Drafter
 from ._inference.engine import Engine as Engine
-from ._inference.engine import Generation as Generation
-from ._inference.engine import Request as Request
 from ._inference.hypotheses import Hypothesis as Hypothesis
 from ._inference.reader import Reader as Reader
+from ._inference.request import Generation as Generation
+from ._inference.request import Request as Request
 from ._inference.scoring import Score as Score
 from ._interfaces.batch import Batch as Batch
 from ._interfaces.batch import Carry as Carry

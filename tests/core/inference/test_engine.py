@@ -128,6 +128,7 @@ def test_a_step_leaves_no_tensor_on_another_device():
     """The meta device stands in for a GPU."""
     for name in ("transformer", "windows", "scores", "n-grams"):
         cache = KVCache(built(name).to("meta"), stepping="capacity")
+        cache._verdicts.packs = name in ("transformer", "scores")  # No probe works without values.
         rows = [cache.start([1] * size) for size in (2, 5)]
         with torch.no_grad():
             for _ in range(4):
@@ -431,3 +432,42 @@ def test_a_request_that_fails_or_is_cancelled_frees_its_row_and_harms_no_other()
 def test_a_seed_is_a_whole_number():
     with pytest.raises(lmloom.LmloomError, match="seed must be a whole number"):
         lmloom.build(tiny()).generate("a", seed=1.5)
+
+
+class Leaking(nn.Module):
+    def forward(self, x, layout):
+        return x + x.cumsum(1) / 9 if layout.documents is not None else x
+
+
+class Mixing(lmloom.Regularizer):
+    """Where there are documents, it lets them see each other."""
+
+    sites = ("embedding",)
+
+    def build(self, site, width):
+        return Leaking()
+
+
+@pytest.mark.parametrize(
+    ("tables", "packs"),
+    [
+        ({}, True),
+        ({"encoder": ENCODERS["learned"]}, True),
+        ({"encoder": OPEN_TRANSFORMERS["latent"]}, True),
+        ({"encoder": OPEN_TRANSFORMERS["scores"]}, True),
+        ({"encoder": OPEN_TRANSFORMERS["windows"]}, False),
+        ({"encoder": OPEN_TRANSFORMERS["hybrid"]}, False),
+        ({"regularizer": [Mixing()]}, False),
+    ],
+)
+def test_uneven_prompts_share_a_pass_if_that_changes_nothing(tables, packs, monkeypatch):
+    model, prompts = scrambled(tiny(**tables)), ["a", "the", "an owl", "it"]
+    model.generate(prompts, max_tokens=1)
+    passes = counted_passes(monkeypatch)
+    frontier = lmloom.Frontier(model, [[*prompt.encode()] for prompt in prompts], 3, rows=4)
+    frontier.log_probs()
+    assert passes == ([(1, 16)] if packs else [(1, 2), (1, 4), (1, 7), (1, 3)])
+    frontier.advance(frontier.extend(range(4), b"wxyz"))
+    for found, prompt, added in zip(frontier.log_probs(), prompts, b"wxyz", strict=True):
+        wanted = next_log_probs(model, [model.tokenizer.bos, *prompt.encode(), added])
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)

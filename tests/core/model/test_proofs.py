@@ -181,7 +181,7 @@ def test_common_idioms_are_right_and_are_replayed(name, monkeypatch):
     generated(model, ["a", "be"])
     passes = counted_passes(monkeypatch)
     generated(model, ["a", "be"])
-    assert passes == [(1, 2), (1, 3), (2, 1), (2, 1)]
+    assert passes == [(1, 2 + 3), (2, 1), (2, 1)]
 
 
 @pytest.mark.slow

@@ -222,7 +222,9 @@ def test_a_plan_fits_round_what_is_given(given):
 )
 def test_only_a_short_run_that_leaves_the_encoder_open_has_one_layer(flops, given, layers):
     corpus = lmloom.Statistics(bytes=10**10, characters=10**10, documents=100)
-    plan = lmloom.get("preset", "default")().plan(corpus, given | {"data": {}}, lmloom.Budget(flops=flops))
+    plan = lmloom.get("preset", "default")().plan(
+        corpus, given | {"data": {}}, lmloom.Budget(flops=flops)
+    )
     assert plan["encoder"]["layers"] == layers
 
 

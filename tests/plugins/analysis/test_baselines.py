@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import lmloom
 from lmloom_analysis import baselines
 from lmloom_analysis.diagnostics import ngrams
-from lmloom_analysis.diagnostics.commands import _standing
 from lmloom_analysis.diagnostics.ngrams import END, KneserNey
+from lmloom_analysis.diagnostics.wording import standing
 from support import LINES, MASKED, tiny, train
 
 NAMES = ["uniform", "unigram", "kneser-ney", "xz", "model"]
@@ -292,4 +292,4 @@ def test_the_command_prints_the_table_and_what_was_learned_from(cli):
     ],
 )
 def test_one_sentence_says_how_the_model_stands(model, phrase):
-    assert phrase in _standing(model, 2.0)
+    assert phrase in standing(model, 2.0)

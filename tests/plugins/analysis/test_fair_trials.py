@@ -449,3 +449,30 @@ def test_an_unfinished_trial_is_compared_by_the_runs_that_it_has(repository):
     found = compare("trial")
     assert sorted(run for arm in found["arms"] for run in arm["runs"]) == sorted(map(str, others))
     assert "no verdicts yet" in found["left_out"][0]["reason"]
+
+
+class Bounded(MLE):
+    """Says that its exact figure is only an upper bound, which is true too."""
+
+    upper_bound = True
+
+
+@pytest.mark.parametrize(
+    ("who", "handicap", "verdict"),
+    [
+        ("idea", 0.3, "unclear"),
+        pytest.param("idea", -0.3, "better", marks=pytest.mark.slow),
+        pytest.param("idea", 0, "unclear", marks=pytest.mark.slow),
+        pytest.param("baseline", -0.3, "unclear", marks=pytest.mark.slow),
+        pytest.param("baseline", 0.3, "worse", marks=pytest.mark.slow),
+    ],
+)
+def test_an_arm_with_an_upper_bound_can_win_and_never_lose(world, who, handicap, verdict):
+    world.handicap["idea"] = handicap
+    base, idea = (MLE(), Bounded()) if who == "idea" else (Bounded(), MLE())
+    result = world.trial({"idea": {"objective": idea}}, base=spec(objective=base))
+    (candidate,) = result["candidates"]
+    assert (candidate["verdict"], candidate["outlook"]) == (verdict, "unknown")
+    assert "is an upper bound" in candidate["sentence"]
+    assert any(candidate["multiplier"].values()) == (verdict != "unclear")
+    assert candidate["sizes"][-1]["difference"]["mean"] == pytest.approx(handicap, abs=0.01)

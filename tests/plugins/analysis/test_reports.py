@@ -7,7 +7,8 @@ import pytest
 from selenium import webdriver
 
 import lmloom
-from lmloom_analysis import report, sweep
+from lmloom_analysis import baselines, report, sweep
+from lmloom_analysis.diagnostics.wording import overfitting
 from support import MASKED, sentences, tiny, train
 from tasks import reviews, task
 
@@ -72,3 +73,42 @@ def test_each_kind_of_run_shows_what_applies_to_it(cli):
         assert page.count(once) == 1
     assert page.count("Predictions") == 2
     assert ".html" in cli("report", "runs", "--out=input.txt", status=2)
+
+
+def test_the_page_of_one_run_begins_with_a_newcomers_questions(browser):
+    Path("input.txt").write_text(sentences(100), encoding="utf-8")
+    model = train(tiny(data={"train": "input.txt"}), "<i>run")
+    browser.get(report("<i>run", "page.html").resolve().as_uri())
+    headings = [each.text for each in browser.find_elements("css selector", "h1, h2")]
+    assert headings[:4] == ["<i>run", "How good is it?", "Did it overfit?", "What does it write?"]
+    shown = [each.text for each in browser.find_elements("css selector", ".bars td:nth-child(2)")]
+    bits = sorted(row["bits_per_byte"] for row in baselines(model).values())
+    assert shown == [f"{each:.3f}" for each in bits]
+    assert "not ranked" not in browser.page_source
+    browser.set_window_size(380, 800)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_page_of_one_classifier_has_its_answers_and_no_baselines():
+    train(task("table"), "run")
+    page = report("run", "page.html").read_text(encoding="utf-8")
+    assert ("What does it answer?" in page, "accuracy" in page) == (True, True)
+    assert "6-grams" not in page
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "opening"),
+    [
+        (2.9, [4.0, 3.0], "No. Its validation loss was still falling"),
+        (2.9, [3.0, 3.01], "No. Its validation loss had levelled off"),
+        (2.0, [4.0, 3.0], "Somewhat."),
+        (1.0, [3.0, 2.5, 2.8], "Yes. Its validation loss was lowest at step 1, at 2.500"),
+        (1.0, [3.0], "That cannot be told"),
+        (1.0, [None, None], "That cannot be told"),
+    ],
+)
+def test_overfitting_goes_by_the_validation_loss_and_then_by_the_gap(training, validation, opening):
+    rows = [
+        {"step": n, "loss": training, "validation": {"loss": v}} for n, v in enumerate(validation)
+    ]
+    assert overfitting(rows, comparable=True).startswith(opening)

@@ -313,6 +313,29 @@ def test_a_hub_models_own_penalty_applies_once_unless_another_is_given(given):
     assert "".join(updates) == model.generate("the dog", max_tokens=30, temperature=0, **given).text
 
 
+def test_a_draft_changes_no_text_and_no_log_probability():
+    def replies(draft):
+        batcher, found = Batcher(model, draft=draft), []
+        asked = Completion(prompt="", temperature=0, logprobs=1, frequency_penalty=0.01)
+
+        def report(update):
+            found.append(update)
+            if update.finish or update.refusal:
+                batcher.stop()
+
+        batcher.submit(Job(asked, [256, *b"ab ab"], 0, {"max_tokens": 50}, report))
+        batcher.run()
+        return len(found), [token for update in found for token in update.tokens]
+
+    model = scrambled(tiny(model={"context": 64}))
+    model.head.bias.data[97] = 9
+    (steps, plain), (fewer, drafted) = replies(None), replies("lookup")
+    assert fewer < steps / 2
+    assert [token.symbol for token in drafted] == [token.symbol for token in plain]
+    wanted = pytest.approx([token.log_prob for token in plain], abs=1e-4)
+    assert [token.log_prob for token in drafted] == wanted
+
+
 def test_a_setting_that_the_server_cannot_heed_stops_it_at_once(cli):
     save_random("llama")
     edit_json("hub/generation_config.json", suppress_tokens=[5])

@@ -85,6 +85,8 @@ def test_another_encoder_gets_the_same_embedding_tokens_and_batches(encoder):
         (10**8, {"model": {"embedding": {"order": 2}}}, 2**18, 8192),
         (10**8, {"model": {"embedding": "learned"}}, None, None),
         (10**8, {"train": {"steps": 20}}, None, None),
+        (10**8, {"encoder": {"width": 512}}, 2**17, 8192),
+        (10**8, {"encoder": {"width": 512}, "train": {"steps": 10**5}}, None, None),
         (10**8, {"objective": {"type": "mlm"}}, None, None),
     ],
 )

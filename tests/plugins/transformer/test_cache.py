@@ -313,7 +313,8 @@ def test_steps_share_a_batch_and_are_replayed(kind, window, monkeypatch):
     for _ in range(2):
         passes.clear()
         answers = model.generate(["the", "an owl"], max_tokens=20, temperature=0)
-    assert passes == [(1, 4), (1, 7), (2, 1), (2, 1)]
+    prompts = [(1, 4), (1, 7)] if window else [(1, 4 + 7)]  # A ring cannot be cut into two.
+    assert passes == [*prompts, (2, 1), (2, 1)]
     for prompt, answer in zip([b"the", b"an owl"], answers, strict=True):
         assert whole_pass(model, prompt, answer.ids)[:-1].argmax(-1).tolist() == [*answer.ids]
 

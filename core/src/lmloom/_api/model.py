@@ -19,8 +19,9 @@ from lmloom._config.serialize import as_table
 from lmloom._data.default_parts import NO_CORPUS, chat_template, corpora, open_corpus
 from lmloom._errors import LmloomError
 from lmloom._inference.decoding import Frontier, refuse_unless_generative
-from lmloom._inference.engine import Generation, generate, stream
+from lmloom._inference.engine import generate, stream
 from lmloom._inference.evaluation import Evaluation, annotate, asks_objective, count_targets
+from lmloom._inference.request import Generation
 from lmloom._inference.scoring import Score, encodings, score
 from lmloom._inference.windows import refuse_if_labelled, sliding_windows
 from lmloom._interfaces.batch import Batch

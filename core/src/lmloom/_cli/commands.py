@@ -275,8 +275,7 @@ def generate(
     as_json: inputs.AsJson = False,
 ) -> None:
     """Continue a prompt, or each line or record of a file."""
-    from lmloom._inference.engine import decoder_for
-    from lmloom._inference.options import make_decoder, make_drafter
+    from lmloom._inference.options import decoder_for, make_decoder, make_drafter
 
     if prompt and input_file:
         raise LmloomError("give either --prompt or --input FILE")

@@ -1,17 +1,17 @@
 """The KV cache: it runs the model on the tokens that sequences have not read yet, in few passes.
 
-A prompt is prefilled in one pass. After that, sequences at any positions share a `DecodeBatch` if
-the encoder honours "capacity". Otherwise those at the same position share a pass, so no encoder
-steps over padding. A model whose steps are found to differ from a whole pass gets a whole pass for
-each sequence and token.
+A prompt is prefilled in one pass, with others if it can. After that, sequences at any positions
+share a `DecodeBatch` if the encoder honours "capacity". Otherwise those at the same position share
+a pass, so no encoder steps over padding. A model whose steps are found to differ from a whole pass
+gets a whole pass for each sequence and token.
 
 A step can read a draft after each sequence too. A sequence that then follows its draft needs no
 pass, and one that leaves it has the rest taken back.
 """
 
 import collections
-import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -19,6 +19,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from lmloom._inference import cache_proofs
 from lmloom._inference.decode_batch import DecodeBatch
 from lmloom._inference.sequences import (
     Ahead,
@@ -31,11 +32,12 @@ from lmloom._inference.sequences import (
 )
 from lmloom._inference.windows import batch_tokens, generating, half_window
 from lmloom._interfaces.batch import Layout
+from lmloom._interfaces.encoder import Encoder
 from lmloom._interfaces.network import Network
-from lmloom._model.proofs import Probe, Stepping, Verdicts, agree, is_watched, tolerance
-from lmloom._model.routing import Choices
+from lmloom._model.proofs import Stepping, Verdicts, is_watched
 
 _SPARE_SLOTS = 12
+_PACKED = 512  # tokens of a row, whose attention costs their square
 
 Draft = Callable[[list[TokenSequence], int, bool], Mapping[TokenSequence, Sequence[int]]]
 """Given the sequences of a pass, the most tokens that fit and whether the state rewinds, it gives
@@ -57,19 +59,19 @@ class KVCache:
     def _verdicts(self) -> Verdicts:
         verdicts = Verdicts.of(self._model)
         if verdicts.stepping is None and not is_watched(self._model):
-            verdicts.stepping = _proven_stepping(self._model)
+            verdicts.stepping = cache_proofs.fastest_stepping(self._model, KVCache)
         return verdicts
 
     @functools.cached_property
     def _stepping(self) -> Stepping:
-        return self._verdicts.stepping or _declared_steppings(self._model)[0]
+        return self._verdicts.stepping or cache_proofs.declared_steppings(self._model)[0]
 
     @functools.cached_property
     def can_resume(self) -> bool:
         """Whether several tokens, read at once after a state, get the logits of a whole pass."""
         verdicts, stepping = self._verdicts, self._stepping
         if stepping != "none" and verdicts.resumes is None and not is_watched(self._model):
-            verdicts.resumes = _resumes(self._model, stepping)
+            verdicts.resumes = cache_proofs.resumes(self._model, self._twin())
         return stepping != "none" and verdicts.resumes is not False
 
     @functools.cached_property
@@ -77,8 +79,23 @@ class KVCache:
         """Whether a pass over drafts, and the steps after it, get the logits of whole passes."""
         verdicts = self._verdicts
         if self.can_resume and verdicts.checks is None and not is_watched(self._model):
-            verdicts.checks = _checks(self._model, self._stepping)
+            verdicts.checks = cache_proofs.checks(self._model, self._twin(), self._stepping)
         return self.can_resume and bool(verdicts.checks)
+
+    @functools.cached_property
+    def _can_pack(self) -> bool:
+        """Whether prompts that share a row get the logits and the states that they get alone."""
+        spec, verdicts = self._model.spec, self._verdicts
+        splits = type(spec.encoder).states_in is not Encoder.states_in
+        suits = "documents" in spec.encoder.honours and spec.encoder.direction == "causal"
+        if not (splits and suits) or spec.model.embedding.look_back or self._stepping != "capacity":
+            return False
+        if verdicts.packs is None and not is_watched(self._model):
+            verdicts.packs = cache_proofs.packs(self._model, self._twin())
+        return bool(verdicts.packs)
+
+    def _twin(self) -> "KVCache":
+        return KVCache(self._model, self._stepping)
 
     def start(self, prompt: list[int]) -> TokenSequence:
         """Make a prompt's sequence. Equal prompts that are in use share one, and are read once."""
@@ -128,7 +145,7 @@ class KVCache:
             else:
                 prefills[_kind(sequence)].append(sequence)
         with torch.set_grad_enabled(False):  # It costs a third of `no_grad`.
-            for group in prefills.values():
+            for group in self._left_after_packing([*prefills.values()]):
                 if draft and len(sequences) == 1 and self._stepping == "state":
                     self._prefill(group, self._lone_draft(group[0], draft))
                     continue
@@ -145,6 +162,40 @@ class KVCache:
             for sequence in dict.fromkeys(sequences):  # The state sums them up, so they are let go.
                 sequence.skipped += sequence.cached
                 sequence.window, sequence.cached = sequence.window[sequence.cached :], 0
+
+    def _left_after_packing(self, groups: list[list[TokenSequence]]) -> list[list[TokenSequence]]:
+        """Read the small groups of new prompts end to end in few rows, and return the others."""
+        if len(groups) < 2:
+            return groups
+        spec = self._model.spec
+        room = min(batch_tokens(self._model), _PACKED)
+        room = room if spec.encoder.extrapolates else min(room, self._context)
+        fresh = (group for group in groups if not group[0].output and group[0].is_prompted)
+        small = [group for group in fresh if 2 * len(group) * group[0].unread <= room]
+        if len(small) < 2 or not self._can_pack:
+            return groups
+        rows, left = list[list[TokenSequence]](), 0
+        for sequence in itertools.chain(*small):
+            if sequence.unread > left:
+                rows, left = [*rows, []], room
+            rows[-1].append(sequence)
+            left -= sequence.unread
+        for row in rows:
+            self.prefill_packed(row)
+        return [group for group in groups if group[0].unread]
+
+    def prefill_packed(self, row: list[TokenSequence]) -> None:
+        """Read new prompts as the documents of one row."""
+        model, lengths = self._model, [len(sequence.window) for sequence in row]
+        tokens = [[symbol, n, s.unread_prompt] for n, s in enumerate(row) for symbol in s.window]
+        with generating(model):
+            ids, documents, prefix = indices(tokens, model.device).T.contiguous().split(1)
+            hidden, state = model.advance(ids, None, Layout(documents=documents, prefix=prefix))
+            hidden = hidden[0, indices([*itertools.accumulate(lengths)], ids.device) - 1]
+            logits, states = model.logits(hidden), model.spec.encoder.states_in(state, lengths)
+        for place, (sequence, own) in enumerate(zip(row, states or (), strict=True)):
+            output = Output(own, logits[place, None], hidden[place, None], is_shared=True)
+            sequence.mark_read(output, 0)
 
     def _lone_draft(self, sequence: TokenSequence, draft: Draft) -> Sequence[int]:
         """Rows that share a pass only at one position would part ways, so a lone one may draft."""
@@ -192,78 +243,6 @@ class KVCache:
             slots += min(2 * slots, _SPARE_SLOTS)
         self._batches[is_prompted] = DecodeBatch(self._model, group, slots, self._verdicts)
         return self._batches[is_prompted]
-
-
-def _declared_steppings(model: Network) -> list[Stepping]:
-    """The ways of stepping that its encoder allows, from the fastest."""
-    return ["capacity", "state"] if "capacity" in model.spec.encoder.honours else ["state"]
-
-
-def _proven_stepping(model: Network) -> Stepping:
-    """The fastest way that gives a short text, beside another, the logits that it has alone."""
-    size, declared = model.tokenizer.size, _declared_steppings(model)
-    other, text = ([(seed * place) % size for place in range(1, 7)] for seed in (101, 37))
-
-    def last_logits(stepping: Stepping, *prompts: list[int], steps: int = 0) -> Tensor:
-        cache, sequences = KVCache(model, stepping), [TokenSequence(ids, 0) for ids in prompts]
-        for symbol in text[2 : 2 + steps]:
-            cache.read(sequences)
-            sequences = [sequence.then(symbol, room=1) for sequence in sequences]
-        return cache.logits(sequences)[-1]
-
-    if model.spec.model.context < len(text):
-        return declared[0]
-    within = tolerance(model)
-    with generating(model), Probe(model), Choices(within) as choices:
-        alone = last_logits("none", text[:4])
-        choices.follow()
-        for stepping in declared:
-            beside = other[:4] if stepping == "capacity" else other[:2]
-            with contextlib.suppress(Exception):  # If a whole pass fails too, that one will raise.
-                if agree([last_logits(stepping, beside, text[:2], steps=2)], [alone], within):
-                    return stepping
-        # One that draws random numbers, or learns as it reads, has no one right answer.
-        repeats = agree([last_logits("none", text[:4])], [alone], within)
-    return "none" if repeats else declared[0]
-
-
-def _resumes(model: Network, stepping: Stepping) -> bool:
-    text = [(37 * place) % model.tokenizer.size for place in range(1, 7)]
-    cache, within = KVCache(model, stepping), tolerance(model)
-    head, rest, whole = (TokenSequence(ids, 0) for ids in (text[:2], text, text))
-    with generating(model), Probe(model), Choices(within) as choices:
-        alone = cache.logits([whole])
-        choices.follow()
-        with contextlib.suppress(Exception):
-            cache.read([head])
-            cache.read([stepped := head.then(text[2], room=1)])
-            rest.follow(cache.copy(stepped))
-            return rest.state is not None and agree([cache.logits([rest])], [alone], within)
-    return False
-
-
-def _checks(model: Network, stepping: Stepping) -> bool:
-    """A text follows two tokens of a draft of three, beside another that follows none."""
-    size = model.tokenizer.size
-    text, other = ([(seed * place) % size for place in range(1, 8)] for seed in (37, 101))
-    cache, within = KVCache(model, stepping), tolerance(model)
-    if model.spec.model.context < len(text):
-        return False
-    with generating(model), Probe(model), Choices(within) as choices:
-        wanted = [cache.logits([TokenSequence(text[:end], 0)]) for end in (7, 5)]
-        choices.follow()
-        with contextlib.suppress(Exception):
-            starts = [text[:2], other[:1]][: 1 + (stepping == "capacity")]
-            rows = [TokenSequence(ids, 0) for ids in starts]
-            drafts = [text[4], text[5], (text[6] + 1) % size], [0, 0, 0]
-            for place in (2, 3):
-                cache.read(rows)
-                rows = [row.then(text[place], room=1) for row in rows]
-            cache.read(rows, lambda group, *_: dict(zip(group, drafts, strict=False)))
-            first = cache.logits([own := rows[0].then(text[4], room=1)])
-            rows = [own.then(text[5], 1).then(text[6], 1), *(row.then(1, 1) for row in rows[1:])]
-            return agree([cache.logits(rows)[:1], first], wanted, within)
-    return False
 
 
 def _kind(sequence: TokenSequence) -> Hashable:

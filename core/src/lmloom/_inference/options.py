@@ -19,6 +19,11 @@ from lmloom._toml import Layer, Origins, TableReader
 DraftSource = Drafter | Network | str | os.PathLike[str] | Mapping[str, Any] | None
 
 
+def decoder_for(model: Network, asked: Decoder | str) -> Decoder | str:
+    """The decoder that was asked for, or in place of the default any that the objective names."""
+    return model.spec.objective.decoder or asked if asked == DEFAULT else asked
+
+
 def make_decoder(
     decoder: Decoder | str, options: Mapping[str, Any]
 ) -> tuple[Decoder, tuple[Processor, ...]]:

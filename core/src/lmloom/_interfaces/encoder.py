@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
@@ -159,6 +159,13 @@ class Encoder(Part):
 
         It is enough if lowering it takes the last tokens back. With None, the core takes back a
         draft by going on from a copy of the earlier state.
+        """
+        return None
+
+    def states_in(self, state: State, lengths: Sequence[int]) -> Sequence[State] | None:
+        """The state of each document in that of one packed row, if they can be told apart.
+
+        The core then reads prompts of different `lengths` in one pass.
         """
         return None
 

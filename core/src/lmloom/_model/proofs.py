@@ -73,6 +73,7 @@ class Verdicts:
     stepping: Stepping | None = None
     resumes: bool | None = None  # whether a prompt may go on from an earlier state
     checks: bool | None = None  # whether a pass may read a draft, and take it back
+    packs: bool | None = None  # whether prompts may share a row
     replays: dict[Hashable, bool] = attrs.Factory(dict)
 
     @staticmethod
@@ -80,7 +81,7 @@ class Verdicts:
         """Find a model's verdicts. A watched one proves nothing, and keeps its way of stepping."""
         last = _verdicts.get(model, Verdicts())
         if is_watched(model):
-            return Verdicts(stepping=last.stepping, resumes=last.resumes, checks=last.checks)
+            return attrs.evolve(last, version=None, replays={})
         if (version := _version(model)) != last.version:
             _verdicts[model] = Verdicts(version)
         return _verdicts[model]

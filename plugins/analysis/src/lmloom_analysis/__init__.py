@@ -14,6 +14,7 @@ __getattr__, _, __all__ = lazy_loader.attach(
         "comparisons": ["compare"],
         "listing": ["list_runs"],
         "reports": ["report"],
+        "diagnostics.attention": ["attention"],
         "diagnostics.baselines": ["baselines"],
         "diagnostics.measures": ["tightness", "gradients", "exposure", "neighbors"],
     },

@@ -48,7 +48,7 @@ class Panel:
 
 def curves(*panels: Panel) -> Figure:
     """Draw panels side by side, over the legend of the first."""
-    names = [_text(line.name) for line in panels[0].lines if line.name]
+    names = [label(line.name) for line in panels[0].lines if line.name]
     columns = max(int(len(panels) * 50 / (max(map(len, names), default=0) + 8)), 1)
     height = _PANEL[1] + 0.22 * sum(name.count("\n") + 1 for name in names) / columns
     figure = Figure((_PANEL[0] * len(panels), height), layout="constrained")
@@ -92,23 +92,23 @@ def dots(
     heights = [0.4 * len(rows) + 0.75 for _, rows in groups]
     figure = Figure((width, sum(heights)), layout="constrained")
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (label, rows) in zip(grid, groups, strict=True):
+    for axes, (title, rows) in zip(grid, groups, strict=True):
         for y, (_, row) in enumerate(rows):
             if row.get("low") is not None:
                 axes.plot([row["low"], row["high"]], [y, y], color=COLOURS[0], alpha=0.35, lw=5)
             seeds = row.get("values", ())
             axes.plot(seeds, [y] * len(seeds), "|", color=COLOURS[6])
             axes.plot(row["mean"], y, "o", color=COLOURS[0])
-        axes.set_yticks(range(len(rows)), [_text(name, letters) for name, _ in rows])
+        axes.set_yticks(range(len(rows)), [label(name, letters) for name, _ in rows])
         axes.locator_params("x", nbins=4)
         if reference is not None:
             axes.axvline(reference, color=COLOURS[7], linewidth=1)
-        _finish(axes, label, "").set_ylim(len(rows) - 0.5, -0.5)
+        _finish(axes, title, "").set_ylim(len(rows) - 0.5, -0.5)
     return figure
 
 
 def _finish(axes: Axes, x_label: str, y_label: str) -> Axes:
-    axes.set(xlabel=_text(x_label), ylabel=_text(y_label))
+    axes.set(xlabel=label(x_label), ylabel=label(y_label))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes
@@ -127,9 +127,9 @@ def _label_plainly(axes: Axes) -> None:
     axes.minorticks_off()
 
 
-def _text(label: str, letters: int = _LETTERS) -> str:
+def label(name: str, letters: int = _LETTERS) -> str:
     """Fit a label on two lines, and escape the dollars that matplotlib reads as mathematics."""
-    text = printable(label)
+    text = printable(name)
     if len(text) > 2 * letters:  # Names often differ only at their ends.
         text = f"{text[: letters - 1]}…{text[-letters:]}"
     lines = textwrap.wrap(text, letters)

@@ -19,7 +19,8 @@ import lmloom
 from lmloom_analysis import plots, tables
 from lmloom_analysis.campaigns.improve import CAMPAIGN_FILE, write_report
 from lmloom_analysis.comparisons import Arm, comparison
-from lmloom_analysis.diagnostics import measures
+from lmloom_analysis.diagnostics import measures, wording
+from lmloom_analysis.diagnostics.baselines import baselines
 from lmloom_analysis.metrics import value
 from lmloom_analysis.runs import Paths, as_paths
 from lmloom_analysis.settings import grouped
@@ -29,6 +30,7 @@ from lmloom_analysis.trials.state import TRIAL_FILE, result_in
 _PASSAGE = 700  # characters
 _DARKEST = 10  # nats
 _MOST_LINES = 16
+_OF_RANKS = ("runs", "seeds", "verdict")  # columns that say nothing of a single run
 
 Row = Mapping[str, Any]
 
@@ -49,7 +51,8 @@ def report(
     """Write one page about some runs, a trial or a campaign.
 
     The first seed of each group's best `details` arms is looked into, on `files` or else on its
-    validation split. The other options are those of `compare`.
+    validation split. The page of a single run says how good it is, and whether it overfitted. The
+    other options are those of `compare`.
     """
     out, runs = Path(out).expanduser(), as_paths(runs)
     if out.suffix.lower() not in (".html", ".htm"):
@@ -61,6 +64,14 @@ def report(
     loading: dict[str, Any] = {"device": device, "weights": weights, "parts": tuple(parts)}
     found = comparison(runs, best_over, metric, test, **loading)
     data = found.as_data()
+    every = [arm for group in found.groups for arm in group]
+    if len(every) == 1 and len(every[0].runs) == 1 and not data["left_out"]:
+        arm = _recipe(every[0]) | (
+            _Study(files, alone=True).of(every[0], loading) if details else {}
+        )
+        return tables.write_page(
+            "run.html", out, darkest=_DARKEST, **_first_questions(every[0], data), arm=arm
+        )
     groups = [
         {
             "table": table,
@@ -76,6 +87,31 @@ def report(
     ]
     shown = {"groups": groups, "remarks": tables.remarks(data), "arms": arms, "darkest": _DARKEST}
     return tables.write_page("report.html", out, title=out.stem, **shown)
+
+
+def _first_questions(arm: Arm, data: Row) -> dict[str, Any]:
+    """What the page of a single run begins with, as far as its record tells."""
+    record, (header, cells), metric = arm.first.record, tables.tables(data)[0], arm.metric
+    is_plain = record["spec"]["objective"]["type"] == "mle"
+    comparable = is_plain and "projection_loss" not in arm.first.figures
+    lines = [
+        _line(attrs.evolve(arm, name=name), read, "step")
+        for name, read in (
+            ("training", lambda row: row.get("loss")),
+            ("validation", lambda row: (row.get("validation") or {}).get("loss")),
+        )
+    ]
+    figures = {
+        name: cell for name, cell in zip(header, cells, strict=True) if name not in _OF_RANKS
+    }
+    others = {k.replace("_", " "): v for k, v in arm.first.figures.items() if k != metric}
+    return {
+        "title": Path(arm.first.path).resolve().name,
+        "results": figures | {k: f"{v:,.4g}" for k, v in others.items() if isinstance(v, float)},
+        "remarks": [*tables.remarks(data)],
+        "overfitting": wording.overfitting(record["history"], comparable=comparable),
+        "curves": plots.as_uri(plots.curves(plots.Panel("step", "loss", lines))),
+    }
 
 
 def _recipe(arm: Arm) -> dict[str, Any]:
@@ -94,8 +130,8 @@ def _recipe(arm: Arm) -> dict[str, Any]:
 class _Study:
     """What one model can show. Whatever it cannot is `missing`, with the reason."""
 
-    def __init__(self, files: measures.Files) -> None:
-        self.files = files
+    def __init__(self, files: measures.Files, *, alone: bool = False) -> None:
+        self.files, self.alone = files, alone
         self.found: dict[str, Any] = {"missing": [], "figures": []}
 
     def of(self, arm: Arm, loading: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +142,9 @@ class _Study:
                     self._passage(model)
                 if not model.spec.objective.masked:
                     self._diagnostics(model)
+                    if self.alone:
+                        with self._trying("the baselines"):
+                            self._baselines(model)
             if model.spec.task and model.spec.objective.answers == 1:
                 with self._trying("predictions"):
                     self._predictions(model)
@@ -117,6 +156,15 @@ class _Study:
             yield
         except lmloom.LmloomError as error:
             self.found["missing"].append(f"Not shown, {what}: {error}")
+
+    def _baselines(self, model: lmloom.Model) -> None:
+        rows = baselines(model)
+        bits = {name: row["bits_per_byte"] for name, row in rows.items()}
+        ranked = sorted(bits, key=bits.__getitem__)
+        self.found["baselines"] = [(wording.METHODS[name], bits[name], name) for name in ranked]
+        self.found["standing"] = wording.standing(bits["model"], bits["kneser-ney"])
+        self.found["sampled"] = rows["kneser-ney"]["training_share"] < 1
+        self.found["trained_on"] = rows["model"].get("trained_on")
 
     def _predictions(self, model: lmloom.Model) -> None:
         inputs = [example.texts for example in itertools.islice(model.examples(self.files), 3)]

@@ -59,7 +59,8 @@ class Recipe:
         if budget.bfloat16 and budget.device == "cpu" and _is_transformer(given):
             train["precision"] = "bfloat16"
         # In a trial, copying would do the work by which attentions are told apart.
-        return self._tables(sizes, train, has_table=has_table, copies=not budget.for_trial)
+        copies = not budget.for_trial and self._suits_ngrams(sizes)
+        return self._tables(sizes, train, has_table=has_table, copies=copies)
 
     def without_budget(self, tokens: float, most_steps: int) -> dict[str, Any]:
         """The tables for a run of so many tokens, unless the spec has a length of its own.
@@ -82,10 +83,13 @@ class Recipe:
         step_tokens = sizes.step_tokens(corpus, given, train)
         train["steps"] = min(max(round(sizes.tokens / step_tokens), _FEWEST_STEPS), most_steps)
         tokens = epochs * sizes.corpus_tokens or (steps or train["steps"]) * step_tokens
-        sizes = attrs.evolve(sizes, width=width, layers=layers, tokens=tokens)
+        # A run of the usual length is a small one at any width, and so keeps the embedding.
+        scale = attrs.evolve(sizes, width=width if has_length else sizes.width, tokens=tokens)
+        sizes = attrs.evolve(scale, width=width, layers=layers)
         is_a_try = has_length and tokens < _FEWEST_TOKENS and not value(given, "model", "embedding")
-        has_table = not is_a_try and self._suits_a_table(sizes, _USUAL, _FRESH_PASSES)
-        tables = self._tables(sizes, train, has_table=has_table, copies=not is_a_try)
+        has_table = not is_a_try and self._suits_a_table(scale, _USUAL, _FRESH_PASSES)
+        copies = not is_a_try and self._suits_ngrams(scale)
+        tables = self._tables(sizes, train, has_table=has_table, copies=copies)
         return tables if _is_transformer(given) else tables | {"encoder": {}}  # Any width will do.
 
     def _sizes(self, budget: lmloom.Budget, given: Mapping[str, Any]) -> Sizes:
@@ -120,7 +124,7 @@ class Recipe:
     ) -> dict[str, Any]:
         given, model = self.given, dict[str, Any](context=sizes.context, bias=True)
         in_pieces = value(given, "data", "stream") is False or value(given, "data", "pack")
-        reach = _REACH if copies and not in_pieces and self._suits_ngrams(sizes) else 0
+        reach = _REACH if copies and not in_pieces else 0
         if sizes.flops <= _ONE_LAYER_FLOPS and sizes.layers == 1:  # The search is much of its step.
             reach //= 2
         if has_table or reach:

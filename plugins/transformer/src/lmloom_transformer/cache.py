@@ -21,7 +21,7 @@ _SPARE = 64  # slots
 
 
 class Slots(Cache):
-    """A cache of a fixed capacity with no window. What lies beyond a row's position is ignored."""
+    """A cache with no window, of a fixed capacity or of a packed row. Its slots stand alone."""
 
     @classmethod
     def _make(cls, tensors: Iterable[Tensor]) -> Self:  # The core rebuilds states by this name.
@@ -57,7 +57,8 @@ def extended(
     if window:
         return _extended_ring(cache, new, layout, window)
     if not cache:
-        return Reach(new), new
+        is_packed = layout.documents is not None and not torch.is_grad_enabled()
+        return Reach(new), Slots(new) if is_packed else new
     pairs = zip(cache, new, strict=True)
     if not (capacity := layout.capacity):
         cache = tuple([_appended(old, added) for old, added in pairs])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -49,6 +50,8 @@ class DotProduct(nn.Module):
     for `share` can use the same keys and values. `value_width` tells the mods of values that are
     not as wide as the keys.
     """
+
+    _observer: Callable[[Tensor], None] | None = None
 
     def __init__(
         self,
@@ -152,6 +155,15 @@ class DotProduct(nn.Module):
             if v is not given:
                 raise lmloom.LmloomError(_NO_VALUES)
         return (q, k) if q.dtype == k.dtype == dtype else (q.to(dtype), k.to(dtype))
+
+    @contextlib.contextmanager
+    def observed(self, observer: Callable[[Tensor], None]) -> Iterator[None]:
+        """In the block, `observer` gets each pass's weights: [batch, heads, queries, keys]."""
+        self._observer = observer
+        try:
+            yield
+        finally:
+            del self._observer
 
     # What is cached
 
@@ -257,6 +269,15 @@ class DotProduct(nn.Module):
 
     def _attend(self, q: Tensor, reach: Reach, layout: lmloom.Layout) -> Tensor:
         """From here on, tensors are [batch, heads, time, head width]."""
+        if self._observer is None:
+            return self._summed(q, reach, layout)
+        k, v = reach.tensors  # A weighted sum of one-hot values is the weights themselves.
+        one_hot = torch.eye(v.shape[2], dtype=v.dtype, device=v.device).expand(*v.shape[:3], -1)
+        both = self._summed(q, Reach((k, torch.cat([v, one_hot], -1)), reach.tile), layout)
+        self._observer(both[..., v.shape[3] :])
+        return both[..., : v.shape[3]].contiguous()
+
+    def _summed(self, q: Tensor, reach: Reach, layout: lmloom.Layout) -> Tensor:
         k, v = reach.tensors
         if reach.tile is not None:
             return self._attend_in(reach.tile, q, k, v)

@@ -10,7 +10,7 @@ so each layer starts as the identity.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import attrs
@@ -190,11 +190,25 @@ class Transformer(lmloom.Encoder):
         return "positions" in self.honours and all(getattr(p, "extrapolates", True) for p in parts)
 
     def position_in(self, state: lmloom.State) -> Tensor | None:
-        if type(self).build is not Transformer.build:
+        return state[0] if self._has_only_slots(state) else None
+
+    def states_in(
+        self, state: lmloom.State, lengths: Sequence[int]
+    ) -> Sequence[lmloom.State] | None:
+        if not self._has_only_slots(state):
             return None
         position, caches = state
-        are_slots = (type(own) is Slots or (type(own) is tuple and not own) for own in caches)
-        return position if all(are_slots) else None
+        pieces = [[tensor.split([*lengths], 2) for tensor in cache] for cache in caches]
+        return [
+            (torch.full_like(position, length), [tuple(t[n] for t in cache) for cache in pieces])
+            for n, length in enumerate(lengths)
+        ]
+
+    def _has_only_slots(self, state: lmloom.State) -> bool:
+        """A layer that uses another's keys and values has an empty cache."""
+        if type(self).build is not Transformer.build or state is None:
+            return False
+        return all(type(own) is Slots or (type(own) is tuple and not own) for own in state[1])
 
     def lower_weights(self, module: nn.Module, layers: int) -> Iterable[nn.Parameter]:
         above: tuple[str, ...] = ("layers.", "residual.")

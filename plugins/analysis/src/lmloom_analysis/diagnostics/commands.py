@@ -1,7 +1,6 @@
 """`lmloom inspect`. It imports no torch until a diagnostic runs."""
 
 import collections
-import math
 import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ import typer
 
 import lmloom
 from lmloom import cli
+from lmloom_analysis.diagnostics.wording import METHODS, standing
 
 app = typer.Typer(help="Look into one model.", no_args_is_help=True)
 
@@ -27,13 +27,6 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An option of the decoder.")
 ]
 
-_BASELINES = {
-    "uniform": "a blind guess",
-    "unigram": "counting bytes",
-    "kneser-ney": "counting 6-grams of bytes",
-    "xz": "a file compressor",
-    "model": "this model",
-}
 _COST_HEADINGS = {
     "parameters": "parameters",
     "active_parameters": "active",
@@ -207,6 +200,53 @@ def _show_neighbors(data: Data) -> None:
 
 
 @app.command()
+def attention(
+    model: cli.ModelArgument,
+    text: Annotated[str, typer.Argument(help="A short text for the model to read.")],
+    layer: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="Only this layer, from 0. Repeatable.")
+    ] = None,
+    head: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="Only this head, from 0. Repeatable.")
+    ] = None,
+    plot: Plot = None,
+    device: cli.Device = "auto",
+    weights: cli.Weights = "auto",
+    as_json: cli.AsJson = False,
+) -> None:
+    """Where each head of each layer looks."""
+    from lmloom_analysis import plots
+    from lmloom_analysis.diagnostics.attention import attention, plot_attention
+
+    if plot:
+        plots.refuse_if_unknown_format(plot)
+    opened = lmloom.load(model, device=device, weights=weights)
+    data = attention(opened, text, layers=layer or (), heads=head or ())
+    (cli.write_json if as_json else _show_attention)(data)
+    if plot:
+        plots.save(plot_attention(data), plot)
+
+
+def _show_attention(data: Data) -> None:
+    tokens = data["tokens"]
+    rows = [["layer", "head", "itself", "previous", "BOS", f"{tokens[-1]!r} looks most at"]]
+    for each in data["maps"]:
+        weights, last = [*enumerate(each["weights"])], each["weights"][-1]
+        shares = [(row[n], row[n - 1], row[0]) for n, row in weights[2:] or weights[-1:]]
+        most = sorted(range(len(last)), key=lambda key: -last[key])[:3]
+        rows.append(
+            [
+                str(each["layer"]),
+                str(each["head"]),
+                *(f"{statistics.fmean(column):.0%}" for column in zip(*shares, strict=True)),
+                ", ".join(f"{tokens[key]!r} {last[key]:.0%}" for key in most),
+            ]
+        )
+    cli.write_columns(rows)
+    cli.write("\nThe shares are a token's mean weights on itself, on the one before and on BOS.\n")
+
+
+@app.command()
 def baselines(
     model: cli.ModelArgument,
     sample_bytes: Annotated[
@@ -231,30 +271,17 @@ def _show_baselines(data: Data) -> None:
         read = f"{row['training_bytes']:,} bytes" if "training_bytes" in row else ""
         extent = f"a sample of {_percent(share)}" if share < 1 else "all of the training text"
         figure = f"{row['bits_per_byte']:.3f}"
-        rows.append([name, figure, _BASELINES[name], read and f"{read}, {extent}"])
+        rows.append([name, figure, METHODS[name], read and f"{read}, {extent}"])
     cli.write_columns(rows)
     model, counting = data["model"], data["kneser-ney"]
     cli.write(
         f"\nLower is better. All are measured on {model['bytes']:,} bytes of validation text.\n"
     )
-    cli.write(f"{_standing(model['bits_per_byte'], counting['bits_per_byte'])}\n")
+    cli.write(f"{standing(model['bits_per_byte'], counting['bits_per_byte'])}\n")
     if counting["training_share"] < 1:
         cli.write("The counts are of a sample, and may do better with a larger --sample-bytes.\n")
     if seen := model.get("trained_on"):
         cli.write(f"The model was trained on {_percent(seen)} of the validation text too.\n")
-
-
-def _standing(model: float, counting: float) -> str:
-    """Say how a model's bits per byte stand against those of the 6-grams. Within 1% is a tie."""
-    if not math.isfinite(model):
-        return "The model rules out some of the text, so it does worse than counting 6-grams."
-    if abs(model - counting) <= counting / 100:
-        return "The model predicts the text about as well as counting 6-grams does."
-    verdict, amount = ("better", "fewer") if model < counting else ("worse", "more")
-    return (
-        f"The model predicts the text {verdict} than counting 6-grams does: it needs "
-        f"{abs(model / counting - 1):,.0%} {amount} bits."
-    )
 
 
 def _percent(share: float) -> str:
