@@ -24,7 +24,8 @@ test: lint
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
-	$(BIN)/mkdocs build
+	$(BIN)/python docs/stage.py
+	$(BIN)/zensical build --clean --strict
 
 lowest:
 	$(PYTHON) -m venv .venv-lowest
@@ -46,14 +47,13 @@ bench: $(READY)
 	$(BIN)/python benchmarks/step.py wide
 	$(BIN)/python benchmarks/step.py large
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/generation.py --drafts
 	$(BIN)/python benchmarks/generation.py --text "$(DATA)/wikitext2_raw/wiki.valid.raw"
 	$(BIN)/python benchmarks/structured.py
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/sparsemax.py
 	$(BIN)/python benchmarks/bpe.py "$(DATA)/tinyshakespeare/input.txt" "$(DATA)"/ptb/*.txt "$(DATA)"/wikitext2_raw/*.raw
-	$(BIN)/python benchmarks/shakespeare.py "$(DATA)/tinyshakespeare/input.txt" --peer-steps 400
-	$(BIN)/python benchmarks/budget.py "$(DATA)/novels" --float32
-	$(BIN)/python benchmarks/ptb.py "$(DATA)/ptb"
+	$(BIN)/python benchmarks/budget.py "$(DATA)/novels"
 
 # It downloads nothing. The tests run even if a figure fails. TINY=1 shrinks the models and budgets.
 gpu: $(READY)

@@ -1,20 +1,10 @@
 site_name: lmloom
 site_description: Assemble a language model from plugins, and find out whether your idea is better.
-strict: true
+docs_dir: build/docs # docs/stage.py writes it.
 use_directory_urls: false
-hooks: [docs/outside_links.py]
-exclude_docs: |
-  *.py
-  __pycache__/
-not_in_nav: /repository/
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  absolute_links: warn
-  anchors: warn
 
 theme:
-  name: material
+  variant: classic
   font: false
   features: [navigation.tabs, navigation.footer, content.code.copy, search.highlight]
   palette:
@@ -99,6 +89,7 @@ nav:
           - plugins/probe.md
       - plugins/others.md
       - reference/plugin-api.md
+      - reference/laws.md
   - Explanation:
       - explanation/architecture.md
       - explanation/trials.md
@@ -106,6 +97,5 @@ nav:
       - explanation/budgets.md
       - explanation/flops.md
       - explanation/engine.md
-      - explanation/studies.md
       - explanation/benchmarks.md
       - CONTRIBUTING.md

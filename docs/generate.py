@@ -10,6 +10,7 @@ NOTICE = "<!-- `python docs/generate.py` writes this page from the code. -->\n"
 REFERENCE = {
     "api": api.for_users,
     "plugin-api": api.for_plugins,
+    "laws": laws.page,
     "commands": commands.page,
     "parts": options.parts,
     "spec-keys": options.spec_keys,
@@ -20,7 +21,6 @@ def pages() -> Iterator[tuple[Path, str]]:
     for name, lines in REFERENCE.items():
         title, *rest = lines()
         yield DOCS / "reference" / f"{name}.md", "\n".join([title, NOTICE, *rest])
-    yield from laws.pages(DOCS / "plugins")
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ def test_the_wheels_that_the_install_page_picks_train_its_spec_and_generate():
     Path("model.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     assert {part["plugin"] for part in command("list")["parts"]} == set(picked)
     assert command("plugin", "new", "mine", "--kind=encoder", "--name=mine")
-    assert project(Path("mine"))["dependencies"] == ["lmloom-core>=0.2"]
+    assert project(Path("mine"))["dependencies"] == ["lmloom-core>=0.3"]
     assert project(Path("mine"))["optional-dependencies"]["test"] == ["lmloom-devkit", "pytest"]
     trained = command("train", "model.toml", "--out=run", "--set=train.steps=20")
     assert trained["validation"]["perplexity"] < 257

@@ -47,7 +47,7 @@ def for_plugins() -> Iterator[str]:
         return [name for name in module.__all__ if name not in USERS_NAMES.get(module.__name__, ())]
 
     yield "# Plugin API\n"
-    yield "[Plugins](../plugins/README.md) explains each interface, with an example and its laws."
+    yield "[Plugins](../plugins/README.md) has examples, and [Laws](laws.md) what each must keep."
     yield "A part's options are its attributes too. [Spec keys](spec-keys.md) and [Parts](parts.md)"
     yield "explain them. A name that the manual does not show is internal, and may change.\n"
     yield from modules(FOR_PLUGINS, names)

@@ -1,27 +1,31 @@
-"""The last section, "Laws", of the page of each kind of part."""
+"""The laws of every kind of part. One that several kinds share is stated once."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import collections
+from collections.abc import Iterable, Iterator
 
 from generators import table
 from lmloom_devkit.cases import BENCHES
-from lmloom_devkit.laws import Bench
-
-HEADING = "\n## Laws\n"
+from lmloom_devkit.laws import Bench, Law
 
 
-def pages(folder: Path) -> Iterator[tuple[Path, str]]:
-    for name, bench in {"README": Bench, **BENCHES}.items():
-        path = folder / f"{name}.md"
-        written = path.read_text(encoding="utf-8").partition(HEADING)[0]
-        yield path, written + HEADING + "\n".join(section(bench))
+def page() -> Iterator[str]:
+    yield "# Laws"
+    yield "[`lmloom plugin check`](../plugins/README.md#checking-the-laws) tests these."
+    yield "A piece of the transformer keeps those of an encoder.\n"
+    yield from section("Every part", Bench.laws())
+    kinds = collections.defaultdict[Law, list[str]](list)
+    for kind, bench in BENCHES.items():
+        for law in bench.laws():
+            if law not in Bench.laws():
+                kinds[law].append(kind)
+    groups = collections.defaultdict[str, list[Law]](list)
+    for law, names in kinds.items():
+        groups[", ".join(sorted(names))].append(law)
+    for title in sorted(groups, key=lambda title: (-title.count(","), title)):
+        yield from section(title, groups[title])
 
 
-def section(bench: type[Bench]) -> Iterator[str]:
-    if bench is Bench:
-        yield "\nEvery part keeps these laws. The page of each kind has its others.\n"
-    else:
-        yield "\nA part of this kind keeps these laws, and [those of every part](README.md#laws).\n"
-    own = (law for law in bench.laws() if bench is Bench or law not in Bench.laws())
-    rows = ([f"`{law.name}`", law.statement, law.look_at] for law in own)
+def section(title: str, laws: Iterable[Law]) -> Iterator[str]:
+    yield f"## {title}\n"
+    rows = ([f"`{law.name}`", law.statement, law.look_at] for law in laws)
     yield from table(["Law", "Statement", "If it fails, look at"], rows)

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import types
@@ -205,8 +206,10 @@ def test_the_generated_pages_are_current(repository, monkeypatch):
 
 @pytest.mark.slow
 def test_the_site_has_no_broken_link_and_its_search_knows_the_usual_terms(repository):
-    python("-m", "mkdocs", "build", "-f", repository / "mkdocs.yml", "-d", Path("site").absolute())
-    sections = json.loads(Path("site/search/search_index.json").read_text())["docs"]
+    shutil.copy(repository / "mkdocs.yml", ".")
+    python(repository / "docs/stage.py")
+    python("-m", "zensical", "build", "--strict")
+    sections = json.loads(Path("site/search.json").read_text())["items"]
     guides = " ".join(each["text"] for each in sections if each["location"].startswith("guides/"))
     for term in ("early stopping", "mixed precision", "gradient checkpointing", "sft", "rope"):
         assert term in guides.lower()

@@ -56,8 +56,7 @@ def words(text):
 @pytest.mark.slow
 def test_the_first_model(follow, briefly):
     shown, printed = follow("docs/tutorials/first-model.md")
-    unequal_lengths = {"train", "steps", "eval", "every"}  # Here both runs have two steps.
-    assert words(shown) - words(printed) <= unequal_lengths
+    assert words(shown) - words(printed) == set()
     assert lmloom.load("runs/lstm").spec.encoder.width == 256
 
 

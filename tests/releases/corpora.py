@@ -78,9 +78,8 @@ def answer(model):
     return [*model.score(PROBE).log_probs]
 
 
-def resumed(name):
+def resumed(name, spec):
     """To its end, in a copy of the stored folder. It names the data and the model it tunes."""
-    spec = SPECS[name]
     named = {"data": spec["data"]} | ({"model": spec["model"]} if "from" in spec["model"] else {})
     return lmloom.train(named, name, resume=True, progress=False)
 
@@ -105,10 +104,10 @@ def write_files():
     write_records("files/questions.jsonl", [{"prompt": q, "right": right} for q, right in asked])
 
 
-def store_run(name):
+def store_run(name, spec):
     with contextlib.suppress(lmloom.Interrupted):
-        lmloom.train(SPECS[name] | {"callback": [StopHalfway()]}, name)
-    model, finished = lmloom.load(name), lmloom.train(SPECS[name])
+        lmloom.train(spec | {"callback": [StopHalfway()]}, name)
+    model, finished = lmloom.load(name), lmloom.train(spec)
     return {
         "stopped": answer(model),
         "history": model.history,
@@ -151,7 +150,7 @@ def store_trial():
 def main():
     write_files()
     lmloom.train(BASE, "base")
-    expected = {name: store_run(name) for name in SPECS}
+    expected = {name: store_run(name, spec) for name, spec in SPECS.items()}
     expected |= {"benchmark": store_benchmark(), "trial": store_trial()}
     Path("expected.json").write_text(json.dumps(expected) + "\n")
     for lock in Path().rglob(".lock"):

@@ -15,7 +15,7 @@ import pytest
 
 import lmloom
 
-RELEASE = "fd5e70e56e1a780a7a01dd403896782f30009ff7"  # 0.2.0
+RELEASE, VERSION = "fd5e70e56e1a780a7a01dd403896782f30009ff7", "0.2.0"
 ROOT = Path(__file__).parents[2]
 GENERATED = ("api", "plugin-api", "parts", "spec-keys", "commands")
 WORD = r"[\w-]+"
@@ -94,13 +94,13 @@ def code_words(text):
 
 
 def unexplained(changes, changelog):
-    """The changes that have no upgrade step among the unreleased ones.
+    """The changes that have no upgrade step among those of later versions.
 
     A step names both the name and its owner. For a name that is gone, they must be in the bold
     opening of a step in the section for such names, since other steps mention names that remain.
     """
-    unreleased = sections(changelog, 2).get("Unreleased", "")
-    upgrading = unreleased.partition("\n### Upgrading")[2]
+    since = changelog.partition(f"## {VERSION}\n")[0]
+    upgrading = since.partition("\n### Upgrading")[2]
     steps = re.findall(r"^- (.*)", upgrading, re.MULTILINE)
     of_names = sections(upgrading, 4).get("Names that have gone", "")
     openings = re.findall(r"^- \*\*(.*?)\*\*", of_names, re.MULTILINE)

@@ -8,13 +8,14 @@ import pytest
 
 import lmloom
 import lmloom_analysis
-from releases import adapted, corpora, kinds
+from releases import adapted, corpora, kinds, studies
 from releases.stored import SPECS, answer
 from support import rewrite_spec
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 KINDS = sorted(Path(__file__).parent.glob("kinds-*"))
 CORPORA = sorted(Path(__file__).parent.glob("corpora-*"))
+STUDIES = sorted(Path(__file__).parent.glob("studies-*"))
 
 
 def expected(folder, name):
@@ -102,11 +103,21 @@ def assert_rows_are_kept(history, rows):
 
 @pytest.mark.parametrize("name", corpora.SPECS)
 def test_a_stored_run_on_each_kind_of_corpus_opens_whole_and_resumes_on_its_own_split(stored, name):
-    answers, model = stored[name], lmloom.load(name, device="cpu")
+    assert_opens_whole_and_resumes(name, corpora.SPECS[name], stored[name])
+
+
+@pytest.mark.parametrize("name", studies.SPECS)
+@pytest.mark.parametrize("stored", STUDIES, ids=lambda folder: folder.name, indirect=True)
+def test_a_stored_run_with_a_state_of_its_own_opens_whole_and_resumes(stored, name):
+    assert_opens_whole_and_resumes(name, studies.SPECS[name], stored[name])
+
+
+def assert_opens_whole_and_resumes(name, spec, answers):
+    model = lmloom.load(name, device="cpu")
     assert corpora.answer(model) == pytest.approx(answers["stopped"], abs=1e-5)
     assert all(row["flops"] > 0 for row in answers["history"])
     assert_rows_are_kept(model.history, answers["history"])
-    model = corpora.resumed(name)
+    model = corpora.resumed(name, spec)
     assert corpora.answer(model) == pytest.approx(answers["finished"], abs=2e-3)
     assert_rows_are_kept(model.history, answers["history"])
     assert_same_figures(model.history[-1]["validation"], answers["last"], 2e-3)
@@ -127,3 +138,21 @@ def test_the_report_of_a_stored_trial_has_its_verdicts(stored):
     page = html.unescape(lmloom_analysis.report("trial", "page.html").read_text())
     for candidate in stored["trial"]["candidates"]:
         assert all(candidate[key] in page for key in ("name", "verdict", "sentence"))
+
+
+@pytest.mark.parametrize("name", studies.STUDIES)
+@pytest.mark.parametrize("stored", STUDIES, ids=lambda folder: folder.name, indirect=True)
+def test_the_report_of_a_stored_study_has_the_fate_of_each_candidate(stored, name):
+    page = html.unescape(lmloom_analysis.report(name, "page.html").read_text())
+    (candidate,) = stored[name]["candidates"]
+    assert candidate["sentence"] in page
+
+
+@pytest.mark.parametrize("stored", STUDIES, ids=lambda folder: folder.name, indirect=True)
+def test_a_stored_campaign_goes_on_with_its_decisions_and_its_best_spec_trains(stored):
+    found, wanted = studies.study("campaign"), stored["campaign"]
+    assert found["adopted"] == ["optimizer=adamw"]
+    assert all(found[key] == wanted[key] for key in ("multiplier", "reserve", "history"))
+    overrides = {"data.train": "files/corpus.txt", "train.steps": 2}
+    model = lmloom.train("campaign/best.toml", overrides=overrides, progress=False)
+    assert lmloom.as_table(model.spec.optimizer)["type"] == "adamw"

@@ -14,8 +14,8 @@ from lmloom._errors import counted
 
 _KINDS = (
     "tokenizer, embedding, encoder, head, projection, objective, regularizer, optimizer, loader, "
-    "adapter, processor or family; in the transformer, attention, attention_mod, feed_forward, "
-    "norm, positions or residual."
+    "adapter, processor, drafter or family; in the transformer, attention, attention_mod, "
+    "feed_forward, norm, positions or residual."
 )
 
 app = typer.Typer(help="Write, check and list plugins.", no_args_is_help=True)

@@ -21,7 +21,9 @@ from lmloom._interfaces.part import Part
 # Costs are in steps of the model. None is timed, so a text always takes the same passes.
 _OF_A_CHECK, _OF_READING_AGAIN = 0.3, 1.5
 _OF_TRYING = 0.01  # for each token, while a drafter's guesses are too poor to check
-_FIRST_TRIES, _MEMORY, _WORTH_ASKING = 4.0, 0.9, 0.5
+_FIRST_TRIES, _MEMORY = 4.0, 0.9
+# Shares of right guesses. The first check of a text also records a step, which takes about ten.
+_WORTH_ASKING, _WORTH_RECORDING = 0.5, 0.75
 
 
 class _Device(NamedTuple):
@@ -68,26 +70,34 @@ class Guesser:
         self.cost, self.hidden = self._drafter.cost, torch.empty(0)
         self.error: Exception | None = None
         # A cheap drafter soon proves itself unchecked, and a costly one gets a chance at once.
-        first_rate = 0.1 if self.cost <= Drafter.cost else 0.7
+        self._is_proven = self.cost > Drafter.cost
+        first_rate = 0.7 if self._is_proven else 0.1
         self._hits, self._tries, self._waited = first_rate * _FIRST_TRIES, _FIRST_TRIES, 0
         self._open: Sequence[int] = ()
+        self._was_right = False
 
     @property
     def rate(self) -> float:
         return self._hits / self._tries
 
     @property
+    def is_worth_asking(self) -> bool:
+        return self._is_proven and self.rate > _WORTH_ASKING
+
+    @property
     def is_due(self) -> bool:
         """Whether it is time to try a guess that no pass will check."""
-        return not self._open and self._waited * _OF_TRYING >= self.cost
+        is_on_a_streak = self._was_right and not self._is_proven
+        return not self._open and (is_on_a_streak or self._waited * _OF_TRYING >= self.cost)
 
     def saw(self, symbol: int, hidden: Tensor) -> None:
         self._ids.append(symbol)
         self.hidden, self._waited = hidden, self._waited + 1
+        self._was_right = is_hit = bool(self._open) and self._open[0] == symbol
         if self._open:
-            is_hit = self._open[0] == symbol
             self._hits, self._tries = _MEMORY * self._hits + is_hit, _MEMORY * self._tries + 1
             self._open = self._open[1:] if is_hit else ()
+            self._is_proven |= self.rate > _WORTH_RECORDING
 
     def guess(self, count: int) -> Sequence[int]:
         try:
@@ -133,7 +143,7 @@ def drafts_for(
 
         return max([(1.0, 0), *((speed(n), n) for n in device.lengths if n <= room)])[1]
 
-    hopeful = any(guesser.rate > _WORTH_ASKING for guesser in own.values())
+    hopeful = any(guesser.is_worth_asking for guesser in own.values())
     length = hopeful and best({s: s.room for s in own}, sum([g.cost for g in own.values()]))
     asked = {s: guesser for s, guesser in own.items() if length or guesser.is_due}
     found = {s: guesser.guess(max(min(length, s.room), 1)) for s, guesser in asked.items()}

@@ -114,7 +114,7 @@ def _words(kind: str, name: str) -> dict[str, str]:
     # The bundle and the separate packages own the same files, so it has to ask for what is there.
     is_bundled = any(plugin["distribution"] == _BUNDLE for plugin in lmloom.list_plugins())
     return {
-        "lmloom": "lmloom>=0.2" if is_bundled else "lmloom-core>=0.2",
+        "lmloom": "lmloom>=0.3" if is_bundled else "lmloom-core>=0.3",
         "test": '"pytest"' if is_bundled else '"lmloom-devkit", "pytest"',
         "kind": kind,
         "name": name,
