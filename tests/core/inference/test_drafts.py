@@ -121,14 +121,28 @@ def test_the_text_is_the_same_alone_in_a_batch_and_in_an_engine(name, wrong):
 
 
 def test_rows_of_one_batch_each_follow_their_own_drafts(monkeypatch):
-    model, options = model_of("transformer"), {"max_tokens": 20, "seed": 1}
+    model, options = model_of("transformer"), {"max_tokens": 40, "seed": 1}
     plain = model.generate(PROMPTS[:2], **options)
     draft = knowing(model, PROMPTS[:2], plain, 0.1)
     model.generate(PROMPTS[:2], draft=draft, **options)
     reads, read = [], KVCache.read
     monkeypatch.setattr(KVCache, "read", lambda *given: reads.append(1) or read(*given))
     assert model.generate(PROMPTS[:2], draft=draft, **options) == plain
-    assert len(reads) < 12
+    assert len(reads) < 0.6 * 40
+
+
+@pytest.mark.parametrize(("right", "is_checked"), [(7, False), (16, True)])
+def test_a_short_streak_of_luck_is_not_worth_a_check(right, is_checked):
+    model, options = model_of("transformer"), {"seed": 1, "processors": [Endless()]}
+    answer = model.generate("the", max_tokens=right, **options)
+    text = [model.tokenizer.bos, *model.tokenizer.encode("the"), *answer.ids]
+
+    class Lucky(lmloom.Drafter):
+        def draft(self, model, ids, hidden, count):
+            return text[len(ids) :][:count]
+
+    (request,) = served(model, ["the"], Lucky(), max_tokens=30, **options)
+    assert (request.drafted_tokens > 0) == is_checked
 
 
 def test_a_model_that_cannot_check_a_draft_still_gives_the_right_text():

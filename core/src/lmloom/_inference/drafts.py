@@ -53,7 +53,7 @@ class Drafter(Part):
     def draft(
         self, model: Network, ids: Sequence[int], hidden: Tensor, count: int
     ) -> Sequence[int]:
-        """Up to `count` tokens that may come after `ids`, which are the whole text so far.
+        """Up to `count` tokens that may come after `ids`, the whole text so far with any BOS.
 
         `hidden`, [width], is the hidden state from which the last of the `ids` was chosen.
         """
