@@ -53,7 +53,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/sparsemax.py
 	$(BIN)/python benchmarks/bpe.py "$(DATA)/tinyshakespeare/input.txt" "$(DATA)"/ptb/*.txt "$(DATA)"/wikitext2_raw/*.raw
-	$(BIN)/python benchmarks/budget.py "$(DATA)/novels"
+	$(BIN)/python benchmarks/budget.py "$(DATA)/novels" --shares 0.5 0.25 0.125
 
 # It downloads nothing. The tests run even if a figure fails. TINY=1 shrinks the models and budgets.
 gpu: $(READY)

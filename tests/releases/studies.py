@@ -29,11 +29,12 @@ SPECS = {
 }
 BASELINE = corpora.TRIAL | {
     "data": {"train": "files/corpus.txt", "validation": 0.2},
-    "optimizer": {"type": "sgd", "momentum": 0},
+    "regularizer": [{"type": "label-smoothing", "epsilon": 0.6}],
 }
+CANDIDATE = "regularizer[0].epsilon=0"
 STUDIES = {
     "trial": (lmloom_analysis.trial, "9e9 FLOPs"),
-    "campaign": (lmloom_analysis.improve, "6e10 FLOPs"),
+    "campaign": (lmloom_analysis.improve, "5e10 FLOPs"),
 }
 
 
@@ -41,7 +42,7 @@ def study(name):
     """Make it, or go on with the stored one."""
     function, budget = STUDIES[name]
     options = {"budget": budget, "jobs": 1, "progress": False}
-    return function("baseline.toml", name, candidates=["optimizer=adamw"], **options)
+    return function("baseline.toml", name, candidates=[CANDIDATE], **options)
 
 
 def main():

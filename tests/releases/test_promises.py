@@ -151,8 +151,8 @@ def test_the_report_of_a_stored_study_has_the_fate_of_each_candidate(stored, nam
 @pytest.mark.parametrize("stored", STUDIES, ids=lambda folder: folder.name, indirect=True)
 def test_a_stored_campaign_goes_on_with_its_decisions_and_its_best_spec_trains(stored):
     found, wanted = studies.study("campaign"), stored["campaign"]
-    assert found["adopted"] == ["optimizer=adamw"]
+    assert found["adopted"] == [studies.CANDIDATE]
     assert all(found[key] == wanted[key] for key in ("multiplier", "reserve", "history"))
     overrides = {"data.train": "files/corpus.txt", "train.steps": 2}
     model = lmloom.train("campaign/best.toml", overrides=overrides, progress=False)
-    assert lmloom.as_table(model.spec.optimizer)["type"] == "adamw"
+    assert model.spec.regularizer[0].epsilon == 0
