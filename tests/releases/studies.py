@@ -33,16 +33,16 @@ BASELINE = corpora.TRIAL | {
 }
 CANDIDATE = "regularizer[0].epsilon=0"
 STUDIES = {
-    "trial": (lmloom_analysis.trial, "9e9 FLOPs"),
-    "campaign": (lmloom_analysis.improve, "5e10 FLOPs"),
+    "trial": (lmloom_analysis.trial, ["9e9 FLOPs"]),
+    "campaign": (lmloom_analysis.improve, ["5e10 FLOPs", "7e10 FLOPs"]),
 }
 
 
 def study(name):
     """Make it, or go on with the stored one."""
-    function, budget = STUDIES[name]
-    options = {"budget": budget, "jobs": 1, "progress": False}
-    return function("baseline.toml", name, candidates=[CANDIDATE], **options)
+    function, budgets = STUDIES[name]
+    options = {"candidates": [CANDIDATE], "jobs": 1, "progress": False}
+    return [function("baseline.toml", name, budget=budget, **options) for budget in budgets][-1]
 
 
 def main():

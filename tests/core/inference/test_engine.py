@@ -200,7 +200,8 @@ def test_our_own_models_pass_every_proof(name, monkeypatch):
     for _ in range(2):
         passes.clear()
         model.generate(["the", "an owl"], max_tokens=20, temperature=0)
-    assert passes == [(1, 4), (1, 7), (2, 1), (2, 1)]
+    packs = name in ("transformer", "learned", "scores", "latent", "stream", "llama")
+    assert passes == [*([(1, 4 + 7)] if packs else [(1, 4), (1, 7)]), (2, 1), (2, 1)]
 
 
 @pytest.mark.parametrize("seed", [None, 1])

@@ -214,3 +214,12 @@ def test_a_space_on_either_side_of_a_context_gives_the_tokens_of_running_text():
     whole, rest = model.score("the dog"), model.score("dog", given="the ")
     assert model.tokenizer.decode(rest.ids[:-1]) == " dog"
     assert rest.log_probs == pytest.approx(whole.log_probs[-rest.tokens :])
+
+
+@pytest.mark.parametrize("setting", [{"data.stream": False}, {"data.pack": True}])
+def test_a_setting_that_keeps_documents_apart_holds_for_another_file(setting):
+    model, lines = scrambled(tiny()), ["the dog", "an owl", "a cat"]
+    overrides = {"data.documents": "line", **setting}
+    found = model.evaluate({"text": "\n".join(lines)}, overrides=overrides)
+    nats = -sum(score.log_prob for score in model.score(lines))
+    assert found["loss"] * found["tokens"] == pytest.approx(nats, rel=1e-5)

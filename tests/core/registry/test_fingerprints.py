@@ -1,5 +1,6 @@
 """An edit to whatever a part's behaviour comes from is noticed, and no other."""
 
+import importlib
 import sys
 import textwrap
 from pathlib import Path
@@ -202,3 +203,23 @@ def test_a_run_does_not_open_with_code_that_gives_other_figures(cli):
     assert found["log_prob"] == pytest.approx(
         lmloom.load("run", allow_code_change=True).score("a").log_prob
     )
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_library_is_known_by_its_record_in_a_folder_of_any_name(monkeypatch, is_installed):
+    name = f"library_{is_installed}"
+    Path("vendor", name).mkdir(parents=True)
+    Path("vendor", name, "__init__.py").write_text("def scale(): return 1")
+    Path("vendor/some-1.0.dist-info").mkdir()
+    listed = name if is_installed else "another"
+    Path("vendor/some-1.0.dist-info/RECORD").write_text(f"{listed}/__init__.py,,\n")
+    monkeypatch.syspath_prepend("vendor")
+    library = importlib.import_module(name)
+
+    class Mine(lmloom.Projection):
+        def log_probs(self, logits):
+            return (logits * library.scale()).log_softmax(-1)
+
+    before = lmloom.fingerprint(Mine())
+    library.scale.__code__ = (lambda: 2).__code__
+    assert (lmloom.fingerprint(Mine()) == before) == is_installed

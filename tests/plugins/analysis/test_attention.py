@@ -6,11 +6,12 @@ import attrs
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import lmloom
 from lmloom_analysis import attention
 from lmloom_huggingface import export
-from lmloom_transformer import AttentionMod
+from lmloom_transformer import AttentionMod, Residual
 from support import ENCODERS, MASKED, OPEN_TRANSFORMERS, scrambled, tiny
 
 
@@ -85,3 +86,17 @@ def test_the_command_prints_and_draws(cli, layers):
 def test_what_has_no_map_is_refused(encoder, text, chosen, message):
     with pytest.raises(lmloom.LmloomError, match=message):
         attention(lmloom.build(tiny(encoder=ENCODERS[encoder])), text, **chosen)
+
+
+def test_a_layer_that_is_called_twice_has_two_sets_of_maps():
+    class Twice(nn.Module):
+        def forward(self, x, layers, layout):
+            return layers[0](layers[0](x))
+
+    class Looped(Residual):
+        def build(self, blueprint, transformer):
+            return Twice()
+
+    model = scrambled(tiny(encoder={"layers": 1, "residual": Looped()}))
+    maps = attention(model, "the", heads=[0])["maps"]
+    assert [(one["layer"], one["call"]) for one in maps] == [(0, 0), (0, 1)]

@@ -183,3 +183,12 @@ def test_what_cannot_be_inspected_is_refused_with_the_reason(cli):
     assert "Name a file" in cli("inspect", "exposure", "run", status=2)
     assert "at least 1" in cli("inspect", "gradients", "run", "--length=0", status=2)
     assert cli("inspect", "gradients", "run", "--json")[0]["source"] == "samples"
+
+
+def test_a_decoder_with_its_own_loop_inherits_no_guarantee():
+    class Endless(lmloom.get("decoder", "sampling")):
+        def write(self, model, ids, length, random):
+            return iter([0] * length)
+
+    found = tightness(scrambled(tiny()), **QUICK, decoder=Endless())
+    assert (found["verdict"], found["ended"][-1]) == ("not-guaranteed", 0)

@@ -102,7 +102,9 @@ def test_the_page_of_one_classifier_has_its_answers_and_no_baselines():
         (2.9, [4.0, 3.0], "No. Its validation loss was still falling"),
         (2.9, [3.0, 3.01], "No. Its validation loss had levelled off"),
         (2.0, [4.0, 3.0], "Somewhat."),
-        (1.0, [3.0, 2.5, 2.8], "Yes. Its validation loss was lowest at step 1, at 2.500"),
+        (2.9, [3.0, 3.0], "No. Its validation loss had levelled off"),
+        (1.0, [3.0, 2.5, 2.8], "Perhaps."),
+        (1.0, [3.0, 2.5, 2.7, 2.8], "Yes. Its validation loss was lowest at step 1, at 2.500"),
         (1.0, [3.0], "That cannot be told"),
         (1.0, [None, None], "That cannot be told"),
     ],
@@ -112,3 +114,15 @@ def test_overfitting_goes_by_the_validation_loss_and_then_by_the_gap(training, v
         {"step": n, "loss": training, "validation": {"loss": v}} for n, v in enumerate(validation)
     ]
     assert overfitting(rows, comparable=True).startswith(opening)
+
+
+def test_a_run_that_got_worse_everywhere_or_saw_its_validation_text_did_not_just_overfit():
+    rows = [{"step": n, "loss": v, "validation": {"loss": v}} for n, v in enumerate([2, 3, 4])]
+    assert overfitting(rows, comparable=True).startswith("No, it got worse on all data.")
+    assert "cannot be told" in overfitting(rows, comparable=True, trained_on=1.0)
+
+
+def test_a_sparse_model_is_judged_by_its_own_loss():
+    figures = [{"loss": None, "projection_loss": loss} for loss in (0.4, 0.3)]
+    rows = [{"step": n, "loss": 0.3, "validation": v} for n, v in enumerate(figures)]
+    assert overfitting(rows, comparable=True).startswith("No. Its validation loss was still")

@@ -342,3 +342,20 @@ def test_a_capacity_grows_until_it_holds_the_window():
         found.append(frontier.log_probs()[0])
         frontier.advance(frontier.extend([0], [97 + last.length % 11]))
     assert_close(torch.stack(found), whole_pass(model, b"the", last.ids)[:-1], atol=1e-4, rtol=0)
+
+
+@attrs.frozen
+class FirstKeyApart(AttentionMod):
+    """It goes by the place of a key among the scores, as blocks and sinks do."""
+
+    def softmax(self, scores):
+        return torch.cat([scores[..., :1] + 3, scores[..., 1:]], -1).softmax(-1)
+
+
+@EACH_KIND
+def test_a_softmax_of_your_own_finds_each_packed_text_at_its_first_key(kind):
+    model, ids = model_of(kind, mods=(FirstKeyApart(),)), torch.arange(12)[None]
+    layout = lmloom.Layout(documents=torch.tensor([[0] * 5 + [1] * 7]))
+    with lmloom.inference(model):
+        alone = torch.cat([model.advance(part)[0] for part in ids.split([5, 7], 1)], 1)
+        assert_close(model.advance(ids, None, layout)[0], alone, atol=1e-4, rtol=1e-4)

@@ -129,7 +129,8 @@ class Model(LanguageModel):
 
         windows, console = sliding_windows(model, stride, context), Console(progress)
         held_out = _split_of(named, reader, console) if named else model._own_split(split, console)
-        tokenised = held_out.tokenised(model.spec)
+        spec = attrs.evolve(model.spec, data=reader) if is_text else model.spec
+        tokenised = held_out.tokenised(spec)
         for source in tokenised.values() if asks_objective(model) else ():
             annotate(model, source)
         with console.bar("evaluating", count_targets(tokenised)) as on_progress:

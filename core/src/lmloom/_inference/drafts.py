@@ -108,7 +108,7 @@ class Guesser:
 
     def _checked(self, count: int) -> list[int]:
         found = self._drafter.draft(self._model, tuple(self._ids), self.hidden, count)
-        ids = found.tolist() if isinstance(found, Tensor) else [*found]
+        ids = found.tolist() if isinstance(found, Tensor) else [*(() if found is None else found)]
         size = self._model.tokenizer.size
         for symbol in ids[:count]:
             if not (isinstance(symbol, numbers.Integral) and 0 <= symbol < size):

@@ -105,7 +105,10 @@ class Request:
             own = reply or model.spec.model.end_prompt
             speller = Speller(model.tokenizer, max_tokens, stops, own=own)
             inputs = opened(model, ids, bos=bos) if max_tokens else []
-            write = functools.partial(decoder.write, model, max_tokens=max_tokens)
+
+            def write(ids: list[int], generator: torch.Generator | None) -> Iterator[int]:
+                return decoder.write(model, ids, max_tokens, generator)
+
             self._rounds = _own_rounds(model, write, speller, inputs, generator, self._answers)
         else:
             self._frontier = Frontier(
@@ -207,7 +210,7 @@ def _rounds(
 
 def _own_rounds(
     model: Network,
-    write: Callable[..., Iterator[int]],
+    write: Callable[[list[int], torch.Generator | None], Iterator[int]],
     speller: Speller,
     inputs: list[list[int]],
     generator: torch.Generator | None,
@@ -219,7 +222,7 @@ def _own_rounds(
         answer = speller.root(number, ids[ids[0] == model.tokenizer.bos :])
         own = generators.of([answer], model.device)[0] if generators else None
         with generating(model):
-            symbols = iter(write([*ids], generator=own))
+            symbols = iter(write([*ids], own))
         while not answer.finish:
             with generating(model):
                 symbol = int(next(symbols, model.tokenizer.eos))

@@ -17,7 +17,7 @@ import inspect
 import os
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -214,8 +214,18 @@ def _is_installed(package: str) -> bool:
     except (ImportError, ValueError):
         return False
     places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
-    folders = {folder for place in places for folder in PurePath(place).parts}
-    return package in sys.stdlib_module_names or bool(folders & {"site-packages", "dist-packages"})
+    folders = {folder for place in places for folder in Path(place).parts}
+    if package in sys.stdlib_module_names or folders & {"site-packages", "dist-packages"}:
+        return True
+    return bool(spec and spec.origin and _is_recorded(Path(spec.origin)))
+
+
+def _is_recorded(file: Path) -> bool:
+    """Whether an installer has put a package's file there, as `pip install --target` does."""
+    root = file.parents[file.stem == "__init__"]
+    line = f"{file.relative_to(root).as_posix()},"
+    records = (path.read_text("utf-8") for path in root.glob("*.dist-info/RECORD"))
+    return any(f"\n{line}" in f"\n{record}" for record in records)
 
 
 def _own_attributes(cls: type) -> dict[str, Any]:
@@ -285,6 +295,6 @@ def _written_names(steps: list[dis.Instruction], nonlocals: Container[str]) -> I
 def _printed(value: object) -> str:
     """Its `repr`, unless that says where it lies or how far it has been used."""
     if isinstance(value, os.PathLike):
-        return PurePath(value).name
+        return Path(value).name
     text = "" if isinstance(value, Iterator) else repr(value)
     return text if text and " at 0x" not in text else type(value).__name__

@@ -166,7 +166,7 @@ def comparison(
 ) -> Comparison:
     runs, left_out = read_runs(paths)
     if not runs:
-        return Comparison([], [], ["There is no finished run to compare."], left_out)
+        return Comparison([], [], ["There is no finished run with validation figures."], left_out)
     newest = max(run.record["flops_version"] for run in runs)
     runs = [attrs.evolve(run, shows_flops=run.record["flops_version"] == newest) for run in runs]
     tuned = [best_over] if isinstance(best_over, str) else best_over

@@ -69,9 +69,8 @@ def report(
         arm = _recipe(every[0]) | (
             _Study(files, alone=True).of(every[0], loading) if details else {}
         )
-        return tables.write_page(
-            "run.html", out, darkest=_DARKEST, **_first_questions(every[0], data), arm=arm
-        )
+        answers = _first_questions(every[0], data, arm.get("trained_on") or 0.0)
+        return tables.write_page("run.html", out, darkest=_DARKEST, **answers, arm=arm)
     groups = [
         {
             "table": table,
@@ -89,16 +88,15 @@ def report(
     return tables.write_page("report.html", out, title=out.stem, **shown)
 
 
-def _first_questions(arm: Arm, data: Row) -> dict[str, Any]:
+def _first_questions(arm: Arm, data: Row, trained_on: float) -> dict[str, Any]:
     """What the page of a single run begins with, as far as its record tells."""
     record, (header, cells), metric = arm.first.record, tables.tables(data)[0], arm.metric
-    is_plain = record["spec"]["objective"]["type"] == "mle"
-    comparable = is_plain and "projection_loss" not in arm.first.figures
+    history, is_plain = record["history"], record["spec"]["objective"]["type"] == "mle"
     lines = [
         _line(attrs.evolve(arm, name=name), read, "step")
         for name, read in (
             ("training", lambda row: row.get("loss")),
-            ("validation", lambda row: (row.get("validation") or {}).get("loss")),
+            ("validation", wording.validation_loss),
         )
     ]
     figures = {
@@ -109,7 +107,8 @@ def _first_questions(arm: Arm, data: Row) -> dict[str, Any]:
         "title": Path(arm.first.path).resolve().name,
         "results": figures | {k: f"{v:,.4g}" for k, v in others.items() if isinstance(v, float)},
         "remarks": [*tables.remarks(data)],
-        "overfitting": wording.overfitting(record["history"], comparable=comparable),
+        "overfitting": wording.overfitting(history, comparable=is_plain, trained_on=trained_on),
+        "kept": max((row["step"] for row in history if row.get("best")), default=None),
         "curves": plots.as_uri(plots.curves(plots.Panel("step", "loss", lines))),
     }
 
@@ -140,6 +139,9 @@ class _Study:
             if model.spec.head.outputs == "tokens":
                 with self._trying("the passage"):
                     self._passage(model)
+                if model.spec.objective.decoder or not model.spec.objective.masked:
+                    with self._trying("samples"):
+                        self._samples(model)
                 if not model.spec.objective.masked:
                     self._diagnostics(model)
                     if self.alone:
@@ -190,9 +192,13 @@ class _Study:
                 nearest = measures.neighbors(model, symbol, top=6)
                 self.found.setdefault("neighbors", []).append(nearest)
 
+    def _samples(self, model: lmloom.Model) -> None:
+        self.found["samples"] = model.generate(
+            [""] * 3, max_tokens=80, seed=0, model_defaults=False
+        )
+
     def _diagnostics(self, model: lmloom.Model) -> None:
         found, figures = self.found, self.found["figures"]
-        found["samples"] = model.generate([""] * 3, max_tokens=80, seed=0, model_defaults=False)
         found["tightness"] = ends = measures.tightness(model, samples=32)
         figures.append(("Samples that have ended", plots.as_uri(measures.plot_tightness(ends))))
         with self._trying("gradients"):

@@ -64,7 +64,8 @@ class SmallerModel(lmloom.Drafter):
             except lmloom.LmloomError as error:
                 names = (part["name"] for part in lmloom.list_parts("drafter"))
                 others = ", ".join(name for name in names if name != "model")
-                raise lmloom.LmloomError(f"draft: {error} The drafters are: {others}.") from None
+                cause = str(error).removesuffix(".")
+                raise lmloom.LmloomError(f"draft: {cause}. The drafters are: {others}.") from None
         if smaller.spec.head.judges or smaller.spec.objective.masked:
             raise lmloom.LmloomError("draft: that model does not predict the next token")
         ours, theirs = model.tokenizer, smaller.tokenizer

@@ -25,10 +25,20 @@ class Tile:
     visible: Tensor  # It broadcasts to [batch, heads, queries, keys], as the next two do.
     query_positions: Tensor
     key_positions: Tensor
+    same_text: Tensor | None = None  # in a row of several documents
 
     def in_order(self, function: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
         """Apply a function to the scores, for which their keys stand as they do in the text."""
-        return function(scores)
+        if self.same_text is None:
+            return function(scores)
+        return _starting_at(self.same_text.int().argmax(-1, keepdim=True), function, scores)
+
+
+def _starting_at(first: Tensor, function: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
+    """Apply a function to the scores, turned round so that each query's key `first` leads."""
+    keys = torch.arange(size := scores.shape[-1], device=scores.device)
+    there, back = [((keys + by) % size).expand_as(scores) for by in (first, -first)]
+    return function(scores.gather(-1, there)).gather(-1, back)
 
 
 def in_first_text(layout: lmloom.Layout, places: Tensor) -> Tensor:
@@ -72,16 +82,17 @@ def tiles(
             visible = visible & layout.real[:, None, None, keys]
         if filled is not None:
             visible = visible & filled[:, None, None, keys]
+        same_text = None
         if (documents := layout.documents) is not None:
-            visible = visible & (
-                documents[:, None, queries, None] == documents[:, None, None, keys]
-            )
+            same_text = documents[:, None, queries, None] == documents[:, None, None, keys]
+            visible = visible & same_text
         yield Tile(
             queries,
             keys,
             visible,
             positions[:, None, queries, None],
             key_positions[:, None, None, keys],
+            same_text,
         )
 
 
@@ -112,9 +123,7 @@ class RingTile(Tile):
         return (self.query_positions - age).clamp(min=0)
 
     def in_order(self, function: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
-        oldest, size = self.slot[:, None, :, None] + 1, len(self._slots)
-        there, back = [((self._slots + by) % size).expand_as(scores) for by in (oldest, -oldest)]
-        return function(scores.gather(-1, there)).gather(-1, back)
+        return _starting_at(self.slot[:, None, :, None] + 1, function, scores)
 
 
 def over_ring(layout: lmloom.Layout, seen: Tensor, size: int) -> RingTile:

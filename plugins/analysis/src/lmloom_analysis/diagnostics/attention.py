@@ -25,8 +25,11 @@ def attention(
     """Find the weights of attention on a text, after every mask and mod.
 
     The result has the `tokens`, from BOS on, and the `maps`. Each has its `layer`, its `head`, and
-    `weights[query][key]`. `layers` and `heads` choose some, counting from 0.
+    `weights[query][key]`. `layers` and `heads` choose some, counting from 0. If a layer attends
+    more than once, as in a loop, `call` counts those times.
     """
+    if not isinstance(text, str) or isinstance(layers, int) or isinstance(heads, int):
+        raise lmloom.LmloomError("attention takes one text, and lists of layers and of heads")
     ids, found = _inputs(model, text), list[tuple[int, Tensor]]()
     modules = [(name, m) for name, m in model.named_modules() if hasattr(m, "observed")]
     if not modules:
@@ -49,9 +52,10 @@ def attention(
             if layer in layers or not layers:
                 stack.enter_context(module.observed(functools.partial(keep, layer)))
         model.encodings(text)
+    calls = [[n for n, _ in found[:place]].count(layer) for place, (layer, _) in enumerate(found)]
     maps = [
-        {"layer": layer, "head": head, "weights": own.tolist()}
-        for layer, weights in found
+        {"layer": layer, "call": call, "head": head, "weights": own.tolist()}
+        for (layer, weights), call in zip(found, calls, strict=True)
         for head, own in zip(heads or range(len(weights)), weights, strict=True)
     ]
     return {"tokens": ["BOS", *map(model.tokenizer.spelling, ids[1:])], "maps": maps}
@@ -80,6 +84,10 @@ def _refuse_unless_among(noun: str, asked: Sequence[int], known: Sequence[int]) 
             raise lmloom.LmloomError(f"{noun} {number} has no map. Choose from: {choices}.")
 
 
+def layer_name(one: Mapping[str, Any]) -> str:
+    return f"{one['layer']} (call {one['call']})" if one["call"] else str(one["layer"])
+
+
 def plot_attention(data: Mapping[str, Any]) -> Figure:
     """A few maps have their tokens on their axes, and many are the tiles of one picture."""
     maps, tokens = data["maps"], data["tokens"]
@@ -94,7 +102,7 @@ def plot_attention(data: Mapping[str, Any]) -> Figure:
     grid = figure.subplots(rows, columns, squeeze=False).flatten()
     for axes, each in zip(grid, maps, strict=False):
         image = axes.imshow(each["weights"], cmap="Blues", vmin=0, vmax=1)
-        axes.set_title(f"layer {each['layer']}, head {each['head']}", fontsize=10)
+        axes.set_title(f"layer {layer_name(each)}, head {each['head']}", fontsize=10)
         if labelled:
             labels = [plots.label(token.replace(" ", "·"), 14) for token in tokens]
             axes.set_xticks(range(len(tokens)), labels, rotation=90, fontsize=8)
@@ -117,7 +125,7 @@ def _mosaic(maps: Sequence[Mapping[str, Any]], rows: int, columns: int) -> Figur
     figure = Figure((inches * columns + 1.6, inches * rows + 0.8), layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(picture, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
-    heads, layers = [m["head"] for m in maps[:columns]], [m["layer"] for m in maps[::columns]]
+    heads, layers = [m["head"] for m in maps[:columns]], [*map(layer_name, maps[::columns])]
     axes.set_xticks(np.arange(columns) * pitch + (size - 1) / 2, heads)
     axes.set_yticks(np.arange(rows) * pitch + (size - 1) / 2, layers)
     axes.set(xlabel="head", ylabel="layer", frame_on=False)

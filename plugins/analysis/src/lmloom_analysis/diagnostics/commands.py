@@ -228,6 +228,8 @@ def attention(
 
 
 def _show_attention(data: Data) -> None:
+    from lmloom_analysis.diagnostics.attention import layer_name
+
     tokens = data["tokens"]
     rows = [["layer", "head", "itself", "previous", "BOS", f"{tokens[-1]!r} looks most at"]]
     for each in data["maps"]:
@@ -236,7 +238,7 @@ def _show_attention(data: Data) -> None:
         most = sorted(range(len(last)), key=lambda key: -last[key])[:3]
         rows.append(
             [
-                str(each["layer"]),
+                layer_name(each),
                 str(each["head"]),
                 *(f"{statistics.fmean(column):.0%}" for column in zip(*shares, strict=True)),
                 ", ".join(f"{tokens[key]!r} {last[key]:.0%}" for key in most),

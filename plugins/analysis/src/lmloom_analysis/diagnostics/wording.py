@@ -13,6 +13,7 @@ METHODS = {
 }
 
 _RISE, _GAP = 1.01, 1.1  # The validation loss, over its lowest and over that of training.
+_FALL, _SEEN = 0.999, 0.05  # It over the one before, and the share of its text that was trained on.
 
 
 def standing(model: float, counting: float) -> str:
@@ -28,24 +29,40 @@ def standing(model: float, counting: float) -> str:
     )
 
 
-def overfitting(history: Sequence[Mapping[str, Any]], *, comparable: bool) -> str:
+def validation_loss(row: Mapping[str, Any]) -> float | None:
+    """That of a row of the history, of the kind that the run trains on."""
+    figures = row.get("validation") or {}
+    loss = figures.get("projection_loss", figures.get("loss", math.nan))
+    return math.inf if loss is None else None if math.isnan(loss) else float(loss)
+
+
+def overfitting(
+    history: Sequence[Mapping[str, Any]], *, comparable: bool, trained_on: float = 0.0
+) -> str:
     """Say whether a run overfitted. If `comparable`, training has the loss of validation."""
-    measured = [row for row in history if "loss" in (row.get("validation") or {})]
-    losses = [math.inf if (loss := row["validation"]["loss"]) is None else loss for row in measured]
-    if len(measured) < 2 or not math.isfinite(min(losses)):
+    if trained_on > _SEEN:
+        return "That cannot be told, as the model was trained on its validation data."
+    by_step = {row["step"]: loss for row in history if (loss := validation_loss(row)) is not None}
+    steps, losses = [*by_step], [*by_step.values()]
+    if len(losses) < 2 or not math.isfinite(lowest := min(losses)):
         return "That cannot be told, as the run has fewer than two finite validation losses."
-    lowest, last = measured[losses.index(min(losses))], measured[-1]
-    if losses[-1] > _RISE * min(losses):
-        return (
-            f"Yes. Its validation loss was lowest at step {lowest['step']:,}, at "
-            f"{min(losses):.3f}, and had risen to {losses[-1]:.3f} by step {last['step']:,}. The "
-            "run keeps its best checkpoint. More data, fewer steps or more dropout would help."
+    training = {row["step"]: row["loss"] for row in history if row.get("loss") is not None}
+    final, turn = [*training.values()][-1:], steps[losses.index(lowest)]
+    if losses[-1] > _RISE * lowest:
+        rise = (
+            f"Its validation loss was lowest at step {turn:,}, at {lowest:.3f}, and had risen to "
+            f"{losses[-1]:.3f} by step {steps[-1]:,}."
         )
-    trend = "was still falling at the end" if lowest is last else "had levelled off by the end"
-    training = [row["loss"] for row in history if row.get("loss") is not None]
-    if comparable and training and losses[-1] > _GAP * training[-1]:
+        if final and final[0] > _RISE * training.get(turn, math.inf):
+            return f"No, it got worse on all data. {rise} A lower learning rate may help."
+        if losses[-2] <= _RISE * lowest:
+            return f"Perhaps. {rise} It rose only once, so that may be noise."
+        return f"Yes. {rise} More data, fewer steps or more dropout would help."
+    is_falling = losses[-1] < _FALL * min(losses[:-1])
+    trend = "was still falling at the end" if is_falling else "had levelled off by the end"
+    if comparable and final and losses[-1] > _GAP * final[0]:
         return (
-            f"Somewhat. Its loss is {training[-1]:.3f} on the data that it learned from, and "
+            f"Somewhat. Its loss is {final[0]:.3f} on the data that it learned from, and "
             f"{losses[-1]:.3f} on the validation data. But the second {trend}, so the gap did no "
             "harm. More data would help more than more steps."
         )
