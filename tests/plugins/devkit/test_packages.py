@@ -52,7 +52,7 @@ def test_all_scaffolds_install_and_pass_as_generated(shell):
         "def test_it(kind, folder):\n"
         "    model = lmloom.train(f'{folder}/example.toml', folder + '/run')\n"
         "    named = f'new-{kind}' in open(folder + '/run/manifest.json').read()\n"
-        "    assert named or kind in ('processor', 'family')  # They take no part in a run.\n"
+        "    assert named or kind in ('processor', 'drafter', 'family')  # No run has these.\n"
         "    assert model.history[-2]['loss'] < model.history[0]['loss']\n"
     )
     report = shell(f"pytest -v test_examples.py {packages}")
