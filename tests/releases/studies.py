@@ -39,7 +39,6 @@ STUDIES = {
 
 
 def study(name):
-    """Make it, or go on with the stored one."""
     function, budgets = STUDIES[name]
     options = {"candidates": [CANDIDATE], "jobs": 1, "progress": False}
     return [function("baseline.toml", name, budget=budget, **options) for budget in budgets][-1]

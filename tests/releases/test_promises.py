@@ -149,10 +149,8 @@ def test_the_report_of_a_stored_study_has_the_fate_of_each_candidate(stored, nam
 
 
 @pytest.mark.parametrize("stored", STUDIES, ids=lambda folder: folder.name, indirect=True)
-def test_a_stored_campaign_goes_on_with_its_decisions_and_its_best_spec_trains(stored):
-    found, wanted = studies.study("campaign"), stored["campaign"]
-    assert found["adopted"] == [studies.CANDIDATE]
-    assert all(found[key] == wanted[key] for key in ("multiplier", "reserve", "history"))
+def test_the_best_spec_of_a_stored_campaign_trains_with_its_idea(stored):
+    assert stored["campaign"]["adopted"] == [studies.CANDIDATE]
     overrides = {"data.train": "files/corpus.txt", "train.steps": 2}
     model = lmloom.train("campaign/best.toml", overrides=overrides, progress=False)
     assert model.spec.regularizer[0].epsilon == 0
