@@ -177,11 +177,11 @@ def test_the_heads_of_multi_token_draft_the_tokens_after_the_next():
     }
     model = lmloom.train(spec, progress=False)
     engine = lmloom.Engine(model, draft=HeadsDrafter())
-    request = engine.submit("abcdea", max_tokens=40, temperature=0)
+    request = engine.submit("abcdea", max_tokens=80, temperature=0)
     while engine.step():
         pass
-    assert request.result().text == "bcdea" * 8
-    assert request.drafted_tokens >= 24
+    assert request.result().text == "bcdea" * 16
+    assert request.drafted_tokens >= 48
 
 
 def test_the_diffusion_loss_is_on_average_that_of_writing_in_a_random_order():

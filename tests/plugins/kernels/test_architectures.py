@@ -35,7 +35,9 @@ def assert_replayed_rightly(model, oracle, prompts, monkeypatch):
         for token in TOKENS:
             found.append(frontier.log_probs())
             frontier.advance(frontier.extend(range(len(prompts)), [token] * len(prompts)))
-    assert passes == [*((1, len(p) + 1) for p in prompts), *[(len(prompts), 1)] * 2]
+    lengths = [len(prompt) + 1 for prompt in prompts]
+    assert passes[:-2] in ([(1, length) for length in lengths], [(1, sum(lengths))])  # or packed
+    assert passes[-2:] == [(len(prompts), 1)] * 2
     for own, prompt in zip(torch.stack(found, 1), prompts, strict=True):
         ids = torch.tensor([[model.tokenizer.bos, *prompt.encode(), *TOKENS[:-1]]])
         with torch.no_grad():

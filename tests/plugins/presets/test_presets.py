@@ -207,3 +207,17 @@ def test_without_a_preset_the_layers_hold_each_list_in_full():
     transformer = lmloom.get("encoder", "transformer")
     assert transformer().layers == transformer(attention=["multi-head"]).layers == 2
     assert transformer(attention=HYBRID, positions=["rotary"] * 3).layers == 12
+
+
+@pytest.mark.parametrize(
+    ("tables", "decays"),
+    [
+        ({"train": {"steps": 1000}}, True),
+        ({"train": {"steps": 100}}, False),
+        ({"train": {"steps": 1000}, "objective": "mlm"}, False),
+    ],
+)
+def test_repeated_text_gets_weight_decay_unless_the_run_is_short_or_masked(tables, decays):
+    data = {"train": {"text": sentences(500)}}
+    spec = lmloom.check({"data": data, "tokenizer": "byte", **tables})["spec"]
+    assert (spec["optimizer"]["weight_decay"] > 0) == decays

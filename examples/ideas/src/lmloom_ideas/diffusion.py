@@ -11,6 +11,7 @@ import lmloom
 
 _MLM: Any = lmloom.get("objective", "mlm")
 _SAMPLING: Any = lmloom.get("decoder", "sampling")
+_DRAWS = 8
 
 
 @attrs.frozen
@@ -45,11 +46,17 @@ class Diffusion(lmloom.Objective):
         return lmloom.Loss(-(batch.pick(weights) * log_probs).sum(), int(lengths.sum()))
 
     def measure(self, model: lmloom.Network, batch: lmloom.Batch) -> dict[str, Tensor]:
-        """A held-out row's masks depend on its place alone, so every run meets the same ones."""
+        """A held-out row's masks depend on its place alone, so every run meets the same ones.
+
+        The bound holds on average, so each row is masked several times, from lightly to heavily.
+        """
         seeds = (batch.extras["owner"] * 1_000_003 + batch.extras["start"]).tolist()
-        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
-        noise = torch.stack([torch.rand(batch.ids.shape[1] + 1, generator=g) for g in generators])
-        return {"nats": self.loss(model, noised(model, batch, noise.to(model.device))).total}
+        shape = _DRAWS, batch.ids.shape[1] + 1
+        rows = [torch.rand(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        draws = torch.stack(rows, 1)
+        draws[..., 0] = (draws[..., 0] + torch.arange(_DRAWS)[:, None]) / _DRAWS
+        batches = (noised(model, batch, noise) for noise in draws.to(model.device))
+        return {"nats": torch.stack([self.loss(model, own).total for own in batches]).mean()}
 
     def token_log_probs(self, model: lmloom.Network, batch: lmloom.Batch) -> Tensor:
         scores: Tensor = _MLM().token_log_probs(model, batch)

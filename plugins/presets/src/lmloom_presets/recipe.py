@@ -86,10 +86,11 @@ class Recipe:
         # A run of the usual length is a small one at any width, and so keeps the embedding.
         scale = attrs.evolve(sizes, width=width if has_length else sizes.width, tokens=tokens)
         sizes = attrs.evolve(scale, width=width, layers=layers)
-        is_a_try = has_length and tokens < _FEWEST_TOKENS and not value(given, "model", "embedding")
+        is_short = has_length and tokens < _FEWEST_TOKENS
+        is_a_try = is_short and not value(given, "model", "embedding")
         has_table = not is_a_try and self._suits_a_table(scale, _USUAL, _FRESH_PASSES)
         copies = not is_a_try and self._suits_ngrams(scale)
-        tables = self._tables(sizes, train, has_table=has_table, copies=copies)
+        tables = self._tables(sizes, train, has_table=has_table, copies=copies, is_short=is_short)
         return tables if _is_transformer(given) else tables | {"encoder": {}}  # Any width will do.
 
     def _sizes(self, budget: lmloom.Budget, given: Mapping[str, Any]) -> Sizes:
@@ -120,7 +121,13 @@ class Recipe:
         return is_fresh and alone and in_batches and self._suits_ngrams(sizes)
 
     def _tables(
-        self, sizes: Sizes, train: dict[str, Any], *, has_table: bool, copies: bool
+        self,
+        sizes: Sizes,
+        train: dict[str, Any],
+        *,
+        has_table: bool,
+        copies: bool,
+        is_short: bool = False,
     ) -> dict[str, Any]:
         given, model = self.given, dict[str, Any](context=sizes.context, bias=True)
         in_pieces = value(given, "data", "stream") is False or value(given, "data", "pack")
@@ -132,6 +139,8 @@ class Recipe:
             model["embedding"] = {"type": "n-gram", "order": 3, "reach": reach} | table
         steps_per_pass = sizes.corpus_tokens / sizes.step_tokens(self.corpus, given, train)
         is_repeated = sizes.passes > 2 / 3 * self.most_passes
+        # A short run, or a masked one, learns too slowly to afford forgetting.
+        decays = sizes.passes > _FRESH_PASSES and not (is_short or _is_masked(given))
         return {
             "tokenizer": {"type": "bpe", "vocab_size": sizes.vocab_size},
             "model": model,
@@ -139,7 +148,7 @@ class Recipe:
             "projection": {"type": "softmax"},
             "objective": {"type": "mle"},
             "regularizer": [{"type": "dropout", "rate": 0.1 if is_repeated else 0.0}],
-            "optimizer": _optimizer(sizes, given, steps_per_pass),
+            "optimizer": _optimizer(sizes, given, steps_per_pass if decays else math.inf),
             "train": train,
         }
 
@@ -191,7 +200,7 @@ def _optimizer(sizes: Sizes, given: Mapping[str, Any], steps_per_pass: float) ->
     if uses(given, "optimizer", "optimizers:adamw"):  # It gets separate rates too, to be fair.
         return {"type": "adamw", "embedding_scale": 8.0, "output_scale": 1.5}
     lr = number(given, "optimizer", "lr", _LR)
-    decay = min(1.5 / (lr * steps_per_pass), 0.05 / lr) if sizes.passes > _FRESH_PASSES else 0.0
+    decay = min(1.5 / (lr * steps_per_pass), 0.05 / lr)
     return {
         "type": "muon",
         "lr": _LR,
