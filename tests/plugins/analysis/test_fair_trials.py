@@ -470,7 +470,7 @@ class Bounded(MLE):
 def test_an_arm_with_an_upper_bound_can_win_and_never_lose(world, who, handicap, verdict):
     world.handicap["idea"] = handicap
     base, idea = (MLE(), Bounded()) if who == "idea" else (Bounded(), MLE())
-    result = world.trial({"idea": {"objective": idea}}, base=spec(objective=base))
+    result = world.trial({"idea": {"objective": idea}}, "4e10 FLOPs", base=spec(objective=base))
     (candidate,) = result["candidates"]
     assert (candidate["verdict"], candidate["outlook"]) == (verdict, "unknown")
     assert "is an upper bound" in candidate["sentence"]
