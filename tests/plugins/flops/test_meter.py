@@ -176,6 +176,23 @@ def test_a_run_whose_steps_differ_costs_what_counting_every_step_gives(name):
     assert_same_weights(sampled, every)
 
 
+@attrs.frozen
+class Thinned(lmloom.get("objective", "mle")):
+    """It scores a random share of each batch."""
+
+    def prepare(self, model, batch, progress):
+        chosen = torch.rand(batch.ids.shape) < 0.2 + 0.7 * torch.rand(())
+        yield attrs.evolve(batch, scored=chosen & batch.scored_mask)
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 5))])
+@pytest.mark.parametrize("tables", [MASKED, {"objective": Thinned()}], ids=["masked", "thinned"])
+def test_a_step_is_priced_by_the_tokens_that_its_objective_has_scored(tables, seed):
+    spec = tiny(**tables, train={"steps": 30}, seed=seed)
+    every = train(spec, overrides={"train.count_every_step": True})
+    assert train(spec).summary["flops"] == pytest.approx(every.summary["flops"], rel=1e-6)
+
+
 def every_tenth_step(module, x):
     """It shows neither in autograd's graph nor in any state."""
     if module.training and module.calls % 10 == 0:

@@ -63,11 +63,12 @@ class OperatorMeter(lmloom.FlopMeter):
         if tally.total is None:
             yield
             return
-        sizes = Sizes.of(batch)
+        sizes, tokens = Sizes.of(batch), progress.tokens
         counts = always or tally.wants_count(sizes, progress)
         nodes, versions = nodes_made(), [(weakref.ref(t), t._version) for t in state()]
         with counting() if counts else contextlib.nullcontext() as counter:
             yield
+        sizes = sizes._replace(scored=progress.tokens - tokens)
         own = nodes_made() - nodes, _writes(versions, state())
         kind = " ".join(str(world.total(number)) for number in own)
 
@@ -111,10 +112,10 @@ class OperatorMeter(lmloom.FlopMeter):
 
     def price(self, batch: lmloom.Batch) -> float | None:
         prices, sizes = self._tally.prices, Sizes.of(batch)
-        if self.total is None or not prices.covers(sizes):
+        if self.total is None or not prices.foresees(sizes):
             return None
         usual = prices.recent[WARM_UP:] or prices.recent[-1:]
-        return statistics.fmean(prices.resized(step, sizes) for step in usual)
+        return statistics.fmean(prices.resized(step, sizes.like(step)) for step in usual)
 
     def cost(
         self,
@@ -141,17 +142,25 @@ class OperatorMeter(lmloom.FlopMeter):
 
 
 class Sizes(NamedTuple):
-    """What the cost of a batch is linear in, as a rule."""
+    """What the cost of a step is linear in, as a rule.
+
+    An objective may mask tokens or write its own, so only the step tells how many are `scored`.
+    """
 
     inputs: float
     targets: float
     pairs: float
+    scored: float
 
     @classmethod
     def of(cls, batch: lmloom.Batch) -> Self:
         inputs, whole = batch.ids.numel(), batch.real is None and batch.scored is None
         targets = inputs if whole else int(batch.scored_mask.sum())
-        return cls(inputs, targets, inputs * batch.ids.shape[1])
+        return cls(inputs, targets, inputs * batch.ids.shape[1], targets)
+
+    def like(self, step: "Step") -> Self:
+        """These sizes, if the objective scores as many tokens for each target as in the `step`."""
+        return self._replace(scored=step.sizes.scored * self.targets / max(step.sizes.targets, 1))
 
 
 class Step(NamedTuple):
@@ -192,10 +201,14 @@ class Prices:
         changes = zip(self.slopes, sizes, step.sizes, strict=True)
         return max(step.flops + sum(slope * (new - old) for slope, new, old in changes), 0)
 
+    def foresees(self, sizes: Sizes) -> bool:
+        """Whether a step that is yet to be taken can be priced."""
+        return bool(self.recent) and self.covers(sizes.like(self.recent[-1]))
+
     def covers(self, sizes: Sizes) -> bool:
         """Whether the sizes of the counted steps have varied in every way that these do."""
-        if not self.recent or sizes == self.recent[-1].sizes:
-            return bool(self.recent)
+        if sizes == self.recent[-1].sizes:
+            return True
         rows = np.array([(1, *step.sizes) for step in self.recent] + [(1, *sizes)], float)
         rows /= np.maximum(rows[-1], 1)
         return bool(np.linalg.matrix_rank(rows) == np.linalg.matrix_rank(rows[:-1]))
@@ -226,7 +239,7 @@ class Tally:
         number = progress.step + 1
         is_stale = len(self.guessed) > self.gap / 3 or len(self.prices.recent) == 1
         is_due = number in self.due or (number == progress.steps and is_stale)
-        return is_due or number <= self.closely_until or not self.prices.covers(sizes)
+        return is_due or number <= self.closely_until or not self.prices.foresees(sizes)
 
     def add_count(self, step: Step, progress: lmloom.Progress, affordable: float) -> None:
         """Add a step that was counted. One in every `affordable` could be, at little cost."""
