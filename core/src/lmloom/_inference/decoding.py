@@ -100,6 +100,11 @@ class Decoder(Processor):
         """
         raise NotImplementedError
 
+    @property
+    def has_own_loop(self) -> bool:
+        """Whether its class implements `write`."""
+        return type(self).write is not Decoder.write
+
 
 class PromptGenerators:
     """A generator for each prompt, whose draws depend on no other prompt but its earlier copies."""

@@ -94,7 +94,7 @@ class Request:
         self._streamed = Hypothesis(prompt=0)
         self._answers = [self._streamed] * len(ids)
         self._frontier: Frontier | None = None
-        name, has_loop = type(decoder).__name__, type(decoder).write is not Decoder.write
+        name, has_loop = type(decoder).__name__, decoder.has_own_loop
         self._looks_ahead = has_loop or type(decoder).search is not Decoder.search
         if drafter and self._looks_ahead:
             raise LmloomError(f"{name} does not write token by token, so it cannot use a draft")

@@ -1,6 +1,7 @@
 """`lmloom inspect`. It imports no torch until a diagnostic runs."""
 
 import collections
+import inspect
 import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import lmloom
+import lmloom_analysis
 from lmloom import cli
 from lmloom_analysis.diagnostics.wording import METHODS, standing
 
@@ -54,7 +56,6 @@ def _inspect(
 ) -> None:
     """Every diagnostic takes the options that were given, and has the same three outputs."""
     from lmloom_analysis import plots
-    from lmloom_analysis.diagnostics import measures
 
     if plot:
         plots.refuse_if_unknown_format(plot)
@@ -66,10 +67,11 @@ def _inspect(
         if key not in (option["name"] for option in known):
             raise lmloom.LmloomError(f'--set: the decoder has no option "{key}"')
         given[key] = value
-    data = getattr(measures, name)(lmloom.load(model, device=device, weights=weights), **given)
+    diagnostic = getattr(lmloom_analysis, name)
+    data = diagnostic(lmloom.load(model, device=device, weights=weights), **given)
     (cli.write_json if as_json else show)(data)
     if plot:
-        plots.save(getattr(measures, f"plot_{name}")(data), plot)
+        plots.save(getattr(inspect.getmodule(diagnostic), f"plot_{name}")(data), plot)
 
 
 def _spread(count: int) -> list[int]:
@@ -203,11 +205,13 @@ def _show_neighbors(data: Data) -> None:
 def attention(
     model: cli.ModelArgument,
     text: Annotated[str, typer.Argument(help="A short text for the model to read.")],
-    layer: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="Only this layer, from 0. Repeatable.")
+    layers: Annotated[
+        list[int] | None,
+        typer.Option("--layer", metavar="N", help="Only this layer, from 0. Repeatable."),
     ] = None,
-    head: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="Only this head, from 0. Repeatable.")
+    heads: Annotated[
+        list[int] | None,
+        typer.Option("--head", metavar="N", help="Only this head, from 0. Repeatable."),
     ] = None,
     plot: Plot = None,
     device: cli.Device = "auto",
@@ -215,16 +219,7 @@ def attention(
     as_json: cli.AsJson = False,
 ) -> None:
     """Where each head of each layer looks."""
-    from lmloom_analysis import plots
-    from lmloom_analysis.diagnostics.attention import attention, plot_attention
-
-    if plot:
-        plots.refuse_if_unknown_format(plot)
-    opened = lmloom.load(model, device=device, weights=weights)
-    data = attention(opened, text, layers=layer or (), heads=head or ())
-    (cli.write_json if as_json else _show_attention)(data)
-    if plot:
-        plots.save(plot_attention(data), plot)
+    _inspect("attention", _show_attention, **locals())
 
 
 def _show_attention(data: Data) -> None:

@@ -83,7 +83,7 @@ def _theory(model: lmloom.Model, decoder: lmloom.Decoder) -> dict[str, Any]:
         "behind": not gaps.isfinite().all(),
         f"{projection} has weights of its own between the encoder and the logits": model.projection,
         f"{projection} promises EOS no least probability": not projected.isfinite().all(),
-        f"{decoding} has a loop of its own": type(decoder).write is not lmloom.Decoder.write,
+        f"{decoding} has a loop of its own": decoder.has_own_loop,
         f"with these options, {decoding} may pass over EOS for ever": not decoded.isfinite().all(),
     }
     obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
