@@ -1,5 +1,7 @@
 """Copying by the longest match, and the text before a window that the core gives it."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -95,12 +97,27 @@ def test_a_training_row_has_the_text_before_it_and_never_its_own(size):
     assert len(rows) > 10
 
 
-def test_it_learns_to_copy_from_beyond_its_context():
+def doubled_lines(count):
     generator = torch.Generator().manual_seed(0)
-    lines = (bytes(torch.randint(97, 123, (30,), generator=generator).tolist()) for _ in range(600))
-    text = "".join(f"{line.decode() * 2}\n" for line in lines)
-    tables = {"train": {"steps": 120, "batch_size": 16}}
+    draws = (torch.randint(97, 123, (30,), generator=generator) for _ in range(count))
+    return "".join(f"{bytes(line.tolist()).decode() * 2}\n" for line in draws)
+
+
+def test_it_learns_to_copy_from_beyond_its_context():
+    text, tables = doubled_lines(600), {"train": {"steps": 120, "batch_size": 16}}
     plain, copying = (
         train(tiny(text, **tables, **own)).summary["validation"]["loss"] for own in ({}, COPYING)
     )
     assert copying < 0.7 * plain
+
+
+@pytest.mark.parametrize("data", [{}, {"documents": "line", "stream": False}])
+def test_a_block_of_validation_text_copies_from_the_text_before_it(data):
+    Path("input.txt").write_text(doubled_lines(600))
+    data = {"train": "input.txt", "validation": 0.1, **data}
+    model = train(tiny(data=data, train={"steps": 120, "batch_size": 16}, **COPYING))
+    whole, blocks = model.evaluate(), model.evaluate_blocks(50)
+    for key in ("tokens", "bytes"):
+        assert sum(block[key] for block in blocks) == whole[key]
+    nats = sum(block["loss"] * block["tokens"] for block in blocks)
+    assert nats == pytest.approx(whole["loss"] * whole["tokens"], rel=0.01)

@@ -118,7 +118,8 @@ class Evaluation:
         """Each batch goes to one process, and those that carry a state on all to the same."""
 
         def windows(texts: Iterable[Any]) -> Iterator[Batch]:
-            return self.windows.batches(map(Passage, texts))
+            given = itertools.chain([data.given], itertools.repeat(0))
+            return self.windows.batches(map(Passage, texts, given))
 
         for number, batch in enumerate(data.batches(windows, self.windows.batch_tokens)):
             if self.world.rank == (0 if batch.carry else number % self.world.size):

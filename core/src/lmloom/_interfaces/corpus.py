@@ -118,6 +118,9 @@ class Tokenised(abc.ABC):
     examples: Sequence[Example] = ()
     """What an objective annotates and a task judges. Running text has none."""
 
+    given: int = 0
+    """How many tokens at the start of its first text are read and not scored."""
+
     @abc.abstractmethod
     def totals(self) -> Mapping[str, int]:
         """Count its `tokens`, `words` and `bytes`, and any `unknown_tokens`."""

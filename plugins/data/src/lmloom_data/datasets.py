@@ -59,7 +59,9 @@ class TokenisedText(lmloom.Tokenised):
         ends = np.zeros(0, np.int64) if is_whole else self.text.edges()
         for start, stop in itertools.pairwise(edges):
             inside = ends[(start < ends) & (ends < stop)]
-            yield _Block(tokenizer, np.split(self.text[start:stop], inside - start))
+            first = max(start - self.spec.history, int(ends[ends <= start].max(initial=0)))
+            texts = np.split(self.text[first:stop], inside - first)
+            yield _Block(tokenizer, texts, given=start - first)
 
     def frequencies(self) -> Ids:
         return self.text.frequencies(self.spec.classes)
@@ -93,14 +95,15 @@ def _equal_stretches(text: Tokens, sizes: Ids, count: int) -> list[int]:
 
 
 class _Block(lmloom.Tokenised):
-    """Some texts that are cut from held-out text, and are each scored after a BOS."""
+    """Some texts that are cut from held-out text. The first starts with the model's history."""
 
-    def __init__(self, tokenizer: lmloom.Tokenizer, texts: list[Ids]) -> None:
-        self.tokenizer, self.texts = tokenizer, texts
-        self.tokens, self.counts = sum(map(len, texts)), {}
+    def __init__(self, tokenizer: lmloom.Tokenizer, texts: list[Ids], given: int) -> None:
+        self.tokenizer, self.texts, self.given = tokenizer, texts, given
+        self.tokens, self.counts = sum(map(len, texts)) - given, {}
 
     def totals(self) -> dict[str, int]:
-        spelled = [self.tokenizer.decode_bytes(ids.tolist()) for ids in self.texts]
+        scored = self.texts[0][self.given :], *self.texts[1:]
+        spelled = [self.tokenizer.decode_bytes(ids.tolist()) for ids in scored]
         words = sum(len(text.split()) + 1 for text in spelled)
         return {"tokens": self.tokens, "bytes": max(sum(map(len, spelled)), 1), "words": words}
 
