@@ -204,6 +204,18 @@ def test_a_lora_that_peft_cannot_put_on_fused_experts_is_refused(lora):
         export(adapted(**lora), "out", format="peft")
 
 
+@as_transformers_reads_it_today
+def test_one_rotation_for_all_layers_opens_unless_it_is_stretched():
+    plain = {"rope_type": "default", "rope_theta": 1e4}
+    original = save_random("olmo3", rope_parameters={FULL: {**plain}, SLIDING: {**plain}})
+    edit_json("hub/config.json", rope_parameters=plain)
+    assert_same_outputs(load(), original)
+    stretched = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+    edit_json("hub/config.json", rope_parameters=stretched)
+    with pytest.raises(lmloom.LmloomError, match="rope_parameters"):
+        load()
+
+
 def test_experts_open_fused_or_apart_but_not_both():
     original = save_random("qwen3_moe", num_hidden_layers=1)
     apart = safetensors.torch.load_file("hub/model.safetensors")

@@ -18,7 +18,13 @@ class Olmo3(Olmo2):
         return bool((layer + 1) % 4)
 
     def read(self, config: Config) -> Options:
-        """In transformers 5 the older key misses the layers with a window, so it is ambiguous."""
+        """In transformers 5 the older key misses the layers with a window, so it is ambiguous.
+
+        transformers 5.0 saves one table for all layers, which is clear unless it stretches them.
+        """
+        newer = config.get("rope_parameters")
+        if isinstance(newer, dict) and newer.get("rope_type") == "default":
+            config = config | {"rope_parameters": dict.fromkeys(self.bases, newer)}
         options, own = super().read(config), (config.get("rope_parameters") or {}).get(SLIDING)
         if config["rope_theta"] != self.defaults["rope_theta"] and "rope_theta" not in (own or {}):
             raise unimplemented("rope_theta", config["rope_theta"])
