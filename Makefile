@@ -33,7 +33,8 @@ lowest:
 		| sort -u > .venv-lowest/constraints.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[dev]'
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(if $(ALL),,-m "not slow") \
-		-W ignore::DeprecationWarning --numprocesses auto --maxprocesses 8 --dist worksteal
+		-W ignore::DeprecationWarning -W "ignore:Support for Transformers:FutureWarning" \
+		--numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check

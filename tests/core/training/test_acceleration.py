@@ -149,7 +149,7 @@ def test_recomputing_keeps_far_less_for_the_backward_pass():
     spec, ids = tiny(encoder={"layers": 4}), random_ids(256, 16)
 
     def kept(model):
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
             hidden = model.advance(ids)[0]
         assert hidden.requires_grad
         return sum(event.self_cpu_memory_usage for event in profile.key_averages())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import lmloom
 from chats import CHATML, said
+from hub import as_transformers_reads_it_today
 from lmloom import Conversation, LmloomError
 from lmloom_chat.template import PLAIN, Jinja
 from support import scrambled, tiny, write_records
@@ -68,6 +69,7 @@ def test_a_call_is_scored_and_its_result_is_not(name, end):
         assert chat.ours("prompt", messages[:3], tools=TOOLS) == asked
 
 
+@as_transformers_reads_it_today
 def test_a_template_that_takes_either_form_gets_the_one_that_was_given():
     chat = Chat(PLAIN.replace("message.content or ''", "message.content | default('-')"))
     for messages in (loop('{"x":7}'), loop({"x": 7}, content="")):

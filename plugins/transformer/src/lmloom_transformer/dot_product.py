@@ -124,7 +124,7 @@ class DotProduct(nn.Module):
 
         With `share`, `k` and `v` may be None, for those of the last layer that gave any.
         """
-        if expand and k is not None and v is None and not self.share:
+        if expand is not None and k is not None and v is None and not self.share:
             layout = self._placed(layout, q, cache)
             mixed, cache = self._over_stored(q, k, x, layout, cache, expand, absorb)
         elif expand or absorb or (k is None) != (v is None) or (k is None and not self.share):
