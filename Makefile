@@ -27,6 +27,7 @@ docs: $(READY)
 	$(BIN)/python docs/stage.py
 	$(BIN)/zensical build --clean --strict
 
+# Two tests hold only at the pinned versions, as typer's help and OLMo 3's default base have changed.
 lowest:
 	$(PYTHON) -m venv .venv-lowest
 	grep -hE '^(dependencies| +")' $(PROJECTS) | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
@@ -34,6 +35,7 @@ lowest:
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[dev]'
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(if $(ALL),,-m "not slow") \
 		-W ignore::DeprecationWarning -W "ignore:Support for Transformers:FutureWarning" \
+		-k "not generated_pages_are_current and not olmo3-defaults" \
 		--numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(READY)
