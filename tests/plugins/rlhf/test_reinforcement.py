@@ -66,6 +66,14 @@ def test_it_learns_a_checkable_answer_from_a_field_of_the_record(beta):
 
 
 @pytest.mark.parametrize("objective", ["grpo", "ppo"])
+def test_a_run_that_writes_its_own_answers_has_a_count_of_flops(objective):
+    sounds(), save_chat_model(OTHER_END)
+    table = {"type": objective, "reward": lambda prompts, answers: map(len, answers)}
+    summary = train(tuning(objective=table | {"max_tokens": 3}, train={"steps": 2})).summary
+    assert summary["flops"] > 2 * summary["parameters"] * summary["tokens"]
+
+
+@pytest.mark.parametrize("objective", ["grpo", "ppo"])
 def test_a_reward_gets_the_fields_that_it_names_and_never_the_given_answer(objective):
     sounds(), save_chat_model(OTHER_END)
     seen = []

@@ -18,6 +18,7 @@ from lmloom._inference.hypotheses import Hypothesis, Speller
 from lmloom._inference.kv_cache import KVCache
 from lmloom._inference.sequences import TokenSequence, indices
 from lmloom._inference.windows import refuse_if_labelled
+from lmloom._interfaces.callback import declared_flops
 from lmloom._interfaces.network import Network
 from lmloom._interfaces.part import Part
 from lmloom._interfaces.tokenizer import Tokenizer
@@ -243,7 +244,8 @@ class Frontier:
         log_probs = self._log_probs
         if log_probs.is_cpu and log_probs.itemsize >= 4:  # NumPy indexes far faster.
             lists = [x.tolist() if isinstance(x, Tensor) else [*map(int, x)] for x in places]
-            return [*lists, log_probs.numpy(force=True)[*lists].tolist()]
+            with declared_flops(0):  # It only looks them up.
+                return [*lists, log_probs.numpy(force=True)[*lists].tolist()]
         tensors = [_on_device(x, log_probs.device) for x in places]
         failures = [failure for _, failure in self._unchecked]
         lists = to_lists(*tensors, log_probs[*tensors], *failures)
