@@ -78,6 +78,7 @@ def test_the_command_prints_and_draws(cli, layers):
     ("encoder", "text", "chosen", "message"),
     [
         ("lstm", "a", {}, "no attention"),
+        ("transformer", "", {}, "the text is empty"),
         ("transformer", "a" * 16, {}, "17 tokens, and a map can have 16"),
         ("transformer", "a", {"layers": [2]}, "Choose from: 0, 1"),
         ("transformer", "a", {"heads": [-1]}, "head -1 has no map"),

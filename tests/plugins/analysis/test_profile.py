@@ -303,6 +303,8 @@ def test_blocks_divide_a_text_alike_under_any_tokenizer(data):
         sizes.append([block["bytes"] for block in blocks])
     assert sizes[0] == pytest.approx(sizes[1], abs=12)
     assert model.evaluate_blocks(10**5) == []
+    with pytest.raises(lmloom.LmloomError, match="whole number"):
+        model.evaluate_blocks(2.5)
 
 
 def test_blocks_of_examples_have_the_figures_of_the_task():

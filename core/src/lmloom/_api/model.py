@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import html
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, overload
@@ -145,11 +146,12 @@ class Model(LanguageModel):
     def evaluate_blocks(self, count: int) -> list[dict[str, Any]]:
         """The figures of each of `count` equal blocks of the validation data.
 
-        Their spread shows how much a figure owes to the choice of that data. The list is empty if
-        there is too little to divide.
+        Their spread shows how much a figure owes to the choice of that data. Each starts afresh, so
+        blocks of under a few hundred tokens score worse than the whole. The list is empty if there
+        is too little to divide.
         """
-        if count < 1:
-            raise LmloomError(f"the count of blocks must be at least 1, got {count}")
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise LmloomError(f"the count of blocks must be a whole number from 1, got {count!r}")
         sources = self._own_split("validation", Console(False)).tokenised(self.spec)
         figures = []
         for blocks in zip(*(source.blocks(count) for source in sources.values()), strict=False):

@@ -65,6 +65,8 @@ def _inputs(model: lmloom.Model, text: str) -> list[int]:
     """The ids that `model.encodings` reads."""
     spec, tokenizer = model.spec, model.tokenizer
     own, most = tokenizer.encode(text), min(spec.model.context, MOST_TOKENS)
+    if not own:
+        raise lmloom.LmloomError("the text is empty, so there is nothing to attend to")
     both_ways = spec.encoder.direction == "bidirectional"
     ids = [tokenizer.bos, *([*own, tokenizer.eos] if both_ways else spec.as_prompt(own))]
     if len(ids) > most:
