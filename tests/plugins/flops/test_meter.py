@@ -1,5 +1,6 @@
 """The FLOPs of whole runs, and `inspect cost`."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -191,6 +192,31 @@ def test_a_step_is_priced_by_the_tokens_that_its_objective_has_scored(tables, se
     spec = tiny(**tables, train={"steps": 30}, seed=seed)
     every = train(spec, overrides={"train.count_every_step": True})
     assert train(spec).summary["flops"] == pytest.approx(every.summary["flops"], rel=1e-6)
+
+
+def of_uneven_lengths(kind, seed):
+    """Texts of 5 to 120 letters, and a model in which attention is most of the work."""
+    draw = random.Random(seed).random
+    texts = [f"{n:04}" + "a" * (1 + int(115 * draw() ** 3)) for n in range(3000)]
+    data = {"type": "text", "train": {"text": "\n".join(texts)}, **LINES}
+    if "labelled" in kind:
+        rows = [{"text": text, "label": "ab"[len(text) % 2]} for text in texts]
+        data = {"type": "table", "train": rows}
+    data |= {"pack": "packed" in kind} | ({"stream": True} if "stream" in kind else {})
+    encoder = {"type": "transformer", "width": 16, "layers": 1, "heads": 2}
+    spec = {"data": data, "encoder": encoder, "model": {"context": 128}}
+    return spec | {"tokenizer": "byte", "seed": seed}
+
+
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+@pytest.mark.parametrize(
+    "kind", slow_except(["packed", "packed stream", "labelled", "packed labelled"], "packed")
+)
+def test_texts_of_uneven_lengths_keep_to_a_budget_and_are_priced_as_they_are_read(kind, seed):
+    spec = on_budget(of_uneven_lengths(kind, seed), "1.5e9 FLOPs")
+    counted = train(spec, overrides={"train.count_every_step": True}).summary["flops"]
+    assert counted == pytest.approx(1.5e9, rel=0.02)
+    assert train(spec).summary["flops"] == pytest.approx(counted, rel=0.005)
 
 
 def every_tenth_step(module, x):

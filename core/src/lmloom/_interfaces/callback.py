@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -89,7 +89,7 @@ class FlopMeter(Part):
 
     def counting(
         self,
-        batch: Batch,
+        passes: Sequence[Batch],
         progress: Progress,
         replica: Replica,
         state: Callable[[], list[Tensor]],
@@ -98,7 +98,8 @@ class FlopMeter(Part):
     ) -> contextlib.AbstractContextManager[Any]:
         """A context manager that adds one step's FLOPs. Unless `always`, it may estimate them.
 
-        `state()` gives the tensors that a step may change.
+        `passes` has the step's batch as the encoder will read it, split and packed. `state()` gives
+        the tensors that a step may change.
         """
         return contextlib.nullcontext()
 
@@ -108,8 +109,8 @@ class FlopMeter(Part):
         """A context manager around the optimizer's update, or the passes that it asks for."""
         return contextlib.nullcontext()
 
-    def price(self, batch: Batch) -> float | None:
-        """The FLOPs of a usual step on a batch, or None if the steps so far cannot tell."""
+    def price(self, passes: Sequence[Batch]) -> float | None:
+        """The FLOPs of a usual step of such passes, or None if the steps so far cannot tell."""
         return None
 
     def cost(

@@ -121,6 +121,16 @@ def pack(batch: Batch) -> Packed | None:
     return Packed(batch.ids.flatten()[known], layout, sent(places))
 
 
+def as_packed(batch: Batch) -> Batch:
+    """The rows that the encoder reads under `data.pack`. They have no true targets."""
+    if "windows" in batch.extras or (packed := pack(batch)) is None:
+        return batch
+    scored = torch.zeros_like(packed.ids, dtype=torch.bool)
+    scored.view(-1)[packed.places[batch.scored_mask]] = True
+    real, documents = packed.layout.real, packed.layout.documents
+    return Batch(ids=packed.ids, targets=packed.ids, real=real, scored=scored, documents=documents)
+
+
 def _first_places(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     """Each text's row and its start there. The longest go first, each where it fits best."""
     rows, starts = np.zeros((2, len(lengths)), np.int64)

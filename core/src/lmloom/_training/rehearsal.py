@@ -28,6 +28,7 @@ _SAVED_A_SECOND = 1e8  # bytes of weights, which go to two files with their opti
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _WARM_UP = 2  # The first step is counted, and the second may be compiled.
 _MOST_COUNTED, _LOOKED_AT, _MOST_ATTEMPTS = 10, 64, 8  # steps, batches, and lengths of the run
+_MOST_LOOKED_AT, _ACCURACY = 1024, 0.005  # batches, if they differ, and of their mean
 _FEWEST_SAMPLED, _MOST_SAMPLED = 4, 32  # steps, if their work may depend on how far the run is
 
 
@@ -40,6 +41,7 @@ class Costs:
     """What a mean step takes. Validation takes `validating` seconds a target, and then `saving`.
 
     `flops` is None if they cannot be counted. The parts have `declared` that share of them.
+    `spread` is the standard deviation of what the steps spend, over its mean.
     """
 
     tokens: float
@@ -48,6 +50,7 @@ class Costs:
     seconds: float = 0.0
     validating: float = 0.0
     saving: float = 0.0
+    spread: float = 0.0
 
     def share_of(self, budget: Budget) -> float:
         """The steps that a budget of tokens or of FLOPs pays for."""
@@ -164,26 +167,36 @@ def _counted_costs(step: Step, batches: Batches, budget: Budget) -> Costs:
         if steady or spent > _TIMED_SHARE:
             break
 
-    def costs_in(steps: int) -> Costs:
+    def costs_in(steps: int, looked_at: int) -> Costs:
         scored, prices = [], []
-        for batch in map(batches(steps), _midpoints(steps, _LOOKED_AT)):
-            price = meter.price(batch)
+        for batch in map(batches(steps), _midpoints(steps, looked_at)):
+            price = meter.price(passes := step.passes(batch))
             if price is None and meter.total is not None:
                 take(batch)
-                price = meter.price(batch)
+                price = meter.price(passes)
             scored.append(int(batch.scored_mask.sum()))
             prices.append(price or 0)
         tokens = statistics.fmean(scored) * progress.tokens / max(targets, 1)
         flops = None if meter.total is None else statistics.fmean(prices)
-        return Costs(tokens, flops, meter.declared)
+        spent = prices if budget.flops else scored
+        spread = statistics.pstdev(spent) / max(statistics.fmean(spent), 1)
+        return Costs(tokens, flops, meter.declared, spread=spread)
+
+    def is_right(steps: int, share: float) -> bool:
+        return abs(share - steps) <= max(_ACCURACY * steps, 1)
 
     steps = STEPS  # What the batches hold may depend on the length of the run.
     for attempt in range(_MOST_ATTEMPTS):
-        costs = costs_in(steps)
-        share = max(costs.share_of(budget), 1)
-        if abs(share - steps) <= max(steps / 200, 1):
+        costs = costs_in(steps, _LOOKED_AT)
+        if is_right(steps, share := max(costs.share_of(budget), 1)):
             break
         steps = round(math.sqrt(share * steps) if attempt else share)
+    needed = min(round((costs.spread / _ACCURACY) ** 2), _MOST_LOOKED_AT)
+    for _ in range(2 if min(needed, steps) > _LOOKED_AT else 0):  # Uneven ones need a closer look.
+        costs = costs_in(steps, needed)
+        if is_right(steps, share := max(costs.share_of(budget), 1)):
+            break
+        steps = round(share)
     if not step.knows_done:
         return costs
     costs = _corrected(costs, step, batches(steps), steps, progress.tokens / max(targets, 1))
@@ -208,7 +221,7 @@ def _corrected(
     numbers = _midpoints(steps, count)
     batches = [get_batch(number) for number in numbers]
     expected_tokens = trained_share * sum(int(batch.scored_mask.sum()) for batch in batches)
-    expected_flops = sum(meter.price(batch) or costs.flops or 0 for batch in batches)
+    expected_flops = sum(meter.price(step.passes(batch)) or costs.flops or 0 for batch in batches)
 
     first, tokens, flops = progress.step, progress.tokens, progress.flops or 0
     step.done = lambda now: numbers[min(now - first, len(numbers) - 1)] / steps

@@ -31,6 +31,7 @@ from lmloom._interfaces.objective import gathering
 from lmloom._interfaces.optimizer import Optimizer, Weight
 from lmloom._interfaces.parallel import Replica
 from lmloom._interfaces.regularizer import collecting, having
+from lmloom._model.inputs import as_packed
 from lmloom._model.network import inference
 from lmloom._model.updates import AfterUpdate, Clocks, Tallies
 from lmloom._registry.discovery import catalog
@@ -84,7 +85,8 @@ class Step:
         self._set_rates(validation_losses)
         self._clocks.set(self.done(progress.step))
         always = count or self.spec.train.count_every_step
-        with self.flops.counting(batch, progress, self.replica, self._state, always=always):
+        passes = self.passes(batch)
+        with self.flops.counting(passes, progress, self.replica, self._state, always=always):
             rows = self.world.shard(len(batch.ids), batch.group)
             on_host = attrs.evolve(batch, carry=None).rows(rows)
             carry = batch.carry and Carry(self._carried if batch.carry.follows else None)
@@ -104,6 +106,14 @@ class Step:
             progress.tokens += self.world.total(tokens)
         progress.flops = self.flops.total
         self._clocks.set(self.done(progress.step))  # for validation, and for the checkpoints
+
+    def passes(self, batch: Batch) -> list[Batch]:
+        """What the encoder will read of a batch, by which a step is priced."""
+        if batch.real is None:
+            return [batch]
+        micro_batches = self._split(attrs.evolve(batch, carry=None))
+        packs = self.spec.data and self.spec.data.pack
+        return [*map(as_packed, micro_batches)] if packs else micro_batches
 
     def _set_rates(self, validation_losses: Sequence[float]) -> None:
         step, steps, schedule = self.progress.step, self.progress.steps, self.spec.schedule
@@ -191,7 +201,7 @@ class Step:
         """The micro-batches, each of which is one forward and one backward pass."""
         options = self.spec.train
         size = math.ceil(options.batch_size / self.world.size)
-        if not (options.pass_tokens and batch.ids.is_cpu):
+        if not (options.pass_tokens and self.model.device.type == "cpu"):
             return [*batch.split(size)]
         fitting = max(options.pass_tokens // (batch.group * batch.ids.shape[1]), 1)
         return [*map(without_padding, batch.split(min(size, fitting)))]

@@ -30,6 +30,7 @@ _RATES = {"cpu": 1e11, "cuda": 1e14}  # FLOPs a second, roughly
 _SURPRISE = 0.05  # of a step, if nothing foretold it
 _AT_START, _AFTER_SURPRISE = 12, 100  # steps
 _GROWTH = 12  # of the gap between two counts, at most
+_LEVERAGE = 2  # of a step that is priced, at most
 _FITTED, _SIGHTINGS = 32, 8  # steps, at most
 
 
@@ -39,6 +40,7 @@ class OperatorMeter(lmloom.FlopMeter):
     def __init__(self) -> None:
         self._tally = Tally()
         self._latest: Count | None = None
+        self._both_ways = False
         self._publish()
 
     def _publish(self) -> None:
@@ -52,7 +54,7 @@ class OperatorMeter(lmloom.FlopMeter):
     @contextlib.contextmanager
     def counting(
         self,
-        batch: lmloom.Batch,
+        passes: Sequence[lmloom.Batch],
         progress: lmloom.Progress,
         replica: lmloom.Replica,
         state: Callable[[], list[Tensor]],
@@ -63,7 +65,8 @@ class OperatorMeter(lmloom.FlopMeter):
         if tally.total is None:
             yield
             return
-        sizes, tokens = Sizes.of(batch), progress.tokens
+        self._both_ways = progress.model.spec.encoder.direction == "bidirectional"
+        sizes, tokens = Sizes.of(passes, self._both_ways), progress.tokens
         counts = always or tally.wants_count(sizes, progress)
         nodes, versions = nodes_made(), [(weakref.ref(t), t._version) for t in state()]
         with counting() if counts else contextlib.nullcontext() as counter:
@@ -110,8 +113,8 @@ class OperatorMeter(lmloom.FlopMeter):
         finally:
             places.pop()
 
-    def price(self, batch: lmloom.Batch) -> float | None:
-        prices, sizes = self._tally.prices, Sizes.of(batch)
+    def price(self, passes: Sequence[lmloom.Batch]) -> float | None:
+        prices, sizes = self._tally.prices, Sizes.of(passes, self._both_ways)
         if self.total is None or not prices.foresees(sizes):
             return None
         usual = prices.recent[WARM_UP:] or prices.recent[-1:]
@@ -153,14 +156,30 @@ class Sizes(NamedTuple):
     scored: float
 
     @classmethod
-    def of(cls, batch: lmloom.Batch) -> Self:
-        inputs, whole = batch.ids.numel(), batch.real is None and batch.scored is None
-        targets = inputs if whole else int(batch.scored_mask.sum())
-        return cls(inputs, targets, inputs * batch.ids.shape[1], targets)
+    def of(cls, passes: Sequence[lmloom.Batch], both_ways: bool) -> Self:
+        inputs, targets = sum(batch.ids.numel() for batch in passes), sum(map(_targets, passes))
+        return cls(inputs, targets, sum(_pairs(batch, both_ways) for batch in passes), targets)
 
     def like(self, step: "Step") -> Self:
         """These sizes, if the objective scores as many tokens for each target as in the `step`."""
         return self._replace(scored=step.sizes.scored * self.targets / max(step.sizes.targets, 1))
+
+
+def _targets(batch: lmloom.Batch) -> int:
+    is_whole = batch.real is None and batch.scored is None
+    return batch.ids.numel() if is_whole else int(batch.scored_mask.sum())
+
+
+def _pairs(batch: lmloom.Batch, both_ways: bool) -> int:
+    """The pairs of a query and a key in one document. Only reading `both_ways` masks padding."""
+    keys = batch.real if both_ways else None
+    if batch.documents is None:
+        return (batch.ids.numel() if keys is None else int(keys.sum())) * batch.ids.shape[1]
+    starts = batch.documents != batch.documents.roll(1, 1)
+    starts[:, 0] = True
+    owners = starts.flatten().cumsum(0)
+    seen_by = owners.bincount()[owners]
+    return int((seen_by if keys is None else seen_by[keys.flatten()]).sum())
 
 
 class Step(NamedTuple):
@@ -206,12 +225,13 @@ class Prices:
         return bool(self.recent) and self.covers(sizes.like(self.recent[-1]))
 
     def covers(self, sizes: Sizes) -> bool:
-        """Whether the sizes of the counted steps have varied in every way that these do."""
+        """Whether these sizes are a mix of those counted, whose weights magnify no error much."""
         if sizes == self.recent[-1].sizes:
             return True
         rows = np.array([(1, *step.sizes) for step in self.recent] + [(1, *sizes)], float)
         rows /= np.maximum(rows[-1], 1)
-        return bool(np.linalg.matrix_rank(rows) == np.linalg.matrix_rank(rows[:-1]))
+        weights = np.linalg.lstsq(rows[:-1].T, rows[-1], rcond=1e-9)[0]
+        return np.allclose(weights @ rows[:-1], rows[-1]) and weights @ weights <= _LEVERAGE
 
 
 @attrs.define
