@@ -106,16 +106,28 @@ def test_norms(width, seed):
     assert_stands_in(F.rms_norm, x, [width], weight, 1e-3)
 
 
-@pytest.mark.parametrize("width", [6, 40])
-@given(keys=sizes, group=st.integers(1, 3), seed=seeds)
-def test_attention_under_either_kind_of_mask(width, keys, group, seed):
+@pytest.mark.parametrize("width", [6, 40, 136])
+@given(keys=sizes, group=st.integers(1, 3), time=st.integers(1, 7), seed=seeds)
+def test_attention_under_either_kind_of_mask(width, keys, group, time, seed):
     torch.manual_seed(seed)
-    q, (k, v) = torch.randn(3, 2 * group, 2, width), torch.randn(2, 3, 2, keys, width)
-    visible = torch.rand(3, 1, 2, keys) < torch.tensor([0, 0.5, 1])[:, None, None, None]
+    q, (k, v) = torch.randn(3, 2 * group, time, width), torch.randn(2, 3, 2, keys, width)
+    visible = torch.rand(3, 1, time, keys) < torch.tensor([0, 0.5, 1])[:, None, None, None]
     bias = torch.randn(2 * group, 1, keys).where(visible, -math.inf)
     for mask in (visible, bias):
         assert_stands_in(F.scaled_dot_product_attention, q, k, v, mask, enable_gqa=True)
     assert_stands_in(F.scaled_dot_product_attention, q, k, v[..., :5], visible, enable_gqa=True)
+
+
+def test_a_query_gets_the_same_bits_whatever_its_neighbours_and_the_spare_capacity():
+    torch.manual_seed(0)
+    attend = STAND_INS[F.scaled_dot_product_attention]
+    q, (k, v) = torch.randn(1, 2, 7, 40), torch.randn(2, 1, 1, 50, 40)
+    visible = torch.ones(7, 50, dtype=torch.bool).tril(20)
+    alone = [attend(q[:, :1, [t]], k, v, visible[[t]]) for t in range(1, 7)]
+    k[:, :, 27:] = v[:, :, 27:] = q[:, :, 0] = math.nan
+    together = attend(q, k, v, visible, enable_gqa=True)
+    assert together[:, :, 0].isnan().all()
+    assert together[:, :1, 1:].equal(torch.cat(alone, 2))
 
 
 def test_a_cache_is_written_at_each_rows_place_and_never_outside():

@@ -25,6 +25,8 @@ from torch import Tensor
 from lmloom_kernels.internals import parallel_for
 
 LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+SUMS = 12 if LANES == 8 else 24  # vectors that fit the registers, beside what is added to them
+AHEAD = 4096  # bytes, by which a stream from memory is prefetched
 
 INTEGER, FLOAT, POINTER = ir.IntType(64), ir.FloatType(), ir.PointerType()
 VECTOR = ir.VectorType(FLOAT, LANES)
@@ -240,6 +242,8 @@ class Code:
             yield self.part(whole, size)
 
     def part(self, start: Value | int, size: Value | int) -> Part:
+        if isinstance(start, int) and isinstance(size, int) and start + LANES <= size:
+            return Part(self.number(start))
         start = self.number(0) + start
         places = ir.VectorType(INTEGER, LANES)([*range(LANES)])
         left = self._spread((self.number(0) + size - start).ir)

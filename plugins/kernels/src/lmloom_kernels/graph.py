@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lmloom
-from lmloom_kernels import experts, routines
+from lmloom_kernels import attention, experts, routines
 from lmloom_kernels.compiler import Argument, recording, run
 from lmloom_kernels.internals import RESHAPES, Calls, Watch, tensors_in
 
@@ -46,7 +46,7 @@ def _arithmetic(formula: routines.Formula) -> StandIn:
 STAND_INS: dict[Callable[..., Any], StandIn] = {
     linear: routines.linear,
     F.linear: routines.linear,
-    F.scaled_dot_product_attention: routines.scaled_dot_product_attention,
+    F.scaled_dot_product_attention: attention.scaled_dot_product_attention,
     F.layer_norm: routines.layer_norm,
     F.rms_norm: routines.rms_norm,
     F.gelu: routines.gelu,

@@ -1,4 +1,4 @@
-"""The native kernels: arithmetic, copies and norms of rows, matrix products, and attention.
+"""The native kernels: arithmetic, copies and norms of rows, and matrix products.
 
 Each function takes the arguments of the torch function that it stands in for, and returns None if
 they are not of the usual kind.
@@ -12,7 +12,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lmloom_kernels.compiler import LANES, Array, Code, Place, Value, Variable, are_rows, launch
+from lmloom_kernels.compiler import (
+    AHEAD,
+    SUMS,
+    Array,
+    Code,
+    Place,
+    Value,
+    Variable,
+    are_rows,
+    launch,
+)
 
 Formula = Callable[..., Value]
 
@@ -243,8 +253,7 @@ def sum_(x: Tensor, dim: int, keepdim: bool = False) -> Tensor | None:
 _HELD = (torch.float32, *_NARROW)
 _BLOCK = 16  # rows that stay in the first cache
 _MOST_ROWS = 64  # With more, torch's own float32 products win.
-COLUMNS, _ROWS = 3, 4 if LANES == 8 else 8  # of a tile, whose sums have to fit the registers
-_AHEAD = 4096  # bytes
+COLUMNS, _ROWS = 3, SUMS // 3  # of a tile
 
 
 def is_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> bool:
@@ -303,7 +312,7 @@ def product(
         for part in code.parts(width):
             held = [row[part] for row in weights]
             for row in weights:
-                row.prefetch(part, _AHEAD)
+                row.prefetch(part, AHEAD)
             for row, totals in zip(inputs, sums, strict=True):
                 values = row[part]
                 for total, w in zip(totals, held, strict=True):
@@ -312,83 +321,3 @@ def product(
             for c, total in zip(columns, totals, strict=True):
                 y = total.value.sum() if scales is None else total.value.sum() * scales[c]
                 out.row(r)[c] = y if bias is None else y + bias[c]
-
-
-# Attention from one query. A key that the mask hides is never read, so spare capacity is free.
-
-_WIDEST = 256  # features of a head, which are all kept at hand. For a wider latent torch is faster.
-
-
-def scaled_dot_product_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    *,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor | None:
-    if is_causal or attn_mask is None or not (are_rows(q, k, v) and q.ndim == k.ndim == 4):
-        return None
-    (batch, heads, _, width), (_, kv_heads, keys, _) = q.shape, k.shape
-    shared = heads == kv_heads or (enable_gqa and heads % kv_heads == 0)
-    fits = k.shape == (batch, kv_heads, keys, width) and v.shape[:-1] == k.shape[:-1]
-    if not (shared and fits and max(width, v.shape[-1]) <= _WIDEST):
-        return None
-    mask = attn_mask.expand(*q.shape[:-1], keys)
-    if not (are_rows(mask) or are_rows(mask, dtype=torch.bool)):
-        return None
-    out, scores = q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(mask.shape)
-    factor = 1 / math.sqrt(width) if scale is None else float(scale)
-    arguments = q, k, v, mask, scores, out, keys, heads // kv_heads, factor
-    launch(_attend, q.shape[:-1], 8 * keys * width, *arguments, widths=(width, v.shape[-1]))
-    return out
-
-
-def _attend(
-    code: Code,
-    place: Place,
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array,
-    scores: Array,
-    out: Array,
-    keys: Value,
-    group: Value,
-    scale: Value,
-    *,
-    widths: tuple[int, int],
-) -> None:
-    q, mask, scores, out = (array.row(*place) for array in (q, mask, scores, out))
-    head = place[0], place[1] // group
-    parts, value_parts = ([code.part(i, n) for i in range(0, n, LANES)] for n in widths)
-
-    query, best = [q[part] * scale for part in parts], Variable(code.number(-3e38))
-    for j in code.range(0, keys):
-        bias = mask[j]
-        if mask.dtype == torch.bool:
-            bias = code.where(bias > 0, code.number(0.0), -math.inf)
-        scores[j] = bias
-        with code.when(bias > -math.inf):
-            for part in parts:
-                k.row(*head, j).prefetch(part, _AHEAD)
-            for part in value_parts:  # They are wanted next.
-                v.row(*head, j).prefetch(part, 0)
-            first, *rest = (k.row(*head, j)[p] * own for p, own in zip(parts, query, strict=True))
-            scores[j] = score = sum(rest, first).sum() + bias
-            best.value = best.value.clamp(low=score)
-
-    total = Variable(code.vector(0))
-    for part in code.parts(keys):
-        scores[part] = weights = (scores[part] - best.value).exp()
-        total.value += part.filled(weights, 0)
-
-    sums = [Variable(code.vector(0)) for _ in value_parts]
-    for j in code.range(0, keys):
-        with code.when((weight := scores[j]) > 0):
-            for part, weighted in zip(value_parts, sums, strict=True):
-                weighted.value += v.row(*head, j)[part] * weight
-    for part, weighted in zip(value_parts, sums, strict=True):
-        out[part] = weighted.value / total.value.sum().clamp(low=1)  # It is less only with no key.
