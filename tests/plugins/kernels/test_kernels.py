@@ -118,6 +118,15 @@ def test_attention_under_either_kind_of_mask(width, keys, group, time, seed):
     assert_stands_in(F.scaled_dot_product_attention, q, k, v[..., :5], visible, enable_gqa=True)
 
 
+@pytest.mark.parametrize("bias", [torch.finfo().min, torch.finfo(torch.bfloat16).min, 3.4e38])
+def test_no_finite_bias_hides_a_key(bias):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 1, 1, 8), torch.randn(2, 1, 1, 20, 8)
+    mask = torch.full([20], bias).where(torch.arange(20) < 17, -math.inf)
+    found = STAND_INS[F.scaled_dot_product_attention](q, k, v, mask)
+    torch.testing.assert_close(found, v[:, :, :17].mean(2, keepdim=True))  # It swamps the scores.
+
+
 def test_a_query_gets_the_same_bits_whatever_its_neighbours_and_the_spare_capacity():
     torch.manual_seed(0)
     attend = STAND_INS[F.scaled_dot_product_attention]

@@ -129,7 +129,7 @@ def _largest(values: Sequence[Value]) -> Value:
 
 def _exponentiate(code: Code, scores: Array, keys: Value) -> Value:
     """Turn scores into a softmax's numerators, and return its denominator, or 1 with no key."""
-    best = Variable(code.vector(-3e38))
+    best = Variable(code.vector(torch.finfo(torch.float32).min))
     for part in code.parts(keys):
         best.value = best.value.clamp(low=part.filled(scores[part], -math.inf))
     top, total = best.value.max(), Variable(code.vector(0))
